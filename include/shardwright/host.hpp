@@ -1,0 +1,47 @@
+// A set of loaded plugins. Two hosts in one process do not meet.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <shardwright/registry.hpp>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+struct HostOptions {
+  /// Plugin libraries, family files, or folders of them, to load after the shipped ones.
+  std::vector<std::filesystem::path> paths{};
+  /// The shipped libraries to load, by name. All of them if not given.
+  std::optional<std::vector<std::string>> load{};
+  /// Where the shipped plugins are. Beside the core library if empty.
+  std::filesystem::path shipped{};
+};
+
+struct PluginInfo {
+  std::string name;
+  std::filesystem::path path;
+  /// Why it is not loaded; empty if it is.
+  std::string skipped{};
+};
+
+class SHARDWRIGHT_API Host {
+ public:
+  /// Throws, naming the file, for a plugin that is stale, damaged or foreign.
+  explicit Host(const HostOptions& options = {});
+
+  /// An embedder may register more here, with no shared library, before the host is used.
+  Registry& registry() { return registry_; }
+  const Registry& registry() const { return registry_; }
+  const std::vector<PluginInfo>& plugins() const { return plugins_; }
+
+ private:
+  void load(const std::filesystem::path& file, bool is_shipped, const HostOptions& options);
+
+  Registry registry_;
+  std::vector<PluginInfo> plugins_;
+};
+
+SHARDWRIGHT_API std::string_view version();
+
+}  // namespace shardwright

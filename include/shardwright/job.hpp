@@ -1,0 +1,58 @@
+// Running commands from code. A job holds the settings that a job file does (docs/job-file.md).
+//
+//   Job job;
+//   job.set({{"model", "models/llama"}, {"mesh", {{"tp", 4}}}, {"output", {{"path", "out/tp4"}}}});
+//   const Host host(job.host_options());
+//   job.run(host, "split");
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <shardwright/data.hpp>
+#include <shardwright/host.hpp>
+#include <string>
+
+namespace shardwright {
+
+struct Result {
+  /// False if the answer is no: a difference was found, or nothing fits.
+  bool ok = true;
+  /// What `--json` prints.
+  Data data{};
+  /// The same, for people.
+  std::string text{};
+};
+
+/// The library never prints. Each callback is optional, and is called by one thread at a time.
+struct Callbacks {
+  std::function<void(const std::string& text)> note{};
+  std::function<void(const std::string& task, std::int64_t done_bytes, std::int64_t total_bytes)> progress{};
+  /// Polled during long work. Returning true makes the job throw Cancelled.
+  std::function<bool()> cancelled{};
+  /// Told each result of `run` as soon as its step ends.
+  std::function<void(const std::string& command, const Result& result)> step{};
+};
+
+class SHARDWRIGHT_API Job {
+ public:
+  /// Adds a job file's settings. Its paths are relative to the file.
+  void load(const std::filesystem::path& file);
+  /// Adds settings, which win over any file's and any earlier ones. Unknown keys throw.
+  void set(const Data& settings);
+
+  /// All settings together.
+  Data settings() const;
+  /// The plugins that the job asks for.
+  HostOptions host_options() const;
+  /// Runs one command; "run" runs the job's steps.
+  Result run(const Host& host, const std::string& command, const Callbacks& callbacks = {}) const;
+
+ private:
+  Data from_file_;
+  Data overrides_;
+};
+
+/// Every command, with its summary, examples and options (flag, job-file key, type, help), for front ends.
+SHARDWRIGHT_API Data describe_commands();
+
+}  // namespace shardwright

@@ -1,0 +1,44 @@
+// A module kind: what it holds. Its patterns say how that may be cut.
+#pragma once
+
+#include <map>
+#include <shardwright/data.hpp>
+#include <shardwright/dim.hpp>
+#include <shardwright/extension.hpp>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+/// Dims by name.
+using Dims = std::map<std::string, Dim>;
+
+/// Receives what one module holds. Each thing has a role, by which patterns refer to it. Its name in the
+/// checkpoint is the role too, unless the module's `names` attribute gives another.
+class SHARDWRIGHT_API Declaration {
+ public:
+  /// Defines a dim. One that is not defined here comes from the parent, else from the integer attribute of
+  /// its name, else from the stored tensor.
+  virtual void dim(const std::string& name, Dim dim) = 0;
+  /// `dims` names the parameter's dims, in stored order.
+  virtual void parameter(const std::string& role, const std::vector<std::string>& dims) = 0;
+  /// A module of another kind. Handing it dims is how all children come to share one cut.
+  virtual void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) = 0;
+  virtual void effect(const std::string& role, const std::string& kind) = 0;
+
+ protected:
+  ~Declaration() = default;
+};
+
+class SHARDWRIGHT_API Layer : public Extension {
+ public:
+  static constexpr std::string_view category = "layer";
+
+  ~Layer() override;
+
+  /// The attributes that a family file or a rule may set. Any other is an error.
+  virtual std::vector<std::string> attributes() const = 0;
+  virtual void declare(const Data& attributes, Declaration& holds) const = 0;
+};
+
+}  // namespace shardwright
