@@ -1,0 +1,182 @@
+#include "base/file.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <iconv.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <shardwright/error.hpp>
+#include <system_error>
+
+#include "base/text.hpp"
+
+namespace shardwright {
+namespace fs = std::filesystem;
+namespace {
+
+int flags_for(File::Mode mode) {
+  switch (mode) {
+    // Without O_NONBLOCK, a FIFO in place of a file would hang.
+    case File::Mode::read:
+      return O_RDONLY | O_NONBLOCK;
+    case File::Mode::write:
+      return O_WRONLY;
+    case File::Mode::create:
+      return O_WRONLY | O_CREAT;
+    case File::Mode::folder:
+      return O_RDONLY | O_DIRECTORY;
+  }
+  return 0;
+}
+
+std::string from_utf16(std::string text, const char* encoding, const fs::path& path) {
+  std::string out(text.size() * 2, '\0');
+  char* from = text.data();
+  char* to = out.data();
+  std::size_t from_left = text.size();
+  std::size_t to_left = out.size();
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  const bool opened = reinterpret_cast<std::intptr_t>(converter) != -1;
+  if (opened) {
+    iconv(converter, &from, &from_left, &to, &to_left);
+    iconv_close(converter);
+  }
+  if (from_left > 0) {
+    throw Error(fmt::format("cannot read {}", path.string()),
+                {.cause = "it looks like UTF-16, but does not decode", .works = "save it as UTF-8"});
+  }
+  out.resize(out.size() - to_left);
+  return out;
+}
+
+}  // namespace
+
+void fail_with_errno(std::string_view action, const fs::path& path) {
+  const int code = errno;
+  std::error_code ignored;
+  const bool dangling = code == ENOENT && fs::is_symlink(path, ignored);
+  throw Error(
+      fmt::format("cannot {} {}", action, path.string()),
+      {.cause = dangling ? "it is a link to a file that does not exist" : std::generic_category().message(code)});
+}
+
+File::File(fs::path path, Mode mode)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags_for(mode) | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail_with_errno(mode == Mode::create ? "create" : "open", path_);
+}
+
+File::~File() { ::close(descriptor_); }
+
+std::int64_t File::size() const {
+  struct stat status {};
+  if (::fstat(descriptor_, &status) != 0) fail_with_errno("examine", path_);
+  if (!S_ISREG(status.st_mode)) {
+    throw Error(fmt::format("cannot read {}", path_.string()),
+                {.cause = S_ISDIR(status.st_mode) ? "it is a folder, not a file" : "it is not a regular file"});
+  }
+  return status.st_size;
+}
+
+void File::read(std::int64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t got = ::pread(descriptor_, out.data(), out.size(), offset);
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) fail_with_errno("read", path_);
+    if (got == 0) {
+      throw Error(
+          fmt::format("cannot read {}", path_.string()),
+          {.cause = fmt::format("it ends before byte {}: it was cut off, or changed while being read", offset)});
+    }
+    out = out.subspan(static_cast<std::size_t>(got));
+    offset += got;
+  }
+}
+
+std::string File::read_text(std::int64_t offset, std::int64_t size) const {
+  std::string text(static_cast<std::size_t>(size), '\0');
+  read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+void File::write(std::int64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t put = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (put < 0 && errno == EINTR) continue;
+    if (put <= 0) fail_with_errno("write", path_);
+    bytes = bytes.subspan(static_cast<std::size_t>(put));
+    offset += put;
+  }
+}
+
+void File::reserve(std::int64_t size) const {
+  if (size == 0 || ::fallocate(descriptor_, 0, 0, size) == 0) return;
+  const bool unsupported = errno == EOPNOTSUPP || errno == ENOSYS || errno == EINVAL || errno == EINTR;
+  if (!unsupported || ::ftruncate(descriptor_, size) != 0) fail_with_errno("make room for", path_);
+}
+
+void File::start_sync() const {
+  // Only a hint. A failure to write shows in sync().
+  ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::sync() const {
+  // Some network file systems cannot sync a folder, and say so with EINVAL.
+  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno("sync", path_);
+}
+
+std::string read_text_file(const fs::path& path, std::int64_t max_bytes) {
+  const File file(path, File::Mode::read);
+  if (file.size() > max_bytes) {
+    throw Error(
+        fmt::format("{} is too large", path.string()),
+        {.cause = fmt::format("it has {}, and the limit is {}", human_bytes(file.size()), human_bytes(max_bytes))});
+  }
+  std::string text = file.read_text(0, file.size());
+  refuse_lfs_pointer(path, text);
+  if (text.size() >= 2) {
+    const bool little = text.starts_with("\xFF\xFE") || (text[0] != 0 && text[1] == 0);
+    const bool big = text.starts_with("\xFE\xFF") || (text[0] == 0 && text[1] != 0);
+    if (little || big) text = from_utf16(std::move(text), little ? "UTF-16LE" : "UTF-16BE", path);
+  }
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return text;
+}
+
+void refuse_lfs_pointer(const fs::path& path, std::string_view start) {
+  if (!start.starts_with("version https://git-lfs")) return;
+  throw Error(fmt::format("cannot read {}", path.string()),
+              {.cause = "it is a Git LFS pointer, not the file that it points to",
+               .works = "run `git lfs pull` in its repository"});
+}
+
+void require_inside_folder(const std::string& name, const fs::path& listed_in) {
+  const std::vector<std::string> steps = split(name, '/');
+  if (contains(steps, "") || contains(steps, "..") || contains(steps, ".") || contains(name, '\0')) {
+    throw Error(fmt::format("the file name {} could lead out of the checkpoint's folder", Data(name).json()),
+                {.where = listed_in.string()});
+  }
+}
+
+std::vector<fs::path> list_folder(const fs::path& folder) {
+  std::error_code code;
+  std::vector<fs::path> entries(fs::directory_iterator(folder, code), fs::directory_iterator{});
+  if (code) throw Error(fmt::format("cannot list {}", folder.string()), {.cause = code.message()});
+  std::ranges::sort(entries, [](const fs::path& a, const fs::path& b) { return natural_less(a.native(), b.native()); });
+  return entries;
+}
+
+bool lies_within(const fs::path& inner, const fs::path& outer) {
+  const fs::path relative =
+      fs::weakly_canonical(fs::absolute(inner)).lexically_relative(fs::weakly_canonical(fs::absolute(outer)));
+  return !relative.empty() && *relative.begin() != "..";
+}
+
+fs::path typed_path(const std::string& text, const fs::path& base) {
+  const char* home = std::getenv("HOME");
+  if (home != nullptr && (text == "~" || text.starts_with("~/"))) return home + text.substr(1);
+  return base / text;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,67 @@
+// Files, with errors that name them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardwright {
+
+/// An open descriptor. Reads and writes are positioned, so threads may share one.
+class File {
+ public:
+  enum class Mode : std::uint8_t { read, write, create, folder };
+
+  File(std::filesystem::path path, Mode mode);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  std::int64_t size() const;
+
+  /// Fills `out`, or throws.
+  void read(std::int64_t offset, std::span<std::byte> out) const;
+  std::string read_text(std::int64_t offset, std::int64_t size) const;
+  void write(std::int64_t offset, std::span<const std::byte> bytes) const;
+
+  /// Sets the size and, where the file system can, claims the space: that makes writing much faster.
+  void reserve(std::int64_t size) const;
+  /// Starts writing to disk without waiting for it.
+  void start_sync() const;
+  void sync() const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// Throws for the failure that errno holds.
+[[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
+
+/// A whole text file as UTF-8, from UTF-8 or UTF-16, with or without a byte-order mark.
+std::string read_text_file(const std::filesystem::path& path, std::int64_t max_bytes);
+
+/// Throws if a file that starts with `start` is a Git LFS pointer.
+void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view start);
+
+/// Throws unless `name`, which `listed_in` gave, stays inside its folder.
+void require_inside_folder(const std::string& name, const std::filesystem::path& listed_in);
+
+/// A folder's entries, in natural order.
+std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
+
+/// Whether `inner` is `outer` or lies below it, once links are followed.
+bool lies_within(const std::filesystem::path& inner, const std::filesystem::path& outer);
+
+/// A path as a user typed it: a leading `~` is expanded, and a relative path starts at `base`.
+std::filesystem::path typed_path(const std::string& text, const std::filesystem::path& base);
+
+inline std::span<const std::byte> bytes_in(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+}  // namespace shardwright

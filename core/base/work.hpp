@@ -1,0 +1,48 @@
+// What long work needs from its caller: threads, somewhere to report, and word to stop.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <shardwright/error.hpp>
+#include <shardwright/job.hpp>
+#include <string>
+
+namespace shardwright {
+
+/// Any thread may call this; the callbacks are entered by one at a time.
+class Work {
+ public:
+  Work(std::size_t threads, const Callbacks& callbacks) : threads_(threads), callbacks_(callbacks) {}
+
+  std::size_t threads() const { return threads_; }
+
+  void note(const std::string& text) {
+    const std::lock_guard lock(mutex_);
+    if (callbacks_.note) callbacks_.note(text);
+  }
+
+  void begin(std::string task, std::int64_t total_bytes) {
+    task_ = std::move(task);
+    total_bytes_ = total_bytes;
+    done_bytes_ = 0;
+    advance(0);
+  }
+
+  /// Reports progress, then throws Cancelled if the caller wants to stop.
+  void advance(std::int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    done_bytes_ += bytes;
+    if (callbacks_.progress && total_bytes_ > 0) callbacks_.progress(task_, done_bytes_, total_bytes_);
+    if (callbacks_.cancelled && callbacks_.cancelled()) throw Cancelled();
+  }
+
+ private:
+  std::size_t threads_;
+  const Callbacks& callbacks_;
+  std::mutex mutex_;
+  std::string task_;
+  std::int64_t total_bytes_ = 0;
+  std::int64_t done_bytes_ = 0;
+};
+
+}  // namespace shardwright

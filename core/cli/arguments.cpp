@@ -1,0 +1,130 @@
+#include "cli/arguments.hpp"
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+
+namespace shardwright::cli {
+namespace {
+
+std::string long_name(const Data& option) { return split(option.text("flag"), ',').back(); }
+
+Data integer(const std::string& text, const std::string& flag) {
+  std::int64_t value = 0;
+  const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (status != std::errc{} || *end != 0)
+    throw Error(fmt::format("expected a whole number, found `{}`", text), {.where = flag});
+  Data data = value;
+  data.set_origin(flag);
+  return data;
+}
+
+Data value_of(const Data& option, const std::vector<std::string>& words) {
+  const std::string type = option.text("type");
+  const std::string flag = long_name(option);
+  Data value = words.back();
+  if (type == "flag") value = !flag.starts_with("--no-");
+  if (type == "count") value = integer(words.back(), flag);
+  if (type == "paths") value = words;
+  if (type == "numbers") {
+    value = Data::List{};
+    for (const std::string& word : split(words.back(), ',')) value.push(integer(word, flag));
+  }
+  if (flag.starts_with('-')) value.set_origin(flag);
+  return value;
+}
+
+void add_command(CLI::App& app, const std::string& name, const Data& description) {
+  CLI::App* command = app.add_subcommand(name, description.text("summary"));
+  command->allow_extras();
+  command->get_formatter()->column_width(26);
+  if (name == "run") command->add_option("JOB", "a job file (TOML)")->type_name("");
+  for (const Data& option : description["options"].as_list()) {
+    const std::string flag = option.text("flag");
+    const std::string help = option.text("help");
+    if (option.text("type") == "flag") {
+      command->add_flag(flag, help)->disable_flag_override();
+      continue;
+    }
+    CLI::Option* added = command->add_option(flag, help)->type_name(option.text("value_name"));
+    if (flag.starts_with('-')) added->take_all();
+  }
+  command->add_option("--config", "take settings from this job file; flags win")->type_name("FILE");
+  std::string footer = "Example:";
+  for (const std::string& example : description["examples"].as_texts()) footer += "\n  shardwright " + example;
+  command->footer(footer);
+}
+
+void refuse_extras(const CLI::App& command, const Data& description) {
+  for (const std::string& word : command.remaining()) {
+    if (word == "--") continue;
+    std::vector<std::string> flags{"--config"};
+    for (const Data& option : description["options"].as_list()) flags.push_back(long_name(option));
+    const std::string close = word.starts_with('-') ? nearest(split(word, '=').front(), flags) : "";
+    throw Error(fmt::format("`{}` does not take {}", command.get_name(), word),
+                {.works = close.empty() ? fmt::format("see `shardwright {} --help`", command.get_name())
+                                        : fmt::format("did you mean {}?", close)});
+  }
+}
+
+Job job_from(const CLI::App& command, const Data& description) {
+  Job job;
+  bool has_file = false;
+  for (const char* name : {"--config", "JOB"}) {
+    const CLI::Option* file = command.get_option_no_throw(name);
+    if (file == nullptr || file->count() == 0) continue;
+    job.load(file->results().back());
+    has_file = true;
+  }
+  if (command.get_name() == "run" && !has_file)
+    throw Error("no job file is given", {.works = "shardwright run JOB.toml"});
+  for (const Data& option : description["options"].as_list()) {
+    const CLI::Option* given = command.get_option(long_name(option));
+    if (given->count() == 0) continue;
+    Data setting = value_of(option, given->results());
+    const std::vector<std::string> keys = split(option.text("key"), '.');
+    for (auto key = keys.rbegin(); key != keys.rend(); ++key) setting = Data{{*key, setting}};
+    job.set(setting);
+  }
+  return job;
+}
+
+}  // namespace
+
+Invocation parse_arguments(int argc, const char* const* argv) {
+  const Data commands = describe_commands();
+  CLI::App app("Cuts a neural network's checkpoint across devices, and puts it back together.", "shardwright");
+  app.set_version_flag("--version", fmt::format("shardwright {}", version()));
+  app.footer(
+      "`shardwright COMMAND --help` has each command's flags and an example.\nExit status: 0 done, 1 the answer is no, "
+      "2 an error.");
+  app.require_subcommand(0, 1);
+  std::vector<std::string> names;
+  for (const auto& [name, description] : commands.as_table()) {
+    add_command(app, name, description);
+    names.push_back(name);
+  }
+  if (argc < 2) throw Error("no command is given\n\n" + app.help());
+  if (const std::string first = argv[1]; !first.starts_with('-') && !contains(names, first)) {
+    throw Error(fmt::format("unknown command `{}`", first), {.works = suggest(first, names)});
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return {.message = app.help()};
+  } catch (const CLI::CallForVersion& request) {
+    return {.message = std::string(request.what()) + "\n"};
+  } catch (const CLI::ParseError& problem) {
+    throw Error(problem.what(), {.works = "flags go after the command; see `shardwright --help`"});
+  }
+  if (app.get_subcommands().empty()) throw Error("no command is given", {.works = join(names)});
+  const CLI::App& command = *app.get_subcommands().front();
+  refuse_extras(command, commands[command.get_name()]);
+  return {command.get_name(), job_from(command, commands[command.get_name()])};
+}
+
+}  // namespace shardwright::cli

@@ -1,0 +1,19 @@
+// From the command line to a job. The flags come from the library's own table of options.
+#pragma once
+
+#include <shardwright/job.hpp>
+#include <string>
+
+namespace shardwright::cli {
+
+struct Invocation {
+  /// Empty if there is only `message` to print: help, or the version.
+  std::string command{};
+  Job job{};
+  std::string message{};
+};
+
+/// Throws Error for arguments that make no sense.
+Invocation parse_arguments(int argc, const char* const* argv);
+
+}  // namespace shardwright::cli

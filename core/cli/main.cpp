@@ -1,0 +1,80 @@
+// The shardwright command.
+#include <atomic>
+#include <csignal>
+#include <shardwright/error.hpp>
+
+#include "cli/arguments.hpp"
+#include "cli/terminal.hpp"
+
+namespace shardwright::cli {
+namespace {
+
+constexpr int exit_no = 1;
+constexpr int exit_error = 2;
+
+std::atomic<int> received_signal = 0;
+
+/// The first signal asks the job to stop and clear up. A second ends the process at once.
+void catch_signals() {
+  struct sigaction action {};
+  action.sa_handler = [](int signal) { received_signal = signal; };
+  action.sa_flags = static_cast<int>(SA_RESETHAND);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction before {};
+    // nohup's choice stands.
+    if (sigaction(signal, nullptr, &before) == 0 && (signal != SIGHUP || before.sa_handler != SIG_IGN))
+      sigaction(signal, &action, nullptr);
+  }
+  // Passing a limit on file size is then an ordinary write error.
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+int run(const Invocation& invocation, Terminal& terminal) {
+  if (invocation.command.empty()) {
+    terminal.result(invocation.message);
+    return 0;
+  }
+  const Data settings = invocation.job.settings();
+  const bool as_json = settings.flag("json");
+  bool printed_steps = false;
+  Callbacks callbacks{.cancelled = [] { return received_signal != 0; }};
+  if (!settings.flag("quiet")) {
+    callbacks.note = [&](const std::string& text) { terminal.message("note", text); };
+    callbacks.progress = [&](const std::string& task, std::int64_t done, std::int64_t total) {
+      terminal.progress(task, done, total);
+    };
+  }
+  if (!as_json) {
+    callbacks.step = [&](const std::string& command, const Result& result) {
+      terminal.result((printed_steps ? "\n== " : "== ") + command + "\n" + result.text);
+      printed_steps = true;
+    };
+  }
+  const Host host(invocation.job.host_options());
+  catch_signals();
+  const Result result = invocation.job.run(host, invocation.command, callbacks);
+  if (!printed_steps) terminal.result(as_json ? result.data.json(2) + "\n" : result.text);
+  return result.ok ? 0 : exit_no;
+}
+
+}  // namespace
+}  // namespace shardwright::cli
+
+int main(int argc, char** argv) {
+  using namespace shardwright;
+  cli::Terminal terminal;
+  try {
+    return cli::run(cli::parse_arguments(argc, argv), terminal);
+  } catch (const Cancelled&) {
+    terminal.message("interrupted", "nothing was left half written");
+    // Dying of the signal is what tells a calling script to stop too.
+    std::raise(cli::received_signal);
+  } catch (const std::bad_alloc&) {
+    terminal.message("error", "out of memory");
+  } catch (const std::exception& problem) {
+    terminal.message("error", problem.what());
+  } catch (...) {
+    terminal.message("error", "a plugin threw something that is no std::exception");
+  }
+  return cli::exit_error;
+}

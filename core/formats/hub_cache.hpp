@@ -1,0 +1,16 @@
+// Finding a model by its path, or by its name in the local Hugging Face cache.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace shardwright {
+
+/// A path that exists wins. `name` may end in `@revision`. Throws with the command that downloads the model.
+std::filesystem::path locate_model(const std::string& name, const std::filesystem::path& base,
+                                   const std::string& where);
+
+/// The command that fetches a cached snapshot's safetensors; empty for a folder outside the cache.
+std::string download_command_for(const std::filesystem::path& snapshot);
+
+}  // namespace shardwright

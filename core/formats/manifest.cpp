@@ -1,0 +1,126 @@
+#include "formats/manifest.hpp"
+
+#include <fmt/core.h>
+
+#include <map>
+#include <shardwright/error.hpp>
+
+#include "base/file.hpp"
+#include "base/parse.hpp"
+#include "base/text.hpp"
+#include "formats/safetensors.hpp"
+#include "sharding/spec_data.hpp"
+#include "transfer/checksum.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::int64_t max_manifest_bytes = 100'000'000;
+
+/// Where the seal's digits start, or npos.
+std::size_t seal_position(const std::string& json) {
+  constexpr std::string_view key = "\"checksum\":";
+  const std::size_t at = json.find(key);
+  const std::size_t quote = at == std::string::npos ? at : json.find('"', at + key.size());
+  return quote == std::string::npos || quote + unsealed.size() >= json.size() ? std::string::npos : quote + 1;
+}
+
+/// One line for each entry of a table: small, and still easy to read and to diff.
+std::string entry_per_line(const Data& data, int depth) {
+  if (!data.is_table() || data.as_table().empty() || depth == 2) return data.json();
+  const std::string indent(2 * static_cast<std::size_t>(depth), ' ');
+  std::vector<std::string> lines;
+  for (const auto& [key, value] : data.as_table())
+    lines.push_back(fmt::format("{}  {}: {}", indent, Data(key).json(), entry_per_line(value, depth + 1)));
+  return fmt::format("{{\n{}\n{}}}", join(lines, ",\n"), indent);
+}
+
+Manifest manifest_from(const Data& data, const std::filesystem::path& path) {
+  Manifest manifest{.job = from_hex(data.at("job")), .plan = {}, .side_files = {}, .metadata = data["metadata"]};
+  Plan& plan = manifest.plan;
+  plan.mesh = mesh_from(data.at("mesh"));
+  plan.family = data.text("family");
+  for (const Data& cell : data["cells"].as_list()) plan.cells.push_back(cell.as_texts());
+  for (const auto& [use, name] : data["ties"].as_table()) plan.ties[use] = name.as_text();
+  std::vector<Spec> specs;
+  for (const Data& spec : data["specs"].as_list()) specs.push_back(spec_from(spec));
+  for (const auto& [name, tensor] : data.at("tensors").as_table()) {
+    const auto spec = static_cast<std::size_t>(tensor.at("spec").as_count(0));
+    Shape shape = safetensors::shape_from(tensor.at("shape"));
+    if (spec >= specs.size() || specs[spec].dims.size() != shape.size())
+      throw Error(fmt::format("the spec of {} does not fit it", name));
+    plan.tensors.push_back({name, safetensors::dtype_from(tensor.at("dtype")), std::move(shape), specs[spec],
+                            tensor.at("stages").as_ints()});
+  }
+  for (const auto& [name, side] : data["side_files"].as_table()) {
+    require_inside_folder(name, path);
+    manifest.side_files.push_back({name, side.at("bytes").as_count(0), from_hex(side.at("checksum"))});
+  }
+  return manifest;
+}
+
+}  // namespace
+
+std::string seal(std::string json) {
+  const std::size_t at = seal_position(json);
+  json.replace(at, unsealed.size(), unsealed);
+  return json.replace(at, unsealed.size(), to_hex(checksum_of(json)));
+}
+
+bool is_sealed(const std::string& json) { return seal_position(json) != std::string::npos && seal(json) == json; }
+
+std::string manifest_text(const Manifest& manifest) {
+  const Plan& plan = manifest.plan;
+  std::map<Spec, std::size_t> spec_numbers;
+  Data::List specs;
+  Data::Table tensors;
+  for (const PlannedTensor& tensor : plan.tensors) {
+    const auto [number, is_new] = spec_numbers.emplace(tensor.spec, specs.size());
+    if (is_new) specs.push_back(to_data(tensor.spec));
+    tensors.emplace_back(tensor.name, Data{{"dtype", name_of(tensor.dtype)},
+                                           {"shape", tensor.shape},
+                                           {"spec", number->second},
+                                           {"stages", tensor.stages}});
+  }
+  Data::Table side_files;
+  for (const SideFile& side : manifest.side_files) {
+    side_files.emplace_back(side.name,
+                            Data{{"bytes", side.size_bytes}, {"checksum", to_hex(side.checksum.value_or(0))}});
+  }
+  const Data data{{"checksum", unsealed},
+                  {"format_version", native_version},
+                  {"job", to_hex(manifest.job)},
+                  {"mesh", to_data(plan.mesh)},
+                  {"family", plan.family},
+                  {"cells", plan.cells},
+                  {"ties", Data::Table(plan.ties.begin(), plan.ties.end())},
+                  {"metadata", manifest.metadata.as_table()},
+                  {"side_files", std::move(side_files)},
+                  {"specs", std::move(specs)},
+                  {"tensors", std::move(tensors)}};
+  return seal(entry_per_line(data, 0) + "\n");
+}
+
+Manifest read_manifest(const std::filesystem::path& path) {
+  std::string text = read_text_file(path, max_manifest_bytes);
+  const Data data = parse_json(text, path.string());
+  // A copy through Git or FTP on Windows changes every line's end, and nothing that matters.
+  if (text.starts_with("{\r\n")) std::erase(text, '\r');
+  const auto unreadable = [&](const std::string& cause, const std::string& works) {
+    return Error(fmt::format("cannot read {}", path.string()), {.cause = cause, .works = works});
+  };
+  if (data.is_table() && data["format_version"].is_int() && data["format_version"].as_int() > native_version) {
+    throw unreadable(fmt::format("it has format version {}, and this Shardwright reads up to version {}",
+                                 data["format_version"].as_int(), native_version),
+                     "a newer Shardwright");
+  }
+  if (!is_sealed(text))
+    throw unreadable("its checksum fails, so it changed after it was written", "copy or write the checkpoint again");
+  try {
+    return manifest_from(data, path);
+  } catch (const Error& problem) {
+    throw unreadable(problem.what(), "");
+  }
+}
+
+}  // namespace shardwright

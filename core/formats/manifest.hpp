@@ -1,0 +1,28 @@
+// shardwright.json, and the seal by which it and the rank headers checksum themselves.
+#pragma once
+
+#include <filesystem>
+#include <shardwright/format.hpp>
+#include <string>
+
+namespace shardwright {
+
+inline constexpr std::int64_t native_version = 1;
+
+struct Manifest {
+  /// Tells the files of different jobs apart.
+  std::uint64_t job = 0;
+  Plan plan;
+  std::vector<SideFile> side_files;
+  Data metadata;
+};
+
+std::string manifest_text(const Manifest& manifest);
+Manifest read_manifest(const std::filesystem::path& path);
+
+/// Sealed JSON starts with the key "checksum". Its value is the checksum of the text with zeros in its place.
+inline constexpr std::string_view unsealed = "0000000000000000";
+std::string seal(std::string json);
+bool is_sealed(const std::string& json);
+
+}  // namespace shardwright

@@ -1,0 +1,175 @@
+// The native format: a manifest, and one safetensors file for each rank (docs/native-format.md).
+#include <fmt/core.h>
+
+#include <map>
+#include <shardwright/error.hpp>
+
+#include "base/parse.hpp"
+#include "base/text.hpp"
+#include "formats/builtin.hpp"
+#include "formats/manifest.hpp"
+#include "formats/safetensors.hpp"
+#include "formats/side_files.hpp"
+#include "sharding/spec_data.hpp"
+#include "transfer/checksum.hpp"
+
+namespace shardwright {
+namespace fs = std::filesystem;
+namespace {
+
+using safetensors::Slot;
+
+std::string rank_name(std::int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
+
+/// Where torch places a piece that is one box. An empty one goes past the end, where it hides no other.
+std::optional<Shape> box_offsets(const Region& region, const Shape& shape) {
+  Shape offsets;
+  for (std::size_t d = 0; d < region.size(); ++d) {
+    if (region[d].size() > 1) return std::nullopt;
+    offsets.push_back(region[d].empty() ? shape[d] : region[d].front().begin);
+  }
+  return offsets;
+}
+
+Data header_metadata(std::uint64_t job, std::size_t rank, const std::vector<Slot>& slots) {
+  Data::Table shards;
+  Data::Table boxes;
+  for (const auto& [tensor, number] : slots) {
+    const Piece& piece = tensor->pieces[number];
+    shards.emplace_back(tensor->name,
+                        Data{{"ranges", to_data(piece.region)}, {"checksum", to_hex(piece.checksum.value_or(0))}});
+    if (const auto offsets = box_offsets(piece.region, tensor->shape))
+      boxes.emplace_back(tensor->name, Data{{"saved_offsets", *offsets}});
+  }
+  return {{"checksum", unsealed},
+          {"format", "pt"},
+          {"DCP_VERSION", "1.0"},
+          {"DCP_SHARDING_INFO", Data(std::move(boxes)).json()},
+          {"shardwright", Data{{"job", to_hex(job)}, {"rank", rank}, {"shards", std::move(shards)}}.json()}};
+}
+
+/// Depends on all that is written and on nothing else: not on the time, the machine or the source's path.
+std::uint64_t job_id(const Manifest& manifest, const Checkpoint& output) {
+  std::string all = manifest_text(manifest);
+  for (const StoredTensor& tensor : output.tensors) {
+    std::string of_tensor;
+    for (const Piece& piece : tensor.pieces) of_tensor += to_hex(piece.checksum.value_or(0));
+    all += to_hex(checksum_of(of_tensor));
+  }
+  return checksum_of(all);
+}
+
+using TensorsByName = std::map<std::string_view, StoredTensor*>;
+
+void add_pieces(const safetensors::Header& header, const Data& shards, std::size_t file, const TensorsByName& tensors) {
+  std::map<std::string_view, const Data*> by_name;
+  for (const auto& [name, shard] : shards.as_table()) by_name[name] = &shard;
+  for (const safetensors::Entry& entry : header.entries) {
+    if (!tensors.contains(entry.name) || !by_name.contains(entry.name))
+      throw Error(fmt::format("the manifest or the header does not describe {}", entry.name));
+    StoredTensor& tensor = *tensors.at(entry.name);
+    const Data& shard = *by_name.at(entry.name);
+    Region region = region_from(shard.at("ranges"), tensor.shape);
+    if (entry.dtype != tensor.dtype || entry.shape != shape_of(region))
+      throw Error(fmt::format("{} is not of the dtype and shape recorded for it", entry.name));
+    tensor.pieces.push_back({std::move(region), file, entry.offset_bytes, {}, from_hex(shard.at("checksum"))});
+  }
+}
+
+void add_rank(Checkpoint& checkpoint, std::int64_t rank, std::uint64_t job, const TensorsByName& tensors) {
+  const fs::path path = checkpoint.folder / rank_name(rank);
+  const safetensors::Header header = safetensors::read_header(path);
+  try {
+    if (!is_sealed(header.text)) throw Error("its header's checksum fails, so it changed after it was written");
+    const Data own = parse_json(header.metadata.at("shardwright").as_text(), "its metadata");
+    if (from_hex(own.at("job")) != job) {
+      throw Error(fmt::format("another job wrote it: it has job id {}, and {} has {}", own.text("job"), manifest_name,
+                              to_hex(job)));
+    }
+    if (own.at("rank").as_int() != rank)
+      throw Error(fmt::format("it holds rank {}, not rank {}", own["rank"].as_int(), rank));
+    add_pieces(header, own.at("shards"), checkpoint.files.size(), tensors);
+  } catch (const Error& problem) {
+    throw Error(fmt::format("cannot read {}", path.string()),
+                {.cause = problem.what(), .works = "copy or write the file again"});
+  }
+  checkpoint.files.push_back({rank_name(rank), header.file_bytes, rank});
+}
+
+class Native final : public Format {
+ public:
+  int recognise(const fs::path& path) const override {
+    return path.filename() == manifest_name || fs::exists(path / manifest_name) || fs::exists(path / rank_name(0)) ? 2
+                                                                                                                   : 0;
+  }
+
+  Checkpoint read(const fs::path& path) const override {
+    Checkpoint checkpoint;
+    checkpoint.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+    if (!fs::exists(checkpoint.folder / manifest_name)) {
+      throw Error(fmt::format("{} is missing", (checkpoint.folder / manifest_name).string()),
+                  {.cause = "the folder has rank files but no manifest, so it is incomplete",
+                   .works = "copy or write the checkpoint again"});
+    }
+    Manifest manifest = read_manifest(checkpoint.folder / manifest_name);
+    for (const PlannedTensor& tensor : manifest.plan.tensors)
+      checkpoint.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
+    TensorsByName tensors;
+    for (StoredTensor& tensor : checkpoint.tensors) tensors[tensor.name] = &tensor;
+    for (std::int64_t rank = 0; rank < manifest.plan.mesh.ranks(); ++rank) {
+      if (fs::exists(checkpoint.folder / rank_name(rank))) {
+        add_rank(checkpoint, rank, manifest.job, tensors);
+      } else {
+        checkpoint.absent.push_back({rank_name(rank), 0, rank});
+      }
+    }
+    // Files that were put in the folder later travel too, without a checksum.
+    find_side_files(checkpoint);
+    for (SideFile& recorded : manifest.side_files) {
+      std::erase_if(checkpoint.side_files, [&](const SideFile& side) { return side.name == recorded.name; });
+      checkpoint.side_files.push_back(std::move(recorded));
+    }
+    checkpoint.metadata = std::move(manifest.metadata);
+    checkpoint.plan = std::move(manifest.plan);
+    return checkpoint;
+  }
+
+  void arrange(const Plan& plan, const Data& /*options*/, Checkpoint& output) const override {
+    const std::int64_t ranks = plan.mesh.ranks();
+    for (std::int64_t rank = 0; rank < ranks; ++rank) output.files.push_back({rank_name(rank), 0, rank});
+    std::vector<std::string> strided;
+    for (const PlannedTensor& planned : plan.tensors) {
+      StoredTensor tensor{planned.name, planned.dtype, planned.shape};
+      for (std::int64_t rank = 0; rank < ranks; ++rank) {
+        if (auto region = plan.region(planned, rank))
+          tensor.pieces.push_back({std::move(*region), static_cast<std::size_t>(rank), 0, {}, 0});
+      }
+      const auto is_box = [&](const Piece& piece) { return box_offsets(piece.region, tensor.shape).has_value(); };
+      if (!std::ranges::all_of(tensor.pieces, is_box)) strided.push_back(tensor.name);
+      output.tensors.push_back(std::move(tensor));
+    }
+    if (!strided.empty()) {
+      output.notes.push_back("torch's DCP reader cannot load this folder, since these shards are strided: " +
+                             some_of(fold_numbered(strided)));
+    }
+    safetensors::place_pieces(output,
+                              [](std::size_t rank, const auto& slots) { return header_metadata(0, rank, slots); });
+  }
+
+  void describe(const Plan& plan, const Checkpoint& output, const Emit& emit) const override {
+    Manifest manifest{0, plan, output.side_files, output.metadata};
+    manifest.job = job_id(manifest, output);
+    const auto slots = safetensors::slots_by_file(output);
+    for (std::size_t rank = 0; rank < slots.size(); ++rank) {
+      const std::string text = safetensors::header_text(slots[rank], header_metadata(manifest.job, rank, slots[rank]));
+      emit(output.files[rank].name, 0, safetensors::with_length(seal(text)));
+    }
+    emit(std::string(manifest_name), 0, manifest_text(manifest));
+  }
+};
+
+}  // namespace
+
+void register_native_format(Registry& registry) { registry.add<Native>(native_format); }
+
+}  // namespace shardwright

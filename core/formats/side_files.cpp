@@ -1,0 +1,96 @@
+#include "formats/side_files.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <set>
+
+#include "base/buffer.hpp"
+#include "base/file.hpp"
+#include "base/text.hpp"
+#include "transfer/checksum.hpp"
+
+namespace shardwright {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr int max_depth = 8;
+
+bool holds_weights(std::string name) {
+  constexpr std::array endings{".safetensors", ".pt",      ".pth",   ".ckpt",      ".distcp",  ".h5",
+                               ".msgpack",     ".ot",      ".onnx",  ".onnx_data", ".gguf",    ".ggml",
+                               ".tflite",      ".mlmodel", ".keras", ".nemo",      ".pdparams"};
+  name = lower(name);
+  // A .bin may also be a tokenizer's or a trainer's arguments.
+  const bool weights_bin = name.ends_with(".bin") &&
+                           std::ranges::any_of(std::array{"model", "weight", "optimizer"},
+                                               [&](const char* word) { return name.find(word) != std::string::npos; });
+  return weights_bin || std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
+}
+
+bool is_index(const std::string& name) {
+  const std::size_t at = name.find(".index.");
+  return name == manifest_name ||
+         (name.ends_with(".json") && at != std::string::npos && holds_weights(name.substr(0, at)));
+}
+
+struct Found {
+  std::vector<SideFile> side_files;
+  std::vector<std::string> weights;
+};
+
+void scan(const fs::path& root, const std::string& below, int depth, Found& found) {
+  for (const fs::path& path : list_folder(root / below)) {
+    const std::string name = path.filename();
+    if (fs::is_directory(path)) {
+      if (name.starts_with('.') || fs::is_symlink(path) || depth == max_depth) continue;
+      Found inside;
+      scan(root, below + name + "/", depth + 1, inside);
+      if (inside.weights.empty()) {
+        found.side_files.insert(found.side_files.end(), inside.side_files.begin(), inside.side_files.end());
+      } else {
+        found.weights.push_back(below + name + "/");
+      }
+    } else if (holds_weights(name)) {
+      found.weights.push_back(below + name);
+    } else if (!is_index(name) && fs::is_regular_file(path)) {
+      found.side_files.push_back({below + name, static_cast<std::int64_t>(fs::file_size(path))});
+    }
+  }
+}
+
+}  // namespace
+
+void find_side_files(Checkpoint& checkpoint) {
+  Found found;
+  scan(checkpoint.folder, "", 0, found);
+  checkpoint.side_files = std::move(found.side_files);
+  std::set<std::string> own;
+  for (const StoredFile& file : checkpoint.files) own.insert(file.name);
+  std::erase_if(found.weights, [&](const std::string& name) { return own.contains(name); });
+  if (!found.weights.empty()) checkpoint.notes.push_back("other weights are left out: " + some_of(found.weights, 6));
+}
+
+std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& side,
+                               const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {
+  constexpr std::int64_t step = 256 << 10;
+  const File file(checkpoint.folder / side.name, File::Mode::read);
+  const std::int64_t size = file.size();
+  Checksum checksum(size);
+  Buffer buffer;
+  for (std::int64_t at = 0; at < size; at += step) {
+    const std::span<std::byte> bytes = buffer.take(std::min(step, size - at));
+    file.read(at, bytes);
+    checksum.add(at, bytes);
+    use(at, bytes);
+  }
+  return checksum.value();
+}
+
+std::string side_file_problem(const Checkpoint& checkpoint, const SideFile& side, std::uint64_t checksum) {
+  if (side.checksum.value_or(checksum) == checksum) return {};
+  return fmt::format("{}: the checksum fails, so it changed after it was written",
+                     (checkpoint.folder / side.name).string());
+}
+
+}  // namespace shardwright

@@ -1,0 +1,23 @@
+// The files that travel with the weights.
+#pragma once
+
+#include <shardwright/format.hpp>
+#include <string_view>
+
+namespace shardwright {
+
+inline constexpr std::string_view config_name = "config.json";
+inline constexpr std::string_view manifest_name = "shardwright.json";
+
+/// Lists the folder's files that are neither weights nor their indexes, and notes the other copies of the
+/// weights. A subfolder that holds weights (onnx/, original/) is such a copy as a whole.
+void find_side_files(Checkpoint& checkpoint);
+
+/// Reads a side file, giving each stretch and its offset to `use`. Returns its checksum.
+std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& side,
+                               const std::function<void(std::int64_t, std::span<const std::byte>)>& use);
+
+/// What is wrong with a side file whose bytes have `checksum`; empty if nothing is.
+std::string side_file_problem(const Checkpoint& checkpoint, const SideFile& side, std::uint64_t checksum);
+
+}  // namespace shardwright

@@ -1,0 +1,99 @@
+#include <fmt/core.h>
+
+#include <shardwright/error.hpp>
+#include <shardwright/host.hpp>
+
+#include "base/file.hpp"
+#include "base/text.hpp"
+#include "formats/builtin.hpp"
+#include "host/library.hpp"
+#include "host/plugin_tag.hpp"
+#include "model/cast.hpp"
+#include "model/family.hpp"
+
+namespace shardwright {
+namespace fs = std::filesystem;
+namespace {
+
+bool is_family_file(const fs::path& path) { return path.extension() == ".toml"; }
+
+/// Libraries, then families.
+std::vector<fs::path> plugin_files(const fs::path& path) {
+  if (!fs::is_directory(path)) return {path};
+  std::vector<fs::path> files = list_folder(path);
+  std::erase_if(files, [](const fs::path& file) { return file.extension() != ".so" && !is_family_file(file); });
+  std::ranges::stable_sort(files, {}, is_family_file);
+  return files;
+}
+
+/// An installed copy has them in lib/shardwright/plugins, and a build tree in plugins.
+fs::path shipped_folder() {
+  const fs::path installed = library_folder() / "shardwright" / "plugins";
+  return fs::is_directory(installed) ? installed : library_folder() / "plugins";
+}
+
+}  // namespace
+
+std::string_view version() { return SHARDWRIGHT_VERSION; }
+
+Host::Host(const HostOptions& options) {
+  plugins_.push_back({"core", library_folder()});
+  registry_.run_entry(plugins_.back().path, [](Registry& registry) {
+    register_native_format(registry);
+    register_huggingface_format(registry);
+    registry.add_mutator<Cast>("cast");
+  });
+  const fs::path shipped = options.shipped.empty() ? shipped_folder() : options.shipped;
+  if (fs::is_directory(shipped)) {
+    for (const fs::path& file : plugin_files(shipped)) load(file, true, options);
+  }
+  for (const fs::path& path : options.paths) {
+    for (const fs::path& file : plugin_files(path)) load(file, false, options);
+  }
+
+  std::vector<std::string> names;
+  names.reserve(plugins_.size());
+  for (const PluginInfo& plugin : plugins_) names.push_back(plugin.name);
+  for (const std::string& name : options.load.value_or(std::vector<std::string>{})) {
+    if (!contains(names, name))
+      throw Error(fmt::format("`load` asks for the plugin `{}`, and there is none", name),
+                  {.works = suggest(name, names)});
+  }
+}
+
+void Host::load(const fs::path& file, bool is_shipped, const HostOptions& options) {
+  for (PluginInfo& plugin : plugins_) {
+    std::error_code ignored;
+    if (plugin.skipped.empty() && fs::equivalent(plugin.path, file, ignored)) return;
+  }
+  if (is_family_file(file)) {
+    plugins_.push_back({file.stem(), file});
+    registry_.run_entry(file, [&](Registry& registry) { registry.add<Family>(file.stem(), file); });
+    return;
+  }
+  PluginInfo& plugin = plugins_.emplace_back(PluginInfo{read_plugin_name(file), file});
+  if (is_shipped && options.load && !contains(*options.load, plugin.name)) {
+    plugin.skipped = "the job's `load` leaves it out";
+    return;
+  }
+  PluginEntry entry = nullptr;
+  try {
+    entry = open_plugin(file);
+  } catch (const Error& problem) {
+    // A shipped plugin may need a library that this machine lacks, such as MPI.
+    if (!is_shipped) throw;
+    const std::string_view message = problem.what();
+    plugin.skipped = message.substr(message.find("cause: ") + std::string_view("cause: ").size());
+    return;
+  }
+  try {
+    registry_.run_entry(file, entry);
+  } catch (const std::exception& problem) {
+    throw Error(fmt::format("the plugin {} failed to register: {}", file.string(), problem.what()));
+  } catch (...) {
+    throw Error(
+        fmt::format("the plugin {} failed to register: it threw something that is no std::exception", file.string()));
+  }
+}
+
+}  // namespace shardwright

@@ -1,0 +1,24 @@
+// Each interface's destructor is defined here, in the core, so that all plugins share one type for it.
+#include <shardwright/error.hpp>
+#include <shardwright/format.hpp>
+#include <shardwright/layer.hpp>
+#include <shardwright/mutator.hpp>
+
+namespace shardwright {
+
+Extension::~Extension() = default;
+Layer::~Layer() = default;
+MutatorFactory::~MutatorFactory() = default;
+
+Source::~Source() = default;
+std::vector<std::string> Source::remarks() const { return {}; }
+
+Format::~Format() = default;
+
+void Format::arrange(const Plan& /*plan*/, const Data& options, Checkpoint& /*output*/) const {
+  throw Error("this format can be read but not written", {.where = options["format"].origin()});
+}
+
+void Format::describe(const Plan& /*plan*/, const Checkpoint& /*output*/, const Emit& /*emit*/) const {}
+
+}  // namespace shardwright

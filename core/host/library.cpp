@@ -1,0 +1,33 @@
+#include "host/library.hpp"
+
+#include <dlfcn.h>
+#include <fmt/core.h>
+
+#include <boost/dll/runtime_symbol_info.hpp>
+#include <boost/dll/shared_library.hpp>
+#include <shardwright/error.hpp>
+
+namespace shardwright {
+
+PluginEntry open_plugin(const std::filesystem::path& path) {
+  namespace mode = boost::dll::load_mode;
+  try {
+    // Binding now makes a missing symbol an error here, not a crash in the middle of a job.
+    const auto flags = mode::rtld_now | mode::rtld_local | static_cast<mode::type>(RTLD_NODELETE);
+    const boost::dll::shared_library library(std::filesystem::absolute(path), flags);
+    return &library.get<void(Registry&)>("shardwright_register");
+  } catch (const std::system_error& problem) {
+    // Boost wraps the loader's own words, which are the useful part.
+    std::string cause = problem.what();
+    constexpr std::string_view lead = "(dlerror: ";
+    if (const std::size_t at = cause.find(lead); at != std::string::npos)
+      cause = cause.substr(at + lead.size(), cause.rfind(')') - at - lead.size());
+    throw Error(fmt::format("cannot load the plugin {}", path.string()), {.cause = cause});
+  }
+}
+
+std::filesystem::path library_folder() {
+  return std::filesystem::weakly_canonical(boost::dll::symbol_location(library_folder)).parent_path();
+}
+
+}  // namespace shardwright

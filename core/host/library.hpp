@@ -1,0 +1,17 @@
+// Opening shared libraries. Boost.DLL is confined to this file's source.
+#pragma once
+
+#include <filesystem>
+#include <shardwright/registry.hpp>
+
+namespace shardwright {
+
+using PluginEntry = void (*)(Registry&);
+
+/// Loads a plugin for good: objects that it made may outlive any host.
+PluginEntry open_plugin(const std::filesystem::path& path);
+
+/// The folder that the core library was loaded from.
+std::filesystem::path library_folder();
+
+}  // namespace shardwright

@@ -1,0 +1,12 @@
+// Judging a plugin from its file. dlopen would run its constructors first, and dies on a truncated file.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace shardwright {
+
+/// The name in the plugin's tag. Throws if the file is damaged, foreign or built for another ABI.
+std::string read_plugin_name(const std::filesystem::path& path);
+
+}  // namespace shardwright

@@ -1,0 +1,124 @@
+#include "job/command.hpp"
+
+#include <fmt/core.h>
+
+#include "base/text.hpp"
+#include "job/options.hpp"
+
+namespace shardwright {
+namespace {
+
+using Keys = std::vector<std::string_view>;
+
+Keys operator+(Keys a, const Keys& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+std::string_view type_name(OptionType type) {
+  switch (type) {
+    case OptionType::count:
+      return "count";
+    case OptionType::numbers:
+      return "numbers";
+    case OptionType::flag:
+      return "flag";
+    case OptionType::path:
+    case OptionType::model:
+      return "path";
+    case OptionType::paths:
+      return "paths";
+    default:
+      return "text";
+  }
+}
+
+std::vector<Command> all_commands() {
+  const Keys layout{"mesh.tp", "mesh.pp", "mesh.vpp", "mesh.ep", "mesh.fsdp", "mesh.dp", "pipeline.layers", "family"};
+  const Keys writing{"output.path",  "output.format", "output.dtype", "output.max_file_size",
+                     "output.force", "output.sync",   "replicas"};
+  const Keys splitting = Keys{"model"} + layout + writing + Keys{"output.only_ranks"};
+  return {
+      {"run",
+       "Run the steps that a job file lists",
+       {"run configs/demo.toml", "run job.toml --tp 8 --force"},
+       layout + writing + Keys{"output.only_ranks"},
+       nullptr},
+      {"inspect",
+       "Show a checkpoint's format, family, layout and module tree",
+       {"inspect openai-community/gpt2"},
+       {"model", "family"},
+       inspect_command},
+      {"plan",
+       "Show how each tensor would be cut, and the bytes on each rank",
+       {"plan openai-community/gpt2 --tp 4 --pp 2", "plan Llama-3.1-70B/config.json --tp 8 --pp 4"},
+       Keys{"model"} + layout + Keys{"output.dtype"},
+       plan_command},
+      {"split",
+       "Write one file for each rank",
+       {"split openai-community/gpt2 --tp 4 --pp 2 -o out/gpt2"},
+       splitting,
+       split_command,
+       Chaining::writes},
+      {"reshard",
+       "Go from any layout to any other, with no whole copy in between",
+       {"reshard out/gpt2 --tp 3 -o out/gpt2-tp3"},
+       splitting,
+       split_command,
+       Chaining::writes},
+      {"merge",
+       "Join the ranks into a Hugging Face folder",
+       {"merge out/gpt2-tp3 -o out/whole"},
+       Keys{"model"} + writing,
+       merge_command,
+       Chaining::writes},
+      {"check",
+       "Check checksums, coverage and replicas, or compare two checkpoints",
+       {"check out/gpt2", "check out/gpt2 --against openai-community/gpt2"},
+       {"model", "against", "replicas"},
+       check_command,
+       Chaining::compares},
+      {"plugins",
+       "List what is loaded, from where, and what each registers",
+       {"plugins --plugin build/libmy_layer.so"},
+       {},
+       plugins_command},
+  };
+}
+
+}  // namespace
+
+const std::vector<Command>& commands() {
+  static const std::vector<Command> all = all_commands();
+  return all;
+}
+
+const Command& command(const Data& name) {
+  std::vector<std::string> names;
+  for (const Command& command : commands()) {
+    if (command.name == name.as_text()) return command;
+    names.emplace_back(command.name);
+  }
+  throw Error(fmt::format("unknown command `{}`", name.as_text()),
+              {.where = name.origin(), .works = suggest(name.as_text(), names)});
+}
+
+Data describe_commands() {
+  Data all;
+  for (const Command& command : commands()) {
+    Data described;
+    for (const std::string_view key : command.options + Keys{"plugins.paths", "threads", "quiet", "json"}) {
+      const Option& row = option(key);
+      described.push({{"key", key},
+                      {"flag", row.flag},
+                      {"type", type_name(row.type)},
+                      {"value_name", row.value_name},
+                      {"help", row.help}});
+    }
+    all.set(command.name,
+            {{"summary", command.summary}, {"examples", command.examples}, {"options", std::move(described)}});
+  }
+  return all;
+}
+
+}  // namespace shardwright

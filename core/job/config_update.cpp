@@ -1,0 +1,55 @@
+#include "job/config_update.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "transfer/convert.hpp"
+
+namespace shardwright {
+namespace {
+
+/// transformers 5 reads the first, and earlier versions the second.
+constexpr std::array dtype_keys{"dtype", "torch_dtype"};
+
+/// The float dtype with the most elements.
+template <class Tensors>
+std::optional<DType> main_dtype(const Tensors& tensors) {
+  std::map<DType, double> elements;
+  for (const auto& tensor : tensors) {
+    if (is_convertible(tensor.dtype)) elements[tensor.dtype] += static_cast<double>(count(tensor.shape));
+  }
+  if (elements.empty()) return std::nullopt;
+  return std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; })->first;
+}
+
+std::string torch_name(DType dtype) {
+  if (dtype == DType::f32) return "float32";
+  return dtype == DType::f16 ? "float16" : "bfloat16";
+}
+
+/// Also in nested configs, such as a multimodal model's `text_config`.
+Data with_dtype(const Data& config, const std::string& name) {
+  Data result = config;
+  for (const auto& [key, value] : config.as_table()) {
+    if (value.is_table() && key.ends_with("_config")) result.set(key, with_dtype(value, name));
+    if (value.is_text() && (key == dtype_keys[0] || key == dtype_keys[1])) result.set(key, name);
+  }
+  return result;
+}
+
+}  // namespace
+
+std::string updated_config(const Input& input, const Plan& plan, const Data& options) {
+  const std::optional<DType> after = main_dtype(plan.tensors);
+  const bool changed = after != main_dtype(input.checkpoint().tensors);
+  if (!after || (!changed && !options.has("dtype"))) return {};
+  const Data config = input.config();
+  Data updated = with_dtype(config, torch_name(*after));
+  if (changed && !config.has(dtype_keys[0]) && !config.has(dtype_keys[1])) {
+    for (const char* key : dtype_keys) updated.set(key, torch_name(*after));
+  }
+  return updated == config ? "" : updated.json(2) + "\n";
+}
+
+}  // namespace shardwright

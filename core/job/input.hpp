@@ -1,0 +1,53 @@
+// The checkpoint that a command works on.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "job/command.hpp"
+#include "plan/planner.hpp"
+#include "transfer/stored_source.hpp"
+
+namespace shardwright {
+
+class Input {
+ public:
+  /// Opens the model that the setting `key` names. With `collect_damage`, reading a damaged tensor does not throw.
+  Input(const Context& context, std::string_view key, bool collect_damage = false);
+
+  /// As the user wrote it.
+  const std::string& label() const { return label_; }
+  const std::filesystem::path& path() const { return path_; }
+  const std::string& format() const { return format_; }
+  const Checkpoint& checkpoint() const { return open_->checkpoint; }
+  const std::shared_ptr<const OpenCheckpoint>& open() const { return open_; }
+  /// One for each of the checkpoint's tensors.
+  const std::vector<std::shared_ptr<const StoredSource>>& sources() const { return sources_; }
+
+  /// Null if there is none.
+  Data config() const;
+  /// The job's, else config.json's, else the one that it was split by. Empty if none is known.
+  std::string family() const;
+  /// Says which files are missing; empty if none is.
+  std::string absence() const;
+  void require_weights() const;
+
+  Model model(const std::string& family, const std::vector<Rule>& rules) const;
+  /// Cut as the job says.
+  PlannedModel plan() const;
+  /// The same, but a job that names no layout gets the checkpoint's own.
+  PlannedModel plan_or_stored() const;
+  /// Every tensor whole. This needs neither a family nor a config.
+  PlannedModel plan_whole() const;
+
+ private:
+  const Context& context_;
+  std::string label_;
+  std::filesystem::path path_;
+  std::string format_;
+  std::shared_ptr<const OpenCheckpoint> open_;
+  std::vector<std::shared_ptr<const StoredSource>> sources_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,48 @@
+// Every setting of a job, with its flag. The job file's checks and the command line both come from this table.
+#pragma once
+
+#include <filesystem>
+#include <shardwright/data.hpp>
+#include <string_view>
+#include <vector>
+
+namespace shardwright {
+
+enum class OptionType : std::uint8_t {
+  text,
+  texts,
+  /// An integer of 1 or more.
+  count,
+  /// A list of integers.
+  numbers,
+  /// A flag that starts with `--no-` sets it false.
+  flag,
+  /// Relative to the job file.
+  path,
+  paths,
+  /// A path, or a name in the Hugging Face cache. It is stored with the folder that it is relative to.
+  model,
+  /// Checked by the code that reads it.
+  other,
+};
+
+struct Option {
+  /// `table.key` or `key`.
+  std::string_view key;
+  /// Empty for a setting that only a job file can hold; in capitals for the positional argument.
+  std::string_view flag;
+  OptionType type;
+  std::string_view value_name{};
+  std::string_view help{};
+};
+
+const std::vector<Option>& options();
+const Option& option(std::string_view key);
+
+/// `settings` with keys and types checked, and paths made relative to `base`.
+Data checked_settings(const Data& settings, const std::filesystem::path& base);
+
+/// `settings` with `changes` laid over them. Tables merge, and plugin paths add up.
+Data merged_settings(Data settings, const Data& changes);
+
+}  // namespace shardwright

@@ -1,0 +1,88 @@
+core_headers = include_directories('.')
+
+core_sources = files(
+  'base/data.cpp',
+  'base/dtype.cpp',
+  'base/error.cpp',
+  'base/file.cpp',
+  'base/json.cpp',
+  'base/parallel.cpp',
+  'base/text.cpp',
+  'base/toml.cpp',
+  'sharding/mesh.cpp',
+  'sharding/pattern.cpp',
+  'sharding/region.cpp',
+  'sharding/spec.cpp',
+  'sharding/spec_data.cpp',
+  'transfer/bands.cpp',
+  'transfer/checksum.cpp',
+  'transfer/convert.cpp',
+  'transfer/coverage.cpp',
+  'transfer/difference.cpp',
+  'transfer/file_pool.cpp',
+  'transfer/runs.cpp',
+  'transfer/staging.cpp',
+  'transfer/stored_source.cpp',
+  'transfer/writer.cpp',
+  'formats/hub_cache.cpp',
+  'formats/huggingface.cpp',
+  'formats/manifest.cpp',
+  'formats/native.cpp',
+  'formats/safetensors.cpp',
+  'formats/side_files.cpp',
+  'model/assembler.cpp',
+  'model/cast.cpp',
+  'model/expression.cpp',
+  'model/expression_parser.cpp',
+  'model/family.cpp',
+  'model/module.cpp',
+  'model/mutator.cpp',
+  'model/tree.cpp',
+  'host/host.cpp',
+  'host/interfaces.cpp',
+  'host/library.cpp',
+  'host/plugin_tag.cpp',
+  'host/registry.cpp',
+  'plan/apply_patterns.cpp',
+  'plan/choices.cpp',
+  'plan/describe.cpp',
+  'plan/feasibility.cpp',
+  'plan/load.cpp',
+  'plan/planner.cpp',
+  'plan/stages.cpp',
+  'job/command.cpp',
+  'job/commands/check.cpp',
+  'job/commands/inspect.cpp',
+  'job/commands/plan.cpp',
+  'job/commands/plugins.cpp',
+  'job/commands/write.cpp',
+  'job/config_update.cpp',
+  'job/input.cpp',
+  'job/job.cpp',
+  'job/options.cpp',
+  'job/output.cpp',
+)
+
+cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
+
+xxhash = dependency('libxxhash', include_type: 'system')
+core_dependencies = [
+  fmt,
+  xxhash,
+  dependency('boost', include_type: 'system'),
+  dependency('dl'),
+  dependency('nlohmann_json', include_type: 'system'),
+  dependency('threads'),
+  dependency('tomlplusplus', include_type: 'system'),
+]
+
+# With std::filesystem, Boost.DLL is headers only.
+core_arguments = ['-DBOOST_DLL_USE_STD_FS', '-DSHARDWRIGHT_VERSION="@0@"'.format(meson.project_version())]
+
+# Some builds of xxHash can choose vector instructions at run time, which triples its speed.
+if cpp.has_header('xxh_x86dispatch.h', dependencies: xxhash) and cpp.has_function(
+  'XXH3_64bits_withSeed_dispatch',
+  dependencies: xxhash,
+)
+  core_arguments += '-DSHARDWRIGHT_XXH_DISPATCH'
+endif

@@ -1,0 +1,147 @@
+#include "model/assembler.hpp"
+
+#include <fmt/core.h>
+
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+#include "model/tree.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::size_t max_problems = 2000;
+constexpr int max_depth = 32;
+
+}  // namespace
+
+class Assembler::Declarer final : public Declaration {
+ public:
+  Declarer(Assembler& assembler, Module& module, const std::string& path, Dims dims, const std::string& where)
+      : assembler_(assembler), module_(module), path_(path), dims_(std::move(dims)), where_(where) {}
+
+  void dim(const std::string& name, Dim dim) override { dims_.insert_or_assign(name, std::move(dim)); }
+
+  void parameter(const std::string& role, const std::vector<std::string>& names) override {
+    const std::string path = join_path(path_, name_of(role));
+    std::shared_ptr<Parameter> parameter = assembler_.claim(path_, name_of(role));
+    const bool is_stored = parameter != nullptr;
+    const Shape stored = is_stored ? parameter->shape() : Shape{};
+    std::vector<Dim> dims;
+    for (std::size_t d = 0; d < names.size(); ++d) {
+      dims.push_back(dim_named(names[d], stored.size() == names.size() ? std::optional(stored[d]) : std::nullopt));
+    }
+    if (!is_stored) {
+      if (assembler_.has_weights_) assembler_.missing_.push_back(path);
+      parameter = assembler_.claimed_[path] = std::make_shared<Parameter>();
+      parameter->name = path;
+      parameter->dtype = assembler_.dtype_;
+    }
+    parameter->dims = std::move(dims);
+    const Shape declared = parameter->shape();
+    if (is_stored && stored != declared) {
+      const std::string wanted =
+          stored.size() == declared.size() ? bracketed(declared) : fmt::format("[{}]", join(names));
+      assembler_.misshapen_.push_back(
+          fmt::format("{} has the shape {}, not {}", parameter->name, bracketed(stored), wanted));
+    }
+    bytes_of(DType::f64, count(declared));  // Throws if a config claims sizes that overflow.
+    add(role, parameter, names);
+  }
+
+  void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) override {
+    add(role, assembler_.build(join_path(path_, name_of(role)), kind, std::move(attributes), std::move(dims), where_));
+  }
+
+  void effect(const std::string& role, const std::string& kind) override { add(role, std::make_shared<Effect>(kind)); }
+
+ private:
+  std::string name_of(const std::string& role) const { return module_.attributes["names"].text(role, role); }
+
+  void add(const std::string& role, NodePtr node, std::vector<std::string> dims = {}) {
+    module_.roles[role] = {name_of(role), std::move(dims)};
+    insert(module_, name_of(role), std::move(node));
+  }
+
+  Dim dim_named(const std::string& name, std::optional<std::int64_t> stored) {
+    if (dims_.contains(name)) return dims_.at(name);
+    if (module_.attributes.has(name)) return dims_[name] = {module_.attributes[name].as_count()};
+    if (stored) return dims_[name] = {*stored};
+    // With weights, the tensor is missing or has other dims, and that is the problem to report.
+    if (assembler_.has_weights_) return {};
+    throw Error(fmt::format("the size of `{}` is not given", name));
+  }
+
+  Assembler& assembler_;
+  Module& module_;
+  const std::string& path_;
+  Dims dims_;
+  const std::string& where_;
+};
+
+Assembler::Assembler(const Registry& registry, StoredParameters stored, DType dtype)
+    : registry_(registry), unclaimed_(std::move(stored)), has_weights_(!unclaimed_.empty()), dtype_(dtype) {}
+
+std::shared_ptr<Module> Assembler::build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
+                                         const std::string& where) {
+  const auto& layer = registry_.get<Layer>(kind, where);
+  if (depth_ == max_depth) throw Error(fmt::format("layers nest deeper than {} levels", max_depth));
+  auto module = std::make_shared<Module>(kind);
+  module->attributes = std::move(attributes);
+  Declarer declarer(*this, *module, path, std::move(dims), where);
+  ++depth_;
+  try {
+    layer.declare(module->attributes, declarer);
+  } catch (const std::exception& problem) {
+    if (--depth_ > 0) throw;
+    throw Error(fmt::format("cannot build {} (layer `{}`): {}", path, kind, problem.what()), {.where = where});
+  }
+  --depth_;
+  return module;
+}
+
+void Assembler::tie(const std::string& a, const std::string& b) {
+  ties_[a] = b;
+  ties_[b] = a;
+}
+
+std::shared_ptr<Parameter> Assembler::claim(const std::string& module, const std::string& name) {
+  std::vector<std::string> names{join_path(module, name)};
+  if (ties_.contains(module)) names.push_back(join_path(ties_.at(module), name));
+  for (const std::string& stored : names) {
+    if (unclaimed_.contains(stored)) claimed_.insert(unclaimed_.extract(stored));
+    if (claimed_.contains(stored)) return claimed_.at(stored);
+  }
+  return nullptr;
+}
+
+bool Assembler::stores_below(const std::string& path) const {
+  const auto first = unclaimed_.lower_bound(path + ".");
+  return first != unclaimed_.end() && first->first.starts_with(path + ".");
+}
+
+Assembler Assembler::below(const std::string& path) const {
+  StoredParameters copies;
+  for (auto entry = unclaimed_.lower_bound(path + ".");
+       entry != unclaimed_.end() && entry->first.starts_with(path + "."); ++entry) {
+    copies[entry->first] = std::make_shared<Parameter>(*entry->second);
+  }
+  return {registry_, std::move(copies), dtype_};
+}
+
+bool Assembler::is_hopeless() const { return missing_.size() + misshapen_.size() > max_problems; }
+
+void Assembler::report(const std::string& expected_by, const std::string& works) const {
+  std::vector<std::string> causes;
+  if (!missing_.empty()) {
+    causes.push_back(fmt::format("{} missing: {}", missing_.size() == 1 ? "a tensor is" : "tensors are",
+                                 some_of(missing_.size() <= 4 ? missing_ : fold_numbered(missing_), 6)));
+  }
+  for (std::size_t i = 0; i < std::min<std::size_t>(misshapen_.size(), 4); ++i) causes.push_back(misshapen_[i]);
+  if (misshapen_.size() > 4) causes.push_back(fmt::format("and {} more shapes disagree", misshapen_.size() - 4));
+  if (!causes.empty())
+    throw Error(fmt::format("the checkpoint does not match {}", expected_by),
+                {.cause = join(causes, "\n         "), .works = works});
+}
+
+}  // namespace shardwright

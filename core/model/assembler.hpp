@@ -1,0 +1,58 @@
+// Builds modules from what their layers declare, and binds their parameters to a checkpoint's tensors.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <shardwright/module.hpp>
+#include <shardwright/registry.hpp>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+/// A checkpoint's tensors by name, before anything is known of their dims.
+using StoredParameters = std::map<std::string, std::shared_ptr<Parameter>>;
+
+class Assembler {
+ public:
+  /// With no stored tensors the model is only a config, and its parameters get `dtype`.
+  Assembler(const Registry& registry, StoredParameters stored, DType dtype);
+
+  /// `where` is the place that asked for the module. Missing and misshapen tensors are kept for report().
+  std::shared_ptr<Module> build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
+                                const std::string& where);
+
+  /// Makes the parameters below two module paths the same, whichever of them the checkpoint stores.
+  /// If it stores both, both are kept. Call this before either is built.
+  void tie(const std::string& a, const std::string& b);
+
+  /// Throws, listing the tensors that are missing or of another shape than `expected_by` gives them.
+  void report(const std::string& expected_by, const std::string& works) const;
+
+  const Registry& registry() const { return registry_; }
+  bool has_weights() const { return has_weights_; }
+  /// The stored tensors that no module has taken.
+  const StoredParameters& unclaimed() const { return unclaimed_; }
+  bool stores_below(const std::string& path) const;
+  /// An assembler with copies of the unclaimed tensors below `path`, to try a layer on.
+  Assembler below(const std::string& path) const;
+  /// So many problems that building on would only waste time and memory.
+  bool is_hopeless() const;
+
+ private:
+  class Declarer;
+
+  std::shared_ptr<Parameter> claim(const std::string& module, const std::string& name);
+
+  const Registry& registry_;
+  StoredParameters unclaimed_;
+  StoredParameters claimed_;
+  bool has_weights_;
+  DType dtype_;
+  std::map<std::string, std::string> ties_;
+  std::vector<std::string> missing_;
+  std::vector<std::string> misshapen_;
+  int depth_ = 0;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,93 @@
+#include "model/expression.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <shardwright/error.hpp>
+
+#include "base/checked.hpp"
+
+namespace shardwright {
+namespace {
+
+using Kind = Expression::Kind;
+
+bool is_true(const Data& value) { return value.is_bool() ? value.as_bool() : !value.is_null(); }
+
+Data arithmetic(char symbol, const Data& a, const Data& b) {
+  if ((symbol == '/' || symbol == '%') && b.as_real() == 0)
+    throw Error("a size is divided by zero", {.where = b.origin()});
+  if (a.is_int() && b.is_int()) {
+    const std::int64_t x = a.as_int();
+    const std::int64_t y = b.as_int();
+    switch (symbol) {
+      case '+':
+        return checked_add(x, y);
+      case '-':
+        return checked_add(x, checked_multiply(y, -1));
+      case '*':
+        return checked_multiply(x, y);
+      default:
+        return symbol == '/' ? x / b.as_count() : x % b.as_count();
+    }
+  }
+  switch (symbol) {
+    case '+':
+      return a.as_real() + b.as_real();
+    case '-':
+      return a.as_real() - b.as_real();
+    case '*':
+      return a.as_real() * b.as_real();
+    default:
+      return symbol == '/' ? a.as_real() / b.as_real() : std::fmod(a.as_real(), b.as_real());
+  }
+}
+
+Data binary(const std::string& symbol, const Data& a, const Data& b) {
+  if (symbol == "==" || symbol == "!=")
+    return (a.is_number() && b.is_number() ? a.as_real() == b.as_real() : a == b) == (symbol == "==");
+  if (symbol == "<") return a.as_real() < b.as_real();
+  if (symbol == ">") return a.as_real() > b.as_real();
+  if (symbol == "<=") return a.as_real() <= b.as_real();
+  if (symbol == ">=") return a.as_real() >= b.as_real();
+  if (symbol != "[]") return arithmetic(symbol.front(), a, b);
+  if (b.as_count(0) >= std::ssize(a.as_list()))
+    throw Error(fmt::format("the list has no item {}", b.as_int()), {.where = a.origin()});
+  return a.as_list()[static_cast<std::size_t>(b.as_int())];
+}
+
+Data evaluate(const Expression& expression, const Lookup& lookup, bool optional) {
+  const std::string& text = expression.text;
+  const auto operand = [&](std::size_t i, bool may_lack = false) {
+    return evaluate(expression.operands[i], lookup, may_lack);
+  };
+  if (expression.kind == Kind::literal) return expression.value;
+  if (expression.kind == Kind::name) return lookup(text, optional);
+  if (expression.kind == Kind::call && text == "sqrt" && expression.operands.size() == 1)
+    return std::sqrt(operand(0).as_real());
+  if (expression.kind != Kind::operation)
+    throw Error(fmt::format("`{}` cannot be computed from the config", text), {.works = "operators, and sqrt(x)"});
+
+  if (text == "list") {
+    Data::List items;
+    for (std::size_t i = 0; i < expression.operands.size(); ++i) items.push_back(operand(i));
+    return items;
+  }
+  if (text == "??") {
+    const Data first = operand(0, true);
+    return first.is_null() ? operand(1, optional) : first;
+  }
+  // A key that is absent counts as false.
+  if (text == "?:") return operand(is_true(operand(0, true)) ? 1 : 2, optional);
+  if (text == "!") return !is_true(operand(0, true));
+  if (text == "&&") return is_true(operand(0, true)) && is_true(operand(1, true));
+  if (text == "||") return is_true(operand(0, true)) || is_true(operand(1, true));
+  const Data left = operand(0);
+  return binary(text, left, operand(1));
+}
+
+}  // namespace
+
+Data evaluate(const Expression& expression, const Lookup& lookup) { return evaluate(expression, lookup, false); }
+
+}  // namespace shardwright

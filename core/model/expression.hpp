@@ -1,0 +1,43 @@
+// The small language of family files: sizes computed from config.json, and the steps of a forward pass.
+#pragma once
+
+#include <functional>
+#include <shardwright/data.hpp>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+struct Expression {
+  enum class Kind : std::uint8_t {
+    literal,
+    name,
+    /// `text` is the operator: "+", "??", "?:", "[]" (an index), "list", and so on.
+    operation,
+    call,
+    /// `text = operands[0]` among a call's arguments.
+    keyword,
+  };
+
+  Kind kind = Kind::literal;
+  std::string text{};
+  Data value{};
+  std::vector<Expression> operands{};
+};
+
+/// `a, b = expression`
+struct Step {
+  std::vector<std::string> results;
+  Expression expression;
+};
+
+/// Errors point at `text`'s origin.
+Expression parse_expression(const Data& text);
+Step parse_step(const Data& text);
+
+/// Returns a name's value. For one that it does not know it returns null if `optional`, and otherwise throws.
+using Lookup = std::function<Data(const std::string& name, bool optional)>;
+
+Data evaluate(const Expression& expression, const Lookup& lookup);
+
+}  // namespace shardwright

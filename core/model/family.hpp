@@ -1,0 +1,36 @@
+// A family: the description file of one architecture (docs/families.md).
+#pragma once
+
+#include <filesystem>
+#include <shardwright/extension.hpp>
+#include <shardwright/registry.hpp>
+
+#include "model/assembler.hpp"
+
+namespace shardwright {
+
+class Family final : public Extension {
+ public:
+  static constexpr std::string_view category = "family";
+
+  explicit Family(const std::filesystem::path& file);
+
+  /// The `model_type`s of config.json that it describes.
+  std::vector<std::string> model_types() const;
+
+  /// The module tree for `config`. A module that the family's steps run has the attributes `inputs`, `outputs`,
+  /// `steps` and `constants`, and a role for each module that they call.
+  std::shared_ptr<Module> build(const Data& config, Assembler& assembler) const;
+
+ private:
+  /// With all that it extends.
+  Data resolved(const Registry& registry, int depth) const;
+
+  std::string name_;
+  Data description_;
+};
+
+/// The name of the family for a `model_type`; empty if there is none.
+std::string family_for(const Registry& registry, const std::string& model_type);
+
+}  // namespace shardwright

@@ -1,0 +1,52 @@
+#include "model/tree.hpp"
+
+#include <fmt/core.h>
+
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::size_t max_depth = 32;
+
+NodePtr branch_for(std::string_view rest, const Node& leaf) {
+  const std::size_t dot = rest.find('.');
+  if (!is_digits(rest.substr(0, dot))) return std::make_shared<Module>();
+  if (dot == std::string_view::npos && dynamic_cast<const Parameter*>(&leaf) != nullptr)
+    return std::make_shared<ParameterList>();
+  return std::make_shared<ModuleList>();
+}
+
+}  // namespace
+
+void walk(const std::string& path, const Branch& branch,
+          const std::function<bool(const std::string&, const NodePtr&)>& visit) {
+  for (const auto& [name, node] : branch.children()) {
+    const std::string here = join_path(path, name);
+    const auto* below = dynamic_cast<const Branch*>(node.get());
+    if (visit(here, node) && below != nullptr) walk(here, *below, visit);
+  }
+}
+
+void insert(Branch& root, const std::string& path, NodePtr node) {
+  Branch* branch = &root;
+  std::string_view rest = path;
+  // A checkpoint's names need not form a tree: "a" and "a.b" may both be tensors. What is left of such a name,
+  // or of a very deep one, becomes one child's name.
+  for (std::size_t depth = 0; depth < max_depth; ++depth) {
+    const std::size_t dot = rest.find('.');
+    if (dot == std::string_view::npos || dot == 0) break;
+    const std::string name(rest.substr(0, dot));
+    if (!branch->find(name)) branch->set(name, branch_for(rest.substr(dot + 1), *node));
+    auto* next = dynamic_cast<Branch*>(branch->find(name).get());
+    if (next == nullptr) break;
+    branch = next;
+    rest.remove_prefix(dot + 1);
+  }
+  if (branch->find(rest)) throw Error(fmt::format("two parts of the model have the path `{}`", path));
+  branch->set(std::string(rest), std::move(node));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,47 @@
+// The mutator that puts a spec on every parameter that a layer declared.
+#pragma once
+
+#include <map>
+#include <shardwright/mutator.hpp>
+
+#include "plan/choices.hpp"
+
+namespace shardwright {
+
+class ApplyPatterns final : public Mutator {
+ public:
+  ApplyPatterns(const Registry& registry, const Choices& choices, const Mesh& mesh);
+
+  /// The rules that have matched no module.
+  std::vector<const Rule*> idle_rules() const;
+
+ private:
+  /// What a module's mode comes from. The strongest that applies wins.
+  enum class Strength : std::uint8_t { own_default, parent_default, kind, parent, rule };
+  struct Decision {
+    Choice choice{};
+    Strength strength = Strength::own_default;
+  };
+  struct Owner {
+    std::string path;
+    Strength strength;
+  };
+
+  NodePtr visit_module(const std::string& path, const std::shared_ptr<Module>& node) override;
+
+  Decision decide(const std::string& path, const Module& module);
+  void place(const std::string& path, Module& module, const Decision& decision);
+  void assign(const std::string& path, Parameter& parameter, Spec spec, const Decision& decision);
+  std::vector<std::string> mesh_axes(const std::vector<std::string>& named, const std::string& kind,
+                                     const Choice& choice) const;
+
+  const Registry& registry_;
+  const Choices& choices_;
+  const Mesh& mesh_;
+  std::vector<bool> used_;
+  /// What parents have decided for modules not visited yet, by path.
+  std::map<std::string, Decision> handed_down_;
+  std::map<const Parameter*, Owner> owners_;
+};
+
+}  // namespace shardwright

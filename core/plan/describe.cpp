@@ -1,0 +1,89 @@
+#include "plan/describe.hpp"
+
+#include <fmt/core.h>
+
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+#include "model/family.hpp"
+#include "model/tree.hpp"
+
+namespace shardwright {
+namespace {
+
+using Placed = std::vector<std::pair<std::string, NodePtr>>;
+
+DType config_dtype(const Data& config) {
+  return parse_dtype(config.text("dtype", config.text("torch_dtype"))).value_or(DType::f32);
+}
+
+/// Stored tensors that are the module's own also set the flag of their name, as a family's `bias = true` does.
+Data attributes_for(const Rule& rule, const std::string& path, const Assembler& assembler) {
+  Data attributes = rule.attributes.as_table();
+  for (const std::string& name : assembler.registry().get<Layer>(rule.kind).attributes()) {
+    if (!attributes.has(name) && assembler.unclaimed().contains(join_path(path, name))) attributes.set(name, true);
+  }
+  return attributes;
+}
+
+/// Builds the modules that rules give a kind, outermost first.
+Placed build_by_rules(const Module& root, const std::vector<Rule>& rules, Assembler& assembler) {
+  std::set<std::string> candidates;
+  for (const auto& entry : assembler.unclaimed()) {
+    const std::string& name = entry.first;
+    for (std::size_t dot = name.find('.'); dot != std::string::npos && !rules.empty(); dot = name.find('.', dot + 1))
+      candidates.insert(name.substr(0, dot));
+  }
+  Placed built;
+  for (const std::string& path : candidates) {
+    const auto describes = [&](const Rule& rule) { return !rule.kind.empty() && path_matches(rule.match, path); };
+    const auto rule = std::find_if(rules.rbegin(), rules.rend(), describes);
+    if (rule == rules.rend() || root.find(path) || !assembler.stores_below(path)) continue;
+    // A wildcard also matches the modules above the intended ones, which hold none of the layer's tensors.
+    Assembler trial = assembler.below(path);
+    const std::size_t before = trial.unclaimed().size();
+    trial.build(path, rule->kind, attributes_for(*rule, path, assembler), {}, rule->choice.where);
+    if (trial.unclaimed().size() == before) continue;
+    built.emplace_back(
+        path, assembler.build(path, rule->kind, attributes_for(*rule, path, assembler), {}, rule->choice.where));
+    assembler.report(fmt::format("the rule at {}", rule->choice.where),
+                     "a `match` that leaves these out, or another `kind`");
+  }
+  return built;
+}
+
+/// With no family to say so, the blocks are the modules in the outermost numbered lists.
+void mark_blocks(const Module& root) {
+  walk("", root, [](const std::string& /*path*/, const NodePtr& node) {
+    const auto* list = dynamic_cast<const ModuleList*>(node.get());
+    if (list == nullptr) return true;
+    for (const Branch::Child& child : list->children()) {
+      if (auto* module = dynamic_cast<Module*>(child.node.get())) module->is_block = true;
+    }
+    return false;
+  });
+}
+
+}  // namespace
+
+Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,
+               const std::vector<Rule>& rules) {
+  Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(config));
+  Model model{.root = std::make_shared<Module>(), .family = family, .undescribed = {}};
+  if (!family.empty()) {
+    model.root = registry.get<Family>(family).build(config, assembler);
+    assembler.report(fmt::format("{} as the family `{}` reads it", config.origin(), family),
+                     "the config.json that belongs to these weights; or --family none, with [[rule]] entries");
+  }
+  Placed rest = build_by_rules(*model.root, rules, assembler);
+  for (const auto& [name, parameter] : assembler.unclaimed()) {
+    model.undescribed.insert(name);
+    rest.emplace_back(name, parameter);
+  }
+  std::ranges::sort(rest, natural_less, &Placed::value_type::first);
+  for (auto& [path, node] : rest) insert(*model.root, path, std::move(node));
+  if (family.empty()) mark_blocks(*model.root);
+  return model;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,25 @@
+// From a checkpoint's tensors to a module tree: by its family, then by the job's rules, then by the names alone.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "model/assembler.hpp"
+#include "plan/choices.hpp"
+
+namespace shardwright {
+
+struct Model {
+  std::shared_ptr<Module> root;
+  /// Empty if there is none.
+  std::string family;
+  /// The tensors that neither the family nor a rule describes.
+  std::set<std::string> undescribed;
+};
+
+/// `family` may be empty. With no stored tensors, the tree comes from `config` alone.
+Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,
+               const std::vector<Rule>& rules);
+
+}  // namespace shardwright

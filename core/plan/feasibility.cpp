@@ -1,0 +1,142 @@
+#include "plan/feasibility.hpp"
+
+#include <fmt/core.h>
+
+#include <numeric>
+#include <optional>
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+#include "plan/load.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::int64_t largest_size_tried = 1024;
+
+struct Fault {
+  std::vector<std::string> axes;
+  std::string cause;
+  /// The count that an even cut must divide.
+  std::int64_t dealt = 0;
+};
+
+std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, const Mesh& mesh) {
+  const std::int64_t ways = mesh.size(cut.axes);
+  const std::vector<Part>& parts = cut.grain.parts;
+  const bool equal_parts =
+      std::ranges::all_of(parts, [&](const Part& part) { return part.share == parts.front().share; });
+  for (std::size_t p = 0; p < parts.size(); ++p) {
+    const Part& part = parts[p];
+    const std::int64_t dealt = part.leaders > 0 ? part.leaders : part.units;
+    if (part.units > 0 && dealt < ways) {
+      return Fault{
+          cut.axes,
+          fmt::format("dim {} is dealt out in {} {}, and each must stay whole on one rank", d, dealt, dim.noun), dealt};
+    }
+    // Cut unevenly, parts of different sizes would no longer line up with each other.
+    if (const std::int64_t size = equal_parts ? 0 : count(part_ranges(cut.grain, dim.size, p));
+        part.units == 0 && size % ways != 0) {
+      return Fault{cut.axes,
+                   fmt::format("part {} of its stride has {} rows or columns, which do not divide by {}; for an uneven "
+                               "cut by whole heads, give the rule a `unit`",
+                               p + 1, size, ways),
+                   size};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Fault> fault_in(const Parameter& parameter, const Mesh& mesh) {
+  const Spec& spec = parameter.spec;
+  for (std::size_t d = 0; d < spec.dims.size(); ++d) {
+    // Only the first cut of a dim can have a grain: later ones are fsdp's.
+    if (spec.dims[d].empty()) continue;
+    if (auto fault = fault_in(spec.dims[d].front(), parameter.dims[d], d, mesh)) return fault;
+  }
+  const std::int64_t bits = bits_of(parameter.dtype);
+  if (bits % 8 == 0) return std::nullopt;
+  const Shape shape = parameter.shape();
+  std::int64_t row = 1;
+  for (std::size_t d = shape.size(); d-- > 0; row *= shape[d]) {
+    for (std::int64_t rank = 0; rank < mesh.ranks() && !spec.dims[d].empty(); ++rank) {
+      for (const Range& range : ranges_of(spec.dims[d], shape[d], mesh, rank)) {
+        if (range.size() == shape[d] ||
+            (range.begin * row * bits % 8 == 0 && range.end * row * bits % 8 == 0 && shape[d] * row * bits % 8 == 0))
+          continue;
+        return Fault{spec.dims[d].back().axes,
+                     fmt::format("its {} elements are {} bits wide, and a cut of dim {} would fall inside a byte",
+                                 name_of(parameter.dtype), bits, d),
+                     shape[d]};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Mesh resized(const Mesh& mesh, const std::string& name, std::int64_t size) {
+  std::vector<Axis> axes = mesh.axes();
+  std::erase_if(axes, [&](const Axis& axis) { return axis.name == name || axis.name == "pp" || axis.name == "dp"; });
+  axes.push_back({name, size});
+  return Mesh(std::move(axes));
+}
+
+/// Tries every size of the fault's last axis on the whole model.
+std::string remedies(const Fault& fault, const Plan& plan, const std::vector<const Parameter*>& kinds) {
+  const std::string& axis = fault.axes.back();
+  const std::int64_t asked = plan.mesh.size(axis);
+  Shape even;
+  Shape uneven;
+  const std::int64_t most = std::min({fault.dealt, largest_size_tried, Mesh::max_ranks / (plan.mesh.ranks() / asked)});
+  for (std::int64_t size = 1; size <= most; ++size) {
+    const Mesh mesh = resized(plan.mesh, axis, size);
+    if (std::ranges::any_of(kinds, [&](const Parameter* parameter) { return fault_in(*parameter, mesh).has_value(); }))
+      continue;
+    (fault.dealt % mesh.size(fault.axes) == 0 ? even : uneven).push_back(size);
+  }
+  if (even.empty() && uneven.empty()) return fmt::format("smaller sizes for {}", join(fault.axes, " and "));
+  std::vector<std::string> options;
+  std::vector<std::string> sizes;
+  for (const std::int64_t size : even) sizes.push_back(std::to_string(size));
+  if (!even.empty()) options.push_back(fmt::format("{} = {} (even)", axis, join(sizes)));
+  if (!uneven.empty()) options.push_back(fmt::format("{} = {} (uneven)", axis, number_ranges(uneven)));
+  std::string text = join(options, ", or ");
+
+  std::int64_t blocks = 0;
+  for (const auto& cell : plan.cells) blocks += std::ssize(cell);
+  for (auto size = even.rbegin(); size != even.rend(); ++size) {
+    if (asked % *size != 0 || std::ssize(plan.cells) * (asked / *size) > blocks) continue;
+    return text + fmt::format("\n  to use all {} ranks: {} = {} and pp = {}", plan.mesh.ranks(), axis, *size,
+                              plan.mesh.size("pp") * asked / *size);
+  }
+  return text;
+}
+
+}  // namespace
+
+void require_feasible(const Plan& plan, const std::vector<std::shared_ptr<Parameter>>& parameters, const Data& sizes) {
+  const std::vector<std::vector<std::size_t>> groups = alike_tensors(plan);
+  std::vector<const Parameter*> kinds;
+  kinds.reserve(groups.size());
+  for (const auto& group : groups) kinds.push_back(parameters[group.front()].get());
+
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    const std::optional<Fault> fault = fault_in(*kinds[g], plan.mesh);
+    if (!fault) continue;
+    std::vector<std::string> others;
+    for (std::size_t h = g; h < groups.size(); ++h) {
+      if (!fault_in(*kinds[h], plan.mesh)) continue;
+      for (const std::size_t t : groups[h]) others.push_back(plan.tensors[t].name);
+    }
+    others.erase(others.begin());
+    const PlannedTensor& tensor = plan.tensors[groups[g].front()];
+    throw Error(fmt::format("cannot cut {} {} over {} = {}", tensor.name, bracketed(tensor.shape),
+                            join(fault->axes, " × "), plan.mesh.size(fault->axes)),
+                {.where = sizes[fault->axes.back()].origin(),
+                 .cause = fault->cause,
+                 .works = remedies(*fault, plan, kinds) +
+                          (others.empty() ? "" : "\n  the same applies to " + some_of(fold_numbered(others)))});
+  }
+}
+
+}  // namespace shardwright

@@ -1,0 +1,14 @@
+// Whether a mesh can cut every tensor as its spec says, and if not, which meshes can.
+#pragma once
+
+#include <memory>
+#include <shardwright/module.hpp>
+#include <shardwright/plan.hpp>
+#include <vector>
+
+namespace shardwright {
+
+/// `parameters` go with the plan's tensors, one each. `sizes` is the job's [mesh] table, for errors to point at.
+void require_feasible(const Plan& plan, const std::vector<std::shared_ptr<Parameter>>& parameters, const Data& sizes);
+
+}  // namespace shardwright

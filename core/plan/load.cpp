@@ -1,0 +1,70 @@
+#include "plan/load.hpp"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <tuple>
+
+#include "base/checked.hpp"
+#include "base/text.hpp"
+
+namespace shardwright {
+
+std::optional<Region> Plan::region(const PlannedTensor& tensor, std::int64_t rank) const {
+  if (!contains(tensor.stages, mesh.coordinate(rank, "pp"))) return std::nullopt;
+  return region_of(tensor.spec, tensor.shape, mesh, rank);
+}
+
+std::vector<std::vector<std::size_t>> alike_tensors(const Plan& plan) {
+  std::vector<std::vector<std::size_t>> groups;
+  std::map<std::tuple<const DType&, const Shape&, const Spec&>, std::size_t> numbers;
+  for (std::size_t t = 0; t < plan.tensors.size(); ++t) {
+    const PlannedTensor& tensor = plan.tensors[t];
+    const auto [number, is_new] = numbers.emplace(std::tie(tensor.dtype, tensor.shape, tensor.spec), groups.size());
+    if (is_new) groups.emplace_back();
+    groups[number->second].push_back(t);
+  }
+  return groups;
+}
+
+std::pair<Shape, Shape> shard_sizes(const PlannedTensor& tensor, const Mesh& mesh) {
+  const Mesh stored = mesh.stored();
+  Shape least = tensor.shape;
+  Shape most(tensor.shape.size());
+  for (std::int64_t rank = 0; rank < stored.ranks() / stored.size("pp"); ++rank) {
+    const Shape shape = shape_of(region_of(tensor.spec, tensor.shape, stored, rank));
+    for (std::size_t d = 0; d < shape.size(); ++d) {
+      least[d] = std::min(least[d], shape[d]);
+      most[d] = std::max(most[d], shape[d]);
+    }
+  }
+  return {least, most};
+}
+
+std::vector<std::int64_t> bytes_per_rank(const Plan& plan) {
+  const Mesh mesh = plan.mesh.stored();
+  const std::int64_t per_stage = mesh.ranks() / mesh.size("pp");
+  std::vector<std::int64_t> bytes(static_cast<std::size_t>(mesh.ranks()));
+  for (const auto& group : alike_tensors(plan)) {
+    std::map<std::int64_t, std::int64_t> tensors_on_stage;
+    for (const std::size_t t : group) {
+      for (const std::int64_t stage : plan.tensors[t].stages) ++tensors_on_stage[stage];
+    }
+    const PlannedTensor& tensor = plan.tensors[group.front()];
+    for (std::int64_t rank = 0; rank < per_stage; ++rank) {
+      const std::int64_t size = bytes_of(tensor.dtype, count(region_of(tensor.spec, tensor.shape, mesh, rank)));
+      for (const auto& [stage, tensors] : tensors_on_stage) {
+        std::int64_t& total = bytes[static_cast<std::size_t>(mesh.neighbour(rank, "pp", stage))];
+        total = checked_add(total, checked_multiply(size, tensors));
+      }
+    }
+  }
+  return bytes;
+}
+
+double imbalance(const std::vector<std::int64_t>& loads) {
+  const double mean = std::accumulate(loads.begin(), loads.end(), 0.0) / static_cast<double>(loads.size());
+  return mean > 0 ? static_cast<double>(std::ranges::max(loads)) / mean - 1 : 0;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,212 @@
+#include "plan/planner.hpp"
+
+#include <fmt/core.h>
+
+#include <numeric>
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+#include "model/tree.hpp"
+#include "plan/apply_patterns.hpp"
+#include "plan/feasibility.hpp"
+#include "plan/load.hpp"
+#include "plan/stages.hpp"
+#include "sharding/axes.hpp"
+#include "sharding/spec_data.hpp"
+
+namespace shardwright {
+namespace {
+
+Mesh mesh_in(const Data& sizes) {
+  Data::Table axes = sizes.as_table();
+  std::erase_if(axes, [](const Data::Entry& entry) { return entry.first == "vpp"; });
+  return mesh_from(axes);
+}
+
+/// Lists each tensor once, with every stage on which a module uses it.
+class Collector {
+ public:
+  explicit Collector(PlannedModel& planned) : planned_(planned) {}
+
+  void visit(const std::string& path, const Branch& branch, std::int64_t cell) {
+    for (const auto& [name, node] : branch.children()) {
+      if (const auto parameter = std::dynamic_pointer_cast<Parameter>(node))
+        add(join_path(path, name), parameter, cell);
+      const auto* module = dynamic_cast<const Module*>(node.get());
+      if (const auto* below = dynamic_cast<const Branch*>(node.get()))
+        visit(join_path(path, name), *below, module != nullptr ? module->cell : cell);
+    }
+  }
+
+ private:
+  void add(const std::string& path, const std::shared_ptr<Parameter>& parameter, std::int64_t cell) {
+    Plan& plan = planned_.plan;
+    const auto [number, is_new] = numbers_.emplace(parameter.get(), plan.tensors.size());
+    if (is_new) {
+      if (parameter->name.empty()) parameter->name = path;
+      if (!names_.insert(parameter->name).second)
+        throw Error(fmt::format("two different tensors have the name {}", parameter->name));
+      parameter->spec.dims.resize(parameter->dims.size());
+      plan.tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), {}, {}});
+      planned_.parameters.push_back(parameter);
+    }
+    if (path != parameter->name) plan.ties[path] = parameter->name;
+    Shape& stages = plan.tensors[number->second].stages;
+    const std::int64_t pp = plan.mesh.size("pp");
+    if (cell == Module::every_cell) {
+      stages.resize(static_cast<std::size_t>(pp));
+      std::iota(stages.begin(), stages.end(), 0);
+    } else if (!contains(stages, cell % pp)) {
+      stages.insert(std::ranges::upper_bound(stages, cell % pp), cell % pp);
+    }
+  }
+
+  PlannedModel& planned_;
+  std::map<const Parameter*, std::size_t> numbers_;
+  std::set<std::string> names_;
+};
+
+PlannedModel collect(const Model& model, Mesh mesh, std::vector<std::vector<std::string>> cells) {
+  PlannedModel planned;
+  planned.root = model.root;
+  planned.plan.mesh = std::move(mesh);
+  planned.plan.family = model.family;
+  planned.plan.cells = std::move(cells);
+  assign_cells(*model.root, planned.plan.cells);
+  Collector(planned).visit("", *model.root, Module::every_cell);
+  return planned;
+}
+
+std::map<std::string, Spec> specs_by_name(const Plan& plan) {
+  std::map<std::string, Spec> specs;
+  for (const PlannedTensor& tensor : plan.tensors) specs[tensor.name] = tensor.spec;
+  return specs;
+}
+
+/// An earlier plan's cut, without fsdp and without axes of the user's own that the mesh no longer has.
+Spec carried_over(Spec spec, const Mesh& mesh) {
+  for (auto& cuts : spec.dims) {
+    for (Cut& cut : cuts)
+      std::erase_if(cut.axes, [&](const std::string& axis) {
+        return axis == "fsdp" || (!mesh.has(axis) && !contains(standard_axes, axis));
+      });
+    std::erase_if(cuts, [](const Cut& cut) { return cut.axes.empty(); });
+  }
+  return spec;
+}
+
+/// An axis that cuts nothing only multiplies the files, which is hardly ever what was meant.
+void check_idle_axes(PlannedModel& planned, const Data& sizes, bool has_choices) {
+  std::set<std::string> used;
+  for (const PlannedTensor& tensor : planned.plan.tensors) {
+    for (std::string& axis : cut_axes(tensor.spec)) used.insert(std::move(axis));
+  }
+  for (const auto& [name, size] : planned.plan.mesh.axes()) {
+    if (used.contains(name) || name == "pp" || cuts_no_weights(name)) continue;
+    if (!contains(standard_axes, name)) {
+      std::vector<std::string> known(standard_axes.begin(), standard_axes.end());
+      known.emplace_back("vpp");
+      throw Error(fmt::format("unknown key `{}`: no pattern or rule cuts over such a mesh axis", name),
+                  {.where = sizes[name].origin(), .works = suggest(name, known)});
+    }
+    if (size == 1) continue;
+    if (planned.plan.family.empty() && !has_choices) {
+      throw Error(fmt::format("nothing says how to cut this model over {}", name),
+                  {.where = sizes[name].origin(),
+                   .cause = "it is of no known family, and the job has no [[rule]]",
+                   .works = "--family NAME if its tensors are named like one of those that `plugins` lists, or a job "
+                            "file with rules"});
+    }
+    planned.notes.push_back(fmt::format("nothing is cut over {} = {}, so every tensor repeats along it", name, size));
+  }
+}
+
+void note_unevenness(PlannedModel& planned) {
+  const Plan& plan = planned.plan;
+  std::vector<std::string> names;
+  for (const auto& group : alike_tensors(plan)) {
+    if (const auto [least, most] = shard_sizes(plan.tensors[group.front()], plan.mesh); least == most) continue;
+    for (const std::size_t t : group) names.push_back(plan.tensors[t].name);
+  }
+  names = fold_numbered(names);
+  const auto [fewest, most] = std::ranges::minmax_element(plan.cells, {}, &std::vector<std::string>::size);
+  if (fewest->size() != most->size())
+    names.insert(names.begin(), fmt::format("the stages ({} to {} blocks)", fewest->size(), most->size()));
+  if (names.empty()) return;
+  planned.notes.push_back(
+      fmt::format("the cut is uneven for {}; imbalance: the fullest rank holds {:.1f}% more than the mean",
+                  some_of(names, 2), 100 * imbalance(bytes_per_rank(plan))));
+}
+
+}  // namespace
+
+void run_mutators(Model& model, const Registry& registry, const Data& settings) {
+  Data::List entries = settings["mutator"].as_list();
+  if (const Data& dtype = settings["output"]["dtype"]; !dtype.is_null())
+    entries.push_back({{"name", "cast"}, {"dtype", dtype}});
+  for (const Data& entry : entries) {
+    const Data& name = entry.at("name");
+    Data::Table own = entry.as_table();
+    std::erase_if(own, [](const Data::Entry& option) { return option.first == "name"; });
+    Data options = std::move(own);
+    options.set_origin(entry.origin());
+    const NodePtr root =
+        registry.get<MutatorFactory>(name.as_text(), name.origin()).create(options)->apply("", model.root);
+    model.root = std::dynamic_pointer_cast<Module>(root);
+    if (!model.root)
+      throw Error(fmt::format("the mutator `{}` replaced the model with something that is no module", name.as_text()));
+  }
+}
+
+PlannedModel make_plan(Model model, const Registry& registry, const Data& settings, const Choices& choices,
+                       const Plan* stored) {
+  const Data& sizes = settings["mesh"];
+  const Mesh mesh = mesh_in(sizes);
+  ApplyPatterns patterns(registry, choices, mesh);
+  patterns.apply("", model.root);
+  for (const Rule* rule : patterns.idle_rules()) refuse_idle_rule(*rule, *model.root);
+
+  PlannedModel planned = collect(
+      model, mesh, deal_blocks(blocks_of(*model.root), mesh.size("pp"), sizes.integer("vpp", 1), settings["pipeline"]));
+  const auto earlier =
+      stored != nullptr && choices.rules.empty() ? specs_by_name(*stored) : std::map<std::string, Spec>{};
+  std::vector<std::string> left_whole;
+  for (std::size_t t = 0; t < planned.parameters.size(); ++t) {
+    Parameter& parameter = *planned.parameters[t];
+    bool is_known = !model.undescribed.contains(parameter.name);
+    if (const auto old = earlier.find(parameter.name);
+        !is_known && old != earlier.end() && old->second.dims.size() == parameter.dims.size()) {
+      parameter.spec = carried_over(old->second, mesh);
+      is_known = !cut_axes(parameter.spec).empty();
+    }
+    if (!is_known) left_whole.push_back(parameter.name);
+    if (mesh.size("fsdp") > 1 && !parameter.dims.empty() && (is_known || model.family.empty()))
+      parameter.spec.dims.front().push_back({{"fsdp"}});
+    planned.plan.tensors[t].spec = parameter.spec;
+  }
+  check_idle_axes(planned, sizes, !choices.rules.empty());
+  require_feasible(planned.plan, planned.parameters, sizes);
+  if (!left_whole.empty() && (!model.family.empty() || mesh.stored().ranks() > mesh.size("fsdp"))) {
+    planned.notes.push_back(fmt::format(
+        "{} {}, so kept and replicated: {}",
+        model.family.empty() ? "no rule describes" : fmt::format("the family `{}` does not know", model.family),
+        plural(std::ssize(left_whole), "tensor"), some_of(fold_numbered(left_whole), 6)));
+  }
+  note_unevenness(planned);
+  return planned;
+}
+
+PlannedModel adopt_plan(Model model, const Registry& registry, const Plan& stored) {
+  // The manifest has specs but no modes. The defaults fill in what the modules need besides.
+  ApplyPatterns(registry, {}, stored.mesh).apply("", model.root);
+  PlannedModel planned = collect(model, stored.mesh, stored.cells);
+  const auto specs = specs_by_name(stored);
+  for (std::size_t t = 0; t < planned.parameters.size(); ++t) {
+    Parameter& parameter = *planned.parameters[t];
+    if (specs.contains(parameter.name)) parameter.spec = specs.at(parameter.name);
+    planned.plan.tensors[t].spec = parameter.spec;
+  }
+  return planned;
+}
+
+}  // namespace shardwright

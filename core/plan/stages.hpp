@@ -1,0 +1,21 @@
+// Dealing blocks over the cells of a pipeline.
+#pragma once
+
+#include <shardwright/module.hpp>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+/// The paths of the model's blocks, in running order.
+std::vector<std::string> blocks_of(const Module& root);
+
+/// Shares the blocks among pp × vpp cells: evenly, or as the job's [pipeline] table says.
+std::vector<std::vector<std::string>> deal_blocks(const std::vector<std::string>& blocks, std::int64_t pp,
+                                                  std::int64_t vpp, const Data& pipeline);
+
+/// Sets Module::cell. A module that the family runs outside the blocks goes with the block before it; in the
+/// first cell if there is none, and in the last if none follows. Whatever else is outside is in every cell.
+void assign_cells(Module& root, const std::vector<std::vector<std::string>>& cells);
+
+}  // namespace shardwright

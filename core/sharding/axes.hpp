@@ -1,0 +1,15 @@
+// The mesh axes that have a fixed meaning.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace shardwright {
+
+/// In the order that ranks count over them, the last fastest.
+inline constexpr std::array<std::string_view, 6> standard_axes{"pp", "dp", "fsdp", "ep", "cp", "tp"};
+
+/// Whether the axis cuts activations only, and so adds no files.
+constexpr bool cuts_no_weights(std::string_view axis) { return axis == "dp" || axis == "cp"; }
+
+}  // namespace shardwright

@@ -1,0 +1,25 @@
+// The two ways to share out a range.
+#pragma once
+
+#include <algorithm>
+#include <shardwright/region.hpp>
+
+#include "base/checked.hpp"
+
+namespace shardwright {
+
+/// As torch.chunk: pieces of ceil(size / ways), so the last may be short or empty.
+inline Range chunk(Range range, std::int64_t ways, std::int64_t which) {
+  const std::int64_t piece = ceil_divide(range.size(), ways);
+  return {std::min(range.end, range.begin + piece * which), std::min(range.end, range.begin + piece * (which + 1))};
+}
+
+/// In order, so that counts differ by at most one; the earliest get the extra.
+inline Range deal(Range range, std::int64_t ways, std::int64_t which) {
+  const auto edge = [&](std::int64_t i) {
+    return range.begin + range.size() / ways * i + std::min(i, range.size() % ways);
+  };
+  return {edge(which), edge(which + 1)};
+}
+
+}  // namespace shardwright

@@ -1,0 +1,105 @@
+#include <fmt/core.h>
+
+#include <set>
+#include <shardwright/error.hpp>
+#include <shardwright/pattern.hpp>
+
+#include "base/text.hpp"
+#include "sharding/mode_clash.hpp"
+
+namespace shardwright {
+namespace {
+
+template <class Map>
+std::vector<std::string> keys_of(const Map& map) {
+  std::vector<std::string> keys;
+  keys.reserve(map.size());
+  for (const auto& entry : map) keys.push_back(entry.first);
+  return keys;
+}
+
+/// What is wrong with a mode's placements; empty if nothing is.
+std::vector<std::string> faults_of(const Placements& placements, const std::vector<std::string>& parameters) {
+  std::vector<std::string> faults;
+  for (const std::string& name : parameters) {
+    if (!placements.contains(name)) faults.push_back(fmt::format("it omits the parameter `{}`", name));
+  }
+  for (const auto& [name, placement] : placements) {
+    if (!contains(parameters, name)) faults.push_back(fmt::format("it names the unknown parameter `{}`", name));
+    std::set<std::string> used;
+    for (const auto& cut : placement.cuts) {
+      for (const std::string& axis : cut.axes) {
+        if (!used.insert(axis).second) faults.push_back(fmt::format("it cuts `{}` twice over axis {}", name, axis));
+      }
+    }
+  }
+  return faults;
+}
+
+}  // namespace
+
+Patterns::Patterns(std::string kind, std::vector<std::string> parameters)
+    : kind_(std::move(kind)), parameters_(std::move(parameters)) {
+  open(default_pattern);
+}
+
+Patterns::Modes& Patterns::open(const std::string& pattern) {
+  const auto [entry, is_new] = patterns_.try_emplace(pattern);
+  if (is_new) {
+    Placements& all_whole = entry->second.by_name[replicate];
+    for (const std::string& name : parameters_) all_whole[name] = in_mode(replicate);
+    entry->second.preferred = replicate;
+  }
+  return entry->second;
+}
+
+Patterns& Patterns::pattern(const std::string& pattern, const std::string& mode, Placements placements) {
+  if (const auto faults = faults_of(placements, parameters_); !faults.empty()) {
+    throw Error(fmt::format("cannot register mode `{}` of pattern `{}` for layer `{}`", mode, pattern, kind_),
+                {.cause = join(faults, "; "), .works = "one placement for each of: " + join(parameters_)});
+  }
+  Modes& modes = open(pattern);
+  if (modes.by_name.contains(mode)) throw ModeClash(mode_claim(kind_, pattern, mode));
+  if (modes.by_name.size() == 1) modes.preferred = mode;
+  modes.by_name[mode] = std::move(placements);
+  return *this;
+}
+
+Patterns& Patterns::default_mode(const std::string& pattern, const std::string& mode) {
+  placements(pattern, mode);
+  open(pattern).preferred = mode;
+  return *this;
+}
+
+const Patterns::Modes& Patterns::get(const std::string& pattern) const {
+  if (has(pattern)) return patterns_.at(pattern);
+  throw Error(fmt::format("layer `{}` has no pattern `{}`", kind_, pattern), {.works = suggest(pattern, patterns())});
+}
+
+std::vector<std::string> Patterns::patterns() const { return keys_of(patterns_); }
+bool Patterns::has(const std::string& pattern) const { return patterns_.contains(pattern); }
+
+bool Patterns::has(const std::string& pattern, const std::string& mode) const {
+  return has(pattern) && get(pattern).by_name.contains(mode);
+}
+
+std::vector<std::string> Patterns::modes(const std::string& pattern) const { return keys_of(get(pattern).by_name); }
+const std::string& Patterns::default_mode(const std::string& pattern) const { return get(pattern).preferred; }
+
+const Placements& Patterns::placements(const std::string& pattern, const std::string& mode) const {
+  if (get(pattern).by_name.contains(mode)) return get(pattern).by_name.at(mode);
+  throw Error(fmt::format("layer `{}` has no mode `{}` in pattern `{}`", kind_, mode, pattern),
+              {.works = suggest(mode, modes(pattern))});
+}
+
+std::vector<std::string> Patterns::axes(const std::string& pattern) const {
+  std::set<std::string> used;
+  for (const auto& mode : get(pattern).by_name) {
+    for (const auto& entry : mode.second) {
+      for (const auto& cut : entry.second.cuts) used.insert(cut.axes.begin(), cut.axes.end());
+    }
+  }
+  return {used.begin(), used.end()};
+}
+
+}  // namespace shardwright

@@ -1,0 +1,19 @@
+// Meshes, specs and regions as Data, for JSON output and for the native format.
+#pragma once
+
+#include <shardwright/data.hpp>
+#include <shardwright/spec.hpp>
+
+namespace shardwright {
+
+/// Axes of size 1 are left out, so that naming one changes no byte of a checkpoint.
+Data to_data(const Mesh& mesh);
+Data to_data(const Spec& spec);
+Data to_data(const Region& region);
+
+Mesh mesh_from(const Data& data);
+Spec spec_from(const Data& data);
+/// Throws unless the ranges ascend and lie within `shape`.
+Region region_from(const Data& data, const Shape& shape);
+
+}  // namespace shardwright

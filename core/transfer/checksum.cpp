@@ -1,0 +1,107 @@
+#include "transfer/checksum.hpp"
+
+#include <fmt/core.h>
+#include <xxhash.h>
+#ifdef SHARDWRIGHT_XXH_DISPATCH
+#include <xxh_x86dispatch.h>
+#endif
+
+#include <algorithm>
+#include <charconv>
+#include <shardwright/error.hpp>
+
+#include "base/buffer.hpp"
+#include "base/file.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::int64_t block_bytes = 4096;
+
+std::uint64_t hash_block(std::span<const std::byte> block, std::int64_t number) {
+  return XXH3_64bits_withSeed(block.data(), block.size(), static_cast<std::uint64_t>(number));
+}
+
+}  // namespace
+
+Ranges Checksum::unseen(Range within) const {
+  Ranges gaps;
+  std::int64_t reached = within.begin;
+  for (const Range& range : seen_) {
+    append(gaps, {reached, std::min(range.begin, within.end)});
+    reached = std::max(reached, range.end);
+  }
+  append(gaps, {reached, within.end});
+  return gaps;
+}
+
+void Checksum::add(std::int64_t offset, std::span<const std::byte> bytes) {
+  const std::lock_guard lock(mutex_);
+  const Range range{offset, offset + std::ssize(bytes)};
+  for (const Range& fresh : unseen(range)) add_new(fresh.begin, slice(bytes, fresh.begin - offset, fresh.size()));
+  seen_.insert(std::ranges::upper_bound(seen_, range), range);
+  Ranges merged;
+  for (const Range& part : seen_) append(merged, part);
+  seen_ = std::move(merged);
+}
+
+void Checksum::add_new(std::int64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const std::int64_t number = offset / block_bytes;
+    const std::int64_t length = std::min(block_bytes, size_ - number * block_bytes);
+    const std::int64_t within = offset % block_bytes;
+    const auto here = slice(bytes, 0, std::min(length - within, std::ssize(bytes)));
+    if (std::ssize(here) == length) {
+      sum_ += hash_block(here, number);
+    } else {
+      Fragments& fragments = unfinished_[number];
+      fragments.block.resize(static_cast<std::size_t>(length));
+      std::ranges::copy(here, fragments.block.begin() + within);
+      fragments.filled += std::ssize(here);
+      if (fragments.filled == length) {
+        sum_ += hash_block(fragments.block, number);
+        unfinished_.erase(number);
+      }
+    }
+    offset += std::ssize(here);
+    bytes = bytes.subspan(here.size());
+  }
+}
+
+Ranges Checksum::missing() const {
+  const std::lock_guard lock(mutex_);
+  return unseen({0, size_});
+}
+
+bool Checksum::untouched() const {
+  const std::lock_guard lock(mutex_);
+  return seen_.empty();
+}
+
+bool Checksum::contradicts(std::uint64_t expected) const {
+  const std::lock_guard lock(mutex_);
+  return count(seen_) == size_ && sum_ != expected;
+}
+
+std::uint64_t Checksum::value() const {
+  const std::lock_guard lock(mutex_);
+  return sum_;
+}
+
+std::uint64_t checksum_of(std::string_view bytes) {
+  Checksum checksum(std::ssize(bytes));
+  checksum.add(0, bytes_in(bytes));
+  return checksum.value();
+}
+
+std::string to_hex(std::uint64_t checksum) { return fmt::format("{:016x}", checksum); }
+
+std::uint64_t from_hex(const Data& text) {
+  const std::string& digits = text.as_text();
+  std::uint64_t value = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
+  if (to_hex(value) != digits) throw Error(fmt::format("{} is not a checksum", text.json()), {.where = text.origin()});
+  return value;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,53 @@
+// A checksum that can be fed in any order: the sum of XXH3 over 4 KiB blocks, each seeded with its number.
+// So it depends neither on the thread count nor on the layout that the bytes are read for.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <shardwright/data.hpp>
+#include <shardwright/region.hpp>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+/// Thread-safe.
+class Checksum {
+ public:
+  explicit Checksum(std::int64_t size_bytes) : size_(size_bytes) {}
+
+  /// Takes the bytes at `offset`. Those that it has seen before are passed over.
+  void add(std::int64_t offset, std::span<const std::byte> bytes);
+  /// The byte ranges not seen yet.
+  Ranges missing() const;
+  bool untouched() const;
+  /// Whether all bytes were seen and their checksum is another.
+  bool contradicts(std::uint64_t expected) const;
+  std::uint64_t value() const;
+
+ private:
+  struct Fragments {
+    std::vector<std::byte> block;
+    std::int64_t filled = 0;
+  };
+
+  void add_new(std::int64_t offset, std::span<const std::byte> bytes);
+  Ranges unseen(Range within) const;
+
+  std::int64_t size_;
+  mutable std::mutex mutex_;
+  Ranges seen_;
+  std::map<std::int64_t, Fragments> unfinished_;
+  std::uint64_t sum_ = 0;
+};
+
+std::uint64_t checksum_of(std::string_view bytes);
+
+/// Sixteen digits, so that a header's size does not depend on its checksums.
+std::string to_hex(std::uint64_t checksum);
+std::uint64_t from_hex(const Data& text);
+
+}  // namespace shardwright

@@ -1,0 +1,82 @@
+#include "transfer/runs.hpp"
+
+#include <cstring>
+
+namespace shardwright {
+namespace {
+
+/// local_index() for ascending indices, without starting over for each.
+class Cursor {
+ public:
+  explicit Cursor(const Ranges& ranges) : range_(ranges.begin()) {}
+
+  std::int64_t local(std::int64_t index) {
+    for (; range_->end <= index; ++range_) before_ += range_->size();
+    return before_ + index - range_->begin;
+  }
+
+ private:
+  Ranges::const_iterator range_;
+  std::int64_t before_ = 0;
+};
+
+}  // namespace
+
+Shape dense_strides(const Region& region) {
+  Shape strides(region.size(), 1);
+  for (std::size_t d = region.size(); d-- > 1;) strides[d - 1] = strides[d] * count(region[d]);
+  return strides;
+}
+
+Runs::Runs(const Region& what, const Region& from, const Region& to, const Shape& from_strides)
+    : inner_{{0, 0, 1}}, from_span_{0, 1}, to_span_{0, 1} {
+  const Shape from_steps = from_strides.empty() ? dense_strides(from) : from_strides;
+  const Shape to_steps = dense_strides(to);
+  for (std::size_t d = what.size(); d-- > 0;) {
+    Level level{{}, from_steps[d], to_steps[d]};
+    Cursor in_from(from[d]);
+    Cursor in_to(to[d]);
+    for (const Range& range : what[d])
+      level.runs.push_back({in_from.local(range.begin), in_to.local(range.begin), range.size()});
+
+    const Run first = level.runs.front();
+    const Run last = level.runs.back();
+    from_span_.begin += first.from * level.from_stride;
+    from_span_.end += (last.from + last.size - 1) * level.from_stride;
+    to_span_.begin += first.to * level.to_stride;
+    to_span_.end += (last.to + last.size - 1) * level.to_stride;
+
+    const Run row = inner_.front();
+    if (is_single() && level.from_stride == row.size && level.to_stride == row.size) {
+      // Rows follow each other on both sides, so this dim only makes the runs longer.
+      inner_.clear();
+      for (const Run& run : level.runs)
+        inner_.push_back({row.from + run.from * row.size, row.to + run.to * row.size, run.size * row.size});
+    } else if (count(what[d]) == 1) {
+      for (Run& run : inner_)
+        run = {run.from + first.from * level.from_stride, run.to + first.to * level.to_stride, run.size};
+    } else {
+      outer_.insert(outer_.begin(), std::move(level));
+    }
+  }
+}
+
+void Runs::copy(DType dtype, std::span<const std::byte> from, std::span<std::byte> to) const {
+  const std::int64_t bits = bits_of(dtype);
+  const auto bytes = [&](std::int64_t elements) {
+    return bits % 8 == 0 ? elements * (bits / 8) : bytes_of(dtype, elements);
+  };
+  for_each([&](Run run) {
+    std::memcpy(to.data() + bytes(run.to), from.data() + bytes(run.from - from_span_.begin),
+                static_cast<std::size_t>(bytes(run.size)));
+  });
+}
+
+void copy_region(const Region& what, DType dtype, const Region& from_region, std::span<const std::byte> from,
+                 const Region& to_region, std::span<std::byte> to) {
+  if (count(what) == 0) return;
+  const Runs runs(what, from_region, to_region);
+  runs.copy(dtype, elements_of(from, dtype, runs.from_span()), to);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,72 @@
+// Multi-head and grouped-query self-attention, with Q, K and V stored apart or fused.
+#include <shardwright/plugin.hpp>
+
+namespace {
+using namespace shardwright;
+
+struct Heads {
+  std::int64_t hidden;
+  std::int64_t queries;
+  std::int64_t keys;
+  std::int64_t width;
+
+  explicit Heads(const Data& attributes)
+      : hidden(attributes.at("hidden").as_count()),
+        queries(attributes.at("heads").as_count()),
+        keys(attributes.has("kv_heads") ? attributes["kv_heads"].as_count() : queries),
+        width(attributes.has("head_dim") ? attributes["head_dim"].as_count() : hidden / queries) {
+    const auto require_multiple = [&](std::int64_t whole, const char* what, std::int64_t part, const char* key) {
+      if (whole % part == 0) return;
+      throw Error(std::to_string(whole) + what + " cannot be shared equally among " + std::to_string(part) + " " + key,
+                  {.where = attributes[key].origin()});
+    };
+    require_multiple(queries, " query heads", keys, "kv_heads");
+    if (!attributes.has("head_dim")) require_multiple(hidden, " features", queries, "heads");
+  }
+};
+
+class Attention final : public Layer {
+ public:
+  std::vector<std::string> attributes() const override {
+    return {"hidden", "heads",    "kv_heads",   "head_dim", "fused", "interleaved",
+            "bias",   "out_bias", "transposed", "scale",    "rotary"};
+  }
+
+  void declare(const Data& attributes, Declaration& holds) const override {
+    const Heads heads(attributes);
+    const Dim hidden{heads.hidden};
+    const Dim query = Dim::of_units(heads.queries, heads.width, "query heads");
+    const Dim key = Dim::following(query, heads.keys, heads.width);
+    Data linear{{"bias", attributes.flag("bias")}, {"transposed", attributes.flag("transposed")}};
+    if (attributes.flag("fused")) {
+      // Interleaved, each KV head lies right after the query heads that use it.
+      const std::int64_t rounds = attributes.flag("interleaved") ? heads.keys : 1;
+      holds.child("qkv", "linear", linear, {{"in", hidden}, {"out", Dim::fused({query, key, key}, rounds)}});
+    } else {
+      holds.child("q", "linear", linear, {{"in", hidden}, {"out", query}});
+      holds.child("k", "linear", linear, {{"in", hidden}, {"out", key}});
+      holds.child("v", "linear", linear, {{"in", hidden}, {"out", key}});
+    }
+    linear.set("bias", attributes.flag("out_bias", attributes.flag("bias")));
+    holds.child("o", "linear", linear, {{"in", query}, {"out", hidden}});
+    holds.effect("keys", "cache");
+    holds.effect("values", "cache");
+  }
+};
+
+Placements project_then_join(const std::string& first, const std::string& second) {
+  return {{"q", in_mode(first)},
+          {"k", in_mode(first)},
+          {"v", in_mode(first)},
+          {"qkv", in_mode(first)},
+          {"o", in_mode(second)}};
+}
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("attention", registry) {
+  registry.add_layer<Attention>("attention", {"q", "k", "v", "qkv", "o"})
+      .pattern("tp1d", "heads", project_then_join("col", "row"))
+      .pattern("tp1d", "hidden", project_then_join("row", "col"))
+      .default_mode("tp1d", "heads");
+}

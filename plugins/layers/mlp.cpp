@@ -1,0 +1,38 @@
+// A feed-forward block: down(act(up(x))), or with a gate, down(act(gate(x)) * up(x)).
+#include <shardwright/plugin.hpp>
+
+namespace {
+using namespace shardwright;
+
+class Mlp final : public Layer {
+ public:
+  std::vector<std::string> attributes() const override {
+    return {"hidden", "width", "activation", "gated", "fused", "bias", "transposed"};
+  }
+
+  void declare(const Data& attributes, Declaration& holds) const override {
+    const Dim hidden{attributes.at("hidden").as_count()};
+    const Dim width{attributes.at("width").as_count()};
+    const Data linear{{"bias", attributes.flag("bias")}, {"transposed", attributes.flag("transposed")}};
+    if (attributes.flag("gated") && attributes.flag("fused")) {
+      holds.child("gate_up", "linear", linear, {{"in", hidden}, {"out", Dim::fused({width, width})}});
+    } else {
+      if (attributes.flag("gated")) holds.child("gate", "linear", linear, {{"in", hidden}, {"out", width}});
+      holds.child("up", "linear", linear, {{"in", hidden}, {"out", width}});
+    }
+    holds.child("down", "linear", linear, {{"in", width}, {"out", hidden}});
+  }
+};
+
+Placements widen_then_narrow(const std::string& first, const std::string& second) {
+  return {{"gate", in_mode(first)}, {"up", in_mode(first)}, {"gate_up", in_mode(first)}, {"down", in_mode(second)}};
+}
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("mlp", registry) {
+  registry.add_layer<Mlp>("mlp", {"gate", "up", "gate_up", "down"})
+      .pattern("tp1d", "width", widen_then_narrow("col", "row"))
+      .pattern("tp1d", "hidden", widen_then_narrow("row", "col"))
+      .default_mode("tp1d", "width");
+}
