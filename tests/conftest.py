@@ -1,0 +1,34 @@
+"""Fixtures, and the closing line with the counts."""
+
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def peers():
+    """Tests that need torch, transformers and the network ask for this."""
+    if not os.environ.get("SHARDWRIGHT_TEST_PEERS"):
+        pytest.skip("needs torch, transformers and the network: ./dev test --peers")
+
+
+@pytest.fixture(scope="session")
+def gpt2(peers):
+    from huggingface_hub import snapshot_download
+
+    name = "openai-community/gpt2"
+    snapshot_download(name, allow_patterns=["model.safetensors", "*.json", "*.txt"], ignore_patterns=["*/*"])
+    return name
+
+
+def pytest_unconfigure(config):
+    stats = config.pluginmanager.get_plugin("terminalreporter").stats
+    passed, failed, errors, skipped = (len(stats.get(key, ())) for key in ("passed", "failed", "error", "skipped"))
+    print(f"{passed} passed, {failed + errors} failed" + (f", {skipped} skipped" if skipped else ""))

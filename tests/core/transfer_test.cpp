@@ -1,0 +1,100 @@
+#include <cstring>
+#include <fstream>
+#include <numeric>
+#include <random>
+
+#include "base/buffer.hpp"
+#include "support.hpp"
+#include "transfer/bands.hpp"
+#include "transfer/convert.hpp"
+#include "transfer/stored_source.hpp"
+
+namespace shardwright::testing {
+
+TEST_CASE("a checksum does not depend on the order or the size of what it is fed, nor on repeats") {
+  std::mt19937 random(1);
+  std::string text(50'000, 0);
+  for (char& c : text) c = static_cast<char>(random());
+  Checksum checksum(std::ssize(text));
+  while (!checksum.missing().empty()) {
+    const auto begin = std::max<std::int64_t>(0, static_cast<std::int64_t>(random() % 55'000) - 5000);
+    checksum.add(begin,
+                 slice(bytes_in(text), begin,
+                       std::min<std::int64_t>(static_cast<std::int64_t>(random() % 9000), std::ssize(text) - begin)));
+  }
+  CHECK(checksum.value() == checksum_of(text));
+  std::swap_ranges(text.begin(), text.begin() + 4096, text.begin() + 4096);
+  CHECK(checksum.contradicts(checksum_of(text)));
+}
+
+TEST_CASE("bands run through a tensor in order, whatever its shape") {
+  for (const Shape& shape : {Shape{}, Shape{0, 5}, Shape{1000}, Shape{7, 9}, Shape{3, 100, 2}, Shape{2, 3, 50}}) {
+    const Bands bands(shape, DType::f32, 64);
+    std::int64_t reached = 0;
+    for (std::int64_t b = 0; b < bands.size(); ++b) {
+      const Runs runs(bands[b], whole(shape), bands[b]);
+      CHECK(runs.is_single());
+      CHECK(runs.from_span().begin == reached);
+      CHECK(count(bands[b]) <= 16);
+      reached += count(bands[b]);
+    }
+    CHECK(reached == count(shape));
+  }
+}
+
+TEST_CASE("coverage finds gaps and tells replicas from partial overlaps") {
+  StoredTensor tensor{"t",
+                      DType::f32,
+                      {4, 6},
+                      {{{{{0, 4}}, {{0, 2}}}}, {{{{0, 4}}, {{0, 4}}}}, {{{{0, 4}}, {{2, 4}}}}, {{{{0, 3}}, {{4, 6}}}}}};
+  const Coverage coverage = coverage_of(tensor);
+  CHECK(coverage.gap == Shape{3, 4});
+  CHECK((coverage.roles[0].adds && !coverage.roles[0].repeats));
+  CHECK((coverage.roles[1].adds && coverage.roles[1].repeats));
+  CHECK((!coverage.roles[2].adds && coverage.roles[2].repeats));
+}
+
+TEST_CASE("a piece may be stored transposed, and larger than one read") {
+  constexpr std::int64_t rows = 700;
+  constexpr std::int64_t columns = 900;
+  const TemporaryFolder folder;
+  std::vector<std::int32_t> stored(rows * columns);
+  std::iota(stored.begin(), stored.end(), 0);
+  std::ofstream(folder / "data").write(reinterpret_cast<const char*>(stored.data()), rows * columns * 4);
+  Checkpoint checkpoint;
+  checkpoint.folder = folder / "";
+  checkpoint.files = {{"data"}};
+  checkpoint.tensors = {{"t", DType::i32, {rows, columns}, {{whole({rows, columns}), 0, 0, {1, rows}}}}};
+  const auto open = std::make_shared<const OpenCheckpoint>(checkpoint);
+
+  std::vector<std::int32_t> got(3 * columns);
+  StoredSource(open, open->checkpoint.tensors[0], {})
+      .read({{{5, 7}, {699, 700}}, {{0, columns}}}, std::as_writable_bytes(std::span(got)));
+  std::vector<std::int32_t> expected;
+  for (const int row : {5, 6, 699}) {
+    for (int column = 0; column < columns; ++column) expected.push_back(column * 700 + row);
+  }
+  CHECK(got == expected);
+}
+
+// e2e/test_cast.py holds the vector code to numpy and torch.
+TEST_CASE("the scalar and the vector conversions give the same bits and the same overflows") {
+  std::vector<std::uint16_t> halves(65536);
+  std::iota(halves.begin(), halves.end(), 0);
+  std::vector<std::uint32_t> singles;
+  for (const std::uint32_t high : halves) {
+    for (const std::uint32_t low : {0x0U, 0xFFFU, 0x1000U, 0x1001U, 0x3000U, 0x7FFFU, 0x8000U, 0x8001U, 0xF000U})
+      singles.push_back(high << 16U | low);
+  }
+  for (const DType from : {DType::f32, DType::bf16, DType::f16}) {
+    for (const DType to : {DType::f32, DType::bf16, DType::f16}) {
+      const auto in = from == DType::f32 ? std::as_bytes(std::span(singles)) : std::as_bytes(std::span(halves));
+      std::vector<std::byte> vector(in.size() * bits_of(to) / bits_of(from));
+      std::vector<std::byte> scalar(vector.size());
+      CHECK(convert(from, in, to, vector) == convert_scalar(from, in, to, scalar));
+      CHECK(std::memcmp(vector.data(), scalar.data(), vector.size()) == 0);
+    }
+  }
+}
+
+}  // namespace shardwright::testing

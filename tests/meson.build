@@ -1,0 +1,30 @@
+# The unit tests reach into the core, so they link its objects. The tests in e2e/ use the real library.
+executable(
+  'unit',
+  files(
+    'core/main.cpp',
+    'core/base_test.cpp',
+    'core/host_test.cpp',
+    'core/laws_test.cpp',
+    'core/model_test.cpp',
+    'core/sharding_test.cpp',
+    'core/transfer_test.cpp',
+  ),
+  objects: core.extract_all_objects(recursive: false),
+  include_directories: [public_headers, core_headers],
+  dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck')],
+  cpp_args: [
+    '-DSOURCE_FOLDER="@0@"'.format(meson.project_source_root()),
+    '-DBUILD_FOLDER="@0@"'.format(meson.project_build_root()),
+  ],
+  override_options: ['optimization=0'],
+  export_dynamic: true,
+)
+
+executable('measure', 'bench/measure.cpp')
+
+# What a stranger might hand the host, good and bad.
+foreach name : ['extras', 'faulty', 'stale']
+  shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: plugin_options)
+endforeach
+shared_module('untagged', 'plugins/stale.cpp', cpp_args: '-DUNTAGGED', dependencies: shardwright_dep, kwargs: plugin_options)
