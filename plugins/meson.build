@@ -15,6 +15,9 @@ foreach name : ['attention', 'embedding', 'linear', 'mlp', 'norm']
   )
 endforeach
 
+subdir('ops')
+subdir('runtimes')
+
 foreach name : ['gpt2', 'llama']
   configure_file(input: 'families' / name + '.toml', output: name + '.toml', copy: true)
 endforeach

@@ -19,13 +19,24 @@ def peers():
         pytest.skip("needs torch, transformers and the network: ./dev test --peers")
 
 
-@pytest.fixture(scope="session")
-def gpt2(peers):
+def download(name):
     from huggingface_hub import snapshot_download
 
-    name = "openai-community/gpt2"
     snapshot_download(name, allow_patterns=["model.safetensors", "*.json", "*.txt"], ignore_patterns=["*/*"])
     return name
+
+
+@pytest.fixture(scope="session")
+def gpt2(peers):
+    return download("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm(peers):
+    try:
+        return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError as problem:
+        pytest.skip(f"SmolLM2 did not download: {problem}")
 
 
 def pytest_unconfigure(config):

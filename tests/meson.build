@@ -1,4 +1,14 @@
 # The unit tests reach into the core, so they link its objects. The tests in e2e/ use the real library.
+with_internals = {
+  'objects': core.extract_all_objects(recursive: false),
+  'include_directories': [public_headers, core_headers],
+  'cpp_args': [
+    '-DSOURCE_FOLDER="@0@"'.format(meson.project_source_root()),
+    '-DBUILD_FOLDER="@0@"'.format(meson.project_build_root()),
+  ],
+  'export_dynamic': true,
+}
+
 executable(
   'unit',
   files(
@@ -8,19 +18,15 @@ executable(
     'core/laws_test.cpp',
     'core/model_test.cpp',
     'core/sharding_test.cpp',
+    'core/spmd_test.cpp',
     'core/transfer_test.cpp',
   ),
-  objects: core.extract_all_objects(recursive: false),
-  include_directories: [public_headers, core_headers],
   dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck')],
-  cpp_args: [
-    '-DSOURCE_FOLDER="@0@"'.format(meson.project_source_root()),
-    '-DBUILD_FOLDER="@0@"'.format(meson.project_build_root()),
-  ],
   override_options: ['optimization=0'],
-  export_dynamic: true,
+  kwargs: with_internals,
 )
 
+executable('spmd', 'bench/spmd.cpp', dependencies: [core_dependencies, openblas], kwargs: with_internals)
 executable('measure', 'bench/measure.cpp')
 
 # What a stranger might hand the host, good and bad.

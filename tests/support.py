@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xxhash
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / os.environ.get("SHARDWRIGHT_TEST_BUILD", "build")
@@ -164,3 +165,36 @@ def llama(folder="model", *, layers=2, hidden=32, heads=4, kv_heads=2, head_dim=
 def merges_to(folder, source="model"):
     sw("merge", folder, "-o", "merged", "--force", "--no-sync")
     return all_raw("merged") == all_raw(source)
+
+
+def checksum(data):
+    """As docs/native-format.md defines it."""
+    blocks = (xxhash.xxh3_64_intdigest(data[at : at + 4096], seed=at // 4096) for at in range(0, len(data), 4096))
+    return f"{sum(blocks) % 2**64:016x}"
+
+
+def plant(path, changes):
+    """Replaces shards in a rank file and makes its checksums valid again, as a faulty writer would have."""
+    header, start = header_of(path)
+    data = Path(path).read_bytes()
+    text, body = data[8:start], bytearray(data[start:])
+    shards = json.loads(header["__metadata__"]["shardwright"])["shards"]
+    for name, values in changes.items():
+        raw = values.tobytes()
+        body[slice(*header[name]["data_offsets"])] = raw
+        at = text.index(shards[name]["checksum"].encode(), text.index(f'\\"{name}\\":{{\\"ranges'.encode()))
+        text = text[:at] + checksum(raw).encode() + text[at + 16 :]
+    text = text.replace(header["__metadata__"]["checksum"].encode(), b"0" * 16, 1)
+    Path(path).write_bytes(data[:8] + text.replace(b"0" * 16, checksum(text).encode(), 1) + body)
+
+
+def logits(model, ids, *flags):
+    save("ids.safetensors", {"input_ids": ids})
+    sw("forward", model, *flags, "--input", "ids.safetensors", "-o", "result.safetensors", "--no-sync")
+    return load("result.safetensors")["logits"]
+
+
+def matches_reference(name, model, *flags):
+    """Whether the logits are within 1e-4 of those that transformers gave for the small model `name`."""
+    reference = load(DATA / name / "expected/reference.safetensors")
+    return np.abs(logits(model, reference["input_ids"], *flags) - reference["logits"]).max() < 1e-4

@@ -18,5 +18,6 @@ Error::~Error() = default;
 
 Cancelled::Cancelled() : Error("interrupted") {}
 Cancelled::~Cancelled() = default;
+EchoedError::~EchoedError() = default;
 
 }  // namespace shardwright

@@ -16,6 +16,8 @@ class Work {
 
   std::size_t threads() const { return threads_; }
 
+  const Callbacks& callbacks() const { return callbacks_; }
+
   void note(const std::string& text) {
     const std::lock_guard lock(mutex_);
     if (callbacks_.note) callbacks_.note(text);

@@ -1,7 +1,10 @@
 // The shardwright command.
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
+#include <iostream>
 #include <shardwright/error.hpp>
+#include <utility>
 
 #include "cli/arguments.hpp"
 #include "cli/terminal.hpp"
@@ -29,7 +32,7 @@ void catch_signals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-int run(const Invocation& invocation, Terminal& terminal) {
+int run(Invocation invocation, Terminal& terminal) {
   if (invocation.command.empty()) {
     terminal.result(invocation.message);
     return 0;
@@ -50,10 +53,20 @@ int run(const Invocation& invocation, Terminal& terminal) {
       printed_steps = true;
     };
   }
+  callbacks.read_line = [is_first = true](std::string& line) mutable {
+    if (!std::getline(std::cin, line)) return false;
+    if (std::exchange(is_first, false) && line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
+    return true;
+  };
+  callbacks.write_line = [&](const std::string& line) { terminal.result(line + "\n"); };
+  if (!settings.has("runtime")) invocation.job.set({{"runtime", "auto"}});
+  // Otherwise OpenBLAS starts a spinning thread on every core as it loads, though the kernels never use them.
+  setenv("OPENBLAS_NUM_THREADS", "1", 1);
   const Host host(invocation.job.host_options());
   catch_signals();
   const Result result = invocation.job.run(host, invocation.command, callbacks);
-  if (!printed_steps) terminal.result(as_json ? result.data.json(2) + "\n" : result.text);
+  if (!printed_steps && result.is_first_process && !result.data.is_null())
+    terminal.result(as_json ? result.data.json(2) + "\n" : result.text);
   return result.ok ? 0 : exit_no;
 }
 
@@ -69,6 +82,8 @@ int main(int argc, char** argv) {
     terminal.message("interrupted", "nothing was left half written");
     // Dying of the signal is what tells a calling script to stop too.
     std::raise(cli::received_signal);
+  } catch (const EchoedError&) {
+    return cli::exit_error;
   } catch (const std::bad_alloc&) {
     terminal.message("error", "out of memory");
   } catch (const std::exception& problem) {

@@ -45,7 +45,13 @@ Host::Host(const HostOptions& options) {
   });
   const fs::path shipped = options.shipped.empty() ? shipped_folder() : options.shipped;
   if (fs::is_directory(shipped)) {
-    for (const fs::path& file : plugin_files(shipped)) load(file, true, options);
+    // A build tree has them in folders, as the sources are.
+    std::vector<fs::path> folders = list_folder(shipped);
+    std::erase_if(folders, [](const fs::path& path) { return !fs::is_directory(path) || path.has_extension(); });
+    folders.insert(folders.begin(), shipped);
+    for (const fs::path& folder : folders) {
+      for (const fs::path& file : plugin_files(folder)) load(file, true, options);
+    }
   }
   for (const fs::path& path : options.paths) {
     for (const fs::path& file : plugin_files(path)) load(file, false, options);

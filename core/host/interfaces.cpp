@@ -3,12 +3,17 @@
 #include <shardwright/format.hpp>
 #include <shardwright/layer.hpp>
 #include <shardwright/mutator.hpp>
+#include <shardwright/runtime.hpp>
 
 namespace shardwright {
 
 Extension::~Extension() = default;
-Layer::~Layer() = default;
 MutatorFactory::~MutatorFactory() = default;
+World::~World() = default;
+Runtime::~Runtime() = default;
+
+Layer::~Layer() = default;
+Value Layer::forward(Graph& /*graph*/, Value /*input*/) const { throw Error("its layer kind has no forward pass"); }
 
 Source::~Source() = default;
 std::vector<std::string> Source::remarks() const { return {}; }

@@ -36,7 +36,8 @@ std::string_view type_name(OptionType type) {
 std::vector<Command> all_commands() {
   const Keys layout{"mesh.tp", "mesh.pp", "mesh.vpp", "mesh.ep", "mesh.fsdp", "mesh.dp", "pipeline.layers", "family"};
   const Keys writing{"output.path",  "output.format", "output.dtype", "output.max_file_size",
-                     "output.force", "output.sync",   "replicas"};
+                     "output.force", "output.sync",   "replicas",     "runtime"};
+  const Keys activations{"mesh.cp", "sequence_parallel"};
   const Keys splitting = Keys{"model"} + layout + writing + Keys{"output.only_ranks"};
   return {
       {"run",
@@ -50,9 +51,9 @@ std::vector<Command> all_commands() {
        {"model", "family"},
        inspect_command},
       {"plan",
-       "Show how each tensor would be cut, and the bytes on each rank",
+       "Show how each tensor would be cut, the bytes on each rank, and the collectives",
        {"plan openai-community/gpt2 --tp 4 --pp 2", "plan Llama-3.1-70B/config.json --tp 8 --pp 4"},
-       Keys{"model"} + layout + Keys{"output.dtype"},
+       Keys{"model"} + layout + activations + Keys{"batch", "seq", "output.dtype"},
        plan_command},
       {"split",
        "Write one file for each rank",
@@ -78,6 +79,23 @@ std::vector<Command> all_commands() {
        {"model", "against", "replicas"},
        check_command,
        Chaining::compares},
+      {"forward",
+       "Run the ranks on the CPU, and write the logits",
+       {"forward out/gpt2 --input ids.safetensors --generate 20 -o out.safetensors"},
+       Keys{"model"} + layout + activations +
+           Keys{"input", "generate", "output.path", "output.force", "output.sync", "runtime"},
+       forward_command},
+      {"verify",
+       "Show that the ranks compute what the whole model does",
+       {"verify openai-community/gpt2 --tp 4 --pp 2", "verify out/gpt2 --against openai-community/gpt2"},
+       Keys{"model"} + layout + activations + Keys{"against", "expect", "input", "module", "batch", "seq", "runtime"},
+       verify_command,
+       Chaining::compares},
+      {"propagate",
+       "Answer questions about ops' sharding rules, one JSON request a line",
+       {"propagate < requests.jsonl"},
+       {},
+       propagate_command},
       {"plugins",
        "List what is loaded, from where, and what each registers",
        {"plugins --plugin build/libmy_layer.so"},

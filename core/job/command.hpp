@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/team.hpp"
 #include "base/work.hpp"
 
 namespace shardwright {
@@ -14,6 +15,7 @@ struct Context {
   /// Checked, in the shape of a job file.
   const Data& settings;
   Work& work;
+  Team& team;
 
   const Registry& registry() const { return host.registry(); }
 };
@@ -46,6 +48,9 @@ Result plan_command(const Context& context);
 Result split_command(const Context& context);
 Result merge_command(const Context& context);
 Result check_command(const Context& context);
+Result forward_command(const Context& context);
+Result verify_command(const Context& context);
+Result propagate_command(const Context& context);
 Result plugins_command(const Context& context);
 
 }  // namespace shardwright

@@ -8,6 +8,7 @@
 #include "formats/hub_cache.hpp"
 #include "formats/side_files.hpp"
 #include "model/family.hpp"
+#include "sharding/axes.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -148,24 +149,34 @@ PlannedModel Input::plan() const {
   }
   if (settings["output"].has("dtype")) refuse_quantised(config(), "cast");
   run_mutators(described, context_.registry(), settings);
-  return make_plan(std::move(described), context_.registry(), settings, choices, stored ? &*stored : nullptr);
+  return make_plan(described, context_.registry(), settings, choices, stored ? &*stored : nullptr);
 }
 
 PlannedModel Input::plan_or_stored() const {
   const Data& settings = context_.settings;
   const auto& stored = checkpoint().plan;
   const auto is_given = [&](const char* key) { return settings.has(key); };
-  if (!stored || std::ranges::any_of(std::array{"mesh", "pipeline", "patterns", "rule"}, is_given)) return plan();
+  if (!stored || std::ranges::any_of(std::array{"pipeline", "patterns", "rule"}, is_given) ||
+      !std::ranges::all_of(settings["mesh"].as_table(), cuts_no_weights, &Data::Entry::first)) {
+    return plan();
+  }
   Model described = model(family(), {});
   run_mutators(described, context_.registry(), settings);
-  return adopt_plan(std::move(described), context_.registry(), *stored);
+  return adopt_plan(described, *stored, settings["mesh"]);
+}
+
+PlannedModel Input::plan_uncut(const std::string& usual_family, bool with_mutators) const {
+  const std::string own = family();
+  Model described = model(own.empty() ? usual_family : own, {});
+  if (with_mutators) run_mutators(described, context_.registry(), context_.settings);
+  return make_plan(described, context_.registry(), {}, {}, nullptr);
 }
 
 PlannedModel Input::plan_whole() const {
   Model plain = model({}, {});
   if (context_.settings["output"].has("dtype")) refuse_quantised(config(), "cast");
   run_mutators(plain, context_.registry(), context_.settings);
-  return make_plan(std::move(plain), context_.registry(), {}, {}, nullptr);
+  return make_plan(plain, context_.registry(), {}, {}, nullptr);
 }
 
 }  // namespace shardwright

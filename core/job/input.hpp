@@ -38,6 +38,8 @@ class Input {
   PlannedModel plan() const;
   /// The same, but a job that names no layout gets the checkpoint's own.
   PlannedModel plan_or_stored() const;
+  /// On one rank, ready to run. `usual_family` serves if it has none of its own.
+  PlannedModel plan_uncut(const std::string& usual_family, bool with_mutators) const;
   /// Every tensor whole. This needs neither a family nor a config.
   PlannedModel plan_whole() const;
 

@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "job/command.hpp"
 #include "job/options.hpp"
+#include "sharding/axes.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -16,13 +17,55 @@ namespace {
 constexpr std::size_t default_max_threads = 16;
 constexpr std::int64_t max_threads = 1024;
 
-Result run_command(const Host& host, const Command& command, const Data& settings, const Callbacks& callbacks) {
-  const auto usual = static_cast<std::int64_t>(std::min(available_cores(), default_max_threads));
-  Work work(static_cast<std::size_t>(std::min(settings.integer("threads", usual), max_threads)), callbacks);
+/// The runtime that the job names. Else its launcher's if it asks for "auto", else one that needs no launcher.
+std::unique_ptr<World> join_world(const Registry& registry, const Data& chosen) {
+  const bool detects = chosen == Data("auto");
+  if (!chosen.is_null() && !detects) return registry.get<Runtime>(chosen.as_text(), chosen.origin()).join();
+  for (const auto wanted : {Runtime::Readiness::launched, Runtime::Readiness::always}) {
+    if (wanted == Runtime::Readiness::launched && !detects) continue;
+    for (const std::string& name : registry.names<Runtime>()) {
+      if (const auto& runtime = registry.get<Runtime>(name); runtime.readiness() == wanted) return runtime.join();
+    }
+  }
+  return nullptr;
+}
+
+/// Processes that were given different jobs would exchange nonsense.
+void require_same_job(Team& team, const Command& command, const Data& settings) {
+  const std::string own =
+      Data{{"command", command.name}, {"mesh", settings["mesh"]}, {"output", settings["output"]}}.json();
+  if (team.broadcast(own) != own)
+    throw Error("the processes were given different jobs",
+                {.works = "one command line for all; or --runtime threads, to let each work alone"});
+}
+
+Result run_together(const Command& command, const Context& context) {
   try {
-    return command.run({host, settings, work});
+    require_same_job(context.team, command, context.settings);
+    Result result = command.run(context);
+    // This is also where the others learn of a failure after the last exchange.
+    const bool ok = context.team.broadcast(result.ok ? "yes" : "no") == "yes";
+    return context.team.is_first() ? result : Result{.ok = ok, .is_first_process = false};
   } catch (const fs::filesystem_error& problem) {
     throw Error(fmt::format("cannot use {}", problem.path1().string()), {.cause = problem.code().message()});
+  }
+}
+
+Result run_command(const Host& host, const Command& command, const Data& settings, Callbacks callbacks) {
+  Team team(join_world(host.registry(), settings["runtime"]));
+  if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled};
+  const auto usual =
+      static_cast<std::int64_t>(std::clamp<std::size_t>(available_cores() / team.size(), 1, default_max_threads));
+  Work work(static_cast<std::size_t>(std::min(settings.integer("threads", usual), max_threads)), callbacks);
+  try {
+    return run_together(command, {host, settings, work, team});
+  } catch (const Cancelled& problem) {
+    team.fail(problem.what());
+    throw;
+  } catch (const std::exception& problem) {
+    team.fail(problem.what());
+    if (team.is_first()) throw;
+    throw EchoedError(problem.what());
   }
 }
 
@@ -56,8 +99,12 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
       settings.set("model", {{"name", last_output}, {"base", ""}});
       // That output is already cut and changed as the job says.
       if (!own.has("mutator")) settings = without(settings, {"mutator"});
-      if (chosen.chaining != Chaining::writes && !own.has("mesh"))
-        settings = without(settings, {"mesh", "pipeline", "patterns", "rule"});
+      if (chosen.chaining != Chaining::writes && !own.has("mesh")) {
+        Data::Table sizes = settings["mesh"].as_table();
+        std::erase_if(sizes, [](const Data::Entry& axis) { return !cuts_no_weights(axis.first); });
+        settings = without(settings, {"pipeline", "patterns", "rule"});
+        settings.set("mesh", std::move(sizes));
+      }
     }
     if (chosen.chaining == Chaining::writes) {
       const Data& path = settings["output"]["path"];
@@ -106,10 +153,11 @@ Result Job::run(const Host& host, const std::string& command_name, const Callbac
   Data results;
   for (const Step& step : steps_of(from_file_, overrides_, from_file_.text("job_file"))) {
     Result result = run_command(host, *step.command, step.settings, callbacks);
-    if (callbacks.step) callbacks.step(std::string(step.command->name), result);
+    if (callbacks.step && result.is_first_process) callbacks.step(std::string(step.command->name), result);
     results.push({{"command", step.command->name}, {"result", std::move(result.data)}});
     all.text += result.text;
     all.ok = result.ok;
+    all.is_first_process = result.is_first_process;
     if (!all.ok) break;
   }
   all.data = {{"ok", all.ok}, {"steps", std::move(results)}};

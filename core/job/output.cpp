@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <set>
+#include <utility>
 
 #include "base/checked.hpp"
+#include "base/parse.hpp"
 #include "base/text.hpp"
 #include "formats/side_files.hpp"
 #include "job/config_update.hpp"
@@ -43,14 +45,21 @@ class Writing {
     for (const std::string& note : input_.checkpoint().notes) context_.work.note(note);
     for (const std::string& note : output_.notes) context_.work.note(note);
     const bool sync = options_.flag("sync", true);
+    const Written written = totals();
+    // The first process makes the files and finishes them. In between, all write their own tensors into them.
+    if (!context_.team.is_first()) {
+      output_.folder = context_.team.broadcast({});
+      copy_tensors(sync);
+      return written;
+    }
     Staging staging(target_, share_, sync);
     output_.folder = staging.folder();
-    const Written written = totals();
     staging.require_space(written.bytes);
     for (std::size_t f = 0; f < wanted_.size(); ++f) {
       if (wanted_[f]) create(output_.files[f].name).reserve(output_.files[f].size_bytes);
     }
     copy_side_files();
+    context_.team.broadcast(output_.folder);
     copy_tensors(sync);
     emit_descriptions();
     context_.work.advance(0);  // The last moment at which to stop.
@@ -137,20 +146,56 @@ class Writing {
     }
   }
 
-  void copy_tensors(bool sync) {
+  /// Each tensor goes to the process that has least so far, so that only one reads it.
+  std::vector<std::shared_ptr<const Source>> own_sources() const {
     std::vector<std::shared_ptr<const Source>> sources;
+    Shape loads(context_.team.size());
     for (const auto& parameter : planned_.parameters) {
       if (!parameter->source) throw Error(fmt::format("{} has no values to write", parameter->name));
-      sources.push_back(parameter->source);
+      const auto least = std::ranges::min_element(loads);
+      *least += bytes_of(parameter->dtype, count(parameter->shape()));
+      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? parameter->source : nullptr);
     }
+    return sources;
+  }
+
+  /// Hands the first process the others' checksums. Returns what all the sources have to remark.
+  std::vector<std::string> gather_findings(const std::vector<std::shared_ptr<const Source>>& sources) {
+    std::vector<std::string> remarks;
+    Data::List findings;
+    for (std::size_t t = 0; t < sources.size(); ++t) {
+      if (!sources[t]) continue;
+      for (const std::string& remark : sources[t]->remarks())
+        remarks.push_back(fmt::format("{}: {}", output_.tensors[t].name, remark));
+      if (context_.team.is_first()) continue;
+      Shape checksums;
+      for (const Piece& piece : output_.tensors[t].pieces)
+        checksums.push_back(static_cast<std::int64_t>(piece.checksum.value_or(0)));
+      findings.push_back({{"tensor", t}, {"checksums", checksums}});
+    }
+    const auto messages = context_.team.gather(Data{{"remarks", remarks}, {"tensors", std::move(findings)}}.json());
+    for (std::size_t p = 1; p < messages.size() && context_.team.is_first(); ++p) {
+      const Data theirs = parse_json(messages[p], "a process's findings");
+      for (std::string& remark : theirs["remarks"].as_texts()) remarks.push_back(std::move(remark));
+      for (const Data& finding : theirs["tensors"].as_list()) {
+        std::vector<Piece>& pieces = output_.tensors.at(finding["tensor"].as_int()).pieces;
+        for (std::size_t i = 0; i < pieces.size(); ++i) {
+          if (pieces[i].checksum) pieces[i].checksum = finding["checksums"].as_list().at(i).as_int();
+        }
+      }
+    }
+    return remarks;
+  }
+
+  void copy_tensors(bool sync) {
+    const auto sources = own_sources();
     write_tensors(output_, sources, {.wanted = wanted_, .sync = sync}, context_.work);
     for (const auto& source : input_.sources()) source->finish();
-
-    std::vector<std::string> remarks;
-    for (const auto& parameter : planned_.parameters) {
-      for (const std::string& remark : parameter->source->remarks())
-        remarks.push_back(fmt::format("{}: {}", parameter->name, remark));
+    // The first process's own sync does not reach what another machine has cached.
+    for (std::size_t f = 0; f < wanted_.size() && sync && !context_.team.is_first(); ++f) {
+      if (wanted_[f]) File(output_.folder / output_.files[f].name, File::Mode::write).sync();
     }
+    const std::vector<std::string> remarks = gather_findings(sources);
     for (std::size_t r = 0; r < std::min(remarks.size(), max_remarks); ++r) context_.work.note(remarks[r]);
     if (remarks.size() > max_remarks)
       context_.work.note(fmt::format("and the like for {} more tensors", remarks.size() - max_remarks));
@@ -203,7 +248,7 @@ class Writing {
 
 }  // namespace
 
-void guard_output(const Context& context, const Input& input, const fs::path& target) {
+void guard_output(const Context& context, const Input& input, const fs::path& target, bool is_replaceable) {
   const Data& options = context.settings["output"];
   const auto refuse = [&](const std::string& cause) {
     return Error(fmt::format("cannot write to {}", target.string()),
@@ -229,7 +274,7 @@ void guard_output(const Context& context, const Input& input, const fs::path& ta
   if (lies_within(fs::current_path(), target)) throw refuse("replacing it would delete the current folder");
   if (context.settings.has("job_file") && lies_within(context.settings.text("job_file"), target))
     throw refuse("replacing it would delete the job file");
-  if (!options.flag("force")) throw already_exists(target);
+  if (!options.flag("force") && !is_replaceable) throw already_exists(target);
 }
 
 Written write_checkpoint(const Context& context, const Input& input, const PlannedModel& planned,

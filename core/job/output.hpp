@@ -6,7 +6,8 @@
 namespace shardwright {
 
 /// Throws if writing `target` could harm the source, the job file, or an output that is not to be replaced.
-void guard_output(const Context& context, const Input& input, const std::filesystem::path& target);
+void guard_output(const Context& context, const Input& input, const std::filesystem::path& target,
+                  bool is_replaceable = false);
 
 struct Written {
   std::int64_t files = 0;

@@ -148,6 +148,12 @@ class TreeBuilder {
     return reasons;
   }
 
+  /// For each input of the model, the limits on its ids and on its length.
+  Data limits() {
+    for (const auto& entry : description_["inputs"].as_table()) entry.second.allow_only({"vocab", "max_length"});
+    return variables_.compute(description_["inputs"], 0);
+  }
+
  private:
   std::string relative_path(const std::string& parent, const std::string& path) const {
     return parent.empty() && path.starts_with(absent_prefix_) ? path.substr(absent_prefix_.size()) : path;
@@ -199,7 +205,7 @@ class TreeBuilder {
 }  // namespace
 
 Family::Family(const std::filesystem::path& file) : name_(file.stem()), description_(read_toml_file(file)) {
-  description_.allow_only({"extends", "model_types", "prefix", "config", "unsupported", "model", "blocks"});
+  description_.allow_only({"extends", "model_types", "prefix", "config", "unsupported", "inputs", "model", "blocks"});
   if (!description_.has("extends")) description_.at("model").as_table();
 }
 
@@ -220,6 +226,7 @@ std::shared_ptr<Module> Family::build(const Data& config, Assembler& assembler) 
   TreeBuilder builder(description, config, assembler);
   std::shared_ptr<Module> root = builder.block(description.at("model"), "", 0, 0);
   root->attributes.set("unsupported", builder.unsupported());
+  root->attributes.set("limits", builder.limits());
   return root;
 }
 

@@ -19,7 +19,7 @@ class Family final : public Extension {
   std::vector<std::string> model_types() const;
 
   /// The module tree for `config`. A module that the family's steps run has the attributes `inputs`, `outputs`,
-  /// `steps` and `constants`, and a role for each module that they call.
+  /// `steps` and `constants`, and a role for each module that they call. The root also has `limits` and `unsupported`.
   std::shared_ptr<Module> build(const Data& config, Assembler& assembler) const;
 
  private:

@@ -69,8 +69,15 @@ std::vector<const Rule*> ApplyPatterns::idle_rules() const {
 ApplyPatterns::Decision ApplyPatterns::decide(const std::string& path, const Module& module) {
   Decision decision;
   if (auto handed = handed_down_.extract(path)) decision = std::move(handed.mapped());
+  // A choice of only a pattern, axes or a stride keeps the mode that the module would have had.
+  const auto choose = [&](Choice choice, Strength strength) {
+    const bool offered =
+        !module.kind.empty() && registry_.patterns(module.kind).has(choice.pattern, decision.choice.mode);
+    if (choice.mode.empty() && offered) choice.mode = decision.choice.mode;
+    decision = {std::move(choice), strength};
+  };
   if (choices_.by_kind.contains(module.kind) && decision.strength < Strength::kind)
-    decision = {choices_.by_kind.at(module.kind), Strength::kind};
+    choose(choices_.by_kind.at(module.kind), Strength::kind);
   for (std::size_t r = 0; r < used_.size(); ++r) {
     const Rule& rule = choices_.rules[r];
     if (path.empty() || !path_matches(rule.match, path) || (!rule.kind.empty() && rule.kind != module.kind)) continue;
@@ -81,10 +88,7 @@ ApplyPatterns::Decision ApplyPatterns::decide(const std::string& path, const Mod
                    .cause = "nothing says what kind of layer it is",
                    .works = "add `kind` to the rule: " + join(registry_.names<Layer>())});
     }
-    // A rule with only a stride or axes keeps the mode that the module would have had.
-    Choice choice = rule.choice;
-    if (choice.mode.empty() && choice.pattern == decision.choice.pattern) choice.mode = decision.choice.mode;
-    decision = {std::move(choice), Strength::rule};
+    choose(rule.choice, Strength::rule);
     used_[r] = true;
   }
   return decision;
@@ -107,12 +111,16 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
   const Choice& choice = decision.choice;
   const Patterns& table = registry_.patterns(module.kind);
   const Placements* placements = nullptr;
+  std::string chosen = choice.mode;
   try {
-    module.pattern = choice.pattern;
-    module.mode = choice.mode.empty() ? table.default_mode(choice.pattern) : choice.mode;
-    placements = &table.placements(module.pattern, module.mode);
+    if (chosen.empty()) chosen = table.default_mode(choice.pattern);
+    placements = &table.placements(choice.pattern, chosen);
   } catch (const Error& problem) {
     throw Error(fmt::format("cannot cut {}: {}", path, problem.what()), {.where = choice.where});
+  }
+
+  if (const auto own = table.axes(choice.pattern); !own.empty() && chosen != Patterns::replicate) {
+    for (std::string& axis : mesh_axes(own, module.kind, choice)) axes_.insert(std::move(axis));
   }
 
   std::string strided;  // The name of the first dim that the mode cuts.
@@ -137,9 +145,9 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
     for (const auto& [name, axes] : placement.cuts) {
       const auto d = static_cast<std::size_t>(std::ranges::find(declared.dims, name) - declared.dims.begin());
       if (d >= spec.dims.size()) {
-        throw Error(fmt::format("mode `{}` of layer `{}` cuts the dim `{}`, which {} lacks", module.mode, module.kind,
-                                name, below),
-                    {.works = suggest(name, declared.dims)});
+        throw Error(
+            fmt::format("mode `{}` of layer `{}` cuts the dim `{}`, which {} lacks", chosen, module.kind, name, below),
+            {.works = suggest(name, declared.dims)});
       }
       if (strided.empty()) strided = name;
       const Dim& dim = parameter->dims[d];
@@ -148,7 +156,7 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
     }
     assign(below, *parameter, std::move(spec), decision);
   }
-  if (strided.empty() && (!choice.stride.empty() || choice.unit > 0) && module.mode != Patterns::replicate) {
+  if (strided.empty() && (!choice.stride.empty() || choice.unit > 0) && chosen != Patterns::replicate) {
     throw Error(fmt::format("`stride` and `unit` do nothing for {}", path),
                 {.where = choice.where,
                  .cause = "it cuts no tensor of its own",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <shardwright/mutator.hpp>
 
 #include "plan/choices.hpp"
@@ -14,6 +15,8 @@ class ApplyPatterns final : public Mutator {
 
   /// The rules that have matched no module.
   std::vector<const Rule*> idle_rules() const;
+  /// The mesh axes that the chosen patterns use.
+  const std::set<std::string>& axes() const { return axes_; }
 
  private:
   /// What a module's mode comes from. The strongest that applies wins.
@@ -39,6 +42,7 @@ class ApplyPatterns final : public Mutator {
   const Choices& choices_;
   const Mesh& mesh_;
   std::vector<bool> used_;
+  std::set<std::string> axes_;
   /// What parents have decided for modules not visited yet, by path.
   std::map<std::string, Decision> handed_down_;
   std::map<const Parameter*, Owner> owners_;

@@ -96,8 +96,7 @@ Spec carried_over(Spec spec, const Mesh& mesh) {
 }
 
 /// An axis that cuts nothing only multiplies the files, which is hardly ever what was meant.
-void check_idle_axes(PlannedModel& planned, const Data& sizes, bool has_choices) {
-  std::set<std::string> used;
+void check_idle_axes(PlannedModel& planned, const Data& sizes, std::set<std::string> used, bool has_choices) {
   for (const PlannedTensor& tensor : planned.plan.tensors) {
     for (std::string& axis : cut_axes(tensor.spec)) used.insert(std::move(axis));
   }
@@ -158,7 +157,7 @@ void run_mutators(Model& model, const Registry& registry, const Data& settings) 
   }
 }
 
-PlannedModel make_plan(Model model, const Registry& registry, const Data& settings, const Choices& choices,
+PlannedModel make_plan(const Model& model, const Registry& registry, const Data& settings, const Choices& choices,
                        const Plan* stored) {
   const Data& sizes = settings["mesh"];
   const Mesh mesh = mesh_in(sizes);
@@ -184,7 +183,7 @@ PlannedModel make_plan(Model model, const Registry& registry, const Data& settin
       parameter.spec.dims.front().push_back({{"fsdp"}});
     planned.plan.tensors[t].spec = parameter.spec;
   }
-  check_idle_axes(planned, sizes, !choices.rules.empty());
+  check_idle_axes(planned, sizes, patterns.axes(), !choices.rules.empty());
   require_feasible(planned.plan, planned.parameters, sizes);
   if (!left_whole.empty() && (!model.family.empty() || mesh.stored().ranks() > mesh.size("fsdp"))) {
     planned.notes.push_back(fmt::format(
@@ -196,10 +195,10 @@ PlannedModel make_plan(Model model, const Registry& registry, const Data& settin
   return planned;
 }
 
-PlannedModel adopt_plan(Model model, const Registry& registry, const Plan& stored) {
-  // The manifest has specs but no modes. The defaults fill in what the modules need besides.
-  ApplyPatterns(registry, {}, stored.mesh).apply("", model.root);
-  PlannedModel planned = collect(model, stored.mesh, stored.cells);
+PlannedModel adopt_plan(const Model& model, const Plan& stored, const Data& sizes) {
+  std::vector<Axis> axes = stored.mesh.axes();
+  for (const auto& [name, size] : sizes.as_table()) axes.push_back({name, size.as_count()});
+  PlannedModel planned = collect(model, Mesh(std::move(axes)), stored.cells);
   const auto specs = specs_by_name(stored);
   for (std::size_t t = 0; t < planned.parameters.size(); ++t) {
     Parameter& parameter = *planned.parameters[t];

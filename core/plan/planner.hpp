@@ -20,10 +20,10 @@ void run_mutators(Model& model, const Registry& registry, const Data& settings);
 
 /// Cuts the model as `settings` say. `stored` is the plan that the checkpoint was written by, or null:
 /// tensors that nothing describes now keep the cut that they had in it.
-PlannedModel make_plan(Model model, const Registry& registry, const Data& settings, const Choices& choices,
+PlannedModel make_plan(const Model& model, const Registry& registry, const Data& settings, const Choices& choices,
                        const Plan* stored);
 
-/// Gives the model the plan that its checkpoint was written by.
-PlannedModel adopt_plan(Model model, const Registry& registry, const Plan& stored);
+/// Gives the model the plan that its checkpoint was written by. `sizes` adds axes that cut no weights.
+PlannedModel adopt_plan(const Model& model, const Plan& stored, const Data& sizes);
 
 }  // namespace shardwright

@@ -71,6 +71,12 @@ Patterns& Patterns::default_mode(const std::string& pattern, const std::string& 
   return *this;
 }
 
+Patterns& Patterns::batch_axes(const std::string& pattern, std::vector<std::string> axes) {
+  get(pattern);
+  open(pattern).batch_axes = std::move(axes);
+  return *this;
+}
+
 const Patterns::Modes& Patterns::get(const std::string& pattern) const {
   if (has(pattern)) return patterns_.at(pattern);
   throw Error(fmt::format("layer `{}` has no pattern `{}`", kind_, pattern), {.works = suggest(pattern, patterns())});
@@ -93,7 +99,7 @@ const Placements& Patterns::placements(const std::string& pattern, const std::st
 }
 
 std::vector<std::string> Patterns::axes(const std::string& pattern) const {
-  std::set<std::string> used;
+  std::set<std::string> used(get(pattern).batch_axes.begin(), get(pattern).batch_axes.end());
   for (const auto& mode : get(pattern).by_name) {
     for (const auto& entry : mode.second) {
       for (const auto& cut : entry.second.cuts) used.insert(cut.axes.begin(), cut.axes.end());

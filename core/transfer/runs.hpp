@@ -1,6 +1,7 @@
 // The contiguous runs that carry a region from one array to another. Every copy in the project is made of these.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <shardwright/dtype.hpp>
 #include <shardwright/region.hpp>
@@ -25,6 +26,7 @@ class Runs {
   Runs(const Region& what, const Region& from, const Region& to, const Shape& from_strides = {});
 
   bool is_single() const { return outer_.empty() && inner_.size() == 1; }
+  std::int64_t shortest() const { return std::ranges::min(inner_, {}, &Run::size).size; }
   /// The stretches of the two arrays that the runs lie within.
   Range from_span() const { return from_span_; }
   Range to_span() const { return to_span_; }

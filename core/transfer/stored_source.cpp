@@ -11,6 +11,7 @@
 namespace shardwright {
 namespace {
 
+constexpr std::int64_t least_read_bytes = 256;
 constexpr std::int64_t max_read_bytes = 1 << 20;
 
 /// The dim of `what` whose indices lie farthest apart in the piece.
@@ -48,6 +49,26 @@ void StoredSource::read(const Region& region, std::span<std::byte> out) const {
   throw_if_damaged();
 }
 
+bool StoredSource::read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const {
+  for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
+    if (from_->checkpoint.files[tensor_.pieces[p].file].rank != rank || tensor_.pieces[p].region != region) continue;
+    fill_from(p, region, out);
+    if (const std::string problem = checksum_problem(p); !problem.empty()) {
+      throw Error(fmt::format("{} is damaged", from_->checkpoint.folder.string()),
+                  {.cause = problem, .works = "copy or write the checkpoint again"});
+    }
+    return true;
+  }
+  return false;
+}
+
+std::string StoredSource::checksum_problem(std::size_t piece) const {
+  const Piece& stored = tensor_.pieces[piece];
+  if (!stored.checksum || !checksums_[piece]->contradicts(*stored.checksum)) return {};
+  return fmt::format("{}: the checksum fails in {}, whose bytes changed after it was written", tensor_.name,
+                     from_->files.path(stored.file).string());
+}
+
 void StoredSource::fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const {
   const Piece& stored = tensor_.pieces[piece];
   from_->files.open(stored.file)->read(stored.offset_bytes + offset, out);
@@ -60,12 +81,19 @@ void StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
   const Piece& stored = tensor_.pieces[piece];
   const Region what = intersect(stored.region, region);
   if (count(what) == 0) return;
-  if (const Runs runs(what, stored.region, region, stored.strides); runs.is_single()) {
-    fetch(piece, bytes_of(tensor_.dtype, runs.from_span().begin), elements_of(out, tensor_.dtype, runs.to_span()));
+  const DType dtype = tensor_.dtype;
+  const Runs all(what, stored.region, region, stored.strides);
+  // One rank's columns are read row by row, unless a checksum needs the bytes between them anyway.
+  const bool is_sparse = !stored.checksum && 3 * count(what) <= 2 * all.from_span().size() &&
+                         all.shortest() * bits_of(dtype) >= 8 * least_read_bytes;
+  if (all.is_single() || is_sparse) {
+    all.for_each([&](Runs::Run run) {
+      fetch(piece, bytes_of(dtype, run.from), elements_of(out, dtype, {run.to, run.to + run.size}));
+    });
     return;
   }
   stream(piece, what, region,
-         [&](const Runs& runs, std::span<const std::byte> bytes) { runs.copy(tensor_.dtype, bytes, out); });
+         [&](const Runs& runs, std::span<const std::byte> bytes) { runs.copy(dtype, bytes, out); });
 }
 
 void StoredSource::compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const {
@@ -129,11 +157,7 @@ std::vector<std::string> StoredSource::problems() const {
   if (coverage_.gap)
     found.push_back(fmt::format("{}: no file holds the element {}", tensor_.name, bracketed(*coverage_.gap)));
   for (std::size_t p = 0; p < checksums_.size(); ++p) {
-    const Piece& piece = tensor_.pieces[p];
-    if (piece.checksum && checksums_[p]->contradicts(*piece.checksum)) {
-      found.push_back(fmt::format("{}: the checksum fails in {}, whose bytes changed after it was written",
-                                  tensor_.name, from_->files.path(piece.file).string()));
-    }
+    if (std::string problem = checksum_problem(p); !problem.empty()) found.push_back(std::move(problem));
   }
   const std::lock_guard lock(mutex_);
   for (const auto& [piece, difference] : differences_) {

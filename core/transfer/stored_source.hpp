@@ -38,6 +38,9 @@ class StoredSource final : public Source {
 
   void read(const Region& region, std::span<std::byte> out) const override;
 
+  /// Reads a region from one rank's file and no other. Returns false unless that file holds just that region.
+  bool read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const;
+
   /// Reads the rest of each piece that was read in part, so that its checksum can be judged.
   void finish() const;
   /// What is wrong with the tensor, as far as it has been read.
@@ -50,6 +53,7 @@ class StoredSource final : public Source {
   void fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const;
   void compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const;
   void stream(std::size_t piece, const Region& what, const Region& region, const Use& use) const;
+  std::string checksum_problem(std::size_t piece) const;
   std::string holder(std::size_t piece) const;
   void throw_if_damaged() const;
 

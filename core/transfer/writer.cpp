@@ -78,8 +78,9 @@ void write_tensors(Checkpoint& output, const std::vector<std::shared_ptr<const S
   std::vector<Bands> bands;
   std::vector<std::vector<Shard>> shards;
   for (StoredTensor& tensor : output.tensors) {
-    bands.emplace_back(tensor.shape, tensor.dtype, band_bytes_for(tensor));
-    shards.push_back(shards_of(tensor));
+    const bool is_ours = sources[bands.size()] != nullptr;
+    bands.emplace_back(is_ours ? tensor.shape : Shape{0}, tensor.dtype, band_bytes_for(tensor));
+    shards.push_back(is_ours ? shards_of(tensor) : std::vector<Shard>{});
   }
   Sink sink(output, options);
   struct Scratch {

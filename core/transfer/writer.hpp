@@ -17,7 +17,8 @@ struct WriteOptions {
   bool sync = true;
 };
 
-/// `sources` go with `output.tensors`, one each. Fills in the checksum of each piece that has room for one.
+/// `sources` go with `output.tensors`, one each; a tensor whose source is null is left to another process.
+/// Fills in the checksum of each piece that has room for one.
 void write_tensors(Checkpoint& output, const std::vector<std::shared_ptr<const Source>>& sources,
                    const WriteOptions& options, Work& work);
 

@@ -27,4 +27,11 @@ class SHARDWRIGHT_API Cancelled final : public Error {
   ~Cancelled() override;
 };
 
+/// In a job of several processes, the first throws the Error and the others this, so that it can be shown once.
+class SHARDWRIGHT_API EchoedError final : public Error {
+ public:
+  using Error::Error;
+  ~EchoedError() override;
+};
+
 }  // namespace shardwright

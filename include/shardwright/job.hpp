@@ -21,6 +21,8 @@ struct Result {
   Data data{};
   /// The same, for people.
   std::string text{};
+  /// In a job of several processes only the first has the data and the text, and hears the notes.
+  bool is_first_process = true;
 };
 
 /// The library never prints. Each callback is optional, and is called by one thread at a time.
@@ -31,6 +33,9 @@ struct Callbacks {
   std::function<bool()> cancelled{};
   /// Told each result of `run` as soon as its step ends.
   std::function<void(const std::string& command, const Result& result)> step{};
+  /// For `propagate`: fetches the next request, or returns false; and takes each answer as soon as it is known.
+  std::function<bool(std::string& line)> read_line{};
+  std::function<void(const std::string& line)> write_line{};
 };
 
 class SHARDWRIGHT_API Job {

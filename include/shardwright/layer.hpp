@@ -1,10 +1,11 @@
-// A module kind: what it holds. Its patterns say how that may be cut.
+// A module kind: what it holds and what it computes. Its patterns say how that may be cut.
 #pragma once
 
 #include <map>
 #include <shardwright/data.hpp>
 #include <shardwright/dim.hpp>
 #include <shardwright/extension.hpp>
+#include <shardwright/graph.hpp>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,8 @@ class SHARDWRIGHT_API Layer : public Extension {
   /// The attributes that a family file or a rule may set. Any other is an error.
   virtual std::vector<std::string> attributes() const = 0;
   virtual void declare(const Data& attributes, Declaration& holds) const = 0;
+  /// A layer without a forward pass is still planned, split and merged.
+  virtual Value forward(Graph& graph, Value input) const;
 };
 
 }  // namespace shardwright

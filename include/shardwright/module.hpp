@@ -97,9 +97,7 @@ class SHARDWRIGHT_API Module final : public Branch {
   /// Pipeline stages are cut between blocks.
   bool is_block = false;
 
-  /// Set by planning: the compute pattern and mode, and the pipeline cell (chunk × pp + stage).
-  std::string pattern;
-  std::string mode;
+  /// Set by planning: the pipeline cell, which is chunk × pp + stage.
   std::int64_t cell = every_cell;
 };
 

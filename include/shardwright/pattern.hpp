@@ -53,6 +53,9 @@ class SHARDWRIGHT_API Patterns {
   Patterns& pattern(const std::string& pattern, const std::string& mode, Placements placements);
   Patterns& default_mode(const std::string& pattern, const std::string& mode);
 
+  /// Axes that belong to a pattern though they cut no parameter. Like every such axis, they cut the batch.
+  Patterns& batch_axes(const std::string& pattern, std::vector<std::string> axes);
+
   const std::vector<std::string>& parameters() const { return parameters_; }
   std::vector<std::string> patterns() const;
   bool has(const std::string& pattern) const;
@@ -62,13 +65,14 @@ class SHARDWRIGHT_API Patterns {
   std::vector<std::string> modes(const std::string& pattern) const;
   const std::string& default_mode(const std::string& pattern) const;
   const Placements& placements(const std::string& pattern, const std::string& mode) const;
-  /// The axes that a pattern's modes cut over, sorted. A job's `axes` replaces them in this order.
+  /// A pattern's axes, sorted. A job's `axes` replaces them in this order.
   std::vector<std::string> axes(const std::string& pattern) const;
 
  private:
   struct Modes {
     std::map<std::string, Placements> by_name;
     std::string preferred;
+    std::vector<std::string> batch_axes;
   };
   Modes& open(const std::string& pattern);
   const Modes& get(const std::string& pattern) const;

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <shardwright/error.hpp>
 #include <shardwright/format.hpp>
+#include <shardwright/op.hpp>
 #include <shardwright/registry.hpp>
 
 namespace shardwright {

@@ -1,6 +1,8 @@
 // Multi-head and grouped-query self-attention, with Q, K and V stored apart or fused.
 #include <shardwright/plugin.hpp>
 
+#include "rotation.hpp"
+
 namespace {
 using namespace shardwright;
 
@@ -52,6 +54,26 @@ class Attention final : public Layer {
     holds.effect("keys", "cache");
     holds.effect("values", "cache");
   }
+
+  Value forward(Graph& g, Value x) const override {
+    const Data& attributes = g.attributes();
+    const Heads heads(attributes);
+    std::vector<Value> qkv;
+    if (g.has("qkv")) {
+      const Shape sections{heads.queries * heads.width, heads.keys * heads.width, heads.keys * heads.width};
+      qkv = g.ops("split", {g.call("qkv", {x})},
+                  {{"axis", -1}, {"sections", sections}, {"rounds", attributes.flag("interleaved") ? heads.keys : 1}});
+    } else {
+      qkv = {g.call("q", {x}), g.call("k", {x}), g.call("v", {x})};
+    }
+    if (attributes.has("rotary")) {
+      const Data rotation = rotation_for(attributes["rotary"], heads.width);
+      for (const std::size_t i : {0, 1}) qkv[i] = g.op("rotary", {qkv[i]}, rotation);
+    }
+    const Value mixed = g.op("attention", {qkv[0], g.remember("keys", qkv[1]), g.remember("values", qkv[2])},
+                             {{"head_dim", heads.width}, {"scale", attributes["scale"]}, {"causal", true}});
+    return g.call("o", {mixed});
+  }
 };
 
 Placements project_then_join(const std::string& first, const std::string& second) {
@@ -65,8 +87,9 @@ Placements project_then_join(const std::string& first, const std::string& second
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("attention", registry) {
-  registry.add_layer<Attention>("attention", {"q", "k", "v", "qkv", "o"})
-      .pattern("tp1d", "heads", project_then_join("col", "row"))
-      .pattern("tp1d", "hidden", project_then_join("row", "col"))
-      .default_mode("tp1d", "heads");
+  Patterns& table = registry.add_layer<Attention>("attention", {"q", "k", "v", "qkv", "o"});
+  for (const char* pattern : {"tp1d", "tp2d", "tp2p5d", "tp3d"}) {
+    table.pattern(pattern, "heads", project_then_join("col", "row"))
+        .pattern(pattern, "hidden", project_then_join("row", "col"));
+  }
 }

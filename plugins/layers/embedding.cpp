@@ -11,6 +11,8 @@ class Embedding final : public Layer {
   void declare(const Data& /*attributes*/, Declaration& holds) const override {
     holds.parameter("weight", {"vocab", "hidden"});
   }
+
+  Value forward(Graph& g, Value ids) const override { return g.op("embedding", {ids, g.parameter("weight")}); }
 };
 
 /// Learned positions. A kind of its own, since the table is small and is not cut unless a job asks.
@@ -21,6 +23,10 @@ class Positions final : public Layer {
   void declare(const Data& /*attributes*/, Declaration& holds) const override {
     holds.parameter("weight", {"positions", "hidden"});
   }
+
+  Value forward(Graph& g, Value ids) const override {
+    return g.op("embedding", {g.op("positions", {ids}), g.parameter("weight")});
+  }
 };
 
 }  // namespace
@@ -29,7 +35,15 @@ SHARDWRIGHT_PLUGIN("embedding", registry) {
   registry.add_layer<Embedding>("embedding", {"weight"})
       .pattern("tp1d", "row", {{"weight", cut("vocab")}})
       .pattern("tp1d", "col", {{"weight", cut("hidden")}})
-      .default_mode("tp1d", "row");
+      .default_mode("tp1d", "row")
+      // `row` suits a tied head in linear's mode `col`.
+      .pattern("tp2d", "row", {{"weight", cut("vocab", {"y"}).cut("hidden", {"x"})}})
+      .pattern("tp2d", "col", {{"weight", cut("hidden", {"y"}).cut("vocab", {"x"})}})
+      .pattern("tp2p5d", "row", {{"weight", cut("vocab", {"y"}).cut("hidden", {"x"})}})
+      .pattern("tp2p5d", "col", {{"weight", cut("hidden", {"y"}).cut("vocab", {"x"})}})
+      .batch_axes("tp2p5d", {"z"})
+      .pattern("tp3d", "row", {{"weight", cut("vocab", {"y", "z"}).cut("hidden", {"x"})}})
+      .pattern("tp3d", "col", {{"weight", cut("hidden", {"y", "z"}).cut("vocab", {"x"})}});
   registry.add_layer<Positions>("positions", {"weight"})
       .pattern("tp1d", "row", {{"weight", cut("positions")}})
       .pattern("tp1d", "col", {{"weight", cut("hidden")}})

@@ -22,6 +22,17 @@ class Mlp final : public Layer {
     }
     holds.child("down", "linear", linear, {{"in", width}, {"out", hidden}});
   }
+
+  Value forward(Graph& g, Value x) const override {
+    const auto activate = [&](Value v) {
+      return g.op("elementwise_unary", {v}, {{"function", g.attributes().at("activation")}});
+    };
+    if (!g.attributes().flag("gated")) return g.call("down", {activate(g.call("up", {x}))});
+    const std::vector<Value> gate_up = g.has("gate_up")
+                                           ? g.ops("split", {g.call("gate_up", {x})}, {{"axis", -1}, {"num", 2}})
+                                           : std::vector{g.call("gate", {x}), g.call("up", {x})};
+    return g.call("down", {g.op("multiply", {activate(gate_up[0]), gate_up[1]})});
+  }
 };
 
 Placements widen_then_narrow(const std::string& first, const std::string& second) {
@@ -31,8 +42,9 @@ Placements widen_then_narrow(const std::string& first, const std::string& second
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("mlp", registry) {
-  registry.add_layer<Mlp>("mlp", {"gate", "up", "gate_up", "down"})
-      .pattern("tp1d", "width", widen_then_narrow("col", "row"))
-      .pattern("tp1d", "hidden", widen_then_narrow("row", "col"))
-      .default_mode("tp1d", "width");
+  Patterns& table = registry.add_layer<Mlp>("mlp", {"gate", "up", "gate_up", "down"});
+  for (const char* pattern : {"tp1d", "tp2d", "tp2p5d", "tp3d"}) {
+    table.pattern(pattern, "width", widen_then_narrow("col", "row"))
+        .pattern(pattern, "hidden", widen_then_narrow("row", "col"));
+  }
 }

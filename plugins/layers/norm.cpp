@@ -12,6 +12,15 @@ class Norm final : public Layer {
     holds.parameter("weight", {"hidden"});
     if (attributes.flag("bias")) holds.parameter("bias", {"hidden"});
   }
+
+  Value forward(Graph& g, Value x) const override {
+    const std::string type = g.attributes().text("type", "rms");
+    if (type != "rms" && type != "layer")
+      throw Error("unknown norm `" + type + "`", {.where = g.attributes()["type"].origin(), .works = "rms or layer"});
+    const Value y =
+        g.op(type + "_norm", {x, g.parameter("weight")}, {{"epsilon", g.attributes().real("epsilon", 1e-5)}});
+    return g.has("bias") ? g.op("add", {y, g.parameter("bias")}) : y;
+  }
 };
 
 }  // namespace

@@ -8,7 +8,7 @@ import pytest
 from support import DATA, ROOT, contents, llama, ranks, refused, sw, sw_json, write
 
 JOB = 'model = "model"\nsteps = ["plan", "split", "check"]\n[mesh]\ntp = 2\n[output]\npath = "out"\n'
-COMMANDS = ["run", "inspect", "plan", "split", "reshard", "merge", "check", "plugins"]
+COMMANDS = ["run", "inspect", "plan", "split", "reshard", "merge", "check", "forward", "verify", "propagate", "plugins"]
 
 
 @pytest.mark.parametrize("job", sorted(path.name for path in (ROOT / "configs").glob("*.toml")))

@@ -7,13 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import xxhash
-from support import DATA, ROOT, all_raw, header_of, llama, load, load_raw, same, sw, write
-
-
-def checksum(data):
-    blocks = (xxhash.xxh3_64_intdigest(data[at : at + 4096], seed=at // 4096) for at in range(0, len(data), 4096))
-    return f"{sum(blocks) % 2**64:016x}"
+from support import DATA, ROOT, all_raw, checksum, header_of, llama, load, load_raw, same, sw, write
 
 
 def test_checksums_are_as_documented():

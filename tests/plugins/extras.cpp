@@ -1,4 +1,5 @@
 // A stranger's plugin: a layer kind, a mode for a shipped kind, and a mutator that changes values.
+#include <algorithm>
 #include <shardwright/plugin.hpp>
 
 namespace {
@@ -43,6 +44,18 @@ class Scale final : public Mutator {
   float factor_;
 };
 
+/// Doubles its input, on every rank but those whose part does not start at the first column.
+class Fragile final : public Op {
+ public:
+  Fragile() : Op("...i->...i") {}
+
+  void compute(const Kernel& kernel) const override {
+    if (kernel.inputs[0].region.back().front().begin > 0) throw std::runtime_error("the device caught fire");
+    std::ranges::transform(kernel.inputs[0].floats(), kernel.outputs[0].floats().begin(),
+                           [](float x) { return 2 * x; });
+  }
+};
+
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("extras", registry) {
@@ -51,5 +64,6 @@ SHARDWRIGHT_PLUGIN("extras", registry) {
       .pattern("tp1d", "in", {{"weight", cut("in")}})
       .pattern("tp1d", "width", {{"weight", cut("width")}});
   registry.patterns("linear").pattern("tp1d", "col_whole_bias", {{"weight", cut("out")}, {"bias", replicated()}});
+  registry.add<Fragile>("fragile");
   registry.add_mutator<Scale>("scale");
 }

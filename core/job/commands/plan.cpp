@@ -1,4 +1,4 @@
-// plan: each tensor's cut, and the bytes on each rank.
+// plan: each tensor's cut, the bytes on each rank, and the collectives.
 #include <fmt/core.h>
 
 #include <map>
@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "job/input.hpp"
+#include "job/samples.hpp"
 #include "plan/load.hpp"
 #include "sharding/spec_data.hpp"
 
@@ -15,6 +16,7 @@ namespace {
 using Rows = std::vector<std::vector<std::string>>;
 
 constexpr std::size_t max_rank_rows = 16;
+constexpr std::int64_t usual_length = 1024;
 
 std::string shard_text(const PlannedTensor& tensor, const Mesh& mesh) {
   const auto [least, most] = shard_sizes(tensor, mesh);
@@ -104,6 +106,55 @@ Data plan_data(const Plan& plan, const Shape& bytes) {
           {"tensors", std::move(tensors)}};
 }
 
+std::string collective_table(const Data::List& collectives) {
+  std::vector<std::pair<const Data*, std::vector<std::string>>> folded;
+  std::map<std::string, std::size_t> numbers;
+  std::int64_t total = 0;
+  for (const Data& one : collectives) {
+    Data form = one;
+    form.set("module", without_numbers(one.text("module")));
+    const auto [number, is_new] = numbers.emplace(form.json(), folded.size());
+    if (is_new) folded.push_back({&one, {}});
+    folded[number->second].second.push_back(one.text("module"));
+    total += one["bytes"].as_int();
+  }
+  Rows rows{{"module", "collective", "over", "tensor", "bytes", "times"}};
+  for (const auto& [one, modules] : folded) {
+    rows.push_back({fold_numbered(modules).front(), one->text("kind"), join((*one)["axes"].as_texts(), " × "),
+                    (one->flag("is_weight") ? "weight " : "") + bracketed((*one)["shape"].as_ints()),
+                    human_bytes((*one)["bytes"].as_int()), std::to_string(modules.size())});
+  }
+  return aligned(rows) +
+         fmt::format("{}, {} in all", plural(std::ssize(collectives), "collective"), human_bytes(total));
+}
+
+/// For one forward pass, with activations in the dtype of the weights.
+void add_collectives(const Context& context, const PlannedModel& planned, Result& result) {
+  const Mesh& mesh = planned.plan.mesh;
+  const TraceOptions options{
+      .inputs = sample_shapes(planned, context.settings, mesh.size("dp") * mesh.size("fsdp"), usual_length),
+      .sequence_parallel = context.settings.flag("sequence_parallel")};
+  Data::List collectives;
+  try {
+    for (const Communication& one : communications_of(trace(planned, context.registry(), options))) {
+      const DType dtype = one.parameter != nullptr ? one.parameter->dtype : planned.plan.tensors.front().dtype;
+      collectives.push_back({{"module", one.path},
+                             {"kind", one.collective.kind},
+                             {"axes", one.collective.axes},
+                             {"shape", one.shape},
+                             {"is_weight", one.parameter != nullptr},
+                             {"bytes", bytes_of(dtype, one.elements)}});
+    }
+  } catch (const Error& problem) {
+    context.work.note(fmt::format("the collectives are not listed: {}", problem.what()));
+    return;
+  }
+  if (!collectives.empty())
+    result.text += fmt::format("\n{}, for one forward pass on inputs of shape {}\n", collective_table(collectives),
+                               bracketed(options.inputs.front().shape));
+  result.data.set("collectives", std::move(collectives));
+}
+
 }  // namespace
 
 Result plan_command(const Context& context) {
@@ -114,8 +165,11 @@ Result plan_command(const Context& context) {
   const Shape bytes = bytes_per_rank(plan);
   const std::string title = fmt::format("{} ({}) on {}", input.label(), plan.family.empty() ? "no family" : plan.family,
                                         to_string(plan.mesh));
-  return {.data = plan_data(plan, bytes),
-          .text = fmt::format("{}\n\n{}\n{}", title, tensor_table(plan), rank_table(plan, bytes))};
+  Result result{.data = plan_data(plan, bytes),
+                .text = fmt::format("{}\n\n{}\n{}", title, tensor_table(plan), rank_table(plan, bytes))};
+  result.data.set("collectives", {});
+  if (!plan.family.empty()) add_collectives(context, planned, result);
+  return result;
 }
 
 }  // namespace shardwright

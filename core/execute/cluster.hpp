@@ -1,0 +1,69 @@
+// The ranks of a mesh, dealt over a team's processes, and the moving of tensors between them.
+#pragma once
+
+#include <map>
+#include <tuple>
+
+#include "base/team.hpp"
+#include "execute/memory.hpp"
+#include "execute/thread_pool.hpp"
+#include "spmd/program.hpp"
+
+namespace shardwright {
+
+/// A value's parts, one for each rank of this process. Null where a rank holds none.
+using Parts = std::vector<Block>;
+
+/// The values that some ranks hold of a region, with partial ones combined.
+struct Held {
+  /// The first of them.
+  std::int64_t rank = 0;
+  Region region;
+  HostTensor values;
+};
+
+class Cluster {
+ public:
+  Cluster(Mesh mesh, Team& team, ThreadPool& pool, Memory& memory);
+
+  const Mesh& mesh() const { return mesh_; }
+  /// The ranks that this process runs.
+  Range local() const { return local_; }
+  /// Those of them on one stage.
+  Range local_on(std::int64_t stage) const;
+  ThreadPool& pool() const { return pool_; }
+  Memory& memory() const { return memory_; }
+
+  /// `from` and `to` differ in their spec or in their stage, not in both. Every process calls this.
+  Parts move(const Parts& parts, const ValueType& from, const ValueType& to);
+  /// On the first process, every rank's part, replicas included. Every process calls this.
+  std::vector<Held> collect(const Parts& parts, const ValueType& type);
+
+ private:
+  /// One end of a round of copies.
+  struct Side {
+    const Parts& parts;
+    const ValueType& type;
+    std::int64_t first_rank;
+  };
+
+  std::size_t process_of(std::int64_t rank) const;
+  const Redistribution& plan_for(const ValueType& from, const ValueType& to);
+  void run_copies(const std::vector<Redistribution::Copy>& copies, const Redistribution& plan, const Side& from,
+                  const Side& to, Reduction reduction);
+
+  Mesh mesh_;
+  /// The mesh of one pipeline stage.
+  Mesh stage_mesh_;
+  Team& team_;
+  ThreadPool& pool_;
+  Memory& memory_;
+  std::vector<std::int64_t> first_ranks_;
+  Range local_;
+  std::map<std::tuple<Shape, Spec, Spec>, Redistribution> plans_;
+};
+
+/// The whole tensor. Where ranks overlap, the first one's values are taken.
+HostTensor assemble(std::vector<Held> parts, const Shape& shape, DType dtype);
+
+}  // namespace shardwright

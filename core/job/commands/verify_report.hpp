@@ -1,0 +1,33 @@
+// What verify found, and how it is shown.
+#pragma once
+
+#include <shardwright/job.hpp>
+#include <string>
+#include <vector>
+
+#include "execute/comparison.hpp"
+
+namespace shardwright {
+
+struct VerifyReport {
+  struct Module {
+    std::string path;
+    Comparison comparison;
+  };
+
+  std::string subject{};
+  std::string reference{};
+  Shape input_shape{};
+  /// The whole model was put together from the very shards that it is compared with.
+  bool against_itself = false;
+  /// In running order: a module comes after those inside it.
+  std::vector<Module> modules{};
+  /// Weights that hold a NaN or an infinity, each with its rank.
+  std::vector<std::pair<std::string, std::int64_t>> non_finite{};
+  /// Damage to the checkpoint.
+  std::vector<std::string> problems{};
+};
+
+Result to_result(const VerifyReport& report);
+
+}  // namespace shardwright

@@ -1,0 +1,30 @@
+// The tensors that a model is run on, and that it gives: reading, checking, making up and saving them.
+#pragma once
+
+#include <filesystem>
+
+#include "execute/executor.hpp"
+#include "job/input.hpp"
+#include "spmd/trace.hpp"
+
+namespace shardwright {
+
+/// The named tensors of a safetensors file: integers as i64, and floats as f32.
+Inputs read_tensors(const std::filesystem::path& path, const std::vector<std::string>& names);
+
+/// The model's inputs from a file, checked against its vocabulary and, with `more` tokens to come, its length.
+Inputs read_inputs(const PlannedModel& model, const std::filesystem::path& path, std::int64_t more = 0);
+
+/// The shapes of made-up inputs: the job's `batch` and `seq`, else these, within what the model can take.
+std::vector<ProgramInput> sample_shapes(const PlannedModel& model, const Data& settings, std::int64_t batch,
+                                        std::int64_t length);
+/// Ids from all over the vocabulary, the same every time.
+Inputs random_inputs(const PlannedModel& model, const std::vector<ProgramInput>& shapes);
+
+std::vector<ProgramInput> shapes_of(const Inputs& inputs);
+
+/// Whether save_tensors() wrote this file.
+bool is_saved_result(const std::filesystem::path& path);
+void save_tensors(const Inputs& tensors, const std::filesystem::path& path, bool sync);
+
+}  // namespace shardwright

@@ -1,0 +1,79 @@
+#include "job/weights.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "sharding/spec_data.hpp"
+#include "transfer/convert.hpp"
+
+namespace shardwright {
+namespace {
+
+bool all_finite(std::span<const std::byte> bytes) {
+  std::uint32_t largest = 0;
+  for (const float value : std::span(reinterpret_cast<const float*>(bytes.data()), bytes.size() / sizeof(float))) {
+    largest = std::max(largest, std::bit_cast<std::uint32_t>(value) & 0x7FFFFFFFU);
+  }
+  return largest < 0x7F800000U;
+}
+
+bool is_written_by(const Checkpoint& checkpoint, const Plan& plan) {
+  return checkpoint.plan && to_data(checkpoint.plan->mesh) == to_data(plan.mesh.stored()) &&
+         std::ranges::is_permutation(checkpoint.plan->tensors, plan.tensors);
+}
+
+}  // namespace
+
+Weights::Weights(const Input& input, const Plan& plan, Work& work, bool looks_for_nan)
+    : input_(input),
+      mesh_(plan.mesh),
+      work_(work),
+      looks_for_nan_(looks_for_nan),
+      is_stored_layout_(is_written_by(input.checkpoint(), plan)) {
+  if (!is_stored_layout_) input.require_weights();
+}
+
+WeightReader Weights::reader() {
+  return [this](const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) {
+    read(parameter, rank, region, out);
+  };
+}
+
+void Weights::read(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) {
+  if (!parameter.source) throw Error(fmt::format("{} has no values", parameter.name));
+  const std::span<std::byte> stored = out.last(static_cast<std::size_t>(bytes_of(parameter.dtype, count(region))));
+  // A mutator's wrapper has to be read through, from whichever files hold the region.
+  const auto* direct = is_stored_layout_ ? dynamic_cast<const StoredSource*>(parameter.source.get()) : nullptr;
+  if (direct == nullptr || !direct->read_from_rank(mesh_.stored_rank(rank), region, stored)) {
+    input_.require_weights();
+    if (!stored.empty()) parameter.source->read(region, stored);
+  }
+  if (parameter.dtype != DType::f32) convert(parameter.dtype, stored, DType::f32, out);
+  if (looks_for_nan_ && !all_finite(out)) {
+    const std::lock_guard lock(mutex_);
+    non_finite_.emplace(parameter.name, rank);
+  }
+  work_.advance(std::ssize(out));
+}
+
+void Weights::finish() const {
+  if (!input_.checkpoint().absent.empty()) return;
+  for (const auto& source : input_.sources()) source->finish();
+}
+
+std::int64_t loaded_bytes(const Program& program, Range ranks) {
+  std::int64_t bytes = 0;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.kind != Instruction::Kind::load) continue;
+    const ValueType& type = program.values[instruction.outputs[0]];
+    for (std::int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
+      if (program.mesh.coordinate(rank, "pp") == type.stage)
+        bytes += bytes_of(DType::f32, count(region_of(type.spec, type.shape, program.mesh, rank)));
+    }
+  }
+  return bytes;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,17 @@
+// The factor engine: forward, reverse and gradient inference from one signature.
+//
+// The voters' cut dims claim their factors, first come first served. Every tensor then reads its spec from its
+// factors, and a result is partial over the axes of each cut factor that it lacks. A gradient has the factors of its
+// tensor, so the backward pass needs no rule of its own.
+#pragma once
+
+#include <shardwright/op.hpp>
+
+namespace shardwright {
+
+Inference infer_by_factors(const Op& op, const Request& request);
+
+/// Throws for a spec of the wrong length, or one that uses an axis twice.
+void require_sound(const Operand& operand);
+
+}  // namespace shardwright

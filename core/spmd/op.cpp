@@ -1,0 +1,73 @@
+#include <fmt/core.h>
+
+#include <numeric>
+#include <shardwright/error.hpp>
+#include <shardwright/op.hpp>
+
+#include "spmd/engine.hpp"
+#include "spmd/rule_text.hpp"
+
+namespace shardwright {
+namespace {
+
+template <class T>
+std::span<T> elements(const Array& array, DType dtype) {
+  if (array.dtype != dtype)
+    throw Error(fmt::format("expected an operand of {}, found {}", name_of(dtype), name_of(array.dtype)));
+  return {reinterpret_cast<T*>(array.data), static_cast<std::size_t>(count(array.shape))};
+}
+
+}  // namespace
+
+std::span<float> Array::floats() const { return elements<float>(*this, DType::f32); }
+std::span<std::int64_t> Array::integers() const { return elements<std::int64_t>(*this, DType::i64); }
+
+std::vector<std::int64_t> Array::indices(std::size_t dim) const {
+  std::vector<std::int64_t> all;
+  all.reserve(static_cast<std::size_t>(shape[dim]));
+  for (const Range& range : region[dim]) {
+    for (std::int64_t index = range.begin; index < range.end; ++index) all.push_back(index);
+  }
+  return all;
+}
+
+Op::Op(std::string rule) : rule_(std::move(rule)) {
+  // A slip in the line shows at registration, not at first use.
+  if (!rule_.empty())
+    factors(rule_, Op::example([](std::int64_t least, std::int64_t /*most*/) { return least; }).inputs);
+}
+
+Op::~Op() = default;
+
+Signature Op::signature(const std::vector<Shape>& inputs, const Data& /*attributes*/) const {
+  return factors(rule_, inputs);
+}
+Inference Op::infer(const Request& request) const { return infer_by_factors(*this, request); }
+
+Example Op::example(const Pick& pick) const {
+  if (rule_.empty()) throw Error("it has neither a one-line rule nor an example()");
+  Shape leading(static_cast<std::size_t>(pick(0, 2)));
+  for (std::int64_t& size : leading) size = pick(1, 6);
+  std::map<std::string_view, std::int64_t> sizes;
+  Example example;
+  for (const RuleText::Tensor& tensor : RuleText(rule_).inputs) {
+    Shape& shape = example.inputs.emplace_back(tensor.has_leading ? leading : Shape{});
+    for (const std::string_view name : tensor.names) shape.push_back(sizes.try_emplace(name, pick(1, 8)).first->second);
+  }
+  return example;
+}
+
+Backward Op::backward(std::size_t inputs) const {
+  std::vector<std::size_t> all(inputs);
+  std::iota(all.begin(), all.end(), 0);
+  return {all, all};
+}
+
+std::vector<Shape> Op::input_shapes(const std::vector<Shape>& saved, const Shape& /*incoming*/,
+                                    const Data& /*attributes*/) const {
+  return saved;
+}
+
+bool Op::gradient(const Kernel& /*kernel*/) const { return false; }
+
+}  // namespace shardwright

@@ -1,0 +1,95 @@
+// An operation: its sharding rule, and the kernel that each rank runs on its own parts.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <shardwright/extension.hpp>
+#include <shardwright/kernel.hpp>
+#include <shardwright/signature.hpp>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+enum class Direction : std::uint8_t {
+  /// From the operands' specs.
+  forward,
+  /// From the specs that the results are wanted in.
+  reverse,
+  /// For the backward pass. The inputs are the saved tensors, and the one output is the incoming gradient.
+  gradient,
+};
+
+struct Operand {
+  Shape shape;
+  Spec spec;
+  /// Where operands conflict, this one stays as it lies. Weights are pinned.
+  bool pinned = false;
+};
+
+struct Request {
+  Direction direction = Direction::forward;
+  const Mesh& mesh;
+  const Data& attributes;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs{};
+};
+
+/// Specs under which each rank can run the kernel with no communication. For a gradient, the inputs are the saved
+/// tensors and then the incoming gradient, and the outputs are the gradients produced.
+struct Inference {
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;
+};
+
+/// What a backward pass reads and writes.
+struct Backward {
+  /// Numbered through the op's inputs and on through its outputs.
+  std::vector<std::size_t> saved;
+  /// The inputs that get a gradient.
+  std::vector<std::size_t> produced;
+  /// The output whose gradient comes in.
+  std::size_t incoming = 0;
+};
+
+/// A small call of an op, for testing it.
+struct Example {
+  std::vector<Shape> inputs;
+  Data attributes{};
+  /// The inputs that hold ids, each with the number that they stay below.
+  std::map<std::size_t, std::int64_t> ids{};
+};
+
+/// Picks a number from `least` to `most`.
+using Pick = std::function<std::int64_t(std::int64_t least, std::int64_t most)>;
+
+class SHARDWRIGHT_API Op : public Extension {
+ public:
+  static constexpr std::string_view category = "op";
+
+  /// For most ops one line, as factors() reads it, is the whole rule. The others override signature() and example().
+  explicit Op(std::string rule = {});
+  ~Op() override;
+
+  virtual void compute(const Kernel& kernel) const = 0;
+
+  /// Throws for shapes or attributes that do not fit.
+  virtual Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const;
+  /// The factor engine, in all three directions. Override it for what factors cannot say.
+  virtual Inference infer(const Request& request) const;
+  virtual Example example(const Pick& pick) const;
+
+  /// By default every input is saved and gets a gradient.
+  virtual Backward backward(std::size_t inputs) const;
+  /// The inputs' shapes, from the saved tensors'. Only an op that saves something other than its inputs overrides this.
+  virtual std::vector<Shape> input_shapes(const std::vector<Shape>& saved, const Shape& incoming,
+                                          const Data& attributes) const;
+  /// The backward kernel. Returns false if the op has none.
+  virtual bool gradient(const Kernel& kernel) const;
+
+ private:
+  std::string rule_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,205 @@
+// Scaled dot-product attention, and rotary positions. Both work from global indices, so any rank may hold any heads.
+#include <cmath>
+
+#include "blas.hpp"
+#include "shapes.hpp"
+#include "vector_math.hpp"
+
+namespace {
+using namespace shardwright;
+using namespace shardwright::ops;
+
+VECTORISED Normaliser softmax_row(float* values, std::int64_t size) { return softmax(values, size); }
+
+/// An operand as [batch, tokens, heads, width], whether or not its last two dims are packed into one.
+struct Heads {
+  float* data;
+  std::int64_t tokens;
+  std::int64_t width;
+  std::int64_t all;
+  /// The global number of each head held here.
+  Shape numbers;
+
+  Heads(const Array& array, std::int64_t head_width)
+      : data(array.floats().data()), tokens(array.shape[1]), width(head_width) {
+    const std::int64_t step = array.shape.size() == 3 ? width : 1;
+    all = array.global_shape[2] / step;
+    for (const Range& range : array.region[2]) {
+      for (std::int64_t index = range.begin; index < range.end; index += step) numbers.push_back(index / step);
+    }
+  }
+
+  std::int64_t stride() const { return std::ssize(numbers) * width; }
+  float* at(std::int64_t batch, std::int64_t token, std::int64_t head) const {
+    return data + (batch * tokens + token) * stride() + head * width;
+  }
+};
+
+/// `first_position` is that of the first query among the keys. Writes each row's log-sum-exp if `sums` is not null.
+void attend(const Kernel& kernel, std::int64_t width, std::int64_t value_width, std::int64_t first_position,
+            float* sums) {
+  constexpr std::int64_t block = 64;
+  const Heads q(kernel.inputs[0], width);
+  const Heads k(kernel.inputs[1], width);
+  const Heads v(kernel.inputs[2], value_width);
+  const Heads out(kernel.outputs[0], value_width);
+  const Shape rows = kernel.inputs[0].indices(1);
+  const bool causal = kernel.attributes.flag("causal");
+  const auto scale = static_cast<float>(kernel.attributes.real("scale", 1 / std::sqrt(static_cast<double>(width))));
+  const auto visible = [&](std::int64_t row) {
+    return causal ? std::clamp<std::int64_t>(first_position + rows[row] + 1, 0, k.tokens) : k.tokens;
+  };
+  const std::int64_t heads = std::ssize(q.numbers);
+
+  kernel.parallel(kernel.inputs[0].shape[0] * heads, [&](Range share) {
+    std::vector<float> scores(static_cast<std::size_t>(std::min(block, q.tokens) * k.tokens));
+    for (std::int64_t item = share.begin; item < share.end; ++item) {
+      const std::int64_t batch = item / heads;
+      const std::int64_t head = item % heads;
+      const std::int64_t key_head = std::ranges::find(k.numbers, q.numbers[head] / (q.all / k.all)) - k.numbers.begin();
+      require(key_head < std::ssize(k.numbers), "a rank lacks the KV head of one of its query heads");
+      for (std::int64_t first = 0; first < q.tokens; first += block) {
+        const std::int64_t queries = std::min(block, q.tokens - first);
+        const std::int64_t keys = visible(first + queries - 1);
+        multiply(queries, keys, width, {q.at(batch, first, head), q.stride()},
+                 {k.at(batch, 0, key_head), k.stride(), true}, scores.data(), keys, scale);
+        for (std::int64_t i = 0; i < queries; ++i) {
+          float* row = scores.data() + i * keys;
+          const Normaliser normaliser = softmax_row(row, visible(first + i));
+          std::fill(row + visible(first + i), row + keys, 0.0F);
+          if (sums != nullptr) sums[item * q.tokens + first + i] = normaliser.largest + std::log(normaliser.sum);
+        }
+        multiply(queries, value_width, keys, {scores.data(), keys}, {v.at(batch, 0, key_head), v.stride()},
+                 out.at(batch, first, head), out.stride());
+      }
+    }
+  });
+}
+
+constexpr int batch_factor = 0;
+constexpr int token_factor = 1;
+constexpr int head_factor = 2;
+
+/// q, k and v are [batch, tokens, heads × head_dim]. Keys lie at their positions; queries start at the kernel's.
+class Attention final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    // For its checks of the shapes.
+    Signature signature = factors("batch token _q, batch _key _k, batch _key _v -> batch token _q", inputs);
+    const std::int64_t width = attributes.at("head_dim").as_count();
+    const std::int64_t queries = inputs[0][2] / width;
+    const std::int64_t keys = inputs[1][2] / width;
+    require(keys > 0 && queries * width == inputs[0][2] && keys * width == inputs[1][2] && queries % keys == 0 &&
+                inputs[2][2] % keys == 0,
+            "the operands do not consist of whole groups of heads");
+    signature.outputs[0].shape[2] = inputs[2][2] / keys * queries;
+    signature.inputs[0].dims = signature.outputs[0].dims = {{batch_factor}, {token_factor}, {head_factor, queries}};
+    signature.inputs[1].dims = signature.inputs[2].dims = {{batch_factor}, {}, {head_factor, keys, true}};
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const std::int64_t width = kernel.attributes.at("head_dim").as_int();
+    attend(kernel, width, kernel.inputs[2].global_shape[2] * width / kernel.inputs[1].global_shape[2], kernel.position,
+           nullptr);
+  }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t batch = pick(1, 3);
+    const std::int64_t tokens = pick(1, 6);
+    const std::int64_t width = pick(1, 3);
+    const std::int64_t keys = pick(1, 4);
+    return {
+        {{batch, tokens, keys * pick(1, 3) * width}, {batch, tokens, keys * width}, {batch, tokens, keys * pick(1, 3)}},
+        {{"head_dim", width}, {"causal", pick(0, 1) == 1}}};
+  }
+};
+
+/// q, k and v are [batch, tokens, heads, head_dim], and the last query sees the last key. Also yields the log-sum-exp.
+class FlashAttention final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& /*attributes*/) const override {
+    Signature signature = factors("b _s _h _d, b _t _g _d, b _t _g _e -> b _s _h _e, b _h _s", inputs);
+    require(inputs[1][2] > 0 && inputs[0][2] % inputs[1][2] == 0, "the query heads do not form whole groups");
+    signature.inputs[0].dims[2] = signature.outputs[0].dims[2] =
+        signature.outputs[1].dims[1] = {head_factor, inputs[0][2]};
+    signature.inputs[1].dims[2] = signature.inputs[2].dims[2] = {head_factor, inputs[1][2], true};
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    attend(kernel, kernel.inputs[0].shape[3], kernel.inputs[2].shape[3],
+           kernel.inputs[1].shape[1] - kernel.inputs[0].shape[1], kernel.outputs[1].floats().data());
+  }
+
+  Backward backward(std::size_t /*inputs*/) const override { return {.saved = {0, 1, 2, 3, 4}, .produced = {0, 1, 2}}; }
+
+  std::vector<Shape> input_shapes(const std::vector<Shape>& saved, const Shape& /*incoming*/,
+                                  const Data& /*attributes*/) const override {
+    require(saved.size() == 5, "it saves q, k, v, the output and the log-sum-exp");
+    return {saved[0], saved[1], saved[2]};
+  }
+
+  Example example(const Pick& pick) const override {
+    const Shape keys{pick(1, 3), pick(3, 6), pick(1, 4), pick(1, 3)};
+    return {{{keys[0], pick(1, 3), keys[2] * pick(1, 3), keys[3]}, keys, keys}, {{"causal", pick(0, 1) == 1}}};
+  }
+};
+
+/// Turns each head's elements i and i + n by position × frequency i, for n frequencies; the rest stay as they are.
+class Rotary final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    Signature signature = factors("bsh->bsh", inputs);
+    const std::int64_t width = attributes.at("head_dim").as_count();
+    require(inputs[0][2] % width == 0 && 2 * std::ssize(attributes["frequencies"].as_list()) <= width,
+            "the input does not consist of such heads");
+    signature.inputs[0].dims[2].units = signature.outputs[0].dims[2].units = inputs[0][2] / width;
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const Heads in(kernel.inputs[0], kernel.attributes.at("head_dim").as_int());
+    const Heads out(kernel.outputs[0], in.width);
+    const Data::List& frequencies = kernel.attributes["frequencies"].as_list();
+    const auto gain = static_cast<float>(kernel.attributes.real("gain", 1));
+    const std::size_t half = frequencies.size();
+    const Shape tokens = kernel.inputs[0].indices(1);
+    for_rows(kernel, in.tokens, kernel.inputs[0].shape[0] * in.stride(), [&](std::int64_t token) {
+      std::vector<float> cosines(half);
+      std::vector<float> sines(half);
+      for (std::size_t i = 0; i < half; ++i) {
+        // Rounded to f32 as transformers rounds it, which shows at large positions.
+        const float angle =
+            static_cast<float>(kernel.position + tokens[token]) * static_cast<float>(frequencies[i].as_real());
+        cosines[i] = gain * std::cos(angle);
+        sines[i] = gain * std::sin(angle);
+      }
+      for (std::int64_t batch = 0; batch < kernel.inputs[0].shape[0]; ++batch) {
+        for (std::int64_t head = 0; head < std::ssize(in.numbers); ++head) {
+          const float* x = in.at(batch, token, head);
+          float* y = out.at(batch, token, head);
+          for (std::size_t i = 0; i < half; ++i) {
+            y[i] = x[i] * cosines[i] - x[i + half] * sines[i];
+            y[i + half] = x[i + half] * cosines[i] + x[i] * sines[i];
+          }
+          std::copy(x + 2 * half, x + in.width, y + 2 * half);
+        }
+      }
+    });
+  }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t width = pick(4, 5);
+    return {{{pick(1, 3), pick(1, 6), width * pick(1, 4)}},
+            {{"head_dim", width}, {"frequencies", std::vector{1.0, 0.1}}}};
+  }
+};
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("attend", registry) {
+  registry.add<Attention>("attention");
+  registry.add<FlashAttention>("flash_attention");
+  registry.add<Rotary>("rotary");
+}

@@ -1,0 +1,190 @@
+// Functions of one element, and of two that broadcast.
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "shapes.hpp"
+#include "vector_math.hpp"
+
+namespace {
+using namespace shardwright;
+using namespace shardwright::ops;
+
+/// x × sigmoid(x × (a + b x²)) is SiLU, and both approximations of GELU.
+struct Swish {
+  float a;
+  float b;
+};
+constexpr Swish silu{1, 0};
+constexpr Swish tanh_gelu{1.5957691216F, 1.5957691216F * 0.044715F};
+constexpr Swish quick_gelu{1.702F, 0};
+
+VECTORISED void apply_swish(Swish f, const float* in, float* out, std::int64_t size) {
+  for (std::int64_t i = 0; i < size; ++i) {
+    const float t = -in[i] * (f.a + f.b * in[i] * in[i]);
+    const float y = in[i] / (1 + exponential(t));
+    // Results this small would slow the next product by turning subnormal.
+    out[i] = t > 60.0F ? 0.0F : y;
+  }
+}
+
+struct Function {
+  std::string_view name;
+  void (*apply)(const float* in, float* out, std::int64_t size);
+  float (*slope)(float x);
+};
+
+template <const Swish& f>
+constexpr Function swish(std::string_view name) {
+  return {name, [](const float* in, float* out, std::int64_t size) { apply_swish(f, in, out, size); },
+          [](float x) {
+            const float s = 1 / (1 + std::exp(-x * (f.a + f.b * x * x)));
+            return s + x * s * (1 - s) * (f.a + 3 * f.b * x * x);
+          }};
+}
+
+template <float (*f)(float)>
+void each(const float* in, float* out, std::int64_t size) {
+  std::transform(in, in + size, out, f);
+}
+
+float normal_share(float x) { return 0.5F * std::erfc(-x / std::numbers::sqrt2_v<float>); }
+float gelu(float x) { return x * normal_share(x); }
+float relu(float x) { return x < 0 ? 0 : x; }
+float relu_squared(float x) { return relu(x) * relu(x); }
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+float tangent(float x) { return std::tanh(x); }
+
+// By the names that transformers' configs use.
+constexpr std::array functions{
+    swish<silu>("silu"),
+    swish<silu>("swish"),
+    swish<tanh_gelu>("gelu_new"),
+    swish<tanh_gelu>("gelu_fast"),
+    swish<tanh_gelu>("gelu_pytorch_tanh"),
+    swish<quick_gelu>("quick_gelu"),
+    Function{"gelu", each<gelu>, [](float x) { return normal_share(x) + x * std::exp(-x * x / 2) * 0.39894228F; }},
+    Function{"relu", each<relu>, [](float x) { return x > 0 ? 1.0F : 0.0F; }},
+    Function{"relu2", each<relu_squared>, [](float x) { return 2 * relu(x); }},
+    Function{"sigmoid", each<sigmoid>, [](float x) { return sigmoid(x) * (1 - sigmoid(x)); }},
+    Function{"tanh", each<tangent>, [](float x) { return 1 - tangent(x) * tangent(x); }},
+};
+
+const Function& function_in(const Data& attributes) {
+  const std::string name = attributes.text("function", "relu");
+  if (const auto* found = std::ranges::find(functions, name, &Function::name); found != functions.end()) return *found;
+  std::string known;
+  for (const Function& function : functions) known += (known.empty() ? "" : ", ") + std::string(function.name);
+  throw Error("the function `" + name + "` is not implemented",
+              {.where = attributes["function"].origin(), .works = known});
+}
+
+class Unary final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    function_in(attributes);
+    return factors("...->...", inputs);
+  }
+
+  void compute(const Kernel& kernel) const override {
+    constexpr std::int64_t row = 4096;
+    const auto apply = function_in(kernel.attributes).apply;
+    const std::span<float> in = kernel.inputs[0].floats();
+    float* out = kernel.outputs[0].floats().data();
+    for_rows(kernel, (std::ssize(in) + row - 1) / row, row, [&](std::int64_t r) {
+      apply(in.data() + r * row, out + r * row, std::min(row, std::ssize(in) - r * row));
+    });
+  }
+
+  bool gradient(const Kernel& kernel) const override {
+    const auto slope = function_in(kernel.attributes).slope;
+    std::ranges::transform(kernel.inputs[0].floats(), kernel.inputs[1].floats(), kernel.outputs[0].floats().begin(),
+                           [&](float x, float incoming) { return slope(x) * incoming; });
+    return true;
+  }
+
+  Example example(const Pick& pick) const override {
+    return {{random_shape(pick, 0, 3)},
+            {{"function", functions.at(static_cast<std::size_t>(pick(0, functions.size() - 1))).name}}};
+  }
+};
+
+enum class Operator : std::uint8_t { add, subtract, multiply, divide };
+constexpr std::array<std::string_view, 4> operator_names{"add", "subtract", "multiply", "divide"};
+
+/// A step of 0 repeats an operand's one element.
+VECTORISED void combine(Operator how, const float* a, std::int64_t a_step, const float* b, std::int64_t b_step,
+                        float* out, std::int64_t size) {
+  const auto loop = [&](auto f) __attribute__((always_inline)) {
+    if (a_step == 1 && b_step == 1) {
+      for (std::int64_t i = 0; i < size; ++i) out[i] = f(a[i], b[i]);
+    } else {
+      for (std::int64_t i = 0; i < size; ++i) out[i] = f(a[i * a_step], b[i * b_step]);
+    }
+  };
+  if (how == Operator::add) loop(std::plus{});
+  if (how == Operator::subtract) loop(std::minus{});
+  if (how == Operator::multiply) loop(std::multiplies{});
+  if (how == Operator::divide) loop(std::divides{});
+}
+
+class Binary final : public Op {
+ public:
+  /// `usual` is what it does unless the attribute `function` says otherwise.
+  explicit Binary(std::string_view usual) : Op("...,...->..."), usual_(usual) {}
+
+  void compute(const Kernel& kernel) const override {
+    const Array& a = kernel.inputs[0];
+    const Array& b = kernel.inputs[1];
+    const Shape& shape = kernel.outputs[0].shape;
+    const std::span<float> out = kernel.outputs[0].floats();
+    if (out.empty()) return;
+    const Operator how = operator_in(kernel.attributes);
+    const std::int64_t row = shape.empty() ? 1 : shape.back();
+    const auto step = [](const Array& operand) { return operand.shape.empty() || operand.shape.back() == 1 ? 0 : 1; };
+    const float* left = a.floats().data();
+    const float* right = b.floats().data();
+    for_rows(kernel, std::ssize(out) / row, row, [&](std::int64_t r) {
+      combine(how, left + broadcast_offset(r * row, shape, a.shape), step(a),
+              right + broadcast_offset(r * row, shape, b.shape), step(b), out.data() + r * row, row);
+    });
+  }
+
+  bool gradient(const Kernel& kernel) const override {
+    const Operator how = operator_in(kernel.attributes);
+    const Array& incoming = kernel.inputs[2];
+    for (const Array& output : kernel.outputs) std::ranges::fill(output.floats(), 0.0F);
+    for (std::int64_t i = 0; i < count(incoming.shape); ++i) {
+      const std::int64_t at_a = broadcast_offset(i, incoming.shape, kernel.inputs[0].shape);
+      const std::int64_t at_b = broadcast_offset(i, incoming.shape, kernel.inputs[1].shape);
+      const float a = kernel.inputs[0].floats()[at_a];
+      const float b = kernel.inputs[1].floats()[at_b];
+      const std::array<std::pair<float, float>, 4> slopes{{{1, 1}, {1, -1}, {b, a}, {1 / b, -a / (b * b)}}};
+      kernel.outputs[0].floats()[at_a] += incoming.floats()[i] * slopes.at(static_cast<std::size_t>(how)).first;
+      kernel.outputs[1].floats()[at_b] += incoming.floats()[i] * slopes.at(static_cast<std::size_t>(how)).second;
+    }
+    return true;
+  }
+
+  Example example(const Pick& pick) const override {
+    const Shape shape = random_shape(pick, 0, 3);
+    return {{random_broadcast(pick, shape), random_broadcast(pick, shape)}};
+  }
+
+ private:
+  Operator operator_in(const Data& attributes) const {
+    const auto* found = std::ranges::find(operator_names, attributes.text("function", usual_));
+    require(found != operator_names.end(), "the function is none of add, subtract, multiply and divide");
+    return static_cast<Operator>(found - operator_names.begin());
+  }
+
+  std::string_view usual_;
+};
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("elementwise", registry) {
+  registry.add<Unary>("elementwise_unary");
+  registry.add<Binary>("elementwise_binary", "add");
+  for (const std::string_view name : operator_names) registry.add<Binary>(std::string(name), name);
+}

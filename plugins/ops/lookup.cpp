@@ -1,0 +1,84 @@
+// Rows of a table by id, and the positions of tokens.
+#include "shapes.hpp"
+
+namespace {
+using namespace shardwright;
+using namespace shardwright::ops;
+
+/// With the vocabulary cut, a rank yields zeros for the ids that it does not own, and the result is a partial sum.
+/// The id `padding_idx` yields zeros everywhere and gets no gradient. `sparse` changes no layout and no value.
+class Embedding final : public Op {
+ public:
+  explicit Embedding(const char* rule) : Op(rule) {}
+
+  void compute(const Kernel& kernel) const override {
+    const std::int64_t width = kernel.inputs[1].shape[1];
+    const float* table = kernel.inputs[1].floats().data();
+    const std::span<float> out = kernel.outputs[0].floats();
+    std::ranges::fill(out, 0.0F);
+    for_owned_ids(kernel, [&](std::int64_t token, std::int64_t row) {
+      std::copy_n(table + row * width, width, out.data() + token * width);
+    });
+  }
+
+  Backward backward(std::size_t /*inputs*/) const override { return {.saved = {0, 1}, .produced = {1}}; }
+
+  bool gradient(const Kernel& kernel) const override {
+    const std::int64_t width = kernel.inputs[1].shape[1];
+    const float* incoming = kernel.inputs[2].floats().data();
+    const std::span<float> table = kernel.outputs[0].floats();
+    std::ranges::fill(table, 0.0F);
+    for_owned_ids(kernel, [&](std::int64_t token, std::int64_t row) {
+      for (std::int64_t i = 0; i < width; ++i) table[row * width + i] += incoming[token * width + i];
+    });
+    return true;
+  }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t vocabulary = pick(1, 9);
+    return {{random_shape(pick, 0, 2), {vocabulary, pick(1, 6)}},
+            {{"padding_idx", pick(-1, vocabulary - 1)}, {"sparse", pick(0, 1) == 1}},
+            {{0, vocabulary}}};
+  }
+
+ private:
+  template <class Visit>
+  static void for_owned_ids(const Kernel& kernel, Visit visit) {
+    const std::span<std::int64_t> ids = kernel.inputs[0].integers();
+    const Array& table = kernel.inputs[1];
+    const std::int64_t padding = kernel.attributes.integer("padding_idx", -1);
+    for (std::int64_t token = 0; token < std::ssize(ids); ++token) {
+      const std::int64_t id = ids[token];
+      if (id < 0 || id >= table.global_shape[0])
+        throw Error("the id " + std::to_string(id) + " is outside a table of " + std::to_string(table.global_shape[0]) +
+                    " rows");
+      const std::int64_t row = local_index(table.region[0], id);
+      if (id != padding && local_index(table.region[0], id + 1) > row) visit(token, row);
+    }
+  }
+};
+
+class Positions final : public Op {
+ public:
+  Positions() : Op("bs->bs") {}
+
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    Signature signature = Op::signature(inputs, attributes);
+    signature.outputs[0].dtype = DType::i64;
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const std::vector<std::int64_t> indices = kernel.outputs[0].indices(1);
+    const std::span<std::int64_t> out = kernel.outputs[0].integers();
+    for (std::size_t i = 0; i < out.size(); ++i) out[i] = kernel.position + indices[i % indices.size()];
+  }
+};
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("lookup", registry) {
+  registry.add<Embedding>("embedding", "...,vh->...h");
+  registry.add<Embedding>("embedding_no_vocab_parallel", "...,_vh->...h");
+  registry.add<Positions>("positions");
+}

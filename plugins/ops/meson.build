@@ -1,0 +1,13 @@
+# With these the compiler may use vector instructions. They change no result.
+op_arguments = cpp.get_supported_arguments('-O3', '-fopenmp-simd', '-fno-math-errno', '-fno-trapping-math')
+openblas = dependency('openblas', include_type: 'system')
+
+foreach name : ['attend', 'elementwise', 'lookup', 'matmul', 'normalise', 'rearrange', 'reduce']
+  shipped_plugins += shared_module(
+    name,
+    name + '.cpp',
+    cpp_args: op_arguments,
+    dependencies: [shardwright_dep, openblas],
+    kwargs: plugin_options,
+  )
+endforeach

@@ -1,0 +1,102 @@
+"""Jobs under mpirun, on this machine."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from support import BUILD, DATA, SANITIZED, SHARDWRIGHT, contents, flip, load, offset_of, sw, write
+
+pytestmark = [
+    pytest.mark.skipif(
+        not (BUILD / "plugins/runtimes/mpi.so").exists() or not shutil.which("mpirun"), reason="needs Open MPI"
+    ),
+    pytest.mark.skipif(SANITIZED, reason="Open MPI is not built with sanitizers"),
+]
+REFERENCE = DATA / "gpt2/expected/reference.safetensors"
+
+
+def mpirun(processes, *arguments, status=0, transport="vader", program=(SHARDWRIGHT,)):
+    command = ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", processes]
+    command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    settings = {"mpi_yield_when_idle": 1, "pml": "ob1", "btl": f"self,{transport}", "oob_tcp_if_include": "lo",
+                "btl_tcp_if_include": "lo", "btl_vader_single_copy_mechanism": "none", "odls_base_sigkill_timeout": 0}  # fmt: skip
+    for key, value in settings.items():
+        command += ["--mca", key, value]
+    words = [*map(str, [*command, *program, *arguments])]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def out():
+    sw("split", DATA / "gpt2", "--tp", 4, "--pp", 2, "-o", "out", "--no-sync")
+    return "out"
+
+
+@pytest.mark.parametrize(("processes", "transport"), [(8, "vader"), (3, "tcp"), (9, "vader")])
+def test_verify_on_any_number_of_processes(out, processes, transport):
+    flags = ("--against", DATA / "gpt2", "--expect", REFERENCE, "--sequence-parallel", "--runtime", "mpi", "--json")
+    assert json.loads(mpirun(processes, "verify", out, *flags, transport=transport).stdout)["ok"]
+
+
+def test_each_process_needs_only_its_own_ranks_files(out):
+    for process in (0, 1):
+        sw(
+            "split",
+            DATA / "gpt2",
+            "--tp",
+            4,
+            "--pp",
+            2,
+            "--only-ranks",
+            f"{4 * process}-{4 * process + 3}",
+            "-o",
+            process,
+        )
+    flags = ("--input", REFERENCE, "--generate", 5)
+    own_folder = ("sh", "-c", 'exec "$0" forward "$OMPI_COMM_WORLD_RANK" "$@"', SHARDWRIGHT)
+    mpirun(2, *flags, "-o", "mpi.safetensors", program=own_folder)
+    sw("forward", out, *flags, "-o", "threads.safetensors")
+    got = load("mpi.safetensors")
+    assert np.abs(got["logits"] - load(REFERENCE)["logits"]).max() < 1e-4
+    assert np.array_equal(got["output_ids"], load("threads.safetensors")["output_ids"])
+
+
+def test_writing_is_shared_and_gives_the_same_bytes(out):
+    jobs = [
+        ("split", DATA / "gpt2", "--tp", 4, "--pp", 2),
+        ("reshard", out, "--tp", 3, "--dtype", "bf16"),
+        ("merge", out),
+    ]
+    for job in jobs:
+        assert mpirun(3, *job, "-o", "together", "--force").stdout.count("wrote") == 1
+        sw(*job, "-o", "alone", "--force")
+        assert contents("together") == contents("alone")
+
+
+def test_a_rank_that_fails_ends_the_job_with_its_error(out):
+    path = "out/rank-00006.safetensors"
+    flip(path, offset_of(path, "transformer.h.3.mlp.c_fc.weight"))
+    for job in (("forward", out, "--input", REFERENCE), ("merge", out)):
+        message = mpirun(4, *job, "-o", "result", status=2).stderr
+        assert message.count("error: ") == 1
+        assert "rank-00006.safetensors" in message
+    assert os.listdir() == ["out"]
+
+
+def test_a_kernel_that_throws_on_one_rank():
+    family = 'extends = "gpt2"\n[model]\nsteps = ["logits = fragile(head(embed(input_ids)))"]'
+    flags = ("--family", "mine", "--plugin", write("mine.toml", family), "--plugin", BUILD / "tests/extras.so")
+    job = ("verify", DATA / "gpt2", "--tp", 2, *flags)
+    for done in (sw(*job, status=2), mpirun(2, *job, status=2)):
+        assert "rank 1 failed in the model (op `fragile`): the device caught fire" in done.stderr
+
+
+def test_real_gpt2(gpt2):
+    sw("split", gpt2, "--tp", 4, "--pp", 2, "-o", "out", "--no-sync")
+    assert "agrees with" in mpirun(8, "verify", "out", "--against", gpt2, "--runtime", "mpi").stdout
+    shutil.rmtree("out")
