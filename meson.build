@@ -2,6 +2,7 @@ project(
   'shardwright',
   'cpp',
   version: '0.1.0',
+  license: 'Apache-2.0',
   meson_version: '>=1.0.0',
   default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=2'],
 )
@@ -10,6 +11,30 @@ cpp = meson.get_compiler('cpp')
 add_project_arguments('-Wshadow', '-Wconversion', '-Wno-sign-conversion', '-Wnon-virtual-dtor', language: 'cpp')
 public_headers = include_directories('include')
 fmt = dependency('fmt', include_type: 'system')
+
+# A wheel holds the same tree as an installation, inside its Python package.
+if get_option('wheel')
+  python = import('python').find_installation(pure: false)
+  prefix = python.get_install_dir() / 'shardwright'
+  folders = {'bin': prefix / 'bin', 'lib': prefix / 'lib', 'include': prefix / 'include', 'data': prefix / 'share'}
+  bin_to_lib = '../lib'
+  lib_to_include = '../include'
+else
+  folders = {}
+  foreach name : ['bin', 'lib', 'include', 'data']
+    folders += {name: get_option(name + 'dir')}
+  endforeach
+  up = {}
+  foreach name : ['bin', 'lib']
+    steps = ''
+    foreach _ : folders[name].split('/')
+      steps += '../'
+    endforeach
+    up += {name: steps}
+  endforeach
+  bin_to_lib = up['bin'] / folders['lib']
+  lib_to_include = up['lib'] / folders['include']
+endif
 
 subdir('core')
 
@@ -22,17 +47,26 @@ core = shared_library(
   cpp_args: core_arguments,
   gnu_symbol_visibility: 'inlineshidden',
   soversion: '1',
+  install: true,
+  install_dir: folders['lib'],
 )
 shardwright_dep = declare_dependency(link_with: core, include_directories: public_headers)
+meson.override_dependency('shardwright', shardwright_dep)
 
 cli = executable(
   'shardwright',
   cli_sources,
   include_directories: core_headers,
   dependencies: [shardwright_dep, fmt, dependency('CLI11', include_type: 'system')],
+  install_rpath: '$ORIGIN' / bin_to_lib,
+  # meson-python drops install_rpath.
+  link_args: get_option('wheel') ? ['-Wl,-rpath,$ORIGIN/' + bin_to_lib] : [],
+  install: true,
+  install_dir: folders['bin'],
 )
 
 subdir('plugins')
+subdir('core/packaging')
 if get_option('tests')
   subdir('tests')
 endif

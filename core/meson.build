@@ -36,6 +36,7 @@ core_sources = files(
   'model/expression.cpp',
   'model/expression_parser.cpp',
   'model/family.cpp',
+  'model/layer.cpp',
   'model/module.cpp',
   'model/mutator.cpp',
   'model/tree.cpp',
@@ -61,6 +62,7 @@ core_sources = files(
   'execute/cluster.cpp',
   'execute/comparison.cpp',
   'execute/executor.cpp',
+  'execute/layer_trial.cpp',
   'execute/memory.cpp',
   'execute/op_trial.cpp',
   'execute/thread_pool.cpp',
@@ -70,6 +72,7 @@ core_sources = files(
   'job/commands/inspect.cpp',
   'job/commands/plan.cpp',
   'job/commands/plugins.cpp',
+  'job/commands/plugins_test.cpp',
   'job/commands/propagate.cpp',
   'job/commands/verify.cpp',
   'job/commands/verify_report.cpp',
@@ -80,10 +83,14 @@ core_sources = files(
   'job/options.cpp',
   'job/output.cpp',
   'job/samples.cpp',
+  'job/shards.cpp',
+  'job/trees.cpp',
   'job/weights.cpp',
+  'capi/capi.cpp',
+  'capi/dlpack.cpp',
 )
 
-cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
+cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
 
 xxhash = dependency('libxxhash', include_type: 'system')
 core_dependencies = [

@@ -1,9 +1,11 @@
 # Each is built as a stranger's would be: from the public headers alone.
-plugin_options = {
+plugin_folder = folders['lib'] / 'shardwright/plugins'
+stranger_options = {
   'name_prefix': '',
   'gnu_symbol_visibility': 'inlineshidden',
   'link_args': '-Wl,-z,defs',
 }
+plugin_options = stranger_options + {'install': true, 'install_dir': plugin_folder, 'install_rpath': '$ORIGIN/../..'}
 
 shipped_plugins = []
 foreach name : ['attention', 'embedding', 'linear', 'mlp', 'norm']
@@ -20,4 +22,5 @@ subdir('runtimes')
 
 foreach name : ['gpt2', 'llama']
   configure_file(input: 'families' / name + '.toml', output: name + '.toml', copy: true)
+  install_data('families' / name + '.toml', install_dir: plugin_folder)
 endforeach

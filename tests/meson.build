@@ -14,6 +14,7 @@ executable(
   files(
     'core/main.cpp',
     'core/base_test.cpp',
+    'core/embedding_test.cpp',
     'core/host_test.cpp',
     'core/laws_test.cpp',
     'core/model_test.cpp',
@@ -31,6 +32,6 @@ executable('measure', 'bench/measure.cpp')
 
 # What a stranger might hand the host, good and bad.
 foreach name : ['extras', 'faulty', 'stale']
-  shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: plugin_options)
+  shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 endforeach
-shared_module('untagged', 'plugins/stale.cpp', cpp_args: '-DUNTAGGED', dependencies: shardwright_dep, kwargs: plugin_options)
+shared_module('untagged', 'plugins/stale.cpp', cpp_args: '-DUNTAGGED', dependencies: shardwright_dep, kwargs: stranger_options)

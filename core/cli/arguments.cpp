@@ -7,6 +7,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "cli/completion.hpp"
 
 namespace shardwright::cli {
 namespace {
@@ -108,6 +109,12 @@ Invocation parse_arguments(int argc, const char* const* argv) {
     add_command(app, name, description);
     names.push_back(name);
   }
+  app.add_subcommand("completion", "Print the completion script for bash, zsh or fish")
+      ->footer("Example:\n  source <(shardwright completion bash)");
+  if (argc >= 2 && std::string_view(argv[1]) == "completion" && (argc == 2 || argv[2][0] != '-')) {
+    return {.message = completion_script(argc == 3 ? argv[2] : "", commands)};
+  }
+  names.emplace_back("completion");
   if (argc < 2) throw Error("no command is given\n\n" + app.help());
   if (const std::string first = argv[1]; !first.starts_with('-') && !contains(names, first)) {
     throw Error(fmt::format("unknown command `{}`", first), {.works = suggest(first, names)});

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <shardwright/error.hpp>
 
+#include "base/blame.hpp"
 #include "sharding/deal.hpp"
 #include "transfer/runs.hpp"
 
@@ -143,10 +144,10 @@ void Executor::compute(const Instruction& instruction, std::int64_t rank) {
   for (const std::size_t value : instruction.outputs) kernel.outputs.push_back(array(value, rank));
   try {
     instruction.op->compute(kernel);
-  } catch (const std::exception& problem) {
-    throw Error(fmt::format("rank {} failed in {} (op `{}`): {}", rank,
-                            instruction.path.empty() ? "the model" : instruction.path, instruction.name,
-                            problem.what()));
+  } catch (...) {
+    throw Error(fmt::format("rank {} failed in {} ({}): {}", rank,
+                            instruction.path.empty() ? "the model" : instruction.path, instruction.credit,
+                            current_failure()));
   }
 }
 

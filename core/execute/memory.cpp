@@ -37,6 +37,11 @@ void release(std::byte* block, std::size_t size) {
 
 }  // namespace
 
+Block lone_block(std::size_t bytes) {
+  const std::size_t size = bytes < huge_page_bytes ? (bytes / line_bytes + 1) * line_bytes : bytes;
+  return {allocate(size), [size](std::byte* block) { release(block, size); }};
+}
+
 Memory::~Memory() {
   for (const auto& [size, block] : spare_) release(block, size);
 }

@@ -15,6 +15,9 @@ namespace shardwright {
 
 using Block = std::shared_ptr<std::byte>;
 
+/// A block that belongs to no Memory.
+Block lone_block(std::size_t bytes);
+
 /// Thread-safe. It must outlive its blocks.
 class Memory {
  public:

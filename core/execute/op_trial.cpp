@@ -6,6 +6,7 @@
 #include <random>
 #include <shardwright/error.hpp>
 
+#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "execute/cluster.hpp"
 #include "spmd/engine.hpp"
@@ -34,8 +35,8 @@ class OpTrial {
             random_tensor(shape, example_.ids.contains(inputs_.size()) ? example_.ids.at(inputs_.size()) : 0));
       }
       direction_ == Direction::gradient ? try_gradient() : try_forward();
-    } catch (const std::exception& problem) {
-      trial_.failure = problem.what();
+    } catch (...) {
+      trial_.failure = current_failure();
     }
     if (!trial_.failure.empty())
       trial_.failure +=

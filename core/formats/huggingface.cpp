@@ -183,9 +183,9 @@ class HuggingFace final : public Format {
  private:
   /// Its neighbours may be anything, so only the usual name brings them along.
   static Checkpoint read_lone_file(Checkpoint checkpoint, const fs::path& path) {
-    if (path.extension() == ".json") return checkpoint;
     std::map<std::string, std::string> file_of;
-    add_file(checkpoint, path.filename(), file_of);
+    if (path.extension() != ".json") add_file(checkpoint, path.filename(), file_of);
+    if (path.extension() == ".json" && path.filename() != config_name) return checkpoint;
     const fs::path config = checkpoint.folder / config_name;
     if (!fs::is_regular_file(config)) return checkpoint;
     if (path.filename() == single_name) {

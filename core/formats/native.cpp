@@ -51,6 +51,7 @@ Data header_metadata(std::uint64_t job, std::size_t rank, const std::vector<Slot
 /// Depends on all that is written and on nothing else: not on the time, the machine or the source's path.
 std::uint64_t job_id(const Manifest& manifest, const Checkpoint& output) {
   std::string all = manifest_text(manifest);
+  if (output.tag) return checksum_of(all + *output.tag);
   for (const StoredTensor& tensor : output.tensors) {
     std::string of_tensor;
     for (const Piece& piece : tensor.pieces) of_tensor += to_hex(piece.checksum.value_or(0));

@@ -3,6 +3,7 @@
 #include <shardwright/error.hpp>
 #include <shardwright/host.hpp>
 
+#include "base/blame.hpp"
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
@@ -53,6 +54,12 @@ Host::Host(const HostOptions& options) {
       for (const fs::path& file : plugin_files(folder)) load(file, true, options);
     }
   }
+  const char* listed = std::getenv("SHARDWRIGHT_PLUGIN_PATH");
+  for (const std::string& path : split(listed != nullptr ? listed : "", ':')) {
+    // Unlike in PATH, an empty entry is not the current folder.
+    if (path.empty() || !fs::exists(path)) continue;
+    for (const fs::path& file : plugin_files(path)) load(file, false, options);
+  }
   for (const fs::path& path : options.paths) {
     for (const fs::path& file : plugin_files(path)) load(file, false, options);
   }
@@ -94,11 +101,8 @@ void Host::load(const fs::path& file, bool is_shipped, const HostOptions& option
   }
   try {
     registry_.run_entry(file, entry);
-  } catch (const std::exception& problem) {
-    throw Error(fmt::format("the plugin {} failed to register: {}", file.string(), problem.what()));
   } catch (...) {
-    throw Error(
-        fmt::format("the plugin {} failed to register: it threw something that is no std::exception", file.string()));
+    throw Error(fmt::format("the plugin {} failed to register: {}", file.string(), current_failure()));
   }
 }
 

@@ -1,7 +1,6 @@
 // Each interface's destructor is defined here, in the core, so that all plugins share one type for it.
 #include <shardwright/error.hpp>
 #include <shardwright/format.hpp>
-#include <shardwright/layer.hpp>
 #include <shardwright/mutator.hpp>
 #include <shardwright/runtime.hpp>
 
@@ -11,9 +10,6 @@ Extension::~Extension() = default;
 MutatorFactory::~MutatorFactory() = default;
 World::~World() = default;
 Runtime::~Runtime() = default;
-
-Layer::~Layer() = default;
-Value Layer::forward(Graph& /*graph*/, Value /*input*/) const { throw Error("its layer kind has no forward pass"); }
 
 Source::~Source() = default;
 std::vector<std::string> Source::remarks() const { return {}; }

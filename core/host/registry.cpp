@@ -104,6 +104,11 @@ void Registry::run_entry(const std::string& owner, const std::function<void(Regi
   leave();
 }
 
+std::string Registry::owner(std::string_view category, const std::string& name) const {
+  lookup(category, name, "");
+  return state_->owners.at({std::string(category), name});
+}
+
 const std::vector<Registry::Claim>& Registry::claims() const { return state_->claims; }
 
 }  // namespace shardwright

@@ -98,8 +98,8 @@ std::vector<Command> all_commands() {
        propagate_command},
       {"plugins",
        "List what is loaded, from where, and what each registers",
-       {"plugins --plugin build/libmy_layer.so"},
-       {},
+       {"plugins --test --plugin build/libmy_layer.so"},
+       {"plugins.test"},
        plugins_command},
   };
 }

@@ -52,5 +52,9 @@ Result forward_command(const Context& context);
 Result verify_command(const Context& context);
 Result propagate_command(const Context& context);
 Result plugins_command(const Context& context);
+Result test_plugins(const Context& context);
+
+/// The job's `threads`, or this process's share of the cores.
+std::size_t thread_count(const Data& settings, std::size_t processes);
 
 }  // namespace shardwright

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "base/blame.hpp"
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
@@ -20,7 +21,9 @@ std::string detect_format(const Registry& registry, const fs::path& path) {
   std::string best;
   int surest = 0;
   for (const std::string& name : registry.names<Format>()) {
-    if (const int sureness = registry.get<Format>(name).recognise(path); sureness > surest) {
+    if (const int sureness =
+            call_plugin<Format>(registry, name, [&](const Format& format) { return format.recognise(path); });
+        sureness > surest) {
       surest = sureness;
       best = name;
     }
@@ -54,16 +57,16 @@ void refuse_quantised(const Data& config, std::string_view action) {
 
 }  // namespace
 
-Input::Input(const Context& context, std::string_view key, bool collect_damage) : context_(context) {
+Input::Input(const Context& context, std::string_view key, ReadOptions options) : context_(context) {
   const Data& model = context.settings[key];
   if (model.is_null())
     throw Error("no model is given", {.works = "name one after the command, or set `model` in the job file"});
   label_ = model.text("name");
   path_ = locate_model(label_, model.text("base"), model.origin());
   format_ = detect_format(context.registry(), path_);
-  open_ = std::make_shared<const OpenCheckpoint>(context.registry().get<Format>(format_).read(path_));
-  const ReadOptions options{.compare_replicas = compares_replicas(context.settings["replicas"]),
-                            .throw_on_damage = !collect_damage};
+  open_ = std::make_shared<const OpenCheckpoint>(
+      call_plugin<Format>(context.registry(), format_, [&](const Format& format) { return format.read(path_); }));
+  if (!compares_replicas(context.settings["replicas"])) options.compare_replicas = false;
   for (const StoredTensor& tensor : checkpoint().tensors)
     sources_.push_back(std::make_shared<const StoredSource>(open_, tensor, options));
 }

@@ -13,8 +13,8 @@ namespace shardwright {
 
 class Input {
  public:
-  /// Opens the model that the setting `key` names. With `collect_damage`, reading a damaged tensor does not throw.
-  Input(const Context& context, std::string_view key, bool collect_damage = false);
+  /// Opens the model that the setting `key` names.
+  Input(const Context& context, std::string_view key, ReadOptions options = {});
 
   /// As the user wrote it.
   const std::string& label() const { return label_; }

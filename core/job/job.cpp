@@ -54,9 +54,7 @@ Result run_together(const Command& command, const Context& context) {
 Result run_command(const Host& host, const Command& command, const Data& settings, Callbacks callbacks) {
   Team team(join_world(host.registry(), settings["runtime"]));
   if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled};
-  const auto usual =
-      static_cast<std::int64_t>(std::clamp<std::size_t>(available_cores() / team.size(), 1, default_max_threads));
-  Work work(static_cast<std::size_t>(std::min(settings.integer("threads", usual), max_threads)), callbacks);
+  Work work(thread_count(settings, team.size()), callbacks);
   try {
     return run_together(command, {host, settings, work, team});
   } catch (const Cancelled& problem) {
@@ -123,6 +121,12 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
 }
 
 }  // namespace
+
+std::size_t thread_count(const Data& settings, std::size_t processes) {
+  const auto usual =
+      static_cast<std::int64_t>(std::clamp<std::size_t>(available_cores() / processes, 1, default_max_threads));
+  return static_cast<std::size_t>(std::min(settings.integer("threads", usual), max_threads));
+}
 
 void Job::load(const fs::path& file) {
   from_file_ = merged_settings(from_file_, checked_settings(read_toml_file(file), file.parent_path()));

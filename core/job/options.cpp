@@ -136,6 +136,8 @@ const std::vector<Option>& options() {
       {"json", "--json", flag, "", "print the result as JSON"},
       {"plugins.paths", "--plugin", paths, "FILE", "also load this library or family file; may be repeated"},
       {"plugins.load", "", texts},
+      {"plugins.test", "--test", flag, "", "run every mode and rule on random sizes, against the whole computation"},
+      {"requests", "", other},
       {"mesh.tp", "--tp", count, "N", "tensor-parallel ranks"},
       {"mesh.pp", "--pp", count, "N", "pipeline stages"},
       {"mesh.vpp", "--vpp", count, "N", "chunks on each pipeline stage"},

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "base/blame.hpp"
 #include "base/checked.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
@@ -27,7 +28,8 @@ Error already_exists(const fs::path& path) {
 /// One output on its way to disk.
 class Writing {
  public:
-  Writing(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format)
+  Writing(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
+          const std::optional<std::string>& tag)
       : context_(context),
         options_(context.settings["output"]),
         input_(input),
@@ -37,7 +39,9 @@ class Writing {
         target_(options_.text("path")) {
     plan_.mesh = plan_.mesh.stored();
     output_.metadata = input.checkpoint().metadata;
-    format_.arrange(plan_, options_, output_);
+    output_.tag = tag;
+    call_plugin<Format>(context.registry(), format,
+                        [&](const Format& chosen) { chosen.arrange(plan_, options_, output_); });
     choose_files();
   }
 
@@ -190,7 +194,7 @@ class Writing {
   void copy_tensors(bool sync) {
     const auto sources = own_sources();
     write_tensors(output_, sources, {.wanted = wanted_, .sync = sync}, context_.work);
-    for (const auto& source : input_.sources()) source->finish();
+    for (std::size_t t = 0; t < input_.sources().size() && !output_.tag; ++t) input_.sources()[t]->finish();
     // The first process's own sync does not reach what another machine has cached.
     for (std::size_t f = 0; f < wanted_.size() && sync && !context_.team.is_first(); ++f) {
       if (wanted_[f]) File(output_.folder / output_.files[f].name, File::Mode::write).sync();
@@ -278,8 +282,8 @@ void guard_output(const Context& context, const Input& input, const fs::path& ta
 }
 
 Written write_checkpoint(const Context& context, const Input& input, const PlannedModel& planned,
-                         const std::string& format) {
-  return Writing(context, input, planned, format).run();
+                         const std::string& format, const std::optional<std::string>& tag) {
+  return Writing(context, input, planned, format, tag).run();
 }
 
 }  // namespace shardwright

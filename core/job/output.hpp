@@ -14,8 +14,8 @@ struct Written {
   std::int64_t bytes = 0;
 };
 
-/// Writes to the job's output.
+/// Writes to the job's output. With a `tag`, only the ranks that are written are read: see Checkpoint::tag.
 Written write_checkpoint(const Context& context, const Input& input, const PlannedModel& planned,
-                         const std::string& format);
+                         const std::string& format, const std::optional<std::string>& tag = {});
 
 }  // namespace shardwright

@@ -41,15 +41,19 @@ WeightReader Weights::reader() {
   };
 }
 
-void Weights::read(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) {
+void Weights::read_stored(const Parameter& parameter, std::int64_t rank, const Region& region,
+                          std::span<std::byte> out) const {
   if (!parameter.source) throw Error(fmt::format("{} has no values", parameter.name));
-  const std::span<std::byte> stored = out.last(static_cast<std::size_t>(bytes_of(parameter.dtype, count(region))));
   // A mutator's wrapper has to be read through, from whichever files hold the region.
   const auto* direct = is_stored_layout_ ? dynamic_cast<const StoredSource*>(parameter.source.get()) : nullptr;
-  if (direct == nullptr || !direct->read_from_rank(mesh_.stored_rank(rank), region, stored)) {
-    input_.require_weights();
-    if (!stored.empty()) parameter.source->read(region, stored);
-  }
+  if (direct != nullptr && direct->read_from_rank(mesh_.stored_rank(rank), region, out)) return;
+  input_.require_weights();
+  if (!out.empty()) parameter.source->read(region, out);
+}
+
+void Weights::read(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) {
+  const std::span<std::byte> stored = out.last(static_cast<std::size_t>(bytes_of(parameter.dtype, count(region))));
+  read_stored(parameter, rank, region, stored);
   if (parameter.dtype != DType::f32) convert(parameter.dtype, stored, DType::f32, out);
   if (looks_for_nan_ && !all_finite(out)) {
     const std::lock_guard lock(mutex_);

@@ -17,6 +17,8 @@ class Weights {
 
   /// Valid while this lives.
   WeightReader reader();
+  /// A rank's region of a weight, in the weight's own dtype.
+  void read_stored(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) const;
   /// The name and the rank of each weight that was not finite.
   const std::set<std::pair<std::string, std::int64_t>>& non_finite() const { return non_finite_; }
   /// Judges the checksums of pieces that were read in part.

@@ -4,6 +4,7 @@
 
 #include <shardwright/error.hpp>
 
+#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "model/tree.hpp"
 
@@ -92,9 +93,10 @@ std::shared_ptr<Module> Assembler::build(const std::string& path, const std::str
   ++depth_;
   try {
     layer.declare(module->attributes, declarer);
-  } catch (const std::exception& problem) {
-    if (--depth_ > 0) throw;
-    throw Error(fmt::format("cannot build {} (layer `{}`): {}", path, kind, problem.what()), {.where = where});
+  } catch (...) {
+    --depth_;
+    throw Error(fmt::format("cannot build {} ({}): {}", path, credit<Layer>(registry_, kind), current_failure()),
+                {.where = depth_ == 0 ? where : ""});
   }
   --depth_;
   return module;

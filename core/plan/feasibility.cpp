@@ -130,12 +130,12 @@ void require_feasible(const Plan& plan, const std::vector<std::shared_ptr<Parame
     }
     others.erase(others.begin());
     const PlannedTensor& tensor = plan.tensors[groups[g].front()];
-    throw Error(fmt::format("cannot cut {} {} over {} = {}", tensor.name, bracketed(tensor.shape),
-                            join(fault->axes, " × "), plan.mesh.size(fault->axes)),
-                {.where = sizes[fault->axes.back()].origin(),
-                 .cause = fault->cause,
-                 .works = remedies(*fault, plan, kinds) +
-                          (others.empty() ? "" : "\n  the same applies to " + some_of(fold_numbered(others)))});
+    throw Infeasible(fmt::format("cannot cut {} {} over {} = {}", tensor.name, bracketed(tensor.shape),
+                                 join(fault->axes, " × "), plan.mesh.size(fault->axes)),
+                     {.where = sizes[fault->axes.back()].origin(),
+                      .cause = fault->cause,
+                      .works = remedies(*fault, plan, kinds) +
+                               (others.empty() ? "" : "\n  the same applies to " + some_of(fold_numbered(others)))});
   }
 }
 

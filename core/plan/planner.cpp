@@ -5,6 +5,7 @@
 #include <numeric>
 #include <shardwright/error.hpp>
 
+#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "model/tree.hpp"
 #include "plan/apply_patterns.hpp"
@@ -149,8 +150,9 @@ void run_mutators(Model& model, const Registry& registry, const Data& settings) 
     std::erase_if(own, [](const Data::Entry& option) { return option.first == "name"; });
     Data options = std::move(own);
     options.set_origin(entry.origin());
-    const NodePtr root =
-        registry.get<MutatorFactory>(name.as_text(), name.origin()).create(options)->apply("", model.root);
+    registry.get<MutatorFactory>(name.as_text(), name.origin());
+    const NodePtr root = call_plugin<MutatorFactory>(
+        registry, name.as_text(), [&](const auto& factory) { return factory.create(options)->apply("", model.root); });
     model.root = std::dynamic_pointer_cast<Module>(root);
     if (!model.root)
       throw Error(fmt::format("the mutator `{}` replaced the model with something that is no module", name.as_text()));
@@ -183,7 +185,7 @@ PlannedModel make_plan(const Model& model, const Registry& registry, const Data&
       parameter.spec.dims.front().push_back({{"fsdp"}});
     planned.plan.tensors[t].spec = parameter.spec;
   }
-  check_idle_axes(planned, sizes, patterns.axes(), !choices.rules.empty());
+  check_idle_axes(planned, sizes, patterns.axes(), !choices.rules.empty() || model.undescribed.empty());
   require_feasible(planned.plan, planned.parameters, sizes);
   if (!left_whole.empty() && (!model.family.empty() || mesh.stored().ranks() > mesh.size("fsdp"))) {
     planned.notes.push_back(fmt::format(

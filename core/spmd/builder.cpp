@@ -4,6 +4,7 @@
 
 #include <shardwright/error.hpp>
 
+#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "spmd/engine.hpp"
 #include "transfer/convert.hpp"
@@ -141,11 +142,16 @@ std::vector<Value> Builder::op(const std::string& name, std::vector<Value> input
     }
     if (changed) inference = infer(op, inputs, attributes);
     signature = op.signature(shapes, attributes);
-  } catch (const std::exception& problem) {
-    throw Error(fmt::format("op `{}`: {}", name, problem.what()));
+  } catch (...) {
+    throw Error(fmt::format("{}: {}", credit<Op>(registry_, name), current_failure()));
   }
 
-  Instruction instruction{.kind = Kind::op, .path = path, .name = name, .attributes = attributes, .op = &op};
+  Instruction instruction{.kind = Kind::op,
+                          .path = path,
+                          .name = name,
+                          .attributes = attributes,
+                          .op = &op,
+                          .credit = credit<Op>(registry_, name)};
   for (std::size_t i = 0; i < inputs.size(); ++i)
     instruction.inputs.push_back(moved(inputs[i], inference.inputs[i].spec).id);
   std::vector<Value> results;

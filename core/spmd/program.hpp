@@ -45,6 +45,8 @@ struct Instruction {
   std::string name{};
   Data attributes{};
   const Op* op = nullptr;
+  /// Names the op and its plugin, for errors.
+  std::string credit{};
   std::shared_ptr<const Parameter> parameter{};
 };
 

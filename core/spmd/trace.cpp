@@ -5,6 +5,7 @@
 #include <set>
 #include <shardwright/error.hpp>
 
+#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "model/expression.hpp"
 #include "spmd/builder.hpp"
@@ -195,10 +196,10 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
     results = run_module(path, *module, inputs);
   } catch (const LocatedError&) {
     throw;
-  } catch (const std::exception& problem) {
-    throw LocatedError(fmt::format("cannot run {}{}: {}", path.empty() ? "the model" : path,
-                                   module->kind.empty() ? "" : fmt::format(" (layer `{}`)", module->kind),
-                                   problem.what()));
+  } catch (...) {
+    throw LocatedError(fmt::format(
+        "cannot run {}{}: {}", path.empty() ? "the model" : path,
+        module->kind.empty() ? "" : fmt::format(" ({})", credit<Layer>(registry, module->kind)), current_failure()));
   }
   for (Value& result : results) {
     if (settles) result = builder.settle(result, module->is_block);

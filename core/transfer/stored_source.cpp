@@ -84,11 +84,14 @@ void StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
   const DType dtype = tensor_.dtype;
   const Runs all(what, stored.region, region, stored.strides);
   // One rank's columns are read row by row, unless a checksum needs the bytes between them anyway.
-  const bool is_sparse = !stored.checksum && 3 * count(what) <= 2 * all.from_span().size() &&
+  const bool is_sparse = (!stored.checksum || options_.skips_gaps) && 3 * count(what) <= 2 * all.from_span().size() &&
                          all.shortest() * bits_of(dtype) >= 8 * least_read_bytes;
-  if (all.is_single() || is_sparse) {
+  if (all.is_single())
+    return fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));
+  if (is_sparse) {
+    const auto file = from_->files.open(stored.file);
     all.for_each([&](Runs::Run run) {
-      fetch(piece, bytes_of(dtype, run.from), elements_of(out, dtype, {run.to, run.to + run.size}));
+      file->read(stored.offset_bytes + bytes_of(dtype, run.from), elements_of(out, dtype, {run.to, run.to + run.size}));
     });
     return;
   }

@@ -21,6 +21,8 @@ struct ReadOptions {
   bool compare_replicas = true;
   /// If false, damage is only collected, for problems() to return.
   bool throw_on_damage = true;
+  /// Read only what is asked for, though a piece that is not read whole cannot have its checksum judged.
+  bool skips_gaps = false;
 };
 
 /// A checkpoint and its open files, shared by the sources that read it.

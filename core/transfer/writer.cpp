@@ -28,9 +28,11 @@ struct Shard {
   const Region& region() const { return pieces.front()->region; }
 };
 
-std::vector<Shard> shards_of(StoredTensor& tensor) {
+std::vector<Shard> shards_of(StoredTensor& tensor, const std::function<bool(const Piece&)>& is_needed) {
   std::map<Region, std::vector<Piece*>> by_region;
-  for (Piece& piece : tensor.pieces) by_region[piece.region].push_back(&piece);
+  for (Piece& piece : tensor.pieces) {
+    if (is_needed(piece)) by_region[piece.region].push_back(&piece);
+  }
   std::vector<Shard> shards;
   shards.reserve(by_region.size());
   for (auto& [region, pieces] : by_region) {
@@ -79,8 +81,9 @@ void write_tensors(Checkpoint& output, const std::vector<std::shared_ptr<const S
   std::vector<std::vector<Shard>> shards;
   for (StoredTensor& tensor : output.tensors) {
     const bool is_ours = sources[bands.size()] != nullptr;
-    bands.emplace_back(is_ours ? tensor.shape : Shape{0}, tensor.dtype, band_bytes_for(tensor));
-    shards.push_back(is_ours ? shards_of(tensor) : std::vector<Shard>{});
+    shards.push_back(
+        shards_of(tensor, [&](const Piece& piece) { return is_ours && (!output.tag || options.wanted[piece.file]); }));
+    bands.emplace_back(shards.back().empty() ? Shape{0} : tensor.shape, tensor.dtype, band_bytes_for(tensor));
   }
   Sink sink(output, options);
   struct Scratch {

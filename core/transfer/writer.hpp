@@ -11,7 +11,8 @@
 namespace shardwright {
 
 struct WriteOptions {
-  /// For each file, whether it is written. It must exist already. The others' pieces are only checksummed.
+  /// For each file, whether it is written. It must exist already. The others' pieces are only checksummed,
+  /// and not even that if the output has a tag.
   std::vector<bool> wanted;
   /// Sends data on to the disk while writing, so that little is left for the final sync.
   bool sync = true;

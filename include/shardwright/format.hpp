@@ -58,6 +58,9 @@ struct Checkpoint {
   std::vector<SideFile> side_files;
   /// Free text by key, which is carried from format to format.
   Data metadata;
+  /// Of an output whose ranks are written by processes that cannot know each other's checksums: what stands in for
+  /// those in telling this job from others.
+  std::optional<std::string> tag;
   /// The plan that it was written by, if the format records one.
   std::optional<Plan> plan;
   /// Files that belong to it and are not here. Only work that needs their pieces fails.

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <shardwright/plan.hpp>
 #include <shardwright/registry.hpp>
 #include <string>
 #include <vector>
@@ -10,7 +11,8 @@
 namespace shardwright {
 
 struct HostOptions {
-  /// Plugin libraries, family files, or folders of them, to load after the shipped ones.
+  /// Plugin libraries, family files, or folders of them, to load after the shipped ones and those that the variable
+  /// SHARDWRIGHT_PLUGIN_PATH lists.
   std::vector<std::filesystem::path> paths{};
   /// The shipped libraries to load, by name. All of them if not given.
   std::optional<std::vector<std::string>> load{};
@@ -34,6 +36,11 @@ class SHARDWRIGHT_API Host {
   Registry& registry() { return registry_; }
   const Registry& registry() const { return registry_; }
   const std::vector<PluginInfo>& plugins() const { return plugins_; }
+
+  /// A module of a registered kind, with f32 parameters and no weights, for a tree built in code.
+  std::shared_ptr<Module> make_module(const std::string& kind, const Data& attributes) const;
+  /// Cuts such a tree by a job file's settings: `mesh`, `patterns`, `rule`, `pipeline` and `mutator`.
+  Plan plan(const std::shared_ptr<Module>& root, const Data& settings) const;
 
  private:
   void load(const std::filesystem::path& file, bool is_shipped, const HostOptions& options);

@@ -4,6 +4,7 @@
 #include <map>
 #include <shardwright/data.hpp>
 #include <shardwright/dim.hpp>
+#include <shardwright/example.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/graph.hpp>
 #include <string>
@@ -42,6 +43,9 @@ class SHARDWRIGHT_API Layer : public Extension {
   virtual void declare(const Data& attributes, Declaration& holds) const = 0;
   /// A layer without a forward pass is still planned, split and merged.
   virtual Value forward(Graph& graph, Value input) const;
+  /// For `plugins --test`. By default each dim of its parameters gets a random size, and the input is as wide as the
+  /// first parameter's last dim.
+  virtual Example example(const Pick& pick) const;
 };
 
 }  // namespace shardwright

@@ -1,9 +1,7 @@
 // An operation: its sharding rule, and the kernel that each rank runs on its own parts.
 #pragma once
 
-#include <functional>
-#include <map>
-#include <optional>
+#include <shardwright/example.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/kernel.hpp>
 #include <shardwright/signature.hpp>
@@ -52,17 +50,6 @@ struct Backward {
   /// The output whose gradient comes in.
   std::size_t incoming = 0;
 };
-
-/// A small call of an op, for testing it.
-struct Example {
-  std::vector<Shape> inputs;
-  Data attributes{};
-  /// The inputs that hold ids, each with the number that they stay below.
-  std::map<std::size_t, std::int64_t> ids{};
-};
-
-/// Picks a number from `least` to `most`.
-using Pick = std::function<std::int64_t(std::int64_t least, std::int64_t most)>;
 
 class SHARDWRIGHT_API Op : public Extension {
  public:

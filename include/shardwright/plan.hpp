@@ -33,7 +33,7 @@ struct SHARDWRIGHT_API Plan {
   /// For each path that shares another's tensor, that tensor's name.
   std::map<std::string, std::string> ties;
 
-  /// What `rank` holds of a tensor; nothing if the tensor is on other stages.
+  /// What `rank` holds of a tensor; nothing if the tensor is on other stages. Throws for a rank outside the mesh.
   std::optional<Region> region(const PlannedTensor& tensor, std::int64_t rank) const;
 
   bool operator==(const Plan&) const = default;

@@ -73,6 +73,8 @@ class SHARDWRIGHT_API Registry {
 
   /// Runs a plugin's entry point. What it registers, modes included, is recorded under `owner`.
   void run_entry(const std::string& owner, const std::function<void(Registry&)>& entry);
+  /// The file of the plugin that registered a name.
+  std::string owner(std::string_view category, const std::string& name) const;
   /// In the order made.
   const std::vector<Claim>& claims() const;
 

@@ -74,6 +74,18 @@ class Attention final : public Layer {
                              {{"head_dim", heads.width}, {"scale", attributes["scale"]}, {"causal", true}});
     return g.call("o", {mixed});
   }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t hidden = pick(3, 9);
+    const std::int64_t keys = pick(1, 3);
+    Example example{
+        {{pick(1, 3), pick(1, 4), hidden}},
+        {{"hidden", hidden}, {"heads", keys * pick(1, 4)}, {"kv_heads", keys}, {"head_dim", 2 * pick(1, 2)}}};
+    for (const char* flag : {"fused", "interleaved", "bias", "transposed"})
+      example.attributes.set(flag, pick(0, 1) == 1);
+    if (pick(0, 1) == 1) example.attributes.set("rotary", {{"base", 100}});
+    return example;
+  }
 };
 
 Placements project_then_join(const std::string& first, const std::string& second) {

@@ -13,6 +13,11 @@ class Embedding final : public Layer {
   }
 
   Value forward(Graph& g, Value ids) const override { return g.op("embedding", {ids, g.parameter("weight")}); }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t rows = pick(4, 9);
+    return {{{pick(1, 3), pick(1, 4)}}, {{"vocab", rows}, {"hidden", pick(1, 9)}}, {{0, rows}}};
+  }
 };
 
 /// Learned positions. A kind of its own, since the table is small and is not cut unless a job asks.
@@ -26,6 +31,11 @@ class Positions final : public Layer {
 
   Value forward(Graph& g, Value ids) const override {
     return g.op("embedding", {g.op("positions", {ids}), g.parameter("weight")});
+  }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t rows = pick(4, 9);
+    return {{{pick(1, 3), pick(1, 4)}}, {{"positions", rows}, {"hidden", pick(1, 9)}}, {{0, rows}}};
   }
 };
 

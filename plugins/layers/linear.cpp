@@ -23,6 +23,12 @@ class Linear final : public Layer {
     const Value y = g.op("matmul", {x, g.parameter("weight")}, {{"trans_y", !g.attributes().flag("transposed")}});
     return g.has("bias") ? g.op("add", {y, g.parameter("bias")}) : y;
   }
+
+  Example example(const Pick& pick) const override {
+    Example example = Layer::example(pick);
+    for (const char* flag : {"bias", "transposed"}) example.attributes.set(flag, pick(0, 1) == 1);
+    return example;
+  }
 };
 
 }  // namespace

@@ -33,6 +33,14 @@ class Mlp final : public Layer {
                                            : std::vector{g.call("gate", {x}), g.call("up", {x})};
     return g.call("down", {g.op("multiply", {activate(gate_up[0]), gate_up[1]})});
   }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t hidden = pick(3, 9);
+    Example example{{{pick(1, 3), pick(1, 4), hidden}},
+                    {{"hidden", hidden}, {"width", pick(1, 9)}, {"activation", "silu"}}};
+    for (const char* flag : {"gated", "fused", "bias", "transposed"}) example.attributes.set(flag, pick(0, 1) == 1);
+    return example;
+  }
 };
 
 Placements widen_then_narrow(const std::string& first, const std::string& second) {

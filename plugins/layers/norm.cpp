@@ -21,6 +21,13 @@ class Norm final : public Layer {
         g.op(type + "_norm", {x, g.parameter("weight")}, {{"epsilon", g.attributes().real("epsilon", 1e-5)}});
     return g.has("bias") ? g.op("add", {y, g.parameter("bias")}) : y;
   }
+
+  Example example(const Pick& pick) const override {
+    Example example = Layer::example(pick);
+    example.attributes.set("type", pick(0, 1) == 1 ? "rms" : "layer");
+    example.attributes.set("bias", pick(0, 1) == 1);
+    return example;
+  }
 };
 
 }  // namespace

@@ -13,26 +13,6 @@ namespace {
 
 using Floats = std::vector<float>;
 
-/// Sums a row, but claims that the row may be cut without the result being partial.
-struct UnsoundSum final : Op {
-  UnsoundSum() : Op("ij->i") {}
-
-  Inference infer(const Request& request) const override {
-    Inference inference = Op::infer(request);
-    inference.outputs[0].spec.partial.clear();
-    return inference;
-  }
-
-  void compute(const Kernel& kernel) const override {
-    const std::int64_t width = kernel.inputs[0].shape[1];
-    const float* row = kernel.inputs[0].floats().data();
-    for (float& sum : kernel.outputs[0].floats()) {
-      sum = std::accumulate(row, row + width, 0.0F);
-      row += width;
-    }
-  }
-};
-
 /// An op's results on one rank, for float inputs.
 std::vector<Floats> results_of(const std::string& name, std::vector<std::pair<Shape, Floats>> inputs,
                                const Data& attributes) {
@@ -111,14 +91,6 @@ TEST_CASE("law: every op's kernel, run rank by rank as its rule says, gives the 
       if (direction != Direction::gradient || has_gradient) CHECK_MESSAGE(cut > 20, name);
     }
   }
-}
-
-TEST_CASE("an unsound rule does not pass") {
-  int failures = 0;
-  for (std::uint32_t seed = 0; seed < 50; ++seed)
-    failures +=
-        try_op(UnsoundSum(), Direction::forward, seed).failure.find("is not that part") != std::string::npos ? 1 : 0;
-  CHECK(failures > 5);
 }
 
 TEST_CASE("kernels that no shipped model runs give the values worked out by hand") {

@@ -175,7 +175,7 @@ def test_a_layer_with_no_forward_pass_still_splits_and_merges():
         BUILD / "tests/extras.so",
     )
     assert "no forward pass" in sw("plan", "model", *flags).stderr
-    refused("verify", "model", *flags, says=["mix (layer `convolution`)", "no forward pass"])
+    refused("verify", "model", *flags, says=["mix (layer `convolution`, from extras.so)", "no forward pass"])
     sw("split", "model", *flags, "-o", "out")
     sw("merge", "out", "-o", "whole")
     sw("check", "whole", "--against", "model")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -126,3 +127,16 @@ def test_inspect_counts_a_tied_table_once_in_any_layout():
     for model in ("model", "model/config.json", "model/model.safetensors", "out"):
         assert sw_json("inspect", model)["parameters"] == sum(tensor.size for tensor in whole.values())
     assert sw_json("inspect", "out")["mesh"] == {"pp": 2, "tp": 4}
+
+
+def test_version_and_completion():
+    assert sw("--version").stdout.startswith("shardwright 0.")
+    script = sw("completion", "bash").stdout
+
+    def completed(*words):
+        ask = f'COMP_WORDS=(shardwright {" ".join(words)}); COMP_CWORD={len(words)}; _shardwright; echo "${{COMPREPLY[@]}}"'
+        return subprocess.run(["bash", "-c", script + ask], capture_output=True, text=True, check=True).stdout.split()
+
+    assert completed("re") == ["reshard"]
+    assert completed("split", "model", "--on") == ["--only-ranks"]
+    refused("completion", "csh", says=["bash, zsh or fish"])

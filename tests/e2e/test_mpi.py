@@ -93,7 +93,7 @@ def test_a_kernel_that_throws_on_one_rank():
     flags = ("--family", "mine", "--plugin", write("mine.toml", family), "--plugin", BUILD / "tests/extras.so")
     job = ("verify", DATA / "gpt2", "--tp", 2, *flags)
     for done in (sw(*job, status=2), mpirun(2, *job, status=2)):
-        assert "rank 1 failed in the model (op `fragile`): the device caught fire" in done.stderr
+        assert "rank 1 failed in the model (op `fragile`, from extras.so): the device caught fire" in done.stderr
 
 
 def test_real_gpt2(gpt2):

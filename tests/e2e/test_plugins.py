@@ -106,3 +106,39 @@ def test_a_family_that_differs_in_names_takes_a_few_lines():
         write("mine.toml", family + 'heads = "n_head"'),
         says=["mine.toml:5", "no `n_head`"],
     )
+
+
+def test_the_shipped_plugins_pass_their_own_tests():
+    tests = sw_json("plugins", "--test")["tests"]
+    assert len(tests) > 50
+    assert all(test["cut"] > 5 and not test["failed"] for test in tests)
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [
+        ("wrong_rule", ["op `row_sum`, from faulty.so fails", "not that part of the whole result", "input  [1, 2]"]),
+        ("wrong_kernel", ["op `add_index`, from faulty.so fails", "input  [2]"]),
+        ("wrong_dim", ["tp1d mine of layer `linear`", "did you mean `out`?"]),
+    ],
+)
+def test_a_planted_fault_fails_with_its_smallest_case(fault, says):
+    text = sw("plugins", "--test", "--plugin", BUILD / "tests/faulty.so", env={"FAULT": fault}, status=1).stdout
+    assert all(phrase in text for phrase in [*says, "1 failed"]), text
+
+
+def test_whatever_a_plugin_throws_names_it():
+    llama()
+    job = write("job.toml", f'plugins.paths = ["{BUILD}/tests/faulty.so"]\n[[mutator]]\nname = "thrower"')
+    refused("plan", "model", "--config", job, env={"FAULT": "mutator"}, says=["mutator `thrower`, from faulty.so"])
+
+
+def test_plugins_are_found_on_the_path_but_never_in_the_current_or_the_models_folder():
+    llama()
+    Path("mine").mkdir()
+    shutil.copy(EXTRAS, "mine")
+    for folder in (".", "model"):
+        shutil.copy(BUILD / "tests/stale.so", folder)
+    env = {"SHARDWRIGHT_PLUGIN_PATH": ":absent:mine:"}
+    assert "convolution" in sw_json("plugins", env=env)["layers"]
+    sw("plan", "model", env=env)

@@ -121,8 +121,10 @@ std::string verdict(const Input& input, const Input* other, const Problems& prob
 }  // namespace
 
 Result check_command(const Context& context) {
-  const Input input(context, "model", true);
-  const auto other = context.settings.has("against") ? std::make_unique<Input>(context, "against", true) : nullptr;
+  const Input input(context, "model", {.throw_on_damage = false});
+  const auto other = context.settings.has("against")
+                         ? std::make_unique<Input>(context, "against", ReadOptions{.throw_on_damage = false})
+                         : nullptr;
   Problems problems;
   check_files(input, problems);
   if (other) check_files(*other, problems);

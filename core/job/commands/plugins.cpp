@@ -46,6 +46,7 @@ std::vector<std::vector<std::string>> mode_rows(const Registry& registry, const 
 }  // namespace
 
 Result plugins_command(const Context& context) {
+  if (context.settings["plugins"].flag("test")) return test_plugins(context);
   const Registry& registry = context.registry();
   Data plugins;
   std::string text;

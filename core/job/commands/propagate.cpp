@@ -3,6 +3,7 @@
 
 #include <shardwright/op.hpp>
 
+#include "base/blame.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
 #include "formats/safetensors.hpp"
@@ -66,24 +67,36 @@ Data answer(const Registry& registry, const Data& question) {
   const Request request{named<Direction>(direction_names, question.text("direction", "forward")), mesh,
                         question["attrs"], operands_from(question["inputs"], mesh),
                         operands_from(question["outputs"], mesh)};
-  const Inference inference = registry.get<Op>(question.at("rule").as_text()).infer(request);
+  const Inference inference =
+      call_plugin<Op>(registry, question.at("rule").as_text(), [&](const Op& op) { return op.infer(request); });
   return {{"inputs", mappings_of(inference.inputs)}, {"outputs", mappings_of(inference.outputs)}};
+}
+
+/// A bad request gets an answer too, so that the others are not lost.
+Data reply_to(const Registry& registry, const std::function<Data()>& question) {
+  try {
+    return answer(registry, question());
+  } catch (const std::exception& problem) {
+    return {{"error", problem.what()}};
+  }
 }
 
 }  // namespace
 
 Result propagate_command(const Context& context) {
+  if (context.settings.has("requests")) {
+    Data::List answers;
+    for (const Data& request : context.settings["requests"].as_list())
+      answers.push_back(reply_to(context.registry(), [&] { return request; }));
+    Result result{.data = {{"answers", answers}}};
+    for (const Data& one : answers) result.text += one.json() + "\n";
+    return result;
+  }
   const Callbacks& callbacks = context.work.callbacks();
   if (!callbacks.read_line || !callbacks.write_line) throw Error("`propagate` has nowhere to read its requests from");
   for (std::string line; callbacks.read_line(line);) {
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
-    Data reply;
-    try {
-      reply = answer(context.registry(), parse_json(line, "the request"));
-    } catch (const std::exception& problem) {
-      reply = {{"error", problem.what()}};
-    }
-    callbacks.write_line(reply.json());
+    callbacks.write_line(reply_to(context.registry(), [&] { return parse_json(line, "the request"); }).json());
   }
   context.work.advance(0);
   return {};

@@ -62,7 +62,7 @@ class Verification {
   explicit Verification(const Context& context)
       : context_(context),
         settings_(context.settings),
-        input_(context, "model", true),
+        input_(context, "model", {.throw_on_damage = false}),
         planned_(input_.plan_or_stored()),
         pool_(context.work.threads()) {
     const std::string file = settings_.text("input", settings_.text("expect"));

@@ -1,0 +1,35 @@
+// Module trees that an embedding program builds in code.
+#include <shardwright/host.hpp>
+
+#include "job/options.hpp"
+#include "model/tree.hpp"
+#include "plan/planner.hpp"
+
+namespace shardwright {
+
+std::shared_ptr<Module> Host::make_module(const std::string& kind, const Data& attributes) const {
+  std::vector<std::string> known = registry_.get<Layer>(kind).attributes();
+  known.emplace_back("names");
+  attributes.allow_only(known);
+  auto module = Assembler(registry_, {}, DType::f32).build("", kind, attributes, {}, "");
+  // Where it goes in the tree will name its tensors.
+  walk("", *module, [](const std::string& /*path*/, const NodePtr& node) {
+    if (auto* parameter = dynamic_cast<Parameter*>(node.get())) parameter->name.clear();
+    return true;
+  });
+  return module;
+}
+
+Plan Host::plan(const std::shared_ptr<Module>& root, const Data& settings) const {
+  const Data checked = checked_settings(settings, {});
+  Model model{.root = root, .family = {}, .undescribed = {}};
+  // The tree may have been planned before.
+  walk("", *root, [](const std::string& /*path*/, const NodePtr& node) {
+    if (auto* parameter = dynamic_cast<Parameter*>(node.get())) parameter->spec = {};
+    return true;
+  });
+  run_mutators(model, registry_, checked);
+  return make_plan(model, registry_, checked, read_choices(checked, registry_), nullptr).plan;
+}
+
+}  // namespace shardwright

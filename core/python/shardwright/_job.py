@@ -1,0 +1,45 @@
+"""From keywords to a job."""
+
+import functools
+import json
+import operator
+import os
+from typing import Any
+
+from ._library import Handle, call_for_json
+
+StrPath = str | os.PathLike[str]
+
+
+@functools.cache
+def _keys_by_keyword() -> dict[str, list[str]]:
+    keys = {}
+    for command in call_for_json("commands").values():
+        for option in command["options"]:
+            flag = option["flag"].split(",")[-1]
+            if flag.startswith("--"):
+                keys[flag.removeprefix("--").removeprefix("no-").replace("-", "_")] = option["key"].split(".")
+    return keys
+
+
+@functools.cache
+def positional_key(command: str) -> str:
+    options = call_for_json("commands")[command]["options"]
+    return str(next(option["key"] for option in options if option["flag"].isupper()))
+
+
+def _plain(value: Any) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else operator.index(value)
+
+
+def make_job(options: dict[str, Any]) -> Handle:
+    config = options.pop("config", None)
+    settings: dict[str, Any] = {}
+    for keyword, value in options.items():
+        *tables, key = _keys_by_keyword().get(keyword, keyword.split("."))
+        table = settings
+        for name in tables:
+            table = table.setdefault(name, {})
+        if value is not None:
+            table[key] = table.get(key, {}) | value if isinstance(value, dict) else value
+    return Handle("job", config and os.fsencode(config), json.dumps(settings, default=_plain).encode())

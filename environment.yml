@@ -1,0 +1,17 @@
+# For systems other than Debian and Ubuntu:  micromamba create -f environment.yml
+name: shardwright
+channels:
+  - conda-forge
+dependencies:
+  - cxx-compiler
+  - meson
+  - ninja
+  - pkg-config
+  - libboost-headers
+  - tomlplusplus
+  - fmt
+  - nlohmann_json
+  - cli11
+  - xxhash
+  - yaml-cpp
+  - openblas

@@ -1,0 +1,120 @@
+"""What someone with only an installed copy and the manual can do."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import BUILD, DATA, ROOT, SANITIZED, load
+
+pytestmark = pytest.mark.skipif(SANITIZED, reason="a sanitized library links only into sanitized programs")
+
+
+def shell(script, **variables):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("SHARDWRIGHT")}
+    environment |= {key: str(value) for key, value in variables.items()}
+    done = subprocess.run(["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def variables_for(prefix, *more_on_path):
+    path = os.pathsep.join(map(str, [*more_on_path, prefix / "bin", Path(sys.executable).parent, os.environ["PATH"]]))
+    return {
+        "prefix": prefix,
+        "PATH": path,
+        "PKG_CONFIG_PATH": next(prefix.rglob("pkgconfig")),
+        "CMAKE_PREFIX_PATH": prefix,
+    }
+
+
+def steps_of(page):
+    return "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S))
+
+
+ROUND_TRIP = f"""
+shardwright split '{DATA}/llama' --tp 3 --pp 2 -o out
+shardwright verify out --against '{DATA}/llama'
+shardwright merge out -o whole
+shardwright check whole --against '{DATA}/llama'
+"""
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Installed in one place, then moved to another."""
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run(
+        ["meson", "install", "-C", BUILD, "--no-rebuild", "--quiet", "--destdir", folder / "first"], check=True
+    )
+    return next((folder / "first").rglob("bin")).parent.rename(folder / "moved")
+
+
+def environment_with(folder, requirement):
+    """An empty virtual environment, then one pip install."""
+    shell(f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'")
+    return next(folder.glob("lib/*/site-packages/shardwright"))
+
+
+@pytest.fixture(scope="module")
+def wheel(peers, tmp_path_factory):
+    """The package's folder, installed from the wheel."""
+    folder = tmp_path_factory.mktemp("wheel")
+    shell(f"'{ROOT}/dev' wheel '{folder}'")
+    return environment_with(folder / "venv", next(folder.glob("*.whl")))
+
+
+def test_a_moved_tree_runs_on_its_own(installed):
+    text = shell(ROUND_TRIP + "shardwright plugins; ldd $prefix/bin/shardwright", **variables_for(installed))
+    assert str(BUILD) not in text
+    assert "skipped" not in text
+
+
+def test_c_and_cpp_programs_build_against_it(installed):
+    shutil.copytree(DATA / "gpt2", "model")
+    steps = steps_of("embedding.md").partition("python - ")[0].replace("python layer/make_model.py", "")
+    text = shell(steps, **variables_for(installed))
+    assert "rank 2 holds project.weight[8:10]\nrank 2 holds scale.gain[8:10]" in text
+    assert f"finished loading\nrank 1 of 3 holds {44 * 64 * 4} bytes" in text
+
+
+def test_the_plugin_tutorial_word_for_word(peers, installed):
+    text = shell(steps_of("extending.md"), **variables_for(installed))
+    assert len(Path("layer/adapter.cpp").read_text().splitlines()) <= 60
+    assert re.search(r"adapter\.down\.weight .* \[tp, whole\]", text)
+    assert re.search(r"ok +op `scale`, from libops.so", text)
+    assert text.count("agrees with") == 3
+    assert max(np.abs(tensor).max() for tensor in load("out/clipped/model.safetensors").values()) == 0.5
+
+
+def test_the_wheel_has_its_libraries_inside(wheel):
+    venv = wheel.parents[3]
+    shell(ROUND_TRIP, PATH=f"{venv}/bin:/usr/bin:/bin")
+    libraries = shell(f"ldd '{wheel}/bin/shardwright' '{wheel}/lib/shardwright/plugins/matmul.so'")
+    outside = set(re.findall(r"^\s+(\S+?)\.so\S* => (?!" + re.escape(str(venv)) + ")", libraries, re.M))
+    assert outside <= {"libstdc++", "libm", "libgcc_s", "libc"}, libraries
+
+
+def test_the_embedding_tutorial_word_for_word(wheel, gpt2):
+    text = shell(steps_of("embedding.md"), **variables_for(wheel), PYTHONPATH=only(wheel))
+    assert "(34, 48)" in text
+    assert text.count("of 2 agrees with transformers") == 2
+    assert text.count("of 3 agrees with transformers") == 3
+
+
+def only(package):
+    """A folder from which the package can be imported, and nothing else."""
+    folder = Path("../site").resolve()
+    folder.mkdir()
+    (folder / package.name).symlink_to(package)
+    return folder
+
+
+def test_pip_installs_from_git(peers, tmp_path):
+    environment_with(tmp_path / "venv", f"git+file://{ROOT}")
+    script = ROUND_TRIP + "python -c \"import shardwright; print(shardwright.inspect('out')['mesh'])\""
+    assert "{'pp': 2, 'tp': 3}" in shell(script, PATH=f"{tmp_path}/venv/bin:/usr/bin:/bin")
