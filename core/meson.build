@@ -63,6 +63,9 @@ core_sources = files(
   'job/output.cpp',
 )
 
+subdir('pipeline')
+core_sources += pipeline_sources
+
 cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
 
 xxhash = dependency('libxxhash', include_type: 'system')
@@ -74,6 +77,7 @@ core_dependencies = [
   dependency('nlohmann_json', include_type: 'system'),
   dependency('threads'),
   dependency('tomlplusplus', include_type: 'system'),
+  pipeline_dependencies,
 ]
 
 # With std::filesystem, Boost.DLL is headers only.

@@ -18,3 +18,5 @@ endforeach
 foreach name : ['gpt2', 'llama']
   configure_file(input: 'families' / name + '.toml', output: name + '.toml', copy: true)
 endforeach
+
+subdir('schedules')

@@ -1,3 +1,5 @@
+subdir('pipeline')
+
 # The unit tests reach into the core, so they link its objects. The tests in e2e/ use the real library.
 executable(
   'unit',
@@ -10,6 +12,7 @@ executable(
     'core/sharding_test.cpp',
     'core/transfer_test.cpp',
   ),
+  pipeline_tests,
   objects: core.extract_all_objects(recursive: false),
   include_directories: [public_headers, core_headers],
   dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck')],

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
+#include "job/commands/balance.hpp"
 #include "job/options.hpp"
 
 namespace shardwright {
@@ -34,7 +35,8 @@ std::string_view type_name(OptionType type) {
 }
 
 std::vector<Command> all_commands() {
-  const Keys layout{"mesh.tp", "mesh.pp", "mesh.vpp", "mesh.ep", "mesh.fsdp", "mesh.dp", "pipeline.layers", "family"};
+  const Keys layout{"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep", "mesh.fsdp",
+                    "mesh.dp", "pipeline.layers", "pipeline.plan", "family"};
   const Keys writing{"output.path",  "output.format", "output.dtype", "output.max_file_size",
                      "output.force", "output.sync",   "replicas"};
   const Keys splitting = Keys{"model"} + layout + writing + Keys{"output.only_ranks"};
@@ -78,6 +80,7 @@ std::vector<Command> all_commands() {
        {"model", "against", "replicas"},
        check_command,
        Chaining::compares},
+      balance_command(),
       {"plugins",
        "List what is loaded, from where, and what each registers",
        {"plugins --plugin build/libmy_layer.so"},

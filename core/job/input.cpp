@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "formats/hub_cache.hpp"
 #include "formats/side_files.hpp"
+#include "job/commands/balance.hpp"
 #include "model/family.hpp"
 
 namespace shardwright {
@@ -138,7 +139,7 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
 }
 
 PlannedModel Input::plan() const {
-  const Data& settings = context_.settings;
+  const Data settings = with_stage_plan(context_.settings, context_.registry());
   const Choices choices = read_choices(settings, context_.registry());
   const auto& stored = checkpoint().plan;
   Model described = model(family(), choices.rules);

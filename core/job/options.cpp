@@ -6,6 +6,7 @@
 
 #include "base/file.hpp"
 #include "base/text.hpp"
+#include "job/commands/balance.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -112,11 +113,9 @@ Data checked_step(const Data& step, const fs::path& base) {
   return at_origin_of(step, {{"command", step["command"]}, {"settings", checked_settings(own, base)}});
 }
 
-}  // namespace
-
-const std::vector<Option>& options() {
+std::vector<Option> all_options() {
   using enum OptionType;
-  static const std::vector<Option> all{
+  std::vector<Option> all{
       {"model", "MODEL", model, "", "a checkpoint's folder or file, or a name in the Hugging Face cache"},
       {"family", "--family", text, "NAME",
        "the architecture, if config.json names an unknown one; `none` for rules alone"},
@@ -135,6 +134,7 @@ const std::vector<Option>& options() {
       {"mesh.fsdp", "--fsdp", count, "N", "ranks that share the storage of each shard, as in FSDP2"},
       {"mesh.dp", "--dp", count, "N", "data-parallel ranks; they cut no weights"},
       {"pipeline.layers", "--layers", numbers, "N,N,...", "blocks in each of the pp × vpp cells, in running order"},
+      {"pipeline.plan", "--stage-plan", path, "FILE", "put the blocks where this result of `balance` does"},
       {"patterns", "", other},
       {"rule", "", other},
       {"mutator", "", other},
@@ -147,6 +147,14 @@ const std::vector<Option>& options() {
       {"output.force", "--force", flag, "", "replace an existing output, once the new one is complete"},
       {"output.sync", "--no-sync", flag, "", "do not wait for the disk; a power cut may then lose the output"},
   };
+  for (const Option& own : balance_options()) all.push_back(own);
+  return all;
+}
+
+}  // namespace
+
+const std::vector<Option>& options() {
+  static const std::vector<Option> all = all_options();
   return all;
 }
 

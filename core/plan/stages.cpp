@@ -25,6 +25,16 @@ Shape checked_counts(const Data& counts, std::int64_t blocks, std::int64_t cells
                .works = "one count for each cell, in the order that the model runs through them"});
 }
 
+/// Moves cells from running order to their places. What follows the blocks goes in the last cell, so if the model
+/// ends on another stage than the last, empty cells are added up to that one.
+std::vector<std::vector<std::string>> placed(std::vector<std::vector<std::string>> running, const Shape& places,
+                                             std::int64_t pp) {
+  if (places.empty()) return running;
+  std::vector<std::vector<std::string>> cells(running.size() + (places.back() + 1) % pp);
+  for (std::size_t k = 0; k < running.size(); ++k) cells[places[k]] = std::move(running[k]);
+  return cells;
+}
+
 }  // namespace
 
 std::vector<std::string> blocks_of(const Module& root) {
@@ -57,7 +67,7 @@ std::vector<std::vector<std::string>> deal_blocks(const std::vector<std::string>
     dealt.emplace_back(next, next + size);
     next += size;
   }
-  return dealt;
+  return placed(std::move(dealt), pipeline["places"].as_ints(), pp);
 }
 
 void assign_cells(Module& root, const std::vector<std::vector<std::string>>& cells) {

@@ -11,6 +11,8 @@ namespace shardwright {
 std::vector<std::string> blocks_of(const Module& root);
 
 /// Shares the blocks among pp × vpp cells: evenly, or as the job's [pipeline] table says.
+/// A stage plan adds `places` to that table: where in the result each cell goes, for a schedule such as a V that does
+/// not loop over the stages. The result is then not in running order, and ends with an empty cell on the tail's stage.
 std::vector<std::vector<std::string>> deal_blocks(const std::vector<std::string>& blocks, std::int64_t pp,
                                                   std::int64_t vpp, const Data& pipeline);
 

@@ -1,0 +1,111 @@
+#include "pipeline/calibration.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numeric>
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+
+namespace shardwright::pipeline {
+namespace {
+
+using Vector = std::vector<double>;
+
+/// The columns hold small whole numbers, so a dependent one leaves only rounding.
+constexpr double dependent_below = 1e-9;
+
+double dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+
+/// Least squares by modified Gram-Schmidt, a column at a time.
+class LeastSquares {
+ public:
+  /// Leaves the column out, and says so, if those before it already span it.
+  bool add(Vector column) {
+    const double length = std::sqrt(dot(column, column));
+    Vector parts = take_out_basis(column);
+    const double rest = std::sqrt(dot(column, column));
+    if (rest <= dependent_below * length) return false;
+    for (double& value : column) value /= rest;
+    parts.push_back(rest);
+    basis_.push_back(std::move(column));
+    triangle_.push_back(std::move(parts));
+    return true;
+  }
+
+  Vector solve(Vector target) const {
+    Vector weights = take_out_basis(target);
+    for (std::size_t j = weights.size(); j-- > 0;) {
+      weights[j] /= triangle_[j][j];
+      for (std::size_t i = 0; i < j; ++i) weights[i] -= triangle_[j][i] * weights[j];
+    }
+    return weights;
+  }
+
+ private:
+  Vector take_out_basis(Vector& column) const {
+    Vector parts;
+    for (const Vector& unit : basis_) {
+      parts.push_back(dot(unit, column));
+      for (std::size_t i = 0; i < column.size(); ++i) column[i] -= parts.back() * unit[i];
+    }
+    return parts;
+  }
+
+  std::vector<Vector> basis_;
+  std::vector<Vector> triangle_;
+};
+
+double unexplained_mb(const LayerSizes& sizes, const PeakReading& reading) {
+  double rest = reading.peak_mb - sizes.constant_mb.value_or(0);
+  for (const auto& [kind, activation_mb] : sizes.activation_mb) {
+    rest -= static_cast<double>(reading.layers[kind]) *
+            (sizes.parameter_mb + static_cast<double>(reading.in_flight) * activation_mb);
+  }
+  return rest;
+}
+
+}  // namespace
+
+LayerSizes fit_layer_sizes(const DryRuns& runs) {
+  const auto column = [&](const auto& term) {
+    Vector values;
+    for (const PeakReading& reading : runs.inner) values.push_back(static_cast<double>(term(reading)));
+    return values;
+  };
+  LeastSquares fit;
+  std::vector<std::string> undetermined;
+  if (!fit.add(column([](const PeakReading& r) { return total(r.layers); }))) undetermined.emplace_back("parameters");
+  std::vector<Recompute> kinds;
+  for (const Recompute kind : recompute_kinds) {
+    const Vector held = column([&](const PeakReading& r) { return r.in_flight * r.layers[kind]; });
+    if (dot(held, held) == 0 && runs.first.layers[kind] + runs.last.layers[kind] == 0) continue;
+    kinds.push_back(kind);
+    if (!fit.add(held)) undetermined.push_back(fmt::format("activations with `{}`", name_of(kind)));
+  }
+  if (!undetermined.empty()) {
+    throw Error("the runs do not determine a layer's " + join(undetermined, " or "),
+                {.cause = fmt::format("there are {} sizes to fit, and only {} of the {} inner peaks are independent",
+                                      kinds.size() + 1, kinds.size() + 1 - undetermined.size(), runs.inner.size()),
+                 .works = "peaks of more inner stages or runs, which differ in how many layers have each kind"});
+  }
+  const bool has_constant = fit.add(Vector(runs.inner.size(), 1));
+  const Vector weights = fit.solve(column([](const PeakReading& r) { return r.peak_mb; }));
+  // A size that is truly 0 must not come out negative by rounding.
+  const auto tidy = [](double mb) { return std::round(mb * 1e6) / 1e6 + 0.0; };
+  LayerSizes sizes;
+  sizes.parameter_mb = weights.front();
+  for (std::size_t k = 0; k < kinds.size(); ++k) sizes.activation_mb[kinds[k]] = weights[k + 1];
+  if (has_constant) sizes.constant_mb = weights.back();
+  sizes.head_mb = tidy(unexplained_mb(sizes, runs.first));
+  sizes.tail_mb = tidy(unexplained_mb(sizes, runs.last));
+  for (const PeakReading& reading : runs.inner)
+    sizes.residual_mb = std::max(sizes.residual_mb, tidy(std::abs(unexplained_mb(sizes, reading))));
+  sizes.parameter_mb = tidy(sizes.parameter_mb);
+  for (auto& entry : sizes.activation_mb) entry.second = tidy(entry.second);
+  if (has_constant) sizes.constant_mb = tidy(*sizes.constant_mb);
+  return sizes;
+}
+
+}  // namespace shardwright::pipeline

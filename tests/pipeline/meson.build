@@ -1,0 +1,1 @@
+pipeline_tests = files('recompute_test.cpp', 'schedule_test.cpp', 'solver_test.cpp')
