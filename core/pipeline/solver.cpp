@@ -33,7 +33,7 @@ double budget_of_round(const Problem& problem, const TaskGraph& graph) {
   const auto cells = static_cast<double>(graph.cells());
   const auto chunks = static_cast<double>(std::min<std::int64_t>(graph.shape().chunks, 3));
   const double choices = std::max({cells * chunks, static_cast<double>(problem.layers()), 16.0});
-  return std::min(1.1e6 * choices + 100 * cells * static_cast<double>(graph.size()), 5e9);
+  return std::min(8e5 * choices + 80 * cells * static_cast<double>(graph.size()), 5e9);
 }
 
 struct Candidate {

@@ -52,7 +52,8 @@ TEST_CASE("ZB-V never idles once started if F = I = W, at the memory of 1F1B") {
     CHECK(idle(score) == stages - 1);
     CHECK(score.peak_mb() == 2 * stages);
   });
-  CHECK(uniform("zb_v", {4, 2, 1}, 1, 2).step_time == 8 + 8 + 2 + 7);
+  // A lone micro-batch: 8 forwards, 8 input gradients, and the weight gradients at the turn and at the end.
+  CHECK(uniform("zb_v", {4, 2, 1}, 1, 2).step_time == 8 + 8 + 2);
 }
 
 TEST_CASE("DualPipeV idles for (P - 1)(F&B + B - 3W) with 2P + 1 activations") {

@@ -83,6 +83,21 @@ def test_when_nothing_fits_it_says_where_and_what_would_do():
     assert sw_json("balance", "layers.json", "--memory", 1220, "-o", "plan.json")["peak_memory"][0] == 1220
 
 
+def test_a_cell_of_hundreds_of_layers_recomputes_no_more_than_it_must():
+    sizes = {
+        "memory_activation": 1010,
+        "memory_select_rec": 733,
+        "memory_both_comm_select": 481,
+        "memory_recompute": 32,
+    }
+    file = layers(
+        {"nb_layer": 300, "memory_select_comm": 760, **sizes}, stages=1, micro_batches=1, memory_limit=200_000
+    )
+    # 139,200 MB are left for activations: 288 layers of `both` and 12 of `full` would do.
+    by_hand = 3 * (1 + 9) + 300 * 5 + 288 * 11.65 + 12 * 15
+    assert sw_json("balance", file)["step_time"] <= by_hand * 1.005
+
+
 def test_only_the_end_cells_may_be_empty():
     file = layers({"nb_layer": 4}, interleave=2, schedule="interleaved", memory_limit=1e6)
     assert sw_json("balance", file)["layers"] == {"block": {"none": [[0, 1, 1], [1, 1, 0]]}}

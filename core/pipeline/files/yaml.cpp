@@ -91,6 +91,8 @@ Data read_yaml_file(const std::filesystem::path& path) {
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
   }
+  // Text pasted from a web page has no-break spaces.
+  for (std::size_t at = 0; (at = text.find("\u00A0", at)) != std::string::npos;) text.replace(at, 2, " ");
   try {
     return Converter(path.string()).convert(YAML::Load(text), "", 0);
   } catch (const YAML::Exception& problem) {

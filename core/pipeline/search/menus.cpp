@@ -1,6 +1,7 @@
 #include "pipeline/search/menus.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 namespace shardwright::pipeline {
@@ -8,10 +9,48 @@ namespace {
 
 using Choices = std::vector<Menu::Choice>;
 
-/// Only cells of dozens of layers have more, and their choices differ by next to nothing.
+/// Only cells of dozens of layers have more.
 constexpr std::size_t max_choices = 256;
 /// Sums that differ only by the order of their terms count as equal.
 constexpr double rounding = 1e-12;
+
+/// How much slower each choice is than the convex hull of them all, at its size.
+std::vector<double> above_hull(const Choices& choices) {
+  const auto above_line = [&](std::size_t a, std::size_t point, std::size_t b) {
+    const double along = (choices[a].activation_mb - choices[point].activation_mb) /
+                         (choices[a].activation_mb - choices[b].activation_mb);
+    return choices[point].backward_time - std::lerp(choices[a].backward_time, choices[b].backward_time, along);
+  };
+  std::vector<std::size_t> hull;
+  for (std::size_t i = 0; i < choices.size(); ++i) {
+    while (hull.size() > 1 && above_line(hull[hull.size() - 2], hull.back(), i) >= 0) hull.pop_back();
+    hull.push_back(i);
+  }
+  std::vector<double> heights(choices.size());
+  for (std::size_t h = 1; h < hull.size(); ++h) {
+    for (std::size_t i = hull[h - 1] + 1; i < hull[h]; ++i) heights[i] = above_line(hull[h - 1], i, hull[h]);
+  }
+  return heights;
+}
+
+/// Keeps both ends, and in each band of sizes the best bargain. Keeping every n-th instead would lose a little with
+/// each layer added, and a lot in the end.
+Choices thinned(const Choices& choices) {
+  const std::vector<double> heights = above_hull(choices);
+  const double band_mb = (choices.front().activation_mb - choices.back().activation_mb) / (max_choices - 2);
+  const auto band_of = [&](std::size_t i) {
+    return std::floor((choices.front().activation_mb - choices[i].activation_mb) / band_mb);
+  };
+  Choices kept{choices.front()};
+  for (std::size_t i = 1; i + 1 < choices.size();) {
+    std::size_t best = i;
+    for (const double band = band_of(i); i + 1 < choices.size() && band_of(i) == band; ++i)
+      best = heights[i] < heights[best] ? i : best;
+    kept.push_back(choices[best]);
+  }
+  kept.push_back(choices.back());
+  return kept;
+}
 
 Choices unbeaten(Choices all) {
   std::ranges::sort(all, {},
@@ -24,10 +63,7 @@ Choices unbeaten(Choices all) {
     }
     kept.push_back(choice);
   }
-  if (kept.size() <= max_choices) return kept;
-  Choices thinned;
-  for (std::size_t i = 0; i < max_choices; ++i) thinned.push_back(kept[i * (kept.size() - 1) / (max_choices - 1)]);
-  return thinned;
+  return kept.size() <= max_choices ? kept : thinned(kept);
 }
 
 }  // namespace
