@@ -8,8 +8,18 @@ from support import ROOT, shared, write
 
 HEAD = {"name": "head", "type": "HEAD", "nb_layer": 1, "time": 1, "memory_parameter": 300}
 TAIL = {"name": "tail", "type": "TAIL", "nb_layer": 1, "time": 9, "memory_parameter": 500}
-BODY = {"name": "block", "type": "BODY", "nb_layer": 12, "time": 5, "memory_parameter": 200, "memory_activation": 100,
-        "memory_select_rec": 70, "memory_select_comm": 60, "memory_both_comm_select": 35, "memory_recompute": 10}  # fmt: skip
+BODY = {
+    "name": "block",
+    "type": "BODY",
+    "nb_layer": 12,
+    "time": 5,
+    "memory_parameter": 200,
+    "memory_activation": 100,
+    "memory_select_rec": 70,
+    "memory_select_comm": 60,
+    "memory_both_comm_select": 35,
+    "memory_recompute": 10,
+}
 RUN = {"stages": 3, "interleave": 1, "micro_batches": 6, "memory_limit": 1800, "schedule": "1f1b"}
 
 INSTANCES = sorted(path.name for path in (ROOT.parent / "shared/pipeline/instances").glob("*.json")) or [

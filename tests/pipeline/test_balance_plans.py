@@ -83,6 +83,14 @@ def test_when_nothing_fits_it_says_where_and_what_would_do():
     assert sw_json("balance", "layers.json", "--memory", 1220, "-o", "plan.json")["peak_memory"][0] == 1220
 
 
+@pytest.mark.parametrize(("pp", "vpp", "micro_batches", "least"), [(4, 4, 8, 35156), (8, 2, 16, 19716)])
+def test_unlike_bodies_fit_in_the_least_memory_that_an_integer_program_finds(pp, vpp, micro_batches, least):
+    # HiGHS proved these least, on the reference scorer's orders.
+    file = shared("pipeline/instances/vlm_p4_v2lm_m4_tight.json")
+    shape = ["--pp", pp, "--vpp", vpp, "--micro-batches", micro_batches, "--schedule", "interleaved"]
+    assert max(sw_json("balance", file, *shape, "--memory", least)["peak_memory"]) == least
+
+
 def test_a_cell_of_hundreds_of_layers_recomputes_no_more_than_it_must():
     sizes = {
         "memory_activation": 1010,

@@ -9,6 +9,7 @@
 namespace shardwright::pipeline {
 namespace {
 
+constexpr int annealing_attempts = 24;
 constexpr int annealing_moves_per_cell = 2000;
 constexpr std::int64_t max_proof_steps = 20'000'000;
 constexpr std::int64_t max_choices_weighed = 30'000'000;
@@ -21,7 +22,7 @@ std::vector<double> stage_peaks(const Draft& draft, const TaskGraph& graph) {
 
 /// Anneals on how far the stages stand above a level just under the best peak so far. Unlike the highest peak,
 /// that rewards relieving one of several equally full stages.
-void anneal_memory(const Problem& problem, const TaskGraph& graph, Menus& menus, Leanest& best) {
+void anneal_memory(const Problem& problem, const TaskGraph& graph, Menus& menus, int attempt, Leanest& best) {
   Draft draft(problem, graph, menus, best.sketch);
   std::vector<double> peaks = stage_peaks(draft, graph);
   std::vector<double> trial;
@@ -32,7 +33,7 @@ void anneal_memory(const Problem& problem, const TaskGraph& graph, Menus& menus,
   };
   const double layer_share = static_cast<double>(peaks.size()) / static_cast<double>(problem.layers());
   const auto moves = static_cast<int>(annealing_moves_per_cell * std::clamp<std::size_t>(graph.cells(), 8, 128));
-  Random random(1);
+  Random random(attempt);
   for (int move = 0; move < moves && !best.fits(problem) && menus.weighed() < max_choices_weighed; ++move) {
     do {
       draft.move_some_layers(random);
@@ -40,7 +41,7 @@ void anneal_memory(const Problem& problem, const TaskGraph& graph, Menus& menus,
     for (const std::size_t k : draft.touched()) draft.choose(k, draft[k].menu->leanest());
     trial = peaks;
     for (const std::size_t k : draft.touched()) trial[graph.stage_of(k)] = draft.peak_mb(graph.stage_of(k));
-    const double temperature = 0.2 * layer_share * std::pow(0.003, static_cast<double>(move) / moves);
+    const double temperature = 0.2 * layer_share * std::pow(0.05, static_cast<double>(move) / moves);
     if (excess(trial) > excess(peaks) + temperature * random.exponential()) {
       draft.undo();
       continue;
@@ -174,9 +175,12 @@ bool Leanest::fits(const Problem& problem) const { return peak_mb <= problem.lim
 Leanest find_leanest(const Problem& problem, const TaskGraph& graph, Menus& menus, Work& work) {
   Leanest best{{even_sizes(problem, graph.cells())}};
   best.peak_mb = std::ranges::max(stage_peaks(Draft(problem, graph, menus, best.sketch), graph));
-  anneal_memory(problem, graph, menus, best);
-  work.advance(0);
-  best.proven = Exhaustion(problem, graph, menus, best).run();
+  for (int attempt = 0; attempt < annealing_attempts && !best.proven && !best.fits(problem); ++attempt) {
+    anneal_memory(problem, graph, menus, attempt, best);
+    // The first result is mostly the least, and quick to prove so. A later one is a lower ceiling to try again with.
+    if (attempt == 0 || attempt + 1 == annealing_attempts) best.proven = Exhaustion(problem, graph, menus, best).run();
+    work.advance(0);
+  }
   return best;
 }
 
