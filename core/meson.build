@@ -90,6 +90,9 @@ core_sources = files(
   'capi/dlpack.cpp',
 )
 
+subdir('pipeline')
+core_sources += pipeline_sources
+
 cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
 
 xxhash = dependency('libxxhash', include_type: 'system')
@@ -101,6 +104,7 @@ core_dependencies = [
   dependency('nlohmann_json', include_type: 'system'),
   dependency('threads'),
   dependency('tomlplusplus', include_type: 'system'),
+  pipeline_dependencies,
 ]
 
 # With std::filesystem, Boost.DLL is headers only.

@@ -24,3 +24,5 @@ foreach name : ['gpt2', 'llama']
   configure_file(input: 'families' / name + '.toml', output: name + '.toml', copy: true)
   install_data('families' / name + '.toml', install_dir: plugin_folder)
 endforeach
+
+subdir('schedules')

@@ -1,3 +1,5 @@
+subdir('pipeline')
+
 # The unit tests reach into the core, so they link its objects. The tests in e2e/ use the real library.
 with_internals = {
   'objects': core.extract_all_objects(recursive: false),
@@ -22,6 +24,7 @@ executable(
     'core/spmd_test.cpp',
     'core/transfer_test.cpp',
   ),
+  pipeline_tests,
   dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck')],
   override_options: ['optimization=0'],
   kwargs: with_internals,

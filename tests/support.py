@@ -158,7 +158,8 @@ def llama(folder="model", *, layers=2, hidden=32, heads=4, kv_heads=2, head_dim=
     save(Path(folder) / "model.safetensors", tensors)
     sizes = {"model_type": "llama", "torch_dtype": "float32", "num_hidden_layers": layers, "hidden_size": hidden,
              "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "vocab_size": vocab,
-             "intermediate_size": width, "tie_word_embeddings": tied, "attention_bias": bias, "mlp_bias": bias}  # fmt: skip
+             "intermediate_size": width, "tie_word_embeddings": tied,
+             "attention_bias": bias, "mlp_bias": bias}  # fmt: skip
     write(Path(folder) / "config.json", json.dumps(sizes | config))
     return tensors
 

@@ -3,11 +3,13 @@
 #include <shardwright/format.hpp>
 #include <shardwright/mutator.hpp>
 #include <shardwright/runtime.hpp>
+#include <shardwright/schedule.hpp>
 
 namespace shardwright {
 
 Extension::~Extension() = default;
 MutatorFactory::~MutatorFactory() = default;
+Schedule::~Schedule() = default;
 World::~World() = default;
 Runtime::~Runtime() = default;
 

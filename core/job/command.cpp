@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
+#include "job/commands/balance.hpp"
 #include "job/options.hpp"
 
 namespace shardwright {
@@ -34,7 +35,8 @@ std::string_view type_name(OptionType type) {
 }
 
 std::vector<Command> all_commands() {
-  const Keys layout{"mesh.tp", "mesh.pp", "mesh.vpp", "mesh.ep", "mesh.fsdp", "mesh.dp", "pipeline.layers", "family"};
+  const Keys layout{"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep", "mesh.fsdp",
+                    "mesh.dp", "pipeline.layers", "pipeline.plan", "family"};
   const Keys writing{"output.path",  "output.format", "output.dtype", "output.max_file_size",
                      "output.force", "output.sync",   "replicas",     "runtime"};
   const Keys activations{"mesh.cp", "sequence_parallel"};
@@ -96,6 +98,7 @@ std::vector<Command> all_commands() {
        {"propagate < requests.jsonl"},
        {},
        propagate_command},
+      balance_command(),
       {"plugins",
        "List what is loaded, from where, and what each registers",
        {"plugins --test --plugin build/libmy_layer.so"},

@@ -129,9 +129,11 @@ void note_unevenness(PlannedModel& planned) {
     for (const std::size_t t : group) names.push_back(plan.tensors[t].name);
   }
   names = fold_numbered(names);
-  const auto [fewest, most] = std::ranges::minmax_element(plan.cells, {}, &std::vector<std::string>::size);
-  if (fewest->size() != most->size())
-    names.insert(names.begin(), fmt::format("the stages ({} to {} blocks)", fewest->size(), most->size()));
+  std::vector<std::size_t> blocks(plan.mesh.size("pp"));
+  for (std::size_t k = 0; k < plan.cells.size(); ++k) blocks[k % blocks.size()] += plan.cells[k].size();
+  if (const auto [fewest, most] = std::ranges::minmax(blocks); fewest != most) {
+    names.insert(names.begin(), fmt::format("the stages ({} to {} blocks)", fewest, most));
+  }
   if (names.empty()) return;
   planned.notes.push_back(
       fmt::format("the cut is uneven for {}; imbalance: the fullest rank holds {:.1f}% more than the mean",

@@ -13,9 +13,9 @@ using Tensor = Signature::Tensor;
 using Tensors = std::vector<const Tensor*>;
 using Cuts = std::vector<Cut>;
 
-/// A dim of size 1 has no factor: it broadcasts, and there is nothing to cut.
+/// A plain dim of size 1 has no factor: it broadcasts, and there is nothing to cut.
 int factor_at(const Tensor& tensor, std::size_t d) {
-  return tensor.shape[d] == 1 ? Signature::never_cut : tensor.dims[d].factor;
+  return tensor.shape[d] == 1 && tensor.dims[d].units == 0 ? Signature::never_cut : tensor.dims[d].factor;
 }
 
 std::int64_t units_at(const Tensor& tensor, std::size_t d) {
@@ -93,8 +93,7 @@ class Election {
     for (const auto* side : {&signature_.inputs, &signature_.outputs}) {
       for (const Tensor& tensor : *side) {
         for (std::size_t d = 0; d < tensor.dims.size(); ++d) {
-          if (tensor.dims[d].factor == factor && (tensor.shape[d] > 1 || tensor.dims[d].units > 0) && !test(tensor, d))
-            return false;
+          if (factor_at(tensor, d) == factor && !test(tensor, d)) return false;
         }
       }
     }
@@ -128,7 +127,7 @@ class Election {
       return false;
     const bool may_follow = part.leaders == 0 && request_.direction != Direction::gradient;
     return all_uses(factor, [&](const Tensor& tensor, std::size_t d) {
-      return units_at(tensor, d) % part.units == 0 || (tensor.dims[d].follows && may_follow && tensor.shape[d] > 1);
+      return units_at(tensor, d) % part.units == 0 || (tensor.dims[d].follows && may_follow);
     });
   }
 

@@ -46,7 +46,8 @@ def random_job(choose):
     text = f"sequence_parallel = {choose.choice(['true', 'false'])}\n[patterns]\n"
     for kind, names in modes.items():
         if choose.random() < 0.4:
-            text += f'{kind} = {{ pattern = "{choose.choice(patterns)}", mode = "{choose.choice([*names, "replicate"])}" }}\n'
+            pattern, mode = choose.choice(patterns), choose.choice([*names, "replicate"])
+            text += f'{kind} = {{ pattern = "{pattern}", mode = "{mode}" }}\n'
     text += "".join(f'{kind} = "{choose.choice(["col", "replicate"])}"\n' for kind in ("norm", "positions"))
     for _ in range(choose.randrange(4)):
         text += f'[[rule]]\nmatch = "**.{choose.randrange(4)}.{choose.choice(["*attn", "mlp"])}.*"\nkind = "linear"\n'

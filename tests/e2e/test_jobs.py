@@ -9,7 +9,20 @@ import pytest
 from support import DATA, ROOT, contents, llama, ranks, refused, sw, sw_json, write
 
 JOB = 'model = "model"\nsteps = ["plan", "split", "check"]\n[mesh]\ntp = 2\n[output]\npath = "out"\n'
-COMMANDS = ["run", "inspect", "plan", "split", "reshard", "merge", "check", "forward", "verify", "propagate", "plugins"]
+COMMANDS = [
+    "run",
+    "inspect",
+    "plan",
+    "split",
+    "reshard",
+    "merge",
+    "check",
+    "forward",
+    "verify",
+    "propagate",
+    "balance",
+    "plugins",
+]
 
 
 @pytest.mark.parametrize("job", sorted(path.name for path in (ROOT / "configs").glob("*.toml")))
@@ -134,7 +147,8 @@ def test_version_and_completion():
     script = sw("completion", "bash").stdout
 
     def completed(*words):
-        ask = f'COMP_WORDS=(shardwright {" ".join(words)}); COMP_CWORD={len(words)}; _shardwright; echo "${{COMPREPLY[@]}}"'
+        ask = f"COMP_WORDS=(shardwright {' '.join(words)}); COMP_CWORD={len(words)}; "
+        ask += '_shardwright; echo "${COMPREPLY[@]}"'
         return subprocess.run(["bash", "-c", script + ask], capture_output=True, text=True, check=True).stdout.split()
 
     assert completed("re") == ["reshard"]

@@ -22,7 +22,8 @@ def mpirun(processes, *arguments, status=0, transport="vader", program=(SHARDWRI
     command = ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", processes]
     command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     settings = {"mpi_yield_when_idle": 1, "pml": "ob1", "btl": f"self,{transport}", "oob_tcp_if_include": "lo",
-                "btl_tcp_if_include": "lo", "btl_vader_single_copy_mechanism": "none", "odls_base_sigkill_timeout": 0}  # fmt: skip
+                "btl_tcp_if_include": "lo", "btl_vader_single_copy_mechanism": "none",
+                "odls_base_sigkill_timeout": 0}  # fmt: skip
     for key, value in settings.items():
         command += ["--mca", key, value]
     words = [*map(str, [*command, *program, *arguments])]

@@ -117,7 +117,7 @@ def test_the_shipped_plugins_pass_their_own_tests():
 @pytest.mark.parametrize(
     ("fault", "says"),
     [
-        ("wrong_rule", ["op `row_sum`, from faulty.so fails", "not that part of the whole result", "input  [1, 2]"]),
+        ("wrong_rule", ["op `row_sum`, from faulty.so fails", "not that part of the whole result", "on a 2,"]),
         ("wrong_kernel", ["op `add_index`, from faulty.so fails", "input  [2]"]),
         ("wrong_dim", ["tp1d mine of layer `linear`", "did you mean `out`?"]),
     ],

@@ -5,12 +5,11 @@ usage: torchrun --nproc-per-node N parallel_gpt2.py MODEL [FOLDER TO SAVE IN]
 
 import sys
 
+import shardwright
 import torch
 import torch.distributed as dist
 from torch.nn import functional
 from transformers import GPT2LMHeadModel
-
-import shardwright
 
 GPT2 = "openai-community/gpt2"
 HEAD_DIM, LAYERS = 64, 12
