@@ -4,6 +4,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstdio>
 #include <shardwright/error.hpp>
 
@@ -14,18 +15,29 @@ namespace {
 
 constexpr std::chrono::milliseconds redraw_every{100};
 
+/// The bytes of the UTF-8 character that `text` starts with; 0 if it starts with none.
+std::size_t character_length(std::string_view text) {
+  const auto leading = static_cast<std::size_t>(std::countl_one(static_cast<unsigned char>(text.front())));
+  if (leading == 0) return 1;
+  if (leading == 1 || leading > 4 || leading > text.size()) return 0;
+  return std::ranges::all_of(text.substr(1, leading - 1), [](char c) { return (c & 0xC0) == 0x80; }) ? leading : 0;
+}
+
 /// The escapes are JSON's, so JSON stays JSON.
 std::string printable(std::string_view text) {
   std::string out;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto byte = [&](std::size_t at) { return at < text.size() ? static_cast<unsigned char>(text[at]) : 0U; };
-    const bool is_c1 = byte(i) == 0xC2 && byte(i + 1) >= 0x80 && byte(i + 1) < 0xA0;
-    if (is_c1) ++i;
-    if (is_c1 || (byte(i) < 0x20 && text[i] != '\n') || byte(i) == 0x7F) {
-      out += fmt::format("\\u{:04x}", byte(i));
+  while (!text.empty()) {
+    const std::size_t length = character_length(text);
+    const std::string_view character = text.substr(0, std::max<std::size_t>(1, length));
+    const auto last = static_cast<unsigned char>(character.back());
+    const bool is_control =
+        length == 1 ? (last < 0x20 && last != '\n') || last == 0x7F : character.front() == '\xC2' && last < 0xA0;
+    if (length == 0) {
+      out += "\uFFFD";
     } else {
-      out += text[i];
+      out += is_control ? fmt::format("\\u{:04x}", last) : character;
     }
+    text.remove_prefix(character.size());
   }
   return out;
 }

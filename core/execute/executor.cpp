@@ -124,7 +124,8 @@ void Executor::execute(const Instruction& instruction, std::int64_t rank) {
   if (instruction.kind == Kind::remember) remember(instruction, rank);
   if (instruction.kind == Kind::load) {
     Block& kept = kept_[rank - cluster_.local().begin].weights[instruction.parameter.get()];
-    if ((block(result, rank) = kept)) return;
+    block(result, rank) = kept;
+    if (kept) return;
     const Array weight = array(result, rank);
     read_(*instruction.parameter, rank, weight.region, contents(weight));
     if (keeps_weights_) kept = block(result, rank);

@@ -31,11 +31,13 @@ std::string numbered_name(std::size_t number, std::size_t files) {
   return fmt::format("model-{:05}-of-{:05}.safetensors", number, files);
 }
 
+bool ends_in(const fs::path& path, std::string_view ending) { return lower(path.native()).ends_with(ending); }
+
 std::vector<std::string> names_ending(const fs::path& folder, std::string_view ending) {
   std::vector<std::string> names;
   for (const fs::path& path : list_folder(folder)) {
     // macOS leaves a ._ file beside each one that it copies.
-    if (path.native().ends_with(ending) && !path.filename().native().starts_with('.')) names.push_back(path.filename());
+    if (ends_in(path, ending) && !path.filename().native().starts_with('.')) names.push_back(path.filename());
   }
   return names;
 }
@@ -109,7 +111,7 @@ Data header_metadata(const Checkpoint& output) {
 class HuggingFace final : public Format {
  public:
   int recognise(const fs::path& path) const override {
-    if (!fs::is_directory(path)) return path.extension() == ".safetensors" || path.extension() == ".json" ? 1 : 0;
+    if (!fs::is_directory(path)) return ends_in(path, ".safetensors") || ends_in(path, ".json") ? 1 : 0;
     return fs::exists(path / config_name) || fs::exists(path / index_name) ||
                    !names_ending(path, ".safetensors").empty()
                ? 1
@@ -121,7 +123,7 @@ class HuggingFace final : public Format {
     checkpoint.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
     const fs::path& folder = checkpoint.folder;
     std::map<std::string, std::string> file_of;
-    if (path.native().ends_with(".safetensors.index.json")) {
+    if (ends_in(path, ".safetensors.index.json")) {
       add_indexed_files(checkpoint, path);
     } else if (!fs::is_directory(path)) {
       return read_lone_file(std::move(checkpoint), path);
@@ -184,8 +186,8 @@ class HuggingFace final : public Format {
   /// Its neighbours may be anything, so only the usual name brings them along.
   static Checkpoint read_lone_file(Checkpoint checkpoint, const fs::path& path) {
     std::map<std::string, std::string> file_of;
-    if (path.extension() != ".json") add_file(checkpoint, path.filename(), file_of);
-    if (path.extension() == ".json" && path.filename() != config_name) return checkpoint;
+    if (!ends_in(path, ".json")) add_file(checkpoint, path.filename(), file_of);
+    if (ends_in(path, ".json") && path.filename() != config_name) return checkpoint;
     const fs::path config = checkpoint.folder / config_name;
     if (!fs::is_regular_file(config)) return checkpoint;
     if (path.filename() == single_name) {

@@ -21,7 +21,7 @@ bool all_finite(std::span<const std::byte> bytes) {
 
 bool is_written_by(const Checkpoint& checkpoint, const Plan& plan) {
   return checkpoint.plan && to_data(checkpoint.plan->mesh) == to_data(plan.mesh.stored()) &&
-         std::ranges::is_permutation(checkpoint.plan->tensors, plan.tensors);
+         checkpoint.plan->tensors == plan.tensors;
 }
 
 }  // namespace

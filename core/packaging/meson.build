@@ -7,6 +7,7 @@ endforeach
 
 install_subdir('../../include/shardwright', install_dir: folders['include'])
 install_subdir('../../docs', install_dir: folders['data'] / 'shardwright')
+install_subdir('../../configs/gpus', install_dir: folders['data'] / 'shardwright')
 install_data('../../LICENSE', install_dir: folders['data'] / 'shardwright')
 
 if get_option('wheel')

@@ -24,6 +24,10 @@ std::vector<std::int64_t> read_stride(const Data& stride) {
 }
 
 Choice read_choice(const Data& entry) {
+  if (const Data& mode = entry.is_text() ? entry : entry["mode"]; mode == Data("")) {
+    throw Error("the mode is empty",
+                {.where = mode.origin(), .works = "a mode's name; or leave the key out, for the default"});
+  }
   if (entry.is_text()) return {.mode = entry.as_text(), .where = entry.origin()};
   const Data& axes = entry["axes"];
   Choice choice{.pattern = entry.text("pattern", Patterns::default_pattern),

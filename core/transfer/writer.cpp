@@ -61,7 +61,8 @@ class Sink {
     if (!options_.wanted[piece.file]) return;
     const auto file = files_.open(piece.file);
     file->write(piece.offset_bytes + offset, bytes);
-    if (options_.sync && (unsynced_bytes_[piece.file] += std::ssize(bytes)) >= sync_every_bytes) {
+    unsynced_bytes_[piece.file] += std::ssize(bytes);
+    if (options_.sync && unsynced_bytes_[piece.file] >= sync_every_bytes) {
       unsynced_bytes_[piece.file] = 0;
       file->start_sync();
     }

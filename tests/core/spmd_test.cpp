@@ -26,7 +26,7 @@ std::vector<Floats> results_of(const std::string& name, std::vector<std::pair<Sh
         work({0, items});
       }};
   std::vector<Shape> shapes;
-  for (auto& [shape, values] : inputs) kernel.inputs.push_back(array(shapes.emplace_back(shape), values));
+  for (auto& input : inputs) kernel.inputs.push_back(array(shapes.emplace_back(input.first), input.second));
   const Signature signature = op.signature(shapes, attributes);
   std::vector<Floats> results(signature.outputs.size());
   for (std::size_t i = 0; i < results.size(); ++i)

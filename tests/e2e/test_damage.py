@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 import struct
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, all_raw, flip, header_of, llama, offset_of, refused, save, sw, sw_json, write
+from support import DATA, SHARDWRIGHT, all_raw, flip, header_of, llama, offset_of, refused, save, sw, sw_json, write
 
 NORM = "model.norm.weight"
 
@@ -197,3 +198,12 @@ def test_control_characters_in_names_do_not_reach_the_terminal():
     save("model.safetensors", {"a\x1b[2J\x9b": np.zeros(1)})
     assert "a\\u001b[2J\\u009b" in sw("inspect", "model.safetensors").stdout
     assert sw_json("inspect", "model.safetensors")["tensors"][0]["name"] == "a\x1b[2J\x9b"
+
+
+def test_file_endings_in_capitals_and_names_that_are_not_utf8():
+    llama()
+    shutil.copy("model/config.json", "CONFIG.JSON")
+    shutil.copy("model/model.safetensors", "W.SAFETENSORS")
+    assert sw_json("inspect", "CONFIG.JSON")["parameters"] == sw_json("inspect", "W.SAFETENSORS")["parameters"]
+    raw = subprocess.run([SHARDWRIGHT, "inspect", b"./caf\xe9\x9b"], capture_output=True).stderr
+    assert "caf\ufffd\ufffd" in raw.decode()

@@ -92,6 +92,7 @@ def test_files_as_windows_saves_them(encoding):
         ("[[rule]]\nmatch = 'lm_head'\nstride = 5", ["lm_head.weight", "64 is no multiple of 5"]),
         ("[[rule]]\nmatch = 'lm_head'\naxes = ['z']", ["no axis `z`"]),
         ("[[rule]]\nmatch = '**.mlp'\nstride = 2", ["do nothing"]),
+        ("[patterns]\nlinear = ''", ["job.toml:3", "the mode is empty"]),
         ("[rule]\nmatch = 'lm_head'", ["[[rule]]"]),
         ("[[mutator]]\nname = 'cats'", ["did you mean `cast`?"]),
         ("family = 'lama'", ["job.toml:2", "did you mean `llama`?"]),
