@@ -18,7 +18,7 @@ static_assert(std::endian::native == std::endian::little, "tensors are copied as
 
 constexpr std::int64_t length_bytes = 8;
 constexpr std::int64_t page_bytes = 4096;
-constexpr std::int64_t most_aligned_bytes = 1 << 20;
+constexpr std::int64_t most_aligned_bytes = 256 << 10;
 
 Error unreadable(const std::filesystem::path& path, const std::string& cause, const std::string& works = {}) {
   return Error(fmt::format("cannot read {}", path.string()), {.cause = cause, .works = works});
