@@ -96,10 +96,13 @@ core_sources += pipeline_sources
 cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
 
 xxhash = dependency('libxxhash', include_type: 'system')
+# Meson does not look in a conda environment, where Boost's headers lie beside fmt's.
+boost = dependency('boost', include_type: 'system', required: false)
+cpp.has_header('boost/dll/shared_library.hpp', dependencies: [boost, fmt], required: true)
 core_dependencies = [
   fmt,
   xxhash,
-  dependency('boost', include_type: 'system'),
+  boost,
   dependency('dl'),
   dependency('nlohmann_json', include_type: 'system'),
   dependency('threads'),

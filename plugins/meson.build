@@ -21,7 +21,7 @@ subdir('ops')
 subdir('runtimes')
 
 foreach name : ['gpt2', 'llama']
-  configure_file(input: 'families' / name + '.toml', output: name + '.toml', copy: true)
+  import('fs').copyfile('families' / name + '.toml', name + '.toml')
   install_data('families' / name + '.toml', install_dir: plugin_folder)
 endforeach
 

@@ -1,6 +1,6 @@
 #include "base/team.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 #include <utility>

@@ -1,6 +1,6 @@
 #include "cli/completion.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

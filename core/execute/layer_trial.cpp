@@ -1,6 +1,6 @@
 #include "execute/layer_trial.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 

@@ -1,6 +1,6 @@
 #include "execute/op_trial.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <random>

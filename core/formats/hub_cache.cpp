@@ -1,6 +1,6 @@
 #include "formats/hub_cache.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <shardwright/error.hpp>

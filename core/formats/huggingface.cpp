@@ -1,5 +1,5 @@
 // A Hugging Face folder, one safetensors file, or a config.json alone.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <set>

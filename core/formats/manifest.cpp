@@ -1,6 +1,6 @@
 #include "formats/manifest.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <shardwright/error.hpp>

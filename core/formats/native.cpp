@@ -1,5 +1,5 @@
 // The native format: a manifest, and one safetensors file for each rank (docs/native-format.md).
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <shardwright/error.hpp>

@@ -1,6 +1,6 @@
 #include "formats/side_files.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <set>

@@ -1,7 +1,7 @@
 #include "host/plugin_tag.hpp"
 
 #include <elf.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <shardwright/plugin.hpp>

@@ -1,6 +1,6 @@
 #include "job/command.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/text.hpp"
 #include "job/commands/balance.hpp"

@@ -1,6 +1,6 @@
 #include "job/input.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/blame.hpp"
 #include "base/file.hpp"

@@ -1,6 +1,6 @@
 #include "job/output.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 #include <utility>

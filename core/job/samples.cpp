@@ -1,6 +1,6 @@
 #include "job/samples.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 

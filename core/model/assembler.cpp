@@ -1,6 +1,6 @@
 #include "model/assembler.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

@@ -1,6 +1,6 @@
 #include "model/cast.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <shardwright/error.hpp>

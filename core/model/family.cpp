@@ -1,6 +1,6 @@
 #include "model/family.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 #include <shardwright/error.hpp>

@@ -1,6 +1,6 @@
 #include "pipeline/calibration.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <numeric>

@@ -1,6 +1,6 @@
 #include "pipeline/problem.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <numeric>
 #include <shardwright/error.hpp>

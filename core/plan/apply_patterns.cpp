@@ -1,6 +1,6 @@
 #include "plan/apply_patterns.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <numeric>
 #include <shardwright/error.hpp>

@@ -1,6 +1,6 @@
 #include "plan/choices.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 #include <shardwright/error.hpp>

@@ -1,6 +1,6 @@
 #include "plan/describe.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

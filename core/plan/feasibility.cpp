@@ -1,6 +1,6 @@
 #include "plan/feasibility.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <numeric>
 #include <optional>

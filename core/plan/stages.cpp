@@ -1,6 +1,6 @@
 #include "plan/stages.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <numeric>

@@ -1,6 +1,6 @@
 #include "sharding/spec_data.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

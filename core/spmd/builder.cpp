@@ -1,6 +1,6 @@
 #include "spmd/builder.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

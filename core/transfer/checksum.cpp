@@ -1,6 +1,6 @@
 #include "transfer/checksum.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xxhash.h>
 #ifdef SHARDWRIGHT_XXH_DISPATCH
 #include <xxh_x86dispatch.h>

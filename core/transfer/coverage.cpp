@@ -1,6 +1,6 @@
 #include "transfer/coverage.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <shardwright/error.hpp>

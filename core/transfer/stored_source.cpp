@@ -1,6 +1,6 @@
 #include "transfer/stored_source.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

@@ -3,7 +3,7 @@
 //   spmd decode MODEL TOKENS               one decoded token on one thread, then its bare sgemv calls
 //   spmd rules                             one uncached inference for each op and mesh
 #include <cblas.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

@@ -1,5 +1,5 @@
 // The laws of cutting, on random models and layouts. The runner fixes the seed through RC_PARAMS.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <rapidcheck.h>
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 // balance: which layers go on which stage, and which are recomputed.
 #include "job/commands/balance.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "job/commands/balance_steps.hpp"
 #include "pipeline/files/targets.hpp"

@@ -1,5 +1,5 @@
 // balance --calibrate: layer sizes from the peaks of dry runs.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/text.hpp"
 #include "job/commands/balance_steps.hpp"

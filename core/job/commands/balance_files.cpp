@@ -1,5 +1,5 @@
 // The single files that `balance` writes.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "job/commands/balance_steps.hpp"
 #include "transfer/staging.hpp"

@@ -1,5 +1,5 @@
 // From settings and files to the problem that `balance` solves.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/parse.hpp"
 #include "base/text.hpp"

@@ -1,5 +1,5 @@
 // What `balance` says about its plan and the others, as text and as JSON.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

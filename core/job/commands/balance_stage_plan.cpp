@@ -1,5 +1,5 @@
 // Turning a plan from `balance` into the layout of `plan` and `split`.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/parse.hpp"
 #include "job/commands/balance.hpp"

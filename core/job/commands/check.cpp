@@ -1,5 +1,5 @@
 // check: one checkpoint's integrity, and its values against another's.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <mutex>

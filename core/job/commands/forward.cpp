@@ -1,5 +1,5 @@
 // forward: runs the ranks on given ids, and may go on to generate.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <cstring>

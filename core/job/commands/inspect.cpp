@@ -1,5 +1,5 @@
 // inspect: what a checkpoint is.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 

@@ -1,5 +1,5 @@
 // plan: each tensor's cut, the bytes on each rank, and the collectives.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <set>

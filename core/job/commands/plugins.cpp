@@ -1,5 +1,5 @@
 // plugins: what is loaded, from where, and what each registers.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 

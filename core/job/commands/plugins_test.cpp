@@ -1,5 +1,5 @@
 // plugins --test: every registered rule and mode, on small random sizes and meshes, against the whole computation.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/blame.hpp"
 #include "base/parallel.hpp"

@@ -1,5 +1,5 @@
 // propagate: an op's sharding rule, asked in terms of `dims_mapping` (docs/rules.md).
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/op.hpp>
 

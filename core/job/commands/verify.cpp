@@ -1,5 +1,5 @@
 // verify: the ranks against the whole model, module by module, or against a reference's outputs.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

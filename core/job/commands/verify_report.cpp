@@ -1,6 +1,6 @@
 #include "job/commands/verify_report.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <map>

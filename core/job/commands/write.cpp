@@ -1,5 +1,5 @@
 // split, reshard and merge: one job, with different defaults.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 

@@ -1,6 +1,6 @@
 #include "pipeline/files/figures.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <cmath>

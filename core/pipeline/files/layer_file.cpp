@@ -1,6 +1,6 @@
 #include "pipeline/files/layer_file.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

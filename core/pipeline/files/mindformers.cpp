@@ -1,6 +1,6 @@
 #include "pipeline/files/mindformers.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

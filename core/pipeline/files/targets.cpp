@@ -1,6 +1,6 @@
 #include "pipeline/files/targets.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 

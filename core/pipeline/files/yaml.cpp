@@ -1,6 +1,6 @@
 #include "pipeline/files/yaml.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <yaml-cpp/yaml.h>
 
 #include <charconv>

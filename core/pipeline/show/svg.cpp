@@ -1,6 +1,6 @@
 #include "pipeline/show/svg.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <shardwright/error.hpp>

@@ -1,6 +1,6 @@
 #include "pipeline/show/table.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 
