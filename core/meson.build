@@ -15,22 +15,6 @@ core_sources = files(
   'sharding/region.cpp',
   'sharding/spec.cpp',
   'sharding/spec_data.cpp',
-  'transfer/bands.cpp',
-  'transfer/checksum.cpp',
-  'transfer/convert.cpp',
-  'transfer/coverage.cpp',
-  'transfer/difference.cpp',
-  'transfer/file_pool.cpp',
-  'transfer/runs.cpp',
-  'transfer/staging.cpp',
-  'transfer/stored_source.cpp',
-  'transfer/writer.cpp',
-  'formats/hub_cache.cpp',
-  'formats/huggingface.cpp',
-  'formats/manifest.cpp',
-  'formats/native.cpp',
-  'formats/safetensors.cpp',
-  'formats/side_files.cpp',
   'model/assembler.cpp',
   'model/cast.cpp',
   'model/expression.cpp',
@@ -67,7 +51,6 @@ core_sources = files(
   'execute/op_trial.cpp',
   'execute/thread_pool.cpp',
   'job/command.cpp',
-  'job/commands/check.cpp',
   'job/commands/forward.cpp',
   'job/commands/inspect.cpp',
   'job/commands/plan.cpp',
@@ -76,12 +59,10 @@ core_sources = files(
   'job/commands/propagate.cpp',
   'job/commands/verify.cpp',
   'job/commands/verify_report.cpp',
-  'job/commands/write.cpp',
   'job/config_update.cpp',
-  'job/input.cpp',
+  'job/input_plans.cpp',
   'job/job.cpp',
   'job/options.cpp',
-  'job/output.cpp',
   'job/samples.cpp',
   'job/shards.cpp',
   'job/trees.cpp',
@@ -90,8 +71,10 @@ core_sources = files(
   'capi/dlpack.cpp',
 )
 
+subdir('cost')
+subdir('formats')
 subdir('pipeline')
-core_sources += pipeline_sources
+core_sources += [cost_sources, format_sources, pipeline_sources]
 
 cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
 
@@ -107,6 +90,7 @@ core_dependencies = [
   dependency('nlohmann_json', include_type: 'system'),
   dependency('threads'),
   dependency('tomlplusplus', include_type: 'system'),
+  format_dependencies,
   pipeline_dependencies,
 ]
 

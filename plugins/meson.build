@@ -17,6 +17,7 @@ foreach name : ['attention', 'embedding', 'linear', 'mlp', 'norm']
   )
 endforeach
 
+subdir('formats')
 subdir('ops')
 subdir('runtimes')
 

@@ -1,3 +1,5 @@
+subdir('cost')
+subdir('formats')
 subdir('pipeline')
 
 # The unit tests reach into the core, so they link its objects. The tests in e2e/ use the real library.
@@ -24,6 +26,8 @@ executable(
     'core/spmd_test.cpp',
     'core/transfer_test.cpp',
   ),
+  cost_tests,
+  format_tests,
   pipeline_tests,
   dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck')],
   override_options: ['optimization=0'],

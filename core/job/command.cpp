@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/text.hpp"
+#include "job/checkpoint_options.hpp"
 #include "job/commands/balance.hpp"
 #include "job/options.hpp"
 
@@ -35,12 +36,16 @@ std::string_view type_name(OptionType type) {
 }
 
 std::vector<Command> all_commands() {
+  Keys model{"model"};
+  for (const Option& own : checkpoint_options()) {
+    if (!own.flag.empty()) model.push_back(own.key);
+  }
   const Keys layout{"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep", "mesh.fsdp",
                     "mesh.dp", "pipeline.layers", "pipeline.plan", "family"};
-  const Keys writing{"output.path",  "output.format", "output.dtype", "output.max_file_size",
-                     "output.force", "output.sync",   "replicas",     "runtime"};
+  const Keys writing{"output.path",          "output.format", "output.dtype", "output.dequantise", "adapter",
+                     "output.max_file_size", "output.force",  "output.sync",  "replicas",          "runtime"};
   const Keys activations{"mesh.cp", "sequence_parallel"};
-  const Keys splitting = Keys{"model"} + layout + writing + Keys{"output.only_ranks"};
+  const Keys splitting = model + layout + writing + Keys{"output.only_ranks"};
   return {
       {"run",
        "Run the steps that a job file lists",
@@ -50,12 +55,12 @@ std::vector<Command> all_commands() {
       {"inspect",
        "Show a checkpoint's format, family, layout and module tree",
        {"inspect openai-community/gpt2"},
-       {"model", "family"},
+       model + Keys{"family"},
        inspect_command},
       {"plan",
        "Show how each tensor would be cut, the bytes on each rank, and the collectives",
        {"plan openai-community/gpt2 --tp 4 --pp 2", "plan Llama-3.1-70B/config.json --tp 8 --pp 4"},
-       Keys{"model"} + layout + activations + Keys{"batch", "seq", "output.dtype"},
+       model + layout + activations + Keys{"batch", "seq", "output.dtype", "output.dequantise", "adapter"},
        plan_command},
       {"split",
        "Write one file for each rank",
@@ -72,25 +77,26 @@ std::vector<Command> all_commands() {
       {"merge",
        "Join the ranks into a Hugging Face folder",
        {"merge out/gpt2-tp3 -o out/whole"},
-       Keys{"model"} + writing,
+       model + writing,
        merge_command,
        Chaining::writes},
       {"check",
        "Check checksums, coverage and replicas, or compare two checkpoints",
        {"check out/gpt2", "check out/gpt2 --against openai-community/gpt2"},
-       {"model", "against", "replicas"},
+       model + Keys{"against", "replicas"},
        check_command,
        Chaining::compares},
       {"forward",
        "Run the ranks on the CPU, and write the logits",
        {"forward out/gpt2 --input ids.safetensors --generate 20 -o out.safetensors"},
-       Keys{"model"} + layout + activations +
-           Keys{"input", "generate", "output.path", "output.force", "output.sync", "runtime"},
+       model + layout + activations +
+           Keys{"adapter", "input", "generate", "output.path", "output.force", "output.sync", "runtime"},
        forward_command},
       {"verify",
        "Show that the ranks compute what the whole model does",
        {"verify openai-community/gpt2 --tp 4 --pp 2", "verify out/gpt2 --against openai-community/gpt2"},
-       Keys{"model"} + layout + activations + Keys{"against", "expect", "input", "module", "batch", "seq", "runtime"},
+       model + layout + activations +
+           Keys{"adapter", "against", "expect", "input", "module", "batch", "seq", "runtime"},
        verify_command,
        Chaining::compares},
       {"propagate",

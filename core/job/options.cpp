@@ -6,6 +6,7 @@
 
 #include "base/file.hpp"
 #include "base/text.hpp"
+#include "job/checkpoint_options.hpp"
 #include "job/commands/balance.hpp"
 
 namespace shardwright {
@@ -119,6 +120,7 @@ std::vector<Option> all_options() {
       {"model", "MODEL", model, "", "a checkpoint's folder or file, or a name in the Hugging Face cache"},
       {"family", "--family", text, "NAME",
        "the architecture, if config.json names an unknown one; `none` for rules alone"},
+      {"adapter", "--adapter", model, "MODEL", "a LoRA adapter: run beside the model, or folded into what is written"},
       {"steps", "", other},
       {"against", "--against", model, "MODEL", "the checkpoint to compare with, in any layout or format"},
       {"replicas", "--replicas", text, "HOW", "`compare` all copies of a tensor (the default), or take the `first`"},
@@ -152,12 +154,14 @@ std::vector<Option> all_options() {
       {"output.path", "-o,--output", path, "PATH", "where to write"},
       {"output.format", "--format", text, "NAME", "the format to write"},
       {"output.dtype", "--dtype", text, "TYPE", "convert f32, bf16 and f16 tensors to one of these"},
+      {"output.dequantise", "--dequantise,--dequantize", flag, "", "write quantised weights as plain floats"},
       {"output.max_file_size", "--max-file-size", other, "SIZE",
        "start a new file at this size (default: 1GB to 5GB, by the model's)"},
       {"output.only_ranks", "--only-ranks", other, "RANKS", "write only these ranks' files, such as 0-3"},
       {"output.force", "--force", flag, "", "replace an existing output, once the new one is complete"},
       {"output.sync", "--no-sync", flag, "", "do not wait for the disk; a power cut may then lose the output"},
   };
+  for (const Option& own : checkpoint_options()) all.push_back(own);
   for (const Option& own : balance_options()) all.push_back(own);
   return all;
 }

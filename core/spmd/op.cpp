@@ -70,4 +70,12 @@ std::vector<Shape> Op::input_shapes(const std::vector<Shape>& saved, const Shape
 
 bool Op::gradient(const Kernel& /*kernel*/) const { return false; }
 
+Cost Op::cost(const Kernel& kernel) const {
+  Cost cost{.kept = backward(kernel.inputs.size()).saved};
+  for (const auto* side : {&kernel.inputs, &kernel.outputs}) {
+    for (const Array& array : *side) cost.elements += static_cast<double>(count(array.shape));
+  }
+  return cost;
+}
+
 }  // namespace shardwright

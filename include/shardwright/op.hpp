@@ -1,6 +1,7 @@
 // An operation: its sharding rule, and the kernel that each rank runs on its own parts.
 #pragma once
 
+#include <optional>
 #include <shardwright/example.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/kernel.hpp>
@@ -51,6 +52,23 @@ struct Backward {
   std::size_t incoming = 0;
 };
 
+/// What one call of a kernel costs a rank, if no row is empty. The backward pass does twice the work.
+struct Cost {
+  /// In matrix products. A multiplication and an addition count as two.
+  double flops = 0;
+  /// Read from memory or written to it.
+  double elements = 0;
+  /// What a trainer keeps for the backward pass, numbered through the op's inputs and on through its outputs.
+  std::vector<std::size_t> kept{};
+  /// Elements that a fused kernel never stores and a plain one does, such as attention's scores. Selective
+  /// recomputation repeats the ops that have any.
+  double scores = 0;
+  /// The share of the results' rows that are not empty, if not that of the emptiest operand.
+  std::optional<double> fill{};
+  /// How far back it looks in a remembered value, in tokens; 0 for all the way.
+  std::int64_t window = 0;
+};
+
 class SHARDWRIGHT_API Op : public Extension {
  public:
   static constexpr std::string_view category = "op";
@@ -74,6 +92,9 @@ class SHARDWRIGHT_API Op : public Extension {
                                           const Data& attributes) const;
   /// The backward kernel. Returns false if the op has none.
   virtual bool gradient(const Kernel& kernel) const;
+
+  /// The arrays have no data. By default it reads and writes each once, and keeps what backward() saves.
+  virtual Cost cost(const Kernel& kernel) const;
 
  private:
   std::string rule_;

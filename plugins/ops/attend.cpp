@@ -104,6 +104,21 @@ class Attention final : public Op {
            nullptr);
   }
 
+  Cost cost(const Kernel& kernel) const override {
+    const Array& q = kernel.inputs[0];
+    const auto real = [](std::int64_t size) { return static_cast<double>(size); };
+    const double keys = real(kernel.inputs[1].shape[1]);
+    Cost cost = Op::cost(kernel);
+    cost.window = kernel.attributes.integer("window", 0);
+    // The mean number of keys that a query sees.
+    const double reach = cost.window > 0 ? std::min(real(cost.window), keys) : keys;
+    const double seen = kernel.attributes.flag("causal") ? reach - reach * (reach - 1) / (2 * keys) : keys;
+    cost.flops = 2 * seen * real(count(q.shape) + count(kernel.outputs[0].shape));
+    cost.scores = keys * real(count(q.shape) / kernel.attributes.at("head_dim").as_int());
+    cost.kept = {0, 1, 2, kernel.inputs.size()};
+    return cost;
+  }
+
   Example example(const Pick& pick) const override {
     const std::int64_t batch = pick(1, 3);
     const std::int64_t tokens = pick(1, 6);
@@ -188,6 +203,8 @@ class Rotary final : public Op {
       }
     });
   }
+
+  Cost cost(const Kernel& kernel) const override { return {.elements = Op::cost(kernel).elements}; }
 
   Example example(const Pick& pick) const override {
     const std::int64_t width = pick(4, 5);

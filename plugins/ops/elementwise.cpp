@@ -166,6 +166,14 @@ class Binary final : public Op {
     return true;
   }
 
+  Cost cost(const Kernel& kernel) const override {
+    Cost cost = Op::cost(kernel);
+    const Operator how = operator_in(kernel.attributes);
+    const bool scales = kernel.inputs[0].shape.empty() || kernel.inputs[1].shape.empty();
+    if (how == Operator::add || how == Operator::subtract || scales) cost.kept.clear();
+    return cost;
+  }
+
   Example example(const Pick& pick) const override {
     const Shape shape = random_shape(pick, 0, 3);
     return {{random_broadcast(pick, shape), random_broadcast(pick, shape)}};

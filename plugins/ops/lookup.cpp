@@ -34,6 +34,10 @@ class Embedding final : public Op {
     return true;
   }
 
+  Cost cost(const Kernel& kernel) const override {
+    return {.elements = 2 * static_cast<double>(count(kernel.outputs[0].shape)), .kept = {0}};
+  }
+
   Example example(const Pick& pick) const override {
     const std::int64_t vocabulary = pick(1, 9);
     return {{random_shape(pick, 0, 2), {vocabulary, pick(1, 6)}},

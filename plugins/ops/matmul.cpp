@@ -97,6 +97,13 @@ class Matmul final : public Op {
     return true;
   }
 
+  Cost cost(const Kernel& kernel) const override {
+    const Products p(kernel, kernel.outputs[0].shape);
+    Cost cost = Op::cost(kernel);
+    cost.flops = 2 * static_cast<double>(count(kernel.outputs[0].shape)) * static_cast<double>(p.k);
+    return cost;
+  }
+
   Example example(const Pick& pick) const override {
     const Shape leading = random_shape(pick, 0, 2);
     const std::int64_t k = pick(1, 8);

@@ -5,7 +5,13 @@ namespace {
 using namespace shardwright;
 using namespace shardwright::ops;
 
-class Transpose final : public Op {
+/// Trainers do these by views, or inside a neighbouring kernel.
+class Rearrangement : public Op {
+ public:
+  Cost cost(const Kernel& /*kernel*/) const override { return {}; }
+};
+
+class Transpose final : public Rearrangement {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
     require(inputs.size() == 1, "it takes one input");
@@ -61,7 +67,7 @@ class Transpose final : public Op {
 };
 
 /// In `shape`, 0 copies the input's size and -1 is inferred.
-class Reshape final : public Op {
+class Reshape final : public Rearrangement {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
     require(inputs.size() == 1, "it takes one input");
@@ -110,7 +116,7 @@ class Reshape final : public Op {
 };
 
 /// Into `num` equal parts, or by `sections`, which take turns `rounds` times.
-class Split final : public Op {
+class Split final : public Rearrangement {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
     require(inputs.size() == 1, "it takes one input");
@@ -199,7 +205,7 @@ class Split final : public Op {
   }
 };
 
-class Concat final : public Op {
+class Concat final : public Rearrangement {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
     require(!inputs.empty(), "it takes at least one input");

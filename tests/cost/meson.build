@@ -1,0 +1,1 @@
+cost_tests = files()
