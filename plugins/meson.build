@@ -8,7 +8,7 @@ stranger_options = {
 plugin_options = stranger_options + {'install': true, 'install_dir': plugin_folder, 'install_rpath': '$ORIGIN/../..'}
 
 shipped_plugins = []
-foreach name : ['attention', 'embedding', 'linear', 'mlp', 'norm']
+foreach name : ['attention', 'embedding', 'experts', 'latent_attention', 'linear', 'mlp', 'moe', 'norm']
   shipped_plugins += shared_module(
     name,
     'layers' / name + '.cpp',
@@ -17,11 +17,33 @@ foreach name : ['attention', 'embedding', 'linear', 'mlp', 'norm']
   )
 endforeach
 
+subdir('encodings')
 subdir('formats')
 subdir('ops')
+subdir('adapters')
 subdir('runtimes')
 
-foreach name : ['gpt2', 'llama']
+families = [
+  'bert',
+  'deepseek_v3',
+  'falcon',
+  'gemma2',
+  'gemma3_text',
+  'glm4_moe',
+  'gpt2',
+  'gpt_neox',
+  'gpt_oss',
+  'llama',
+  'mistral',
+  'mixtral',
+  'phi3',
+  'qwen2',
+  'qwen3',
+  'qwen3_moe',
+  'roberta',
+  't5',
+]
+foreach name : families
   import('fs').copyfile('families' / name + '.toml', name + '.toml')
   install_data('families' / name + '.toml', install_dir: plugin_folder)
 endforeach

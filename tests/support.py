@@ -200,3 +200,11 @@ def matches_reference(name, model, *flags):
     """Whether the logits are within 1e-4 of those that transformers gave for the small model `name`."""
     reference = load(DATA / name / "expected/reference.safetensors")
     return np.abs(logits(model, reference["input_ids"], *flags) - reference["logits"]).max() < 1e-4
+
+
+def distance(model, original, *flags):
+    """The largest difference between what `model` computes and the reference that lies with `original`."""
+    file = Path(original) / "expected/reference.safetensors"
+    sw("forward", model, *flags, "--input", file, "-o", "result.safetensors", "--no-sync")
+    ((name, result),) = load("result.safetensors").items()
+    return np.abs(result - load(file)[name]).max()

@@ -6,6 +6,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/blame.hpp"
+#include "base/buffer.hpp"
 #include "sharding/deal.hpp"
 #include "transfer/runs.hpp"
 
@@ -122,13 +123,28 @@ void Executor::execute(const Instruction& instruction, std::int64_t rank) {
     array(result, rank).floats()[0] = static_cast<float>(instruction.attributes.as_real());
   if (instruction.kind == Kind::op) compute(instruction, rank);
   if (instruction.kind == Kind::remember) remember(instruction, rank);
-  if (instruction.kind == Kind::load) {
-    Block& kept = kept_[rank - cluster_.local().begin].weights[instruction.parameter.get()];
-    block(result, rank) = kept;
-    if (kept) return;
-    const Array weight = array(result, rank);
-    read_(*instruction.parameter, rank, weight.region, contents(weight));
-    if (keeps_weights_) kept = block(result, rank);
+  if (instruction.kind == Kind::load) load(instruction, rank);
+}
+
+void Executor::load(const Instruction& instruction, std::int64_t rank) {
+  const std::size_t result = instruction.outputs[0];
+  const Parameter& first = instruction.members.empty() ? *instruction.parameter : *instruction.members.front();
+  Block& kept = kept_[rank - cluster_.local().begin].weights[&first];
+  block(result, rank) = kept;
+  if (kept) return;
+  const Array weight = array(result, rank);
+  if (keeps_weights_) kept = block(result, rank);
+  // Without the dims of size 1 that follow a stack's first.
+  Region region(weight.region.end() - std::ssize(first.dims), weight.region.end());
+  if (instruction.members.empty()) {
+    if (!region.empty()) region.front() = weight.region.front();
+    return read_(first, rank, region, contents(weight));
+  }
+  const std::int64_t size = bytes_of(DType::f32, count(region));
+  std::int64_t offset = 0;
+  for (const std::int64_t member : weight.indices(0)) {
+    read_(*instruction.members[member], rank, region, slice(contents(weight), offset, size));
+    offset += size;
   }
 }
 

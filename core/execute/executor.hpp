@@ -40,6 +40,7 @@ class Executor {
 
   void run_alone(std::int64_t rank, std::size_t end);
   void execute(const Instruction& instruction, std::int64_t rank);
+  void load(const Instruction& instruction, std::int64_t rank);
   void compute(const Instruction& instruction, std::int64_t rank);
   void remember(const Instruction& instruction, std::int64_t rank);
   Block& block(std::size_t value, std::int64_t rank) { return parts_[value][rank - cluster_.local().begin]; }

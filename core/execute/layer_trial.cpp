@@ -65,7 +65,10 @@ class ModeTrial {
     PlannedModel whole = make_plan(model, registry_, {}, {}, nullptr);
     if (sizes.is_null()) return whole;
     ApplyPatterns(registry_, choices, whole.plan.mesh = mesh_from(sizes)).apply("", model.root);
-    for (std::size_t t = 0; t < whole.parameters.size(); ++t) whole.plan.tensors[t].spec = whole.parameters[t]->spec;
+    for (std::size_t t = 0; t < whole.parameters.size(); ++t) {
+      whole.plan.tensors[t].spec = whole.parameters[t]->spec;
+      whole.plan.tensors[t].member = whole.parameters[t]->member;
+    }
     require_feasible(whole.plan, whole.parameters, {});
     return whole;
   }

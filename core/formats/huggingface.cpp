@@ -27,6 +27,18 @@ std::int64_t usual_file_bytes(const Plan& plan) {
   return std::clamp<std::int64_t>(eighth, 1'000'000'000, 5'000'000'000);
 }
 
+/// PEFT looks for an adapter under a name of its own, and in one file.
+bool is_adapter(const Plan& plan) {
+  return std::ranges::all_of(
+             plan.tensors, [](const PlannedTensor& tensor) { return tensor.name.starts_with("base_model.model."); }) &&
+         std::ranges::any_of(
+             plan.tensors,
+             [](const PlannedTensor& tensor) { return tensor.name.find(".lora_") != std::string::npos; }) &&
+         std::ranges::none_of(plan.tensors, [](const PlannedTensor& tensor) {
+           return tensor.name.find(".default.") != std::string::npos;
+         });
+}
+
 std::string numbered_name(std::size_t number, std::size_t files) {
   return fmt::format("model-{:05}-of-{:05}.safetensors", number, files);
 }
@@ -148,10 +160,11 @@ class HuggingFace final : public Format {
     }
     const std::int64_t limit =
         options.has("max_file_size") ? parse_bytes(options["max_file_size"]) : usual_file_bytes(plan);
+    const bool is_one_file = is_adapter(plan);
     std::int64_t used = 0;
     for (const PlannedTensor& tensor : plan.tensors) {
       const std::int64_t size = bytes_of(tensor.dtype, count(tensor.shape));
-      if (output.files.empty() || (used > 0 && size > limit - used)) {
+      if (output.files.empty() || (!is_one_file && used > 0 && size > limit - used)) {
         output.files.emplace_back();
         used = 0;
       }
@@ -162,6 +175,7 @@ class HuggingFace final : public Format {
     const std::size_t files = output.files.size();
     for (std::size_t f = 0; f < files; ++f)
       output.files[f].name = files == 1 ? single_name : numbered_name(f + 1, files);
+    if (is_one_file) output.files.front().name = "adapter_model.safetensors";
     safetensors::place_pieces(output, [&](std::size_t, const auto&) { return header_metadata(output); });
   }
 

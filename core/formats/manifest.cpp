@@ -50,7 +50,7 @@ Manifest manifest_from(const Data& data, const std::filesystem::path& path) {
     if (spec >= specs.size() || specs[spec].dims.size() != shape.size())
       throw Error(fmt::format("the spec of {} does not fit it", name));
     plan.tensors.push_back({name, safetensors::dtype_from(tensor.at("dtype")), std::move(shape), specs[spec],
-                            tensor.at("stages").as_ints()});
+                            tensor.at("stages").as_ints(), member_from(tensor["member"])});
   }
   for (const auto& [name, side] : data["side_files"].as_table()) {
     require_inside_folder(name, path);
@@ -81,6 +81,7 @@ std::string manifest_text(const Manifest& manifest) {
                                            {"shape", tensor.shape},
                                            {"spec", number->second},
                                            {"stages", tensor.stages}});
+    if (tensor.member != Member{}) tensors.back().second.set("member", to_data(tensor.member));
   }
   Data::Table side_files;
   for (const SideFile& side : manifest.side_files) {

@@ -12,6 +12,8 @@ namespace {
 /// transformers 5 reads the first, and earlier versions the second.
 constexpr std::array dtype_keys{"dtype", "torch_dtype"};
 
+constexpr const char* quantisation_key = "quantization_config";
+
 /// The float dtype with the most elements.
 template <class Tensors>
 std::optional<DType> main_dtype(const Tensors& tensors) {
@@ -38,16 +40,31 @@ Data with_dtype(const Data& config, const std::string& name) {
   return result;
 }
 
+Data without_quantisation(const Data& config) {
+  Data::Table rest;
+  for (const auto& [key, value] : config.as_table()) {
+    if (key != quantisation_key) rest.emplace_back(key, value.is_table() ? without_quantisation(value) : value);
+  }
+  return rest;
+}
+
 }  // namespace
 
 std::string updated_config(const Input& input, const Plan& plan, const Data& options) {
   const std::optional<DType> after = main_dtype(plan.tensors);
   const bool changed = after != main_dtype(input.checkpoint().tensors);
-  if (!after || (!changed && !options.has("dtype"))) return {};
+  const bool is_cast = after && (changed || options.has("dtype"));
+  if (!is_cast && !options.flag("dequantise")) return {};
   const Data config = input.config();
-  Data updated = with_dtype(config, torch_name(*after));
-  if (changed && !config.has(dtype_keys[0]) && !config.has(dtype_keys[1])) {
-    for (const char* key : dtype_keys) updated.set(key, torch_name(*after));
+  Data updated = options.flag("dequantise") ? without_quantisation(config) : config;
+  // Scales keep their dtype, and may well outnumber the plain weights.
+  const std::optional<DType> dtype =
+      options.has("dtype") && updated.has(quantisation_key) ? parse_dtype(options.text("dtype")) : after;
+  if (is_cast && dtype) {
+    updated = with_dtype(updated, torch_name(*dtype));
+    if (changed && !config.has(dtype_keys[0]) && !config.has(dtype_keys[1])) {
+      for (const char* key : dtype_keys) updated.set(key, torch_name(*dtype));
+    }
   }
   return updated == config ? "" : updated.json(2) + "\n";
 }

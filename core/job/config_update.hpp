@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-/// The new text of config.json if a cast has outdated it, and otherwise nothing. `options` is [output].
+/// The new text of config.json if a cast or dequantising has outdated it, and otherwise nothing. `options` is [output].
 std::string updated_config(const Input& input, const Plan& plan, const Data& options);
 
 }  // namespace shardwright

@@ -1,10 +1,15 @@
+// From an open checkpoint to a planned model.
+#include "job/input_plans.hpp"
+
 #include <fmt/format.h>
 
 #include "base/text.hpp"
 #include "formats/side_files.hpp"
 #include "job/commands/balance.hpp"
-#include "job/input.hpp"
+#include "job/family_choice.hpp"
+#include "model/encoder.hpp"
 #include "model/family.hpp"
+#include "model/tree.hpp"
 #include "sharding/axes.hpp"
 
 namespace shardwright {
@@ -12,17 +17,112 @@ namespace {
 
 constexpr std::string_view no_family = "none";
 
-/// Packed weights and their scales must be cut and cast together, and nothing here knows which go with which.
-void refuse_quantised(const Data& config, std::string_view action) {
-  if (!config.is_table() || !config.has("quantization_config")) return;
-  throw Error(
-      fmt::format("cannot {} quantised weights", action),
-      {.where = config["quantization_config"].origin(),
-       .cause = "their scales and zero points would not follow them",
-       .works = "the unquantised model; or --family none with --pp or --fsdp, which need no knowledge of the packing"});
+struct Recipe {
+  /// Serves if the checkpoint has none of its own.
+  std::string usual_family{};
+  const std::vector<Rule>& rules;
+  Joining joining = Joining::attach;
+  bool with_mutators = true;
+  /// Leaves dequantised and folded weights as f32.
+  bool is_exact = false;
+};
+
+std::string advice_for(const Context& context, const Input& input) {
+  std::vector<std::string> names;
+  for (const StoredTensor& tensor : input.checkpoint().tensors) names.push_back(tensor.name);
+  return unknown_type_advice(context.registry(), language_config(context.registry(), input.config()), names);
+}
+
+Model describe_own(const Context& context, const Input& input, const Recipe& recipe) {
+  const std::string own = input.family();
+  Model model = input.model(own.empty() ? recipe.usual_family : own, recipe.rules);
+  if (model.family.empty()) note_unknown_type(context, input);
+  return model;
+}
+
+std::map<std::string, DType> dtypes_in(const Module& root) {
+  std::map<std::string, DType> dtypes;
+  for_each_node<Parameter>(root, [&](const Parameter& parameter) { dtypes[parameter.name] = parameter.dtype; });
+  return dtypes;
+}
+
+/// Dequantises, joins the adapter, runs the job's mutators, and only then rounds.
+void change(Model& model, const Context& context, const Input& base, const Input* adapter, const Recipe& recipe) {
+  const Data& output = context.settings["output"];
+  const bool folds = adapter != nullptr && recipe.joining == Joining::fold;
+  std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
+  if (output.flag("dequantise") || (folds && recipe.is_exact)) {
+    const DType usual = config_dtype(language_config(context.registry(), base.config()));
+    for (const std::string& name : dequantise(*model.root)) dtypes[name] = usual;
+  }
+  if (adapter != nullptr) join_adapter(model, context.registry(), *adapter, recipe.joining);
+  if (recipe.with_mutators) run_mutators(model, context.registry(), context.settings);
+  if (dtypes.empty() || output.has("dtype") || recipe.is_exact) return;
+  for_each_node<Parameter>(*model.root, [&](Parameter& parameter) {
+    const auto dtype = dtypes.find(parameter.name);
+    if (dtype != dtypes.end() && parameter.dtype == DType::f32 && dtype->second != DType::f32)
+      parameter = *cast(parameter, dtype->second);
+  });
+}
+
+Input open_base(const Context& context, const Input& adapter) {
+  try {
+    return {context, "base"};
+  } catch (const Error& problem) {
+    throw Error(fmt::format("cannot open the base model of the adapter {}: {}", adapter.label(), problem.what()),
+                {.works = "--base MODEL"});
+  }
+}
+
+/// An adapter's tree is its base's, with its own tensors joined in.
+Model adapter_model(const Context& context, const Input& adapter, const Recipe& recipe) {
+  if (context.settings.has("adapter"))
+    throw Error(fmt::format("{} is an adapter itself, so it cannot take another", adapter.label()));
+  const Data settings = with_base(context, adapter);
+  const Context own{context.host, settings, context.work, context.team};
+  const Input base = open_base(own, adapter);
+  if (!context.settings.has("base"))
+    context.work.note(fmt::format("the adapter's base model is {}", base.path().string()));
+  Model model = describe_own(own, base, recipe);
+  change(model, own, base, &adapter, recipe);
+  if (recipe.joining == Joining::fold) return model;
+  for_each_node<Parameter>(*model.root, [&](const Parameter& parameter) {
+    if (!model.added.contains(parameter.name)) model.borrowed.insert(parameter.name);
+  });
+  return model;
+}
+
+Model prepared(const Context& context, const Input& input, const Recipe& recipe) {
+  if (is_adapter(input)) return adapter_model(context, input, recipe);
+  Model model = describe_own(context, input, recipe);
+  const auto adapter = context.settings.has("adapter") ? std::make_unique<Input>(context, "adapter") : nullptr;
+  change(model, context, input, adapter.get(), recipe);
+  return model;
+}
+
+/// What is written from a model has its adapter folded in. An adapter that is the model itself is only cut.
+Joining joining_to_write(const Input& input) { return is_adapter(input) ? Joining::attach : Joining::fold; }
+
+PlannedModel plan_anew(const Context& context, const Input& input, Joining joining) {
+  const Data settings = with_stage_plan(context.settings, context.registry());
+  const Choices choices = read_choices(settings, context.registry());
+  const auto& stored = input.checkpoint().plan;
+  return make_plan(prepared(context, input, {.rules = choices.rules, .joining = joining}), context.registry(), settings,
+                   choices, stored ? &*stored : nullptr);
 }
 
 }  // namespace
+
+void note_unknown_type(const Context& context, const Input& input) {
+  try {
+    if (!context.settings.has("family") && input.family().empty() && !is_adapter(input) &&
+        input.config().has("model_type"))
+      context.work.note(advice_for(context, input));
+  } catch (const Error&) {
+    // A config that cannot be read is reported by whatever needs it.
+    return;
+  }
+}
 
 std::string Input::family() const {
   const Registry& registry = context_.registry();
@@ -31,48 +131,29 @@ std::string Input::family() const {
     registry.get<Family>(chosen.as_text(), chosen.origin());
     return chosen.as_text();
   }
+  if (is_adapter(*this)) return {};
   const auto& stored = checkpoint().plan;
   if (stored && contains(registry.names<Family>(), stored->family)) return stored->family;
-  const Data type = config()["model_type"];
+  const Data type = language_config(registry, config())["model_type"];
   return type.is_text() ? family_for(registry, type.as_text()) : "";
 }
 
 Model Input::model(const std::string& family, const std::vector<Rule>& rules) const {
-  StoredParameters stored;
-  for (std::size_t t = 0; t < sources_.size(); ++t) {
-    const StoredTensor& tensor = checkpoint().tensors[t];
-    const auto parameter = stored[tensor.name] = std::make_shared<Parameter>();
-    parameter->name = tensor.name;
-    parameter->dtype = tensor.dtype;
-    parameter->source = sources_[t];
-    for (const std::int64_t size : tensor.shape) parameter->dims.push_back({size});
-  }
-  const Data settings = family.empty() ? Data() : config();
+  const Registry& registry = context_.registry();
+  const Data& output = context_.settings["output"];
+  // Whole tensors can be moved about in ignorance of how they are packed.
+  const bool needs_config = !family.empty() || !rules.empty() || output.has("dtype") || output.flag("dequantise") ||
+                            context_.settings.has("mutator") || context_.settings.has("adapter");
+  const Data settings = needs_config ? language_config(registry, config()) : Data();
   if (!family.empty() && settings.is_null())
     throw Error(fmt::format("{} has no {}", label_, config_name),
                 {.cause = fmt::format("the family `{}` takes its sizes from it", family)});
-  if (family.empty() && stored.empty()) {
-    throw Error(fmt::format("{} has no weights, and no family describes the model type {}", label_,
-                            config()["model_type"].json()),
-                {.works = "--family with one of " + join(context_.registry().names<Family>())});
-  }
-  refuse_quantised(settings, "cut");
-  return describe(context_.registry(), std::move(stored), settings, family, rules);
+  if (family.empty() && checkpoint().tensors.empty())
+    throw Error(fmt::format("{} has no weights, and {}", label_, advice_for(context_, *this)));
+  return describe(registry, stored_parameters(*this), settings, family, rules);
 }
 
-PlannedModel Input::plan() const {
-  const Data settings = with_stage_plan(context_.settings, context_.registry());
-  const Choices choices = read_choices(settings, context_.registry());
-  const auto& stored = checkpoint().plan;
-  Model described = model(family(), choices.rules);
-  if (described.family.empty() && !settings.has("family")) {
-    if (const Data type = config()["model_type"]; !type.is_null())
-      context_.work.note(fmt::format("no family describes the model type {}", type.json()));
-  }
-  if (settings["output"].has("dtype")) refuse_quantised(config(), "cast");
-  run_mutators(described, context_.registry(), settings);
-  return make_plan(described, context_.registry(), settings, choices, stored ? &*stored : nullptr);
-}
+PlannedModel Input::plan() const { return plan_anew(context_, *this, joining_to_write(*this)); }
 
 PlannedModel Input::plan_or_stored() const {
   const Data& settings = context_.settings;
@@ -80,25 +161,25 @@ PlannedModel Input::plan_or_stored() const {
   const auto is_given = [&](const char* key) { return settings.has(key); };
   if (!stored || std::ranges::any_of(std::array{"pipeline", "patterns", "rule"}, is_given) ||
       !std::ranges::all_of(settings["mesh"].as_table(), cuts_no_weights, &Data::Entry::first)) {
-    return plan();
+    return plan_anew(context_, *this, Joining::attach);
   }
-  Model described = model(family(), {});
-  run_mutators(described, context_.registry(), settings);
-  return adopt_plan(described, *stored, settings["mesh"]);
+  return adopt_plan(prepared(context_, *this, {.rules = {}}), context_.registry(), *stored, settings["mesh"]);
 }
 
-PlannedModel Input::plan_uncut(const std::string& usual_family, bool with_mutators) const {
-  const std::string own = family();
-  Model described = model(own.empty() ? usual_family : own, {});
-  if (with_mutators) run_mutators(described, context_.registry(), context_.settings);
-  return make_plan(described, context_.registry(), {}, {}, nullptr);
+PlannedModel plan_uncut(const Context& context, const Input& input, const std::string& usual_family, bool with_mutators,
+                        Joining joining) {
+  return make_plan(prepared(context, input, {usual_family, {}, joining, with_mutators, true}), context.registry(), {},
+                   {}, nullptr);
 }
 
 PlannedModel Input::plan_whole() const {
-  Model plain = model({}, {});
-  if (context_.settings["output"].has("dtype")) refuse_quantised(config(), "cast");
-  run_mutators(plain, context_.registry(), context_.settings);
-  return make_plan(plain, context_.registry(), {}, {}, nullptr);
+  const Data& settings = context_.settings;
+  // Only a family knows which way round a layer keeps its matrix.
+  const bool needs_family = settings.has("adapter") || settings["output"].flag("dequantise");
+  Model whole = model(needs_family ? family() : "", {});
+  const auto adapter = settings.has("adapter") ? std::make_unique<Input>(context_, "adapter") : nullptr;
+  change(whole, context_, *this, adapter.get(), {.rules = {}, .joining = Joining::fold});
+  return make_plan(whole, context_.registry(), {}, {}, nullptr);
 }
 
 }  // namespace shardwright

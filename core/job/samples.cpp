@@ -99,7 +99,19 @@ Inputs read_tensors(const fs::path& path, const std::vector<std::string>& names)
 }
 
 Inputs read_inputs(const PlannedModel& model, const fs::path& path, std::int64_t more) {
-  Inputs inputs = read_tensors(path, input_names(model));
+  const std::vector<std::string> names = input_names(model);
+  const auto entries = safetensors::read_header(path).entries;
+  std::vector<std::string> given = names;
+  std::erase_if(given, [&](const std::string& name) {
+    return name != names.front() && limits_of(model, name).has("default") &&
+           std::ranges::count(entries, name, &safetensors::Entry::name) == 0;
+  });
+  Inputs inputs = read_tensors(path, given);
+  for (const std::string& name : names) {
+    if (const auto [input, is_new] = inputs.try_emplace(name, HostTensor{inputs.at(names.front()).shape, DType::i64});
+        is_new)
+      std::ranges::fill(input->second.as<std::int64_t>(), limits_of(model, name)["default"].as_int());
+  }
   refuse_padding(path);
   for (const auto& [name, ids] : inputs) {
     require_ids(ids, name, limits_of(model, name), path);

@@ -75,7 +75,10 @@ const PlannedTensor& Shards::tensor(const std::string& name) const {
 Region Shards::region(const std::string& name, std::int64_t rank) const {
   if (auto held = plan().region(tensor(name), rank)) return std::move(*held);
   throw Error(fmt::format("rank {} holds nothing of {}", rank, name),
-              {.cause = fmt::format("that tensor is on stage {}", number_ranges(tensor(name).stages))});
+              {.cause = tensor(name).member.is_on(plan().mesh, rank)
+                            ? fmt::format("that tensor is on stage {}", number_ranges(tensor(name).stages))
+                            : fmt::format("that tensor is dealt to other ranks along {}",
+                                          shardwright::join(tensor(name).member.axes, " × "))});
 }
 
 void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks) const {

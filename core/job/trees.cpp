@@ -25,7 +25,10 @@ Plan Host::plan(const std::shared_ptr<Module>& root, const Data& settings) const
   Model model{.root = root, .family = {}, .undescribed = {}};
   // The tree may have been planned before.
   walk("", *root, [](const std::string& /*path*/, const NodePtr& node) {
-    if (auto* parameter = dynamic_cast<Parameter*>(node.get())) parameter->spec = {};
+    if (auto* parameter = dynamic_cast<Parameter*>(node.get())) {
+      parameter->spec = {};
+      parameter->member = {};
+    }
     return true;
   });
   run_mutators(model, registry_, checked);

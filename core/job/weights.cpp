@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "model/encoded.hpp"
 #include "sharding/spec_data.hpp"
 #include "transfer/convert.hpp"
 
@@ -44,6 +45,14 @@ WeightReader Weights::reader() {
 void Weights::read_stored(const Parameter& parameter, std::int64_t rank, const Region& region,
                           std::span<std::byte> out) const {
   if (!parameter.source) throw Error(fmt::format("{} has no values", parameter.name));
+  if (parameter.encoded) {
+    return parameter.encoded->decode(
+        region,
+        [&](const Parameter& packed, const Region& part, std::span<std::byte> to) {
+          read_stored(packed, rank, part, to);
+        },
+        out);
+  }
   // A mutator's wrapper has to be read through, from whichever files hold the region.
   const auto* direct = is_stored_layout_ ? dynamic_cast<const StoredSource*>(parameter.source.get()) : nullptr;
   if (direct != nullptr && direct->read_from_rank(mesh_.stored_rank(rank), region, out)) return;

@@ -6,6 +6,7 @@
 
 #include "base/blame.hpp"
 #include "base/text.hpp"
+#include "model/encoded.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {
@@ -13,8 +14,24 @@ namespace {
 
 constexpr std::size_t max_problems = 2000;
 constexpr int max_depth = 32;
+constexpr std::int64_t max_layers = 1'000'000;
+
+Error too_many_layers() { return Error(fmt::format("the model has more than {} layers", with_commas(max_layers))); }
+
+bool has_below(const StoredParameters& parameters, const std::string& path) {
+  const auto first = parameters.lower_bound(path + ".");
+  return first != parameters.end() && first->first.starts_with(path + ".");
+}
 
 }  // namespace
+
+std::string first_stored(const Data& names, const std::function<bool(const std::string&)>& is_stored) {
+  if (names.is_text()) return names.as_text();
+  const std::vector<std::string> all = names.as_texts();
+  if (all.empty()) throw Error("the list of names is empty", {.where = names.origin()});
+  const auto found = std::ranges::find_if(all, is_stored);
+  return found == all.end() ? all.front() : *found;
+}
 
 class Assembler::Declarer final : public Declaration {
  public:
@@ -24,9 +41,11 @@ class Assembler::Declarer final : public Declaration {
   void dim(const std::string& name, Dim dim) override { dims_.insert_or_assign(name, std::move(dim)); }
 
   void parameter(const std::string& role, const std::vector<std::string>& names) override {
-    const std::string path = join_path(path_, name_of(role));
-    std::shared_ptr<Parameter> parameter = assembler_.claim(path_, name_of(role));
+    const std::string name = name_of(role);
+    const std::string path = join_path(path_, name);
+    std::shared_ptr<Parameter> parameter = assembler_.claim(path_, name);
     const bool is_stored = parameter != nullptr;
+    if (is_stored) orient(*parameter, names);
     const Shape stored = is_stored ? parameter->shape() : Shape{};
     std::vector<Dim> dims;
     for (std::size_t d = 0; d < names.size(); ++d) {
@@ -47,21 +66,37 @@ class Assembler::Declarer final : public Declaration {
           fmt::format("{} has the shape {}, not {}", parameter->name, bracketed(stored), wanted));
     }
     bytes_of(DType::f64, count(declared));  // Throws if a config claims sizes that overflow.
-    add(role, parameter, names);
+    add(role, name, parameter, names);
   }
 
   void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) override {
-    add(role, assembler_.build(join_path(path_, name_of(role)), kind, std::move(attributes), std::move(dims), where_));
+    const std::string name = name_of(role);
+    add(role, name, assembler_.build(join_path(path_, name), kind, std::move(attributes), std::move(dims), where_));
   }
 
-  void effect(const std::string& role, const std::string& kind) override { add(role, std::make_shared<Effect>(kind)); }
+  void stack(const std::string& role, const std::string& dim, const std::string& kind, Data attributes) override {
+    const std::int64_t copies = dim_named(dim, std::nullopt).size;
+    if (copies < 1) throw Error(fmt::format("the size of `{}` is not given", dim));
+    if (copies > max_layers) throw too_many_layers();
+    module_.roles[role] = {"0", {dim}, copies};
+    for (std::int64_t i = 0; i < copies && !assembler_.is_hopeless(); ++i)
+      module_.append(assembler_.build(join_path(path_, std::to_string(i)), kind, attributes, {}, where_));
+  }
+
+  void effect(const std::string& role, const std::string& kind) override {
+    add(role, name_of(role), std::make_shared<Effect>(kind));
+  }
 
  private:
-  std::string name_of(const std::string& role) const { return module_.attributes["names"].text(role, role); }
+  std::string name_of(const std::string& role) const {
+    const Data& names = module_.attributes["names"][role];
+    if (names.is_null()) return role;
+    return first_stored(names, [&](const std::string& name) { return assembler_.stores(join_path(path_, name)); });
+  }
 
-  void add(const std::string& role, NodePtr node, std::vector<std::string> dims = {}) {
-    module_.roles[role] = {name_of(role), std::move(dims)};
-    insert(module_, name_of(role), std::move(node));
+  void add(const std::string& role, const std::string& name, NodePtr node, std::vector<std::string> dims = {}) {
+    module_.roles[role] = {name, std::move(dims)};
+    insert(module_, name, std::move(node));
   }
 
   Dim dim_named(const std::string& name, std::optional<std::int64_t> stored) {
@@ -87,6 +122,7 @@ std::shared_ptr<Module> Assembler::build(const std::string& path, const std::str
                                          const std::string& where) {
   const auto& layer = registry_.get<Layer>(kind, where);
   if (depth_ == max_depth) throw Error(fmt::format("layers nest deeper than {} levels", max_depth));
+  if (++layers_ > max_layers) throw too_many_layers();
   auto module = std::make_shared<Module>(kind);
   module->attributes = std::move(attributes);
   Declarer declarer(*this, *module, path, std::move(dims), where);
@@ -103,23 +139,28 @@ std::shared_ptr<Module> Assembler::build(const std::string& path, const std::str
 }
 
 void Assembler::tie(const std::string& a, const std::string& b) {
-  ties_[a] = b;
-  ties_[b] = a;
+  share(a, b);
+  share(b, a);
 }
+
+void Assembler::share(const std::string& path, const std::string& owner) { ties_.emplace(path, owner); }
 
 std::shared_ptr<Parameter> Assembler::claim(const std::string& module, const std::string& name) {
   std::vector<std::string> names{join_path(module, name)};
-  if (ties_.contains(module)) names.push_back(join_path(ties_.at(module), name));
+  for (auto [tie, end] = ties_.equal_range(names.front()); tie != end; ++tie) names.push_back(tie->second);
+  for (auto [tie, end] = ties_.equal_range(module); tie != end; ++tie) names.push_back(join_path(tie->second, name));
   for (const std::string& stored : names) {
     if (unclaimed_.contains(stored)) claimed_.insert(unclaimed_.extract(stored));
-    if (claimed_.contains(stored)) return claimed_.at(stored);
+    if (claimed_.contains(stored)) return claimed_[names.front()] = claimed_.at(stored);
   }
   return nullptr;
 }
 
-bool Assembler::stores_below(const std::string& path) const {
-  const auto first = unclaimed_.lower_bound(path + ".");
-  return first != unclaimed_.end() && first->first.starts_with(path + ".");
+bool Assembler::stores_below(const std::string& path) const { return has_below(unclaimed_, path); }
+
+bool Assembler::stores(const std::string& path) const {
+  return has_weights_ &&
+         (unclaimed_.contains(path) || claimed_.contains(path) || stores_below(path) || has_below(claimed_, path));
 }
 
 Assembler Assembler::below(const std::string& path) const {

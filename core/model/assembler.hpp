@@ -13,6 +13,9 @@ namespace shardwright {
 /// A checkpoint's tensors by name, before anything is known of their dims.
 using StoredParameters = std::map<std::string, std::shared_ptr<Parameter>>;
 
+/// `names` is one name, or a list of those that checkpoints use: the first that is stored, else the first.
+std::string first_stored(const Data& names, const std::function<bool(const std::string&)>& is_stored);
+
 class Assembler {
  public:
   /// With no stored tensors the model is only a config, and its parameters get `dtype`.
@@ -25,6 +28,8 @@ class Assembler {
   /// Makes the parameters below two module paths the same, whichever of them the checkpoint stores.
   /// If it stores both, both are kept. Call this before either is built.
   void tie(const std::string& a, const std::string& b);
+  /// Lets the module or tensor at `path` use `owner`'s tensors where it has none of its own.
+  void share(const std::string& path, const std::string& owner);
 
   /// Throws, listing the tensors that are missing or of another shape than `expected_by` gives them.
   void report(const std::string& expected_by, const std::string& works) const;
@@ -34,6 +39,8 @@ class Assembler {
   /// The stored tensors that no module has taken.
   const StoredParameters& unclaimed() const { return unclaimed_; }
   bool stores_below(const std::string& path) const;
+  /// Whether there is a tensor at `path` or below it, taken or not.
+  bool stores(const std::string& path) const;
   /// An assembler with copies of the unclaimed tensors below `path`, to try a layer on.
   Assembler below(const std::string& path) const;
   /// So many problems that building on would only waste time and memory.
@@ -49,10 +56,11 @@ class Assembler {
   StoredParameters claimed_;
   bool has_weights_;
   DType dtype_;
-  std::map<std::string, std::string> ties_;
+  std::multimap<std::string, std::string> ties_;
   std::vector<std::string> missing_;
   std::vector<std::string> misshapen_;
   int depth_ = 0;
+  std::int64_t layers_ = 0;
 };
 
 }  // namespace shardwright

@@ -51,6 +51,9 @@ DType float_dtype_from(const Data& name) {
 }
 
 std::shared_ptr<Parameter> cast(const Parameter& parameter, DType dtype) {
+  if (!is_convertible(parameter.dtype) || !is_convertible(dtype))
+    throw Error(
+        fmt::format("cannot convert {} from {} to {}", parameter.name, name_of(parameter.dtype), name_of(dtype)));
   auto result = std::make_shared<Parameter>(parameter);
   result->dtype = dtype;
   if (parameter.source && dtype != parameter.dtype)
@@ -64,7 +67,7 @@ Cast::Cast(const Data& options) : dtype_(float_dtype_from(options.at("dtype"))),
 
 NodePtr Cast::visit_parameter(const std::string& path, const std::shared_ptr<Parameter>& node) {
   const bool chosen = path_matches(match_, path) || path_matches(match_ + ".**", path);
-  return chosen && is_convertible(node->dtype) ? cast(*node, dtype_) : node;
+  return chosen && is_convertible(node->dtype) && !node->encoded ? cast(*node, dtype_) : node;
 }
 
 }  // namespace shardwright

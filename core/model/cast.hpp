@@ -5,7 +5,8 @@
 
 namespace shardwright {
 
-/// Options: `dtype`, and `match` to cast only some tensors. Only f32, bf16 and f16 tensors change.
+/// Options: `dtype`, and `match` to cast only some tensors. Only f32, bf16 and f16 tensors change, and no
+/// quantised weight or its scales.
 class Cast final : public Mutator {
  public:
   explicit Cast(const Data& options);
@@ -19,8 +20,5 @@ class Cast final : public Mutator {
 
 /// Reads f32, bf16 or f16, however it is spelled.
 DType float_dtype_from(const Data& name);
-
-/// A parameter like `parameter` whose values are converted as they are read.
-std::shared_ptr<Parameter> cast(const Parameter& parameter, DType dtype);
 
 }  // namespace shardwright

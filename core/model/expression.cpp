@@ -6,6 +6,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/checked.hpp"
+#include "base/text.hpp"
 
 namespace shardwright {
 namespace {
@@ -56,17 +57,28 @@ Data binary(const std::string& symbol, const Data& a, const Data& b) {
   return a.as_list()[static_cast<std::size_t>(b.as_int())];
 }
 
-Data evaluate(const Expression& expression, const Lookup& lookup, bool optional) {
+/// An item in a list, or a piece of a text.
+bool has_within(const Data& whole, const Data& part) {
+  return whole.is_text() ? whole.as_text().find(part.as_text()) != std::string::npos : contains(whole.as_list(), part);
+}
+
+Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask, bool optional) {
   const std::string& text = expression.text;
   const auto operand = [&](std::size_t i, bool may_lack = false) {
-    return evaluate(expression.operands[i], lookup, may_lack);
+    return evaluate(expression.operands[i], lookup, ask, may_lack);
   };
   if (expression.kind == Kind::literal) return expression.value;
   if (expression.kind == Kind::name) return lookup(text, optional);
   if (expression.kind == Kind::call && text == "sqrt" && expression.operands.size() == 1)
     return std::sqrt(operand(0).as_real());
+  if (expression.kind == Kind::call && text == "contains" && expression.operands.size() == 2)
+    return has_within(operand(0, true), operand(1));
+  if (expression.kind == Kind::call && expression.operands.size() == 1 && ask) {
+    if (Data answer = ask(text, operand(0).as_text()); !answer.is_null()) return answer;
+  }
   if (expression.kind != Kind::operation)
-    throw Error(fmt::format("`{}` cannot be computed from the config", text), {.works = "operators, and sqrt(x)"});
+    throw Error(fmt::format("`{}` cannot be computed from the config", text),
+                {.works = "operators, sqrt(x), contains(list, x), has('key') and stored('path')"});
 
   if (text == "list") {
     Data::List items;
@@ -88,6 +100,13 @@ Data evaluate(const Expression& expression, const Lookup& lookup, bool optional)
 
 }  // namespace
 
-Data evaluate(const Expression& expression, const Lookup& lookup) { return evaluate(expression, lookup, false); }
+Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask) {
+  return evaluate(expression, lookup, ask, false);
+}
+
+const Expression& chosen_branch(const Expression& expression, const std::function<Data(const Expression&)>& value_of) {
+  if (expression.kind != Kind::operation || expression.text != "?:") return expression;
+  return chosen_branch(expression.operands[is_true(value_of(expression.operands[0])) ? 1 : 2], value_of);
+}
 
 }  // namespace shardwright

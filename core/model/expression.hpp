@@ -38,6 +38,12 @@ Step parse_step(const Data& text);
 /// Returns a name's value. For one that it does not know it returns null if `optional`, and otherwise throws.
 using Lookup = std::function<Data(const std::string& name, bool optional)>;
 
-Data evaluate(const Expression& expression, const Lookup& lookup);
+/// Answers a question about the checkpoint, such as `stored('lm_head')`; null if there is no such question.
+using Ask = std::function<Data(const std::string& question, const std::string& name)>;
+
+Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask = {});
+
+/// What is left of `c ? a : b` once `value_of` has given the conditions.
+const Expression& chosen_branch(const Expression& expression, const std::function<Data(const Expression&)>& value_of);
 
 }  // namespace shardwright

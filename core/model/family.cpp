@@ -7,8 +7,9 @@
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
-#include "model/expression.hpp"
+#include "model/prefix.hpp"
 #include "model/tree.hpp"
+#include "model/variables.hpp"
 
 namespace shardwright {
 namespace {
@@ -25,54 +26,6 @@ Data overlaid(Data base, const Data& changes) {
   return base;
 }
 
-/// The names that expressions may use: the family's [config] table, then the keys of config.json.
-class Variables {
- public:
-  Variables(const Data& definitions, const Data& config) : definitions_(definitions), config_(config) {}
-
-  /// Text is an expression, also inside tables; `index` is the number of the block.
-  Data compute(const Data& source, std::int64_t index) {
-    if (source.is_table()) {
-      Data table = Data::Table{};
-      for (const auto& [key, value] : source.as_table()) table.set(key, compute(value, index));
-      return table;
-    }
-    if (!source.is_text()) return source;
-    Data value = evaluate(parse_expression(source), [&](const std::string& name, bool optional) {
-      return name == "index" ? Data(index) : lookup(name, optional, source);
-    });
-    if (value.origin().empty()) value.set_origin(source.origin());
-    return value;
-  }
-
-  Data lookup(const std::string& name, bool optional, const Data& asked_by) {
-    const std::vector<std::string> keys = split(name, '.');
-    // Within its own definition, a name means the config's key.
-    const bool is_defined = definitions_.has(keys.front()) && !computing_.contains(keys.front());
-    const Data* value = is_defined ? &defined(keys.front()) : &config_[keys.front()];
-    for (std::size_t i = 1; i < keys.size(); ++i) value = &(*value)[keys[i]];
-    if (!value->is_null() || optional || is_defined) return *value;
-    throw Error(fmt::format("{} has no `{}`", config_.origin().empty() ? "config.json" : config_.origin(), name),
-                {.where = asked_by.origin(), .cause = "the family needs that key"});
-  }
-
- private:
-  const Data& defined(const std::string& name) {
-    if (!values_.contains(name)) {
-      computing_.insert(name);
-      Data value = compute(definitions_[name], 0);
-      computing_.erase(name);
-      values_[name] = std::move(value);
-    }
-    return values_.at(name);
-  }
-
-  const Data& definitions_;
-  const Data& config_;
-  std::map<std::string, Data> values_;
-  std::set<std::string> computing_;
-};
-
 /// The modules and the other names that a block's steps mention, in the order of evaluation.
 struct Mentions {
   std::vector<std::string> calls;
@@ -86,109 +39,173 @@ struct Mentions {
   }
 };
 
+Mentions mentions_in(const Data& block) {
+  Mentions mentions;
+  for (const Data& text : block.at("steps").as_list()) mentions.add(parse_step(text).expression);
+  return mentions;
+}
+
+/// The paths that the first module to run may have.
+std::vector<std::string> first_paths(const Data& model) {
+  for (const std::string& role : mentions_in(model).calls) {
+    if (!model["modules"].has(role)) continue;
+    const Data& path = model["modules"][role]["path"];
+    return path.is_list() ? path.as_texts() : std::vector{model["modules"][role].text("path", role)};
+  }
+  return {};
+}
+
+/// A block's inputs or outputs. Each is a name, or a choice among names.
+Data chosen_names(const Data& entries, Variables& variables) {
+  Data names = Data::List{};
+  for (const Data& entry : entries.as_list()) {
+    const Expression choice = parse_expression(entry);
+    const Expression& chosen =
+        chosen_branch(choice, [&](const Expression& condition) { return variables.compute(condition, entry); });
+    if (chosen.kind == Expression::Kind::name) names.push(chosen.text);
+  }
+  names.set_origin(entries.origin());
+  return names;
+}
+
 class TreeBuilder {
  public:
   TreeBuilder(const Data& description, const Data& config, Assembler& assembler)
-      : description_(description), variables_(description["config"], config), assembler_(assembler) {
-    // A model saved without its head has no prefix on its names.
-    const std::string prefix = description.text("prefix");
-    if (!prefix.empty() && assembler.has_weights() && !assembler.stores_below(prefix)) absent_prefix_ = prefix + ".";
+      : description_(description),
+        config_(config),
+        assembler_(assembler),
+        prefix_(description.text("prefix"), first_paths(description.at("model")), assembler) {}
+
+  std::shared_ptr<Module> root() {
+    Variables variables = variables_at({});
+    std::shared_ptr<Module> module = block(description_["model"], {});
+    Data::List reasons;
+    for (const auto& [reason, condition] : description_["unsupported"].as_table()) {
+      if (variables.compute(condition) == Data(true)) reasons.emplace_back(reason);
+    }
+    module->attributes.set("unsupported", std::move(reasons));
+    for (const auto& entry : description_["inputs"].as_table())
+      entry.second.allow_only({"vocab", "max_length", "default"});
+    module->attributes.set("limits", variables.compute(description_["inputs"]));
+    return module;
   }
 
-  std::shared_ptr<Module> block(const Data& description, const std::string& path, std::int64_t index, int depth) {
+ private:
+  struct Place {
+    std::string path{};
+    /// The number of the nearest block of a list, and the path of that list.
+    std::int64_t index = 0;
+    std::string list{};
+    int depth = 0;
+  };
+
+  std::string below(const Place& block, const std::string& path) const {
+    return block.depth == 0 ? prefix_.locate(path) : path;
+  }
+
+  Variables variables_at(const Place& place) const {
+    return {description_["config"], config_, place.index, [this, place](const std::string& path) {
+              return assembler_.stores(join_path(place.path, below(place, path)));
+            }};
+  }
+
+  std::shared_ptr<Module> block(const Data& description, const Place& place) {
     description.allow_only({"inputs", "outputs", "steps", "modules"});
-    if (depth > max_nesting_of_blocks) throw Error("a block contains itself", {.where = description.origin()});
+    if (place.depth > max_nesting_of_blocks) throw Error("a block contains itself", {.where = description.origin()});
+    Variables variables = variables_at(place);
+    const Mentions mentions = mentions_in(description);
     auto module = std::make_shared<Module>();
-    Mentions mentions;
-    std::vector<std::string> values = description.at("inputs").as_texts();
-    for (const Data& text : description.at("steps").as_list()) {
-      const Step step = parse_step(text);
-      mentions.add(step.expression);
-      values.insert(values.end(), step.results.begin(), step.results.end());
-    }
-    Data constants = Data::Table{};
-    for (const std::string& name : mentions.names) {
-      if (!contains(values, name))
-        constants.set(name, name == "index" ? Data(index) : variables_.lookup(name, false, description["steps"]));
-    }
-    module->attributes = {{"inputs", description["inputs"]},
-                          {"outputs", description.at("outputs")},
+    module->attributes = {{"inputs", chosen_names(description.at("inputs"), variables)},
+                          {"outputs", chosen_names(description.at("outputs"), variables)},
                           {"steps", description["steps"]},
-                          {"constants", constants}};
+                          {"constants", constants_of(description, mentions, variables)}};
 
     // Running order is what pipeline stages follow. Modules that no step calls come last.
     const Data& modules = description["modules"];
     std::vector<std::string> roles = mentions.calls;
-    std::erase_if(roles, [&](const std::string& role) { return !modules.has(role); });
-    for (const auto& [role, entry] : modules.as_table()) {
-      if (!contains(roles, role)) roles.push_back(role);
-      module->roles[role] = {relative_path(path, entry.text("path", role))};
+    for (const auto& entry : modules.as_table()) {
+      if (!contains(roles, entry.first)) roles.push_back(entry.first);
     }
+    std::erase_if(roles, [&](const std::string& role) {
+      return !modules.has(role) ||
+             (modules[role].has("when") && variables.compute(modules[role]["when"]) != Data(true));
+    });
     for (const std::string& role : roles) {
-      const Data other = variables_.compute(modules[role]["tie"], index);
+      const auto is_stored = [&](const std::string& path) {
+        return assembler_.stores(join_path(place.path, below(place, path)));
+      };
+      module->roles[role] = {
+          below(place, modules[role].has("path") ? first_stored(modules[role]["path"], is_stored) : role)};
+    }
+    const auto path_of = [&](const std::string& role) { return join_path(place.path, module->roles[role].path); };
+    for (const std::string& role : roles) {
+      const Data other = variables.compute(modules[role]["tie"]);
       if (other.is_null()) continue;
       if (!module->roles.contains(other.as_text()))
         throw Error(fmt::format("there is no module `{}` to tie to", other.as_text()),
                     {.where = other.origin(), .works = suggest(other.as_text(), roles)});
-      assembler_.tie(join_path(path, module->roles[role].path), join_path(path, module->roles[other.as_text()].path));
+      assembler_.tie(path_of(role), path_of(other.as_text()));
     }
     for (const std::string& role : roles) {
-      const std::string& below = module->roles[role].path;
-      insert(*module, below, node(modules[role], join_path(path, below), index, depth));
+      insert(*module, module->roles[role].path,
+             node(modules[role], {path_of(role), place.index, place.list, place.depth + 1}, variables));
     }
     return module;
   }
 
-  /// The reasons, from the [unsupported] table, why this config's forward pass cannot be run.
-  Data unsupported() {
-    Data::List reasons;
-    for (const auto& [reason, condition] : description_["unsupported"].as_table()) {
-      if (variables_.compute(condition, 0) == Data(true)) reasons.emplace_back(reason);
+  /// The values of the names that the steps use and do not set.
+  static Data constants_of(const Data& block, const Mentions& mentions, Variables& variables) {
+    Mentions inputs;
+    for (const Data& input : block["inputs"].as_list())
+      inputs.add(chosen_branch(parse_expression(input), [](const Expression& /*condition*/) { return true; }));
+    std::set<std::string> values = inputs.names;
+    for (const Data& text : block["steps"].as_list()) {
+      for (std::string& name : parse_step(text).results) values.insert(std::move(name));
     }
-    return reasons;
+    Data constants = Data::Table{};
+    for (const std::string& name : mentions.names) {
+      if (!values.contains(name)) constants.set(name, variables.lookup(name, false, block["steps"]));
+    }
+    return constants;
   }
 
-  /// For each input of the model, the limits on its ids and on its length.
-  Data limits() {
-    for (const auto& entry : description_["inputs"].as_table()) entry.second.allow_only({"vocab", "max_length"});
-    return variables_.compute(description_["inputs"], 0);
-  }
-
- private:
-  std::string relative_path(const std::string& parent, const std::string& path) const {
-    return parent.empty() && path.starts_with(absent_prefix_) ? path.substr(absent_prefix_.size()) : path;
-  }
-
-  NodePtr node(const Data& entry, const std::string& path, std::int64_t index, int depth) {
-    if (!entry.has("count")) return single(entry, path, index, depth);
-    const Data copies = variables_.compute(entry["count"], index);
+  NodePtr node(const Data& entry, const Place& place, Variables& variables) {
+    if (!entry.has("count")) return single(entry, place, variables);
+    const Data copies = variables.compute(entry["count"]);
     if (copies.as_count(0) > max_modules) throw too_many(copies);
     auto list = std::make_shared<ModuleList>();
     for (std::int64_t i = 0; i < copies.as_int() && !assembler_.is_hopeless(); ++i) {
-      const auto item = single(entry, join_path(path, std::to_string(i)), i, depth);
-      item->is_block = depth == 0;
+      const Place own{join_path(place.path, std::to_string(i)), i, place.path, place.depth};
+      Variables of_item = variables_at(own);
+      const auto item = single(entry, own, of_item);
+      item->is_block = place.depth == 1;
       list->append(item);
     }
     return list;
   }
 
-  std::shared_ptr<Module> single(const Data& entry, const std::string& path, std::int64_t index, int depth) {
+  std::shared_ptr<Module> single(const Data& entry, const Place& place, Variables& variables) {
     if (++modules_ > max_modules) throw too_many(entry);
     const Data& kind = entry.at("kind");
-    std::vector<std::string> keys{"kind", "path", "count", "tie"};
+    std::vector<std::string> keys{"kind", "path", "count", "tie", "when", "from_first"};
+    for (const std::string& name : entry["from_first"].as_texts()) {
+      const std::string in_first =
+          join_path(place.list, "0") + place.path.substr(join_path(place.list, std::to_string(place.index)).size());
+      assembler_.share(join_path(place.path, name), join_path(in_first, name));
+    }
     if (const Data& inner = description_["blocks"][kind.as_text()]; !inner.is_null()) {
       entry.allow_only(keys);
-      return block(inner, path, index, depth + 1);
+      return block(inner, place);
     }
     Data attributes = Data::Table{};
     for (const auto& [key, value] : entry.as_table()) {
-      if (!contains(keys, key)) attributes.set(key, key == "names" ? value : variables_.compute(value, index));
+      if (!contains(keys, key)) attributes.set(key, key == "names" || key == "mode" ? value : variables.compute(value));
     }
     for (std::string& key : assembler_.registry().get<Layer>(kind.as_text(), kind.origin()).attributes())
       keys.push_back(std::move(key));
-    keys.emplace_back("names");
+    keys.insert(keys.end(), {"names", "mode"});
     entry.allow_only(keys);
-    return assembler_.build(path, kind.as_text(), std::move(attributes), {}, kind.origin());
+    return assembler_.build(place.path, kind.as_text(), std::move(attributes), {}, kind.origin());
   }
 
   static Error too_many(const Data& at) {
@@ -196,9 +213,9 @@ class TreeBuilder {
   }
 
   const Data& description_;
-  Variables variables_;
+  const Data& config_;
   Assembler& assembler_;
-  std::string absent_prefix_;
+  Prefix prefix_;
   std::int64_t modules_ = 0;
 };
 
@@ -223,11 +240,20 @@ Data Family::resolved(const Registry& registry, int depth) const {
 
 std::shared_ptr<Module> Family::build(const Data& config, Assembler& assembler) const {
   const Data description = resolved(assembler.registry(), 0);
-  TreeBuilder builder(description, config, assembler);
-  std::shared_ptr<Module> root = builder.block(description.at("model"), "", 0, 0);
-  root->attributes.set("unsupported", builder.unsupported());
-  root->attributes.set("limits", builder.limits());
-  return root;
+  return TreeBuilder(description, config, assembler).root();
+}
+
+std::shared_ptr<Module> Family::sketch(const Registry& registry, const Data& config) const {
+  Data filled = config;
+  for (;;) {
+    try {
+      Assembler assembler(registry, {}, DType::f32);
+      return build(filled, assembler);
+    } catch (const MissingKey& missing) {
+      if (filled.has(missing.key)) throw;
+      filled.set(missing.key, 2);
+    }
+  }
 }
 
 std::string family_for(const Registry& registry, const std::string& model_type) {

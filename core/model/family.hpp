@@ -22,6 +22,9 @@ class Family final : public Extension {
   /// `steps` and `constants`, and a role for each module that they call. The root also has `limits` and `unsupported`.
   std::shared_ptr<Module> build(const Data& config, Assembler& assembler) const;
 
+  /// A tree that is good only for its names: it takes a small size for each key that `config` lacks.
+  std::shared_ptr<Module> sketch(const Registry& registry, const Data& config) const;
+
  private:
   /// With all that it extends.
   Data resolved(const Registry& registry, int depth) const;

@@ -15,6 +15,8 @@ struct DimNames final : Declaration {
     of_parameters.push_back(dims);
   }
   void child(const std::string& /*role*/, const std::string& /*kind*/, Data /*attributes*/, Dims /*dims*/) override {}
+  void stack(const std::string& /*role*/, const std::string& /*dim*/, const std::string& /*kind*/,
+             Data /*attributes*/) override {}
   void effect(const std::string& /*role*/, const std::string& /*kind*/) override {}
 };
 

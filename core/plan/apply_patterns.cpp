@@ -74,8 +74,11 @@ ApplyPatterns::Decision ApplyPatterns::decide(const std::string& path, const Mod
     const bool offered =
         !module.kind.empty() && registry_.patterns(module.kind).has(choice.pattern, decision.choice.mode);
     if (choice.mode.empty() && offered) choice.mode = decision.choice.mode;
-    decision = {std::move(choice), strength};
+    decision.choice = std::move(choice);
+    decision.strength = strength;
   };
+  if (const Data& usual = module.attributes["mode"]; !usual.is_null() && decision.strength <= Strength::parent_default)
+    choose({.mode = usual.as_text(), .where = usual.origin()}, Strength::parent_default);
   if (choices_.by_kind.contains(module.kind) && decision.strength < Strength::kind)
     choose(choices_.by_kind.at(module.kind), Strength::kind);
   for (std::size_t r = 0; r < used_.size(); ++r) {
@@ -119,9 +122,10 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
     throw Error(fmt::format("cannot cut {}: {}", path, problem.what()), {.where = choice.where});
   }
 
-  if (const auto own = table.axes(choice.pattern); !own.empty() && chosen != Patterns::replicate) {
-    for (std::string& axis : mesh_axes(own, module.kind, choice)) axes_.insert(std::move(axis));
-  }
+  const std::vector<std::string> own =
+      chosen == Patterns::replicate ? std::vector<std::string>{} : table.axes(choice.pattern);
+  const AxisMap map = axis_map(own, decision);
+  for (std::string& axis : mesh_axes(own, map, choice)) axes_.insert(std::move(axis));
 
   std::string strided;  // The name of the first dim that the mode cuts.
   for (const std::string& role : table.parameters()) {
@@ -132,13 +136,11 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
     const std::string below = join_path(path, declared.path);
     auto* parameter = dynamic_cast<Parameter*>(node.get());
     if (parameter == nullptr) {
-      if (!placement.cuts.empty())
-        throw Error(fmt::format("layer `{}` cuts `{}`, which is a module", module.kind, role),
-                    {.works = "in_mode(...)"});
-      const Strength strength = decision.strength >= Strength::kind ? Strength::parent : Strength::parent_default;
-      const std::string mode = placement.child_mode.empty() ? Patterns::replicate : placement.child_mode;
-      handed_down_[below] = {{.pattern = choice.pattern, .mode = mode, .axes = choice.axes, .where = choice.where},
-                             strength};
+      // A layer that cuts nothing itself leaves the job's `axes` to its children.
+      Choice handed{.pattern = choice.pattern,
+                    .axes = own.empty() ? choice.axes : std::vector<std::string>{},
+                    .where = choice.where};
+      hand_down(path, module, role, placement, {std::move(handed), decision.strength, map});
       continue;
     }
     Spec spec = Spec::replicated(parameter->dims.size());
@@ -151,8 +153,8 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
       }
       if (strided.empty()) strided = name;
       const Dim& dim = parameter->dims[d];
-      spec.dims[d].push_back(
-          {mesh_axes(axes, module.kind, choice), name == strided ? grain_for(dim, choice, below) : dim.grain});
+      if (std::vector<std::string> over = mesh_axes(axes, map, choice); !over.empty())
+        spec.dims[d].push_back({std::move(over), name == strided ? grain_for(dim, choice, below) : dim.grain});
     }
     assign(below, *parameter, std::move(spec), decision);
   }
@@ -161,6 +163,26 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
                 {.where = choice.where,
                  .cause = "it cuts no tensor of its own",
                  .works = "a rule for the module that holds the fused tensor"});
+  }
+}
+
+void ApplyPatterns::hand_down(const std::string& path, const Module& module, const std::string& role,
+                              const Placement& placement, Decision decision) {
+  const Module::Role& declared = module.roles.at(role);
+  decision.choice.mode = placement.child_mode.empty() ? Patterns::replicate : placement.child_mode;
+  decision.strength = decision.strength >= Strength::kind ? Strength::parent : Strength::parent_default;
+  std::vector<std::string> dealt_over;
+  for (const auto& [dim, axes] : placement.cuts) {
+    if (!contains(declared.dims, dim))
+      throw Error(fmt::format("layer `{}` cuts `{}`, which is a module", module.kind, role), {.works = "in_mode(...)"});
+    dealt_over = mesh_axes(axes, decision.inherited, decision.choice);
+  }
+  if (declared.copies == 0) handed_down_[join_path(path, declared.path)] = decision;
+  for (std::int64_t i = 0; i < declared.copies; ++i) {
+    handed_down_[join_path(path, std::to_string(i))] = decision;
+    const auto copy = module.find_as<Branch>(std::to_string(i));
+    if (!copy) continue;
+    for_each_node<Parameter>(*copy, [&](Parameter& parameter) { parameter.member = {i, declared.copies, dealt_over}; });
   }
 }
 
@@ -179,18 +201,36 @@ void ApplyPatterns::assign(const std::string& path, Parameter& parameter, Spec s
   parameter.spec = std::move(spec);
 }
 
-std::vector<std::string> ApplyPatterns::mesh_axes(const std::vector<std::string>& named, const std::string& kind,
+/// The job's `axes` replace a pattern's own in order. Standard axes at the end may be left out: each then stays as it
+/// is, or cuts nothing if an earlier one has taken its place.
+ApplyPatterns::AxisMap ApplyPatterns::axis_map(const std::vector<std::string>& own, const Decision& decision) {
+  const Choice& choice = decision.choice;
+  if (choice.axes.empty() || own.empty()) return decision.inherited;
+  if (own.size() == 1) return {{own.front(), choice.axes}};
+  AxisMap map;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (choice.axes.size() > own.size() || (i >= choice.axes.size() && !contains(standard_axes, own[i]))) {
+      throw Error(fmt::format("pattern `{}` takes {} axes, not {}", choice.pattern, own.size(), choice.axes.size()),
+                  {.where = choice.where, .works = fmt::format("one for each of {}", join(own))});
+    }
+    if (i < choice.axes.size()) {
+      map[own[i]] = {choice.axes[i]};
+    } else if (contains(choice.axes, own[i])) {
+      map[own[i]] = {};
+    }
+  }
+  return map;
+}
+
+std::vector<std::string> ApplyPatterns::mesh_axes(const std::vector<std::string>& named, const AxisMap& map,
                                                   const Choice& choice) const {
-  std::vector<std::string> axes = named;
-  const std::vector<std::string> own = registry_.patterns(kind).axes(choice.pattern);
-  if (own.size() == 1 && !choice.axes.empty()) {
-    axes = choice.axes;
-  } else if (own.size() == choice.axes.size()) {
-    for (std::string& axis : axes)
-      axis = choice.axes[static_cast<std::size_t>(std::ranges::find(own, axis) - own.begin())];
-  } else if (!choice.axes.empty()) {
-    throw Error(fmt::format("pattern `{}` takes {} axes, not {}", choice.pattern, own.size(), choice.axes.size()),
-                {.where = choice.where, .works = fmt::format("one for each of {}", join(own))});
+  std::vector<std::string> axes;
+  for (const std::string& axis : named) {
+    if (const auto mapped = map.find(axis); mapped != map.end()) {
+      axes.insert(axes.end(), mapped->second.begin(), mapped->second.end());
+    } else {
+      axes.push_back(axis);
+    }
   }
   for (const std::string& axis : axes) {
     if (axis == "pp" || axis == "fsdp" || cuts_no_weights(axis)) {

@@ -21,9 +21,13 @@ class ApplyPatterns final : public Mutator {
  private:
   /// What a module's mode comes from. The strongest that applies wins.
   enum class Strength : std::uint8_t { own_default, parent_default, kind, parent, rule };
+  /// The mesh axes that stand for those that a pattern names.
+  using AxisMap = std::map<std::string, std::vector<std::string>>;
   struct Decision {
     Choice choice{};
     Strength strength = Strength::own_default;
+    /// The parent's, which holds unless the choice has axes of its own.
+    AxisMap inherited{};
   };
   struct Owner {
     std::string path;
@@ -35,7 +39,10 @@ class ApplyPatterns final : public Mutator {
   Decision decide(const std::string& path, const Module& module);
   void place(const std::string& path, Module& module, const Decision& decision);
   void assign(const std::string& path, Parameter& parameter, Spec spec, const Decision& decision);
-  std::vector<std::string> mesh_axes(const std::vector<std::string>& named, const std::string& kind,
+  void hand_down(const std::string& path, const Module& module, const std::string& role, const Placement& placement,
+                 Decision decision);
+  static AxisMap axis_map(const std::vector<std::string>& own, const Decision& decision);
+  std::vector<std::string> mesh_axes(const std::vector<std::string>& named, const AxisMap& map,
                                      const Choice& choice) const;
 
   const Registry& registry_;

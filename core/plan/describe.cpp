@@ -5,6 +5,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/tree.hpp"
 
@@ -12,10 +13,6 @@ namespace shardwright {
 namespace {
 
 using Placed = std::vector<std::pair<std::string, NodePtr>>;
-
-DType config_dtype(const Data& config) {
-  return parse_dtype(config.text("dtype", config.text("torch_dtype"))).value_or(DType::f32);
-}
 
 /// Stored tensors that are the module's own also set the flag of their name, as a family's `bias = true` does.
 Data attributes_for(const Rule& rule, const std::string& path, const Assembler& assembler) {
@@ -66,8 +63,14 @@ void mark_blocks(const Module& root) {
 
 }  // namespace
 
+DType config_dtype(const Data& config) {
+  return parse_dtype(config.text("dtype", config.text("torch_dtype"))).value_or(DType::f32);
+}
+
 Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,
                const std::vector<Rule>& rules) {
+  std::optional<Encoder> encoder;
+  if (config.has("quantization_config")) encoder.emplace(registry, config["quantization_config"]).gather(stored);
   Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(config));
   Model model{.root = std::make_shared<Module>(), .family = family, .undescribed = {}};
   if (!family.empty()) {
@@ -78,11 +81,15 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
   Placed rest = build_by_rules(*model.root, rules, assembler);
   for (const auto& [name, parameter] : assembler.unclaimed()) {
     model.undescribed.insert(name);
+    if (parameter->encoded) {
+      for (const auto& packed : parameter->encoded->tensors) model.undescribed.insert(packed->name);
+    }
     rest.emplace_back(name, parameter);
   }
   std::ranges::sort(rest, natural_less, &Placed::value_type::first);
   for (auto& [path, node] : rest) insert(*model.root, path, std::move(node));
   if (family.empty()) mark_blocks(*model.root);
+  if (encoder && !assembler.has_weights()) encoder->choose(*model.root);
   return model;
 }
 

@@ -4,10 +4,13 @@
 
 #include <numeric>
 #include <optional>
+#include <set>
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "model/tree.hpp"
 #include "plan/load.hpp"
+#include "sharding/deal.hpp"
 
 namespace shardwright {
 namespace {
@@ -28,11 +31,12 @@ std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, con
       std::ranges::all_of(parts, [&](const Part& part) { return part.share == parts.front().share; });
   for (std::size_t p = 0; p < parts.size(); ++p) {
     const Part& part = parts[p];
-    const std::int64_t dealt = part.leaders > 0 ? part.leaders : part.units;
+    const std::int64_t dealt = bundles_of(part);
     if (part.units > 0 && dealt < ways) {
-      return Fault{
-          cut.axes,
-          fmt::format("dim {} is dealt out in {} {}, and each must stay whole on one rank", d, dealt, dim.noun), dealt};
+      return Fault{cut.axes,
+                   fmt::format("dim {} is dealt out in {} {}, and each must stay whole on one rank", d, dealt,
+                               part.bundle > 1 ? "groups" : dim.noun),
+                   dealt};
     }
     // Cut unevenly, parts of different sizes would no longer line up with each other.
     if (const std::int64_t size = equal_parts ? 0 : count(part_ranges(cut.grain, dim.size, p));
@@ -49,6 +53,9 @@ std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, con
 
 std::optional<Fault> fault_in(const Parameter& parameter, const Mesh& mesh) {
   const Spec& spec = parameter.spec;
+  if (const Member& member = parameter.member; member.count < mesh.size(member.axes))
+    return Fault{member.axes, fmt::format("it is one of a stack of {}, and each rank needs at least one", member.count),
+                 member.count};
   for (std::size_t d = 0; d < spec.dims.size(); ++d) {
     // Only the first cut of a dim can have a grain: later ones are fsdp's.
     if (spec.dims[d].empty()) continue;
@@ -112,7 +119,41 @@ std::string remedies(const Fault& fault, const Plan& plan, const std::vector<con
   return text;
 }
 
+/// For each cut over `axis`: the ways of its other axes, the count that it deals out, and the units that follow those.
+void add_counts(const Parameter& parameter, const std::string& axis, const Mesh& mesh, std::set<Shape>& counts) {
+  const auto others = [&](const std::vector<std::string>& axes) { return mesh.size(axes) / mesh.size(axis); };
+  if (contains(parameter.member.axes, axis)) counts.insert({others(parameter.member.axes), parameter.member.count, 1});
+  for (std::size_t d = 0; d < parameter.spec.dims.size(); ++d) {
+    if (parameter.spec.dims[d].empty() || !contains(parameter.spec.dims[d].front().axes, axis)) continue;
+    const Cut& cut = parameter.spec.dims[d].front();
+    for (std::size_t p = 0; p < cut.grain.parts.size(); ++p) {
+      const Part& part = cut.grain.parts[p];
+      const std::int64_t whole_bundles = dealt_of(part) % part.bundle == 0 ? bundles_of(part) : 1;
+      counts.insert({others(cut.axes),
+                     part.units > 0 ? whole_bundles : count(part_ranges(cut.grain, parameter.dims[d].size, p)),
+                     part.leaders > 0 ? part.units : 1});
+    }
+  }
+}
+
 }  // namespace
+
+Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis) {
+  std::set<Shape> counts;
+  for_each_node<Module>(root, [&](const Module& block) {
+    if (block.is_block)
+      for_each_node<Parameter>(block, [&](const Parameter& parameter) { add_counts(parameter, axis, mesh, counts); });
+  });
+  Shape sizes;
+  for (std::int64_t size = 1; size <= largest_size_tried && !counts.empty(); ++size) {
+    const auto divides = [&](const Shape& entry) {
+      const std::int64_t ways = size * entry[0];
+      return entry[1] % ways == 0 && (entry[2] % ways == 0 || ways % entry[2] == 0);
+    };
+    if (std::ranges::all_of(counts, divides)) sizes.push_back(size);
+  }
+  return sizes;
+}
 
 void require_feasible(const Plan& plan, const std::vector<std::shared_ptr<Parameter>>& parameters, const Data& sizes) {
   const std::vector<std::vector<std::size_t>> groups = alike_tensors(plan);

@@ -14,6 +14,9 @@ struct Infeasible final : Error {
   using Error::Error;
 };
 
+/// The sizes of `axis` that give every rank an equal share of each block.
+Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis);
+
 /// `parameters` go with the plan's tensors, one each. `sizes` is the job's [mesh] table, for errors to point at.
 void require_feasible(const Plan& plan, const std::vector<std::shared_ptr<Parameter>>& parameters, const Data& sizes);
 

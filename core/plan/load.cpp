@@ -13,16 +13,19 @@ namespace shardwright {
 std::optional<Region> Plan::region(const PlannedTensor& tensor, std::int64_t rank) const {
   if (rank < 0 || rank >= mesh.ranks())
     throw Error("there is no rank " + std::to_string(rank) + " among " + plural(mesh.ranks(), "rank"));
-  if (!contains(tensor.stages, mesh.coordinate(rank, "pp"))) return std::nullopt;
+  if (!contains(tensor.stages, mesh.coordinate(rank, "pp")) || !tensor.member.is_on(mesh, rank)) return std::nullopt;
   return region_of(tensor.spec, tensor.shape, mesh, rank);
 }
 
 std::vector<std::vector<std::size_t>> alike_tensors(const Plan& plan) {
   std::vector<std::vector<std::size_t>> groups;
-  std::map<std::tuple<const DType&, const Shape&, const Spec&>, std::size_t> numbers;
+  std::map<std::tuple<const DType&, const Shape&, const Spec&, const std::int64_t&, const std::vector<std::string>&>,
+           std::size_t>
+      numbers;
   for (std::size_t t = 0; t < plan.tensors.size(); ++t) {
     const PlannedTensor& tensor = plan.tensors[t];
-    const auto [number, is_new] = numbers.emplace(std::tie(tensor.dtype, tensor.shape, tensor.spec), groups.size());
+    const auto [number, is_new] = numbers.try_emplace(
+        std::tie(tensor.dtype, tensor.shape, tensor.spec, tensor.member.count, tensor.member.axes), groups.size());
     if (is_new) groups.emplace_back();
     groups[number->second].push_back(t);
   }
@@ -48,14 +51,20 @@ std::vector<std::int64_t> bytes_per_rank(const Plan& plan) {
   const std::int64_t per_stage = mesh.ranks() / mesh.size("pp");
   std::vector<std::int64_t> bytes(static_cast<std::size_t>(mesh.ranks()));
   for (const auto& group : alike_tensors(plan)) {
-    std::map<std::int64_t, std::int64_t> tensors_on_stage;
+    // For each stage, how many tensors it has at each place of the stack.
+    std::map<std::int64_t, std::map<std::int64_t, std::int64_t>> on_stage;
     for (const std::size_t t : group) {
-      for (const std::int64_t stage : plan.tensors[t].stages) ++tensors_on_stage[stage];
+      for (const std::int64_t stage : plan.tensors[t].stages) ++on_stage[stage][plan.tensors[t].member.index];
     }
     const PlannedTensor& tensor = plan.tensors[group.front()];
     for (std::int64_t rank = 0; rank < per_stage; ++rank) {
       const std::int64_t size = bytes_of(tensor.dtype, count(region_of(tensor.spec, tensor.shape, mesh, rank)));
-      for (const auto& [stage, tensors] : tensors_on_stage) {
+      const Ranges held = ranges_of({tensor.member.cut()}, tensor.member.count, mesh, rank);
+      if (held.empty()) continue;
+      for (const auto& [stage, at] : on_stage) {
+        const std::int64_t tensors =
+            std::accumulate(at.lower_bound(held.front().begin), at.lower_bound(held.front().end), std::int64_t{0},
+                            [](std::int64_t sum, const auto& place) { return sum + place.second; });
         std::int64_t& total = bytes[static_cast<std::size_t>(mesh.neighbour(rank, "pp", stage))];
         total = checked_add(total, checked_multiply(size, tensors));
       }

@@ -6,8 +6,8 @@
 
 namespace shardwright {
 
-/// The plan's tensors, by number, in groups of one dtype, shape and spec. A large model has only a few, so
-/// working by group keeps planning quick.
+/// The plan's tensors, by number, in groups of one dtype, shape, spec and kind of stack. A large model has only a few,
+/// so working by group keeps planning quick.
 std::vector<std::vector<std::size_t>> alike_tensors(const Plan& plan);
 
 /// The smallest and the largest size of each dim of a tensor's shards.

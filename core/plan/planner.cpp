@@ -4,12 +4,15 @@
 
 #include <numeric>
 #include <shardwright/error.hpp>
+#include <unordered_map>
 
 #include "base/blame.hpp"
 #include "base/text.hpp"
+#include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "plan/apply_patterns.hpp"
 #include "plan/feasibility.hpp"
+#include "plan/groups.hpp"
 #include "plan/load.hpp"
 #include "plan/stages.hpp"
 #include "sharding/axes.hpp"
@@ -27,7 +30,7 @@ Mesh mesh_in(const Data& sizes) {
 /// Lists each tensor once, with every stage on which a module uses it.
 class Collector {
  public:
-  explicit Collector(PlannedModel& planned) : planned_(planned) {}
+  Collector(PlannedModel& planned, const Model& model) : planned_(planned), model_(model) {}
 
   void visit(const std::string& path, const Branch& branch, std::int64_t cell) {
     for (const auto& [name, node] : branch.children()) {
@@ -41,17 +44,28 @@ class Collector {
 
  private:
   void add(const std::string& path, const std::shared_ptr<Parameter>& parameter, std::int64_t cell) {
-    Plan& plan = planned_.plan;
-    const auto [number, is_new] = numbers_.emplace(parameter.get(), plan.tensors.size());
-    if (is_new) {
-      if (parameter->name.empty()) parameter->name = path;
-      if (!names_.insert(parameter->name).second)
-        throw Error(fmt::format("two different tensors have the name {}", parameter->name));
-      parameter->spec.dims.resize(parameter->dims.size());
-      plan.tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), {}, {}});
-      planned_.parameters.push_back(parameter);
+    if (parameter->name.empty()) parameter->name = path;
+    parameter->spec.dims.resize(parameter->dims.size());
+    if (model_.borrowed.contains(parameter->name)) return;
+    if (path != parameter->name && !model_.added.contains(parameter->name)) planned_.plan.ties[path] = parameter->name;
+    if (!parameter->encoded) return list(parameter, cell);
+    if (parameter->source && parameter->source != parameter->encoded) {
+      throw Error(fmt::format("a mutator changed {}, which is quantised", parameter->name),
+                  {.works = "--dequantise, or a `match` that leaves it out"});
     }
-    if (path != parameter->name) plan.ties[path] = parameter->name;
+    cut_packed(*parameter);
+    for (const auto& packed : parameter->encoded->tensors) list(packed, cell);
+  }
+
+  void list(const std::shared_ptr<Parameter>& parameter, std::int64_t cell) {
+    Plan& plan = planned_.plan;
+    const auto [number, is_new] = numbers_.emplace(parameter->name, plan.tensors.size());
+    if (is_new) {
+      plan.tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), {}, {}, parameter->member});
+      planned_.parameters.push_back(parameter);
+    } else if (planned_.parameters[number->second] != parameter) {
+      throw Error(fmt::format("two different tensors have the name {}", parameter->name));
+    }
     Shape& stages = plan.tensors[number->second].stages;
     const std::int64_t pp = plan.mesh.size("pp");
     if (cell == Module::every_cell) {
@@ -63,43 +77,74 @@ class Collector {
   }
 
   PlannedModel& planned_;
-  std::map<const Parameter*, std::size_t> numbers_;
-  std::set<std::string> names_;
+  const Model& model_;
+  std::unordered_map<std::string_view, std::size_t> numbers_;
 };
 
 PlannedModel collect(const Model& model, Mesh mesh, std::vector<std::vector<std::string>> cells) {
   PlannedModel planned;
   planned.root = model.root;
   planned.plan.mesh = std::move(mesh);
+
   planned.plan.family = model.family;
   planned.plan.cells = std::move(cells);
   assign_cells(*model.root, planned.plan.cells);
-  Collector(planned).visit("", *model.root, Module::every_cell);
+  Collector(planned, model).visit("", *model.root, Module::every_cell);
   return planned;
 }
 
-std::map<std::string, Spec> specs_by_name(const Plan& plan) {
-  std::map<std::string, Spec> specs;
-  for (const PlannedTensor& tensor : plan.tensors) specs[tensor.name] = tensor.spec;
-  return specs;
+std::map<std::string_view, const PlannedTensor*> tensors_by_name(const Plan* plan) {
+  std::map<std::string_view, const PlannedTensor*> tensors;
+  if (plan == nullptr) return tensors;
+  for (const PlannedTensor& tensor : plan->tensors) tensors[tensor.name] = &tensor;
+  return tensors;
 }
 
 /// An earlier plan's cut, without fsdp and without axes of the user's own that the mesh no longer has.
-Spec carried_over(Spec spec, const Mesh& mesh) {
-  for (auto& cuts : spec.dims) {
-    for (Cut& cut : cuts)
-      std::erase_if(cut.axes, [&](const std::string& axis) {
-        return axis == "fsdp" || (!mesh.has(axis) && !contains(standard_axes, axis));
-      });
-    std::erase_if(cuts, [](const Cut& cut) { return cut.axes.empty(); });
+void carry_over(const PlannedTensor& earlier, const Mesh& mesh, Parameter& parameter) {
+  const auto is_gone = [&](const std::string& axis) {
+    return axis == "fsdp" || (!mesh.has(axis) && !contains(standard_axes, axis));
+  };
+  parameter.spec = without_axes(earlier.spec, is_gone);
+  parameter.member = earlier.member;
+  std::erase_if(parameter.member.axes, is_gone);
+}
+
+/// The dims of an addend's parameters are cut as those of the same names in the module that it adds to.
+void cut_addends(const Module& module) {
+  for (const std::string& addend : module.addends) {
+    const auto child = std::dynamic_pointer_cast<Module>(module.by_role(addend));
+    if (!child) continue;
+    for (const auto& [role, declared] : child->roles) {
+      const auto parameter = child->find_as<Parameter>(declared.path);
+      if (!parameter) continue;
+      parameter->spec = Spec::replicated(parameter->dims.size());
+      for (const auto& [own_role, own] : module.roles) {
+        const auto leader = module.find_as<Parameter>(own.path);
+        for (std::size_t d = 0; leader && d < leader->spec.dims.size(); ++d) {
+          const auto same = std::ranges::find(declared.dims, own.dims.at(d));
+          if (same != declared.dims.end()) parameter->spec.dims.at(same - declared.dims.begin()) = leader->spec.dims[d];
+        }
+      }
+    }
   }
-  return spec;
+}
+
+std::set<std::string> apply_patterns(const Model& model, const Registry& registry, const Choices& choices,
+                                     const Mesh& mesh) {
+  ApplyPatterns patterns(registry, choices, mesh);
+  patterns.apply("", model.root);
+  for (const Rule* rule : patterns.idle_rules()) refuse_idle_rule(*rule, *model.root);
+  cut_on_groups(*model.root);
+  for_each_node<Module>(*model.root, cut_addends);
+  return patterns.axes();
 }
 
 /// An axis that cuts nothing only multiplies the files, which is hardly ever what was meant.
 void check_idle_axes(PlannedModel& planned, const Data& sizes, std::set<std::string> used, bool has_choices) {
   for (const PlannedTensor& tensor : planned.plan.tensors) {
     for (std::string& axis : cut_axes(tensor.spec)) used.insert(std::move(axis));
+    used.insert(tensor.member.axes.begin(), tensor.member.axes.end());
   }
   for (const auto& [name, size] : planned.plan.mesh.axes()) {
     if (used.contains(name) || name == "pp" || cuts_no_weights(name)) continue;
@@ -125,7 +170,9 @@ void note_unevenness(PlannedModel& planned) {
   const Plan& plan = planned.plan;
   std::vector<std::string> names;
   for (const auto& group : alike_tensors(plan)) {
-    if (const auto [least, most] = shard_sizes(plan.tensors[group.front()], plan.mesh); least == most) continue;
+    const PlannedTensor& first = plan.tensors[group.front()];
+    const auto [least, most] = shard_sizes(first, plan.mesh);
+    if (least == most && first.member.count % plan.mesh.size(first.member.axes) == 0) continue;
     for (const std::size_t t : group) names.push_back(plan.tensors[t].name);
   }
   names = fold_numbered(names);
@@ -165,29 +212,26 @@ PlannedModel make_plan(const Model& model, const Registry& registry, const Data&
                        const Plan* stored) {
   const Data& sizes = settings["mesh"];
   const Mesh mesh = mesh_in(sizes);
-  ApplyPatterns patterns(registry, choices, mesh);
-  patterns.apply("", model.root);
-  for (const Rule* rule : patterns.idle_rules()) refuse_idle_rule(*rule, *model.root);
-
+  std::set<std::string> used_axes = apply_patterns(model, registry, choices, mesh);
   PlannedModel planned = collect(
       model, mesh, deal_blocks(blocks_of(*model.root), mesh.size("pp"), sizes.integer("vpp", 1), settings["pipeline"]));
-  const auto earlier =
-      stored != nullptr && choices.rules.empty() ? specs_by_name(*stored) : std::map<std::string, Spec>{};
+  const auto earlier = tensors_by_name(choices.rules.empty() ? stored : nullptr);
   std::vector<std::string> left_whole;
   for (std::size_t t = 0; t < planned.parameters.size(); ++t) {
     Parameter& parameter = *planned.parameters[t];
     bool is_known = !model.undescribed.contains(parameter.name);
     if (const auto old = earlier.find(parameter.name);
-        !is_known && old != earlier.end() && old->second.dims.size() == parameter.dims.size()) {
-      parameter.spec = carried_over(old->second, mesh);
-      is_known = !cut_axes(parameter.spec).empty();
+        !is_known && old != earlier.end() && old->second->spec.dims.size() == parameter.dims.size()) {
+      carry_over(*old->second, mesh, parameter);
+      is_known = !cut_axes(parameter.spec).empty() || !parameter.member.axes.empty();
     }
     if (!is_known) left_whole.push_back(parameter.name);
     if (mesh.size("fsdp") > 1 && !parameter.dims.empty() && (is_known || model.family.empty()))
       parameter.spec.dims.front().push_back({{"fsdp"}});
     planned.plan.tensors[t].spec = parameter.spec;
+    planned.plan.tensors[t].member = parameter.member;
   }
-  check_idle_axes(planned, sizes, patterns.axes(), !choices.rules.empty() || model.undescribed.empty());
+  check_idle_axes(planned, sizes, std::move(used_axes), !choices.rules.empty() || model.undescribed.empty());
   require_feasible(planned.plan, planned.parameters, sizes);
   if (!left_whole.empty() && (!model.family.empty() || mesh.stored().ranks() > mesh.size("fsdp"))) {
     planned.notes.push_back(fmt::format(
@@ -199,16 +243,29 @@ PlannedModel make_plan(const Model& model, const Registry& registry, const Data&
   return planned;
 }
 
-PlannedModel adopt_plan(const Model& model, const Plan& stored, const Data& sizes) {
+PlannedModel adopt_plan(const Model& model, const Registry& registry, const Plan& stored, const Data& sizes) {
   std::vector<Axis> axes = stored.mesh.axes();
   for (const auto& [name, size] : sizes.as_table()) axes.push_back({name, size.as_count()});
-  PlannedModel planned = collect(model, Mesh(std::move(axes)), stored.cells);
-  const auto specs = specs_by_name(stored);
+  const Mesh mesh(std::move(axes));
+  // The stored plan says nothing of a base model, and a base must fit its adapter.
+  if (!model.borrowed.empty()) apply_patterns(model, registry, {}, mesh);
+  PlannedModel planned = collect(model, mesh, stored.cells);
+  const auto earlier = tensors_by_name(&stored);
   for (std::size_t t = 0; t < planned.parameters.size(); ++t) {
     Parameter& parameter = *planned.parameters[t];
-    if (specs.contains(parameter.name)) parameter.spec = specs.at(parameter.name);
+    if (const auto old = earlier.find(parameter.name); old != earlier.end()) {
+      parameter.spec = old->second->spec;
+      parameter.member = old->second->member;
+    }
     planned.plan.tensors[t].spec = parameter.spec;
+    planned.plan.tensors[t].member = parameter.member;
   }
+  for_each_node<Parameter>(*model.root, [&](Parameter& weight) {
+    if (!weight.encoded || model.borrowed.contains(weight.name)) return;
+    weight.spec = spec_from_packed(weight);
+    weight.member = weight.encoded->tensors.front()->member;
+  });
+  if (model.borrowed.empty()) for_each_node<Module>(*model.root, cut_addends);
   return planned;
 }
 

@@ -24,6 +24,6 @@ PlannedModel make_plan(const Model& model, const Registry& registry, const Data&
                        const Plan* stored);
 
 /// Gives the model the plan that its checkpoint was written by. `sizes` adds axes that cut no weights.
-PlannedModel adopt_plan(const Model& model, const Plan& stored, const Data& sizes);
+PlannedModel adopt_plan(const Model& model, const Registry& registry, const Plan& stored, const Data& sizes);
 
 }  // namespace shardwright

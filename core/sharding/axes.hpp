@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <shardwright/spec.hpp>
 #include <string_view>
 
 namespace shardwright {
@@ -11,5 +12,15 @@ inline constexpr std::array<std::string_view, 6> standard_axes{"pp", "dp", "fsdp
 
 /// Whether the axis cuts activations only, and so adds no files.
 constexpr bool cuts_no_weights(std::string_view axis) { return axis == "dp" || axis == "cp"; }
+
+/// The spec without the axes for which `drops` holds.
+template <class Test>
+Spec without_axes(Spec spec, Test drops) {
+  for (auto& cuts : spec.dims) {
+    for (Cut& cut : cuts) std::erase_if(cut.axes, drops);
+    std::erase_if(cuts, [](const Cut& cut) { return cut.axes.empty(); });
+  }
+  return spec;
+}
 
 }  // namespace shardwright

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <shardwright/region.hpp>
+#include <shardwright/spec.hpp>
 
 #include "base/checked.hpp"
 
@@ -21,5 +21,9 @@ inline Range deal(Range range, std::int64_t ways, std::int64_t which) {
   };
   return {edge(which), edge(which + 1)};
 }
+
+/// How many things a part deals out: its leaders if it has any, else its units.
+inline std::int64_t dealt_of(const Part& part) { return part.leaders > 0 ? part.leaders : part.units; }
+inline std::int64_t bundles_of(const Part& part) { return ceil_divide(dealt_of(part), part.bundle); }
 
 }  // namespace shardwright

@@ -19,10 +19,11 @@ Range share_of(const Part& part, std::int64_t size, const Cut& cut, const Mesh& 
     return held;
   }
   if (size % part.units != 0) throw Error(fmt::format("{} elements do not form {} equal units", size, part.units));
-  const std::int64_t dealt = part.leaders > 0 ? part.leaders : part.units;
-  Range held{0, dealt};
+  const std::int64_t dealt = dealt_of(part);
+  Range held{0, bundles_of(part)};
   for (const std::string& axis : cut.axes) held = deal(held, mesh.size(axis), mesh.coordinate(rank, axis));
   if (held.size() == 0) return {};
+  held = {held.begin * part.bundle, std::min(dealt, checked_multiply(held.end, part.bundle))};
   const std::int64_t width = size / part.units;
   return {checked_multiply(held.begin, part.units) / dealt * width,
           ceil_divide(checked_multiply(held.end, part.units), dealt) * width};
@@ -46,7 +47,7 @@ std::string to_string(const Cut& cut) {
   std::vector<std::int64_t> units;
   for (const Part& part : cut.grain.parts) {
     shares.push_back(part.share);
-    units.push_back(part.units);
+    units.push_back(part.leaders > 0 ? part.units : bundles_of(part));
   }
   std::string text = join(cut.axes, "×");
   if (units.front() > 0) return fmt::format("{} by {} units", text, fmt::join(units, "+"));
@@ -77,6 +78,12 @@ Ranges ranges_of(const std::vector<Cut>& cuts, std::int64_t size, const Mesh& me
   append(held, {0, size});
   for (const Cut& cut : cuts) held = select(held, apply(cut, count(held), mesh, rank));
   return held;
+}
+
+bool Member::is_on(const Mesh& mesh, std::int64_t rank) const {
+  Range held{0, count};
+  for (const std::string& axis : axes) held = deal(held, mesh.size(axis), mesh.coordinate(rank, axis));
+  return held.begin <= index && index < held.end;
 }
 
 Region region_of(const Spec& spec, const Shape& shape, const Mesh& mesh, std::int64_t rank) {

@@ -13,8 +13,11 @@ Data to_data(const Cut& cut) {
   Data data{{"axes", cut.axes}};
   if (cut.grain == Grain{}) return data;
   Data parts;
-  for (const Part& part : cut.grain.parts)
-    parts.push({{"share", part.share}, {"units", part.units}, {"leaders", part.leaders}});
+  for (const Part& part : cut.grain.parts) {
+    Data entry{{"share", part.share}, {"units", part.units}, {"leaders", part.leaders}};
+    if (part.bundle > 1) entry.set("bundle", part.bundle);
+    parts.push(std::move(entry));
+  }
   data.set("parts", std::move(parts));
   data.set("rounds", cut.grain.rounds);
   return data;
@@ -25,8 +28,8 @@ Cut cut_from(const Data& data) {
   if (data["parts"].as_list().empty()) return cut;
   cut.grain = {.parts = {}, .rounds = data.at("rounds").as_count()};
   for (const Data& part : data["parts"].as_list()) {
-    cut.grain.parts.push_back(
-        {part.at("share").as_count(), part.at("units").as_count(0), part.at("leaders").as_count(0)});
+    cut.grain.parts.push_back({part.at("share").as_count(), part.at("units").as_count(0),
+                               part.at("leaders").as_count(0), part.has("bundle") ? part["bundle"].as_count() : 1});
   }
   return cut;
 }
@@ -50,6 +53,8 @@ Data to_data(const Spec& spec) {
   return dims;
 }
 
+Data to_data(const Member& member) { return Data::List{member.index, member.count, member.axes}; }
+
 Data to_data(const Region& region) {
   Data::List dims;
   for (const Ranges& ranges : region) {
@@ -72,6 +77,14 @@ Spec spec_from(const Data& data) {
     for (const Data& step : steps.as_list()) cuts.push_back(cut_from(step));
   }
   return spec;
+}
+
+Member member_from(const Data& data) {
+  if (data.is_null()) return {};
+  const Data::List& fields = data.as_list();
+  if (fields.size() != 3 || fields[0].as_count(0) >= fields[1].as_count())
+    throw Error(fmt::format("{} is no place in a stack", data.json().substr(0, 200)));
+  return {fields[0].as_int(), fields[1].as_int(), fields[2].as_texts()};
 }
 
 Region region_from(const Data& data, const Shape& shape) {

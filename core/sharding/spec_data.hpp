@@ -9,10 +9,13 @@ namespace shardwright {
 /// Axes of size 1 are left out, so that naming one changes no byte of a checkpoint.
 Data to_data(const Mesh& mesh);
 Data to_data(const Spec& spec);
+/// [index, count, axes]: short, since a manifest may hold a hundred thousand.
+Data to_data(const Member& member);
 Data to_data(const Region& region);
 
 Mesh mesh_from(const Data& data);
 Spec spec_from(const Data& data);
+Member member_from(const Data& data);
 /// Throws unless the ranges ascend and lie within `shape`.
 Region region_from(const Data& data, const Shape& shape);
 

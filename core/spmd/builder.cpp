@@ -6,6 +6,7 @@
 
 #include "base/blame.hpp"
 #include "base/text.hpp"
+#include "sharding/axes.hpp"
 #include "spmd/engine.hpp"
 #include "transfer/convert.hpp"
 
@@ -13,15 +14,6 @@ namespace shardwright {
 namespace {
 
 using Kind = Instruction::Kind;
-
-template <class Test>
-Spec without_axes(Spec spec, Test drops) {
-  for (auto& cuts : spec.dims) {
-    for (Cut& cut : cuts) std::erase_if(cut.axes, drops);
-    std::erase_if(cuts, [](const Cut& cut) { return cut.axes.empty(); });
-  }
-  return spec;
-}
 
 }  // namespace
 
@@ -52,14 +44,19 @@ Value Builder::input(const std::string& name, const Shape& shape, DType dtype) {
 
 Value Builder::constant(double number) { return emit({.kind = Kind::constant, .attributes = number}, {}); }
 
-Value Builder::parameter(const std::shared_ptr<const Parameter>& parameter) {
+Value Builder::parameter(const std::shared_ptr<const Parameter>& parameter, std::size_t dims, Members members) {
   if (!is_convertible(parameter->dtype)) {
     throw Error(fmt::format("{} is stored as {}, and only f32, bf16 and f16 weights can be run", parameter->name,
                             name_of(parameter->dtype)));
   }
-  const Spec stored =
-      without_axes(parameter->spec, [&](const std::string& axis) { return program_.mesh.size(axis) == 1; });
-  const Value shard = emit({.kind = Kind::load, .parameter = parameter}, {parameter->shape(), DType::f32, stored});
+  Spec stored = without_axes(parameter->spec, [&](const std::string& axis) { return program_.mesh.size(axis) == 1; });
+  Shape shape = parameter->shape();
+  while (!shape.empty() && shape.size() < dims) {
+    shape.insert(shape.begin() + 1, 1);
+    stored.dims.emplace(stored.dims.begin() + 1);
+  }
+  const Value shard = emit({.kind = Kind::load, .parameter = parameter, .members = std::move(members)},
+                           {std::move(shape), DType::f32, stored});
   is_weight_[shard.id] = true;
   // fsdp cuts only storage, so the weight is gathered as it is reached.
   return moved(shard, without_axes(stored, [](const std::string& axis) { return axis == "fsdp"; }));
@@ -137,6 +134,8 @@ std::vector<Value> Builder::op(const std::string& name, std::vector<Value> input
       const Spec held = type(inputs[i]).spec;
       shapes.push_back(type(inputs[i]).shape);
       if (held.partial.empty() || !wanted.partial.empty() || wanted.dims != held.dims) continue;
+      // With more dims, the first two need not be batch and sequence.
+      if (held.dims.size() > 3) continue;
       inputs[i] = settle(inputs[i], false);
       changed = true;
     }

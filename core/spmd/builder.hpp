@@ -23,7 +23,8 @@ class Builder {
 
   Value input(const std::string& name, const Shape& shape, DType dtype);
   Value constant(double number);
-  Value parameter(const std::shared_ptr<const Parameter>& parameter);
+  /// If it has fewer than `dims` dims, some of size 1 are put after its first.
+  Value parameter(const std::shared_ptr<const Parameter>& parameter, std::size_t dims = 0, Members members = {});
   std::vector<Value> op(const std::string& name, std::vector<Value> inputs, const Data& attributes);
   Value remember(const std::string& effect, Value value, std::int64_t capacity);
   void probe(Value value, std::int64_t terms);

@@ -39,21 +39,28 @@ class Election {
   Election(const Signature& signature, const Request& request, Tensors results)
       : signature_(signature), request_(request), results_(std::move(results)) {}
 
+  /// The claims made so far are those of weights.
+  void close_pinned() { pinned_ = claims_.size(); }
+
   void vote(const Tensor& tensor, const Spec& spec) {
     for (std::size_t d = 0; d < tensor.dims.size(); ++d) {
       const int factor = factor_at(tensor, d);
-      const Cuts& cuts = spec.dims[d];
-      if (factor == Signature::never_cut || cuts.empty() || claim_on(factor) != nullptr) continue;
+      if (factor == Signature::never_cut || spec.dims[d].empty() || claim_on(factor) != nullptr) continue;
+      Cuts cuts = spec.dims[d];
+      // A batch that yields its inner axis to a weight stays cut over the outer ones.
+      std::vector<std::string>& axes = cuts.back().axes;
+      while (axes.size() > 1 && is_taken(axes.back(), pinned_)) axes.pop_back();
       const bool is_free = std::ranges::none_of(cuts, [&](const Cut& cut) {
         return std::ranges::any_of(cut.axes, [&](const auto& axis) { return is_taken(axis); });
       });
-      if (is_free && suits(factor, cuts)) claims_.emplace_back(factor, &cuts);
+      if (is_free && suits(factor, cuts)) claims_.emplace_back(factor, std::move(cuts));
     }
   }
 
-  bool is_taken(const std::string& axis) const {
-    return std::ranges::any_of(claims_, [&](const auto& claim) {
-      return std::ranges::any_of(*claim.second, [&](const Cut& cut) { return contains(cut.axes, axis); });
+  /// By any of the first `claims` claims.
+  bool is_taken(const std::string& axis, std::size_t claims = SIZE_MAX) const {
+    return std::ranges::any_of(std::span(claims_).first(std::min(claims, claims_.size())), [&](const auto& claim) {
+      return std::ranges::any_of(claim.second, [&](const Cut& cut) { return contains(cut.axes, axis); });
     });
   }
 
@@ -65,7 +72,7 @@ class Election {
       result.spec.dims[d] = *cuts;
       Part& part = result.spec.dims[d].front().grain.parts.front();
       if (tensor.dims[d].follows && part.units > 0 && units_at(tensor, d) % part.units != 0)
-        part = {1, units_at(tensor, d), part.units};
+        part = {1, units_at(tensor, d), part.units, part.bundle};
     }
     return result;
   }
@@ -74,7 +81,7 @@ class Election {
     Operand made = operand(tensor);
     for (const auto& [factor, cuts] : claims_) {
       if (has_factor(tensor, factor)) continue;
-      for (const Cut& cut : *cuts) made.spec.partial.insert(made.spec.partial.end(), cut.axes.begin(), cut.axes.end());
+      for (const Cut& cut : cuts) made.spec.partial.insert(made.spec.partial.end(), cut.axes.begin(), cut.axes.end());
     }
     std::ranges::sort(made.spec.partial);
     if (!made.spec.partial.empty() && request_.direction != Direction::gradient)
@@ -84,8 +91,8 @@ class Election {
 
  private:
   const Cuts* claim_on(int factor) const {
-    const auto claim = std::ranges::find(claims_, factor, &std::pair<int, const Cuts*>::first);
-    return claim == claims_.end() ? nullptr : claim->second;
+    const auto claim = std::ranges::find(claims_, factor, &std::pair<int, Cuts>::first);
+    return claim == claims_.end() ? nullptr : &claim->second;
   }
 
   template <class Test>
@@ -123,7 +130,7 @@ class Election {
     const Grain& grain = cuts.front().grain;
     const Part& part = grain.parts.front();
     if (cuts.size() > 1 || grain.parts.size() > 1 || part.units == 0 ||
-        (must_be_even && (part.units % ways != 0 || part.leaders > 0)))
+        (must_be_even && (part.units % (ways * part.bundle) != 0 || part.leaders > 0)))
       return false;
     const bool may_follow = part.leaders == 0 && request_.direction != Direction::gradient;
     return all_uses(factor, [&](const Tensor& tensor, std::size_t d) {
@@ -134,7 +141,8 @@ class Election {
   const Signature& signature_;
   const Request& request_;
   Tensors results_;
-  std::vector<std::pair<int, const Cuts*>> claims_;
+  std::vector<std::pair<int, Cuts>> claims_;
+  std::size_t pinned_ = 0;
 };
 
 std::vector<Shape> shapes_of(const std::vector<Operand>& operands) {
@@ -239,6 +247,7 @@ Inference infer_by_factors(const Op& op, const Request& request) {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (request.inputs[i].pinned == pinned) election.vote(*inputs[i], request.inputs[i].spec);
     }
+    if (pinned) election.close_pinned();
   }
   Inference inference = outcome(election, inputs, outputs);
   if (signature.keeps_partial) keep_common_partial(request, election, inference);

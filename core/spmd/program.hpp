@@ -20,6 +20,8 @@ struct ValueType {
   std::int64_t stage = 0;
 };
 
+using Members = std::vector<std::shared_ptr<const Parameter>>;
+
 struct Instruction {
   enum class Kind : std::uint8_t {
     /// Takes the program's input `name`.
@@ -48,6 +50,8 @@ struct Instruction {
   /// Names the op and its plugin, for errors.
   std::string credit{};
   std::shared_ptr<const Parameter> parameter{};
+  /// If `parameter` only stands for a stack of tensors, those. Its first dim counts them.
+  Members members{};
 };
 
 struct Program {
@@ -68,6 +72,8 @@ struct Communication {
   std::int64_t elements = 0;
   /// The weight that is moved; null for an activation.
   const Parameter* parameter = nullptr;
+  /// The share of the elements that lie in rows which are not empty, and so need to be sent.
+  double fill = 1;
 };
 
 std::vector<Communication> communications_of(const Program& program);

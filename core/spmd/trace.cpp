@@ -32,14 +32,30 @@ class Tracer {
   /// Runs a module, or a list of them one after another. With `settles`, the results are left as activations rest.
   Values run(const std::string& path, const NodePtr& node, Values inputs, bool settles);
 
+  /// Runs all the modules of a stack at once, as one whose parameters have a first dim that counts them.
+  Value run_stack(const std::string& path, const Module& holder, std::int64_t copies, const Values& inputs);
+  Value load(const std::string& path, const std::shared_ptr<const Parameter>& parameter, std::size_t dims);
+
   const Registry& registry;
   const TraceOptions& options;
   Builder builder;
 
  private:
   Values run_module(const std::string& path, const Module& module, const Values& inputs);
+  /// What each module of the running stack has where the first has `path`.
+  template <class T>
+  std::vector<std::shared_ptr<const T>> across_stack(const std::string& path) const;
+
+  struct Stack {
+    const Module* holder = nullptr;
+    /// With `*` for the number.
+    std::string path{};
+    std::int64_t copies = 0;
+    std::size_t input_dims = 0;
+  };
 
   std::int64_t stages_;
+  Stack stack_;
 };
 
 class ModuleGraph final : public Graph {
@@ -53,11 +69,19 @@ class ModuleGraph final : public Graph {
   const Values& inputs() const override { return inputs_; }
 
   Value parameter(const std::string& role) override {
-    return tracer_.builder.parameter(part<Parameter>(role, "parameter"));
+    const auto parameter = part<Parameter>(role, "parameter");
+    return tracer_.load(path_of(role), parameter, 0);
+  }
+
+  Value stacked_parameter(const std::string& role) override {
+    const auto parameter = part<Parameter>(role, "parameter");
+    return tracer_.load(path_of(role), parameter, shape(inputs_.front()).size());
   }
 
   Value call(const std::string& role, const Values& inputs) override {
     const auto child = part<Branch>(role, "child");
+    if (const std::int64_t copies = module_.roles.at(role).copies; copies > 0)
+      return tracer_.run_stack(path_, module_, copies, inputs);
     return tracer_.run(path_of(role), child, inputs, false).front();
   }
 
@@ -97,7 +121,9 @@ class Steps {
     bind(module_.attributes["inputs"].as_texts(), inputs, module_.attributes["inputs"]);
     for (const Data& text : module_.attributes["steps"].as_list()) {
       const Step step = parse_step(text);
-      bind(step.results, values_of(step.expression), text);
+      // `y = c ? f(x)` is no step at all unless c holds.
+      if (const Expression& chosen = decided(step.expression); !is_constant(chosen) || !constant(chosen).is_null())
+        bind(step.results, values_of(chosen), text);
     }
     Values outputs;
     for (const Data& name : module_.attributes["outputs"].as_list())
@@ -128,18 +154,17 @@ class Steps {
     });
   }
 
+  const Expression& decided(const Expression& expression) const {
+    return chosen_branch(expression, [&](const Expression& condition) { return constant(condition); });
+  }
+
   Value value_of(const Expression& expression) { return values_of(expression).front(); }
 
   Values values_of(const Expression& expression) {
     const std::string& text = expression.text;
     if (is_constant(expression)) return {tracer_.builder.constant(constant(expression).as_real())};
     if (expression.kind == Expression::Kind::name) return {named_.at(text)};
-    if (text == "?:") {
-      const bool holds =
-          constant({.kind = Expression::Kind::operation, .text = "!", .operands = {expression.operands[0]}}) ==
-          Data(false);
-      return values_of(expression.operands[holds ? 1 : 2]);
-    }
+    if (text == "?:") return values_of(decided(expression));
     Values inputs;
     Data attributes;
     for (const Expression& operand : expression.operands) {
@@ -169,7 +194,44 @@ Values Tracer::run_module(const std::string& path, const Module& module, const V
     return Steps(*this, path, module).run(inputs);
   }
   ModuleGraph graph(*this, path, module, inputs);
-  return {registry.get<Layer>(module.kind).forward(graph, inputs.front())};
+  Value result = registry.get<Layer>(module.kind).forward(graph, inputs.front());
+  for (const auto& other : across_stack<Module>(path)) {
+    if (other->addends != module.addends) throw Error("only some modules of its stack have an adapter");
+  }
+  for (const std::string& role : module.addends) result = graph.op("add", {result, graph.call(role, inputs)});
+  return {result};
+}
+
+template <class T>
+std::vector<std::shared_ptr<const T>> Tracer::across_stack(const std::string& path) const {
+  std::vector<std::shared_ptr<const T>> all;
+  for (std::int64_t i = 0; i < stack_.copies; ++i) {
+    const std::string own = std::to_string(i) + path.substr(stack_.path.size());
+    if (!all.emplace_back(stack_.holder->find_as<T>(own))) throw Error(fmt::format("its stack has no `{}`", own));
+  }
+  return all;
+}
+
+Value Tracer::run_stack(const std::string& path, const Module& holder, std::int64_t copies, const Values& inputs) {
+  if (stack_.copies > 0) throw Error("a stack cannot run inside another");
+  stack_ = {&holder, join_path(path, "*"), copies, builder.type(inputs.at(0)).shape.size()};
+  const Value result = run(stack_.path, holder.find("0"), inputs, false).front();
+  stack_ = {};
+  return result;
+}
+
+Value Tracer::load(const std::string& path, const std::shared_ptr<const Parameter>& parameter, std::size_t dims) {
+  if (stack_.copies == 0) return builder.parameter(parameter, dims);
+  Members members = across_stack<Parameter>(path);
+  for (const auto& member : members) {
+    if (member->shape() != parameter->shape() || member->spec != parameter->spec)
+      throw Error(fmt::format("{} and {} are of one stack, but differ in shape or cut", parameter->name, member->name));
+  }
+  auto all = std::make_shared<Parameter>(*parameter);
+  all->name = path;
+  all->dims.insert(all->dims.begin(), {stack_.copies});
+  all->spec.dims.insert(all->spec.dims.begin(), {Member{0, stack_.copies, parameter->member.axes}.cut()});
+  return builder.parameter(all, stack_.input_dims, std::move(members));
 }
 
 Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, bool settles) {
@@ -211,7 +273,7 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
   return results;
 }
 
-/// fsdp, and every axis that cuts no weight and has no other job.
+/// fsdp and ep, and every axis that cuts no weight and has no other job.
 std::vector<std::string> batch_axes_of(const Plan& plan) {
   std::set<std::string> busy{"pp", "cp", "tp"};
   for (const PlannedTensor& tensor : plan.tensors) {
@@ -219,7 +281,7 @@ std::vector<std::string> batch_axes_of(const Plan& plan) {
   }
   std::vector<std::string> axes;
   for (const Axis& axis : plan.mesh.axes()) {
-    if (axis.name == "fsdp" || !busy.contains(axis.name)) axes.push_back(axis.name);
+    if (axis.name == "fsdp" || axis.name == "ep" || !busy.contains(axis.name)) axes.push_back(axis.name);
   }
   return axes;
 }

@@ -24,6 +24,8 @@ class SHARDWRIGHT_API Graph {
   virtual const std::vector<Value>& inputs() const = 0;
 
   virtual Value parameter(const std::string& role) = 0;
+  /// A parameter whose first dim pairs with the input's: dims of size 1 follow it, up to the input's number of dims.
+  virtual Value stacked_parameter(const std::string& role) = 0;
   /// Runs a child module.
   virtual Value call(const std::string& role, const std::vector<Value>& inputs) = 0;
   /// Runs a registered op, and returns all its results.

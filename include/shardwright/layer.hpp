@@ -26,6 +26,9 @@ class SHARDWRIGHT_API Declaration {
   virtual void parameter(const std::string& role, const std::vector<std::string>& dims) = 0;
   /// A module of another kind. Handing it dims is how all children come to share one cut.
   virtual void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) = 0;
+  /// As many modules of one kind as the dim `dim` is long, named by their numbers. A pattern deals them out by cutting
+  /// that dim. Calling the role runs module i on row i of the input's first dim.
+  virtual void stack(const std::string& role, const std::string& dim, const std::string& kind, Data attributes) = 0;
   virtual void effect(const std::string& role, const std::string& kind) = 0;
 
  protected:

@@ -20,6 +20,8 @@ class SHARDWRIGHT_API Node {
 };
 using NodePtr = std::shared_ptr<Node>;
 
+class Encoded;
+
 class SHARDWRIGHT_API Parameter final : public Node {
  public:
   ~Parameter() override;
@@ -32,9 +34,15 @@ class SHARDWRIGHT_API Parameter final : public Node {
   std::vector<Dim> dims;
   /// Yields elements of `dtype`. Null if the model is only a config.
   std::shared_ptr<const Source> source;
+  /// Not null if it is stored quantised. Its source then decodes it, and cannot be replaced.
+  std::shared_ptr<const Encoded> encoded;
   /// Set by planning.
   Spec spec;
+  Member member;
 };
+
+/// A parameter like `parameter` whose values are converted, between f32, bf16 and f16, as they are read.
+SHARDWRIGHT_API std::shared_ptr<Parameter> cast(const Parameter& parameter, DType dtype);
 
 /// State that outlives one forward pass, such as a KV cache.
 class SHARDWRIGHT_API Effect final : public Node {
@@ -81,6 +89,8 @@ class SHARDWRIGHT_API Module final : public Branch {
     std::string path;
     /// What the layer calls a parameter's dims. Two modules that share a tensor may differ in this.
     std::vector<std::string> dims{};
+    /// If not 0, the role is a stack of this many modules, named by their numbers. Its one dim counts them.
+    std::int64_t copies = 0;
   };
   static constexpr std::int64_t every_cell = -1;
 
@@ -94,6 +104,9 @@ class SHARDWRIGHT_API Module final : public Branch {
   std::string kind;
   Data attributes;
   std::map<std::string, Role> roles;
+  /// The roles of children that run on its input, and whose results are added to its own. Their parameters' dims
+  /// are cut as its own of the same names are.
+  std::vector<std::string> addends;
   /// Pipeline stages are cut between blocks.
   bool is_block = false;
 

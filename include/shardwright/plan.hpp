@@ -18,6 +18,7 @@ struct PlannedTensor {
   Spec spec;
   /// The pipeline stages that hold it: two for a tied table.
   std::vector<std::int64_t> stages;
+  Member member{};
 
   bool operator==(const PlannedTensor&) const = default;
 };
@@ -33,7 +34,8 @@ struct SHARDWRIGHT_API Plan {
   /// For each path that shares another's tensor, that tensor's name.
   std::map<std::string, std::string> ties;
 
-  /// What `rank` holds of a tensor; nothing if the tensor is on other stages. Throws for a rank outside the mesh.
+  /// What `rank` holds of a tensor; nothing if the tensor is on other stages, or dealt to other ranks.
+  /// Throws for a rank outside the mesh.
   std::optional<Region> region(const PlannedTensor& tensor, std::int64_t rank) const;
 
   bool operator==(const Plan&) const = default;

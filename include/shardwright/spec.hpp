@@ -19,6 +19,9 @@ struct Part {
   /// If not 0, this many leaders (query heads) are dealt out instead, and a rank holds each unit (KV head)
   /// that one of its leaders uses. Ranks may then overlap.
   std::int64_t leaders = 0;
+  /// What is dealt out goes in bundles of this many, such as the heads that share a quantisation group.
+  /// The last bundle may be short.
+  std::int64_t bundle = 1;
 
   auto operator<=>(const Part&) const = default;
 };
@@ -53,6 +56,20 @@ struct Spec {
   static Spec replicated(std::size_t dims) { return {std::vector<std::vector<Cut>>(dims)}; }
 
   auto operator<=>(const Spec&) const = default;
+};
+
+/// A tensor's place in a stack of like ones, such as the experts' up projections. The stack is dealt out in units,
+/// and the other ranks hold nothing of the tensor.
+struct SHARDWRIGHT_API Member {
+  std::int64_t index = 0;
+  std::int64_t count = 1;
+  std::vector<std::string> axes{};
+
+  /// The cut of the stack.
+  Cut cut() const { return {axes, {{{.units = count}}}}; }
+  bool is_on(const Mesh& mesh, std::int64_t rank) const;
+
+  auto operator<=>(const Member&) const = default;
 };
 
 /// The indices of a dim of `size` that `rank` holds.

@@ -1,4 +1,5 @@
-// Multi-head and grouped-query self-attention, with Q, K and V stored apart or fused.
+// Multi-head and grouped-query attention, with Q, K and V stored apart or fused. A second input gives the keys and
+// values, as an encoder's output does.
 #include <shardwright/plugin.hpp>
 
 #include "rotation.hpp"
@@ -27,11 +28,34 @@ struct Heads {
   }
 };
 
+/// `span` is "head", for one norm that each head goes through, or "all".
+bool norms_each_head(const Data& attributes) {
+  const std::string span = attributes["qk_norm"].text("span", "head");
+  if (span != "head" && span != "all")
+    throw Error("a norm cannot span `" + span + "`",
+                {.where = attributes["qk_norm"]["span"].origin(), .works = "head or all"});
+  return span == "head";
+}
+
+Data without_span(const Data& norm) {
+  norm.allow_only({"span", "type", "epsilon", "bias", "offset"});
+  Data::Table rest = norm.as_table();
+  std::erase_if(rest, [](const Data::Entry& entry) { return entry.first == "span"; });
+  return rest;
+}
+
+Value normalised(Graph& g, const std::string& norm, Value x, std::int64_t width) {
+  if (!norms_each_head(g.attributes())) return g.call(norm, {x});
+  const Value by_head = g.op("reshape", {x}, {{"shape", Shape{0, 0, -1, width}}});
+  return g.op("reshape", {g.call(norm, {by_head})}, {{"shape", Shape{0, 0, -1}}});
+}
+
 class Attention final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden", "heads",    "kv_heads",   "head_dim", "fused", "interleaved",
-            "bias",   "out_bias", "transposed", "scale",    "rotary"};
+    return {"hidden",   "heads",      "kv_heads", "head_dim",     "fused",  "interleaved", "bias",
+            "out_bias", "transposed", "scale",    "rotary",       "causal", "window",      "softcap",
+            "clip",     "alibi",      "buckets",  "max_distance", "sinks",  "qk_norm"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -51,6 +75,17 @@ class Attention final : public Layer {
     }
     linear.set("bias", attributes.flag("out_bias", attributes.flag("bias")));
     holds.child("o", "linear", linear, {{"in", query}, {"out", hidden}});
+    if (attributes.has("qk_norm")) {
+      const bool by_head = norms_each_head(attributes);
+      holds.child("q_norm", "norm", without_span(attributes["qk_norm"]),
+                  {{"hidden", by_head ? Dim{heads.width} : query}});
+      holds.child("k_norm", "norm", without_span(attributes["qk_norm"]),
+                  {{"hidden", by_head ? Dim{heads.width} : key}});
+    }
+    holds.dim("heads", Dim::of_units(heads.queries, 1, query.noun));
+    if (attributes.flag("sinks")) holds.parameter("sinks", {"heads"});
+    if (attributes.has("buckets")) holds.parameter("position_bias", {"buckets", "heads"});
+    if (!attributes.flag("causal", true)) return;
     holds.effect("keys", "cache");
     holds.effect("values", "cache");
   }
@@ -60,19 +95,36 @@ class Attention final : public Layer {
     const Heads heads(attributes);
     std::vector<Value> qkv;
     if (g.has("qkv")) {
+      if (g.inputs().size() > 1) throw Error("a fused weight cannot take keys and values from a second input");
       const Shape sections{heads.queries * heads.width, heads.keys * heads.width, heads.keys * heads.width};
       qkv = g.ops("split", {g.call("qkv", {x})},
                   {{"axis", -1}, {"sections", sections}, {"rounds", attributes.flag("interleaved") ? heads.keys : 1}});
     } else {
-      qkv = {g.call("q", {x}), g.call("k", {x}), g.call("v", {x})};
+      qkv = {g.call("q", {x}), g.call("k", {g.inputs().back()}), g.call("v", {g.inputs().back()})};
+    }
+    if (g.has("q_norm")) {
+      qkv[0] = normalised(g, "q_norm", qkv[0], heads.width);
+      qkv[1] = normalised(g, "k_norm", qkv[1], heads.width);
+    }
+    if (attributes.has("clip")) {
+      for (Value& part : qkv)
+        part = g.op("rescale", {part}, {{"min", -attributes["clip"].as_real()}, {"max", attributes["clip"]}});
     }
     if (attributes.has("rotary")) {
       const Data rotation = rotation_for(attributes["rotary"], heads.width);
       for (const std::size_t i : {0, 1}) qkv[i] = g.op("rotary", {qkv[i]}, rotation);
     }
-    const Value mixed = g.op("attention", {qkv[0], g.remember("keys", qkv[1]), g.remember("values", qkv[2])},
-                             {{"head_dim", heads.width}, {"scale", attributes["scale"]}, {"causal", true}});
-    return g.call("o", {mixed});
+    if (g.has("keys")) qkv = {qkv[0], g.remember("keys", qkv[1]), g.remember("values", qkv[2])};
+    Data options{{"head_dim", heads.width}, {"causal", attributes.flag("causal", true)}};
+    for (const char* key : {"scale", "window", "softcap", "alibi", "sinks"}) {
+      if (attributes.has(key)) options.set(key, attributes[key]);
+    }
+    if (g.has("sinks")) qkv.push_back(g.parameter("sinks"));
+    if (g.has("position_bias")) {
+      qkv.push_back(g.parameter("position_bias"));
+      options.set("max_distance", attributes.at("max_distance"));
+    }
+    return g.call("o", {g.op("attention", qkv, options)});
   }
 
   Example example(const Pick& pick) const override {
@@ -81,27 +133,26 @@ class Attention final : public Layer {
     Example example{
         {{pick(1, 3), pick(1, 4), hidden}},
         {{"hidden", hidden}, {"heads", keys * pick(1, 4)}, {"kv_heads", keys}, {"head_dim", 2 * pick(1, 2)}}};
-    for (const char* flag : {"fused", "interleaved", "bias", "transposed"})
+    for (const char* flag : {"fused", "interleaved", "bias", "transposed", "sinks", "causal"})
       example.attributes.set(flag, pick(0, 1) == 1);
     if (pick(0, 1) == 1) example.attributes.set("rotary", {{"base", 100}});
+    if (pick(0, 1) == 1) example.attributes.set("qk_norm", {{"span", pick(0, 1) == 1 ? "head" : "all"}});
     return example;
   }
 };
 
-Placements project_then_join(const std::string& first, const std::string& second) {
-  return {{"q", in_mode(first)},
-          {"k", in_mode(first)},
-          {"v", in_mode(first)},
-          {"qkv", in_mode(first)},
-          {"o", in_mode(second)}};
+/// What has a value for each head is small, and is cut only where the heads lie along one axis.
+Placements project_then_join(const std::string& first, const std::string& second, const Placement& by_head) {
+  return {{"q", in_mode(first)},  {"k", in_mode(first)}, {"v", in_mode(first)},     {"qkv", in_mode(first)},
+          {"o", in_mode(second)}, {"sinks", by_head},    {"position_bias", by_head}};
 }
 
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("attention", registry) {
-  Patterns& table = registry.add_layer<Attention>("attention", {"q", "k", "v", "qkv", "o"});
-  for (const char* pattern : {"tp1d", "tp2d", "tp2p5d", "tp3d"}) {
-    table.pattern(pattern, "heads", project_then_join("col", "row"))
-        .pattern(pattern, "hidden", project_then_join("row", "col"));
+  Patterns& table = registry.add_layer<Attention>("attention", {"q", "k", "v", "qkv", "o", "sinks", "position_bias"});
+  for (const std::string pattern : {"tp1d", "tp2d", "tp2p5d", "tp3d"}) {
+    table.pattern(pattern, "heads", project_then_join("col", "row", pattern == "tp1d" ? cut("heads") : replicated()))
+        .pattern(pattern, "hidden", project_then_join("row", "col", replicated()));
   }
 }

@@ -23,14 +23,15 @@ class Embedding final : public Layer {
 /// Learned positions. A kind of its own, since the table is small and is not cut unless a job asks.
 class Positions final : public Layer {
  public:
-  std::vector<std::string> attributes() const override { return {"positions", "hidden"}; }
+  std::vector<std::string> attributes() const override { return {"positions", "hidden", "offset", "padding_id"}; }
 
   void declare(const Data& /*attributes*/, Declaration& holds) const override {
     holds.parameter("weight", {"positions", "hidden"});
   }
 
   Value forward(Graph& g, Value ids) const override {
-    return g.op("embedding", {g.op("positions", {ids}), g.parameter("weight")});
+    const Data counting{{"offset", g.attributes()["offset"]}, {"padding_id", g.attributes()["padding_id"]}};
+    return g.op("embedding", {g.op("positions", {ids}, counting), g.parameter("weight")});
   }
 
   Example example(const Pick& pick) const override {

@@ -1,13 +1,16 @@
 // A feed-forward block: down(act(up(x))), or with a gate, down(act(gate(x)) * up(x)).
 #include <shardwright/plugin.hpp>
 
+#include "gating.hpp"
+
 namespace {
 using namespace shardwright;
 
 class Mlp final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden", "width", "activation", "gated", "fused", "bias", "transposed"};
+    return {"hidden",      "width", "activation", "gated", "fused",
+            "interleaved", "bias",  "transposed", "limit", "up_offset"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -15,7 +18,8 @@ class Mlp final : public Layer {
     const Dim width{attributes.at("width").as_count()};
     const Data linear{{"bias", attributes.flag("bias")}, {"transposed", attributes.flag("transposed")}};
     if (attributes.flag("gated") && attributes.flag("fused")) {
-      holds.child("gate_up", "linear", linear, {{"in", hidden}, {"out", Dim::fused({width, width})}});
+      holds.child("gate_up", "linear", linear,
+                  {{"in", hidden}, {"out", Dim::fused({width, width}, gate_rounds(attributes))}});
     } else {
       if (attributes.flag("gated")) holds.child("gate", "linear", linear, {{"in", hidden}, {"out", width}});
       holds.child("up", "linear", linear, {{"in", hidden}, {"out", width}});
@@ -24,21 +28,18 @@ class Mlp final : public Layer {
   }
 
   Value forward(Graph& g, Value x) const override {
-    const auto activate = [&](Value v) {
-      return g.op("elementwise_unary", {v}, {{"function", g.attributes().at("activation")}});
-    };
-    if (!g.attributes().flag("gated")) return g.call("down", {activate(g.call("up", {x}))});
-    const std::vector<Value> gate_up = g.has("gate_up")
-                                           ? g.ops("split", {g.call("gate_up", {x})}, {{"axis", -1}, {"num", 2}})
-                                           : std::vector{g.call("gate", {x}), g.call("up", {x})};
-    return g.call("down", {g.op("multiply", {activate(gate_up[0]), gate_up[1]})});
+    if (!g.attributes().flag("gated")) return g.call("down", {activated(g, g.call("up", {x}))});
+    if (g.has("gate_up")) return g.call("down", {gated(g, g.call("gate_up", {x}))});
+    const Value gate = g.call("gate", {x});
+    return g.call("down", {gated(g, gate, g.call("up", {x}))});
   }
 
   Example example(const Pick& pick) const override {
     const std::int64_t hidden = pick(3, 9);
     Example example{{{pick(1, 3), pick(1, 4), hidden}},
                     {{"hidden", hidden}, {"width", pick(1, 9)}, {"activation", "silu"}}};
-    for (const char* flag : {"gated", "fused", "bias", "transposed"}) example.attributes.set(flag, pick(0, 1) == 1);
+    for (const char* flag : {"gated", "fused", "interleaved", "bias", "transposed"})
+      example.attributes.set(flag, pick(0, 1) == 1);
     return example;
   }
 };

@@ -1,4 +1,4 @@
-// RMS and layer normalisation over the last dim.
+// RMS and layer normalisation over the last dim. The gain is `offset` + weight.
 #include <shardwright/plugin.hpp>
 
 namespace {
@@ -6,7 +6,7 @@ using namespace shardwright;
 
 class Norm final : public Layer {
  public:
-  std::vector<std::string> attributes() const override { return {"hidden", "type", "epsilon", "bias"}; }
+  std::vector<std::string> attributes() const override { return {"hidden", "type", "epsilon", "bias", "offset"}; }
 
   void declare(const Data& attributes, Declaration& holds) const override {
     holds.parameter("weight", {"hidden"});
@@ -17,8 +17,9 @@ class Norm final : public Layer {
     const std::string type = g.attributes().text("type", "rms");
     if (type != "rms" && type != "layer")
       throw Error("unknown norm `" + type + "`", {.where = g.attributes()["type"].origin(), .works = "rms or layer"});
-    const Value y =
-        g.op(type + "_norm", {x, g.parameter("weight")}, {{"epsilon", g.attributes().real("epsilon", 1e-5)}});
+    Value gain = g.parameter("weight");
+    if (g.attributes().has("offset")) gain = g.op("rescale", {gain}, {{"shift", g.attributes()["offset"]}});
+    const Value y = g.op(type + "_norm", {x, gain}, {{"epsilon", g.attributes().real("epsilon", 1e-5)}});
     return g.has("bias") ? g.op("add", {y, g.parameter("bias")}) : y;
   }
 

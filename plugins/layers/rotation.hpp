@@ -29,38 +29,73 @@ inline double yarn_share(const Data& scaling, double length, double base, double
   return 1 - std::clamp((index - low) / (high == low ? 0.001 : high - low), 0.0, 1.0);
 }
 
+inline double yarn_magnitude(double factor, double scale) {
+  return factor <= 1 ? 1 : 1 + 0.1 * scale * std::log(factor);
+}
+
 inline double yarn_gain(const Data& scaling, double factor) {
-  const auto gain = [&](double scale) { return factor <= 1 ? 1 : 1 + 0.1 * scale * std::log(factor); };
+  const auto gain = [&](double scale) { return yarn_magnitude(factor, scale); };
   const bool is_ratio = scaling.real("mscale", 0) != 0 && scaling.real("mscale_all_dim", 0) != 0;
   return scaling.real("attention_factor",
                       is_ratio ? gain(scaling.real("mscale", 0)) / gain(scaling.real("mscale_all_dim", 0)) : gain(1));
 }
 
-/// The attributes of the op `rotary`, from a layer's: `base`, `share` of a head, `scaling` and `max_length`.
+/// LongRoPE lists a factor for each frequency.
+inline std::vector<double> slowed(std::vector<double> frequencies, const Data& scaling, const std::string& key) {
+  const Data::List& factors = scaling[key].as_list();
+  if (factors.size() != frequencies.size()) {
+    throw Error(
+        "the rotary scaling `longrope` needs " + std::to_string(frequencies.size()) + " numbers in `" + key + "`",
+        {.where = scaling.origin()});
+  }
+  for (std::size_t i = 0; i < factors.size(); ++i) frequencies[i] /= factors[i].as_real();
+  return frequencies;
+}
+
+inline std::string scaling_type(const Data& scaling) {
+  std::string type = scaling.text("rope_type", scaling.text("type", "default"));
+  for (const char* key : {"mrope_section", "llama_4_scaling_beta", "short_mscale", "full_attention"}) {
+    if (scaling.has(key))
+      throw Error("`" + std::string(key) + "` in the rotary scaling is not implemented",
+                  {.where = scaling[key].origin()});
+  }
+  if (type == "default" || type == "linear" || type == "llama3" || type == "yarn" || type == "longrope") return type;
+  throw Error("the rotary scaling `" + type + "` is not implemented",
+              {.where = scaling.origin(), .works = "default, linear, llama3, yarn or longrope"});
+}
+
+/// The attributes of the op `rotary`, from a layer's: `base`, `share` of a head, `interleaved`, `scaling`,
+/// `max_length`, and `trained_length` for a scaling that does not give its own.
 inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
-  rotary.allow_only({"base", "share", "scaling", "max_length"});
+  rotary.allow_only({"base", "share", "interleaved", "scaling", "max_length", "trained_length"});
   const Data& scaling = rotary["scaling"];
-  const std::string type = scaling.text("rope_type", scaling.text("type", "default"));
-  if (type != "default" && type != "linear" && type != "llama3" && type != "yarn") {
-    throw Error("the rotary scaling `" + type + "` is not implemented",
-                {.where = scaling.origin(), .works = "default, linear, llama3 or yarn"});
-  }
+  const std::string type = scaling_type(scaling);
   const double base = rotary.real("base", 10000);
-  const double factor = type == "default" ? 1 : scaling.at("factor").as_real();
   const double width = std::floor(static_cast<double>(head_dim) * rotary.real("share", 1));
+  const double length = rotary.real("max_length", 0);
+  const double trained = rotary.real("trained_length", scaling.real("original_max_position_embeddings", length));
   std::vector<double> frequencies;
-  for (int i = 0; 2 * i + 1 < width; ++i) {
-    const double frequency = std::pow(base, -2 * i / width);
-    double kept = 0;
-    if (type == "llama3") kept = llama3_share(scaling, frequency);
-    if (type == "yarn")
-      kept = yarn_share(scaling, scaling.real("original_max_position_embeddings", rotary.real("max_length", 0)), base,
-                        width, i);
-    frequencies.push_back(kept * frequency + (1 - kept) * frequency / factor);
+  for (int i = 0; 2 * i + 1 < width; ++i) frequencies.push_back(std::pow(base, -2 * i / width));
+  Data attributes{{"head_dim", head_dim}, {"interleaved", rotary.flag("interleaved")}};
+  if (type == "longrope") {
+    const double factor = scaling.real("factor", length / trained);
+    attributes.set("gain", scaling.real("attention_factor",
+                                        factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(trained))));
+    attributes.set("short_length", std::llround(trained));
+    attributes.set("long_frequencies", slowed(frequencies, scaling, "long_factor"));
+    frequencies = slowed(frequencies, scaling, "short_factor");
+  } else if (type != "default") {
+    const double factor = scaling.at("factor").as_real();
+    if (type == "yarn") attributes.set("gain", yarn_gain(scaling, factor));
+    for (std::size_t i = 0; i < frequencies.size(); ++i) {
+      double kept = 0;
+      if (type == "llama3") kept = llama3_share(scaling, frequencies[i]);
+      if (type == "yarn") kept = yarn_share(scaling, trained, base, width, static_cast<double>(i));
+      frequencies[i] *= kept + (1 - kept) / factor;
+    }
   }
-  return {{"head_dim", head_dim},
-          {"frequencies", frequencies},
-          {"gain", type == "yarn" ? yarn_gain(scaling, factor) : 1.0}};
+  attributes.set("frequencies", frequencies);
+  return attributes;
 }
 
 }  // namespace shardwright

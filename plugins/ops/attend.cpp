@@ -1,8 +1,9 @@
-// Scaled dot-product attention, and rotary positions. Both work from global indices, so any rank may hold any heads.
+// Scaled dot-product attention. It works from global indices, so any rank may hold any heads.
 #include <cmath>
 
 #include "blas.hpp"
-#include "shapes.hpp"
+#include "heads.hpp"
+#include "score_bias.hpp"
 #include "vector_math.hpp"
 
 namespace {
@@ -11,29 +12,11 @@ using namespace shardwright::ops;
 
 VECTORISED Normaliser softmax_row(float* values, std::int64_t size) { return softmax(values, size); }
 
-/// An operand as [batch, tokens, heads, width], whether or not its last two dims are packed into one.
-struct Heads {
-  float* data;
-  std::int64_t tokens;
-  std::int64_t width;
-  std::int64_t all;
-  /// The global number of each head held here.
-  Shape numbers;
-
-  Heads(const Array& array, std::int64_t head_width)
-      : data(array.floats().data()), tokens(array.shape[1]), width(head_width) {
-    const std::int64_t step = array.shape.size() == 3 ? width : 1;
-    all = array.global_shape[2] / step;
-    for (const Range& range : array.region[2]) {
-      for (std::int64_t index = range.begin; index < range.end; index += step) numbers.push_back(index / step);
-    }
-  }
-
-  std::int64_t stride() const { return std::ssize(numbers) * width; }
-  float* at(std::int64_t batch, std::int64_t token, std::int64_t head) const {
-    return data + (batch * tokens + token) * stride() + head * width;
-  }
-};
+/// A sink is one more score in the softmax, with no value behind it.
+void leave_to_sink(float* weights, std::int64_t size, Normaliser normaliser, float sink) {
+  const float rest = normaliser.sum / (normaliser.sum + std::exp(sink - normaliser.largest));
+  for (std::int64_t i = 0; i < size; ++i) weights[i] *= rest;
+}
 
 /// `first_position` is that of the first query among the keys. Writes each row's log-sum-exp if `sums` is not null.
 void attend(const Kernel& kernel, std::int64_t width, std::int64_t value_width, std::int64_t first_position,
@@ -46,9 +29,14 @@ void attend(const Kernel& kernel, std::int64_t width, std::int64_t value_width, 
   const Shape rows = kernel.inputs[0].indices(1);
   const bool causal = kernel.attributes.flag("causal");
   const auto scale = static_cast<float>(kernel.attributes.real("scale", 1 / std::sqrt(static_cast<double>(width))));
+  const std::int64_t window = kernel.attributes.integer("window", 0);
   const auto visible = [&](std::int64_t row) {
-    return causal ? std::clamp<std::int64_t>(first_position + rows[row] + 1, 0, k.tokens) : k.tokens;
+    const std::int64_t end = causal ? std::clamp<std::int64_t>(first_position + rows[row] + 1, 0, k.tokens) : k.tokens;
+    return Range{window > 0 ? std::max<std::int64_t>(0, end - window) : 0, end};
   };
+  const float* sinks = kernel.attributes.flag("sinks") ? kernel.inputs[3].floats().data() : nullptr;
+  const ScoreBias bias(kernel.attributes, kernel.attributes.has("max_distance") ? &kernel.inputs.back() : nullptr,
+                       q.all);
   const std::int64_t heads = std::ssize(q.numbers);
 
   kernel.parallel(kernel.inputs[0].shape[0] * heads, [&](Range share) {
@@ -60,16 +48,22 @@ void attend(const Kernel& kernel, std::int64_t width, std::int64_t value_width, 
       require(key_head < std::ssize(k.numbers), "a rank lacks the KV head of one of its query heads");
       for (std::int64_t first = 0; first < q.tokens; first += block) {
         const std::int64_t queries = std::min(block, q.tokens - first);
-        const std::int64_t keys = visible(first + queries - 1);
+        const std::int64_t start = visible(first).begin;
+        const std::int64_t keys = visible(first + queries - 1).end - start;
         multiply(queries, keys, width, {q.at(batch, first, head), q.stride()},
-                 {k.at(batch, 0, key_head), k.stride(), true}, scores.data(), keys, scale);
+                 {k.at(batch, start, key_head), k.stride(), true}, scores.data(), keys, scale);
         for (std::int64_t i = 0; i < queries; ++i) {
-          float* row = scores.data() + i * keys;
-          const Normaliser normaliser = softmax_row(row, visible(first + i));
-          std::fill(row + visible(first + i), row + keys, 0.0F);
+          const Range seen = visible(first + i);
+          float* all = scores.data() + i * keys;
+          float* row = all + (seen.begin - start);
+          bias.apply(row, seen, first_position + rows[first + i], q.numbers[head], head);
+          const Normaliser normaliser = softmax_row(row, seen.size());
+          if (sinks != nullptr) leave_to_sink(row, seen.size(), normaliser, sinks[head]);
+          std::fill(all, row, 0.0F);
+          std::fill(row + seen.size(), all + keys, 0.0F);
           if (sums != nullptr) sums[item * q.tokens + first + i] = normaliser.largest + std::log(normaliser.sum);
         }
-        multiply(queries, value_width, keys, {scores.data(), keys}, {v.at(batch, 0, key_head), v.stride()},
+        multiply(queries, value_width, keys, {scores.data(), keys}, {v.at(batch, start, key_head), v.stride()},
                  out.at(batch, first, head), out.stride());
       }
     }
@@ -81,11 +75,16 @@ constexpr int token_factor = 1;
 constexpr int head_factor = 2;
 
 /// q, k and v are [batch, tokens, heads × head_dim]. Keys lie at their positions; queries start at the kernel's.
+/// With `sinks` a fourth input has one for each head. With `max_distance` the last is a bias for [buckets, heads].
 class Attention final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    const bool has_table = attributes.has("max_distance");
     // For its checks of the shapes.
-    Signature signature = factors("batch token _q, batch _key _k, batch _key _v -> batch token _q", inputs);
+    Signature signature =
+        factors(std::string("batch token _q, batch _key _k, batch _key _v") + (attributes.flag("sinks") ? ", _h" : "") +
+                    (has_table ? ", _buckets _h" : "") + " -> batch token _q",
+                inputs);
     const std::int64_t width = attributes.at("head_dim").as_count();
     const std::int64_t queries = inputs[0][2] / width;
     const std::int64_t keys = inputs[1][2] / width;
@@ -95,6 +94,15 @@ class Attention final : public Op {
     signature.outputs[0].shape[2] = inputs[2][2] / keys * queries;
     signature.inputs[0].dims = signature.outputs[0].dims = {{batch_factor}, {token_factor}, {head_factor, queries}};
     signature.inputs[1].dims = signature.inputs[2].dims = {{batch_factor}, {}, {head_factor, keys, true}};
+    for (std::size_t i = 3; i < inputs.size(); ++i) {
+      require(inputs[i].back() == queries, "sinks and biases must be given for each query head");
+      signature.inputs[i].dims.back() = {head_factor, queries};
+    }
+    require(!has_table || (inputs.back()[0] >= 4 && attributes["max_distance"].as_int() >
+                                                        inputs.back()[0] / (attributes.flag("causal") ? 2 : 4)),
+            "there must be at least 4 buckets, and `max_distance` must lie past the exact ones");
+    require(attributes.integer("window", 0) == 0 || attributes.flag("causal"),
+            "only causal attention can have a window");
     return signature;
   }
 
@@ -124,9 +132,17 @@ class Attention final : public Op {
     const std::int64_t tokens = pick(1, 6);
     const std::int64_t width = pick(1, 3);
     const std::int64_t keys = pick(1, 4);
-    return {
-        {{batch, tokens, keys * pick(1, 3) * width}, {batch, tokens, keys * width}, {batch, tokens, keys * pick(1, 3)}},
-        {{"head_dim", width}, {"causal", pick(0, 1) == 1}}};
+    const std::int64_t queries = keys * pick(1, 3);
+    Example example{
+        {{batch, tokens, queries * width}, {batch, tokens, keys * width}, {batch, tokens, keys * pick(1, 3)}},
+        {{"head_dim", width}, {"causal", pick(0, 1) == 1}, {"alibi", pick(0, 1)}, {"softcap", pick(0, 1)}}};
+    if (example.attributes.flag("causal")) example.attributes.set("window", pick(0, 3));
+    if (example.attributes.set("sinks", pick(0, 1) == 1).as_bool()) example.inputs.push_back({queries});
+    if (pick(0, 1) == 1) {
+      example.attributes.set("max_distance", 5);
+      example.inputs.push_back({4, queries});
+    }
+    return example;
   }
 };
 
@@ -161,62 +177,9 @@ class FlashAttention final : public Op {
   }
 };
 
-/// Turns each head's elements i and i + n by position × frequency i, for n frequencies; the rest stay as they are.
-class Rotary final : public Op {
- public:
-  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    Signature signature = factors("bsh->bsh", inputs);
-    const std::int64_t width = attributes.at("head_dim").as_count();
-    require(inputs[0][2] % width == 0 && 2 * std::ssize(attributes["frequencies"].as_list()) <= width,
-            "the input does not consist of such heads");
-    signature.inputs[0].dims[2].units = signature.outputs[0].dims[2].units = inputs[0][2] / width;
-    return signature;
-  }
-
-  void compute(const Kernel& kernel) const override {
-    const Heads in(kernel.inputs[0], kernel.attributes.at("head_dim").as_int());
-    const Heads out(kernel.outputs[0], in.width);
-    const Data::List& frequencies = kernel.attributes["frequencies"].as_list();
-    const auto gain = static_cast<float>(kernel.attributes.real("gain", 1));
-    const std::size_t half = frequencies.size();
-    const Shape tokens = kernel.inputs[0].indices(1);
-    for_rows(kernel, in.tokens, kernel.inputs[0].shape[0] * in.stride(), [&](std::int64_t token) {
-      std::vector<float> cosines(half);
-      std::vector<float> sines(half);
-      for (std::size_t i = 0; i < half; ++i) {
-        // Rounded to f32 as transformers rounds it, which shows at large positions.
-        const float angle =
-            static_cast<float>(kernel.position + tokens[token]) * static_cast<float>(frequencies[i].as_real());
-        cosines[i] = gain * std::cos(angle);
-        sines[i] = gain * std::sin(angle);
-      }
-      for (std::int64_t batch = 0; batch < kernel.inputs[0].shape[0]; ++batch) {
-        for (std::int64_t head = 0; head < std::ssize(in.numbers); ++head) {
-          const float* x = in.at(batch, token, head);
-          float* y = out.at(batch, token, head);
-          for (std::size_t i = 0; i < half; ++i) {
-            y[i] = x[i] * cosines[i] - x[i + half] * sines[i];
-            y[i + half] = x[i + half] * cosines[i] + x[i] * sines[i];
-          }
-          std::copy(x + 2 * half, x + in.width, y + 2 * half);
-        }
-      }
-    });
-  }
-
-  Cost cost(const Kernel& kernel) const override { return {.elements = Op::cost(kernel).elements}; }
-
-  Example example(const Pick& pick) const override {
-    const std::int64_t width = pick(4, 5);
-    return {{{pick(1, 3), pick(1, 6), width * pick(1, 4)}},
-            {{"head_dim", width}, {"frequencies", std::vector{1.0, 0.1}}}};
-  }
-};
-
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("attend", registry) {
   registry.add<Attention>("attention");
   registry.add<FlashAttention>("flash_attention");
-  registry.add<Rotary>("rotary");
 }

@@ -109,6 +109,25 @@ class Unary final : public Op {
   }
 };
 
+/// Clamps to `min` and `max`, then multiplies by `scale` and adds `shift`. Each is optional.
+class Rescale final : public Op {
+ public:
+  Rescale() : Op("...->...") {}
+
+  void compute(const Kernel& kernel) const override {
+    const auto number = [&](const char* key, double otherwise) {
+      return static_cast<float>(kernel.attributes.real(key, otherwise));
+    };
+    std::ranges::transform(
+        kernel.inputs[0].floats(), kernel.outputs[0].floats().begin(),
+        [least = number("min", -HUGE_VAL), most = number("max", HUGE_VAL), scale = number("scale", 1),
+         shift = number("shift", 0)](float x) { return std::min(std::max(x, least), most) * scale + shift; });
+  }
+
+  /// Trainers fold it into a neighbouring kernel.
+  Cost cost(const Kernel& /*kernel*/) const override { return {}; }
+};
+
 enum class Operator : std::uint8_t { add, subtract, multiply, divide };
 constexpr std::array<std::string_view, 4> operator_names{"add", "subtract", "multiply", "divide"};
 
@@ -128,7 +147,7 @@ VECTORISED void combine(Operator how, const float* a, std::int64_t a_step, const
   if (how == Operator::divide) loop(std::divides{});
 }
 
-class Binary final : public Op {
+class Binary : public Op {
  public:
   /// `usual` is what it does unless the attribute `function` says otherwise.
   explicit Binary(std::string_view usual) : Op("...,...->..."), usual_(usual) {}
@@ -189,10 +208,30 @@ class Binary final : public Op {
   std::string_view usual_;
 };
 
+/// An addition that leaves two partial sums partial, so that one reduction serves both.
+class Sum final : public Binary {
+ public:
+  Sum() : Binary("add") {}
+
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    Signature signature = Binary::signature(inputs, attributes);
+    signature.keeps_partial = true;
+    return signature;
+  }
+
+  Inference infer(const Request& request) const override {
+    // The larger of two sums is not the sum of the larger terms.
+    const bool are_maxima = !request.inputs.empty() && request.inputs[0].spec.reduction == Reduction::max;
+    return are_maxima ? Binary("add").infer(request) : Binary::infer(request);
+  }
+};
+
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("elementwise", registry) {
   registry.add<Unary>("elementwise_unary");
+  registry.add<Rescale>("rescale");
+  registry.add<Sum>("add_partial");
   registry.add<Binary>("elementwise_binary", "add");
   for (const std::string_view name : operator_names) registry.add<Binary>(std::string(name), name);
 }

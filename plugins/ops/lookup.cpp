@@ -62,12 +62,13 @@ class Embedding final : public Op {
   }
 };
 
+/// Counts from `offset`. With `padding_id`, as in RoBERTa, padding takes that number and is not counted.
 class Positions final : public Op {
  public:
   Positions() : Op("bs->bs") {}
 
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    Signature signature = Op::signature(inputs, attributes);
+    Signature signature = factors(attributes.has("padding_id") ? "b_s->b_s" : "bs->bs", inputs);
     signature.outputs[0].dtype = DType::i64;
     return signature;
   }
@@ -75,7 +76,14 @@ class Positions final : public Op {
   void compute(const Kernel& kernel) const override {
     const std::vector<std::int64_t> indices = kernel.outputs[0].indices(1);
     const std::span<std::int64_t> out = kernel.outputs[0].integers();
-    for (std::size_t i = 0; i < out.size(); ++i) out[i] = kernel.position + indices[i % indices.size()];
+    const std::int64_t first = kernel.position + kernel.attributes.integer("offset", 0);
+    const std::int64_t padding = kernel.attributes.integer("padding_id", -1);
+    for (std::size_t i = 0, skipped = 0; i < out.size(); ++i) {
+      if (i % indices.size() == 0) skipped = 0;
+      const bool is_padding = padding >= 0 && kernel.inputs[0].integers()[i] == padding;
+      out[i] = is_padding ? padding : first + indices[i % indices.size() - skipped];
+      skipped += is_padding ? 1 : 0;
+    }
   }
 };
 

@@ -53,6 +53,33 @@ struct Products {
   }
 };
 
+void multiply_shared(const Kernel& kernel, std::int64_t rows, const Products& p, Matrix x, Matrix y, float* out) {
+  const auto columns = [&](Range share) {
+    multiply(rows, share.size(), p.k, x, y.from_column(share.begin), out + share.begin, p.n);
+  };
+  if (rows * p.n * p.k < 65536) return columns({0, p.n});
+  kernel.parallel(p.n, columns);
+}
+
+/// Each expert's matrix meets all the tokens, and most are not routed to it. Only the other rows are multiplied.
+/// Returns false, having done nothing, if no row is empty.
+bool multiply_filled(const Kernel& kernel, const Products& p, Matrix x, Matrix y, float* out) {
+  Shape filled;
+  for (std::int64_t row = 0; row < p.m; ++row) {
+    const float* values = x.data + row * x.stride;
+    if (std::any_of(values, values + p.k, [](float value) { return value != 0; })) filled.push_back(row);
+  }
+  const std::int64_t rows = std::ssize(filled);
+  if (rows == p.m) return false;
+  std::vector<float> in(static_cast<std::size_t>(rows * p.k));
+  std::vector<float> results(static_cast<std::size_t>(rows * p.n));
+  for (std::int64_t r = 0; r < rows; ++r) std::copy_n(x.data + filled[r] * x.stride, p.k, in.data() + r * p.k);
+  multiply_shared(kernel, rows, p, {in.data(), p.k}, y, results.data());
+  std::fill_n(out, p.m * p.n, 0.0F);
+  for (std::int64_t r = 0; r < rows; ++r) std::copy_n(results.data() + r * p.n, p.n, out + filled[r] * p.n);
+  return true;
+}
+
 class Matmul final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
@@ -73,10 +100,8 @@ class Matmul final : public Op {
       const Matrix x = p.x.at(kernel.inputs[0], p.offset(p.x, i));
       const Matrix y = p.y.at(kernel.inputs[1], p.offset(p.y, i));
       float* out = kernel.outputs[0].floats().data() + i * p.m * p.n;
-      const auto columns = [&](Range share) {
-        multiply(p.m, share.size(), p.k, x, y.from_column(share.begin), out + share.begin, p.n);
-      };
-      p.m* p.n* p.k < 65536 ? columns({0, p.n}) : kernel.parallel(p.n, columns);
+      if (p.y.leading.empty() || x.transposed || !multiply_filled(kernel, p, x, y, out))
+        multiply_shared(kernel, p.m, p, x, y, out);
     }
   }
 

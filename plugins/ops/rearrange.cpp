@@ -143,7 +143,7 @@ class Split final : public Rearrangement {
     inference.inputs[0].spec.dims[axis] = cuts;
     for (std::size_t p = 0; p < wanted.parts.size(); ++p) {
       const Part& part = cuts[0].grain.parts[p];
-      inference.outputs[p].spec.dims[axis] = {{cuts[0].axes, {{{1, part.units, part.leaders}}}}};
+      inference.outputs[p].spec.dims[axis] = {{cuts[0].axes, {{{1, part.units, part.leaders, part.bundle}}}}};
     }
     return inference;
   }

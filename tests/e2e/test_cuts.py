@@ -273,14 +273,6 @@ def test_a_cut_by_rules_survives_a_reshard_without_them():
     assert same(last["blocks.1.qkv.weight"], whole["blocks.1.qkv.weight"][[4, 5, 10, 11, 16, 17]])
 
 
-def test_quantised_weights_are_not_cut_apart_from_their_scales():
-    llama(quantization_config={"quant_method": "fp8"})
-    refused("split", "model", "--tp", 2, "-o", "out", says=["quantised"])
-    refused("merge", "model", "--dtype", "f16", "-o", "out", says=["quantised"])
-    split("--family", "none", "--pp", 2)
-    assert merges_to("out")
-
-
 @pytest.mark.parametrize("name", ["Llama-3.1-8B", "Llama-3.1-70B", "Llama-3.1-405B", "gpt2"])
 def test_parameter_counts_from_a_config_alone(name):
     published = json.loads(shared("zoo/real/parameters.json").read_text())

@@ -5,7 +5,8 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
-#include "job/input.hpp"
+#include "job/input_plans.hpp"
+#include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "sharding/spec_data.hpp"
 
@@ -23,7 +24,10 @@ Rows tree_rows(const std::string& path, const Branch& branch, const std::string&
   for (const auto& [name, node] : branch.children()) {
     Rows own{{"", ""}};
     if (const auto* parameter = dynamic_cast<const Parameter*>(node.get())) {
-      own[0][1] = fmt::format("{} {}{}", lower(name_of(parameter->dtype)), bracketed(parameter->shape()),
+      own[0][1] = fmt::format("{} {}{}",
+                              lower(parameter->encoded ? parameter->encoded->scheme->config.text("quant_method")
+                                                       : name_of(parameter->dtype)),
+                              bracketed(parameter->shape()),
                               parameter->name == join_path(path, name) ? "" : ", tied to " + parameter->name);
     } else if (const auto* effect = dynamic_cast<const Effect*>(node.get())) {
       own[0][1] = effect->kind;
@@ -60,6 +64,7 @@ Model best_description(const Context& context, const Input& input) {
 Result inspect_command(const Context& context) {
   const Input input(context, "model");
   const Model model = best_description(context, input);
+  note_unknown_type(context, input);
   if (const std::string missing = input.absence(); !missing.empty()) context.work.note(missing);
 
   std::int64_t parameters = 0;
@@ -75,8 +80,13 @@ Result inspect_command(const Context& context) {
     if (parameter == nullptr || !seen.insert(parameter).second) return true;
     std::int64_t& total = model.family.empty() || !model.undescribed.contains(parameter->name) ? parameters : others;
     total = checked_add(total, count(parameter->shape()));
-    bytes = checked_add(bytes, bytes_of(parameter->dtype, count(parameter->shape())));
-    tensors.push_back({{"name", parameter->name}, {"dtype", name_of(parameter->dtype)}, {"shape", parameter->shape()}});
+    const auto list = [&](const Parameter& stored) {
+      bytes = checked_add(bytes, bytes_of(stored.dtype, count(stored.shape())));
+      tensors.push_back({{"name", stored.name}, {"dtype", name_of(stored.dtype)}, {"shape", stored.shape()}});
+    };
+    if (!parameter->encoded) list(*parameter);
+    for (std::size_t t = 0; parameter->encoded && t < parameter->encoded->tensors.size(); ++t)
+      list(*parameter->encoded->tensors[t]);
     return true;
   });
 

@@ -1,12 +1,15 @@
 // plan: each tensor's cut, the bytes on each rank, and the collectives.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <cmath>
 #include <map>
 #include <set>
 
 #include "base/text.hpp"
 #include "job/input.hpp"
 #include "job/samples.hpp"
+#include "plan/feasibility.hpp"
 #include "plan/load.hpp"
 #include "sharding/spec_data.hpp"
 
@@ -26,9 +29,12 @@ std::string shard_text(const PlannedTensor& tensor, const Mesh& mesh) {
   return "[" + join(sizes) + "]";
 }
 
-std::string cut_text(Spec spec, const Mesh& mesh) {
+std::string cut_text(const PlannedTensor& tensor, const Mesh& mesh) {
+  Spec spec = tensor.spec;
   for (auto& cuts : spec.dims) std::erase_if(cuts, [&](const Cut& cut) { return mesh.size(cut.axes) == 1; });
-  return cut_axes(spec).empty() ? "replicated" : to_string(spec);
+  if (mesh.size(tensor.member.axes) == 1) return cut_axes(spec).empty() ? "replicated" : to_string(spec);
+  return fmt::format("dealt over {}{}", join(tensor.member.axes, "×"),
+                     cut_axes(spec).empty() ? "" : ", " + to_string(spec));
 }
 
 /// Tensors that differ only in their layer's number share a row.
@@ -50,7 +56,7 @@ std::string tensor_table(const Plan& plan) {
     }
     const PlannedTensor& tensor = plan.tensors[first];
     rows.push_back({fold_numbered(names).front(), lower(name_of(tensor.dtype)), bracketed(tensor.shape),
-                    cut_text(tensor.spec, plan.mesh), shard_text(tensor, plan.mesh),
+                    cut_text(tensor, plan.mesh), shard_text(tensor, plan.mesh),
                     staged ? number_ranges({stages.begin(), stages.end()}) : ""});
   }
   std::string text = aligned(rows);
@@ -90,11 +96,15 @@ std::string rank_table(const Plan& plan, const Shape& bytes) {
 Data plan_data(const Plan& plan, const Shape& bytes) {
   Data::List tensors;
   for (const PlannedTensor& tensor : plan.tensors) {
+    // The first of a stack stands for all.
+    if (tensor.member.index > 0) continue;
     tensors.push_back({{"name", tensor.name},
                        {"dtype", name_of(tensor.dtype)},
                        {"shape", tensor.shape},
                        {"spec", to_data(tensor.spec)},
                        {"stages", tensor.stages}});
+    if (tensor.member != Member{})
+      tensors.back().set("stack", {{"count", tensor.member.count}, {"axes", tensor.member.axes}});
   }
   return {{"family", plan.family.empty() ? Data() : Data(plan.family)},
           {"mesh", to_data(plan.mesh)},
@@ -132,18 +142,20 @@ std::string collective_table(const Data::List& collectives) {
 void add_collectives(const Context& context, const PlannedModel& planned, Result& result) {
   const Mesh& mesh = planned.plan.mesh;
   const TraceOptions options{
-      .inputs = sample_shapes(planned, context.settings, mesh.size("dp") * mesh.size("fsdp"), usual_length),
+      .inputs =
+          sample_shapes(planned, context.settings, mesh.size("dp") * mesh.size("fsdp") * mesh.size("ep"), usual_length),
       .sequence_parallel = context.settings.flag("sequence_parallel")};
   Data::List collectives;
   try {
-    for (const Communication& one : communications_of(trace(planned, context.registry(), options))) {
+    const Program program = trace(planned, context.registry(), options);
+    for (const Communication& one : communications_of(program)) {
       const DType dtype = one.parameter != nullptr ? one.parameter->dtype : planned.plan.tensors.front().dtype;
       collectives.push_back({{"module", one.path},
                              {"kind", one.collective.kind},
                              {"axes", one.collective.axes},
                              {"shape", one.shape},
                              {"is_weight", one.parameter != nullptr},
-                             {"bytes", bytes_of(dtype, one.elements)}});
+                             {"bytes", bytes_of(dtype, std::llround(static_cast<double>(one.elements) * one.fill))}});
     }
   } catch (const Error& problem) {
     context.work.note(fmt::format("the collectives are not listed: {}", problem.what()));
@@ -167,6 +179,9 @@ Result plan_command(const Context& context) {
                                         to_string(plan.mesh));
   Result result{.data = plan_data(plan, bytes),
                 .text = fmt::format("{}\n\n{}\n{}", title, tensor_table(plan), rank_table(plan, bytes))};
+  const Shape even = even_sizes(*planned.root, plan.mesh, "tp");
+  result.data.set("even_tp", even);
+  if (!even.empty()) result.text += fmt::format("tp = {} cut the blocks evenly\n", fmt::join(even, ", "));
   result.data.set("collectives", {});
   if (!plan.family.empty()) add_collectives(context, planned, result);
   return result;

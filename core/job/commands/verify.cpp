@@ -8,9 +8,10 @@
 #include "execute/comparison.hpp"
 #include "formats/safetensors.hpp"
 #include "job/commands/verify_report.hpp"
+#include "job/input_plans.hpp"
 #include "job/samples.hpp"
 #include "job/weights.hpp"
-#include "model/cast.hpp"
+#include "model/tree.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {
@@ -39,13 +40,14 @@ std::int64_t round_alike(const PlannedModel& whole, const Plan& sharded) {
   std::map<std::string_view, DType> dtypes;
   for (const PlannedTensor& tensor : sharded.tensors) dtypes[tensor.name] = tensor.dtype;
   std::int64_t rounded = 0;
-  for (const auto& parameter : whole.parameters) {
-    const auto theirs = dtypes.find(parameter->name);
-    if (theirs == dtypes.end() || theirs->second == parameter->dtype || theirs->second == DType::f32) continue;
-    if (!is_convertible(theirs->second) || !is_convertible(parameter->dtype)) continue;
-    *parameter = *cast(*parameter, theirs->second);
+  for_each_node<Parameter>(*whole.root, [&](Parameter& parameter) {
+    const auto theirs = dtypes.find(parameter.name);
+    if (theirs == dtypes.end() || theirs->second == parameter.dtype || theirs->second == DType::f32) return;
+    if (!is_convertible(theirs->second) || !is_convertible(parameter.dtype)) return;
+    parameter = *cast(parameter, theirs->second);
+    parameter.encoded = nullptr;
     ++rounded;
-  }
+  });
   return rounded;
 }
 
@@ -106,7 +108,9 @@ class Verification {
   void against_whole(Runner& sharded) {
     const auto original = settings_.has("against") ? std::make_unique<Input>(context_, "against") : nullptr;
     const Input& source = original ? *original : input_;
-    const PlannedModel planned = source.plan_uncut(planned_.plan.family, !original || !input_.checkpoint().plan);
+    const PlannedModel planned =
+        plan_uncut(context_, source, planned_.plan.family, !original || !input_.checkpoint().plan,
+                   is_adapter(input_) || settings_.has("adapter") ? Joining::attach : Joining::fold);
     if (const std::int64_t rounded = round_alike(planned, planned_.plan); rounded > 0) {
       context_.work.note(
           fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));

@@ -1,0 +1,83 @@
+#include "job/family_choice.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+#include "model/family.hpp"
+#include "model/tree.hpp"
+
+namespace shardwright {
+namespace {
+
+using Forms = std::set<std::string>;
+
+/// Without numbers, and from the first number on: prefixes differ between uploads of one family.
+std::string form_of(const std::string& name) {
+  const std::string form = without_numbers(name);
+  const std::size_t star = form.find('*');
+  if (star != std::string::npos) return form.substr(star);
+  const std::vector<std::string> words = split(form, '.');
+  return words.size() < 2 ? form : words[words.size() - 2] + "." + words.back();
+}
+
+Forms forms_of(const Registry& registry, const std::string& family, const Data& config) {
+  Forms forms;
+  try {
+    const auto root = registry.get<Family>(family).sketch(registry, config);
+    for_each_node<Parameter>(*root, [&](const Parameter& parameter) { forms.insert(form_of(parameter.name)); });
+  } catch (const Error&) {
+    // It cannot be built from this config, so it is no candidate.
+    forms.clear();
+  }
+  return forms;
+}
+
+}  // namespace
+
+Data language_config(const Registry& registry, const Data& config) {
+  const auto is_known = [&](const Data& table) {
+    return table.is_table() && table["model_type"].is_text() && !family_for(registry, table.text("model_type")).empty();
+  };
+  if (config.is_null() || is_known(config)) return config;
+  for (const char* key : {"text_config", "llm_config", "language_config"}) {
+    if (!config[key].is_table() || (!is_known(config[key]) && config.has("num_hidden_layers"))) continue;
+    Data nested = config[key];
+    for (const auto& [name, value] : config.as_table()) {
+      if (!nested.has(name) && (!value.is_table() || name == "quantization_config")) nested.set(name, value);
+    }
+    return nested;
+  }
+  return config;
+}
+
+std::string unknown_type_advice(const Registry& registry, const Data& config, const std::vector<std::string>& stored) {
+  Forms forms;
+  for (const std::string& name : stored) forms.insert(form_of(name));
+  std::string closest;
+  double best = 0;
+  std::vector<std::string> differing;
+  for (const std::string& family : forms.empty() ? std::vector<std::string>{} : registry.names<Family>()) {
+    const Forms own = forms_of(registry, family, config);
+    std::vector<std::string> odd;
+    std::ranges::set_symmetric_difference(own, forms, std::back_inserter(odd));
+    const double likeness = 1 - static_cast<double>(odd.size()) / static_cast<double>(own.size() + forms.size());
+    if (likeness <= best) continue;
+    best = likeness;
+    closest = family;
+    differing = std::move(odd);
+  }
+  const std::string type = config["model_type"].json();
+  const std::string start = fmt::format("no family describes the model type {}", type);
+  if (closest.empty()) return fmt::format("{}; --family takes one of {}", start, join(registry.names<Family>()));
+  return fmt::format(
+      "{}. By its tensors' names the closest is `{}`, {}.\n"
+      "  if it computes the same: --family {}\n"
+      "  if not: --plugin FILE.toml, with the lines `extends = \"{}\"` and `model_types = [{}]`, and what differs",
+      start, closest, differing.empty() ? "which has them all" : "but for " + some_of(differing), closest, closest,
+      type);
+}
+
+}  // namespace shardwright

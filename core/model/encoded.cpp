@@ -1,0 +1,134 @@
+#include "model/encoded.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <numeric>
+
+#include "base/blame.hpp"
+#include "base/buffer.hpp"
+#include "base/checked.hpp"
+#include "transfer/convert.hpp"
+#include "transfer/runs.hpp"
+
+namespace shardwright {
+namespace {
+
+std::span<std::byte> contents(const Array& array) {
+  return {array.data, static_cast<std::size_t>(bytes_of(array.dtype, count(array.shape)))};
+}
+
+Array array_of(const Shape& whole, Region region, DType dtype, Buffer& buffer) {
+  Shape shape = shape_of(region);
+  std::byte* data = buffer.take(bytes_of(dtype, count(shape))).data();
+  return {whole, std::move(region), std::move(shape), dtype, data};
+}
+
+/// The indices, `stored` for each `elements`, of the groups that `ranges` touch.
+Ranges groups_in(const Ranges& ranges, std::int64_t elements, std::int64_t stored, std::int64_t size) {
+  Ranges groups;
+  for (const Range& range : ranges)
+    append(groups, {range.begin / elements * stored, std::min(size, ceil_divide(range.end, elements) * stored)});
+  return groups;
+}
+
+Array as_f32(const Array& stored, Buffer& buffer) {
+  Array wide = array_of(stored.global_shape, stored.region, DType::f32, buffer);
+  if (is_convertible(stored.dtype)) {
+    convert(stored.dtype, contents(stored), DType::f32, contents(wide));
+    return wide;
+  }
+  std::array<float, 256> values{};
+  for (std::size_t code = 0; code < values.size(); ++code) {
+    const auto byte = static_cast<std::byte>(code);
+    values.at(code) = static_cast<float>(number_at(stored.dtype, &byte, 0).value_or(0));
+  }
+  std::ranges::transform(contents(stored), wide.floats().begin(),
+                         [&](std::byte code) { return values.at(std::to_integer<std::size_t>(code)); });
+  return wide;
+}
+
+bool is_narrow_float(DType dtype) {
+  return dtype == DType::f16 || dtype == DType::bf16 || name_of(dtype).starts_with("F8");
+}
+
+}  // namespace
+
+Encoding::~Encoding() = default;
+
+Along Encoded::along(std::size_t t, std::size_t d) const {
+  Along along = packing->tensors[t].dims[d];
+  if (is_transposed && along.dim != Along::nothing) along.dim = 1 - along.dim;
+  return along;
+}
+
+std::int64_t Encoded::group(std::size_t dim) const {
+  std::int64_t elements = 1;
+  for (std::size_t t = 0; t < tensors.size(); ++t) {
+    for (std::size_t d = 0; d < packing->tensors[t].dims.size(); ++d) {
+      if (along(t, d).dim == static_cast<int>(dim)) elements = std::lcm(elements, along(t, d).elements);
+    }
+  }
+  return elements;
+}
+
+void Encoded::read(const Region& region, std::span<std::byte> out) const {
+  decode(
+      region,
+      [](const Parameter& packed, const Region& part, std::span<std::byte> to) { packed.source->read(part, to); }, out);
+}
+
+void Encoded::decode(const Region& region, const Reader& reader, std::span<std::byte> out) const {
+  if (out.empty()) return;
+  const auto turned = [&](std::size_t d) { return is_transposed ? 1 - d : d; };
+  Region wanted(region.size());
+  Region groups(region.size());
+  for (std::size_t d = 0; d < region.size(); ++d) {
+    wanted[d] = region[turned(d)];
+    groups[d] = groups_in(wanted[d], group(turned(d)), group(turned(d)), shape[d]);
+  }
+
+  std::vector<Buffer> buffers(2 * tensors.size() + 1);
+  std::vector<Array> packed;
+  for (std::size_t t = 0; t < tensors.size(); ++t) {
+    const Shape all = tensors[t]->shape();
+    Region part = whole(all);
+    for (std::size_t d = 0; d < all.size(); ++d) {
+      if (const auto [dim, elements, stored] = packing->tensors[t].dims[d]; dim != Along::nothing)
+        part[d] = groups_in(groups[dim], elements, stored, all[d]);
+    }
+    const Array stored = array_of(all, std::move(part), tensors[t]->dtype, buffers[2 * t]);
+    reader(*tensors[t], stored.region, contents(stored));
+    packed.push_back(is_narrow_float(stored.dtype) ? as_f32(stored, buffers[2 * t + 1]) : stored);
+  }
+
+  const bool is_direct = groups == wanted && !is_transposed;
+  const Array weight = is_direct ? Array{shape, groups, shape_of(groups), DType::f32, out.data()}
+                                 : array_of(shape, groups, DType::f32, buffers.back());
+  try {
+    scheme->encoding.decode(*packing, scheme->config, packed, weight);
+  } catch (...) {
+    throw Error(fmt::format("cannot decode {} ({}): {}", tensors.front()->name, scheme->credit, current_failure()));
+  }
+  if (is_direct) return;
+  Shape strides = dense_strides(groups);
+  if (is_transposed) {
+    std::ranges::reverse(groups);
+    std::ranges::reverse(strides);
+  }
+  const Runs runs(region, groups, region, strides);
+  runs.copy(DType::f32, elements_of(contents(weight), DType::f32, runs.from_span()), out);
+}
+
+void orient(Parameter& weight, const std::vector<std::string>& dims) {
+  if (!weight.encoded || weight.encoded->is_transposed || dims.size() != 2 ||
+      weight.encoded->packing->dims != std::vector{dims[1], dims[0]})
+    return;
+  const auto turned = std::make_shared<Encoded>(*weight.encoded);
+  turned->is_transposed = true;
+  weight.encoded = turned;
+  if (weight.source) weight.source = turned;
+  std::ranges::reverse(weight.dims);
+}
+
+}  // namespace shardwright

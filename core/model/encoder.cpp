@@ -1,0 +1,158 @@
+#include "model/encoder.hpp"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "base/blame.hpp"
+#include "base/text.hpp"
+#include "model/tree.hpp"
+#include "transfer/convert.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::size_t max_shared_packings = 256;
+
+TensorHeader header_of(const Parameter& parameter) { return {parameter.name, parameter.dtype, parameter.shape()}; }
+
+std::shared_ptr<Parameter> parameter_for(const TensorHeader& header) {
+  auto parameter = std::make_shared<Parameter>();
+  parameter->name = header.name;
+  parameter->dtype = header.dtype;
+  parameter->dims.reserve(header.shape.size());
+  for (const std::int64_t size : header.shape) parameter->dims.push_back({size});
+  return parameter;
+}
+
+std::shared_ptr<const Scheme> scheme_for(const Registry& registry, const Data& config) {
+  const std::string method = lower(config.text("quant_method"));
+  if (!contains(registry.names<Encoding>(), method)) {
+    throw Error(fmt::format("no loaded plugin has the encoding `{}`", method),
+                {.where = config.origin(),
+                 .cause = "the weights are quantised, and their scales would not follow them",
+                 .works = fmt::format("weights in one of {}; or --family none with --pp or --fsdp, which need no "
+                                      "knowledge of the packing",
+                                      join(registry.names<Encoding>()))});
+  }
+  return std::make_shared<const Scheme>(
+      Scheme{registry.get<Encoding>(method), config, credit<Encoding>(registry, method)});
+}
+
+/// Scales come in any float type.
+std::shared_ptr<Parameter> take(StoredParameters& stored, const TensorHeader& expected, const Data& config) {
+  auto found = stored.extract(expected.name);
+  std::string cause;
+  if (!found) {
+    cause = fmt::format("a tensor is missing: {}", expected.name);
+  } else if (const TensorHeader header = header_of(*found.mapped());
+             header.shape != expected.shape ||
+             (header.dtype != expected.dtype && !(is_convertible(header.dtype) && is_convertible(expected.dtype)))) {
+    cause = fmt::format("{} is {} {}, not {} {}", header.name, name_of(header.dtype), bracketed(header.shape),
+                        name_of(expected.dtype), bracketed(expected.shape));
+  }
+  if (cause.empty()) return std::move(found.mapped());
+  throw Error("the checkpoint does not match its quantization_config",
+              {.where = config.origin(), .cause = cause, .works = "the config.json that belongs to these weights"});
+}
+
+void require_sound(const Packing::Tensor& tensor, const Shape& weight) {
+  const auto fits = [&](const Along& along) {
+    return along.dim >= Along::nothing && along.dim < std::ssize(weight) && along.elements > 0 && along.stored > 0;
+  };
+  if (tensor.dims.size() != tensor.header.shape.size() || !std::ranges::all_of(tensor.dims, fits))
+    throw Error(fmt::format("the encoding does not say how each dim of {} runs along its weight", tensor.header.name));
+}
+
+}  // namespace
+
+Encoder::Encoder(const Registry& registry, const Data& config) : scheme_(scheme_for(registry, config)) {}
+
+template <class Call>
+auto Encoder::ask(const std::string& about, Call call) const {
+  try {
+    return call(scheme_->encoding, scheme_->config);
+  } catch (...) {
+    throw Error(fmt::format("cannot read {} ({}): {}", about, scheme_->credit, current_failure()));
+  }
+}
+
+void Encoder::encode(Parameter& weight, const Shape& shape, Packing packing, StoredParameters* stored) {
+  const auto encoded = std::make_shared<Encoded>();
+  encoded->tensors.reserve(packing.tensors.size());
+  for (Packing::Tensor& tensor : packing.tensors) {
+    require_sound(tensor, shape);
+    encoded->tensors.push_back(stored != nullptr ? take(*stored, tensor.header, scheme_->config)
+                                                 : parameter_for(tensor.header));
+    tensor.header.name.clear();
+  }
+  const auto known = std::ranges::find_if(packings_, [&](const auto& other) { return *other == packing; });
+  encoded->packing = known != packings_.end() ? *known : std::make_shared<const Packing>(std::move(packing));
+  if (known == packings_.end() && packings_.size() < max_shared_packings) packings_.push_back(encoded->packing);
+  encoded->scheme = scheme_;
+  encoded->shape = shape;
+  weight.dtype = DType::f32;
+  weight.encoded = encoded;
+  if (stored != nullptr) weight.source = encoded;
+}
+
+void Encoder::gather(StoredParameters& stored) {
+  std::vector<TensorHeader> weights;
+  for (const auto& entry : stored) {
+    auto weight = ask(entry.first, [&](const Encoding& encoding, const Data& config) {
+      return encoding.weight_in(header_of(*entry.second), config);
+    });
+    if (weight) weights.push_back(std::move(*weight));
+  }
+  const Encoding::Find find = [&](const std::string& name) {
+    return stored.contains(name) ? std::optional(header_of(*stored.at(name))) : std::nullopt;
+  };
+  for (const TensorHeader& header : weights) {
+    auto packing = ask(header.name, [&](const Encoding& encoding, const Data& config) {
+      return encoding.packing(header, config, find);
+    });
+    if (!packing) continue;
+    const std::shared_ptr<Parameter> weight = parameter_for(header);
+    encode(*weight, header.shape, std::move(*packing), &stored);
+    if (!stored.emplace(header.name, weight).second)
+      throw Error(fmt::format("{} is stored both plain and quantised", header.name));
+  }
+}
+
+void Encoder::choose(Parameter& weight, const std::vector<std::string>& dims) {
+  TensorHeader header = header_of(weight);
+  const auto packing_of = [&](const Encoding& encoding, const Data& config) {
+    return encoding.packing(header, config, {});
+  };
+  auto packing = ask(header.name, packing_of);
+  if (packing && !packing->dims.empty() && packing->dims != dims) {
+    std::ranges::reverse(header.shape);
+    std::ranges::reverse(weight.dims);
+    packing = ask(header.name, packing_of);
+  }
+  if (packing) encode(weight, header.shape, std::move(*packing), nullptr);
+  orient(weight, dims);
+}
+
+void Encoder::choose(const Module& root) {
+  const auto choose_in = [&](const Module& module) {
+    for (const auto& [role, declared] : module.roles) {
+      if (!contains(declared.dims, "in") || !contains(declared.dims, "out")) continue;
+      if (const auto weight = module.find_as<Parameter>(declared.path); weight && !weight->encoded)
+        choose(*weight, declared.dims);
+    }
+  };
+  for_each_node<Module>(root, [&](const Module& block) {
+    if (block.is_block) for_each_node<Module>(block, choose_in);
+  });
+}
+
+std::vector<std::string> dequantise(const Module& root) {
+  std::vector<std::string> names;
+  for_each_node<Parameter>(root, [&](Parameter& weight) {
+    if (std::exchange(weight.encoded, nullptr)) names.push_back(weight.name);
+  });
+  return names;
+}
+
+}  // namespace shardwright

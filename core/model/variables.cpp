@@ -1,0 +1,61 @@
+#include "model/variables.hpp"
+
+#include <fmt/format.h>
+
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+
+namespace shardwright {
+
+MissingKey::MissingKey(std::string name, const Data& config, const Data& asked_by)
+    : Error(fmt::format("{} has no `{}`", config.origin().empty() ? "config.json" : config.origin(), name),
+            {.where = asked_by.origin(), .cause = "the family needs that key"}),
+      key(std::move(name)) {}
+
+Variables::Variables(const Data& definitions, const Data& config, std::int64_t index, IsStored is_stored)
+    : definitions_(definitions), config_(config), index_(index), is_stored_(std::move(is_stored)) {}
+
+Data Variables::compute(const Data& source) {
+  if (source.is_table()) {
+    Data table = Data::Table{};
+    for (const auto& [key, value] : source.as_table()) table.set(key, compute(value));
+    return table;
+  }
+  return source.is_text() ? compute(parse_expression(source), source) : source;
+}
+
+Data Variables::compute(const Expression& expression, const Data& source) {
+  Data value = evaluate(
+      expression, [&](const std::string& name, bool optional) { return lookup(name, optional, source); },
+      [&](const std::string& question, const std::string& name) -> Data {
+        if (question == "stored") return is_stored_(name);
+        if (question == "has") return std::ranges::count(config_.as_table(), name, &Data::Entry::first) > 0;
+        return {};
+      });
+  if (value.origin().empty()) value.set_origin(source.origin());
+  return value;
+}
+
+Data Variables::lookup(const std::string& name, bool optional, const Data& asked_by) {
+  if (name == "index") return index_;
+  const std::vector<std::string> keys = split(name, '.');
+  // Within its own definition, a name means the config's key.
+  const bool is_defined = definitions_.has(keys.front()) && !computing_.contains(keys.front());
+  const Data* value = is_defined ? &defined(keys.front()) : &config_[keys.front()];
+  for (std::size_t i = 1; i < keys.size(); ++i) value = &(*value)[keys[i]];
+  if (!value->is_null() || optional || is_defined) return *value;
+  throw MissingKey(name, config_, asked_by);
+}
+
+const Data& Variables::defined(const std::string& name) {
+  if (!values_.contains(name)) {
+    computing_.insert(name);
+    Data value = compute(definitions_[name]);
+    computing_.erase(name);
+    values_[name] = std::move(value);
+  }
+  return values_.at(name);
+}
+
+}  // namespace shardwright

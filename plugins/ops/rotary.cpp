@@ -1,0 +1,121 @@
+// Rotary positions, and the keys of latent attention, which share theirs.
+#include <cmath>
+
+#include "heads.hpp"
+
+namespace {
+using namespace shardwright;
+using namespace shardwright::ops;
+
+/// Turns each head's elements i and i + n by position × frequency i, for n frequencies; the rest stay as they are.
+/// With `interleaved` the pairs are 2i and 2i + 1. Both count from `start`. Past `short_length` tokens,
+/// `long_frequencies` serve.
+class Rotary final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    Signature signature = factors("bsh->bsh", inputs);
+    const std::int64_t width = attributes.at("head_dim").as_count();
+    require(inputs[0][2] % width == 0 && attributes.integer("start", 0) >= 0 &&
+                attributes.integer("start", 0) + 2 * std::ssize(attributes["frequencies"].as_list()) <= width &&
+                (!attributes.has("short_length") ||
+                 attributes["long_frequencies"].as_list().size() == attributes["frequencies"].as_list().size()),
+            "the input does not consist of such heads");
+    signature.inputs[0].dims[2].units = signature.outputs[0].dims[2].units = inputs[0][2] / width;
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const Heads in(kernel.inputs[0], kernel.attributes.at("head_dim").as_int());
+    const Heads out(kernel.outputs[0], in.width);
+    const bool is_long =
+        kernel.position + kernel.inputs[0].global_shape[1] > kernel.attributes.integer("short_length", INT64_MAX);
+    const Data::List& frequencies = kernel.attributes[is_long ? "long_frequencies" : "frequencies"].as_list();
+    const auto gain = static_cast<float>(kernel.attributes.real("gain", 1));
+    const std::size_t half = frequencies.size();
+    const auto start = static_cast<std::size_t>(kernel.attributes.integer("start", 0));
+    const std::size_t step = kernel.attributes.flag("interleaved") ? 2 : 1;
+    const std::size_t apart = step == 2 ? 1 : half;
+    const Shape tokens = kernel.inputs[0].indices(1);
+    for_rows(kernel, in.tokens, kernel.inputs[0].shape[0] * in.stride(), [&](std::int64_t token) {
+      std::vector<float> cosines(half);
+      std::vector<float> sines(half);
+      for (std::size_t i = 0; i < half; ++i) {
+        // Rounded to f32 as transformers rounds it, which shows at large positions.
+        const float angle =
+            static_cast<float>(kernel.position + tokens[token]) * static_cast<float>(frequencies[i].as_real());
+        cosines[i] = gain * std::cos(angle);
+        sines[i] = gain * std::sin(angle);
+      }
+      for (std::int64_t batch = 0; batch < kernel.inputs[0].shape[0]; ++batch) {
+        for (std::int64_t head = 0; head < std::ssize(in.numbers); ++head) {
+          const float* x = in.at(batch, token, head);
+          float* y = out.at(batch, token, head);
+          std::copy_n(x, start, y);
+          for (std::size_t i = 0, a = start; i < half; ++i, a += step) {
+            y[a] = x[a] * cosines[i] - x[a + apart] * sines[i];
+            y[a + apart] = x[a + apart] * cosines[i] + x[a] * sines[i];
+          }
+          std::copy(x + start + 2 * half, x + in.width, y + start + 2 * half);
+        }
+      }
+    });
+  }
+
+  Cost cost(const Kernel& kernel) const override { return {.elements = Op::cost(kernel).elements}; }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t width = pick(4, 5);
+    return {{{pick(1, 3), pick(1, 6), width * pick(1, 4)}},
+            {{"head_dim", width},
+             {"frequencies", std::vector{1.0, 0.1}},
+             {"start", pick(0, width - 4)},
+             {"interleaved", pick(0, 1) == 1}}};
+  }
+};
+
+/// Each head of the first input is [key, value], and the second is one more piece of key that all heads share.
+/// Yields the heads' whole keys, and their values.
+class LatentHeads final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    Signature signature = factors("b s h, b s _shared -> b s h, b s h", inputs);
+    const std::int64_t heads = attributes.at("heads").as_count();
+    const std::int64_t key = attributes.at("key_dim").as_count();
+    require(inputs[0][2] % heads == 0 && inputs[0][2] / heads > key, "the input does not consist of such heads");
+    signature.outputs[0].shape[2] = heads * (key + inputs[1][2]);
+    signature.outputs[1].shape[2] = inputs[0][2] - heads * key;
+    signature.inputs[0].dims[2].units = signature.outputs[0].dims[2].units = signature.outputs[1].dims[2].units = heads;
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const Array& both = kernel.inputs[0];
+    const std::int64_t width = both.global_shape[2] / kernel.attributes.at("heads").as_int();
+    const std::int64_t key = kernel.attributes.at("key_dim").as_int();
+    const std::int64_t shared = kernel.inputs[1].shape[2];
+    const float* from = both.floats().data();
+    float* keys = kernel.outputs[0].floats().data();
+    float* values = kernel.outputs[1].floats().data();
+    for (std::int64_t token = 0; token < both.shape[0] * both.shape[1]; ++token) {
+      for (std::int64_t head = 0; head < both.shape[2] / width; ++head, from += width) {
+        keys = std::copy_n(kernel.inputs[1].floats().data() + token * shared, shared, std::copy_n(from, key, keys));
+        values = std::copy(from + key, from + width, values);
+      }
+    }
+  }
+
+  Cost cost(const Kernel& kernel) const override { return {.elements = Op::cost(kernel).elements}; }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t heads = pick(1, 4);
+    const Shape shared{pick(1, 3), pick(1, 4), pick(1, 3)};
+    return {{{shared[0], shared[1], heads * pick(3, 4)}, shared}, {{"heads", heads}, {"key_dim", 2}}};
+  }
+};
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("rotary", registry) {
+  registry.add<Rotary>("rotary");
+  registry.add<LatentHeads>("latent_heads");
+}

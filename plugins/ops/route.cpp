@@ -1,0 +1,170 @@
+// Sending tokens to experts and back. No shape depends on the data: a token that an expert does not get is an empty
+// row, so moving the tokens to the experts' ranks is an ordinary all-to-all.
+#include <cmath>
+
+#include "shapes.hpp"
+
+namespace {
+using namespace shardwright;
+using namespace shardwright::ops;
+
+/// The places of the `wanted` largest merits. Among equals the earliest wins.
+std::vector<std::size_t> best_of(const std::vector<float>& merits, std::size_t wanted) {
+  std::vector<std::size_t> order(merits.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto merit = [&](std::size_t i) { return std::isnan(merits[i]) ? HUGE_VALF : merits[i]; };
+  std::ranges::stable_sort(order, std::greater{}, merit);
+  order.resize(wanted);
+  return order;
+}
+
+/// Rules out all but the best groups. A group's merit is that of its two best experts.
+void keep_groups(std::vector<float>& merits, std::size_t groups, std::size_t kept) {
+  const std::size_t size = merits.size() / groups;
+  const auto start = [&](std::size_t group) { return merits.begin() + static_cast<std::ptrdiff_t>(group * size); };
+  std::vector<float> sums(groups);
+  for (std::size_t group = 0; group < groups; ++group) {
+    const std::vector<float> own(start(group), start(group + 1));
+    for (const std::size_t best : best_of(own, std::min<std::size_t>(2, size))) sums[group] += own[best];
+  }
+  const std::vector<std::size_t> order = best_of(sums, groups);
+  for (std::size_t place = kept; place < groups; ++place)
+    std::fill(start(order[place]), start(order[place] + 1), -HUGE_VALF);
+}
+
+/// From a router's logits, each expert's weight for each token: 0 but for the `top_k`. A second input is added to the
+/// scores for choosing, and not for weighing.
+class Route final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    Signature signature = factors(inputs.size() == 2 ? "... _e, _e -> ... _e" : "... _e -> ... _e", inputs);
+    const std::string score = attributes.text("score", "softmax");
+    if (score != "softmax" && score != "sigmoid")
+      throw Error("the routing score `" + score + "` is not implemented",
+                  {.where = attributes["score"].origin(), .works = "softmax or sigmoid"});
+    const std::int64_t groups = attributes.integer("groups", 1);
+    const std::int64_t kept = attributes.integer("top_groups", groups);
+    require(kept > 0 && kept <= groups && inputs[0].back() % groups == 0, "the experts do not form such groups");
+    require(attributes.at("top_k").as_count() <= inputs[0].back() / groups * kept,
+            "there are fewer experts to choose from than `top_k`");
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const Data& attributes = kernel.attributes;
+    const auto experts = static_cast<std::size_t>(kernel.inputs[0].shape.back());
+    const std::int64_t groups = attributes.integer("groups", 1);
+    const std::span<float> out = kernel.outputs[0].floats();
+    std::ranges::fill(out, 0.0F);
+    for (std::size_t at = 0; at < out.size(); at += experts) {
+      const std::vector<float> scores = scores_of(kernel.inputs[0].floats().subspan(at, experts), attributes);
+      std::vector<float> merits = scores;
+      if (kernel.inputs.size() == 2)
+        std::ranges::transform(scores, kernel.inputs[1].floats(), merits.begin(), std::plus{});
+      keep_groups(merits, groups, attributes.integer("top_groups", groups));
+      const std::vector<std::size_t> chosen = best_of(merits, attributes["top_k"].as_int());
+      float sum = 1e-20F;
+      for (const std::size_t expert : chosen) sum += scores[expert];
+      const float gain = static_cast<float>(attributes.real("scale", 1)) / (attributes.flag("normalise") ? sum : 1);
+      for (const std::size_t expert : chosen) out[at + expert] = scores[expert] * gain;
+    }
+  }
+
+  Example example(const Pick& pick) const override {
+    Shape shape = random_shape(pick, 1, 2);
+    shape.push_back(2 * pick(2, 3));
+    return {{shape, {shape.back()}},
+            {{"top_k", pick(1, 2)}, {"groups", 2}, {"top_groups", pick(1, 2)}, {"normalise", pick(0, 1) == 1}}};
+  }
+
+ private:
+  static std::vector<float> scores_of(std::span<const float> logits, const Data& attributes) {
+    std::vector<float> scores(logits.size());
+    if (attributes.text("score") == "sigmoid") {
+      std::ranges::transform(logits, scores.begin(), [](float x) { return 1 / (1 + std::exp(-x)); });
+      return scores;
+    }
+    std::ranges::transform(logits, scores.begin(),
+                           [most = std::ranges::max(logits)](float x) { return std::exp(x - most); });
+    const float sum = std::reduce(scores.begin(), scores.end());
+    for (float& score : scores) score /= sum;
+    return scores;
+  }
+};
+
+/// Calls `use` with the token, the row of [experts, tokens] and the weight of each routed pair.
+template <class Use>
+void for_each_routed(const Array& weights, Use use) {
+  const std::int64_t tokens = weights.shape[0] * weights.shape[1];
+  const std::span<float> all = weights.floats();
+  for (std::int64_t token = 0; token < tokens; ++token) {
+    for (std::int64_t expert = 0; expert < weights.shape[2]; ++expert) {
+      if (const float weight = all[token * weights.shape[2] + expert]; weight != 0)
+        use(token, expert * tokens + token, weight);
+    }
+  }
+}
+
+/// `top_k` changes no value: it says what share of the rows is filled.
+class Dispatch final : public Op {
+ public:
+  Dispatch() : Op("bse,bsh->ebsh") {}
+
+  void compute(const Kernel& kernel) const override {
+    const std::int64_t width = kernel.inputs[1].shape[2];
+    const float* x = kernel.inputs[1].floats().data();
+    const std::span<float> out = kernel.outputs[0].floats();
+    std::ranges::fill(out, 0.0F);
+    for_each_routed(kernel.inputs[0], [&](std::int64_t token, std::int64_t row, float /*weight*/) {
+      std::copy_n(x + token * width, width, out.data() + row * width);
+    });
+  }
+
+  Cost cost(const Kernel& kernel) const override {
+    const auto experts = static_cast<double>(kernel.inputs[0].global_shape[2]);
+    return {.elements = 2 * static_cast<double>(count(kernel.outputs[0].shape)),
+            .fill = kernel.attributes.real("top_k", experts) / experts};
+  }
+};
+
+/// The weights come first, so that the tokens return to the ranks that they came from.
+class Combine final : public Op {
+ public:
+  Combine() : Op("bse,ebsh->bsh") {}
+
+  /// It is linear in the experts' results, so their sum over ranks can wait until the tensor is small.
+  Inference infer(const Request& request) const override {
+    Inference inference = Op::infer(request);
+    if (request.direction != Direction::forward || request.inputs[1].spec.reduction != Reduction::sum) return inference;
+    const std::vector<std::string> taken = cut_axes(inference.inputs[1].spec);
+    std::vector<std::string>& partial = inference.outputs[0].spec.partial;
+    for (const std::string& axis : request.inputs[1].spec.partial) {
+      if (std::ranges::find(taken, axis) != taken.end()) continue;
+      inference.inputs[1].spec.partial.push_back(axis);
+      partial.insert(std::ranges::upper_bound(partial, axis), axis);
+    }
+    return inference;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const std::int64_t width = kernel.inputs[1].shape[3];
+    const float* results = kernel.inputs[1].floats().data();
+    const std::span<float> out = kernel.outputs[0].floats();
+    std::ranges::fill(out, 0.0F);
+    for_each_routed(kernel.inputs[0], [&](std::int64_t token, std::int64_t row, float weight) {
+      for (std::int64_t i = 0; i < width; ++i) out[token * width + i] += weight * results[row * width + i];
+    });
+  }
+
+  Cost cost(const Kernel& kernel) const override {
+    return {.elements = 2 * static_cast<double>(count(kernel.inputs[1].shape)), .kept = {0, 1}, .fill = 1};
+  }
+};
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("route", registry) {
+  registry.add<Route>("route");
+  registry.add<Dispatch>("dispatch");
+  registry.add<Combine>("combine");
+}
