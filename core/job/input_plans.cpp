@@ -46,6 +46,14 @@ std::map<std::string, DType> dtypes_in(const Module& root) {
   return dtypes;
 }
 
+void note_uncast(const Module& root, Work& work) {
+  std::int64_t weights = 0;
+  for_each_node<Parameter>(root, [&](const Parameter& parameter) { weights += parameter.encoded ? 1 : 0; });
+  if (weights > 0)
+    work.note(fmt::format("{} and their scales are not cast; --dequantise makes them plain",
+                          plural(weights, "quantised weight")));
+}
+
 /// Dequantises, joins the adapter, runs the job's mutators, and only then rounds.
 void change(Model& model, const Context& context, const Input& base, const Input* adapter, const Recipe& recipe) {
   const Data& output = context.settings["output"];
@@ -57,6 +65,7 @@ void change(Model& model, const Context& context, const Input& base, const Input
   }
   if (adapter != nullptr) join_adapter(model, context.registry(), *adapter, recipe.joining);
   if (recipe.with_mutators) run_mutators(model, context.registry(), context.settings);
+  if (output.has("dtype")) note_uncast(*model.root, context.work);
   if (dtypes.empty() || output.has("dtype") || recipe.is_exact) return;
   for_each_node<Parameter>(*model.root, [&](Parameter& parameter) {
     const auto dtype = dtypes.find(parameter.name);
@@ -65,12 +74,16 @@ void change(Model& model, const Context& context, const Input& base, const Input
   });
 }
 
+struct NoBase final : Error {
+  using Error::Error;
+};
+
 Input open_base(const Context& context, const Input& adapter) {
   try {
     return {context, "base"};
   } catch (const Error& problem) {
-    throw Error(fmt::format("cannot open the base model of the adapter {}: {}", adapter.label(), problem.what()),
-                {.works = "--base MODEL"});
+    throw NoBase(fmt::format("cannot open the base model of the adapter {}: {}", adapter.label(), problem.what()),
+                 {.works = "--base MODEL"});
   }
 }
 
@@ -153,7 +166,19 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
   return describe(registry, stored_parameters(*this), settings, family, rules);
 }
 
-PlannedModel Input::plan() const { return plan_anew(context_, *this, joining_to_write(*this)); }
+PlannedModel Input::plan() const {
+  try {
+    return plan_anew(context_, *this, joining_to_write(*this));
+  } catch (const NoBase&) {
+    if (!checkpoint().plan || context_.settings.has("base")) throw;
+  }
+  context_.work.note(
+      "the adapter's base model is not found, so its tensors are cut as they were; --base MODEL names it");
+  Model alone = model({}, {});
+  run_mutators(alone, context_.registry(), context_.settings);
+  return make_plan(alone, context_.registry(), with_stage_plan(context_.settings, context_.registry()), {},
+                   &*checkpoint().plan);
+}
 
 PlannedModel Input::plan_or_stored() const {
   const Data& settings = context_.settings;

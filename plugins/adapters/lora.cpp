@@ -2,7 +2,7 @@
 #include <set>
 #include <shardwright/plugin.hpp>
 
-#include "../ops/blas.hpp"
+#include "../ops/vector_math.hpp"
 #include "lora_file.hpp"
 
 namespace {
@@ -37,6 +37,22 @@ std::vector<float> floats_of(const Parameter& parameter, const Region& region) {
   return values;
 }
 
+std::vector<float> transposed(const std::vector<float>& matrix, std::int64_t rows) {
+  std::vector<float> turned(matrix.size());
+  for (std::int64_t i = 0, size = std::ssize(matrix); i < size; ++i) turned[i % (size / rows) * rows + i / (size / rows)] = matrix[i];
+  return turned;
+}
+
+/// Not by BLAS, which rounds differently by the size of a product and by the processor: the bytes written must depend
+/// on neither.
+VECTORISED void add_row(const float* left, const float* right, std::int64_t rank, float scale, std::span<float> sums, float* row) {
+  std::ranges::fill(sums, 0.0F);
+  for (std::int64_t r = 0; r < rank; ++r, right += sums.size()) {
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += left[r] * right[i];
+  }
+  for (std::size_t i = 0; i < sums.size(); ++i) row[i] += scale * sums[i];
+}
+
 class Folded final : public Source {
  public:
   /// `out_dim` is the dim of the weight that B's rows belong to.
@@ -49,10 +65,14 @@ class Folded final : public Source {
     const Shape shape = shape_of(region);
     const std::vector<float> a = floats_of(*update_.a, {{{0, rank}}, region[1 - out_dim_]});
     const std::vector<float> b = floats_of(*update_.b, {region[out_dim_], {{0, rank}}});
-    const ops::Matrix down{a.data(), shape[1 - out_dim_]};
-    const ops::Matrix up{b.data(), rank};
-    ops::multiply(shape[0], shape[1], rank, out_dim_ == 0 ? up : down.flipped(), out_dim_ == 0 ? down : up.flipped(),
-                  reinterpret_cast<float*>(out.data()), shape[1], static_cast<float>(update_.scale), true);
+    // [rows, rank] and [rank, columns], whichever way round the weight is.
+    const std::vector<float> left = out_dim_ == 0 ? b : transposed(a, rank);
+    const std::vector<float> right = out_dim_ == 0 ? a : transposed(b, shape[1]);
+    std::vector<float> sums(static_cast<std::size_t>(shape[1]));
+    for (std::int64_t row = 0; row < shape[0]; ++row) {
+      add_row(left.data() + row * rank, right.data(), rank, static_cast<float>(update_.scale), sums,
+              reinterpret_cast<float*>(out.data()) + row * shape[1]);
+    }
   }
 
   std::vector<std::string> remarks() const override { return weight_->remarks(); }

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build"
+BUILD = ROOT / os.environ.get("SHARDWRIGHT_TEST_BUILD", "build")
 SHARDWRIGHT = BUILD / "shardwright"
 SHARED = ROOT.parent / "shared"
 

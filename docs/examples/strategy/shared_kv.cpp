@@ -4,11 +4,8 @@
 using namespace shardwright;
 
 SHARDWRIGHT_PLUGIN("shared_kv", registry) {
-  registry.patterns("attention")
-      .pattern("tp1d", "shared_kv",
-               {{"q", in_mode("col")},
-                {"k", replicated()},
-                {"v", replicated()},
-                {"qkv", replicated()},
-                {"o", in_mode("row")}});
+  Patterns& attention = registry.patterns("attention");
+  Placements placements = attention.placements("tp1d", "heads");
+  for (const char* role : {"k", "v", "qkv"}) placements[role] = replicated();
+  attention.pattern("tp1d", "shared_kv", placements);
 }
