@@ -89,7 +89,9 @@ def quantise(shapes, config, quantization, packs, transposed=False):
     random, packed, plain = np.random.default_rng(0), {}, {}
     for name, shape in shapes.items():
         if packs(name):
-            weight, parts = PACKERS[quantization["quant_method"]](random, name, shape[:: -1 if transposed else 1], quantization)
+            weight, parts = PACKERS[quantization["quant_method"]](
+                random, name, shape[:: -1 if transposed else 1], quantization
+            )
             weight = weight.T if transposed else weight
         else:
             weight = random.normal(len(shape) == 1 and "norm" in name, 0.2, shape).astype(np.float32)

@@ -25,7 +25,8 @@ SHIPPED = {
     ),
     "gpt_oss": (
         "GptOssForCausalLM",
-        DECODER | {"intermediate_size": 12, "num_local_experts": 8, "num_experts_per_tok": 3, "sliding_window": 5}
+        DECODER
+        | {"intermediate_size": 12, "num_local_experts": 8, "num_experts_per_tok": 3, "sliding_window": 5}
         | {"swiglu_limit": 1.0},
     ),
     "glm4_moe": (

@@ -69,7 +69,8 @@ class ModeTrial {
       whole.plan.tensors[t].spec = whole.parameters[t]->spec;
       whole.plan.tensors[t].member = whole.parameters[t]->member;
     }
-    require_feasible(whole.plan, whole.parameters, {});
+    whole.alike = alike_tensors(whole.plan);
+    require_feasible(whole, {});
     return whole;
   }
 

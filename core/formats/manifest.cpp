@@ -8,6 +8,7 @@
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "formats/json_text.hpp"
 #include "formats/safetensors.hpp"
 #include "sharding/spec_data.hpp"
 #include "transfer/checksum.hpp"
@@ -69,37 +70,47 @@ std::string seal(std::string json) {
 
 bool is_sealed(const std::string& json) { return seal_position(json) != std::string::npos && seal(json) == json; }
 
-std::string manifest_text(const Manifest& manifest) {
-  const Plan& plan = manifest.plan;
-  std::map<Spec, std::size_t> spec_numbers;
+std::string manifest_text(const Plan& plan, const Checkpoint& output) {
+  std::map<Spec, std::int64_t> spec_numbers;
   Data::List specs;
-  Data::Table tensors;
+  JsonText tensors;
   for (const PlannedTensor& tensor : plan.tensors) {
-    const auto [number, is_new] = spec_numbers.emplace(tensor.spec, specs.size());
+    const auto [number, is_new] = spec_numbers.try_emplace(tensor.spec, std::ssize(specs));
     if (is_new) specs.push_back(to_data(tensor.spec));
-    tensors.emplace_back(tensor.name, Data{{"dtype", name_of(tensor.dtype)},
-                                           {"shape", tensor.shape},
-                                           {"spec", number->second},
-                                           {"stages", tensor.stages}});
-    if (tensor.member != Member{}) tensors.back().second.set("member", to_data(tensor.member));
+    tensors << (&tensor == plan.tensors.data() ? "\n    " : ",\n    ") << Data(tensor.name).json();
+    tensors << R"(: {"dtype":")" << name_of(tensor.dtype) << R"(","shape":[)";
+    for (const std::int64_t size : tensor.shape) tensors.next() << size;
+    tensors << R"(],"spec":)" << number->second << R"(,"stages":[)";
+    for (const std::int64_t stage : tensor.stages) tensors.next() << stage;
+    tensors << "]";
+    if (tensor.member != Member{}) tensors.key("member") << to_data(tensor.member).json();
+    tensors << "}";
   }
   Data::Table side_files;
-  for (const SideFile& side : manifest.side_files) {
+  for (const SideFile& side : output.side_files) {
     side_files.emplace_back(side.name,
                             Data{{"bytes", side.size_bytes}, {"checksum", to_hex(side.checksum.value_or(0))}});
   }
   const Data data{{"checksum", unsealed},
                   {"format_version", native_version},
-                  {"job", to_hex(manifest.job)},
+                  {"job", to_hex(0)},
                   {"mesh", to_data(plan.mesh)},
                   {"family", plan.family},
                   {"cells", plan.cells},
                   {"ties", Data::Table(plan.ties.begin(), plan.ties.end())},
-                  {"metadata", manifest.metadata.as_table()},
+                  {"metadata", output.metadata.as_table()},
                   {"side_files", std::move(side_files)},
-                  {"specs", std::move(specs)},
-                  {"tensors", std::move(tensors)}};
-  return seal(entry_per_line(data, 0) + "\n");
+                  {"specs", std::move(specs)}};
+  std::string text = entry_per_line(data, 0);
+  text.resize(text.rfind('\n'));
+  return seal(text + ",\n  \"tensors\": {" + std::move(tensors).take() + "\n  }\n}\n");
+}
+
+std::string with_job(std::string manifest, std::uint64_t job) {
+  const std::string none = to_hex(0);
+  const std::string key = R"("job": ")";
+  manifest.replace(manifest.find(key) + key.size(), none.size(), to_hex(job));
+  return seal(std::move(manifest));
 }
 
 Manifest read_manifest(const std::filesystem::path& path) {

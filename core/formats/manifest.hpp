@@ -17,7 +17,9 @@ struct Manifest {
   Data metadata;
 };
 
-std::string manifest_text(const Manifest& manifest);
+/// With a job id of 0, until with_job() fills it in.
+std::string manifest_text(const Plan& plan, const Checkpoint& output);
+std::string with_job(std::string manifest, std::uint64_t job);
 Manifest read_manifest(const std::filesystem::path& path);
 
 /// Sealed JSON starts with the key "checksum". Its value is the checksum of the text with zeros in its place.

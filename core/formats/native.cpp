@@ -7,9 +7,11 @@
 #include "base/parse.hpp"
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
+#include "formats/json_text.hpp"
 #include "formats/manifest.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/side_files.hpp"
+#include "plan/load.hpp"
 #include "sharding/spec_data.hpp"
 #include "transfer/checksum.hpp"
 
@@ -21,36 +23,50 @@ using safetensors::Slot;
 
 std::string rank_name(std::int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
 
-/// Where torch places a piece that is one box. An empty one goes past the end, where it hides no other.
-std::optional<Shape> box_offsets(const Region& region, const Shape& shape) {
-  Shape offsets;
-  for (std::size_t d = 0; d < region.size(); ++d) {
-    if (region[d].size() > 1) return std::nullopt;
-    offsets.push_back(region[d].empty() ? shape[d] : region[d].front().begin);
+bool is_box(const Piece& piece) {
+  return std::ranges::all_of(piece.region, [](const Ranges& ranges) { return ranges.size() <= 1; });
+}
+
+/// Where torch places each piece that is one box. An empty one goes past the end, where it hides no other.
+std::string boxes_text(const std::vector<Slot>& slots) {
+  JsonText json;
+  json << "{";
+  for (const Slot& slot : slots) {
+    const Piece& piece = slot.tensor->pieces[slot.piece];
+    if (!is_box(piece)) continue;
+    json.key(slot.tensor->name) << R"({"saved_offsets":[)";
+    for (std::size_t d = 0; d < piece.region.size(); ++d)
+      json.next() << (piece.region[d].empty() ? slot.tensor->shape[d] : piece.region[d].front().begin);
+    json << "]}";
   }
-  return offsets;
+  return std::move(json << "}").take();
+}
+
+std::string shards_text(std::uint64_t job, std::int64_t rank, const std::vector<Slot>& slots) {
+  JsonText json;
+  json << R"({"job":")" << to_hex(job) << R"(","rank":)" << rank << R"(,"shards":{)";
+  for (const Slot& slot : slots) {
+    const Piece& piece = slot.tensor->pieces[slot.piece];
+    json.key(slot.tensor->name) << R"({"ranges":[)";
+    for (const Ranges& ranges : piece.region) {
+      json.next() << "[";
+      for (const Range& range : ranges) json.next() << "[" << range.begin << "," << range.end << "]";
+      json << "]";
+    }
+    json << R"(],"checksum":")" << to_hex(piece.checksum.value_or(0)) << "\"}";
+  }
+  return std::move(json << "}}").take();
 }
 
 Data header_metadata(std::uint64_t job, std::size_t rank, const std::vector<Slot>& slots) {
-  Data::Table shards;
-  Data::Table boxes;
-  for (const auto& [tensor, number] : slots) {
-    const Piece& piece = tensor->pieces[number];
-    shards.emplace_back(tensor->name,
-                        Data{{"ranges", to_data(piece.region)}, {"checksum", to_hex(piece.checksum.value_or(0))}});
-    if (const auto offsets = box_offsets(piece.region, tensor->shape))
-      boxes.emplace_back(tensor->name, Data{{"saved_offsets", *offsets}});
-  }
-  return {{"checksum", unsealed},
-          {"format", "pt"},
-          {"DCP_VERSION", "1.0"},
-          {"DCP_SHARDING_INFO", Data(std::move(boxes)).json()},
-          {"shardwright", Data{{"job", to_hex(job)}, {"rank", rank}, {"shards", std::move(shards)}}.json()}};
+  Data metadata{{"checksum", unsealed}, {"format", "pt"}, {"DCP_VERSION", "1.0"}};
+  metadata.set("DCP_SHARDING_INFO", boxes_text(slots));
+  metadata.set("shardwright", shards_text(job, static_cast<std::int64_t>(rank), slots));
+  return metadata;
 }
 
 /// Depends on all that is written and on nothing else: not on the time, the machine or the source's path.
-std::uint64_t job_id(const Manifest& manifest, const Checkpoint& output) {
-  std::string all = manifest_text(manifest);
+std::uint64_t job_id(std::string all, const Checkpoint& output) {
   if (output.tag) return checksum_of(all + *output.tag);
   for (const StoredTensor& tensor : output.tensors) {
     std::string of_tensor;
@@ -97,6 +113,31 @@ void add_rank(Checkpoint& checkpoint, std::int64_t rank, std::uint64_t job, cons
   checkpoint.files.push_back({rank_name(rank), header.file_bytes, rank});
 }
 
+/// Tensors that are alike have the same regions, so those are worked out once.
+void place_alike(const Plan& plan, const std::vector<std::size_t>& group, Checkpoint& output) {
+  const std::int64_t per_stage = plan.mesh.ranks() / plan.mesh.size("pp");
+  const PlannedTensor& first = plan.tensors[group.front()];
+  std::vector<Region> regions;
+  std::vector<Ranges> members;
+  for (std::int64_t rank = 0; rank < per_stage; ++rank) {
+    regions.push_back(region_of(first.spec, first.shape, plan.mesh, rank));
+    members.push_back(ranges_of({first.member.cut()}, first.member.count, plan.mesh, rank));
+  }
+  for (const std::size_t t : group) {
+    const PlannedTensor& planned = plan.tensors[t];
+    StoredTensor& tensor = output.tensors[t] = {planned.name, planned.dtype, planned.shape};
+    tensor.pieces.reserve(planned.stages.size() * per_stage / plan.mesh.size(planned.member.axes));
+    for (const std::int64_t stage : planned.stages) {
+      for (std::int64_t rank = 0; rank < per_stage; ++rank) {
+        const Ranges& held = members[rank];
+        if (held.empty() || planned.member.index < held.front().begin || planned.member.index >= held.front().end)
+          continue;
+        tensor.pieces.push_back({regions[rank], static_cast<std::size_t>(stage * per_stage + rank), 0, {}, 0});
+      }
+    }
+  }
+}
+
 class Native final : public Format {
  public:
   int recognise(const fs::path& path) const override {
@@ -139,15 +180,10 @@ class Native final : public Format {
     const std::int64_t ranks = plan.mesh.ranks();
     for (std::int64_t rank = 0; rank < ranks; ++rank) output.files.push_back({rank_name(rank), 0, rank});
     std::vector<std::string> strided;
-    for (const PlannedTensor& planned : plan.tensors) {
-      StoredTensor tensor{planned.name, planned.dtype, planned.shape};
-      for (std::int64_t rank = 0; rank < ranks; ++rank) {
-        if (auto region = plan.region(planned, rank))
-          tensor.pieces.push_back({std::move(*region), static_cast<std::size_t>(rank), 0, {}, 0});
-      }
-      const auto is_box = [&](const Piece& piece) { return box_offsets(piece.region, tensor.shape).has_value(); };
+    output.tensors.resize(plan.tensors.size());
+    for (const auto& group : alike_tensors(plan)) place_alike(plan, group, output);
+    for (const StoredTensor& tensor : output.tensors) {
       if (!std::ranges::all_of(tensor.pieces, is_box)) strided.push_back(tensor.name);
-      output.tensors.push_back(std::move(tensor));
     }
     if (!strided.empty()) {
       output.notes.push_back("torch's DCP reader cannot load this folder, since these shards are strided: " +
@@ -158,14 +194,14 @@ class Native final : public Format {
   }
 
   void describe(const Plan& plan, const Checkpoint& output, const Emit& emit) const override {
-    Manifest manifest{0, plan, output.side_files, output.metadata};
-    manifest.job = job_id(manifest, output);
+    std::string manifest = manifest_text(plan, output);
+    const std::uint64_t job = job_id(manifest, output);
     const auto slots = safetensors::slots_by_file(output);
     for (std::size_t rank = 0; rank < slots.size(); ++rank) {
-      const std::string text = safetensors::header_text(slots[rank], header_metadata(manifest.job, rank, slots[rank]));
+      const std::string text = safetensors::header_text(slots[rank], header_metadata(job, rank, slots[rank]));
       emit(output.files[rank].name, 0, safetensors::with_length(seal(text)));
     }
-    emit(std::string(manifest_name), 0, manifest_text(manifest));
+    emit(std::string(manifest_name), 0, with_job(std::move(manifest), job));
   }
 };
 

@@ -48,6 +48,7 @@ Data language_config(const Registry& registry, const Data& config) {
     for (const auto& [name, value] : config.as_table()) {
       if (!nested.has(name) && (!value.is_table() || name == "quantization_config")) nested.set(name, value);
     }
+    nested.set(nested_key, true);
     return nested;
   }
   return config;

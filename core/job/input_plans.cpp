@@ -7,6 +7,7 @@
 #include "formats/side_files.hpp"
 #include "job/commands/balance.hpp"
 #include "job/family_choice.hpp"
+#include "job/output.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/tree.hpp"
@@ -63,7 +64,13 @@ void change(Model& model, const Context& context, const Input& base, const Input
     const DType usual = config_dtype(language_config(context.registry(), base.config()));
     for (const std::string& name : dequantise(*model.root)) dtypes[name] = usual;
   }
-  if (adapter != nullptr) join_adapter(model, context.registry(), *adapter, recipe.joining);
+  if (adapter != nullptr) {
+    // Both are sources, and the command has guarded only the one that is its model.
+    if (output.has("path")) {
+      for (const Input* source : {&base, adapter}) guard_output(context, *source, output.text("path"), true);
+    }
+    join_adapter(model, context.registry(), *adapter, recipe.joining);
+  }
   if (recipe.with_mutators) run_mutators(model, context.registry(), context.settings);
   if (output.has("dtype")) note_uncast(*model.root, context.work);
   if (dtypes.empty() || output.has("dtype") || recipe.is_exact) return;

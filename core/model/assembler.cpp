@@ -48,12 +48,14 @@ class Assembler::Declarer final : public Declaration {
     if (is_stored) orient(*parameter, names);
     const Shape stored = is_stored ? parameter->shape() : Shape{};
     std::vector<Dim> dims;
+    dims.reserve(names.size());
     for (std::size_t d = 0; d < names.size(); ++d) {
       dims.push_back(dim_named(names[d], stored.size() == names.size() ? std::optional(stored[d]) : std::nullopt));
     }
     if (!is_stored) {
       if (assembler_.has_weights_) assembler_.missing_.push_back(path);
-      parameter = assembler_.claimed_[path] = std::make_shared<Parameter>();
+      parameter = std::make_shared<Parameter>();
+      assembler_.claimed_.emplace(path, parameter);
       parameter->name = path;
       parameter->dtype = assembler_.dtype_;
     }

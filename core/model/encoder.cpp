@@ -142,9 +142,7 @@ void Encoder::choose(const Module& root) {
         choose(*weight, declared.dims);
     }
   };
-  for_each_node<Module>(root, [&](const Module& block) {
-    if (block.is_block) for_each_node<Module>(block, choose_in);
-  });
+  for_each_block(root, [&](const Module& block) { for_each_node<Module>(block, choose_in); });
 }
 
 std::vector<std::string> dequantise(const Module& root) {

@@ -222,7 +222,8 @@ class TreeBuilder {
 }  // namespace
 
 Family::Family(const std::filesystem::path& file) : name_(file.stem()), description_(read_toml_file(file)) {
-  description_.allow_only({"extends", "model_types", "prefix", "config", "unsupported", "inputs", "model", "blocks"});
+  description_.allow_only(
+      {"extends", "model_types", "prefix", "config", "nested_defaults", "unsupported", "inputs", "model", "blocks"});
   if (!description_.has("extends")) description_.at("model").as_table();
 }
 
@@ -240,7 +241,11 @@ Data Family::resolved(const Registry& registry, int depth) const {
 
 std::shared_ptr<Module> Family::build(const Data& config, Assembler& assembler) const {
   const Data description = resolved(assembler.registry(), 0);
-  return TreeBuilder(description, config, assembler).root();
+  Data filled = config;
+  for (const auto& [key, value] : description["nested_defaults"].as_table()) {
+    if (config.flag(nested_key) && !config.has(key)) filled.set(key, value);
+  }
+  return TreeBuilder(description, filled, assembler).root();
 }
 
 std::shared_ptr<Module> Family::sketch(const Registry& registry, const Data& config) const {

@@ -9,6 +9,10 @@
 
 namespace shardwright {
 
+/// Set in a config that was taken from inside another. transformers leaves out the keys of those that have their
+/// defaults.
+inline constexpr std::string_view nested_key = "shardwright.nested";
+
 class Family final : public Extension {
  public:
   static constexpr std::string_view category = "family";

@@ -8,6 +8,9 @@
 namespace shardwright {
 namespace {
 
+/// Most branches have a child or two, and an index would be larger than they are.
+constexpr std::size_t most_unindexed = 8;
+
 /// Matches `items` against `pattern`, in which a wildcard stands for any run of items. Going back only to the
 /// last wildcard is enough, and keeps this quadratic at worst.
 template <class Sequence, class IsWildcard, class Fits>
@@ -59,19 +62,28 @@ Shape Parameter::shape() const {
 
 void Branch::set(const std::string& name, NodePtr node) {
   if (!node) throw Error(fmt::format("the child `{}` is null", name));
-  const auto [position, is_new] = positions_.emplace(name, children_.size());
-  if (is_new) children_.push_back({name, nullptr});
-  children_[position->second].node = std::move(node);
+  if (const std::size_t position = position_of(name); position < children_.size()) {
+    children_[position].node = std::move(node);
+    return;
+  }
+  children_.push_back({name, std::move(node)});
+  for (std::size_t i = positions_.size(); children_.size() > most_unindexed && i < children_.size(); ++i)
+    positions_.emplace(children_[i].name, i);
+}
+
+std::size_t Branch::position_of(std::string_view name) const {
+  if (positions_.empty()) return std::ranges::find(children_, name, &Child::name) - children_.begin();
+  const auto found = positions_.find(name);
+  return found == positions_.end() ? children_.size() : found->second;
 }
 
 void Branch::append(NodePtr node) { set(std::to_string(children_.size()), std::move(node)); }
 
 NodePtr Branch::find(std::string_view path) const {
-  if (const auto direct = positions_.find(path); direct != positions_.end()) return children_[direct->second].node;
+  if (const std::size_t direct = position_of(path); direct < children_.size()) return children_[direct].node;
   const std::size_t dot = path.find('.');
-  const auto first = dot == std::string_view::npos ? positions_.end() : positions_.find(path.substr(0, dot));
-  const auto* branch =
-      first == positions_.end() ? nullptr : dynamic_cast<const Branch*>(children_[first->second].node.get());
+  const std::size_t first = dot == std::string_view::npos ? children_.size() : position_of(path.substr(0, dot));
+  const auto* branch = first == children_.size() ? nullptr : dynamic_cast<const Branch*>(children_[first].node.get());
   return branch != nullptr ? branch->find(path.substr(dot + 1)) : nullptr;
 }
 
@@ -81,7 +93,10 @@ NodePtr Module::by_role(const std::string& role) const {
 }
 
 std::string join_path(std::string_view parent, std::string_view name) {
-  return parent.empty() ? std::string(name) : fmt::format("{}.{}", parent, name);
+  std::string path;
+  path.reserve(parent.size() + 1 + name.size());
+  path.append(parent).append(parent.empty() ? "" : ".").append(name);
+  return path;
 }
 
 bool path_matches(std::string_view pattern, std::string_view path) {

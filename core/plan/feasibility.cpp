@@ -140,9 +140,10 @@ void add_counts(const Parameter& parameter, const std::string& axis, const Mesh&
 
 Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis) {
   std::set<Shape> counts;
-  for_each_node<Module>(root, [&](const Module& block) {
-    if (block.is_block)
-      for_each_node<Parameter>(block, [&](const Parameter& parameter) { add_counts(parameter, axis, mesh, counts); });
+  for_each_block(root, [&](const Module& block) {
+    for_each_node<Parameter>(block, [&](const Parameter& parameter) {
+      if (parameter.member.index == 0) add_counts(parameter, axis, mesh, counts);
+    });
   });
   Shape sizes;
   for (std::int64_t size = 1; size <= largest_size_tried && !counts.empty(); ++size) {
@@ -155,11 +156,12 @@ Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis) 
   return sizes;
 }
 
-void require_feasible(const Plan& plan, const std::vector<std::shared_ptr<Parameter>>& parameters, const Data& sizes) {
-  const std::vector<std::vector<std::size_t>> groups = alike_tensors(plan);
+void require_feasible(const PlannedModel& planned, const Data& sizes) {
+  const Plan& plan = planned.plan;
+  const Alike& groups = planned.alike;
   std::vector<const Parameter*> kinds;
   kinds.reserve(groups.size());
-  for (const auto& group : groups) kinds.push_back(parameters[group.front()].get());
+  for (const auto& group : groups) kinds.push_back(planned.parameters[group.front()].get());
 
   for (std::size_t g = 0; g < groups.size(); ++g) {
     const std::optional<Fault> fault = fault_in(*kinds[g], plan.mesh);

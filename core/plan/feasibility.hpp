@@ -1,11 +1,9 @@
 // Whether a mesh can cut every tensor as its spec says, and if not, which meshes can.
 #pragma once
 
-#include <memory>
 #include <shardwright/error.hpp>
-#include <shardwright/module.hpp>
-#include <shardwright/plan.hpp>
-#include <vector>
+
+#include "plan/planner.hpp"
 
 namespace shardwright {
 
@@ -17,7 +15,7 @@ struct Infeasible final : Error {
 /// The sizes of `axis` that give every rank an equal share of each block.
 Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis);
 
-/// `parameters` go with the plan's tensors, one each. `sizes` is the job's [mesh] table, for errors to point at.
-void require_feasible(const Plan& plan, const std::vector<std::shared_ptr<Parameter>>& parameters, const Data& sizes);
+/// `sizes` is the job's [mesh] table, for errors to point at.
+void require_feasible(const PlannedModel& planned, const Data& sizes);
 
 }  // namespace shardwright

@@ -71,7 +71,7 @@ void cut_alike(const Module& scope) {
 /// Specs name no sizes, so a cut whose units hold whole groups serves the packed dim as it is.
 std::vector<Cut> packed_cuts(const Parameter& weight, const Along& along) {
   std::vector<Cut> cuts = weight.spec.dims[along.dim];
-  if (cuts.empty() || along.elements == 1) return cuts;
+  if (cuts.empty() || along.elements == along.stored) return cuts;
   const Dim& dim = weight.dims[along.dim];
   Cut& cut = cuts.front();
   for (std::size_t p = 0; p < cut.grain.parts.size(); ++p) {
@@ -120,8 +120,9 @@ Spec spec_from_packed(const Parameter& weight) {
     const Spec packed = without_axes(encoded.tensors[t]->spec, [](const std::string& axis) { return axis == "fsdp"; });
     for (std::size_t d = 0; d < packed.dims.size(); ++d) {
       const Along along = encoded.along(t, d);
-      if (along.dim == Along::nothing || along.elements >= finest[along.dim]) continue;
-      finest[along.dim] = along.elements;
+      const std::int64_t coarseness = along.elements == along.stored ? 1 : along.elements;
+      if (along.dim == Along::nothing || coarseness >= finest[along.dim]) continue;
+      finest[along.dim] = coarseness;
       spec.dims[along.dim] = packed.dims[d];
     }
   }

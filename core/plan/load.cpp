@@ -17,8 +17,8 @@ std::optional<Region> Plan::region(const PlannedTensor& tensor, std::int64_t ran
   return region_of(tensor.spec, tensor.shape, mesh, rank);
 }
 
-std::vector<std::vector<std::size_t>> alike_tensors(const Plan& plan) {
-  std::vector<std::vector<std::size_t>> groups;
+Alike alike_tensors(const Plan& plan) {
+  Alike groups;
   std::map<std::tuple<const DType&, const Shape&, const Spec&, const std::int64_t&, const std::vector<std::string>&>,
            std::size_t>
       numbers;
@@ -46,11 +46,11 @@ std::pair<Shape, Shape> shard_sizes(const PlannedTensor& tensor, const Mesh& mes
   return {least, most};
 }
 
-std::vector<std::int64_t> bytes_per_rank(const Plan& plan) {
+std::vector<std::int64_t> bytes_per_rank(const Plan& plan, const Alike& alike) {
   const Mesh mesh = plan.mesh.stored();
   const std::int64_t per_stage = mesh.ranks() / mesh.size("pp");
   std::vector<std::int64_t> bytes(static_cast<std::size_t>(mesh.ranks()));
-  for (const auto& group : alike_tensors(plan)) {
+  for (const auto& group : alike) {
     // For each stage, how many tensors it has at each place of the stack.
     std::map<std::int64_t, std::map<std::int64_t, std::int64_t>> on_stage;
     for (const std::size_t t : group) {

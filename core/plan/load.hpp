@@ -8,13 +8,14 @@ namespace shardwright {
 
 /// The plan's tensors, by number, in groups of one dtype, shape, spec and kind of stack. A large model has only a few,
 /// so working by group keeps planning quick.
-std::vector<std::vector<std::size_t>> alike_tensors(const Plan& plan);
+using Alike = std::vector<std::vector<std::size_t>>;
+Alike alike_tensors(const Plan& plan);
 
 /// The smallest and the largest size of each dim of a tensor's shards.
 std::pair<Shape, Shape> shard_sizes(const PlannedTensor& tensor, const Mesh& mesh);
 
 /// For each rank of the stored mesh.
-std::vector<std::int64_t> bytes_per_rank(const Plan& plan);
+std::vector<std::int64_t> bytes_per_rank(const Plan& plan, const Alike& alike);
 
 /// How far the largest load is above the mean: 0.25 for a quarter.
 double imbalance(const std::vector<std::int64_t>& loads);

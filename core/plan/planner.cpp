@@ -30,15 +30,25 @@ Mesh mesh_in(const Data& sizes) {
 /// Lists each tensor once, with every stage on which a module uses it.
 class Collector {
  public:
-  Collector(PlannedModel& planned, const Model& model) : planned_(planned), model_(model) {}
+  Collector(PlannedModel& planned, const Model& model) : planned_(planned), model_(model) {
+    std::size_t tensors = 0;
+    for_each_node<Parameter>(*model.root,
+                             [&](const Parameter& one) { tensors += one.encoded ? one.encoded->tensors.size() : 1; });
+    planned.plan.tensors.reserve(tensors);
+    numbers_.reserve(tensors);
+  }
 
-  void visit(const std::string& path, const Branch& branch, std::int64_t cell) {
+  void visit(std::string& path, const Branch& branch, std::int64_t cell) {
     for (const auto& [name, node] : branch.children()) {
-      if (const auto parameter = std::dynamic_pointer_cast<Parameter>(node))
-        add(join_path(path, name), parameter, cell);
-      const auto* module = dynamic_cast<const Module*>(node.get());
-      if (const auto* below = dynamic_cast<const Branch*>(node.get()))
-        visit(join_path(path, name), *below, module != nullptr ? module->cell : cell);
+      const std::size_t length = path.size();
+      path.append(length == 0 ? "" : ".").append(name);
+      if (node_as<Parameter>(*node) != nullptr) {
+        add(path, std::static_pointer_cast<Parameter>(node), cell);
+      } else if (const auto* below = node_as<Branch>(*node)) {
+        const auto* module = node_as<Module>(*node);
+        visit(path, *below, module != nullptr ? module->cell : cell);
+      }
+      path.resize(length);
     }
   }
 
@@ -89,7 +99,8 @@ PlannedModel collect(const Model& model, Mesh mesh, std::vector<std::vector<std:
   planned.plan.family = model.family;
   planned.plan.cells = std::move(cells);
   assign_cells(*model.root, planned.plan.cells);
-  Collector(planned, model).visit("", *model.root, Module::every_cell);
+  std::string path;
+  Collector(planned, model).visit(path, *model.root, Module::every_cell);
   return planned;
 }
 
@@ -142,7 +153,8 @@ std::set<std::string> apply_patterns(const Model& model, const Registry& registr
 
 /// An axis that cuts nothing only multiplies the files, which is hardly ever what was meant.
 void check_idle_axes(PlannedModel& planned, const Data& sizes, std::set<std::string> used, bool has_choices) {
-  for (const PlannedTensor& tensor : planned.plan.tensors) {
+  for (const auto& group : planned.alike) {
+    const PlannedTensor& tensor = planned.plan.tensors[group.front()];
     for (std::string& axis : cut_axes(tensor.spec)) used.insert(std::move(axis));
     used.insert(tensor.member.axes.begin(), tensor.member.axes.end());
   }
@@ -169,7 +181,7 @@ void check_idle_axes(PlannedModel& planned, const Data& sizes, std::set<std::str
 void note_unevenness(PlannedModel& planned) {
   const Plan& plan = planned.plan;
   std::vector<std::string> names;
-  for (const auto& group : alike_tensors(plan)) {
+  for (const auto& group : planned.alike) {
     const PlannedTensor& first = plan.tensors[group.front()];
     const auto [least, most] = shard_sizes(first, plan.mesh);
     if (least == most && first.member.count % plan.mesh.size(first.member.axes) == 0) continue;
@@ -184,7 +196,7 @@ void note_unevenness(PlannedModel& planned) {
   if (names.empty()) return;
   planned.notes.push_back(
       fmt::format("the cut is uneven for {}; imbalance: the fullest rank holds {:.1f}% more than the mean",
-                  some_of(names, 2), 100 * imbalance(bytes_per_rank(plan))));
+                  some_of(names, 2), 100 * imbalance(bytes_per_rank(plan, planned.alike))));
 }
 
 }  // namespace
@@ -231,8 +243,9 @@ PlannedModel make_plan(const Model& model, const Registry& registry, const Data&
     planned.plan.tensors[t].spec = parameter.spec;
     planned.plan.tensors[t].member = parameter.member;
   }
+  planned.alike = alike_tensors(planned.plan);
   check_idle_axes(planned, sizes, std::move(used_axes), !choices.rules.empty() || model.undescribed.empty());
-  require_feasible(planned.plan, planned.parameters, sizes);
+  require_feasible(planned, sizes);
   if (!left_whole.empty() && (!model.family.empty() || mesh.stored().ranks() > mesh.size("fsdp"))) {
     planned.notes.push_back(fmt::format(
         "{} {}, so kept and replicated: {}",
@@ -260,6 +273,7 @@ PlannedModel adopt_plan(const Model& model, const Registry& registry, const Plan
     planned.plan.tensors[t].spec = parameter.spec;
     planned.plan.tensors[t].member = parameter.member;
   }
+  planned.alike = alike_tensors(planned.plan);
   for_each_node<Parameter>(*model.root, [&](Parameter& weight) {
     if (!weight.encoded || model.borrowed.contains(weight.name)) return;
     weight.spec = spec_from_packed(weight);

@@ -4,6 +4,7 @@
 #include <shardwright/plan.hpp>
 
 #include "plan/describe.hpp"
+#include "plan/load.hpp"
 
 namespace shardwright {
 
@@ -12,6 +13,7 @@ struct PlannedModel {
   std::shared_ptr<Module> root;
   /// One for each of the plan's tensors.
   std::vector<std::shared_ptr<Parameter>> parameters;
+  Alike alike;
   std::vector<std::string> notes;
 };
 

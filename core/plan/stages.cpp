@@ -85,10 +85,7 @@ void assign_cells(Module& root, const std::vector<std::vector<std::string>>& cel
     if (module == nullptr || (!block && !run_by_family.contains(path))) return true;
     module->cell = block ? block.mapped() : reached;
     reached = blocks_to_come.empty() ? std::ssize(cells) - 1 : module->cell;
-    walk(path, *module, [&](const std::string& /*path*/, const NodePtr& below) {
-      if (auto* inner = dynamic_cast<Module*>(below.get())) inner->cell = module->cell;
-      return true;
-    });
+    for_each_node<Module>(*module, [&](Module& inner) { inner.cell = module->cell; });
     return false;
   });
 }

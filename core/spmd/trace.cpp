@@ -274,13 +274,13 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
 }
 
 /// fsdp and ep, and every axis that cuts no weight and has no other job.
-std::vector<std::string> batch_axes_of(const Plan& plan) {
+std::vector<std::string> batch_axes_of(const PlannedModel& model) {
   std::set<std::string> busy{"pp", "cp", "tp"};
-  for (const PlannedTensor& tensor : plan.tensors) {
-    for (std::string& axis : cut_axes(tensor.spec)) busy.insert(std::move(axis));
+  for (const auto& group : model.alike) {
+    for (std::string& axis : cut_axes(model.plan.tensors[group.front()].spec)) busy.insert(std::move(axis));
   }
   std::vector<std::string> axes;
-  for (const Axis& axis : plan.mesh.axes()) {
+  for (const Axis& axis : model.plan.mesh.axes()) {
     if (axis.name == "fsdp" || axis.name == "ep" || !busy.contains(axis.name)) axes.push_back(axis.name);
   }
   return axes;
@@ -301,7 +301,7 @@ Program trace(const PlannedModel& model, const Registry& registry, const TraceOp
                                       model.plan.family)});
   }
   Program program{.mesh = model.plan.mesh, .values = {}, .instructions = {}, .outputs = {}, .effects = options.effects};
-  Tracer tracer(registry, program, options, batch_axes_of(model.plan));
+  Tracer tracer(registry, program, options, batch_axes_of(model));
   Values inputs;
   const bool is_whole = options.path.empty();
   for (const std::string& name : is_whole ? input_names(model) : std::vector{options.inputs.front().name}) {

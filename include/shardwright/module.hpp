@@ -77,6 +77,8 @@ class SHARDWRIGHT_API Branch : public Node {
   }
 
  private:
+  std::size_t position_of(std::string_view name) const;
+
   std::vector<Child> children_;
   std::map<std::string, std::size_t, std::less<>> positions_;
 };

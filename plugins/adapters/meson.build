@@ -1,7 +1,7 @@
 shipped_plugins += shared_module(
   'lora',
   ['lora.cpp', 'lora_file.cpp'],
-  cpp_args: ['-O3', '-ffp-contract=off'],
+  cpp_args: op_arguments + '-ffp-contract=off',
   dependencies: shardwright_dep,
   kwargs: plugin_options,
 )

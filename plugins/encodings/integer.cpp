@@ -50,7 +50,8 @@ class Grouped : public Encoding {
     const bool is_one_group = config.integer("group_size", 128) == -1;
     const std::int64_t group = group_in(config, weight.shape);
     const std::int64_t groups = groups_of(weight.shape[in_dim], group);
-    // In activation order any input may be in any group, so every shard needs them all.
+    // In activation order any input may be in any group, so every shard needs them all. Kernels still want
+    // as many inputs as make whole groups, which is why `g_idx` goes by groups.
     const Along by_group = is_one_group || config.flag("desc_act") ? Along{} : Along{in_dim, group};
 
     Packing::Tensor values{{*stem + "qweight", DType::i32, {weight.shape[in_dim], weight.shape[out_dim]}},
@@ -62,7 +63,8 @@ class Grouped : public Encoding {
                      {{*stem + "scales", DType::f16, {groups, weight.shape[out_dim]}}, {by_group, {out_dim}}}},
                     {"out", "in"}};
     if (config.flag("desc_act") || (stored ? stored(*stem + "g_idx").has_value() : packed_dim_ == in_dim))
-      packing.tensors.push_back({{*stem + "g_idx", DType::i32, {weight.shape[in_dim]}}, {{in_dim}}});
+      packing.tensors.push_back({{*stem + "g_idx", DType::i32, {weight.shape[in_dim]}},
+                                 {is_one_group ? Along{in_dim} : Along{in_dim, group, group}}});
     return packing;
   }
 

@@ -16,7 +16,10 @@ class Mlp final : public Layer {
   void declare(const Data& attributes, Declaration& holds) const override {
     const Dim hidden{attributes.at("hidden").as_count()};
     const Dim width{attributes.at("width").as_count()};
-    const Data linear{{"bias", attributes.flag("bias")}, {"transposed", attributes.flag("transposed")}};
+    Data linear;
+    for (const char* flag : {"bias", "transposed"}) {
+      if (attributes.flag(flag)) linear.set(flag, true);
+    }
     if (attributes.flag("gated") && attributes.flag("fused")) {
       holds.child("gate_up", "linear", linear,
                   {{"in", hidden}, {"out", Dim::fused({width, width}, gate_rounds(attributes))}});

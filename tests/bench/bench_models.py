@@ -45,7 +45,9 @@ def planning(bench):
         "plan": lambda: run(SHARDWRIGHT, "plan", DEEPSEEK, *LAYOUT).seconds,
     }
     s = interleaved(jobs, bench.rounds)
-    report("plan DeepSeek-V3 / import torch", f"{s['plan']:.2f} s / {s['torch']:.2f} s", s["plan"] / s["torch"], at_most=1)
+    report(
+        "plan DeepSeek-V3 / import torch", f"{s['plan']:.2f} s / {s['torch']:.2f} s", s["plan"] / s["torch"], at_most=1
+    )
     peak = run(SHARDWRIGHT, "plan", DEEPSEEK, *LAYOUT, "--json").peak_mib
     report("plan DeepSeek-V3: peak memory", "", peak, at_most=256, unit=" MiB")
 
@@ -58,7 +60,10 @@ def manifest(bench):
     model = fill(bench.folder / "narrow", narrow)
     bench.ours("split", model, *LAYOUT, "--no-sync")
     digits = [
-        sum(len(str(tensor["shape"])) for tensor in json.loads(run(SHARDWRIGHT, "inspect", m, "--json").output)["tensors"])
+        sum(
+            len(str(tensor["shape"]))
+            for tensor in json.loads(run(SHARDWRIGHT, "inspect", m, "--json").output)["tensors"]
+        )
         for m in (DEEPSEEK, model)
     ]
     size = (bench.out / "shardwright.json").stat().st_size + digits[0] - digits[1]
@@ -77,11 +82,15 @@ def splitting(bench):
         "GPTQ": fill(bench.folder / "gptq", deep | {"quantization_config": gptq}),
     }
     sizes = {name: sum(path.stat().st_size for path in model.iterdir()) for name, model in models.items()}
-    jobs = {name: lambda m=model: bench.ours("split", m, "--tp", 8, "--no-sync").seconds for name, model in models.items()}
+    jobs = {
+        name: lambda m=model: bench.ours("split", m, "--tp", 8, "--no-sync").seconds for name, model in models.items()
+    }
     s = interleaved(jobs, bench.rounds)
     for name in list(models)[1:]:
         detail = f"{s[name]:.2f} s for {sizes[name] / 1e9:.1f} GB, {s['dense']:.2f} s"
-        report(f"split {name} / dense, a byte", detail, s[name] / sizes[name] / (s["dense"] / sizes["dense"]), at_most=2)
+        report(
+            f"split {name} / dense, a byte", detail, s[name] / sizes[name] / (s["dense"] / sizes["dense"]), at_most=2
+        )
 
 
 def main():

@@ -37,7 +37,10 @@ def test_it_is_cut_to_match_its_base():
     }.items():
         assert same(last[f"{LAYER}{name}.weight"], whole[f"{LAYER}{name}.weight"][part])
     assert merges_to("out", ADAPTER)
-    assert sorted(path.name for path in Path("merged").glob("adapter*")) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert sorted(path.name for path in Path("merged").glob("adapter*")) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    ]
 
 
 @pytest.mark.parametrize("tp", range(1, 9))
@@ -62,7 +65,10 @@ def test_a_split_adapter_is_resharded_without_its_base():
     sw("split", ADAPTER, "--tp", 2, "-o", "two")
     assert "--base" in sw("reshard", "two", "--tp", 4, "-o", "four").stderr
     sw("split", ADAPTER, "--tp", 4, "-o", "direct")
-    assert all(a.keys() == b.keys() and all(same(a[k], b[k]) for k in a) for a, b in zip(ranks("four"), ranks("direct"), strict=True))
+    assert all(
+        a.keys() == b.keys() and all(same(a[k], b[k]) for k in a)
+        for a, b in zip(ranks("four"), ranks("direct"), strict=True)
+    )
     refused("verify", "four", says=["base model", "--base MODEL"])
 
 
@@ -74,11 +80,22 @@ def test_it_is_folded_in_while_writing(command):
     sw("verify", "rounded", "--against", ADAPTER)
     sw("merge", "exact", "--dtype", "bf16", "-o", "late")
     assert merges_to("rounded", "late")
-    assert {name: entry[:2] for name, entry in all_raw("late").items()} == {name: entry[:2] for name, entry in all_raw(BASE).items()}
+    assert {name: entry[:2] for name, entry in all_raw("late").items()} == {
+        name: entry[:2] for name, entry in all_raw(BASE).items()
+    }
+
+
+def test_neither_source_is_overwritten():
+    shutil.copytree(BASE, "base")
+    refused("merge", "base", "--adapter", edited(), "-o", "adapter", "--force", says=["the source"])
+    refused("split", "adapter", "--base", "base", "-o", "base", "--force", says=["the source"])
 
 
 def test_later_steps_compare_a_fold_with_the_adapter():
-    write("job.toml", f'model = "{BASE}"\nadapter = "{ADAPTER}"\nsteps = ["split", "check", "verify"]\nmesh.tp = 2\noutput.path = "out"\n')
+    write(
+        "job.toml",
+        f'model = "{BASE}"\nadapter = "{ADAPTER}"\nsteps = ["split", "check", "verify"]\nmesh.tp = 2\noutput.path = "out"\n',
+    )
     sw("run", "job.toml")
 
 

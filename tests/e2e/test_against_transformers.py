@@ -12,7 +12,13 @@ from support import DATA, ROOT, all_raw, distance, load, logits, merges_to, same
 pytestmark = pytest.mark.usefixtures("peers")
 
 SIZES = {"vocab_size": 67, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-LLAMA = SIZES | {"intermediate_size": 40, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+LLAMA = SIZES | {
+    "intermediate_size": 40,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 T5 = {"vocab_size": 67, "d_model": 32, "d_kv": 6, "d_ff": 40, "num_layers": 2, "num_heads": 4}
 LONG = {"short_factor": [1, 1.1, 1.2], "long_factor": [1, 2, 4], "rope_type": "longrope", "partial_rotary_factor": 0.5}
 ROUTED = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
@@ -61,7 +67,9 @@ def test_published_models(name):
 
     download(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    inputs = dict(tokenizer("translate English to German: The ranks compute what the whole model does.", return_tensors="pt"))
+    inputs = dict(
+        tokenizer("translate English to German: The ranks compute what the whole model does.", return_tensors="pt")
+    )
     kind, output = transformers.AutoModel, "last_hidden_state"
     if "t5" in name:
         kind, output = transformers.AutoModelForSeq2SeqLM, "logits"
@@ -80,8 +88,18 @@ def test_published_models(name):
 def test_a_multimodal_checkpoint():
     import references
 
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
-    options = {"text_config": LLAMA | {"head_dim": 8}, "vision_config": vision | {"patch_size": 14}, "mm_tokens_per_image": 4}
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 28,
+    }
+    options = {
+        "text_config": LLAMA | {"head_dim": 8},
+        "vision_config": vision | {"patch_size": 14},
+        "mm_tokens_per_image": 4,
+    }
     references.make("model", "Gemma3ForConditionalGeneration", options)
     assert "does not know" in sw("split", "model", "--tp", 2, "--pp", 2, "-o", "out").stderr
     assert distance("out", "model") < 1e-4

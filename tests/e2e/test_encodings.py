@@ -6,7 +6,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 from quantise import quantise, resized
-from support import DATA, all_raw, llama, load, logits, merges_to, plant, ranks, refused, same, save_raw, sw, sw_json, write
+from support import (
+    DATA,
+    all_raw,
+    llama,
+    load,
+    logits,
+    merges_to,
+    plant,
+    ranks,
+    refused,
+    same,
+    save_raw,
+    sw,
+    sw_json,
+    write,
+)
 
 IDS = np.arange(24).reshape(2, 12) * 5 % 61
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -46,7 +61,7 @@ def computes_the_same(*layouts):
     ("quantization", "most", "sizes"),
     [
         (GPTQ, 4, {}),
-        (GPTQ | {"desc_act": True}, 8, {}),
+        (GPTQ | {"desc_act": True}, 4, {}),
         (GPTQ | {"group_size": -1}, 8, {}),
         (GPTQ | {"bits": 2, "checkpoint_format": "gptq_v2"}, 4, {}),
         (GPTQ | {"bits": 3}, 2, {}),
@@ -89,7 +104,7 @@ def test_activation_order_repeats_the_scales():
     sw("split", "packed", "--tp", 2, "-o", "out")
     whole, second = load("packed/model.safetensors"), ranks("out")[1]
     assert all(same(second[DOWN + name], whole[DOWN + name]) for name in ("scales", "qzeros"))
-    assert same(second[DOWN + "g_idx"], whole[DOWN + "g_idx"][80:])
+    assert same(second[DOWN + "g_idx"], whole[DOWN + "g_idx"][96:])
 
 
 def test_plain_weights_beside_quantised_ones_share_their_cut():
@@ -99,7 +114,9 @@ def test_plain_weights_beside_quantised_ones_share_their_cut():
 
 
 def test_fused_weights():
-    shapes = {name: tensor.shape for name, tensor in llama("shapes", hidden=64, heads=8, kv_heads=2, head_dim=16).items()}
+    shapes = {
+        name: tensor.shape for name, tensor in llama("shapes", hidden=64, heads=8, kv_heads=2, head_dim=16).items()
+    }
     for name in [name for name in shapes if name.endswith(("q_proj.weight", "gate_proj.weight"))]:
         is_attention = "q_proj" in name
         for part in ("q", "k", "v") if is_attention else ("gate", "up"):
@@ -112,7 +129,9 @@ def test_fused_weights():
 
 def test_a_layer_that_stores_its_matrices_transposed():
     shapes, config = resized(DATA / "gpt2", {})
-    quantise(shapes, config, GPTQ | {"group_size": 16}, lambda name: ".c_" in name and "weight" in name, transposed=True)
+    quantise(
+        shapes, config, GPTQ | {"group_size": 16}, lambda name: ".c_" in name and "weight" in name, transposed=True
+    )
     computes_the_same(["--tp", 4], ["--tp", 3])
     listed = sw_json("inspect", "packed/config.json")["tensors"]
     assert {one["name"]: tuple(one["shape"]) for one in listed} == {k: v[1] for k, v in all_raw("packed").items()}
@@ -154,7 +173,9 @@ def test_dequantising_rounds_to_the_dtype_asked_for():
     sw("split", "packed", "--dequantize", "--dtype", "f16", "--tp", 8, "-o", "out")
     sw("verify", "out", "--against", "packed")
     sw("merge", "out", "-o", "whole")
-    assert same(load("whole/model.safetensors")[UP + "weight"], load("plain/model.safetensors")[UP + "weight"].astype("f2"))
+    assert same(
+        load("whole/model.safetensors")[UP + "weight"], load("plain/model.safetensors")[UP + "weight"].astype("f2")
+    )
 
 
 def test_verify_finds_scales_that_did_not_move_with_their_weights():

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support import DATA, distance, load, merges_to, ranks, refused, same, save, sw, sw_json, write
+from support import DATA, SANITIZED, distance, load, merges_to, ranks, refused, same, save, sw, sw_json, write
 
 GLM, OSS = DATA / "glm4_moe", DATA / "gpt_oss"
 EXPERT = "model.layers.1.mlp.experts.{}.{}_proj.weight"
@@ -116,6 +116,14 @@ def test_a_missing_expert_is_named():
 def test_a_config_that_claims_too_many_experts_is_refused():
     write("config.json", json.dumps(json.loads((GLM / "config.json").read_text()) | {"n_routed_experts": 10**12}))
     refused("inspect", "config.json", says=["more than"])
+
+
+@pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized library")
+def test_one_rank_is_loaded_in_memory():
+    import shardwright
+
+    sw("split", GLM, "--ep", 3, "-o", "out")
+    assert shardwright.Shards(GLM, ep=3).load(2).keys() == ranks("out")[2].keys()
 
 
 def test_a_split_keeps_its_experts_without_the_family():

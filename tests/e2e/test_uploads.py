@@ -6,7 +6,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, ROOT, all_raw, distance, load, logits, merges_to, ranks, refused, same, save, save_raw, sw, sw_json, write
+from support import (
+    DATA,
+    ROOT,
+    all_raw,
+    distance,
+    load,
+    logits,
+    merges_to,
+    ranks,
+    refused,
+    same,
+    save,
+    save_raw,
+    sw,
+    sw_json,
+    write,
+)
 
 LLAMA, ROBERTA = DATA / "llama", DATA / "roberta"
 ONES = ("F32", (2,), np.ones(2, "f4").tobytes())
@@ -40,11 +56,20 @@ def test_a_language_model_inside_a_multimodal_one(rename):
     assert all(vision in held for held in ranks("out"))
 
 
+def test_a_nested_config_leaves_out_its_defaults():
+    write("config.json", json.dumps({"model_type": "llava", "text_config": {"model_type": "llama"}}))
+    assert sw_json("inspect", "config.json")["parameters"] == 6_738_415_616  # Llama 2 7B
+
+
 def test_an_encoder_with_a_prefix_old_names_a_buffer_and_a_head():
     def old(name):
-        return "roberta." + name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+        return "roberta." + name.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+            "LayerNorm.bias", "LayerNorm.beta"
+        )
 
-    upload(ROBERTA, lambda name: "pooler" not in name and old(name), ["roberta.embeddings.position_ids", "classifier.bias"])
+    upload(
+        ROBERTA, lambda name: "pooler" not in name and old(name), ["roberta.embeddings.position_ids", "classifier.bias"]
+    )
     works(ROBERTA, ["position_ids", "classifier.bias"])
 
 
@@ -57,11 +82,16 @@ def test_an_extra_layer_is_kept_and_not_run():
 
 @pytest.mark.parametrize(("task", "extra"), [("LlamaForSequenceClassification", ["score.weight"]), ("LlamaModel", [])])
 def test_a_model_without_a_head_gives_its_hidden_states(task, extra):
-    upload(LLAMA, lambda name: name != "lm_head.weight" and name, extra, lambda config: config | {"architectures": [task]})
+    upload(
+        LLAMA, lambda name: name != "lm_head.weight" and name, extra, lambda config: config | {"architectures": [task]}
+    )
     reference = LLAMA / "expected/reference.safetensors"
     sw("forward", "model", "--tp", 2, "--pp", 2, "--input", reference, "-o", "result.safetensors")
     head = np.frombuffer(all_raw(LLAMA)["lm_head.weight"][2], "<u2").astype("u4").reshape(131, 64) << 16
-    assert np.abs(load("result.safetensors")["last_hidden_state"] @ head.view("f4").T - load(reference)["logits"]).max() < 1e-4
+    assert (
+        np.abs(load("result.safetensors")["last_hidden_state"] @ head.view("f4").T - load(reference)["logits"]).max()
+        < 1e-4
+    )
 
 
 def test_a_layer_spread_over_files():
@@ -100,8 +130,17 @@ def test_an_unknown_type_gets_the_closest_family(name):
 
 
 def test_a_family_that_differs_from_llama_in_names():
-    names = {"self_attn": "attention", "o_proj": "wo", "input_layernorm": "attention_norm", "embed_tokens": "tok_embeddings"}
-    upload(LLAMA, lambda name: re.sub("|".join(names), lambda m: names[m[0]], name), config=lambda c: c | {"model_type": "mine"})
+    names = {
+        "self_attn": "attention",
+        "o_proj": "wo",
+        "input_layernorm": "attention_norm",
+        "embed_tokens": "tok_embeddings",
+    }
+    upload(
+        LLAMA,
+        lambda name: re.sub("|".join(names), lambda m: names[m[0]], name),
+        config=lambda c: c | {"model_type": "mine"},
+    )
     write(
         "mine.toml",
         """extends = "llama"
@@ -146,5 +185,10 @@ def test_decoding_with_a_cache_equals_running_again(name):
 
 def test_the_manual_lists_every_family_and_encoding():
     page = (ROOT / "docs/models.md").read_text()
-    for name in [path.stem for path in Path(ROOT / "plugins/families").glob("*.toml")] + ["gptq", "awq", "fp8", "mxfp4"]:
+    for name in [path.stem for path in Path(ROOT / "plugins/families").glob("*.toml")] + [
+        "gptq",
+        "awq",
+        "fp8",
+        "mxfp4",
+    ]:
         assert f"`{name}`" in page

@@ -23,7 +23,7 @@ def test_every_tp_splits_reshards_merges_and_matches(name):
         source = f"tp{tp}"
         assert distance(source, model) < 1e-4, tp
     assert merges_to(source, model)
-    sw("verify", "tp3", "--against", model)
+    sw("verify", "tp3", "--against", model, "--expect", model / "expected/reference.safetensors")
 
 
 @pytest.mark.parametrize("name", ZOO + OWN)

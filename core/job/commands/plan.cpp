@@ -38,9 +38,9 @@ std::string cut_text(const PlannedTensor& tensor, const Mesh& mesh) {
 }
 
 /// Tensors that differ only in their layer's number share a row.
-std::string tensor_table(const Plan& plan) {
+std::string tensor_table(const Plan& plan, const Alike& alike) {
   std::map<std::size_t, std::vector<std::size_t>> rows_by_first;
-  for (const auto& group : alike_tensors(plan)) {
+  for (const auto& group : alike) {
     std::map<std::string, std::size_t> firsts;
     for (const std::size_t t : group)
       rows_by_first[firsts.emplace(without_numbers(plan.tensors[t].name), t).first->second].push_back(t);
@@ -174,11 +174,11 @@ Result plan_command(const Context& context) {
   const PlannedModel planned = input.plan_or_stored();
   for (const std::string& note : planned.notes) context.work.note(note);
   const Plan& plan = planned.plan;
-  const Shape bytes = bytes_per_rank(plan);
+  const Shape bytes = bytes_per_rank(plan, planned.alike);
   const std::string title = fmt::format("{} ({}) on {}", input.label(), plan.family.empty() ? "no family" : plan.family,
                                         to_string(plan.mesh));
   Result result{.data = plan_data(plan, bytes),
-                .text = fmt::format("{}\n\n{}\n{}", title, tensor_table(plan), rank_table(plan, bytes))};
+                .text = fmt::format("{}\n\n{}\n{}", title, tensor_table(plan, planned.alike), rank_table(plan, bytes))};
   const Shape even = even_sizes(*planned.root, plan.mesh, "tp");
   result.data.set("even_tp", even);
   if (!even.empty()) result.text += fmt::format("tp = {} cut the blocks evenly\n", fmt::join(even, ", "));
