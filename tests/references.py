@@ -1,4 +1,4 @@
-"""Small random models, saved by transformers with the outputs that it computes. Run it to remake those in tests/data."""
+"""Small random models, with the outputs that transformers computes. Run it to remake those in tests/data."""
 
 import os
 from pathlib import Path

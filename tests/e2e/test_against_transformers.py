@@ -24,23 +24,33 @@ LONG = {"short_factor": [1, 1.1, 1.2], "long_factor": [1, 2, 4], "rope_type": "l
 ROUTED = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 10, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 8, "num_key_value_heads": 4}
 
+FALCON, PHI3, T5_WHOLE = "FalconForCausalLM", "Phi3ForCausalLM", "T5ForConditionalGeneration"
+SEQUENTIAL = {"parallel_attn": False, "multi_query": False, "bias": True}
+ONE_NORM = {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1}
+NEOX = SIZES | {"intermediate_size": 40, "use_parallel_residual": False, "rotary_pct": 0.5}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+STRETCHED = LLAMA | {"rope_parameters": LONG, "max_position_embeddings": 256}
+DEEPSEEK = LLAMA | ROUTED | LATENT | {"first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+PLAINER = {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+MIXTURE = LLAMA | ROUTED | {"num_experts": 5}
+
 VARIANTS = {
-    "falcon with one KV head": ("FalconForCausalLM", SIZES),
-    "falcon with ALiBi": ("FalconForCausalLM", SIZES | {"alibi": True, "parallel_attn": False, "multi_query": False, "bias": True}),
-    "falcon with one norm": ("FalconForCausalLM", SIZES | {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1}),
-    "gpt_neox in sequence": ("GPTNeoXForCausalLM", SIZES | {"intermediate_size": 40, "use_parallel_residual": False, "rotary_pct": 0.5}),
-    "qwen2 with windows": ("Qwen2ForCausalLM", LLAMA | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
-    "phi3 within its length": ("Phi3ForCausalLM", LLAMA | {"rope_parameters": LONG, "original_max_position_embeddings": 128, "max_position_embeddings": 256}),
-    "phi3 past its length": ("Phi3ForCausalLM", LLAMA | {"rope_parameters": LONG, "original_max_position_embeddings": 8, "max_position_embeddings": 256}),
+    "falcon with one KV head": (FALCON, SIZES),
+    "falcon with ALiBi": (FALCON, SIZES | SEQUENTIAL | {"alibi": True}),
+    "falcon with one norm": (FALCON, SIZES | ONE_NORM),
+    "gpt_neox in sequence": ("GPTNeoXForCausalLM", NEOX),
+    "qwen2 with windows": ("Qwen2ForCausalLM", LLAMA | WINDOWS),
+    "phi3 within its length": (PHI3, STRETCHED | {"original_max_position_embeddings": 128}),
+    "phi3 past its length": (PHI3, STRETCHED | {"original_max_position_embeddings": 8}),
     "mistral with a long window": ("MistralForCausalLM", LLAMA | {"sliding_window": 20}),
-    "qwen3_moe with a dense layer": ("Qwen3MoeForCausalLM", LLAMA | ROUTED | {"num_experts": 5, "mlp_only_layers": [0]}),
-    "deepseek_v3 without a query latent": ("DeepseekV3ForCausalLM", LLAMA | ROUTED | LATENT | {"q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
-    "t5 with a gate": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-silu", "tie_word_embeddings": False}),
+    "qwen3_moe with a dense layer": ("Qwen3MoeForCausalLM", MIXTURE | {"mlp_only_layers": [0]}),
+    "deepseek_v3 without a query latent": ("DeepseekV3ForCausalLM", DEEPSEEK | PLAINER),
+    "t5 with a gate": (T5_WHOLE, T5 | {"feed_forward_proj": "gated-silu", "tie_word_embeddings": False}),
     "t5's encoder": ("T5EncoderModel", T5),
     "bert with token types": ("BertModel", SIZES | {"intermediate_size": 40}),
     "olmo2, a user's": ("Olmo2ForCausalLM", LLAMA),
-    "qwen2_moe, a user's": ("Qwen2MoeForCausalLM", LLAMA | ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 20}),
-}  # fmt: skip
+    "qwen2_moe, a user's": ("Qwen2MoeForCausalLM", MIXTURE | {"shared_expert_intermediate_size": 20}),
+}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -50,7 +60,7 @@ def test_options_of_families(variant):
 
     architecture, options = VARIANTS[variant]
     more = {"token_type_ids": torch.arange(140).view(2, 70) % 3 % 2} if "token types" in variant else {}
-    more |= {"decoder_input_ids": torch.arange(18).view(2, 9)} if architecture == "T5ForConditionalGeneration" else {}
+    more |= {"decoder_input_ids": torch.arange(18).view(2, 9)} if architecture == T5_WHOLE else {}
     # Falcon's eager attention adds the ALiBi bias twice.
     attention = "sdpa" if "ALiBi" in variant else "eager"
     references.make("model", architecture, json.loads(json.dumps(options)), attention, length=70, **more)

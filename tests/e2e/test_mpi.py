@@ -44,6 +44,12 @@ def test_verify_on_any_number_of_processes(out, processes, transport):
     assert json.loads(mpirun(processes, "verify", out, *flags, transport=transport).stdout)["ok"]
 
 
+def test_tokens_reach_experts_in_other_processes():
+    model = DATA / "glm4_moe"
+    sw("split", model, "--ep", 3, "--tp", 2, "-o", "out", "--no-sync")
+    mpirun(3, "verify", "out", "--against", model, "--expect", model / "expected/reference.safetensors")
+
+
 def test_each_process_needs_only_its_own_ranks_files(out):
     for process in (0, 1):
         sw(
