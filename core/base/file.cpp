@@ -126,6 +126,19 @@ void File::sync() const {
   if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno("sync", path_);
 }
 
+std::string read_bytes(const fs::path& path, std::int64_t offset, std::int64_t size) {
+  const File file(path, File::Mode::read);
+  if (offset < 0 || size < 0 || size > file.size() - offset) {
+    throw Error(fmt::format("cannot read {}", path.string()),
+                {.cause = fmt::format("it is cut off (truncated) or damaged: it has {} bytes, and {} are wanted at {}",
+                                      with_commas(file.size()), with_commas(size), with_commas(offset)),
+                 .works = "download or copy it again"});
+  }
+  std::string bytes = file.read_text(offset, size);
+  if (offset == 0) refuse_lfs_pointer(path, bytes);
+  return bytes;
+}
+
 std::string read_text_file(const fs::path& path, std::int64_t max_bytes) {
   const File file(path, File::Mode::read);
   if (file.size() > max_bytes) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <shardwright/files.hpp>
 #include <span>
 #include <string>
 #include <string_view>
@@ -49,12 +50,6 @@ std::string read_text_file(const std::filesystem::path& path, std::int64_t max_b
 
 /// Throws if a file that starts with `start` is a Git LFS pointer.
 void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view start);
-
-/// Throws unless `name`, which `listed_in` gave, stays inside its folder.
-void require_inside_folder(const std::string& name, const std::filesystem::path& listed_in);
-
-/// A folder's entries, in natural order.
-std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
 
 /// Whether `inner` is `outer` or lies below it, once links are followed.
 bool lies_within(const std::filesystem::path& inner, const std::filesystem::path& outer);

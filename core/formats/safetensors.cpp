@@ -180,3 +180,28 @@ std::string with_length(const std::string& text) {
 }
 
 }  // namespace shardwright::safetensors
+
+namespace shardwright {
+
+Checkpoint read_safetensors(const std::filesystem::path& path) {
+  safetensors::Header header = safetensors::read_header(path);
+  Checkpoint checkpoint;
+  checkpoint.folder = path.parent_path();
+  checkpoint.files.push_back({path.filename(), header.file_bytes});
+  checkpoint.metadata = std::move(header.metadata);
+  for (const auto& [name, dtype, shape, offset_bytes] : header.entries)
+    checkpoint.tensors.push_back({name, dtype, shape, {{whole(shape), 0, offset_bytes}}});
+  return checkpoint;
+}
+
+void arrange_safetensors(Checkpoint& output, const std::vector<Data>& metadata) {
+  safetensors::place_pieces(output, [&](std::size_t file, const auto&) { return metadata.at(file); });
+}
+
+void describe_safetensors(const Checkpoint& output, const std::vector<Data>& metadata, const Format::Emit& emit) {
+  const auto slots = safetensors::slots_by_file(output);
+  for (std::size_t f = 0; f < slots.size(); ++f)
+    emit(output.files[f].name, 0, safetensors::with_length(safetensors::header_text(slots[f], metadata.at(f))));
+}
+
+}  // namespace shardwright

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <filesystem>
-#include <shardwright/format.hpp>
+#include <shardwright/safetensors.hpp>
 #include <string>
 #include <vector>
 

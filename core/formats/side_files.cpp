@@ -71,10 +71,18 @@ void find_side_files(Checkpoint& checkpoint) {
   if (!found.weights.empty()) checkpoint.notes.push_back("other weights are left out: " + some_of(found.weights, 6));
 }
 
+fs::path path_of(const Checkpoint& checkpoint, const SideFile& side) {
+  return side.source.empty() ? checkpoint.folder / side.name : side.source;
+}
+
 std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& side,
                                const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {
   constexpr std::int64_t step = 256 << 10;
-  const File file(checkpoint.folder / side.name, File::Mode::read);
+  if (!side.literal.empty()) {
+    use(0, bytes_in(side.literal));
+    return checksum_of(side.literal);
+  }
+  const File file(path_of(checkpoint, side), File::Mode::read);
   const std::int64_t size = file.size();
   Checksum checksum(size);
   Buffer buffer;

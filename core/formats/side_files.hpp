@@ -13,6 +13,9 @@ inline constexpr std::string_view manifest_name = "shardwright.json";
 /// weights. A subfolder that holds weights (onnx/, original/) is such a copy as a whole.
 void find_side_files(Checkpoint& checkpoint);
 
+/// Where a side file is, unless it is a literal.
+std::filesystem::path path_of(const Checkpoint& checkpoint, const SideFile& side);
+
 /// Reads a side file, giving each stretch and its offset to `use`. Returns its checksum.
 std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& side,
                                const std::function<void(std::int64_t, std::span<const std::byte>)>& use);

@@ -7,6 +7,7 @@
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
+#include "formats/naming.hpp"
 #include "host/library.hpp"
 #include "host/plugin_tag.hpp"
 #include "model/cast.hpp"
@@ -16,14 +17,15 @@ namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
-bool is_family_file(const fs::path& path) { return path.extension() == ".toml"; }
+/// A family, or by its longer ending a naming.
+bool is_description(const fs::path& path) { return path.extension() == ".toml"; }
 
-/// Libraries, then families.
+/// Libraries, then descriptions.
 std::vector<fs::path> plugin_files(const fs::path& path) {
   if (!fs::is_directory(path)) return {path};
   std::vector<fs::path> files = list_folder(path);
-  std::erase_if(files, [](const fs::path& file) { return file.extension() != ".so" && !is_family_file(file); });
-  std::ranges::stable_sort(files, {}, is_family_file);
+  std::erase_if(files, [](const fs::path& file) { return file.extension() != ".so" && !is_description(file); });
+  std::ranges::stable_sort(files, {}, is_description);
   return files;
 }
 
@@ -79,7 +81,12 @@ void Host::load(const fs::path& file, bool is_shipped, const HostOptions& option
     std::error_code ignored;
     if (plugin.skipped.empty() && fs::equivalent(plugin.path, file, ignored)) return;
   }
-  if (is_family_file(file)) {
+  if (file.native().ends_with(naming_ending)) {
+    plugins_.push_back({file.stem(), file});
+    registry_.run_entry(file, [&](Registry& registry) { registry.add<Naming>(file.stem().stem(), file); });
+    return;
+  }
+  if (is_description(file)) {
     plugins_.push_back({file.stem(), file});
     registry_.run_entry(file, [&](Registry& registry) { registry.add<Family>(file.stem(), file); });
     return;

@@ -24,4 +24,7 @@ void Format::arrange(const Plan& /*plan*/, const Data& options, Checkpoint& /*ou
 
 void Format::describe(const Plan& /*plan*/, const Checkpoint& /*output*/, const Emit& /*emit*/) const {}
 
+std::string Format::naming() const { return {}; }
+bool Format::holds_training_state() const { return false; }
+
 }  // namespace shardwright

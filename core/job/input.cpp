@@ -2,37 +2,16 @@
 
 #include <fmt/format.h>
 
-#include "base/blame.hpp"
-#include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "formats/discovery.hpp"
 #include "formats/hub_cache.hpp"
+#include "formats/renaming.hpp"
 #include "formats/side_files.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
-
-std::string detect_format(const Registry& registry, const fs::path& path) {
-  std::string best;
-  int surest = 0;
-  for (const std::string& name : registry.names<Format>()) {
-    if (const int sureness =
-            call_plugin<Format>(registry, name, [&](const Format& format) { return format.recognise(path); });
-        sureness > surest) {
-      surest = sureness;
-      best = name;
-    }
-  }
-  if (!best.empty()) return best;
-  if (fs::is_regular_file(path)) {
-    const File file(path, File::Mode::read);
-    refuse_lfs_pointer(path, file.read_text(0, std::min<std::int64_t>(file.size(), 64)));
-  }
-  throw Error(fmt::format("{} is no checkpoint that a loaded plugin reads", path.string()),
-              {.cause = fs::is_directory(path) && fs::is_empty(path) ? "the folder is empty" : "",
-               .works = "a folder or file in one of these formats: " + join(registry.names<Format>())});
-}
 
 bool compares_replicas(const Data& how) {
   if (how.is_null() || how.as_text() == "compare") return true;
@@ -41,26 +20,119 @@ bool compares_replicas(const Data& how) {
               {.where = how.origin(), .works = "compare or first"});
 }
 
+fs::path locate(const Data& model) { return locate_model(model.text("name"), model.text("base"), model.origin()); }
+
+const SideFile* side_file(const Checkpoint& checkpoint, std::string_view name) {
+  const auto found = std::ranges::find(checkpoint.side_files, name, &SideFile::name);
+  return found == checkpoint.side_files.end() ? nullptr : &*found;
+}
+
+Data config_of(const Checkpoint& checkpoint) {
+  const SideFile* side = side_file(checkpoint, config_name);
+  if (side == nullptr) return {};
+  Data config = side->literal.empty() ? read_json_file(path_of(checkpoint, *side)) : parse_json(side->literal, side->name);
+  if (!side->literal.empty()) config.set_origin("the config derived from the stored arguments");
+  config.as_table();
+  return config;
+}
+
+/// The base's weights are never opened, so a config and a tokenizer alone will do.
+void take_side_files(const Data& model, Checkpoint& checkpoint) {
+  const fs::path path = locate(model);
+  Checkpoint base;
+  base.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+  if (path.extension() == ".json" && !fs::is_directory(path)) {
+    base.side_files.push_back({.name = std::string(config_name), .size_bytes = std::int64_t(fs::file_size(path)), .source = path});
+  } else {
+    find_side_files(base);
+  }
+  if (side_file(base, config_name) == nullptr) {
+    throw Error(fmt::format("the base {} has no {}", path.string(), config_name),
+                {.where = model.origin(), .works = "a Hugging Face folder or name, or a config.json"});
+  }
+  std::erase_if(checkpoint.side_files, [&](const SideFile& own) { return side_file(base, own.name) != nullptr; });
+  for (SideFile side : base.side_files) {
+    side.source = path_of(base, side);
+    checkpoint.side_files.push_back(std::move(side));
+  }
+}
+
+/// A comparison can do with the config of what it compares with.
+Data config_beside(const Data& other) {
+  if (other.is_null()) return {};
+  const fs::path file = locate(other) / config_name;
+  return fs::is_regular_file(file) ? read_json_file(file) : Data();
+}
+
 }  // namespace
 
-Input::Input(const Context& context, std::string_view key, ReadOptions options) : context_(context) {
+Input::Input(const Context& context, std::string_view key, ReadOptions options)
+    : context_(context), options_(options), state_(std::make_shared<TrainingState>()) {
   const Data& model = context.settings[key];
   if (model.is_null())
     throw Error("no model is given", {.works = "name one after the command, or set `model` in the job file"});
   label_ = model.text("name");
-  path_ = locate_model(label_, model.text("base"), model.origin());
-  format_ = detect_format(context.registry(), path_);
-  open_ = std::make_shared<const OpenCheckpoint>(
-      call_plugin<Format>(context.registry(), format_, [&](const Format& format) { return format.read(path_); }));
-  if (!compares_replicas(context.settings["replicas"])) options.compare_replicas = false;
+  path_ = locate(model);
+  Discovered found = discover(context.registry(), path_);
+  format_ = found.format;
+  if (!found.note.empty()) context.work.note(found.note);
+  prepare(key, found.checkpoint);
+  open_ = std::make_shared<const OpenCheckpoint>(std::move(found.checkpoint));
+  if (!compares_replicas(context.settings["replicas"])) options_.compare_replicas = false;
   for (const StoredTensor& tensor : checkpoint().tensors)
-    sources_.push_back(std::make_shared<const StoredSource>(open_, tensor, options));
+    sources_.push_back(std::make_shared<const StoredSource>(open_, tensor, options_));
+}
+
+void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
+  const Data& settings = context_.settings;
+  const auto say = [&](const std::string& note) {
+    if (!note.empty()) context_.work.note(note);
+  };
+  // The settings that say how to read are for the job's own models, and not for what one of its steps wrote.
+  const bool is_output = settings.has("steps") && settings[key].origin().empty() && settings[key].text("base").empty() &&
+                         label_ == settings["output"].text("path");
+  const bool is_subject = (key == "model" || key == "against") && !is_output;
+  const auto setting = [&](const char* name) { return is_subject ? settings[name] : Data(); };
+  const bool is_alone = !settings.has("against") && !settings.has("steps");
+
+  *state_ = take_training_state(checkpoint, setting("state"), is_alone);
+  if (!state_->model_path.empty() && !checkpoint.plan) say(fmt::format("the model is the state `{}`", dotted(state_->model_path)));
+  if (!checkpoint.plan) say(strip_wrappers(checkpoint, *state_));
+  // An adapter's base is the weights that it goes with.
+  const bool has_base = !setting("base").is_null() && side_file(checkpoint, "adapter_config.json") == nullptr;
+  if (has_base) take_side_files(setting("base"), checkpoint);
+
+  const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
+  const auto apply_naming = [&] {
+    if (checkpoint.plan || (!checkpoint.provenance && !has_base && names.is_null())) return;
+    translation_ = translate(context_.registry(), names, config_of(checkpoint),
+                             [&] { return config_beside(settings[key == "model" ? "against" : "model"]); }, checkpoint, *state_);
+  };
+  apply_naming();
+  rename_tensors(checkpoint, *state_, setting("rename"), !settings.has("against") && key == "model");
+  if (translation_.naming.empty() && settings.has("rename")) apply_naming();
+  for (const std::string& note : translation_.notes) say(note);
+  if (!translation_.derived_config.is_null()) {
+    const std::string text = translation_.derived_config.json(2) + "\n";
+    checkpoint.side_files.push_back({.name = std::string(config_name), .size_bytes = std::ssize(text), .literal = text});
+  }
+}
+
+std::vector<std::shared_ptr<const StoredSource>> Input::training_sources() const {
+  std::vector<std::shared_ptr<const StoredSource>> sources;
+  for (const auto& [tensor, entry] : state_->items) {
+    if (!entry.problem.empty()) {
+      throw Error(fmt::format("cannot read the training state {}", tensor.name),
+                  {.cause = entry.problem, .works = "--weights-only leaves it out"});
+    }
+    sources.push_back(std::make_shared<const StoredSource>(open_, tensor, options_));
+  }
+  return sources;
 }
 
 Data Input::config() const {
-  const bool is_config = checkpoint().files.empty() && !checkpoint().plan && fs::is_regular_file(path_);
-  if (!is_config && std::ranges::count(checkpoint().side_files, config_name, &SideFile::name) == 0) return {};
-  Data config = read_json_file(is_config ? path_ : checkpoint().folder / config_name);
+  if (!checkpoint().files.empty() || checkpoint().plan || !fs::is_regular_file(path_)) return config_of(checkpoint());
+  Data config = read_json_file(path_);
   config.as_table();
   return config;
 }
@@ -68,20 +140,24 @@ Data Input::config() const {
 std::string Input::absence() const {
   if (checkpoint().absent.empty()) return {};
   std::vector<std::string> names;
-  Shape ranks;
+  std::set<std::int64_t> ranks;
   for (const StoredFile& file : checkpoint().absent) {
     names.push_back(file.name);
-    if (file.rank) ranks.push_back(*file.rank);
+    if (file.rank) ranks.insert(*file.rank);
   }
-  const std::string which =
-      ranks.empty() ? "" : fmt::format(" ({} {})", ranks.size() == 1 ? "rank" : "ranks", number_ranges(ranks));
-  return fmt::format("{} {} missing{}", some_of(names, 8), names.size() == 1 ? "is" : "are", which);
+  const std::string which = ranks.empty() ? ""
+                                          : fmt::format(" ({} {})", ranks.size() == 1 ? "rank" : "ranks",
+                                                        number_ranges(Shape(ranks.begin(), ranks.end())));
+  const auto short_one = std::ranges::find_if(checkpoint().tensors, [](const StoredTensor& tensor) { return coverage_of(tensor).gap.has_value(); });
+  return fmt::format("{} {} missing{}{}", some_of(names, 8), names.size() == 1 ? "is" : "are", which,
+                     short_one == checkpoint().tensors.end() ? "" : fmt::format(", so {} is not whole", short_one->name));
 }
 
 void Input::require_weights() const {
   if (const std::string missing = absence(); !missing.empty()) {
     throw Error(fmt::format("{} is incomplete", label_),
-                {.cause = missing, .works = "copy the files here, or write them again with --only-ranks"});
+                {.cause = missing,
+                 .works = checkpoint().plan ? "copy the files here, or write them again with --only-ranks" : "copy the files here"});
   }
   if (!checkpoint().tensors.empty()) return;
   const std::string download = download_command_for(checkpoint().folder);

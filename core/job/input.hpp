@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "formats/translation.hpp"
 #include "job/command.hpp"
 #include "plan/planner.hpp"
 #include "transfer/stored_source.hpp"
@@ -25,6 +26,12 @@ class Input {
   /// One for each of the checkpoint's tensors.
   const std::vector<std::shared_ptr<const StoredSource>>& sources() const { return sources_; }
 
+  /// What the checkpoint holds besides the model. None of it is among the checkpoint's tensors.
+  const TrainingState& training_state() const { return *state_; }
+  /// One for each of its items, valid as long as this is. Throws if one cannot be read.
+  std::vector<std::shared_ptr<const StoredSource>> training_sources() const;
+  const Translation& translation() const { return translation_; }
+
   /// Null if there is none.
   Data config() const;
   /// The job's, else config.json's, else the one that it was split by. Empty if none is known.
@@ -44,7 +51,13 @@ class Input {
   PlannedModel plan_whole() const;
 
  private:
+  /// Makes a Hugging Face model of what the format found, as far as the job asks and the config allows.
+  void prepare(std::string_view key, Checkpoint& checkpoint);
+
   const Context& context_;
+  ReadOptions options_;
+  std::shared_ptr<TrainingState> state_;
+  Translation translation_;
   std::string label_;
   std::filesystem::path path_;
   std::string format_;

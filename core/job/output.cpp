@@ -9,8 +9,10 @@
 #include "base/checked.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "formats/builtin.hpp"
 #include "formats/side_files.hpp"
 #include "job/config_update.hpp"
+#include "job/storing.hpp"
 #include "transfer/staging.hpp"
 #include "transfer/writer.hpp"
 
@@ -34,12 +36,15 @@ class Writing {
         options_(context.settings["output"]),
         input_(input),
         planned_(planned),
-        plan_(planned.plan),
+        stored_(store(context, input, planned, format, tag.has_value())),
+        plan_(stored_.model.plan),
         format_(context.registry().get<Format>(format, options_["format"].origin())),
         target_(options_.text("path")) {
-    plan_.mesh = plan_.mesh.stored();
     output_.metadata = input.checkpoint().metadata;
     output_.tag = tag;
+    output_.entries = stored_.entries;
+    output_.provenance = stored_.provenance;
+    if (format == native_format) record_entries(output_);
     call_plugin<Format>(context.registry(), format,
                         [&](const Format& chosen) { chosen.arrange(plan_, options_, output_); });
     choose_files();
@@ -47,6 +52,7 @@ class Writing {
 
   Written run() {
     for (const std::string& note : input_.checkpoint().notes) context_.work.note(note);
+    for (const std::string& note : stored_.model.notes) context_.work.note(note);
     for (const std::string& note : output_.notes) context_.work.note(note);
     const bool sync = options_.flag("sync", true);
     const Written written = totals();
@@ -140,7 +146,7 @@ class Writing {
         throw Error(fmt::format("{} is damaged", input_.label()),
                     {.cause = problem, .works = "restore the file; to change it, merge first"});
       }
-      if (const std::string text = side.name == config_name ? updated_config(input_, plan_, options_) : "";
+      if (const std::string text = side.name == config_name ? updated_config(input_, planned_.plan, options_) : "";
           !text.empty()) {
         copy.write(0, bytes_in(text));
         fs::resize_file(copy.path(), text.size());
@@ -154,11 +160,10 @@ class Writing {
   std::vector<std::shared_ptr<const Source>> own_sources() const {
     std::vector<std::shared_ptr<const Source>> sources;
     Shape loads(context_.team.size());
-    for (const auto& parameter : planned_.parameters) {
-      if (!parameter->source) throw Error(fmt::format("{} has no values to write", parameter->name));
+    for (std::size_t t = 0; t < plan_.tensors.size(); ++t) {
       const auto least = std::ranges::min_element(loads);
-      *least += bytes_of(parameter->dtype, count(parameter->shape()));
-      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? parameter->source : nullptr);
+      *least += bytes_of(plan_.tensors[t].dtype, count(plan_.tensors[t].shape));
+      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? stored_.model.sources[t] : nullptr);
     }
     return sources;
   }
@@ -195,6 +200,7 @@ class Writing {
     const auto sources = own_sources();
     write_tensors(output_, sources, {.wanted = wanted_, .sync = sync}, context_.work);
     for (std::size_t t = 0; t < input_.sources().size() && !output_.tag; ++t) input_.sources()[t]->finish();
+    for (const auto& source : stored_.training_sources) source->finish();
     // The first process's own sync does not reach what another machine has cached.
     for (std::size_t f = 0; f < wanted_.size() && sync && !context_.team.is_first(); ++f) {
       if (wanted_[f]) File(output_.folder / output_.files[f].name, File::Mode::write).sync();
@@ -237,7 +243,8 @@ class Writing {
   const Data& options_;
   const Input& input_;
   const PlannedModel& planned_;
-  Plan plan_;
+  Stored stored_;
+  const Plan& plan_;
   const Format& format_;
   fs::path target_;
   Checkpoint output_;
@@ -267,11 +274,11 @@ void guard_output(const Context& context, const Input& input, const fs::path& ta
     throw refuse(fmt::format("it {} the source, {}", inside && around ? "is" : relation, whole_source.string()));
   }
   if (!is_occupied(target)) return;
-  std::vector<std::string> names;
-  for (const StoredFile& file : source.files) names.push_back(file.name);
-  for (const SideFile& file : source.side_files) names.push_back(file.name);
-  for (const std::string& name : names) {
-    if (lies_within(source.folder / name, target))
+  std::vector<std::pair<std::string, fs::path>> files;
+  for (const StoredFile& file : source.files) files.emplace_back(file.name, source.folder / file.name);
+  for (const SideFile& file : source.side_files) files.emplace_back(file.name, path_of(source, file));
+  for (const auto& [name, path] : files) {
+    if (lies_within(path, target))
       throw refuse(fmt::format("it contains what the source's {} links to", name));
   }
   if (options.has("only_ranks")) return;

@@ -71,7 +71,11 @@ std::string StoredSource::checksum_problem(std::size_t piece) const {
 
 void StoredSource::fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const {
   const Piece& stored = tensor_.pieces[piece];
-  from_->files.open(stored.file)->read(stored.offset_bytes + offset, out);
+  if (stored.literal.empty()) {
+    from_->files.open(stored.file)->read(stored.offset_bytes + offset, out);
+  } else {
+    std::ranges::copy(bytes_in(stored.literal).subspan(offset, out.size()), out.begin());
+  }
   if (!stored.checksum) return;
   checksums_[piece]->add(offset, out);
   if (checksums_[piece]->contradicts(*stored.checksum)) damaged_ = true;
@@ -84,7 +88,7 @@ void StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
   const DType dtype = tensor_.dtype;
   const Runs all(what, stored.region, region, stored.strides);
   // One rank's columns are read row by row, unless a checksum needs the bytes between them anyway.
-  const bool is_sparse = (!stored.checksum || options_.skips_gaps) && 3 * count(what) <= 2 * all.from_span().size() &&
+  const bool is_sparse = stored.literal.empty() && (!stored.checksum || options_.skips_gaps) && 3 * count(what) <= 2 * all.from_span().size() &&
                          all.shortest() * bits_of(dtype) >= 8 * least_read_bytes;
   if (all.is_single())
     return fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));
@@ -157,8 +161,14 @@ std::string StoredSource::holder(std::size_t piece) const {
 
 std::vector<std::string> StoredSource::problems() const {
   std::vector<std::string> found;
-  if (coverage_.gap)
-    found.push_back(fmt::format("{}: no file holds the element {}", tensor_.name, bracketed(*coverage_.gap)));
+  if (coverage_.gap) {
+    std::vector<std::string> files;
+    for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
+      if (files.empty() || files.back() != holder(p)) files.push_back(holder(p));
+    }
+    found.push_back(fmt::format("{}: no file holds the element {}{}", tensor_.name, bracketed(*coverage_.gap),
+                                files.empty() ? "" : ", a gap between its pieces in " + some_of(files, 8)));
+  }
   for (std::size_t p = 0; p < checksums_.size(); ++p) {
     if (std::string problem = checksum_problem(p); !problem.empty()) found.push_back(std::move(problem));
   }

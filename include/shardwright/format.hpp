@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <shardwright/data.hpp>
 #include <shardwright/extension.hpp>
@@ -24,6 +25,8 @@ struct Piece {
   /// Of a dense piece's bytes; docs/native-format.md defines it. A format that wants it computed for a piece
   /// to be written sets it to 0.
   std::optional<std::uint64_t> checksum{};
+  /// If not empty, the bytes of a small dense piece that the file does not hold as they are.
+  std::string literal{};
 };
 
 /// Pieces may overlap (replicas), and must together cover the tensor.
@@ -34,7 +37,7 @@ struct StoredTensor {
   std::vector<Piece> pieces{};
 };
 
-/// A file that holds pieces.
+/// A file that holds pieces, or describes them.
 struct StoredFile {
   /// Relative to Checkpoint::folder.
   std::string name;
@@ -48,6 +51,33 @@ struct SideFile {
   std::string name;
   std::int64_t size_bytes = 0;
   std::optional<std::uint64_t> checksum{};
+  /// Where it is, if not in the checkpoint's folder under its name.
+  std::filesystem::path source{};
+  /// If not empty, its text: it was derived, and is in no file.
+  std::string literal{};
+};
+
+/// A tensor's place in a trainer's nested state.
+struct StateEntry {
+  /// The keys and list positions that lead to it, such as ["optimizer", "state", "norm.weight", "exp_avg"].
+  Data::List path;
+  /// It stands for some other value, as U8 bytes that are carried over unchanged.
+  bool is_opaque = false;
+  /// Why it cannot be read. Only work that needs it fails.
+  std::string problem{};
+};
+
+/// What a trainer's or an engine's format knows besides its pieces (docs/formats.md).
+struct Provenance {
+  /// The naming that its tensors follow. If empty, their names tell.
+  std::string naming{};
+  /// The trainer's own description of the model, which the naming turns into config.json and back.
+  Data arguments{};
+  /// Set if the files do not say where their pieces lie. Each piece is then all that its file's rank has of the
+  /// tensor, whose shape is that of one piece, and the naming's cuts place them.
+  std::optional<Mesh> unplaced{};
+  /// The folder whose other files travel with the weights, if there is one.
+  std::filesystem::path side_folder{};
 };
 
 struct Checkpoint {
@@ -67,6 +97,10 @@ struct Checkpoint {
   std::vector<StoredFile> absent;
   /// For the user, when the checkpoint is copied: what will be left behind.
   std::vector<std::string> notes;
+  /// By name, the tensors that lie in a nested state.
+  std::map<std::string, StateEntry> entries;
+  /// Not set if the tensors are already those of a Hugging Face folder.
+  std::optional<Provenance> provenance;
 };
 
 class SHARDWRIGHT_API Format : public Extension {
@@ -84,12 +118,18 @@ class SHARDWRIGHT_API Format : public Extension {
   /// Reads and checks the headers.
   virtual Checkpoint read(const std::filesystem::path& path) const = 0;
 
-  /// Fills in `output.files` and `output.tensors` (in the plan's order); the metadata is already there.
+  /// Fills in `output.files` and `output.tensors` (in the plan's order); the metadata, entries and provenance
+  /// are already there.
   /// The plan's mesh has one rank for each set of weights: no dp and no cp.
   /// `options` is the job's [output] table. A format that cannot be written leaves this as it is, to throw.
   virtual void arrange(const Plan& plan, const Data& options, Checkpoint& output) const;
   /// Emits all that is not tensor data: headers, then any index. The checksums are now filled in.
   virtual void describe(const Plan& plan, const Checkpoint& output, const Emit& emit) const;
+
+  /// The naming by which tensors are renamed, fused and cut before arrange() sees them. Empty for none.
+  virtual std::string naming() const;
+  /// Whether optimizer state and the like are written too.
+  virtual bool holds_training_state() const;
 };
 
 }  // namespace shardwright

@@ -1,6 +1,7 @@
 // check: one checkpoint's integrity, and its values against another's.
 #include <fmt/format.h>
 
+#include <cmath>
 #include <map>
 #include <mutex>
 
@@ -10,14 +11,25 @@
 #include "job/input.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/convert.hpp"
+#include "transfer/diagnosis.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
 constexpr std::size_t max_problems_shown = 30;
+/// Finding a cause reads a tensor several times more.
+constexpr std::size_t max_diagnosed = 64;
 
 using Problems = std::vector<std::string>;
+
+/// One checkpoint's tensors: the model's, then those of its training state.
+struct Contents {
+  std::vector<const StoredTensor*> tensors;
+  std::vector<std::shared_ptr<const StoredSource>> sources;
+  /// How many of them are to be compared.
+  std::size_t compared = 0;
+};
 
 /// A tensor to read, and the one to compare it with, if any.
 struct Pair {
@@ -26,7 +38,27 @@ struct Pair {
   const StoredTensor* other_tensor = nullptr;
   const StoredSource* other_source = nullptr;
   Difference difference{};
+
+  bool is_comparable() const {
+    return other_tensor != nullptr && other_tensor->shape == tensor->shape &&
+           (other_tensor->dtype == tensor->dtype || (is_convertible(other_tensor->dtype) && is_convertible(tensor->dtype)));
+  }
 };
+
+Contents contents_of(const Input& input, bool with_state, Problems& problems) {
+  Contents contents{{}, input.sources(), input.sources().size()};
+  for (const StoredTensor& tensor : input.checkpoint().tensors) contents.tensors.push_back(&tensor);
+  if (!with_state) return contents;
+  try {
+    for (const auto& source : input.training_sources()) {
+      contents.tensors.push_back(&input.training_state().items[contents.sources.size() - input.sources().size()].tensor);
+      contents.sources.push_back(source);
+    }
+  } catch (const Error& problem) {
+    problems.emplace_back(problem.what());
+  }
+  return contents;
+}
 
 void check_files(const Input& input, Problems& problems) {
   const Checkpoint& checkpoint = input.checkpoint();
@@ -45,28 +77,51 @@ void check_files(const Input& input, Problems& problems) {
   }
 }
 
-void match_tensors(std::vector<Pair>& pairs, const Input& input, const Input& other, Problems& problems) {
+void match_tensors(std::vector<Pair>& pairs, const Contents& theirs, const Input& input, const Input& other, Problems& problems) {
   std::map<std::string, std::size_t> unmatched;
-  for (std::size_t t = 0; t < other.sources().size(); ++t) unmatched[other.checkpoint().tensors[t].name] = t;
+  for (std::size_t t = 0; t < theirs.compared; ++t) unmatched[theirs.tensors[t]->name] = t;
   for (Pair& pair : pairs) {
-    const auto number = unmatched.extract(pair.tensor->name);
-    const StoredTensor* theirs = number ? &other.checkpoint().tensors[number.mapped()] : nullptr;
-    if (theirs == nullptr) {
-      problems.push_back(fmt::format("{}: it is missing from {}", pair.tensor->name, other.label()));
-    } else if (theirs->shape != pair.tensor->shape) {
-      problems.push_back(fmt::format("{}: its shape is {}, against {}", theirs->name, bracketed(pair.tensor->shape),
-                                     bracketed(theirs->shape)));
-    } else if (theirs->dtype != pair.tensor->dtype &&
-               !(is_convertible(theirs->dtype) && is_convertible(pair.tensor->dtype))) {
-      problems.push_back(fmt::format("{}: its dtype is {}, against {}", theirs->name, name_of(pair.tensor->dtype),
-                                     name_of(theirs->dtype)));
+    if (const auto number = unmatched.extract(pair.tensor->name)) {
+      pair.other_tensor = theirs.tensors[number.mapped()];
+      pair.other_source = theirs.sources[number.mapped()].get();
     } else {
-      pair.other_tensor = theirs;
-      pair.other_source = other.sources()[number.mapped()].get();
+      problems.push_back(fmt::format("{}: it is missing from {}", pair.tensor->name, other.label()));
     }
   }
   for (const auto& entry : unmatched)
     problems.push_back(fmt::format("{}: it is missing from {}", entry.first, input.label()));
+}
+
+std::string how_it_differs(const Pair& pair) {
+  const StoredTensor& ours = *pair.tensor;
+  const StoredTensor& theirs = *pair.other_tensor;
+  if (ours.shape != theirs.shape) return fmt::format("its shape is {}, against {}", bracketed(ours.shape), bracketed(theirs.shape));
+  if (!pair.is_comparable()) return fmt::format("its dtype is {}, against {}", name_of(ours.dtype), name_of(theirs.dtype));
+  return to_string(pair.difference) +
+         (ours.dtype == theirs.dtype ? "" : fmt::format(" ({} against {})", name_of(ours.dtype), name_of(theirs.dtype)));
+}
+
+/// Returns them as data too.
+Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Problems& problems) {
+  std::vector<const Pair*> unequal;
+  std::vector<Mismatch> mismatches;
+  for (const Pair& pair : pairs) {
+    if (pair.other_tensor == nullptr || (pair.is_comparable() && pair.difference.elements == 0)) continue;
+    unequal.push_back(&pair);
+    if (mismatches.size() < max_diagnosed) mismatches.push_back({{pair.tensor, pair.source}, {pair.other_tensor, pair.other_source}});
+  }
+  std::vector<std::string> causes = likely_causes(mismatches, work);
+  causes.resize(unequal.size());
+  Data::List differences;
+  for (const Pair* pair : unequal) {
+    const std::string& cause = causes[differences.size()];
+    problems.push_back(fmt::format("{}: {}{}", pair->tensor->name, how_it_differs(*pair), cause.empty() ? "" : "; likely cause: " + cause));
+    const bool has_size = pair->is_comparable() && std::isfinite(pair->difference.largest);
+    differences.push_back({{"tensor", pair->tensor->name},
+                           {"largest", has_size ? Data(pair->difference.largest) : Data()},
+                           {"cause", cause.empty() ? Data() : Data(cause.substr(0, cause.find(" (")))}});
+  }
+  return differences;
 }
 
 /// With `rounded`, the job itself cast the weights, so the other side is rounded in the same way first.
@@ -81,7 +136,7 @@ void read_all(std::vector<Pair>& pairs, bool rounded, Work& work) {
     const DType dtype = pair.tensor->dtype;
     const std::span<std::byte> ours = scratch[thread][0].take(bytes_of(dtype, count(band)));
     pair.source->read(band, ours);
-    if (pair.other_source == nullptr) return;
+    if (!pair.is_comparable()) return;
     DType other_dtype = pair.other_tensor->dtype;
     std::span<std::byte> theirs = scratch[thread][1].take(bytes_of(other_dtype, count(band)));
     pair.other_source->read(band, theirs);
@@ -95,13 +150,13 @@ void read_all(std::vector<Pair>& pairs, bool rounded, Work& work) {
   });
 }
 
-void add_damage(const Input& input, Problems& problems) {
-  for (const auto& source : input.sources()) {
+void add_damage(const Contents& contents, Problems& problems) {
+  for (const auto& source : contents.sources) {
     for (std::string& problem : source->problems()) problems.push_back(std::move(problem));
   }
 }
 
-std::string verdict(const Input& input, const Input* other, const Problems& problems, std::int64_t bytes) {
+std::string verdict(const Input& input, const Input* other, const Problems& problems, std::size_t checked, std::int64_t bytes) {
   if (!problems.empty()) {
     std::string text = fmt::format("{}: {}{}\n", input.label(), plural(std::ssize(problems), "problem"),
                                    other != nullptr ? " against " + other->label() : "");
@@ -112,7 +167,7 @@ std::string verdict(const Input& input, const Input* other, const Problems& prob
   }
   const auto& tensors = input.checkpoint().tensors;
   const bool has_checksums = !tensors.front().pieces.empty() && tensors.front().pieces.front().checksum;
-  const std::string size = fmt::format("{}, {}", plural(std::ssize(tensors), "tensor"), human_bytes(bytes));
+  const std::string size = fmt::format("{}, {}", plural(std::int64_t(checked), "tensor"), human_bytes(bytes));
   if (other != nullptr) return fmt::format("{} equals {}: {}\n", input.label(), other->label(), size);
   return fmt::format("{} is {}: {}\n", input.label(),
                      has_checksums ? "intact" : "complete (its format has no checksums)", size);
@@ -129,31 +184,36 @@ Result check_command(const Context& context) {
   check_files(input, problems);
   if (other) check_files(*other, problems);
 
+  const bool with_state = !context.settings.flag("weights_only");
+  Contents ours = contents_of(input, with_state, problems);
+  Contents theirs = other ? contents_of(*other, with_state, problems) : Contents();
+  if (ours.tensors.size() > ours.compared && theirs.tensors.size() > theirs.compared) {
+    ours.compared = ours.tensors.size();
+    theirs.compared = theirs.tensors.size();
+  } else if (other && ours.tensors.size() + theirs.tensors.size() > ours.compared + theirs.compared) {
+    context.work.note("only one of the two has training state, so only the models are compared");
+  }
+
   std::vector<Pair> pairs;
   std::int64_t bytes = 0;
-  for (std::size_t t = 0; t < input.sources().size(); ++t) {
-    const StoredTensor& tensor = input.checkpoint().tensors[t];
-    pairs.push_back({&tensor, input.sources()[t].get()});
-    bytes += bytes_of(tensor.dtype, count(tensor.shape));
+  for (std::size_t t = 0; t < (other ? ours.compared : ours.tensors.size()); ++t) {
+    pairs.push_back({ours.tensors[t], ours.sources[t].get()});
+    bytes += bytes_of(ours.tensors[t]->dtype, count(ours.tensors[t]->shape));
   }
   // With a rank missing, every tensor would only repeat that news.
   if (input.checkpoint().absent.empty() && (!other || other->checkpoint().absent.empty())) {
-    if (other) match_tensors(pairs, input, *other, problems);
+    if (other) match_tensors(pairs, theirs, input, *other, problems);
     read_all(pairs, context.settings["output"].has("dtype"), context.work);
-    add_damage(input, problems);
-    if (other) add_damage(*other, problems);
+    for (const Contents* contents : {&ours, &theirs}) add_damage(*contents, problems);
   }
-  for (const Pair& pair : pairs) {
-    if (pair.difference.elements == 0) continue;
-    const bool same_dtype = pair.tensor->dtype == pair.other_tensor->dtype;
-    problems.push_back(fmt::format(
-        "{}: {}{}", pair.tensor->name, to_string(pair.difference),
-        same_dtype ? ""
-                   : fmt::format(" ({} against {})", name_of(pair.tensor->dtype), name_of(pair.other_tensor->dtype))));
-  }
+  Data::List differences = add_differences(pairs, context.work, problems);
   return {problems.empty(),
-          {{"ok", problems.empty()}, {"tensors", pairs.size()}, {"bytes", bytes}, {"problems", problems}},
-          verdict(input, other.get(), problems, bytes)};
+          {{"ok", problems.empty()},
+           {"tensors", pairs.size()},
+           {"bytes", bytes},
+           {"problems", problems},
+           {"differences", std::move(differences)}},
+          verdict(input, other.get(), problems, pairs.size(), bytes)};
 }
 
 }  // namespace shardwright

@@ -1,0 +1,157 @@
+#include "formats/naming_read.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <numeric>
+#include <shardwright/error.hpp>
+
+#include "base/checked.hpp"
+#include "base/text.hpp"
+#include "transfer/convert.hpp"
+#include "transfer/stored_source.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Enough for a constant that was stored in bf16.
+constexpr double constant_tolerance = 0.01;
+
+void place(const Convention& convention, const Convention::Match& match, const Checkpoint& checkpoint, StoredTensor& tensor) {
+  const Mesh& mesh = *checkpoint.provenance->unplaced;
+  const Shape local = tensor.shape;
+  const auto cut = convention.cut(match, local);
+  if (!cut) return;
+  const auto& [dim, grain] = *cut;
+  tensor.shape[dim] = checked_multiply(local[dim], mesh.size("tp"));
+  if (match.rule->entry.has("repeats")) {
+    const Shape rows = convention.part_rows(match, tensor.shape[dim]);
+    tensor.shape[dim] = std::accumulate(rows.begin(), rows.end(), std::int64_t{0}, checked_add);
+  }
+  Spec spec = Spec::replicated(local.size());
+  spec.dims[dim].push_back({{"tp"}, grain});
+  for (Piece& piece : tensor.pieces) {
+    const StoredFile& file = checkpoint.files[piece.file];
+    piece.region = region_of(spec, tensor.shape, mesh, file.rank.value_or(0));
+    if (shape_of(piece.region) == local) continue;
+    throw Error(fmt::format("{} has the shape {} in {}", tensor.name, bracketed(local), (checkpoint.folder / file.name).string()),
+                {.cause = fmt::format("on {} ranks, the config gives {}; a last rank's file may be missing", mesh.size("tp"),
+                                      bracketed(shape_of(piece.region))),
+                 .works = "all the files, and the config that belongs to these weights, which --base MODEL gives"});
+  }
+}
+
+bool is_whole(const View& view, const StoredTensor& stored) {
+  return view.shape == stored.shape && view.rows.size() == 1 && !view.is_transposed;
+}
+
+/// Two stored tensors that hold one logical tensor become its replicas, and so are compared.
+void add_view(const View& view, const std::string& name, const StoredTensor& stored, std::vector<StoredTensor>& tensors,
+              std::map<std::string, std::size_t>& numbers) {
+  const auto [number, is_new] = numbers.emplace(name, tensors.size());
+  if (is_new) tensors.push_back({name, stored.dtype, view.logical_shape()});
+  StoredTensor& logical = tensors[number->second];
+  if (logical.dtype != stored.dtype || logical.shape != view.logical_shape())
+    throw Error(fmt::format("{} should repeat {}, but has another dtype or shape", stored.name, name));
+  for (Piece& piece : is_whole(view, stored) ? std::vector(stored.pieces) : pieces_through(view, stored))
+    logical.pieces.push_back(std::move(piece));
+}
+
+View unchanged(const StoredTensor& stored) { return {stored.name, {}, {Segment{}}, stored.shape}; }
+
+/// A constant is dropped, which is harmless only if the config gives the same values.
+bool is_as_configured(const Convention& convention, const Convention::Match& match,
+                      const std::shared_ptr<const OpenCheckpoint>& files, const StoredTensor& tensor) {
+  const auto [shape, expected] = convention.constant(*match.rule);
+  if (count(tensor.shape) != count(shape) || !is_convertible(tensor.dtype)) return false;
+  std::vector<std::byte> bytes(static_cast<std::size_t>(bytes_of(tensor.dtype, count(shape))));
+  StoredSource(files, tensor, {.compare_replicas = false, .throw_on_damage = false}).read(whole(tensor.shape), bytes);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    const double value = number_at(tensor.dtype, bytes.data(), static_cast<std::int64_t>(i)).value_or(0);
+    if (std::fabs(value - expected[i]) > constant_tolerance * expected[i] + 1e-7) return false;
+  }
+  return true;
+}
+
+/// An item with its parameter's shape is viewed as that is. Any other goes to each logical tensor as it is.
+void view_items(const std::map<std::string, std::pair<Shape, std::vector<View>>>& by_parameter, TrainingState& state) {
+  std::vector<TrainingState::Item> items;
+  std::set<std::string> names;
+  for (TrainingState::Item& item : state.items) {
+    const auto affixed = parameter_in(item.tensor.name, [&](const std::string& name) { return by_parameter.contains(name); });
+    if (!affixed) {
+      items.push_back(std::move(item));
+      continue;
+    }
+    const auto& [shape, views] = by_parameter.at(affixed->parameter);
+    for (const View& view : views) {
+      if (!names.insert(affixed->with(view.name)).second) continue;
+      StoredTensor tensor = item.tensor;
+      if (tensor.shape == shape && !item.entry.is_opaque && !is_whole(view, tensor))
+        tensor = {"", tensor.dtype, view.logical_shape(), pieces_through(view, tensor)};
+      tensor.name = affixed->with(view.name);
+      items.push_back({std::move(tensor), affixed->moved(item.entry, view.name)});
+    }
+  }
+  state.items = std::move(items);
+}
+
+}  // namespace
+
+void place_ranks(const Convention& convention, Checkpoint& checkpoint) {
+  if (!checkpoint.provenance || checkpoint.provenance->unplaced.value_or(Mesh()).size("tp") == 1) return;
+  for (StoredTensor& tensor : checkpoint.tensors) {
+    if (const auto match = convention.match(tensor.name)) place(convention, *match, checkpoint, tensor);
+  }
+}
+
+Data derive_config(const Convention& convention) {
+  if (const auto reasons = convention.reasons("underivable"); !reasons.empty())
+    throw Error(fmt::format("no config.json can be derived for a model trained with {}", join(reasons)));
+  return convention.compute(convention["config"]);
+}
+
+std::vector<std::string> apply_views(const Convention& convention, Checkpoint& checkpoint, TrainingState& state) {
+  Checkpoint only_files;
+  only_files.folder = checkpoint.folder;
+  only_files.files = checkpoint.files;
+  const auto files = std::make_shared<const OpenCheckpoint>(std::move(only_files));
+
+  std::vector<StoredTensor> tensors;
+  std::map<std::string, std::size_t> numbers;
+  std::map<std::string, std::pair<Shape, std::vector<View>>> by_parameter;
+  std::vector<std::string> notes;
+  std::vector<std::string> unknown;
+  std::vector<std::string> unusual;
+  for (const StoredTensor& stored : checkpoint.tensors) {
+    if (convention.ignores(stored.name)) continue;
+    const auto match = convention.match(stored.name);
+    if (!match) {
+      unknown.push_back(stored.name);
+      add_view(unchanged(stored), stored.name, stored, tensors, numbers);
+    } else if (match->rule->entry.has("constant")) {
+      if (!is_as_configured(convention, *match, files, stored)) unusual.push_back(stored.name);
+    } else {
+      std::vector<View> views = convention.views(*match, stored.shape);
+      for (const View& view : views) add_view(view, view.name, stored, tensors, numbers);
+      if (const std::int64_t rows = stored.shape[match->row_dim()]; match->rule->entry.has("padded") && !views.empty() && rows > views[0].shape[0])
+        notes.push_back(fmt::format("{}: of its {} rows, the config keeps {}; the rest are padding", stored.name, rows, views[0].shape[0]));
+      if (!state.items.empty()) by_parameter[stored.name] = {stored.shape, std::move(views)};
+    }
+  }
+  if (!unusual.empty()) {
+    const std::string cause = some_of(fold_numbered(unusual)) + " has other values than the config gives";
+    if (convention.facts().derived)
+      throw Error("no config.json can be derived", {.cause = cause, .works = "--base MODEL, or --names stored"});
+    notes.push_back(cause + ", and is left out");
+  }
+  if (!unknown.empty() && !convention["needs"].is_null()) {
+    notes.push_back(fmt::format("the naming `{}` does not know {}, so kept as stored: {}", convention.name(),
+                                plural(std::ssize(unknown), "tensor"), some_of(fold_numbered(unknown), 6)));
+  }
+  checkpoint.tensors = std::move(tensors);
+  view_items(by_parameter, state);
+  return notes;
+}
+
+}  // namespace shardwright

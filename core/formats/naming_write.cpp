@@ -1,0 +1,305 @@
+#include "formats/naming_write.hpp"
+
+#include <fmt/format.h>
+
+#include <numeric>
+#include <shardwright/error.hpp>
+
+#include "base/checked.hpp"
+#include "base/text.hpp"
+#include "formats/training_state.hpp"
+#include "transfer/runs.hpp"
+
+namespace shardwright {
+namespace {
+
+using Match = Convention::Match;
+using Rule = Convention::Rule;
+
+constexpr std::int64_t max_tp_listed = 256;
+
+class ConstantSource final : public Source {
+ public:
+  ConstantSource(Shape shape, std::vector<float> values) : shape_(std::move(shape)), values_(std::move(values)) {}
+
+  void read(const Region& region, std::span<std::byte> out) const override {
+    copy_region(region, DType::f32, whole(shape_), std::as_bytes(std::span(values_)), region, out);
+  }
+
+ private:
+  Shape shape_;
+  std::vector<float> values_;
+};
+
+std::int64_t padded_rows(const Convention& convention, const Rule& rule, std::int64_t rows) {
+  const Data multiple = convention.compute(rule.entry["padded"]);
+  return multiple.is_null() ? rows : ceil_divide(rows, multiple.as_count()) * multiple.as_count();
+}
+
+/// Stores one set of tensors: the model's, or one kind of moment under its parameters' names.
+class Storer {
+ public:
+  Storer(const Convention& convention, const StoringOptions& options, const StoredModel& logical)
+      : convention_(convention), options_(options), logical_(logical) {}
+
+  /// Returns false if no rule describes it.
+  bool add(const std::string& name, std::size_t tensor) {
+    bool is_known = false;
+    for (const Rule& rule : convention_.rules()) {
+      for (const auto& part : rule.holds) {
+        for (const NamePattern& pattern : part) {
+          const auto captures = pattern.match(name);
+          const auto match = captures ? spelled(rule, *captures) : std::nullopt;
+          if (!match) continue;
+          is_known = is_known || !rule.entry.has("constant");
+          tensors_.emplace(part.front().fill(*captures), tensor);
+          grow(*match, tensor);
+          break;
+        }
+      }
+    }
+    return is_known;
+  }
+
+  struct Stored {
+    Match match;
+    /// How far each stacked hole counts.
+    Shape stack;
+    /// A logical tensor in it.
+    std::size_t sample;
+  };
+
+  const std::vector<Stored>& stored() const { return stored_; }
+
+  std::pair<PlannedTensor, std::shared_ptr<const Source>> build(const Stored& stored) const {
+    const Rule& rule = *stored.match.rule;
+    PlannedTensor tensor{stored.match.name, logical_.plan.tensors[stored.sample].dtype, stored.stack, {}, {}};
+    if (rule.entry.has("constant")) {
+      auto [shape, values] = convention_.constant(rule);
+      return {{tensor.name, DType::f32, shape, {}, {}}, std::make_shared<ConstantSource>(shape, std::move(values))};
+    }
+    if (rule.entry.flag("stacked")) tensor.shape.push_back(std::ssize(rule.holds));
+    for (const std::int64_t size : unstacked_shape(stored)) tensor.shape.push_back(size);
+    const auto source = std::make_shared<ViewedSource>(tensor.dtype);
+    for (View& view : convention_.views(stored.match, tensor.shape)) {
+      const std::size_t part = find(view.name, stored);
+      const PlannedTensor& given = logical_.plan.tensors[part];
+      if (given.dtype != tensor.dtype || given.shape != view.logical_shape()) {
+        throw Error(fmt::format("cannot put {} into {}", given.name, tensor.name),
+                    {.cause = fmt::format("it is {} {}, and its place there is {} {}", name_of(given.dtype), bracketed(given.shape),
+                                          name_of(tensor.dtype), bracketed(view.logical_shape())),
+                     .works = given.dtype == tensor.dtype ? "the config that belongs to these weights" : "--dtype"});
+      }
+      source->add(std::move(view), logical_.sources[part]);
+    }
+    return {std::move(tensor), source};
+  }
+
+ private:
+  std::optional<Match> spelled(const Rule& rule, const Captures& captures) const {
+    if (!convention_.holds(rule.entry["when"])) return std::nullopt;
+    if (options_.spellings.empty()) {
+      if (!convention_.holds(rule.entry["written"])) return std::nullopt;
+      // A model with unlike layers cannot stack them, and takes the first name that numbers them.
+      const std::vector<std::string> numbered = convention_.compute(convention_["numbered"]).as_texts();
+      for (const NamePattern& pattern : rule.stored) {
+        Match match = Convention::match_of(rule, pattern, captures);
+        if (std::ranges::find_first_of(match.stacked, numbered) == match.stacked.end()) return match;
+      }
+    }
+    for (const NamePattern& pattern : rule.stored) {
+      if (options_.spellings.contains(pattern.fill(captures))) return Convention::match_of(rule, pattern, captures);
+    }
+    return std::nullopt;
+  }
+
+  /// Of two rules that give one stored name, the earlier wins.
+  void grow(const Match& match, std::size_t tensor) {
+    const auto [number, is_new] = numbers_.emplace(match.name, stored_.size());
+    if (is_new) stored_.push_back({match, Shape(match.stacked.size()), tensor});
+    Stored& stored = stored_[number->second];
+    if (match.rule < stored.match.rule) stored = {match, Shape(match.stacked.size()), tensor};
+    for (std::size_t d = 0; d < stored.stack.size() && match.rule == stored.match.rule; ++d)
+      stored.stack[d] = std::max<std::int64_t>(stored.stack[d], std::stoll(match.captures.at(match.stacked[d])) + 1);
+  }
+
+  std::size_t find(const std::string& name, const Stored& stored) const {
+    if (tensors_.contains(name)) return tensors_.at(name);
+    throw Error(fmt::format("the tensor {} is missing", name),
+                {.cause = fmt::format("the naming `{}` stores it in {}", convention_.name(), stored.match.name)});
+  }
+
+  Shape unstacked_shape(const Stored& stored) const {
+    const Rule& rule = *stored.match.rule;
+    const bool is_transposed = rule.entry.has("transposed") && convention_.holds(rule.entry["transposed"]);
+    Shape shape;
+    std::set<std::string> seen;
+    for (const auto& part : rule.holds) {
+      const std::string name = part.front().fill(stored.match.captures);
+      Shape own = logical_.plan.tensors[find(name, stored)].shape;
+      if (own.empty()) throw Error(fmt::format("{} is a scalar, and {} needs rows", name, stored.match.name));
+      if (is_transposed) std::ranges::reverse(own);
+      if (!seen.insert(name).second) continue;
+      if (shape.empty()) {
+        shape = own;
+      } else if (!rule.entry.flag("stacked")) {
+        shape.front() = checked_add(shape.front(), own.front());
+      }
+    }
+    shape.front() = padded_rows(convention_, rule, shape.front());
+    return shape;
+  }
+
+  const Convention& convention_;
+  const StoringOptions& options_;
+  const StoredModel& logical_;
+  /// By the first of the ways to name each.
+  std::map<std::string, std::size_t> tensors_;
+  std::vector<Stored> stored_;
+  std::map<std::string, std::size_t> numbers_;
+};
+
+void store_training_state(const Convention& convention, const StoringOptions& options, const StoredModel& logical,
+                          StoredModel& model) {
+  std::map<std::string, const PlannedTensor*> parameters;
+  for (const PlannedTensor& tensor : logical.plan.tensors) {
+    if (!logical.entries.contains(tensor.name)) parameters[tensor.name] = &tensor;
+  }
+  std::map<std::pair<std::string, std::string>, Storer> kinds;
+  std::map<std::size_t, std::pair<Affixed, bool>> follows;
+  for (std::size_t t = 0; t < logical.plan.tensors.size(); ++t) {
+    const PlannedTensor& tensor = logical.plan.tensors[t];
+    if (!logical.entries.contains(tensor.name)) continue;
+    const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return parameters.contains(name); });
+    if (affixed && kinds.try_emplace({affixed->before, affixed->after}, convention, options, logical).first->second.add(affixed->parameter, t)) {
+      follows[t] = {*affixed, tensor.shape == parameters[affixed->parameter]->shape && !logical.entries.at(tensor.name).is_opaque};
+      continue;
+    }
+    model.add(tensor, logical.sources[t]);
+    model.entries[tensor.name] = logical.entries.at(tensor.name);
+  }
+  for (const auto& kind : kinds) {
+    for (const Storer::Stored& stored : kind.second.stored()) {
+      if (!follows.contains(stored.sample) || stored.match.rule->entry.has("constant")) continue;
+      const auto& [affixed, has_its_shape] = follows.at(stored.sample);
+      const PlannedTensor& sample = logical.plan.tensors[stored.sample];
+      auto [tensor, source] = has_its_shape ? kind.second.build(stored) : std::pair(sample, logical.sources[stored.sample]);
+      tensor.name = affixed.with(stored.match.name);
+      model.entries[tensor.name] = affixed.moved(logical.entries.at(sample.name), stored.match.name);
+      model.add(std::move(tensor), std::move(source));
+    }
+  }
+}
+
+/// Why tp ranks cannot have equal shares; empty if they can.
+std::string unevenness(const Grain& grain, std::int64_t size, std::int64_t tp) {
+  for (std::size_t p = 0; p < grain.parts.size(); ++p) {
+    const Part& part = grain.parts[p];
+    const std::int64_t units = part.units > 0 ? part.units : count(part_ranges(grain, size, p));
+    if (units % tp != 0 && (part.leaders == 0 || tp % units != 0 || part.leaders % tp != 0))
+      return plural(units, part.units > 0 ? "head" : "element");
+  }
+  return {};
+}
+
+struct TpCut {
+  Match match;
+  std::size_t dim;
+  Grain grain;
+  std::int64_t size;
+};
+
+void require_even(const Convention& convention, const std::vector<TpCut>& cuts) {
+  const auto obstacle = [&](std::int64_t tp) -> std::string {
+    Facts facts = convention.facts();
+    facts.mesh = Mesh({{"tp", tp}});
+    for (const auto& [match, dim, grain, size] : cuts) {
+      const bool is_padded = match.rule->entry.has("padded") && tp != convention.facts().mesh.size("tp");
+      const std::int64_t rows =
+          is_padded ? padded_rows(convention.with(facts), *match.rule, convention.part_rows(match, size).front()) : size;
+      if (const std::string units = unevenness(grain, rows, tp); !units.empty())
+        return fmt::format("dim {} of {} has {}", dim, match.name, units);
+    }
+    return {};
+  };
+  const std::string cause = obstacle(convention.facts().mesh.size("tp"));
+  if (cause.empty()) return;
+  std::vector<std::string> sizes;
+  for (std::int64_t tp = 1; tp <= max_tp_listed; ++tp) {
+    if (obstacle(tp).empty()) sizes.push_back(std::to_string(tp));
+  }
+  throw Error(fmt::format("`{}` needs even cuts, and tp = {} gives none", convention.name(), convention.facts().mesh.size("tp")),
+              {.cause = cause, .works = "tp = " + join(sizes)});
+}
+
+void require_axes(const Convention& convention, const Mesh& mesh) {
+  const std::vector<std::string> axes = convention["axes"].as_texts();
+  for (const auto& [axis, size] : mesh.axes()) {
+    if (size > 1 && !contains(axes, axis)) {
+      throw Error(fmt::format("`{}` cannot be laid out over {}", convention.name(), axis),
+                  {.works = axes.empty() ? "no layout" : "a layout of only " + join(axes)});
+    }
+  }
+}
+
+}  // namespace
+
+StoredModel apply_views(const Convention& convention, const StoredModel& logical, const StoringOptions& options) {
+  StoredModel model{.plan = {.mesh = logical.plan.mesh, .family = {}, .tensors = {}, .cells = {}, .ties = {}},
+                    .sources = {}, .entries = {}, .notes = logical.notes};
+  Storer storer(convention, options, logical);
+  std::vector<std::string> unknown;
+  std::vector<std::string> ignored;
+  for (std::size_t t = 0; t < logical.plan.tensors.size(); ++t) {
+    const PlannedTensor& tensor = logical.plan.tensors[t];
+    if (logical.entries.contains(tensor.name) || storer.add(tensor.name, t)) continue;
+    (convention.ignores(tensor.name) ? ignored : unknown).push_back(tensor.name);
+    if (!convention.ignores(tensor.name)) model.add(tensor, logical.sources[t]);
+  }
+  if (!unknown.empty() && !options.keeps_unknown) {
+    throw Error(fmt::format("`{}` has no place for {}", convention.name(), plural(std::ssize(unknown), "tensor")),
+                {.cause = some_of(fold_numbered(unknown), 6),
+                 .works = "another format; or a naming that extends this one, with --plugin and --output-names"});
+  }
+  if (!ignored.empty()) model.notes.push_back("left out, since the model computes them: " + some_of(fold_numbered(ignored)));
+  for (const Storer::Stored& stored : storer.stored()) {
+    auto [tensor, source] = storer.build(stored);
+    model.add(std::move(tensor), std::move(source));
+  }
+  store_training_state(convention, options, logical, model);
+  return model;
+}
+
+void apply_cuts(const Convention& convention, StoredModel& model) {
+  const Mesh& mesh = model.plan.mesh;
+  require_axes(convention, mesh);
+  Shape stages(static_cast<std::size_t>(mesh.size("pp")));
+  std::iota(stages.begin(), stages.end(), 0);
+  std::vector<TpCut> cuts;
+  std::map<std::string, const PlannedTensor*> parameters;
+  for (PlannedTensor& tensor : model.plan.tensors) {
+    tensor.stages = stages;
+    tensor.spec = Spec::replicated(tensor.shape.size());
+    if (model.entries.contains(tensor.name)) continue;
+    parameters[tensor.name] = &tensor;
+    if (const auto match = convention.match(tensor.name); match && !match->rule->entry.has("constant")) {
+      for (std::size_t d = 0; d < std::min(match->stacked.size(), tensor.shape.size()); ++d) {
+        const Data& axis = convention["stacks"][match->stacked[d]];
+        if (axis.is_text()) tensor.spec.dims[d].push_back({{axis.as_text()}, {{Part{1, tensor.shape[d]}}}});
+      }
+      if (const auto cut = mesh.size("tp") > 1 ? convention.cut(*match, tensor.shape) : std::nullopt) {
+        tensor.spec.dims[cut->first].push_back({{"tp"}, cut->second});
+        cuts.push_back({*match, cut->first, cut->second, tensor.shape[cut->first]});
+      }
+    }
+    if (!tensor.shape.empty()) tensor.spec.dims.front().push_back({{"fsdp"}});
+  }
+  require_even(convention, cuts);
+  for (PlannedTensor& tensor : model.plan.tensors) {
+    if (!model.entries.contains(tensor.name) || model.entries[tensor.name].is_opaque) continue;
+    const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return parameters.contains(name); });
+    if (affixed && parameters[affixed->parameter]->shape == tensor.shape) tensor.spec = parameters[affixed->parameter]->spec;
+  }
+}
+
+}  // namespace shardwright

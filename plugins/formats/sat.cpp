@@ -1,0 +1,93 @@
+// SwissArmyTransformer: one torch.save for each tensor-parallel rank. namings/sat.naming.toml has the tensors.
+#include <shardwright/files.hpp>
+#include <shardwright/plugin.hpp>
+
+#include "support/gatherer.hpp"
+
+namespace {
+using namespace shardwright;
+namespace fs = std::filesystem;
+
+constexpr const char* naming_name = "sat";
+constexpr std::string_view rank_pattern = "mp_rank_#_model_states.pt";
+constexpr const char* arguments_name = "model_config.json";
+/// It refuses an iteration of 0.
+constexpr const char* written_step = "1";
+
+std::string rank_name(std::int64_t rank) { return "mp_rank_" + padded(rank, 2) + "_model_states.pt"; }
+
+/// Relative to a step's folder; empty if there is none.
+std::string arguments_file(const fs::path& folder) {
+  for (const std::string place : {"", "../"}) {
+    if (fs::is_regular_file(folder / (place + arguments_name))) return place + arguments_name;
+  }
+  return {};
+}
+
+/// Lays out each rank's archive, and puts the offsets of its tensors in their pieces. Emits the rest if asked to.
+void lay_out(Checkpoint& output, const Format::Emit* emit) {
+  std::vector<torch::ArchiveLayout> layouts(output.files.size(), torch::ArchiveLayout(0));
+  std::vector<opcodes::Code> items(layouts.size());
+  for (StoredTensor& tensor : output.tensors) {
+    for (Piece& piece : tensor.pieces) {
+      const auto [offset, code] = layouts[piece.file].add(tensor.dtype, shape_of(piece.region));
+      piece.offset_bytes = offset;
+      items[piece.file] += opcodes::text(tensor.name) + code;
+    }
+  }
+  for (std::size_t f = 0; f < layouts.size(); ++f) {
+    output.files[f].size_bytes = layouts[f].finish(opcodes::dict(opcodes::text("module") + opcodes::dict(items[f])));
+    if (emit != nullptr) layouts[f].emit(output.files[f].name, *emit);
+  }
+}
+
+class Sat final : public Format {
+ public:
+  int recognise(const fs::path& path) const override {
+    const auto files = numbered_files(path, rank_pattern);
+    return !files.empty() && (!arguments_file(path).empty() || files.back().second[0] > 0) ? 2 : 0;
+  }
+
+  Checkpoint read(const fs::path& folder) const override {
+    Gatherer gatherer(folder, naming_name);
+    Data& arguments = gatherer.provenance().arguments;
+    if (const std::string name = arguments_file(folder); !name.empty()) {
+      arguments = read_json_file(folder / name);
+      gatherer.claim({name});
+    }
+    const std::int64_t present = numbered_files(folder, rank_pattern).back().second[0] + 1;
+    const Mesh mesh({{"tp", std::max(present, arguments.integer("model_parallel_size", 1))}});
+    for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
+      const auto file = gatherer.add_file(rank_name(rank), rank);
+      if (!file) continue;
+      torch::reading(gatherer.path_of(*file), [&] {
+        const torch::Archive archive(gatherer.path_of(*file));
+        gatherer.add_state({}, archive.root().at("module"), archive, *file);
+        if (!archive.root()["torch_rng_state"].is_none())
+          gatherer.note("each rank's random state cannot be carried over: resume with --no-load-rng");
+      });
+    }
+    gatherer.provenance().unplaced = mesh;
+    return gatherer.finish();
+  }
+
+  void arrange(const Plan& plan, const Data& /*options*/, Checkpoint& output) const override {
+    for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank)
+      output.files.push_back({written_step + ("/" + rank_name(rank)), 0, rank});
+    add_pieces_by_rank(plan, output);
+    lay_out(output, nullptr);
+  }
+
+  void describe(const Plan& /*plan*/, const Checkpoint& output, const Emit& emit) const override {
+    Checkpoint copy = output;
+    lay_out(copy, &emit);
+    emit(arguments_name, 0, output.provenance->arguments.json(4) + "\n");
+    emit("latest", 0, written_step);
+  }
+
+  std::string naming() const override { return naming_name; }
+};
+
+}  // namespace
+
+SHARDWRIGHT_PLUGIN("sat", registry) { registry.add<Sat>("sat"); }

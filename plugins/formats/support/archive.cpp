@@ -1,0 +1,168 @@
+#include "archive.hpp"
+
+#include <algorithm>
+#include <array>
+#include <shardwright/files.hpp>
+
+namespace shardwright::torch {
+namespace fs = std::filesystem;
+namespace {
+
+using pickle::Value;
+
+struct TorchType {
+  DType dtype;
+  std::string_view name;
+  /// Newer types have no storage class of their own.
+  std::string_view storage{};
+};
+
+constexpr auto torch_types = std::to_array<TorchType>({
+    {DType::f64, "float64", "DoubleStorage"},
+    {DType::f32, "float32", "FloatStorage"},
+    {DType::f16, "float16", "HalfStorage"},
+    {DType::bf16, "bfloat16", "BFloat16Storage"},
+    {DType::i64, "int64", "LongStorage"},
+    {DType::i32, "int32", "IntStorage"},
+    {DType::i16, "int16", "ShortStorage"},
+    {DType::i8, "int8", "CharStorage"},
+    {DType::u8, "uint8", "ByteStorage"},
+    {DType::boolean, "bool", "BoolStorage"},
+    {DType::c64, "complex64", "ComplexFloatStorage"},
+    {DType::u64, "uint64"},
+    {DType::u32, "uint32"},
+    {DType::u16, "uint16"},
+    {DType::f8_e4m3, "float8_e4m3fn"},
+    {DType::f8_e5m2, "float8_e5m2"},
+    {DType::f8_e8m0, "float8_e8m0fnu"},
+    {DType::f8_e4m3fnuz, "float8_e4m3fnuz"},
+    {DType::f8_e5m2fnuz, "float8_e5m2fnuz"},
+});
+
+const TorchType& type_of(DType dtype) {
+  const auto* found = std::ranges::find(torch_types, dtype, &TorchType::dtype);
+  if (found == torch_types.end()) throw Error("torch has no type for " + std::string(name_of(dtype)) + " elements");
+  return *found;
+}
+
+Shape dense_strides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
+  for (std::size_t d = shape.size(); d-- > 1;) strides[d - 1] = count(Shape{strides[d], std::max<std::int64_t>(1, shape[d])});
+  return strides;
+}
+
+Range whole_file(const fs::path& path) {
+  const auto size = static_cast<std::int64_t>(fs::file_size(path));
+  const std::string start = read_bytes(path, 0, std::min<std::int64_t>(size, 64));
+  if (start.find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") != std::string::npos) {
+    throw Error("it is in the format that torch.save wrote before version 1.6, which is no zip",
+                {.works = "load it with torch, and save it again"});
+  }
+  if (!start.starts_with("PK")) throw Error("it is not the zip that torch.save writes");
+  return {0, size};
+}
+
+/// Throws if the last element lies outside the storage.
+void require_within(const Tensor& tensor, std::int64_t offset, std::int64_t elements) {
+  if (tensor.strides.size() != tensor.shape.size() || offset < 0) throw Error("a tensor has bad strides");
+  if (count(tensor.shape) == 0) return;
+  std::int64_t room = elements - 1 - offset;
+  for (std::size_t d = 0; d < tensor.shape.size() && room >= 0; ++d)
+    room -= count(Shape{tensor.shape[d] - 1, tensor.strides[d]});
+  if (room < 0) throw Error("a tensor reaches past the end of its storage");
+}
+
+}  // namespace
+
+Archive::Archive(const fs::path& path, std::optional<Range> bytes) : directory_(path, bytes ? *bytes : whole_file(path)) {
+  if (directory_.has("byteorder")) {
+    const Range order = directory_.find("byteorder");
+    if (order.size() != std::ssize(std::string_view("little"))) throw Error("a big-endian machine wrote it");
+  }
+  const Range pickled = directory_.find("data.pkl");
+  if (pickled.size() > pickle::max_bytes)
+    throw Error("its pickle has more than " + std::to_string(pickle::max_bytes) + " bytes");
+  document_ = std::make_unique<pickle::Document>(directory_.read(pickled));
+}
+
+bool is_tensor(const Value& value) {
+  return value.kind == Value::Kind::object && value.name().starts_with("_rebuild_") &&
+         value.callee->text.starts_with("torch.");
+}
+
+Tensor Archive::tensor(const Value& value) const {
+  if (!is_tensor(value)) throw Error("its pickle lacks a tensor where one belongs");
+  const Value& inner = value.name().starts_with("_rebuild_parameter") ? value.argument(0) : value;
+  // A tensor with attributes, or of a subclass, names the function that builds it and holds its arguments.
+  const bool is_wrapped = inner.name() == "_rebuild_from_type_v2";
+  const std::string_view builder = is_wrapped ? inner.argument(0).name() : inner.name();
+  const bool has_dtype = builder == "_rebuild_tensor_v3";
+  if (!is_tensor(inner) || (builder != "_rebuild_tensor_v2" && !has_dtype)) {
+    throw Error("it is no plain tensor, but " +
+                (is_wrapped ? "a " + std::string(inner.argument(1).name()) : "one of " + std::string(builder)));
+  }
+  const Value& arguments = is_wrapped ? inner.argument(2) : *inner.arguments;
+  const Value& storage = arguments.item(0);
+  const std::size_t flags = has_dtype ? 7 : 6;
+  if (arguments.items.size() > flags && !arguments.item(flags).items.empty())
+    throw Error("it is a conjugated or negated view, whose bytes are not its values");
+
+  Tensor tensor{dtype_from(has_dtype ? arguments.item(6) : storage.argument(1)), arguments.item(2).as_sizes(),
+                arguments.item(3).as_sizes()};
+  const Range record = directory_.find("data/" + storage.argument(2).as_text());
+  const std::int64_t offset = arguments.item(1).as_int();
+  require_within(tensor, offset, record.size() / bytes_of(tensor.dtype, 1));
+  tensor.offset_bytes = record.begin + (count(tensor.shape) == 0 ? 0 : bytes_of(tensor.dtype, offset));
+
+  const Shape dense = dense_strides(tensor.shape);
+  for (std::size_t d = 0; d < dense.size(); ++d) {
+    if (tensor.shape[d] <= 1 || count(tensor.shape) == 0) tensor.strides[d] = dense[d];
+  }
+  if (tensor.strides == dense) tensor.strides.clear();
+  return tensor;
+}
+
+DType dtype_from(const Value& global) {
+  for (const TorchType& type : torch_types) {
+    if (!global.name().empty() && (global.name() == type.name || global.name() == type.storage)) return type.dtype;
+  }
+  throw Error("safetensors has no type for torch." + std::string(global.name()));
+}
+
+opcodes::Code dtype_code(DType dtype) { return opcodes::global("torch", type_of(dtype).name); }
+
+std::pair<std::int64_t, opcodes::Code> ArchiveLayout::add(DType dtype, const Shape& shape) {
+  using namespace opcodes;
+  const std::string_view typed = type_of(dtype).storage;
+  const std::string key = std::to_string(storages_++);
+  const std::int64_t size = bytes_of(dtype, count(shape));
+  const Code storage =
+      tuple(text("storage") + (typed.empty() ? global("torch.storage", "UntypedStorage") : global("torch", typed)) +
+            text(key) + text("cpu") + integer(typed.empty() ? size : count(shape))) +
+      'Q';
+  return {zip_.reserve("data/" + key, size),
+          call(global("torch._utils", typed.empty() ? "_rebuild_tensor_v3" : "_rebuild_tensor_v2"),
+               storage + integer(0) + sizes(shape) + sizes(dense_strides(shape)) + of(Data(false)) +
+                   call(global("collections", "OrderedDict"), "") + (typed.empty() ? dtype_code(dtype) : ""))};
+}
+
+std::int64_t ArchiveLayout::finish(const opcodes::Code& root) {
+  zip_.add("data.pkl", opcodes::document(root));
+  zip_.add("byteorder", "little");
+  zip_.add("version", "3\n");
+  return zip_.finish();
+}
+
+void ArchiveLayout::emit(const std::string& file, const Format::Emit& emit) const {
+  for (const auto& [offset, bytes] : zip_.literals()) emit(file, offset, bytes);
+}
+
+std::string saved(const opcodes::Code& value) {
+  ArchiveLayout layout(0);
+  layout.finish(value);
+  std::string all;
+  layout.emit("", [&](const std::string&, std::int64_t, std::string_view bytes) { all += bytes; });
+  return all;
+}
+
+}  // namespace shardwright::torch

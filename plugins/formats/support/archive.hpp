@@ -1,0 +1,74 @@
+// What torch.save writes: a zip with a pickle, and one record for each tensor's storage.
+#pragma once
+
+#include <memory>
+#include <shardwright/error.hpp>
+#include <shardwright/format.hpp>
+
+#include "opcodes.hpp"
+#include "zip.hpp"
+
+namespace shardwright::torch {
+
+/// A tensor as it lies in a file: any view of a storage.
+struct Tensor {
+  DType dtype = DType::f32;
+  Shape shape;
+  /// Empty if it is dense.
+  Shape strides;
+  std::int64_t offset_bytes = 0;
+
+  Piece piece(Region region, std::size_t file) const { return {std::move(region), file, offset_bytes, strides}; }
+};
+
+class Archive {
+ public:
+  /// The whole file, or the stretch `bytes` of it.
+  explicit Archive(const std::filesystem::path& path, std::optional<Range> bytes = {});
+
+  const pickle::Value& root() const { return document_->root(); }
+  /// Throws unless it is a plain tensor or parameter that stays within its storage.
+  Tensor tensor(const pickle::Value& value) const;
+
+ private:
+  zip::Directory directory_;
+  std::unique_ptr<pickle::Document> document_;
+};
+
+/// Whether a value is a tensor of any kind, readable or not.
+bool is_tensor(const pickle::Value& value);
+/// From a global such as torch.bfloat16.
+DType dtype_from(const pickle::Value& global);
+opcodes::Code dtype_code(DType dtype);
+
+/// Returns `read()`. An error in it is given the name of the file that was being read.
+template <class Read>
+auto reading(const std::filesystem::path& path, Read read) {
+  try {
+    return read();
+  } catch (const Error& problem) {
+    if (std::string_view(problem.what()).starts_with("cannot read ")) throw;
+    throw Error("cannot read " + path.string(), {.cause = problem.what()});
+  }
+}
+
+/// Lays out an archive that starts at `start` of a file.
+class ArchiveLayout {
+ public:
+  explicit ArchiveLayout(std::int64_t start) : zip_(start) {}
+
+  /// Makes room for a dense tensor. Returns its offset in the file, and its opcodes.
+  std::pair<std::int64_t, opcodes::Code> add(DType dtype, const Shape& shape);
+  /// Returns where the archive ends.
+  std::int64_t finish(const opcodes::Code& root);
+  void emit(const std::string& file, const Format::Emit& emit) const;
+
+ private:
+  zip::Layout zip_;
+  std::int64_t storages_ = 0;
+};
+
+/// The bytes that torch.save would write for a value without tensors.
+std::string saved(const opcodes::Code& value);
+
+}  // namespace shardwright::torch

@@ -1,0 +1,202 @@
+#include "gatherer.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <shardwright/files.hpp>
+
+namespace shardwright {
+namespace fs = std::filesystem;
+namespace {
+
+using pickle::Value;
+
+constexpr std::size_t max_visits = 5'000'000;
+constexpr std::size_t max_tensors = 1'000'000;
+constexpr std::size_t max_key_bytes = 1024;
+
+/// Shared parts can make a small pickle unfold without end, so visits are counted.
+class Walk {
+ public:
+  Walk(StatePath path, const std::function<void(const StatePath&, const Value&)>& visit)
+      : path_(std::move(path)), visit_(visit) {}
+
+  void enter(const Value& value) {
+    if (std::ranges::count(open_, &value) > 0) return;
+    if (!is_branch(value, 0)) return visit_(path_, value);
+    if (std::ssize(open_) == pickle::max_depth)
+      throw Error("its state nests deeper than " + std::to_string(pickle::max_depth) + " levels");
+    open_.push_back(&value);
+    const std::size_t step = value.is_mapping() ? 2 : 1;
+    for (std::size_t i = 0; i + step <= value.items.size(); i += step) {
+      path_.push_back(step == 1 ? Data(i) : Data(key_text(*value.items[i])));
+      enter(*value.items[i + step - 1]);
+      path_.pop_back();
+    }
+    open_.pop_back();
+  }
+
+ private:
+  static std::string key_text(const Value& key) {
+    if (key.text.size() > max_key_bytes) throw Error("a key has more than " + std::to_string(max_key_bytes) + " bytes");
+    return key.kind == Value::Kind::text ? key.as_text() : pickle::to_data(key).json().substr(0, max_key_bytes);
+  }
+
+  bool is_branch(const Value& value, int depth) {
+    if (++visits_ > max_visits) throw Error("its state has more than " + std::to_string(max_visits) + " parts");
+    if (value.is_mapping()) return true;
+    if (value.kind != Value::Kind::list || depth == pickle::max_depth) return false;
+    return std::ranges::any_of(value.items, [&](const Value* item) {
+      return item != &value && (torch::is_tensor(*item) || is_branch(*item, depth + 1));
+    });
+  }
+
+  StatePath path_;
+  const std::function<void(const StatePath&, const Value&)>& visit_;
+  std::vector<const Value*> open_;
+  std::size_t visits_ = 0;
+};
+
+std::string described(DType dtype, const Shape& shape) { return std::string(name_of(dtype)) + " " + Data(shape).json(); }
+
+}  // namespace
+
+std::string flat_name(const StatePath& path) {
+  std::string name;
+  for (const Data& key : path) name += (&key == path.data() ? "" : ".") + (key.is_text() ? key.as_text() : key.json());
+  return name;
+}
+
+void for_each_leaf(const Value& state, StatePath path, const std::function<void(const StatePath&, const Value&)>& visit) {
+  Walk(std::move(path), visit).enter(state);
+}
+
+std::optional<Shape> numbers_in(std::string_view name, std::string_view pattern) {
+  Shape numbers;
+  for (const char wanted : pattern) {
+    std::size_t used = name.starts_with(wanted) ? 1 : 0;
+    if (wanted == '#') {
+      std::uint32_t number = 0;
+      const auto [end, problem] = std::from_chars(name.data(), name.data() + name.size(), number);
+      used = problem == std::errc() && number < Mesh::max_ranks ? static_cast<std::size_t>(end - name.data()) : 0;
+      numbers.push_back(number);
+    }
+    if (used == 0) return std::nullopt;
+    name.remove_prefix(used);
+  }
+  return name.empty() ? std::optional(numbers) : std::nullopt;
+}
+
+std::vector<std::pair<std::string, Shape>> numbered_files(const fs::path& folder, std::string_view pattern) {
+  std::vector<std::pair<std::string, Shape>> found;
+  if (!fs::is_directory(folder)) return found;
+  for (const fs::path& path : list_folder(folder)) {
+    if (auto numbers = numbers_in(path.filename().native(), pattern)) found.emplace_back(path.filename(), *numbers);
+  }
+  return found;
+}
+
+std::string padded(std::int64_t number, std::size_t digits) {
+  const std::string text = std::to_string(number);
+  return std::string(digits - std::min(digits, text.size()), '0') + text;
+}
+
+Region box(const Shape& offsets, const Shape& sizes) {
+  if (offsets.size() != sizes.size()) throw Error("a piece's offsets and sizes differ in number");
+  Region region(sizes.size());
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (offsets[d] < 0 || sizes[d] > INT64_MAX - offsets[d]) throw Error("a piece's offset is out of range");
+    append(region[d], {offsets[d], offsets[d] + sizes[d]});
+  }
+  return region;
+}
+
+void add_pieces_by_rank(const Plan& plan, Checkpoint& output) {
+  for (const PlannedTensor& planned : plan.tensors) {
+    StoredTensor& tensor = output.tensors.emplace_back(StoredTensor{planned.name, planned.dtype, planned.shape});
+    for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank) {
+      if (auto region = plan.region(planned, rank)) tensor.pieces.push_back({*region, static_cast<std::size_t>(rank)});
+    }
+  }
+}
+
+Gatherer::Gatherer(const fs::path& folder, std::string naming) {
+  checkpoint_.folder = folder;
+  checkpoint_.provenance = Provenance{.naming = std::move(naming), .side_folder = folder};
+}
+
+std::optional<std::size_t> Gatherer::add_file(const std::string& name, std::optional<std::int64_t> rank) {
+  const fs::path path = checkpoint_.folder / name;
+  if (!fs::is_regular_file(path)) {
+    checkpoint_.absent.push_back({name, 0, rank});
+    return std::nullopt;
+  }
+  checkpoint_.files.push_back({name, static_cast<std::int64_t>(fs::file_size(path)), rank});
+  return checkpoint_.files.size() - 1;
+}
+
+void Gatherer::claim(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (fs::is_regular_file(checkpoint_.folder / name)) add_file(name);
+  }
+}
+
+StoredTensor& Gatherer::tensor(const StatePath& path, DType dtype, const Shape& shape) {
+  const std::string name = flat_name(path);
+  const auto [number, is_new] = numbers_.emplace(name, checkpoint_.tensors.size());
+  if (is_new) {
+    if (numbers_.size() > max_tensors) throw Error("it has more than " + std::to_string(max_tensors) + " tensors");
+    bytes_of(dtype, count(shape));  // Throws if the sizes overflow.
+    checkpoint_.tensors.push_back({name, dtype, shape});
+    if (path.size() > 1) checkpoint_.entries[name].path = path;
+  }
+  StoredTensor& found = checkpoint_.tensors[number->second];
+  if (found.dtype != dtype || found.shape != shape) {
+    throw Error(name + " is " + described(dtype, shape) + " here, but " + described(found.dtype, found.shape) + " in " +
+                (found.pieces.empty() ? "another file" : checkpoint_.files[found.pieces.front().file].name));
+  }
+  return found;
+}
+
+void Gatherer::add_whole(const StatePath& path, const torch::Tensor& stored, std::size_t file) {
+  tensor(path, stored.dtype, stored.shape).pieces.push_back(stored.piece(whole(stored.shape), file));
+}
+
+void Gatherer::add_value(const StatePath& path, const opcodes::Code& value, std::size_t file) {
+  std::string bytes = torch::saved(value);
+  const Shape shape{std::ssize(bytes)};
+  tensor(path, DType::u8, shape).pieces.push_back({.region = whole(shape), .file = file, .literal = std::move(bytes)});
+  checkpoint_.entries[flat_name(path)] = {path, true};
+}
+
+void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::Archive& archive, std::size_t file) {
+  if (!torch::is_tensor(leaf)) {
+    if (const auto code = opcodes::of(leaf)) return add_value(path, *code, file);
+    return note(flat_name(path) + " is not carried over: it is an object that holds tensors or itself, or is very large");
+  }
+  std::optional<torch::Tensor> stored;
+  try {
+    stored = archive.tensor(leaf);
+  } catch (const Error& problem) {
+    return add_problem(path, path_of(file).string() + ": " + problem.what());
+  }
+  add_whole(path, *stored, file);
+}
+
+void Gatherer::add_state(const StatePath& path, const Value& state, const torch::Archive& archive, std::size_t file) {
+  for_each_leaf(state, path, [&](const StatePath& at, const Value& leaf) { add_leaf(at, leaf, archive, file); });
+}
+
+void Gatherer::add_problem(const StatePath& path, const std::string& problem) {
+  if (!numbers_.contains(flat_name(path))) tensor(path, DType::u8, {0});
+  StateEntry& entry = checkpoint_.entries[flat_name(path)];
+  entry.path = path;
+  if (entry.problem.empty()) entry.problem = problem;
+}
+
+void Gatherer::note(const std::string& text) {
+  constexpr std::size_t max_notes = 20;
+  std::vector<std::string>& notes = checkpoint_.notes;
+  if (notes.size() < max_notes && std::ranges::count(notes, text) == 0) notes.push_back(text);
+}
+
+}  // namespace shardwright

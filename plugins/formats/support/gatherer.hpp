@@ -1,0 +1,68 @@
+// Builds a Checkpoint from what its files hold.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <shardwright/format.hpp>
+
+#include "archive.hpp"
+
+namespace shardwright {
+
+/// The keys and list positions that lead into a nested state.
+using StatePath = Data::List;
+
+/// Its keys with dots between, as torch flattens them.
+std::string flat_name(const StatePath& path);
+
+/// Visits the leaves of a nested state as torch's DCP sees them: it enters mappings, and lists that hold tensors
+/// or mappings.
+void for_each_leaf(const pickle::Value& state, StatePath path,
+                   const std::function<void(const StatePath&, const pickle::Value&)>& visit);
+
+/// The numbers in `name` if it fits `pattern`, in which each `#` is a number.
+std::optional<Shape> numbers_in(std::string_view name, std::string_view pattern);
+/// The names in a folder that fit a pattern, with their numbers, in natural order. None if it is no folder.
+std::vector<std::pair<std::string, Shape>> numbered_files(const std::filesystem::path& folder, std::string_view pattern);
+/// A number with zeros before it.
+std::string padded(std::int64_t number, std::size_t digits);
+
+Region box(const Shape& offsets, const Shape& sizes);
+
+/// For an output whose file r is rank r's: a piece for each rank's shard of each tensor, not yet at an offset.
+void add_pieces_by_rank(const Plan& plan, Checkpoint& output);
+
+class Gatherer {
+ public:
+  explicit Gatherer(const std::filesystem::path& folder, std::string naming = {});
+
+  Checkpoint& checkpoint() { return checkpoint_; }
+  Provenance& provenance() { return *checkpoint_.provenance; }
+  std::filesystem::path path_of(std::size_t file) const { return checkpoint_.folder / checkpoint_.files[file].name; }
+
+  /// Lists a file as present and returns its number, or lists it as absent.
+  std::optional<std::size_t> add_file(const std::string& name, std::optional<std::int64_t> rank = {});
+  /// Lists those of the format's other files that exist, so that they do not travel as side files.
+  void claim(const std::vector<std::string>& names);
+
+  /// The tensor at `path`, made if it is new. Throws if an earlier file gave it another dtype or shape.
+  StoredTensor& tensor(const StatePath& path, DType dtype, const Shape& shape);
+  void add_whole(const StatePath& path, const torch::Tensor& tensor, std::size_t file);
+  /// A value that is no tensor, to be carried over. Each further copy is compared with the first.
+  void add_value(const StatePath& path, const opcodes::Code& value, std::size_t file);
+  /// A tensor or any other value. One that cannot be read fails only the work that needs it.
+  void add_leaf(const StatePath& path, const pickle::Value& leaf, const torch::Archive& archive, std::size_t file);
+  /// Every leaf below `state`.
+  void add_state(const StatePath& path, const pickle::Value& state, const torch::Archive& archive, std::size_t file);
+  void add_problem(const StatePath& path, const std::string& problem);
+
+  /// Tells the user once what is not carried over.
+  void note(const std::string& text);
+  Checkpoint finish() { return std::move(checkpoint_); }
+
+ private:
+  Checkpoint checkpoint_;
+  std::map<std::string, std::size_t> numbers_;
+};
+
+}  // namespace shardwright
