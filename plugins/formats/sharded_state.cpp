@@ -69,7 +69,10 @@ class ShardedState final : public Format {
   std::string naming() const override { return naming_; }
 
  private:
-  static std::vector<Data> metadata_of(const Checkpoint& output) { return {output.files.size(), Data{{"format", "pt"}}}; }
+  static std::vector<Data> metadata_of(const Checkpoint& output) {
+    std::vector<Data> metadata(output.files.size(), Data{{"format", "pt"}});
+    return metadata;
+  }
 
   std::string naming_;
   bool reads_;
