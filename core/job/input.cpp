@@ -89,8 +89,8 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
     if (!note.empty()) context_.work.note(note);
   };
   // The settings that say how to read are for the job's own models, and not for what one of its steps wrote.
-  const bool is_output = settings.has("steps") && settings[key].origin().empty() && settings[key].text("base").empty() &&
-                         label_ == settings["output"].text("path");
+  const bool is_output = settings.has("steps") && key == "model" && settings[key].origin().empty() &&
+                         (settings.has("job_file") || label_ == settings["output"].text("path"));
   const bool is_subject = (key == "model" || key == "against") && !is_output;
   const auto setting = [&](const char* name) { return is_subject ? settings[name] : Data(); };
   const bool is_alone = !settings.has("against") && !settings.has("steps");

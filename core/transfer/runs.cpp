@@ -63,6 +63,14 @@ Runs::Runs(const Region& what, const Region& from, const Region& to, const Shape
 
 void Runs::copy(DType dtype, std::span<const std::byte> from, std::span<std::byte> to) const {
   const std::int64_t bits = bits_of(dtype);
+  // Transposing moves elements one by one, which a copy of a known size does several times faster.
+  const auto one_by_one = [&](auto width) {
+    for_each([&](Run run) { std::memcpy(to.data() + run.to * width, from.data() + (run.from - from_span_.begin) * width, width); });
+  };
+  if (inner_.size() == 1 && inner_.front().size == 1) {
+    if (bits == 16) return one_by_one(std::integral_constant<std::int64_t, 2>());
+    if (bits == 32) return one_by_one(std::integral_constant<std::int64_t, 4>());
+  }
   const auto bytes = [&](std::int64_t elements) {
     return bits % 8 == 0 ? elements * (bits / 8) : bytes_of(dtype, elements);
   };

@@ -13,6 +13,7 @@ namespace {
 
 constexpr std::int64_t least_read_bytes = 256;
 constexpr std::int64_t max_read_bytes = 1 << 20;
+constexpr std::int64_t max_turned_bytes = 8 << 20;
 
 /// The dim of `what` whose indices lie farthest apart in the piece.
 std::size_t outermost_dim(const Region& what, const Piece& piece) {
@@ -21,6 +22,30 @@ std::size_t outermost_dim(const Region& what, const Piece& piece) {
   std::size_t outermost = 0;
   for (std::size_t d = 1; d < what.size(); ++d) outermost = reach(d) > reach(outermost) ? d : outermost;
   return outermost;
+}
+
+/// In a transposed piece, the dim before the last along which `what` is contiguous.
+std::optional<std::size_t> contiguous_dim(const Region& what, const Piece& piece, DType dtype) {
+  for (std::size_t d = 0; d + 1 < piece.strides.size() && piece.strides.back() > 1; ++d) {
+    if (piece.strides[d] == 1 && count(what[d]) > 1 && bits_of(dtype) >= 8) return d;
+  }
+  return std::nullopt;
+}
+
+/// Reads `what` in the order that the file has it, and then turns it. Reading it in its own order would go through
+/// all of the piece for each band.
+void read_transposed(const File& file, const Piece& piece, std::size_t dim, DType dtype, const Region& what,
+                     const Region& region, std::span<std::byte> out) {
+  const auto turned = [&](auto dims) {
+    std::swap(dims[dim], dims.back());
+    return dims;
+  };
+  Buffer buffer;
+  const std::span<std::byte> bytes = buffer.take(bytes_of(dtype, count(what)));
+  Runs(turned(what), turned(piece.region), turned(what), turned(piece.strides)).for_each([&](Runs::Run run) {
+    file.read(piece.offset_bytes + bytes_of(dtype, run.from), elements_of(bytes, dtype, {run.to, run.to + run.size}));
+  });
+  Runs(what, what, region, turned(dense_strides(turned(what)))).copy(dtype, bytes, out);
 }
 
 }  // namespace
@@ -92,6 +117,9 @@ void StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
                          all.shortest() * bits_of(dtype) >= 8 * least_read_bytes;
   if (all.is_single())
     return fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));
+  if (const auto dim = contiguous_dim(what, stored, dtype);
+      dim && count(what) * bits_of(dtype) <= 8 * max_turned_bytes && all.from_span().size() > 2 * count(what))
+    return read_transposed(*from_->files.open(stored.file), stored, *dim, dtype, what, region, out);
   if (is_sparse) {
     const auto file = from_->files.open(stored.file);
     all.for_each([&](Runs::Run run) {

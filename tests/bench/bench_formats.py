@@ -1,0 +1,103 @@
+"""Conversions of a 2 GB checkpoint in the page cache, against torch's and DeepSpeed's own tools and against cp."""
+
+import argparse
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from bench_transfer import Bench as TransferBench
+from harness import ROOT, SHARDWRIGHT, interleaved, make_big, print_machine, report, run
+
+PEERS = Path(__file__).with_name("format_peers.py")
+TRAINERS_PYTHON = os.environ.get("SHARDWRIGHT_TEST_TRAINERS")
+WRITABLE = ["huggingface", "native", "dcp", "dcp-safetensors", "megatron", "sat", "vllm"]
+
+
+class Bench:
+    fresh = TransferBench.fresh
+
+    def __init__(self, folder, rounds):
+        self.folder, self.rounds, self.out = folder, rounds, folder / "out"
+        self.whole = make_big(folder / "2gb", 2)
+
+    def convert(self, source, name, *flags):
+        layout = () if name == "huggingface" else ("--tp", 8)
+        command = "merge" if name == "huggingface" else "reshard"
+        return self.fresh(SHARDWRIGHT, command, source, *layout, *flags, "--format", name, "--no-sync", "-o", self.out)
+
+    def race(self, what, source, python, peer, target):
+        def theirs():
+            return float(re.search(r"([\d.]+) s after imports", self.fresh(python, PEERS, peer, source, self.out).output)[1])
+
+        s = interleaved({"theirs": theirs, "ours": lambda: self.convert(source, "huggingface").seconds}, self.rounds)
+        report(what, f"{s['theirs']:.2f} s / {s['ours']:.2f} s", s["theirs"] / s["ours"], at_least=target)
+
+    def consolidate(self):
+        source = self.folder / "source"
+        for cut, axis, target in (("row", "--fsdp", 2.5), ("tp", "--tp", 6)):
+            run(SHARDWRIGHT, "split", self.whole, axis, 8, "--format", "dcp-safetensors", "--no-sync", "-o", source)
+            self.race(f"torch's consolidation / ours, {cut} cuts", source, sys.executable, "consolidate", target)
+            run(SHARDWRIGHT, "check", self.out, "--against", self.whole)
+            shutil.rmtree(source)
+
+    def zero(self):
+        if not TRAINERS_PYTHON:
+            print("zero_to_fp32 is not timed: it needs DeepSpeed, which ./dev bench formats installs")
+            return
+        # The masters are f32, so a model of 1 GB in bf16 has 2 GB of them.
+        source, half = self.folder / "source", make_big(self.folder / "1gb", 1)
+        run(sys.executable, PEERS, "write_zero3", half, source)
+        self.race("zero_to_fp32 / ours, ZeRO-3 on 8 ranks", source, TRAINERS_PYTHON, "zero_to_fp32", 4)
+        run(SHARDWRIGHT, "check", self.out, "--against", half)
+        self.against_cp("deepspeed", source, ["huggingface", "megatron"], "--base", half)
+        shutil.rmtree(source)
+
+    def against_cp(self, name, source, targets, *flags):
+        peaks = []
+
+        def ours(target):
+            done = self.convert(source, target, *flags)
+            peaks.append(done.peak_mib)
+            return done.seconds
+
+        jobs = {target: lambda target=target: ours(target) for target in targets}
+        s = interleaved(jobs | {"cp": lambda: self.fresh("cp", "-r", "--reflink=never", source, self.out).seconds}, self.rounds)
+        for target in targets:
+            report(f"{name} to {target} / cp", f"{s[target]:.2f} s / {s['cp']:.2f} s", s[target] / s["cp"], at_most=1)
+        report(f"from {name}: peak memory", "", max(peaks), at_most=128, unit=" MiB")
+
+    def pairs(self):
+        """Every writer from Hugging Face; every reader to Hugging Face, and to the next writer."""
+        self.against_cp("huggingface", self.whole, WRITABLE[2:])
+        source = self.folder / "source"
+        for name, other in zip(WRITABLE[2:], WRITABLE[3:] + WRITABLE[2:3], strict=True):
+            self.convert(self.whole, name)
+            self.against_cp(name, self.out.rename(source), ["huggingface", other])
+            shutil.rmtree(source)
+        for name in ("torch", "fsdp", "meta"):
+            run(sys.executable, PEERS, f"write_{name}", self.whole, source)
+            shutil.copy(self.whole / "config.json", source)
+            self.against_cp(name, source, ["huggingface", "megatron"])
+            shutil.rmtree(source)
+
+
+def main():
+    parts = ["consolidate", "zero", "pairs"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, help="where to work (10 GB); the models are kept there")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments, _ = parser.parse_known_args()
+    print_machine()
+    with tempfile.TemporaryDirectory(dir=ROOT / "build") as scratch:
+        bench = Bench(arguments.folder or Path(scratch), arguments.rounds)
+        for part in arguments.only:
+            getattr(bench, part)()
+        shutil.rmtree(bench.out, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
