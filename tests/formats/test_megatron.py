@@ -75,8 +75,8 @@ def test_there_and_back(model):
     sw("split", source, "--tp", 4, "--pp", 2, "--format", "megatron", "-o", "out")
     assert merged("out")[0] == all_raw(source)
     # With only the stored arguments to go by.
-    if model == "deepseek_v3":
-        refused("merge", "out/release", "-o", "bare", says=["--multi-latent-attention", "--base"])
+    if says := {"deepseek_v3": "--multi-latent-attention", "llama": "rope scaling"}.get(model):
+        refused("merge", "out/release", "-o", "bare", says=[says, "--base"])
     else:
         assert computes("out/release", source / "expected/reference.safetensors")
 
@@ -105,7 +105,8 @@ def test_reshardable_moments_go_through_their_parameters_views():
         name = f"model.layers.1.self_attn.{part}_proj.weight"
         assert same(state[f"optimizer.state.exp_avg.{name}"], -state[name])
     sw("reshard", source, "--tp", 2, "--format", "megatron", "-o", "out")
-    sw("check", "out", "--against", source, "--names", "stored")
+    sw("check", "out", "--against", source)
+    assert native_state("out").keys() == state.keys()
     assert Path("out/iter_0000007/common.pt").read_bytes() == (source / "iter_0000007/common.pt").read_bytes()
 
 

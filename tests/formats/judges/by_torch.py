@@ -64,7 +64,7 @@ class Run:
 
 
 def whole(tensors):
-    return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in tensors.items()}
+    return {name: t.full_tensor() if isinstance(t, DTensor) else t.clone() for name, t in tensors.items()}
 
 
 def save_by_rank(folder, **states):
