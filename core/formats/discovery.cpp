@@ -23,7 +23,8 @@ std::string surest_format(const Registry& registry, const fs::path& path) {
   std::string best;
   int surest = 0;
   for (const std::string& name : registry.names<Format>()) {
-    if (const int sureness = call_plugin<Format>(registry, name, [&](const Format& format) { return format.recognise(path); });
+    if (const int sureness =
+            call_plugin<Format>(registry, name, [&](const Format& format) { return format.recognise(path); });
         sureness > surest) {
       surest = sureness;
       best = name;
@@ -36,7 +37,9 @@ std::string surest_format(const Registry& registry, const fs::path& path) {
 std::optional<std::int64_t> step_in(const fs::path& path) {
   const std::string name = lower((fs::is_directory(path) ? path.filename() : path.stem()).native());
   const std::string digits = name.substr(name.find_last_not_of("0123456789") + 1);
-  const bool is_step = digits == name || std::ranges::any_of(step_words, [&](const char* word) { return name.find(word) != std::string::npos; });
+  const bool is_step = digits == name || std::ranges::any_of(step_words, [&](const char* word) {
+                         return name.find(word) != std::string::npos;
+                       });
   return is_step && !digits.empty() && digits.size() < 18 ? std::optional(std::stoll(digits)) : std::nullopt;
 }
 
@@ -50,7 +53,8 @@ fs::path tracked_step(const fs::path& tracker, const std::vector<fs::path>& entr
   std::string text = read_text_file(tracker, max_tracker_bytes);
   std::erase_if(text, [](char letter) { return std::isspace(static_cast<unsigned char>(letter)) != 0; });
   const auto found = std::ranges::find_if(entries, [&](const fs::path& entry) {
-    return fs::is_directory(entry) && (entry.filename() == text || (is_digits(text) && step_in(entry) && step_in(entry) == step_in(text)));
+    return fs::is_directory(entry) &&
+           (entry.filename() == text || (is_digits(text) && step_in(entry) && step_in(entry) == step_in(text)));
   });
   if (found != entries.end()) return *found;
   throw Error(fmt::format("{} names the step {}, which is not there", tracker.string(), Data(text).json()),
@@ -60,7 +64,8 @@ fs::path tracked_step(const fs::path& tracker, const std::vector<fs::path>& entr
 /// The entry of a folder to look in next; empty if there is none. `is_step` tells of the folder itself.
 fs::path entry_to_enter(const Registry& registry, const fs::path& folder, bool is_step) {
   const std::vector<fs::path> entries = list_folder(folder);
-  if (const auto tracker = std::ranges::find_if(entries, is_tracker); tracker != entries.end()) return tracked_step(*tracker, entries);
+  if (const auto tracker = std::ranges::find_if(entries, is_tracker); tracker != entries.end())
+    return tracked_step(*tracker, entries);
   fs::path latest;
   std::vector<std::string> readable;
   for (const fs::path& entry : entries) {
@@ -68,14 +73,15 @@ fs::path entry_to_enter(const Registry& registry, const fs::path& folder, bool i
     const bool is_folder = fs::is_directory(entry);
     if (step_in(entry) && (is_folder || !surest_format(registry, entry).empty())) {
       if (latest.empty() || step_in(entry) >= step_in(latest)) latest = entry;
-    } else if (is_folder && (is_step || entry.filename() == "checkpoint" || entry.filename() == "sharded") &&
-               (entry.filename() == "checkpoint" || !surest_format(registry, entry).empty())) {
+    } else if (is_folder &&
+               (entry.filename() == "checkpoint" || (is_step && !surest_format(registry, entry).empty()))) {
       readable.push_back(entry.filename());
     }
   }
   if (!latest.empty() || readable.empty()) return latest;
   if (readable.size() == 1) return folder / readable.front();
-  throw Error(fmt::format("{} holds several checkpoints", folder.string()), {.works = "one of its folders: " + some_of(readable, 8)});
+  throw Error(fmt::format("{} holds several checkpoints", folder.string()),
+              {.works = "one of its folders: " + some_of(readable, 8)});
 }
 
 /// A trainer's format says only where to look. Its own indexes stay behind, and so do a training folder's logs.
@@ -115,11 +121,13 @@ std::optional<Discovered> discover(const Registry& registry, const fs::path& pat
   std::optional<Discovered> inner = discover(registry, entry, descents + 1);
   if (!inner || inner->checkpoint.files.empty()) {
     if (found || !step_in(entry)) return found;
-    throw Error(fmt::format("{} is the latest step, and holds no checkpoint that a loaded plugin reads", entry.string()),
-                {.cause = "its save may not have finished", .works = "the folder of an earlier step as the model"});
+    throw Error(
+        fmt::format("{} is the latest step, and holds no checkpoint that a loaded plugin reads", entry.string()),
+        {.cause = "its save may not have finished", .works = "the folder of an earlier step as the model"});
   }
   if (inner->note.empty()) inner->note = fmt::format("reading {}, the latest step", entry.string());
-  if (fs::exists(path / config_name) && std::ranges::count(inner->checkpoint.side_files, config_name, &SideFile::name) == 0)
+  if (fs::exists(path / config_name) &&
+      std::ranges::count(inner->checkpoint.side_files, config_name, &SideFile::name) == 0)
     add_side_files(inner->checkpoint, path, true);
   return inner;
 }
@@ -128,7 +136,10 @@ std::optional<Discovered> discover(const Registry& registry, const fs::path& pat
 
 Discovered discover(const Registry& registry, const fs::path& path) {
   if (auto found = discover(registry, path, 0)) return std::move(*found);
-  if (fs::is_regular_file(path)) read_bytes(path, 0, std::min<std::int64_t>(std::int64_t(fs::file_size(path)), 64));  // Knows an LFS pointer.
+  if (fs::is_regular_file(path)) {
+    const File file(path, File::Mode::read);
+    refuse_lfs_pointer(path, file.read_text(0, std::min<std::int64_t>(file.size(), 64)));
+  }
   throw Error(fmt::format("{} is no checkpoint that a loaded plugin reads", path.string()),
               {.cause = fs::is_directory(path) && fs::is_empty(path) ? "the folder is empty" : "",
                .works = "a folder or file in one of these formats: " + join(registry.names<Format>())});

@@ -19,7 +19,8 @@ void expand(const std::string& text, const std::string& where, std::vector<std::
   const std::size_t close = text.find(')');
   if (choices.size() == max_choices || open > close || (open != close && close == std::string::npos) ||
       text.find('(', open + 1) < close) {
-    throw Error(fmt::format("the pattern `{}` has unpaired or nested brackets, or too many choices", text), {.where = where});
+    throw Error(fmt::format("the pattern `{}` has unpaired or nested brackets, or too many choices", text),
+                {.where = where});
   }
   if (open == close) return choices.push_back(text);
   for (const std::string& choice : split(text.substr(open + 1, close - open - 1), '|'))
@@ -55,7 +56,8 @@ NamePattern::NamePattern(std::string_view text, const std::string& where) {
     }
     text.remove_prefix(std::min(size, text.size()));
   }
-  if (wildcards > max_wildcards) throw Error(fmt::format("a pattern has more than {} wildcards", max_wildcards), {.where = where});
+  if (wildcards > max_wildcards)
+    throw Error(fmt::format("a pattern has more than {} wildcards", max_wildcards), {.where = where});
 }
 
 std::optional<Captures> NamePattern::match(std::string_view name) const {

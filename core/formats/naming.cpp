@@ -25,12 +25,15 @@ const Data& for_part(const Data& value, std::size_t part) {
   return value.as_list()[part];
 }
 
-std::int64_t sum_of(const Shape& sizes) { return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}, checked_add); }
+std::int64_t sum_of(const Shape& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}, checked_add);
+}
 
 /// In each head, the logical rows j and head / 2 + j are the stored rows 2j and 2j + 1.
 void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_head) {
   if (rotary_head == 0) return segments.push_back(rows);
-  if (rotary_head % 2 != 0 || rows.size % rotary_head != 0 || std::ssize(segments) + rows.size / rotary_head > max_parts)
+  if (rotary_head % 2 != 0 || rows.size % rotary_head != 0 ||
+      std::ssize(segments) + rows.size / rotary_head > max_parts)
     throw Error(fmt::format("{} rows do not form rotary heads of {}", rows.size, rotary_head));
   for (std::int64_t head = 0; head < rows.size; head += rotary_head) {
     for (const std::int64_t half : {0, 1})
@@ -41,8 +44,9 @@ void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_
 }  // namespace
 
 Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(file)) {
-  description_.allow_only({"extends", "detect", "applies", "needs", "axes", "stacks", "numbered", "ignore", "sizes", "shapes", "unsupported",
-                           "underivable", "caveats", "config", "arguments", "layout", "tensor"});
+  description_.allow_only({"extends", "detect", "applies", "needs", "axes", "stacks", "numbered", "ignore", "sizes",
+                           "shapes", "unsupported", "underivable", "caveats", "config", "arguments", "layout",
+                           "tensor"});
   for (const Data& rule : description_["tensor"].as_list()) {
     rule.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
                      "padded", "cut", "stride", "units", "repeats", "constant"});
@@ -73,7 +77,8 @@ Convention::Convention(const Registry& registry, const Data& name, Facts facts)
     const Data& holds = entry.has("holds") ? entry["holds"] : entry["stored"];
     for (const Data& part : holds.is_text() ? Data::List(1, holds) : holds.as_list())
       rule.holds.push_back(NamePattern::all_in(part));
-    if (rule.stored.empty() || rule.holds.empty() || std::ranges::count(rule.holds, 0U, &std::vector<NamePattern>::size) > 0)
+    if (rule.stored.empty() || rule.holds.empty() ||
+        std::ranges::count(rule.holds, 0U, &std::vector<NamePattern>::size) > 0)
       throw Error("a tensor needs a name", {.where = entry.origin()});
   }
 }
@@ -94,12 +99,14 @@ Data Convention::lookup(const std::string& name, bool optional, const Shape& sha
   if (name == "writing" || name == "derived") return name == "writing" ? facts_.writing : facts_.derived;
   if (description_["shapes"].has(name)) {
     const auto found = facts_.shapes.find(description_["shapes"].text(name));
-    if (found == facts_.shapes.end() && !optional) throw Error(fmt::format("the tensor {} is missing", description_["shapes"].text(name)));
+    if (found == facts_.shapes.end() && !optional)
+      throw Error(fmt::format("the tensor {} is missing", description_["shapes"].text(name)));
     return found == facts_.shapes.end() ? Data() : Data(found->second);
   }
   const bool is_size = description_["sizes"].has(first);
   if (is_size && !sizes_.contains(first)) {
-    if (++depth_ > max_depth) throw Error(fmt::format("`{}` is defined by itself", first), {.where = asked_by.origin()});
+    if (++depth_ > max_depth)
+      throw Error(fmt::format("`{}` is defined by itself", first), {.where = asked_by.origin()});
     const std::unique_ptr<int, void (*)(int*)> leave(&depth_, [](int* depth) { --*depth; });
     sizes_[first] = compute(description_["sizes"][first]);
   }
@@ -115,7 +122,8 @@ Data Convention::compute(const Data& source, const Shape& shape) const {
     if (!holds(source["when"])) return {};
     Data::Table table;
     for (const auto& [key, item] : source.as_table()) {
-      if (Data value = key == "when" ? Data() : compute(item, shape); !value.is_null()) table.emplace_back(key, std::move(value));
+      if (Data value = key == "when" ? Data() : compute(item, shape); !value.is_null())
+        table.emplace_back(key, std::move(value));
     }
     return table;
   }
@@ -192,8 +200,8 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
       std::ranges::any_of(rows, [&](std::int64_t size) { return size % groups != 0; })) {
     throw Error(fmt::format("{} has the shape {}, which does not fit the config", match.name, bracketed(shape)),
                 {.where = entry.origin(),
-                 .cause = fmt::format("dim {} should hold {} rows{}; a last rank's file may be missing", dim, bracketed(rows),
-                                      groups > 1 ? fmt::format(" in {} groups", groups) : ""),
+                 .cause = fmt::format("dim {} should hold {} rows{}; a last rank's file may be missing", dim,
+                                      bracketed(rows), groups > 1 ? fmt::format(" in {} groups", groups) : ""),
                  .works = "all the files, and the config that belongs to these weights, which --base MODEL gives"});
   }
 
@@ -230,7 +238,8 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
 std::optional<std::pair<std::size_t, Grain>> Convention::cut(const Match& match, const Shape& shape) const {
   const Data& entry = match.rule->entry;
   const Data given = compute(entry["cut"], shape);
-  const std::size_t dim = match.row_dim() + (given.is_null() ? shape.size() : static_cast<std::size_t>(given.as_count(0)));
+  const std::size_t dim =
+      match.row_dim() + (given.is_null() ? shape.size() : static_cast<std::size_t>(given.as_count(0)));
   // The bias of a row-parallel layer has no such dim.
   if (dim >= shape.size()) return std::nullopt;
   const bool is_strided = entry.flag("stride");

@@ -17,7 +17,8 @@ namespace {
 /// Enough for a constant that was stored in bf16.
 constexpr double constant_tolerance = 0.01;
 
-void place(const Convention& convention, const Convention::Match& match, const Checkpoint& checkpoint, StoredTensor& tensor) {
+void place(const Convention& convention, const Convention::Match& match, const Checkpoint& checkpoint,
+           StoredTensor& tensor) {
   const Mesh& mesh = *checkpoint.provenance->unplaced;
   const Shape local = tensor.shape;
   const auto cut = convention.cut(match, local);
@@ -34,9 +35,10 @@ void place(const Convention& convention, const Convention::Match& match, const C
     const StoredFile& file = checkpoint.files[piece.file];
     piece.region = region_of(spec, tensor.shape, mesh, file.rank.value_or(0));
     if (shape_of(piece.region) == local) continue;
-    throw Error(fmt::format("{} has the shape {} in {}", tensor.name, bracketed(local), (checkpoint.folder / file.name).string()),
-                {.cause = fmt::format("on {} ranks, the config gives {}; a last rank's file may be missing", mesh.size("tp"),
-                                      bracketed(shape_of(piece.region))),
+    throw Error(fmt::format("{} has the shape {} in {}", tensor.name, bracketed(local),
+                            (checkpoint.folder / file.name).string()),
+                {.cause = fmt::format("on {} ranks, the config gives {}; a last rank's file may be missing",
+                                      mesh.size("tp"), bracketed(shape_of(piece.region))),
                  .works = "all the files, and the config that belongs to these weights, which --base MODEL gives"});
   }
 }
@@ -78,7 +80,8 @@ void view_items(const std::map<std::string, std::pair<Shape, std::vector<View>>>
   std::vector<TrainingState::Item> items;
   std::set<std::string> names;
   for (TrainingState::Item& item : state.items) {
-    const auto affixed = parameter_in(item.tensor.name, [&](const std::string& name) { return by_parameter.contains(name); });
+    const auto affixed =
+        parameter_in(item.tensor.name, [&](const std::string& name) { return by_parameter.contains(name); });
     if (!affixed) {
       items.push_back(std::move(item));
       continue;
@@ -134,8 +137,10 @@ std::vector<std::string> apply_views(const Convention& convention, Checkpoint& c
     } else {
       std::vector<View> views = convention.views(*match, stored.shape);
       for (const View& view : views) add_view(view, view.name, stored, tensors, numbers);
-      if (const std::int64_t rows = stored.shape[match->row_dim()]; match->rule->entry.has("padded") && !views.empty() && rows > views[0].shape[0])
-        notes.push_back(fmt::format("{}: of its {} rows, the config keeps {}; the rest are padding", stored.name, rows, views[0].shape[0]));
+      if (const std::int64_t rows = stored.shape[match->row_dim()];
+          match->rule->entry.has("padded") && !views.empty() && rows > views[0].shape[0])
+        notes.push_back(fmt::format("{}: of its {} rows, the config keeps {}; the rest are padding", stored.name, rows,
+                                    views[0].shape[0]));
       if (!state.items.empty()) by_parameter[stored.name] = {stored.shape, std::move(views)};
     }
   }

@@ -85,10 +85,11 @@ class Storer {
       const std::size_t part = find(view.name, stored);
       const PlannedTensor& given = logical_.plan.tensors[part];
       if (given.dtype != tensor.dtype || given.shape != view.logical_shape()) {
-        throw Error(fmt::format("cannot put {} into {}", given.name, tensor.name),
-                    {.cause = fmt::format("it is {} {}, and its place there is {} {}", name_of(given.dtype), bracketed(given.shape),
-                                          name_of(tensor.dtype), bracketed(view.logical_shape())),
-                     .works = given.dtype == tensor.dtype ? "the config that belongs to these weights" : "--dtype"});
+        throw Error(
+            fmt::format("cannot put {} into {}", given.name, tensor.name),
+            {.cause = fmt::format("it is {} {}, and its place there is {} {}", name_of(given.dtype),
+                                  bracketed(given.shape), name_of(tensor.dtype), bracketed(view.logical_shape())),
+             .works = given.dtype == tensor.dtype ? "the config that belongs to these weights" : "--dtype"});
       }
       source->add(std::move(view), logical_.sources[part]);
     }
@@ -171,8 +172,10 @@ void store_training_state(const Convention& convention, const StoringOptions& op
     const PlannedTensor& tensor = logical.plan.tensors[t];
     if (!logical.entries.contains(tensor.name)) continue;
     const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return parameters.contains(name); });
-    if (affixed && kinds.try_emplace({affixed->before, affixed->after}, convention, options, logical).first->second.add(affixed->parameter, t)) {
-      follows[t] = {*affixed, tensor.shape == parameters[affixed->parameter]->shape && !logical.entries.at(tensor.name).is_opaque};
+    if (affixed && kinds.try_emplace({affixed->before, affixed->after}, convention, options, logical)
+                       .first->second.add(affixed->parameter, t)) {
+      follows[t] = {*affixed, tensor.shape == parameters[affixed->parameter]->shape &&
+                                  !logical.entries.at(tensor.name).is_opaque};
       continue;
     }
     model.add(tensor, logical.sources[t]);
@@ -183,7 +186,8 @@ void store_training_state(const Convention& convention, const StoringOptions& op
       if (!follows.contains(stored.sample) || stored.match.rule->entry.has("constant")) continue;
       const auto& [affixed, has_its_shape] = follows.at(stored.sample);
       const PlannedTensor& sample = logical.plan.tensors[stored.sample];
-      auto [tensor, source] = has_its_shape ? kind.second.build(stored) : std::pair(sample, logical.sources[stored.sample]);
+      auto [tensor, source] =
+          has_its_shape ? kind.second.build(stored) : std::pair(sample, logical.sources[stored.sample]);
       tensor.name = affixed.with(stored.match.name);
       model.entries[tensor.name] = affixed.moved(logical.entries.at(sample.name), stored.match.name);
       model.add(std::move(tensor), std::move(source));
@@ -216,7 +220,8 @@ void require_even(const Convention& convention, const std::vector<TpCut>& cuts) 
     for (const auto& [match, dim, grain, size] : cuts) {
       const bool is_padded = match.rule->entry.has("padded") && tp != convention.facts().mesh.size("tp");
       const std::int64_t rows =
-          is_padded ? padded_rows(convention.with(facts), *match.rule, convention.part_rows(match, size).front()) : size;
+          is_padded ? padded_rows(convention.with(facts), *match.rule, convention.part_rows(match, size).front())
+                    : size;
       if (const std::string units = unevenness(grain, rows, tp); !units.empty())
         return fmt::format("dim {} of {} has {}", dim, match.name, units);
     }
@@ -228,7 +233,8 @@ void require_even(const Convention& convention, const std::vector<TpCut>& cuts) 
   for (std::int64_t tp = 1; tp <= max_tp_listed; ++tp) {
     if (obstacle(tp).empty()) sizes.push_back(std::to_string(tp));
   }
-  throw Error(fmt::format("`{}` needs even cuts, and tp = {} gives none", convention.name(), convention.facts().mesh.size("tp")),
+  throw Error(fmt::format("`{}` needs even cuts, and tp = {} gives none", convention.name(),
+                          convention.facts().mesh.size("tp")),
               {.cause = cause, .works = "tp = " + join(sizes)});
 }
 
@@ -246,7 +252,9 @@ void require_axes(const Convention& convention, const Mesh& mesh) {
 
 StoredModel apply_views(const Convention& convention, const StoredModel& logical, const StoringOptions& options) {
   StoredModel model{.plan = {.mesh = logical.plan.mesh, .family = {}, .tensors = {}, .cells = {}, .ties = {}},
-                    .sources = {}, .entries = {}, .notes = logical.notes};
+                    .sources = {},
+                    .entries = {},
+                    .notes = logical.notes};
   Storer storer(convention, options, logical);
   std::vector<std::string> unknown;
   std::vector<std::string> ignored;
@@ -261,7 +269,8 @@ StoredModel apply_views(const Convention& convention, const StoredModel& logical
                 {.cause = some_of(fold_numbered(unknown), 6),
                  .works = "another format; or a naming that extends this one, with --plugin and --output-names"});
   }
-  if (!ignored.empty()) model.notes.push_back("left out, since the model computes them: " + some_of(fold_numbered(ignored)));
+  if (!ignored.empty())
+    model.notes.push_back("left out, since the model computes them: " + some_of(fold_numbered(ignored)));
   for (const Storer::Stored& stored : storer.stored()) {
     auto [tensor, source] = storer.build(stored);
     model.add(std::move(tensor), std::move(source));
@@ -298,7 +307,8 @@ void apply_cuts(const Convention& convention, StoredModel& model) {
   for (PlannedTensor& tensor : model.plan.tensors) {
     if (!model.entries.contains(tensor.name) || model.entries[tensor.name].is_opaque) continue;
     const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return parameters.contains(name); });
-    if (affixed && parameters[affixed->parameter]->shape == tensor.shape) tensor.spec = parameters[affixed->parameter]->spec;
+    if (affixed && parameters[affixed->parameter]->shape == tensor.shape)
+      tensor.spec = parameters[affixed->parameter]->spec;
   }
 }
 

@@ -43,7 +43,8 @@ std::string strip_wrappers(Checkpoint& checkpoint, TrainingState& state) {
 
 void rename_tensors(Checkpoint& checkpoint, TrainingState& state, const Data& entries, bool is_required) {
   if (entries.is_table())
-    throw Error("[rename] must have two pairs of brackets", {.where = entries.origin(), .works = "[[rename]], with `from` and `to`"});
+    throw Error("[rename] must have two pairs of brackets",
+                {.where = entries.origin(), .works = "[[rename]], with `from` and `to`"});
   for (const Data& entry : entries.as_list()) {
     entry.allow_only({"from", "to"});
     const std::vector<NamePattern> from = NamePattern::all_in(entry.at("from"));
@@ -70,7 +71,8 @@ void rename_tensors(Checkpoint& checkpoint, TrainingState& state, const Data& en
     }
     if (!matches && is_required) {
       throw Error(fmt::format("no tensor's name matches {}", entry["from"].json()),
-                  {.where = entry["from"].origin(), .works = "a pattern for names such as " + some_of(fold_numbered(old_names))});
+                  {.where = entry["from"].origin(),
+                   .works = "a pattern for names such as " + some_of(fold_numbered(old_names))});
     }
     for (auto& [tensor, place] : state.items) {
       const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return new_names.contains(name); });

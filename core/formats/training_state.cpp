@@ -19,7 +19,8 @@ std::string text_of(const Data& key) { return key.is_text() ? key.as_text() : ke
 
 bool mentions(const Data::List& path, std::string_view word) {
   return std::ranges::any_of(path, [&](const Data& key) {
-    return std::ranges::any_of(split(lower(text_of(key)), '_'), [&](const std::string& part) { return part.starts_with(word); });
+    return std::ranges::any_of(split(lower(text_of(key)), '_'),
+                               [&](const std::string& part) { return part.starts_with(word); });
   });
 }
 
@@ -64,7 +65,8 @@ Data::List usual_state(const Checkpoint& checkpoint, const Survey& found) {
     if (key == path.end()) continue;
     Data::List start(path.begin(), key + 1);
     // {"model": {"state_dict": ...}} is one state, not a module of that name.
-    while (start.size() < path.size() && contains(usual_keys, text_of(path[start.size()]))) start.push_back(path[start.size()]);
+    while (start.size() < path.size() && contains(usual_keys, text_of(path[start.size()])))
+      start.push_back(path[start.size()]);
     if (!mentions(start, "ema") && (!best || start.size() < best->size())) best = std::move(start);
   }
   if (best) return *best;
@@ -86,7 +88,8 @@ void restore_entries(Checkpoint& checkpoint, TrainingState& state) {
   std::erase_if(rest, [](const Data::Entry& entry) { return entry.first == entries_key; });
   checkpoint.metadata = rest.empty() ? Data() : Data(std::move(rest));
   if (checkpoint.plan) {
-    std::erase_if(checkpoint.plan->tensors, [&](const PlannedTensor& tensor) { return checkpoint.entries.contains(tensor.name); });
+    std::erase_if(checkpoint.plan->tensors,
+                  [&](const PlannedTensor& tensor) { return checkpoint.entries.contains(tensor.name); });
   }
 }
 
@@ -100,18 +103,20 @@ std::string dotted(const Data::List& path) {
 
 TrainingState take_training_state(Checkpoint& checkpoint, const Data& chosen, bool is_required) {
   TrainingState state;
-  const bool is_recorded = checkpoint.metadata.has(entries_key);
+  const bool is_recorded = checkpoint.plan && checkpoint.metadata.has(entries_key);
   std::string prefix;
   if (is_recorded) {
     restore_entries(checkpoint, state);
-  } else if (!checkpoint.plan && chosen.is_text() && std::ranges::any_of(checkpoint.tensors, [&](const StoredTensor& tensor) {
+  } else if (!checkpoint.plan && chosen.is_text() &&
+             std::ranges::any_of(checkpoint.tensors, [&](const StoredTensor& tensor) {
                return tensor.name.starts_with(chosen.as_text() + ".");
              })) {
     prefix = chosen.as_text() + ".";
     state.model_path = Data(split(chosen.as_text(), '.')).as_list();
   }
   if (chosen.is_text() && is_required && dotted(state.model_path) != chosen.as_text()) {
-    const std::vector<std::string> names = is_recorded ? std::vector<std::string>() : names_of(survey(checkpoint).states);
+    const std::vector<std::string> names =
+        is_recorded ? std::vector<std::string>() : names_of(survey(checkpoint).states);
     throw Error(fmt::format("{} has no state `{}`", checkpoint.folder.string(), chosen.as_text()),
                 {.where = chosen.origin(), .works = names.empty() ? "no --state" : suggest(chosen.as_text(), names)});
   }
@@ -126,8 +131,9 @@ TrainingState take_training_state(Checkpoint& checkpoint, const Data& chosen, bo
     const bool has_entry = found != checkpoint.entries.end();
     StateEntry entry = has_entry ? std::move(found->second) : StateEntry{Data::List(1, tensor.name)};
     // A flat name may start as a nested one does, so the path decides unless the user named the prefix.
-    const bool is_inside = prefix.empty() ? entry.path.size() == 1 && !(is_recorded && has_entry)
-                                          : tensor.name.starts_with(prefix) && (entry.path.size() > 1 || chosen.is_text());
+    const bool is_inside = prefix.empty()
+                               ? entry.path.size() == 1 && !(is_recorded && has_entry)
+                               : tensor.name.starts_with(prefix) && (entry.path.size() > 1 || chosen.is_text());
     if (entry.is_opaque || !is_inside) {
       state.items.push_back({std::move(tensor), std::move(entry)});
       continue;
@@ -144,7 +150,8 @@ TrainingState take_training_state(Checkpoint& checkpoint, const Data& chosen, bo
 void record_entries(Checkpoint& output) {
   Data recorded;
   for (const auto& [name, entry] : output.entries) {
-    if (dotted(entry.path) != name && !recorded.has("model")) recorded.set("model", Data::List(entry.path.begin(), entry.path.end() - 1));
+    if (dotted(entry.path) != name && !recorded.has("model"))
+      recorded.set("model", Data::List(entry.path.begin(), entry.path.end() - 1));
   }
   for (const bool is_opaque : {false, true}) {
     Data::List paths;
@@ -159,7 +166,8 @@ void record_entries(Checkpoint& output) {
 std::string top_keys(const TrainingState& state) {
   std::vector<std::string> keys;
   for (const TrainingState::Item& item : state.items) {
-    if (std::string key = text_of(item.entry.path.front()); keys.size() < 100 && !contains(keys, key)) keys.push_back(std::move(key));
+    if (std::string key = text_of(item.entry.path.front()); keys.size() < 100 && !contains(keys, key))
+      keys.push_back(std::move(key));
   }
   return some_of(keys, 6);
 }
@@ -173,7 +181,8 @@ StateEntry Affixed::moved(StateEntry entry, const std::string& other_parameter) 
   return entry;
 }
 
-std::optional<Affixed> parameter_in(const std::string& name, const std::function<bool(const std::string&)>& is_parameter) {
+std::optional<Affixed> parameter_in(const std::string& name,
+                                    const std::function<bool(const std::string&)>& is_parameter) {
   std::vector<std::size_t> starts{0};
   for (std::size_t i = 0; i <= name.size() && starts.size() <= max_parts_of_name; ++i) {
     if (i == name.size() || name[i] == '.') starts.push_back(i + 1);

@@ -41,6 +41,7 @@ struct Affixed {
 };
 
 /// The longest of the model's names that is part of `name`.
-std::optional<Affixed> parameter_in(const std::string& name, const std::function<bool(const std::string&)>& is_parameter);
+std::optional<Affixed> parameter_in(const std::string& name,
+                                    const std::function<bool(const std::string&)>& is_parameter);
 
 }  // namespace shardwright

@@ -12,7 +12,8 @@ namespace {
 
 std::string detect_naming(const Registry& registry, const std::map<std::string, Shape>& tensors) {
   for (const std::string& name : registry.names<Naming>()) {
-    if (std::ranges::any_of(registry.get<Naming>(name).telltales(), [&](const std::string& one) { return tensors.contains(one); }))
+    if (std::ranges::any_of(registry.get<Naming>(name).telltales(),
+                            [&](const std::string& one) { return tensors.contains(one); }))
       return name;
   }
   return {};
@@ -32,9 +33,11 @@ void compare_with_arguments(const Convention& convention, std::vector<std::strin
       continue;  // The arguments do not say.
     }
     if (!stored.is_number() || stored.as_real() == config[key].as_real()) continue;
-    const std::string clash = fmt::format("the config has {} = {}, and the stored arguments give {}", key, config[key].json(), stored.json());
+    const std::string clash =
+        fmt::format("the config has {} = {}, and the stored arguments give {}", key, config[key].json(), stored.json());
     if (contains(convention["needs"].as_texts(), key)) {
-      throw Error("the config is another model's", {.where = config[key].origin(), .cause = clash, .works = "--base with the model that was trained"});
+      throw Error("the config is another model's",
+                  {.where = config[key].origin(), .cause = clash, .works = "--base with the model that was trained"});
     }
     if (!stored.is_int()) notes.push_back(clash);
   }
@@ -69,7 +72,9 @@ Translation translate(const Registry& registry, const Data& chosen, const Data& 
   const bool keeps_names = chosen == Data(stored_names);
   const bool is_chosen = chosen.is_text() && !keeps_names;
   Translation result;
-  result.naming = is_chosen ? chosen.as_text() : provenance.naming.empty() ? detect_naming(registry, facts.shapes) : provenance.naming;
+  result.naming = is_chosen                   ? chosen.as_text()
+                  : provenance.naming.empty() ? detect_naming(registry, facts.shapes)
+                                              : provenance.naming;
   if (result.naming.empty()) return result;
 
   Convention convention(registry, is_chosen ? chosen : Data(result.naming), facts);
@@ -86,15 +91,16 @@ Translation translate(const Registry& registry, const Data& chosen, const Data& 
     place_ranks(convention, checkpoint);
   } catch (const Error& problem) {
     if (obstacle.empty()) throw;
-    throw Error(fmt::format("cannot join the ranks of {}", checkpoint.folder.string()),
-                {.cause = fmt::format("{}; {}", obstacle, problem.what()), .works = "--base MODEL, which gives the config"});
+    throw Error(
+        fmt::format("cannot join the ranks of {}", checkpoint.folder.string()),
+        {.cause = fmt::format("{}; {}", obstacle, problem.what()), .works = "--base MODEL, which gives the config"});
   }
   if (keeps_names) return result;
   if (!applies) obstacle = "it is of no architecture that the naming maps, unless --base says so";
   if (!obstacle.empty()) {
     if (applies && (is_chosen || !provenance.naming.empty())) result.refusal = obstacle;
-    result.notes.push_back(fmt::format("the tensors keep the names and the order of `{}`: {}{}", result.naming, obstacle,
-                                       applies && config.is_null() ? "; --base MODEL gives the config" : ""));
+    result.notes.push_back(fmt::format("the tensors keep the names and the order of `{}`: {}{}", result.naming,
+                                       obstacle, applies && config.is_null() ? "; --base MODEL gives the config" : ""));
     return result;
   }
   for (const auto& tensor : facts.shapes) result.spellings.insert(tensor.first);

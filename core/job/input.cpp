@@ -30,7 +30,8 @@ const SideFile* side_file(const Checkpoint& checkpoint, std::string_view name) {
 Data config_of(const Checkpoint& checkpoint) {
   const SideFile* side = side_file(checkpoint, config_name);
   if (side == nullptr) return {};
-  Data config = side->literal.empty() ? read_json_file(path_of(checkpoint, *side)) : parse_json(side->literal, side->name);
+  Data config =
+      side->literal.empty() ? read_json_file(path_of(checkpoint, *side)) : parse_json(side->literal, side->name);
   if (!side->literal.empty()) config.set_origin("the config derived from the stored arguments");
   config.as_table();
   return config;
@@ -42,7 +43,8 @@ void take_side_files(const Data& model, Checkpoint& checkpoint) {
   Checkpoint base;
   base.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
   if (path.extension() == ".json" && !fs::is_directory(path)) {
-    base.side_files.push_back({.name = std::string(config_name), .size_bytes = std::int64_t(fs::file_size(path)), .source = path});
+    base.side_files.push_back(
+        {.name = std::string(config_name), .size_bytes = std::int64_t(fs::file_size(path)), .source = path});
   } else {
     find_side_files(base);
   }
@@ -96,7 +98,8 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
   const bool is_alone = !settings.has("against") && !settings.has("steps");
 
   *state_ = take_training_state(checkpoint, setting("state"), is_alone);
-  if (!state_->model_path.empty() && !checkpoint.plan) say(fmt::format("the model is the state `{}`", dotted(state_->model_path)));
+  if (!state_->model_path.empty() && !checkpoint.plan)
+    say(fmt::format("the model is the state `{}`", dotted(state_->model_path)));
   if (!checkpoint.plan) say(strip_wrappers(checkpoint, *state_));
   // An adapter's base is the weights that it goes with.
   const bool has_base = !setting("base").is_null() && side_file(checkpoint, "adapter_config.json") == nullptr;
@@ -105,8 +108,9 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
   const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
   const auto apply_naming = [&] {
     if (checkpoint.plan || (!checkpoint.provenance && !has_base && names.is_null())) return;
-    translation_ = translate(context_.registry(), names, config_of(checkpoint),
-                             [&] { return config_beside(settings[key == "model" ? "against" : "model"]); }, checkpoint, *state_);
+    translation_ = translate(
+        context_.registry(), names, config_of(checkpoint),
+        [&] { return config_beside(settings[key == "model" ? "against" : "model"]); }, checkpoint, *state_);
   };
   apply_naming();
   rename_tensors(checkpoint, *state_, setting("rename"), !settings.has("against") && key == "model");
@@ -114,7 +118,8 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
   for (const std::string& note : translation_.notes) say(note);
   if (!translation_.derived_config.is_null()) {
     const std::string text = translation_.derived_config.json(2) + "\n";
-    checkpoint.side_files.push_back({.name = std::string(config_name), .size_bytes = std::ssize(text), .literal = text});
+    checkpoint.side_files.push_back(
+        {.name = std::string(config_name), .size_bytes = std::ssize(text), .literal = text});
   }
 }
 
@@ -148,16 +153,19 @@ std::string Input::absence() const {
   const std::string which = ranks.empty() ? ""
                                           : fmt::format(" ({} {})", ranks.size() == 1 ? "rank" : "ranks",
                                                         number_ranges(Shape(ranks.begin(), ranks.end())));
-  const auto short_one = std::ranges::find_if(checkpoint().tensors, [](const StoredTensor& tensor) { return coverage_of(tensor).gap.has_value(); });
-  return fmt::format("{} {} missing{}{}", some_of(names, 8), names.size() == 1 ? "is" : "are", which,
-                     short_one == checkpoint().tensors.end() ? "" : fmt::format(", so {} is not whole", short_one->name));
+  const auto short_one = std::ranges::find_if(
+      checkpoint().tensors, [](const StoredTensor& tensor) { return coverage_of(tensor).gap.has_value(); });
+  return fmt::format(
+      "{} {} missing{}{}", some_of(names, 8), names.size() == 1 ? "is" : "are", which,
+      short_one == checkpoint().tensors.end() ? "" : fmt::format(", so {} is not whole", short_one->name));
 }
 
 void Input::require_weights() const {
   if (const std::string missing = absence(); !missing.empty()) {
     throw Error(fmt::format("{} is incomplete", label_),
                 {.cause = missing,
-                 .works = checkpoint().plan ? "copy the files here, or write them again with --only-ranks" : "copy the files here"});
+                 .works = checkpoint().plan ? "copy the files here, or write them again with --only-ranks"
+                                            : "copy the files here"});
   }
   if (!checkpoint().tensors.empty()) return;
   const std::string download = download_command_for(checkpoint().folder);

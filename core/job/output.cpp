@@ -163,7 +163,8 @@ class Writing {
     for (std::size_t t = 0; t < plan_.tensors.size(); ++t) {
       const auto least = std::ranges::min_element(loads);
       *least += bytes_of(plan_.tensors[t].dtype, count(plan_.tensors[t].shape));
-      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? stored_.model.sources[t] : nullptr);
+      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? stored_.model.sources[t]
+                                                                                     : nullptr);
     }
     return sources;
   }
@@ -278,8 +279,7 @@ void guard_output(const Context& context, const Input& input, const fs::path& ta
   for (const StoredFile& file : source.files) files.emplace_back(file.name, source.folder / file.name);
   for (const SideFile& file : source.side_files) files.emplace_back(file.name, path_of(source, file));
   for (const auto& [name, path] : files) {
-    if (lies_within(path, target))
-      throw refuse(fmt::format("it contains what the source's {} links to", name));
+    if (lies_within(path, target)) throw refuse(fmt::format("it contains what the source's {} links to", name));
   }
   if (options.has("only_ranks")) return;
   if (lies_within(fs::current_path(), target)) throw refuse("replacing it would delete the current folder");

@@ -16,14 +16,16 @@ const Format& format_of(const Context& context, const std::string& name) {
 }
 
 bool nests(const Context& context, const std::string& format) {
-  return (format == native_format || format_of(context, format).holds_training_state()) && !context.settings.flag("weights_only");
+  return (format == native_format || format_of(context, format).holds_training_state()) &&
+         !context.settings.flag("weights_only");
 }
 
 /// A run is resumed under the names that it was saved with.
 bool keeps_spellings(const Context& context, const Input& input, const std::string& format) {
   const Translation& translation = input.translation();
-  return format == input.format() && translation.is_applied && !input.training_state().items.empty() && nests(context, format) &&
-         !context.settings["output"].has("names") && (translation.renames || input.family().empty());
+  return format == input.format() && translation.is_applied && !input.training_state().items.empty() &&
+         nests(context, format) && !context.settings["output"].has("names") &&
+         (translation.renames || input.family().empty());
 }
 
 /// An item with its parameter's shape is cut as that is. Any other goes whole to the ranks that have its parameter.
@@ -43,7 +45,8 @@ void add_training_state(const TrainingState& state, Stored& stored) {
     }
     const auto affixed = parameter_in(item.name, [&](const std::string& name) { return numbers.contains(name); });
     const PlannedTensor* parameter = affixed ? &model.plan.tensors[numbers[affixed->parameter]] : nullptr;
-    PlannedTensor tensor{"", item.dtype, item.shape, Spec::replicated(item.shape.size()), parameter != nullptr ? parameter->stages : all_stages};
+    PlannedTensor tensor{"", item.dtype, item.shape, Spec::replicated(item.shape.size()),
+                         parameter != nullptr ? parameter->stages : all_stages};
     if (!entry.is_opaque && parameter != nullptr && parameter->shape == item.shape) {
       tensor = *parameter;
     } else if (!entry.is_opaque && !item.shape.empty() && model.plan.mesh.size("fsdp") > 1) {
@@ -60,10 +63,12 @@ std::string left_out(const TrainingState& state, const std::string& format, bool
   std::int64_t bytes = 0;
   for (const TrainingState::Item& item : state.items) bytes += bytes_of(item.tensor.dtype, count(item.tensor.shape));
   return fmt::format("the training state is left out and not read{}: {} ({})",
-                     by_choice ? "" : fmt::format(", since `{}` holds only a model", format), top_keys(state), human_bytes(bytes));
+                     by_choice ? "" : fmt::format(", since `{}` holds only a model", format), top_keys(state),
+                     human_bytes(bytes));
 }
 
-void apply_naming(const Context& context, const Input& input, const std::string& naming, const std::string& format, Stored& stored) {
+void apply_naming(const Context& context, const Input& input, const std::string& naming, const std::string& format,
+                  Stored& stored) {
   const Translation& translation = input.translation();
   const bool is_same = naming == translation.naming;
   // Tensors that kept the trainer's names need only be cut again.
@@ -91,9 +96,10 @@ void apply_naming(const Context& context, const Input& input, const std::string&
   }
   convention = convention.with(facts);
   if (needs_views) {
-    stored.model = apply_views(convention, stored.model,
-                               {.spellings = keeps_spellings(context, input, format) ? translation.spellings : std::set<std::string>(),
-                                .keeps_unknown = is_same || convention["needs"].is_null()});
+    stored.model = apply_views(
+        convention, stored.model,
+        {.spellings = keeps_spellings(context, input, format) ? translation.spellings : std::set<std::string>(),
+         .keeps_unknown = is_same || convention["needs"].is_null()});
     for (std::string& note : convention.reasons("caveats")) stored.model.notes.push_back(std::move(note));
   }
   apply_cuts(convention, stored.model);

@@ -38,7 +38,8 @@ std::vector<float> values_of(const Mismatch::Side& side, const Region& band, DTy
   std::span<std::byte> bytes = buffers[0].take(bytes_of(dtype, count(band)));
   side.source->read(band, bytes);
   if (!is_convertible(dtype)) {
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = float(number_at(dtype, bytes.data(), std::int64_t(i)).value_or(0));
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = float(number_at(dtype, bytes.data(), std::int64_t(i)).value_or(0));
     return values;
   }
   if (dtype != coarsest && is_convertible(coarsest) && coarsest != DType::f32) {
@@ -61,7 +62,8 @@ bool all_pairs(const Mismatch& mismatch, const Shape& shape, DType coarsest, Wor
   const Bands bands(shape, DType::f32);
   for (std::int64_t b = 0; b < bands.size(); ++b) {
     work.advance(0);
-    if (!std::ranges::equal(values_of(mismatch.ours, bands[b], coarsest), values_of(mismatch.theirs, bands[b], coarsest), agree))
+    if (!std::ranges::equal(values_of(mismatch.ours, bands[b], coarsest),
+                            values_of(mismatch.theirs, bands[b], coarsest), agree))
       return false;
   }
   return true;
@@ -77,7 +79,8 @@ std::string rounding(const Mismatch& mismatch, Work& work) {
     const auto is_its_own_rounding = [&](const Mismatch::Side& side) {
       const Bands bands(side.tensor->shape, DType::f32);
       for (std::int64_t b = 0; b < bands.size(); ++b) {
-        if (!std::ranges::equal(values_of(side, bands[b], narrow), values_of(side, bands[b], DType::f32), same_number)) return false;
+        if (!std::ranges::equal(values_of(side, bands[b], narrow), values_of(side, bands[b], DType::f32), same_number))
+          return false;
       }
       return true;
     };
@@ -87,7 +90,8 @@ std::string rounding(const Mismatch& mismatch, Work& work) {
   }
   const float step = own == DType::f32 ? 0x1p-23F : own == DType::f16 ? 0x1p-10F : 0x1p-7F;
   const auto is_close = [&](float a, float b) {
-    return same_number(a, b) || (std::isfinite(a - b) && std::fabs(a - b) <= step * std::max(std::fabs(a), std::fabs(b)));
+    return same_number(a, b) ||
+           (std::isfinite(a - b) && std::fabs(a - b) <= step * std::max(std::fabs(a), std::fabs(b)));
   };
   return all_pairs(mismatch, mismatch.ours.tensor->shape, DType::f32, work, is_close)
              ? fmt::format("rounding only (in the last place of {})", lower(name_of(own)))
@@ -100,7 +104,8 @@ std::string padding(const Mismatch& mismatch, Work& work) {
   if (ours.size() != theirs.size() || ours == theirs) return {};
   Shape common = ours;
   for (std::size_t d = 0; d < ours.size(); ++d) common[d] = std::min(ours[d], theirs[d]);
-  if ((common != ours && common != theirs) || !all_pairs(mismatch, common, coarsest_of(mismatch), work, same_number)) return {};
+  if ((common != ours && common != theirs) || !all_pairs(mismatch, common, coarsest_of(mismatch), work, same_number))
+    return {};
   return fmt::format("padding (the first {} are equal)", bracketed(common));
 }
 
@@ -184,16 +189,20 @@ std::string reordering(const std::string& name, const Prints& ours, const Prints
   if (stretches.empty()) return {};
   std::int64_t block = 0;
   for (const Range& stretch : stretches) block = std::gcd(block, stretch.size());
-  const bool is_fused = std::ranges::any_of(fused_words, [&](const char* word) { return name.find(word) != std::string::npos; });
+  const bool is_fused =
+      std::ranges::any_of(fused_words, [&](const char* word) { return name.find(word) != std::string::npos; });
   if (std::string cause = rotary_order(ours, theirs); !cause.empty()) return cause;
   Shape order;
   for (const Range& stretch : stretches) {
-    for (std::int64_t start = stretch.begin; start < stretch.end && order.size() <= 16; start += block) order.push_back(start / block);
+    for (std::int64_t start = stretch.begin; start < stretch.end && order.size() <= 16; start += block)
+      order.push_back(start / block);
   }
-  const std::string detail = fmt::format("the same {}, moved in blocks of {}{}", lines, block, order.size() <= 16 ? ": " + bracketed(order) : "");
+  const std::string detail = fmt::format("the same {}, moved in blocks of {}{}", lines, block,
+                                         order.size() <= 16 ? ": " + bracketed(order) : "");
   if (is_fused) return fmt::format("fused parts in another order ({})", detail);
   // Lines that are shuffled one by one are no ranks' shards.
-  return block == 1 && order.size() > 16 ? fmt::format("the same {} in another order", lines) : fmt::format("ranks out of order ({})", detail);
+  return block == 1 && order.size() > 16 ? fmt::format("the same {} in another order", lines)
+                                         : fmt::format("ranks out of order ({})", detail);
 }
 
 /// Such as model.layers.0.self_attn for its q_proj.weight.
@@ -225,7 +234,8 @@ void diagnose_module(const std::vector<Mismatch>& mismatches, const std::vector<
     unexplained[m] = std::move(ours.rows);
   }
   for (const auto& [m, rows] : unexplained) {
-    if (unexplained.size() > 1 && std::ranges::all_of(rows, [&](std::uint64_t row) { return their_rows.contains(row); }))
+    if (unexplained.size() > 1 &&
+        std::ranges::all_of(rows, [&](std::uint64_t row) { return their_rows.contains(row); }))
       causes[m] = "fused parts in another order (it has rows of its neighbours)";
   }
 }
@@ -234,11 +244,13 @@ void diagnose_module(const std::vector<Mismatch>& mismatches, const std::vector<
 
 std::vector<std::string> likely_causes(const std::vector<Mismatch>& mismatches, Work& work) {
   std::map<std::string, std::vector<std::size_t>> by_module;
-  for (std::size_t m = 0; m < mismatches.size(); ++m) by_module[module_above(mismatches[m].ours.tensor->name)].push_back(m);
+  for (std::size_t m = 0; m < mismatches.size(); ++m)
+    by_module[module_above(mismatches[m].ours.tensor->name)].push_back(m);
   const std::vector<std::pair<std::string, std::vector<std::size_t>>> modules(by_module.begin(), by_module.end());
   std::vector<std::string> causes(mismatches.size());
-  parallel_for(modules.size(), work.threads(),
-               [&](std::size_t item, std::size_t /*thread*/) { diagnose_module(mismatches, modules[item].second, work, causes); });
+  parallel_for(modules.size(), work.threads(), [&](std::size_t item, std::size_t /*thread*/) {
+    diagnose_module(mismatches, modules[item].second, work, causes);
+  });
   return causes;
 }
 

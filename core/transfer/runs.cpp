@@ -65,7 +65,9 @@ void Runs::copy(DType dtype, std::span<const std::byte> from, std::span<std::byt
   const std::int64_t bits = bits_of(dtype);
   // Transposing moves elements one by one, which a copy of a known size does several times faster.
   const auto one_by_one = [&](auto width) {
-    for_each([&](Run run) { std::memcpy(to.data() + run.to * width, from.data() + (run.from - from_span_.begin) * width, width); });
+    for_each([&](Run run) {
+      std::memcpy(to.data() + run.to * width, from.data() + (run.from - from_span_.begin) * width, width);
+    });
   };
   if (inner_.size() == 1 && inner_.front().size == 1) {
     if (bits == 16) return one_by_one(std::integral_constant<std::int64_t, 2>());

@@ -113,7 +113,8 @@ void StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
   const DType dtype = tensor_.dtype;
   const Runs all(what, stored.region, region, stored.strides);
   // One rank's columns are read row by row, unless a checksum needs the bytes between them anyway.
-  const bool is_sparse = stored.literal.empty() && (!stored.checksum || options_.skips_gaps) && 3 * count(what) <= 2 * all.from_span().size() &&
+  const bool is_sparse = stored.literal.empty() && (!stored.checksum || options_.skips_gaps) &&
+                         3 * count(what) <= 2 * all.from_span().size() &&
                          all.shortest() * bits_of(dtype) >= 8 * least_read_bytes;
   if (all.is_single())
     return fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));

@@ -15,7 +15,8 @@ Segment within(const Segment& segment, Range stored) {
     return std::clamp<std::int64_t>(ceil_divide(row - segment.stored, segment.step), 0, segment.size);
   };
   const std::int64_t first = rows_before(stored.begin);
-  return {segment.logical + first, segment.stored + first * segment.step, rows_before(stored.end) - first, segment.step};
+  return {segment.logical + first, segment.stored + first * segment.step, rows_before(stored.end) - first,
+          segment.step};
 }
 
 }  // namespace
@@ -41,8 +42,8 @@ std::vector<Piece> pieces_through(const View& view, const StoredTensor& stored) 
         const Segment rows = within(all, range);
         if (rows.size <= 0) continue;
         const std::int64_t first = start + local_index(piece.region[dim], rows.stored) * strides[dim];
-        Piece& part = pieces.emplace_back(Piece{Region(piece.region.begin() + from_rows, piece.region.end()), piece.file,
-                                                piece.offset_bytes + bytes_of(stored.dtype, first),
+        Piece& part = pieces.emplace_back(Piece{Region(piece.region.begin() + from_rows, piece.region.end()),
+                                                piece.file, piece.offset_bytes + bytes_of(stored.dtype, first),
                                                 Shape(strides.begin() + from_rows, strides.end())});
         part.region.front() = {{rows.logical, rows.logical + rows.size}};
         part.strides.front() *= rows.step;

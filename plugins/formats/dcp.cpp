@@ -139,7 +139,8 @@ class ShardedSafetensors final : public Format {
 
   /// No file has a tensor's shape: it is as far as its pieces reach.
   static void add_pieces(const Checkpoint& shard, std::size_t file, std::map<std::string, StoredTensor>& tensors) {
-    if (!shard.metadata.has(sharding_key)) throw Error(std::string("it has no ") + sharding_key + ", as its neighbours do");
+    if (!shard.metadata.has(sharding_key))
+      throw Error(std::string("it has no ") + sharding_key + ", as its neighbours do");
     const Data info = parse_json(shard.metadata.text(sharding_key), sharding_key);
     std::map<std::string_view, const Data*> places;
     for (const auto& [name, place] : info.as_table()) places[name] = &place;
@@ -147,8 +148,10 @@ class ShardedSafetensors final : public Format {
       if (!places.contains(local.name)) throw Error(std::string(sharding_key) + " does not place " + local.name);
       const Shape offsets = places[local.name]->at("saved_offsets").as_ints();
       StoredTensor& tensor =
-          tensors.try_emplace(local.name, StoredTensor{local.name, local.dtype, Shape(local.shape.size())}).first->second;
-      if (tensor.dtype != local.dtype || tensor.shape.size() != local.shape.size() || offsets.size() != local.shape.size())
+          tensors.try_emplace(local.name, StoredTensor{local.name, local.dtype, Shape(local.shape.size())})
+              .first->second;
+      if (tensor.dtype != local.dtype || tensor.shape.size() != local.shape.size() ||
+          offsets.size() != local.shape.size())
         throw Error(local.name + " has another dtype or other dims than its offsets or its other pieces");
       const Region region = box(offsets, local.shape);
       for (std::size_t d = 0; d < offsets.size(); ++d) {
@@ -168,8 +171,10 @@ class ShardedSafetensors final : public Format {
     const std::string last = std::ranges::max_element(output.files, {}, &StoredFile::name)->name;
     std::vector<Data> metadata;
     for (Data::Table& table : boxes) {
-      metadata.push_back(
-          {{"format", "pt"}, {"DCP_VERSION", "1.0"}, {sharding_key, Data(std::move(table)).json()}, {last_file_key, last}});
+      metadata.push_back({{"format", "pt"},
+                          {"DCP_VERSION", "1.0"},
+                          {sharding_key, Data(std::move(table)).json()},
+                          {last_file_key, last}});
     }
     return metadata;
   }

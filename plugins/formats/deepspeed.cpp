@@ -86,9 +86,10 @@ class Reader {
     const std::vector<std::string> optimizer_files = names_ending(folder_, optimizer_ending);
     for (const std::string& name : names_ending(folder_, "_states.pt")) {
       if (name.starts_with("layer_") || name.starts_with("expp_") || name.find("mp_rank_00_") == std::string::npos) {
-        throw Error("cannot read " + (folder_ / name).string(),
-                    {.cause = "it is of a run with tensor, pipeline or expert parallelism, whose cuts ZeRO does not record",
-                     .works = "DeepSpeed's ds_to_universal.py, or the trainer's own export"});
+        throw Error(
+            "cannot read " + (folder_ / name).string(),
+            {.cause = "it is of a run with tensor, pipeline or expert parallelism, whose cuts ZeRO does not record",
+             .works = "DeepSpeed's ds_to_universal.py, or the trainer's own export"});
       }
     }
     is_stage3_ = !fs::exists(folder_ / whole_model_file);
@@ -98,12 +99,14 @@ class Reader {
             [&](const torch::Archive& archive) { count_ranks(archive.root().at("optimizer_state_dict")); });
 
     const std::string first_model = is_stage3_ ? rank_file(0, "_model_states.pt") : whole_model_file;
-    require(first_model, [&](const torch::Archive& archive) { read_model(archive, gatherer_.add_file(first_model, 0).value()); });
+    require(first_model,
+            [&](const torch::Archive& archive) { read_model(archive, gatherer_.add_file(first_model, 0).value()); });
     for (std::int64_t rank = 1; rank < ranks_ && is_stage3_ && has_frozen_; ++rank) {
       open(rank_file(rank, "_model_states.pt"), rank,
            [&](const torch::Archive& archive, std::size_t file) { add_frozen(archive, rank, file); });
     }
-    for (std::int64_t rank = 1; rank < ranks_ && !has_frozen_; ++rank) gatherer_.claim({rank_file(rank, "_model_states.pt")});
+    for (std::int64_t rank = 1; rank < ranks_ && !has_frozen_; ++rank)
+      gatherer_.claim({rank_file(rank, "_model_states.pt")});
     for (std::int64_t rank = 0; rank < ranks_; ++rank) {
       open(prefix_ + rank_file(rank, optimizer_ending), rank,
            [&](const torch::Archive& archive, std::size_t file) { read_partitions(archive, rank, file); });
@@ -118,8 +121,10 @@ class Reader {
     torch::reading(folder_ / name, [&] { use(torch::Archive(folder_ / name)); });
   }
 
-  void open(const std::string& name, std::int64_t rank, const std::function<void(const torch::Archive&, std::size_t)>& use) {
-    if (const auto file = gatherer_.add_file(name, rank)) require(name, [&](const torch::Archive& archive) { use(archive, *file); });
+  void open(const std::string& name, std::int64_t rank,
+            const std::function<void(const torch::Archive&, std::size_t)>& use) {
+    if (const auto file = gatherer_.add_file(name, rank))
+      require(name, [&](const torch::Archive& archive) { use(archive, *file); });
   }
 
   Checkpoint read_without_optimizer() {
@@ -142,7 +147,8 @@ class Reader {
   void read_model(const torch::Archive& archive, std::size_t file) {
     const Value& state = archive.root();
     for (const Value* group : state.at("param_shapes").items) groups_.push_back(parameters_in(*group));
-    for (const auto& [alias, name] : state["shared_params"].entries()) shared_.emplace_back(alias->as_text(), name->as_text());
+    for (const auto& [alias, name] : state["shared_params"].entries())
+      shared_.emplace_back(alias->as_text(), name->as_text());
     for (const Value* name : state["buffer_names"].items) {
       if (const Value& buffer = state.at("module")[name->text]; !buffer.is_none())
         gatherer_.add_leaf({"model", name->as_text()}, buffer, archive, file);
@@ -164,8 +170,8 @@ class Reader {
       const torch::Tensor fragment = flat_tensor(archive, stored);
       const Range share = share_of(shape, ranks_, rank);
       if (count(fragment.shape) != share.size()) throw Error("its share of " + name + " has the wrong size");
-      add_flat(gatherer_.tensor({"model", name}, fragment.dtype, shape), {share.begin, std::min(share.end, count(shape))},
-               file, fragment.offset_bytes);
+      add_flat(gatherer_.tensor({"model", name}, fragment.dtype, shape),
+               {share.begin, std::min(share.end, count(shape))}, file, fragment.offset_bytes);
     }
   }
 
@@ -178,9 +184,11 @@ class Reader {
     for (const Parameter& parameter : groups_.at(group)) {
       const std::int64_t elements = count(parameter.shape);
       const std::int64_t first = std::clamp<std::int64_t>(held.begin - start, 0, elements);
-      fragments.push_back({&parameter, {first, std::clamp(held.end - start, first, elements)}, start + first - held.begin});
+      fragments.push_back(
+          {&parameter, {first, std::clamp(held.end - start, first, elements)}, start + first - held.begin});
       const std::int64_t padding = paddings.is_none() ? 0 : paddings.item(group).item(fragments.size() - 1).as_int();
-      if (padding < 0 || padding > max_elements || elements > max_elements || (start += elements + padding) > max_elements)
+      if (padding < 0 || padding > max_elements || elements > max_elements ||
+          (start += elements + padding) > max_elements)
         throw Error("the size of a group overflows");
     }
     return fragments;
@@ -195,12 +203,14 @@ class Reader {
       for (const Parameter& parameter : group) {
         const Range share = share_of(parameter.shape, ranks_, rank);
         for (; partition + 1 < sizes.size() && used == sizes[partition]; ++partition) used = 0;
-        if (sizes.empty() || share.size() > sizes[partition] - used) throw Error("its partitions end before " + parameter.name + " does");
+        if (sizes.empty() || share.size() > sizes[partition] - used)
+          throw Error("its partitions end before " + parameter.name + " does");
         partitions[partition].push_back({&parameter, {share.begin, std::min(share.end, count(parameter.shape))}, used});
         used += share.size();
       }
     }
-    if (!sizes.empty() && (used != sizes[partition] || std::any_of(sizes.begin() + std::int64_t(partition) + 1, sizes.end(), std::identity())))
+    if (!sizes.empty() && (used != sizes[partition] ||
+                           std::any_of(sizes.begin() + std::int64_t(partition) + 1, sizes.end(), std::identity())))
       throw Error("its partitions hold more than the model's parameters");
     return partitions;
   }
@@ -210,7 +220,8 @@ class Reader {
     for (const auto& [parameter, elements, offset] : fragments) {
       StoredTensor& tensor = gatherer_.tensor(path_for(parameter->name), flat.dtype, parameter->shape);
       if (elements.size() <= 0) continue;
-      if (offset + elements.size() > count(flat.shape)) throw Error("its partition ends before " + tensor.name + " does");
+      if (offset + elements.size() > count(flat.shape))
+        throw Error("its partition ends before " + tensor.name + " does");
       add_flat(tensor, elements, file, flat.offset_bytes + bytes_of(flat.dtype, offset));
     }
   }
@@ -221,7 +232,8 @@ class Reader {
     Shape sizes;
     for (const Value* master : zero.at(is_stage3_ ? "fp32_flat_groups" : "single_partition_of_fp32_groups").items)
       sizes.push_back(count(masters.emplace_back(flat_tensor(archive, *master)).shape));
-    if (!is_stage3_ && sizes.size() != groups_.size()) throw Error("it has other parameter groups than the model's file");
+    if (!is_stage3_ && sizes.size() != groups_.size())
+      throw Error("it has other parameter groups than the model's file");
 
     auto partitions = is_stage3_ ? shares_of_rank(rank, sizes) : std::vector<std::vector<Fragment>>();
     for (std::size_t p = 0; p < masters.size(); ++p) {
@@ -239,27 +251,33 @@ class Reader {
   void read_moments(const torch::Archive& archive, const Value& optimizer,
                     const std::vector<std::vector<Fragment>>& partitions, std::int64_t rank, std::size_t file) {
     if (!optimizer.is_mapping())
-      return gatherer_.note("the optimizer's state cannot be carried over: save without elastic_checkpoint and NVMe offload");
+      return gatherer_.note(
+          "the optimizer's state cannot be carried over: save without elastic_checkpoint and NVMe offload");
     for (const auto& [position, state] : optimizer["state"].entries()) {
-      if (position->as_int() < 0 || position->as_int() >= std::ssize(partitions)) throw Error("it has state for no partition");
+      if (position->as_int() < 0 || position->as_int() >= std::ssize(partitions))
+        throw Error("it has state for no partition");
       const auto& fragments = partitions[static_cast<std::size_t>(position->as_int())];
       for (const auto& entry : state->entries()) {
         const Value& value = *entry.second;
-        const auto path_for = [&](const std::string& name) { return StatePath{"optimizer", "state", name, entry.first->as_text()}; };
+        const auto path_for = [&](const std::string& name) {
+          return StatePath{"optimizer", "state", name, entry.first->as_text()};
+        };
         if (torch::is_tensor(value) && !archive.tensor(value).shape.empty()) {
           add_fragments(fragments, flat_tensor(archive, value), file, path_for);
         } else if (rank == 0) {
-          for (const Fragment& fragment : fragments) gatherer_.add_leaf(path_for(fragment.parameter->name), value, archive, file);
+          for (const Fragment& fragment : fragments)
+            gatherer_.add_leaf(path_for(fragment.parameter->name), value, archive, file);
         }
       }
     }
     for (std::size_t g = 0; rank == 0 && g < std::min(groups_.size(), optimizer["param_groups"].items.size()); ++g) {
       Data::List names;
       for (const Parameter& parameter : groups_[g]) names.emplace_back(parameter.name);
-      for_each_leaf(optimizer["param_groups"].item(g), {"optimizer", "param_groups", g}, [&](const StatePath& path, const Value& leaf) {
-        path.back() == Data("params") ? gatherer_.add_value(path, opcodes::of(Data(names)), file)
-                                      : gatherer_.add_leaf(path, leaf, archive, file);
-      });
+      for_each_leaf(optimizer["param_groups"].item(g), {"optimizer", "param_groups", g},
+                    [&](const StatePath& path, const Value& leaf) {
+                      path.back() == Data("params") ? gatherer_.add_value(path, opcodes::of(Data(names)), file)
+                                                    : gatherer_.add_leaf(path, leaf, archive, file);
+                    });
     }
   }
 

@@ -195,11 +195,13 @@ class Reader {
 
   void read_model(std::int64_t rank, bool is_nested) {
     open(file_name("model", ranks_, rank), rank, [&](const torch::Archive& archive, std::size_t file) {
-      for_each_leaf(archive.root(), is_nested ? StatePath(1, "model") : StatePath(), [&](const auto& path, const Value& leaf) {
-        if (!is_dtensor(leaf)) return gatherer_.add_leaf(path, leaf, archive, file);
-        const Piece& piece = add_shard(path, leaf, archive, file);
-        if (rank == 0 && path.back().is_text()) parameters_.learn(path.back().as_text(), leaf, archive, piece);
-      });
+      for_each_leaf(archive.root(), is_nested ? StatePath(1, "model") : StatePath(),
+                    [&](const auto& path, const Value& leaf) {
+                      if (!is_dtensor(leaf)) return gatherer_.add_leaf(path, leaf, archive, file);
+                      const Piece& piece = add_shard(path, leaf, archive, file);
+                      if (rank == 0 && path.back().is_text())
+                        parameters_.learn(path.back().as_text(), leaf, archive, piece);
+                    });
     });
   }
 
@@ -240,8 +242,9 @@ class Reader {
           gatherer_.add_state(StatePath(1, key->as_text()), *value, archive, file);
           continue;
         }
-        gatherer_.note("each rank's random state cannot be carried over; in verl, resume with `extra` left out of "
-                       "checkpoint.load_contents");
+        gatherer_.note(
+            "each rank's random state cannot be carried over; in verl, resume with `extra` left out of "
+            "checkpoint.load_contents");
       }
     });
   }
@@ -261,7 +264,8 @@ class Fsdp final : public Format {
 
   Checkpoint read(const fs::path& path) const override {
     if (!fs::is_directory(path))
-      return Reader(fs::absolute(path).parent_path(), numbers_in(path.filename().native(), model_pattern)->front()).read();
+      return Reader(fs::absolute(path).parent_path(), numbers_in(path.filename().native(), model_pattern)->front())
+          .read();
     const auto files = numbered_files(path, model_pattern);
     if (files.front().second[0] != files.back().second[0]) {
       throw Error(path.string() + " holds saves of several world sizes",

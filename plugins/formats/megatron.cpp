@@ -20,7 +20,7 @@ bool contains(std::string_view text, std::string_view part) { return text.find(p
 
 Data arguments_in(const Value& state) {
   Data arguments = pickle::to_data(state["args"]);
-  if (!arguments.is_table()) arguments = Data::Table{};
+  if (!arguments.is_table()) return {};
   arguments.set("iteration", pickle::to_data(state["iteration"]));
   return arguments;
 }
@@ -37,7 +37,8 @@ class TorchDist final : public Format {
   }
 
   Checkpoint read(const fs::path& folder) const override {
-    if (const Data backend = read_json_file(folder / "metadata.json")["sharded_backend"]; backend != Data("torch_dist")) {
+    if (const Data backend = read_json_file(folder / "metadata.json")["sharded_backend"];
+        backend != Data("torch_dist")) {
       throw Error("cannot read the backend " + backend.json(),
                   {.where = backend.origin(), .works = "Megatron's --ckpt-convert-format torch_dist"});
     }
@@ -51,8 +52,9 @@ class TorchDist final : public Format {
         return std::nullopt;
       }
       if (contains(name, "optimizer.distributed.")) {
-        gatherer.note("the optimizer's state cannot be carried over, since it lies in dp_reshardable buckets: save with "
-                      "--dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
+        gatherer.note(
+            "the optimizer's state cannot be carried over, since it lies in dp_reshardable buckets: save with "
+            "--dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
         return std::nullopt;
       }
       const std::size_t dot = name.find('.');
@@ -76,7 +78,8 @@ class TorchDist final : public Format {
     }
     const auto is_state = [](const auto& entry) { return entry.first == flat_name(entry.second.path); };
     if (!resumes(output) && std::ranges::any_of(output.entries, is_state))
-      output.notes.emplace_back("this is a release, from which Megatron loads the weights and no other trainer's state");
+      output.notes.emplace_back(
+          "this is a release, from which Megatron loads the weights and no other trainer's state");
   }
 
   void describe(const Plan& plan, const Checkpoint& output, const Emit& emit) const override {
@@ -86,7 +89,8 @@ class TorchDist final : public Format {
     Checkpoint flat = output;
     for (auto& [name, entry] : flat.entries) entry.path = StatePath(1, name);
     distcp::describe(flat, step + "/",
-                     {.fillers = extra_states(plan), .filler = torch::saved(list(of(Data()))), .unlisted = common_file}, emit);
+                     {.fillers = extra_states(plan), .filler = torch::saved(list(of(Data()))), .unlisted = common_file},
+                     emit);
     if (!resumes(output)) {
       Data arguments = output.provenance->arguments;
       arguments.set("iteration", 0);
@@ -116,7 +120,9 @@ class TorchDist final : public Format {
       gatherer.tensor(StatePath(1, common_file), DType::u8, shape).pieces.push_back({whole(shape), file});
       checkpoint.entries[common_file] = {StatePath(1, common_file), true};
     }
-    const auto is_common = [](const StoredTensor& tensor) { return tensor.name == common_file || tensor.name == common_item; };
+    const auto is_common = [](const StoredTensor& tensor) {
+      return tensor.name == common_file || tensor.name == common_item;
+    };
     for (const StoredTensor& tensor : checkpoint.tensors) {
       if (!is_common(tensor) || tensor.pieces.empty() || gatherer.provenance().arguments.has("num_layers")) continue;
       const Piece& piece = tensor.pieces.front();
@@ -150,14 +156,17 @@ class TorchDist final : public Format {
     for (const PlannedTensor& tensor : plan.tensors) {
       if (!tensor.name.ends_with(".weight") || contains(tensor.name, "optimizer.")) continue;
       std::vector<std::string> modules{tensor.name.substr(0, tensor.name.rfind('.'))};
-      if (modules[0].ends_with(".linear_proj")) modules.push_back(modules[0].substr(0, modules[0].rfind('.')) + ".core_attention");
+      if (modules[0].ends_with(".linear_proj"))
+        modules.push_back(modules[0].substr(0, modules[0].rfind('.')) + ".core_attention");
       const bool by_layer = tensor.name.starts_with("decoder.layers.") && std::isdigit(tensor.name[15]) == 0;
-      Shape stack(tensor.shape.begin(), tensor.shape.begin() + (by_layer ? 1 : 0) + (contains(tensor.name, ".experts.experts.") ? 1 : 0));
+      Shape stack(tensor.shape.begin(),
+                  tensor.shape.begin() + (by_layer ? 1 : 0) + (contains(tensor.name, ".experts.experts.") ? 1 : 0));
       if (stack.empty()) stack = {1};
       for (std::int64_t item = 0; item < count(stack); ++item) {
         const Shape place = stack.size() == 1 ? Shape{item} : Shape{item / stack[1], item % stack[1]};
         for (const std::string& module : modules)
-          names.push_back(module + "._extra_state/shard_" + flat_name(Data(place).as_list()) + "_" + flat_name(Data(stack).as_list()));
+          names.push_back(module + "._extra_state/shard_" + flat_name(Data(place).as_list()) + "_" +
+                          flat_name(Data(stack).as_list()));
       }
     }
     return names;
@@ -179,8 +188,9 @@ struct NumberInName {
 
   static NumberInName of_layer(const std::string& name) { return {name, {"decoder.layers.", "encoder.layers."}}; }
   static NumberInName of_expert(const std::string& name) {
-    return {name, {".local_experts.", ".experts.linear_fc1.weight", ".experts.linear_fc2.weight",
-                   ".experts.linear_fc1.bias", ".experts.linear_fc2.bias"}};
+    return {name,
+            {".local_experts.", ".experts.linear_fc1.weight", ".experts.linear_fc2.weight", ".experts.linear_fc1.bias",
+             ".experts.linear_fc2.bias"}};
   }
 
   std::string shifted(std::string name, std::int64_t by) const {
@@ -208,9 +218,11 @@ class LegacyReader {
 
   Checkpoint read() {
     const auto folders = rank_folders(folder_);
-    const auto first = std::ranges::find_if(folders, [&](const auto& one) { return fs::exists(folder_ / one.first / rank_file); });
+    const auto first =
+        std::ranges::find_if(folders, [&](const auto& one) { return fs::exists(folder_ / one.first / rank_file); });
     if (first == folders.end()) throw Error((folder_ / folders.front().first / rank_file).string() + " is missing");
-    open(first->first + "/" + rank_file, [&](const torch::Archive& archive) { read_arguments(archive.root(), folders); });
+    open(first->first + "/" + rank_file,
+         [&](const torch::Archive& archive) { read_arguments(archive.root(), folders); });
     count_layers();
     for (std::int64_t rank = 0; rank < mesh_.ranks(); ++rank) {
       // With experts cut over fewer ranks than the rest, only some pairs of tp and ep ranks exist.
@@ -244,8 +256,9 @@ class LegacyReader {
     if (ep > 1) local_experts_ = arguments.at("num_experts").as_count() / ep;
     if (!state["rng_state"].is_none()) gatherer_.note(random_state_note);
     if (!state["optimizer"].is_none()) {
-      gatherer_.note("the optimizer's state cannot be carried over, since it does not name its parameters: save with "
-                     "--ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
+      gatherer_.note(
+          "the optimizer's state cannot be carried over, since it does not name its parameters: save with "
+          "--ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
     }
   }
 
@@ -258,12 +271,15 @@ class LegacyReader {
   }
 
   /// Visits the tensors of each virtual stage.
-  static void for_each_tensor(const Value& state, const std::function<void(std::int64_t, const std::string&, const Value&)>& visit) {
+  static void for_each_tensor(const Value& state,
+                              const std::function<void(std::int64_t, const std::string&, const Value&)>& visit) {
     const bool is_virtual = !state["model0"].is_none();
     for (std::int64_t chunk = 0; chunk == 0 || !state["model" + std::to_string(chunk)].is_none(); ++chunk) {
-      for_each_leaf(state.at(is_virtual ? "model" + std::to_string(chunk) : "model"), {}, [&](const StatePath& path, const Value& leaf) {
-        if (torch::is_tensor(leaf) && !contains(flat_name(path), "_extra_state")) visit(chunk, flat_name(path), leaf);
-      });
+      for_each_leaf(state.at(is_virtual ? "model" + std::to_string(chunk) : "model"), {},
+                    [&](const StatePath& path, const Value& leaf) {
+                      if (torch::is_tensor(leaf) && !contains(flat_name(path), "_extra_state"))
+                        visit(chunk, flat_name(path), leaf);
+                    });
     }
   }
 

@@ -12,8 +12,10 @@ constexpr std::string_view rank_pattern = "model-rank-#-part-#.safetensors";
 constexpr std::string_view staged_pattern = "model-pp-#-tp-#-part-#.safetensors";
 
 std::string file_name(const Mesh& mesh, std::int64_t rank, std::int64_t part) {
-  const std::string stage = mesh.size("pp") > 1 ? "pp-" + std::to_string(mesh.coordinate(rank, "pp")) + "-tp-" : "rank-";
-  return "model-" + stage + std::to_string(mesh.coordinate(rank, "tp")) + "-part-" + std::to_string(part) + ".safetensors";
+  const std::string stage =
+      mesh.size("pp") > 1 ? "pp-" + std::to_string(mesh.coordinate(rank, "pp")) + "-tp-" : "rank-";
+  return "model-" + stage + std::to_string(mesh.coordinate(rank, "tp")) + "-part-" + std::to_string(part) +
+         ".safetensors";
 }
 
 /// The stage, the tp rank and the part of each file.
@@ -42,12 +44,14 @@ class ShardedState final : public Format {
     const Mesh mesh({{"pp", most[0] + 1}, {"tp", most[1] + 1}});
     Gatherer gatherer(folder, naming_);
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
-      for (std::int64_t part = 0; part <= last_parts[{mesh.coordinate(rank, "pp"), mesh.coordinate(rank, "tp")}]; ++part) {
+      for (std::int64_t part = 0; part <= last_parts[{mesh.coordinate(rank, "pp"), mesh.coordinate(rank, "tp")}];
+           ++part) {
         const auto file = gatherer.add_file(file_name(mesh, rank, part), rank);
         if (!file) continue;
         torch::reading(gatherer.path_of(*file), [&] {
           for (const StoredTensor& tensor : read_safetensors(gatherer.path_of(*file)).tensors)
-            gatherer.add_whole(StatePath(1, tensor.name), {tensor.dtype, tensor.shape, {}, tensor.pieces[0].offset_bytes}, *file);
+            gatherer.add_whole(StatePath(1, tensor.name),
+                               {tensor.dtype, tensor.shape, {}, tensor.pieces[0].offset_bytes}, *file);
         });
       }
     }

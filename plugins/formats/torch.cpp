@@ -65,7 +65,8 @@ void add_indexed_files(Gatherer& gatherer, const fs::path& path) {
     throw Error("the tensor " + tensor + " is missing",
                 {.where = path.string(),
                  .cause = "the index puts it in " + file.as_text() +
-                          (fs::exists(path.parent_path() / file.as_text()) ? ", which does not hold it" : ", which is missing")});
+                          (fs::exists(path.parent_path() / file.as_text()) ? ", which does not hold it"
+                                                                           : ", which is missing")});
   }
 }
 
@@ -84,7 +85,8 @@ class Torch final : public Format {
     if (!fs::is_directory(given) && std::ranges::count(usual_names, path.filename().native()) == 0) {
       gatherer.provenance().side_folder.clear();
       if (const fs::path config = path.parent_path() / "config.json"; fs::is_regular_file(config))
-        gatherer.checkpoint().side_files.push_back({config.filename(), static_cast<std::int64_t>(fs::file_size(config))});
+        gatherer.checkpoint().side_files.push_back(
+            {config.filename(), static_cast<std::int64_t>(fs::file_size(config))});
     }
     is_index(path) ? add_indexed_files(gatherer, path) : add_file(gatherer, path.filename());
     return gatherer.finish();

@@ -30,7 +30,9 @@ class Bench:
 
     def race(self, what, source, python, peer, target):
         def theirs():
-            return float(re.search(r"([\d.]+) s after imports", self.fresh(python, PEERS, peer, source, self.out).output)[1])
+            return float(
+                re.search(r"([\d.]+) s after imports", self.fresh(python, PEERS, peer, source, self.out).output)[1]
+            )
 
         s = interleaved({"theirs": theirs, "ours": lambda: self.convert(source, "huggingface").seconds}, self.rounds)
         report(what, f"{s['theirs']:.2f} s / {s['ours']:.2f} s", s["theirs"] / s["ours"], at_least=target)
@@ -64,7 +66,9 @@ class Bench:
             return done.seconds
 
         jobs = {target: lambda target=target: ours(target) for target in targets}
-        s = interleaved(jobs | {"cp": lambda: self.fresh("cp", "-r", "--reflink=never", source, self.out).seconds}, self.rounds)
+        s = interleaved(
+            jobs | {"cp": lambda: self.fresh("cp", "-r", "--reflink=never", source, self.out).seconds}, self.rounds
+        )
         for target in targets:
             report(f"{name} to {target} / cp", f"{s[target]:.2f} s / {s['cp']:.2f} s", s[target] / s["cp"], at_most=1)
         report(f"from {name}: peak memory", "", max(peaks), at_most=128, unit=" MiB")

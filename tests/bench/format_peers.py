@@ -49,7 +49,9 @@ def write_zero3(model, out):
     for rank in range(RANKS):
         flat = torch.cat([tensor.view(RANKS, -1)[rank].float() for tensor in tensors.values()])
         stem = out / f"step/zero_pp_rank_{rank}_mp_rank_00"
-        torch.save({"module": {}, "buffer_names": [], "param_shapes": [shapes], "shared_params": {}}, f"{stem}_model_states.pt")
+        torch.save(
+            {"module": {}, "buffer_names": [], "param_shapes": [shapes], "shared_params": {}}, f"{stem}_model_states.pt"
+        )
         zero = {"zero_stage": 3, "partition_count": RANKS, "fp32_flat_groups": [flat]}
         torch.save({"optimizer_state_dict": zero}, f"{stem}_optim_states.pt")
 
@@ -67,7 +69,9 @@ def write_fsdp(model, out):
     for rank in range(RANKS):
         dist.init_process_group("fake", rank=rank, world_size=RANKS, store=FakeStore())
         mesh = init_device_mesh("cpu", (RANKS,))
-        state = {name: DTensor.from_local(t.chunk(RANKS)[rank].clone(), mesh, [Shard(0)]) for name, t in tensors.items()}
+        state = {
+            name: DTensor.from_local(t.chunk(RANKS)[rank].clone(), mesh, [Shard(0)]) for name, t in tensors.items()
+        }
         for shard in state.values():
             shard._spec.mesh = mesh  # torch caches specs, and takes the meshes of all ranks for equal.
         torch.save(state, out / f"model_world_size_{RANKS}_rank_{rank}.pt")
@@ -86,7 +90,11 @@ def write_meta(model, out):
             for old, new in names.items():
                 name = re.sub(old, new, name)
             dim = 1 if name.endswith(("wo.weight", "w2.weight")) else 0
-            state[name] = tensor if tensor.ndim == 1 else tensor.chunk(RANKS, dim)[rank].clone(memory_format=torch.contiguous_format)
+            state[name] = (
+                tensor
+                if tensor.ndim == 1
+                else tensor.chunk(RANKS, dim)[rank].clone(memory_format=torch.contiguous_format)
+            )
         torch.save(state, out / f"consolidated.{rank:02}.pth")
 
 

@@ -96,7 +96,9 @@ def torch_load(path):
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):
-            return {"_rebuild_tensor_v2": rebuild, "OrderedDict": OrderedDict, "Namespace": argparse.Namespace}.get(name, Inert)
+            return {"_rebuild_tensor_v2": rebuild, "OrderedDict": OrderedDict, "Namespace": argparse.Namespace}.get(
+                name, Inert
+            )
 
         def persistent_load(self, key):
             return np.frombuffer(record(f"data/{key[2]}"), np.float32)

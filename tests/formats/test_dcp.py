@@ -8,7 +8,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 from judging import KEPT, computes, copy_of, judge, kept_and_fresh, merged, native_state, written_by
-from support import DATA, all_raw, contents, flip, llama, load, load_raw, offset_of, ranks, refused, same, save, sw, sw_json
+from support import (
+    DATA,
+    all_raw,
+    contents,
+    flip,
+    llama,
+    load,
+    load_raw,
+    offset_of,
+    ranks,
+    refused,
+    same,
+    save,
+    sw,
+    sw_json,
+)
 
 
 @kept_and_fresh
@@ -57,7 +72,7 @@ def test_a_merge_does_not_need_the_optimizers_files():
     assert not any(name.startswith("optimizer") for name in native_state(actor, "--weights-only"))
 
 
-def test_torch_loads_ours_at_another_world_size():
+def test_torch_loads_ours_at_another_world_size(peers):
     llama(heads=14, head_dim=2, hidden=28, vocab=65, tied=True)
     jobs = {
         "overlapping": ("model", "--tp", 3, "--fsdp", 2, "--format", "dcp"),
@@ -139,7 +154,9 @@ def test_chunks_that_overlap():
     refused("merge", "dcp", "-o", "out", says=["a.w", "__0_0.distcp", "__1_0.distcp", "overlap"])
 
 
-@pytest.mark.parametrize(("second", "says"), [(3, "no file holds the element [2, 0]"), (1, "disagree"), (0, "disagree")])
+@pytest.mark.parametrize(
+    ("second", "says"), [(3, "no file holds the element [2, 0]"), (1, "disagree"), (0, "disagree")]
+)
 def test_gaps_and_overlaps_that_torchs_reader_takes(second, says):
     for name, offset in (("a", 0), ("b", second)):
         info = json.dumps({"w": {"saved_offsets": [offset, 0]}})

@@ -48,7 +48,7 @@ def test_transformers_agrees_with_the_derived_config(peers, model):
     assert np.abs(logits - reference["logits"]).max() < 1e-4
 
 
-def test_megatron_loads_and_runs_ours_at_another_layout():
+def test_megatron_loads_and_runs_ours_at_another_layout(peers):
     for model in MODELS:
         merged(written_by("megatron") / model / "legacy")
         sw("split", "merged", "--tp", 4, "--pp", 1 + (model == "llama"), "--format", "megatron", "-o", model)
@@ -69,7 +69,9 @@ def test_from_megatron_to_text(gpt2):
     assert texts[0] == texts[1]
 
 
-@pytest.mark.parametrize("model", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gpt2", "mixtral", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "model", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gpt2", "mixtral", "qwen3_moe", "deepseek_v3"]
+)
 def test_there_and_back(model):
     source = shared(f"zoo/tiny/{model}")
     sw("split", source, "--tp", 4, "--pp", 2, "--format", "megatron", "-o", "out")
@@ -130,7 +132,12 @@ def test_the_base_fixes_the_vocabulary_and_must_be_the_same_model():
     merged(source)
     config = json.loads(Path("merged/config.json").read_text())
     Path("base").mkdir()
-    files = {"config.json": json.dumps(config), "tokenizer.json": "{}", "chat_template.jinja": "x", "generation_config.json": "{}"}
+    files = {
+        "config.json": json.dumps(config),
+        "tokenizer.json": "{}",
+        "chat_template.jinja": "x",
+        "generation_config.json": "{}",
+    }
     for name, text in files.items():
         write(f"base/{name}", text)
     rewrite(copy_of(source), lambda state: setattr(state["args"], "vocab_size", None))
@@ -152,6 +159,10 @@ def test_damage_to_files_for_each_rank():
 
 
 def test_uneven_cuts_are_refused_with_the_sizes_that_work():
-    refused("split", DATA / "llama", "--tp", 3, "--format", "megatron", "-o", "out", says=["even cuts", "tp = 1, 2, 4, 8"])
+    refused(
+        "split", DATA / "llama", "--tp", 3, "--format", "megatron", "-o", "out", says=["even cuts", "tp = 1, 2, 4, 8"]
+    )
     refused("split", DATA / "llama", "--fsdp", 2, "--format", "megatron", "-o", "out", says=["fsdp"])
-    refused("split", DATA / "gemma3_text", "--format", "megatron", "-o", "out", says=["no place for", "pre_feedforward"])
+    refused(
+        "split", DATA / "gemma3_text", "--format", "megatron", "-o", "out", says=["no place for", "pre_feedforward"]
+    )

@@ -47,7 +47,7 @@ def test_sat_with_another_rotary_base_gets_no_guessed_config():
     refused("merge", "copy", "-o", "out", says=["inv_freq", "--base"])
 
 
-def test_sat_loads_and_merges_ours():
+def test_sat_loads_and_merges_ours(peers):
     tensors = llama(vocab=1002)
     sw("split", "model", "--tp", 2, "--format", "sat", "-o", "llama")
     sw("split", DATA / "gpt2", "--tp", 2, "--format", "sat", "-o", "gpt2")
@@ -101,10 +101,14 @@ def engine_rank(tensors, tp, rank, tied, scales):
             q, k, v = (tensors[f"{at}self_attn.{part}_proj.{kind}"] for part in "qkv")
             kv = [np.split(part, 2)[rank * 2 // tp] if tp > 2 else share(part) for part in (k, v)]
             state[f"{at}self_attn.qkv_proj.{kind}"] = np.concatenate([share(q), *kv])
-            state[f"{at}mlp.gate_up_proj.{kind}"] = np.concatenate([share(tensors[f"{at}mlp.{p}_proj.{kind}"]) for p in ("gate", "up")])
+            state[f"{at}mlp.gate_up_proj.{kind}"] = np.concatenate(
+                [share(tensors[f"{at}mlp.{p}_proj.{kind}"]) for p in ("gate", "up")]
+            )
         for name in (f"{at}self_attn.o_proj", f"{at}mlp.down_proj"):
             state |= {f"{name}.weight": share(tensors[f"{name}.weight"], 1), f"{name}.bias": tensors[f"{name}.bias"]}
-        state |= {f"{at}self_attn.attn._{part}_scale": np.ones((), np.float32) for part in ("k", "v", "q", "prob") if scales}
+        state |= {
+            f"{at}self_attn.attn._{part}_scale": np.ones((), np.float32) for part in ("k", "v", "q", "prob") if scales
+        }
     return state
 
 
@@ -114,7 +118,10 @@ def test_sharded_state(engine, tp, tied):
     tensors = llama(vocab=65, tied=tied, bias=True)
     sw("split", "model", "--tp", tp, "--format", engine, "-o", "ours")
     for rank in range(tp):
-        ours, state = load(f"ours/model-rank-{rank}-part-0.safetensors"), engine_rank(tensors, tp, rank, tied, engine == "vllm")
+        ours, state = (
+            load(f"ours/model-rank-{rank}-part-0.safetensors"),
+            engine_rank(tensors, tp, rank, tied, engine == "vllm"),
+        )
         assert ours.keys() == state.keys() and all(same(ours[name], state[name]) for name in state)
         for part in (0, 1):
             save(f"theirs/model-rank-{rank}-part-{part}.safetensors", dict(list(state.items())[part::2]))
@@ -142,7 +149,9 @@ def test_other_models_there_and_back(model):
 
 def test_a_chain_through_every_format():
     source = DATA / "llama"
-    for step, (name, tp) in enumerate([("megatron", 4), ("vllm", 8), ("dcp", 3), ("sat", 2), ("dcp-safetensors", 5), ("native", 2)]):
+    for step, (name, tp) in enumerate(
+        [("megatron", 4), ("vllm", 8), ("dcp", 3), ("sat", 2), ("dcp-safetensors", 5), ("native", 2)]
+    ):
         sw("reshard", source, "--tp", tp, "--format", name, "-o", f"step{step}")
         source = f"step{step}"
         sw("verify", source, "--against", DATA / "llama")
@@ -152,8 +161,13 @@ def test_a_chain_through_every_format():
 
 def test_a_users_naming_extends_a_shipped_one():
     tensors = llama(change=lambda tensors: tensors.update({"value_head.weight": np.eye(4, dtype=np.float32)}))
-    refused("split", "model", "--tp", 2, "--format", "sglang", "-o", "out", says=["value_head.weight", "--output-names"])
-    naming = write("critic.naming.toml", 'extends = "sglang"\n[[tensor]]\nstored = "v.weight"\nholds = "value_head.weight"\ncut = 1\n')
+    refused(
+        "split", "model", "--tp", 2, "--format", "sglang", "-o", "out", says=["value_head.weight", "--output-names"]
+    )
+    naming = write(
+        "critic.naming.toml",
+        'extends = "sglang"\n[[tensor]]\nstored = "v.weight"\nholds = "value_head.weight"\ncut = 1\n',
+    )
     sw("split", "model", "--tp", 2, "--format", "sglang", "--plugin", naming, "--output-names", "critic", "-o", "out")
     assert same(load("out/model-rank-1-part-0.safetensors")["v.weight"], tensors["value_head.weight"][:, 2:])
     assert merged("out", "--plugin", naming, "--names", "critic")[0] == all_raw("model")

@@ -70,7 +70,11 @@ def test_a_job_renames_tensors_and_their_moments():
     job = 'model = "x.pt"\nsteps = ["split", "check"]\noutput.path = "out"\n'
     rules = '[[rename]]\nfrom = "net.**"\nto = "**"\n[[rename]]\nfrom = "block.*.w"\nto = "layers.*.weight"\n'
     sw("run", write("job.toml", job + rules))
-    assert set(load("out/rank-00000.safetensors")) == {"layers.0.weight", "head.w", "optimizer.state.layers.0.weight.exp_avg"}
+    assert set(load("out/rank-00000.safetensors")) == {
+        "layers.0.weight",
+        "head.w",
+        "optimizer.state.layers.0.weight.exp_avg",
+    }
     idle = write("idle.toml", job + '[[rename]]\nfrom = "nett.**"\nto = "**"\n')
     refused("run", idle, "--force", says=["no tensor's name matches", "idle.toml:5", "net.head.w"])
     clash = write("clash.toml", job + '[[rename]]\nfrom = "**.w"\nto = "w"\n')
@@ -100,7 +104,9 @@ def test_nothing_is_executed_and_the_unknown_is_stepped_over(protocol):
     loop = {}
     loop["self"] = loop
     odd = [Trap(), {1, 2}, frozenset("a"), b"\xff" * 300, bytearray(3), 2**90, -(2**40), 1.5j, np.ones(3), range(3)]
-    torch_save("x.pt", {"odd": odd, "loop": loop, "trap": Trap(), (1, 2): None, "model": {"a.w": tensor(VALUES)}}, protocol)
+    torch_save(
+        "x.pt", {"odd": odd, "loop": loop, "trap": Trap(), (1, 2): None, "model": {"a.w": tensor(VALUES)}}, protocol
+    )
     assert list(merged("x.pt")[0]) == ["a.w"]
     sw("split", "x.pt", "--format", "dcp", "-o", "dcp")
     assert not Path("executed").exists()

@@ -41,7 +41,8 @@ struct Pair {
 
   bool is_comparable() const {
     return other_tensor != nullptr && other_tensor->shape == tensor->shape &&
-           (other_tensor->dtype == tensor->dtype || (is_convertible(other_tensor->dtype) && is_convertible(tensor->dtype)));
+           (other_tensor->dtype == tensor->dtype ||
+            (is_convertible(other_tensor->dtype) && is_convertible(tensor->dtype)));
   }
 };
 
@@ -51,7 +52,8 @@ Contents contents_of(const Input& input, bool with_state, Problems& problems) {
   if (!with_state) return contents;
   try {
     for (const auto& source : input.training_sources()) {
-      contents.tensors.push_back(&input.training_state().items[contents.sources.size() - input.sources().size()].tensor);
+      contents.tensors.push_back(
+          &input.training_state().items[contents.sources.size() - input.sources().size()].tensor);
       contents.sources.push_back(source);
     }
   } catch (const Error& problem) {
@@ -77,7 +79,8 @@ void check_files(const Input& input, Problems& problems) {
   }
 }
 
-void match_tensors(std::vector<Pair>& pairs, const Contents& theirs, const Input& input, const Input& other, Problems& problems) {
+void match_tensors(std::vector<Pair>& pairs, const Contents& theirs, const Input& input, const Input& other,
+                   Problems& problems) {
   std::map<std::string, std::size_t> unmatched;
   for (std::size_t t = 0; t < theirs.compared; ++t) unmatched[theirs.tensors[t]->name] = t;
   for (Pair& pair : pairs) {
@@ -95,10 +98,13 @@ void match_tensors(std::vector<Pair>& pairs, const Contents& theirs, const Input
 std::string how_it_differs(const Pair& pair) {
   const StoredTensor& ours = *pair.tensor;
   const StoredTensor& theirs = *pair.other_tensor;
-  if (ours.shape != theirs.shape) return fmt::format("its shape is {}, against {}", bracketed(ours.shape), bracketed(theirs.shape));
-  if (!pair.is_comparable()) return fmt::format("its dtype is {}, against {}", name_of(ours.dtype), name_of(theirs.dtype));
+  if (ours.shape != theirs.shape)
+    return fmt::format("its shape is {}, against {}", bracketed(ours.shape), bracketed(theirs.shape));
+  if (!pair.is_comparable())
+    return fmt::format("its dtype is {}, against {}", name_of(ours.dtype), name_of(theirs.dtype));
   return to_string(pair.difference) +
-         (ours.dtype == theirs.dtype ? "" : fmt::format(" ({} against {})", name_of(ours.dtype), name_of(theirs.dtype)));
+         (ours.dtype == theirs.dtype ? ""
+                                     : fmt::format(" ({} against {})", name_of(ours.dtype), name_of(theirs.dtype)));
 }
 
 /// Returns them as data too.
@@ -108,14 +114,16 @@ Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Problems&
   for (const Pair& pair : pairs) {
     if (pair.other_tensor == nullptr || (pair.is_comparable() && pair.difference.elements == 0)) continue;
     unequal.push_back(&pair);
-    if (mismatches.size() < max_diagnosed) mismatches.push_back({{pair.tensor, pair.source}, {pair.other_tensor, pair.other_source}});
+    if (mismatches.size() < max_diagnosed)
+      mismatches.push_back({{pair.tensor, pair.source}, {pair.other_tensor, pair.other_source}});
   }
   std::vector<std::string> causes = likely_causes(mismatches, work);
   causes.resize(unequal.size());
   Data::List differences;
   for (const Pair* pair : unequal) {
     const std::string& cause = causes[differences.size()];
-    problems.push_back(fmt::format("{}: {}{}", pair->tensor->name, how_it_differs(*pair), cause.empty() ? "" : "; likely cause: " + cause));
+    problems.push_back(fmt::format("{}: {}{}", pair->tensor->name, how_it_differs(*pair),
+                                   cause.empty() ? "" : "; likely cause: " + cause));
     const bool has_size = pair->is_comparable() && std::isfinite(pair->difference.largest);
     differences.push_back({{"tensor", pair->tensor->name},
                            {"largest", has_size ? Data(pair->difference.largest) : Data()},
@@ -156,7 +164,8 @@ void add_damage(const Contents& contents, Problems& problems) {
   }
 }
 
-std::string verdict(const Input& input, const Input* other, const Problems& problems, std::size_t checked, std::int64_t bytes) {
+std::string verdict(const Input& input, const Input* other, const Problems& problems, std::size_t checked,
+                    std::int64_t bytes) {
   if (!problems.empty()) {
     std::string text = fmt::format("{}: {}{}\n", input.label(), plural(std::ssize(problems), "problem"),
                                    other != nullptr ? " against " + other->label() : "");

@@ -15,15 +15,17 @@ namespace {
 /// Most files of ranks cannot show that the last rank or the last layers are lost. Only the config can.
 void require_whole_model(const Context& context, const Input& input) {
   const Checkpoint& checkpoint = input.checkpoint();
-  const bool has_ranks = std::ranges::any_of(checkpoint.files, [](const StoredFile& file) { return file.rank.has_value(); });
+  const bool has_ranks =
+      std::ranges::any_of(checkpoint.files, [](const StoredFile& file) { return file.rank.has_value(); });
   const Translation& translation = input.translation();
-  if (!checkpoint.provenance || context.settings["names"] == Data(stored_names) || (translation.renames && !translation.is_applied) ||
-      (!has_ranks && !context.settings.has("base")))
+  if (!checkpoint.provenance || context.settings["names"] == Data(stored_names) ||
+      (translation.renames && !translation.is_applied) || (!has_ranks && !context.settings.has("base")))
     return;
   try {
     if (const std::string family = input.family(); !family.empty()) input.model(family, {});
   } catch (const Error& problem) {
-    throw Error(fmt::format("{}\n  if no rank's file is missing, --names stored writes the tensors as they are", problem.what()));
+    throw Error(fmt::format("{}\n  if no rank's file is missing, --names stored writes the tensors as they are",
+                            problem.what()));
   }
 }
 
@@ -31,11 +33,14 @@ void note_missing_side_files(const Context& context, const Input& input) {
   const auto& sides = input.checkpoint().side_files;
   std::vector<std::string> missing;
   for (const char* start : {"config.json", "tokenizer", "generation_config.json"}) {
-    if (std::ranges::none_of(sides, [&](const SideFile& side) { return side.name.starts_with(start); })) missing.emplace_back(start);
+    if (std::ranges::none_of(sides, [&](const SideFile& side) { return side.name.starts_with(start); }))
+      missing.emplace_back(start);
   }
-  if (!input.translation().derived_config.is_null()) context.work.note("config.json is derived from the stored arguments");
+  if (!input.translation().derived_config.is_null())
+    context.work.note("config.json is derived from the stored arguments");
   if (missing.empty() || (missing.size() == 1 && missing[0].starts_with("generation"))) return;
-  context.work.note(fmt::format("to be served, the output still needs: {}; --base MODEL supplies what that model has", join(missing)));
+  context.work.note(fmt::format("to be served, the output still needs: {}; --base MODEL supplies what that model has",
+                                join(missing)));
 }
 
 PlannedModel plan_output(const Context& context, const Input& input, const std::string& format, bool is_cut) {
@@ -48,7 +53,8 @@ PlannedModel plan_output(const Context& context, const Input& input, const std::
   std::erase_if(axes, [](const Data::Entry& axis) { return axis.first == "vpp"; });
   planned.plan.mesh = mesh_from(axes);
   if (context.settings.has("rule") || context.settings.has("patterns"))
-    planned.notes.push_back(fmt::format("`{}` fixes its own cuts, so the job's patterns and rules are not used", format));
+    planned.notes.push_back(
+        fmt::format("`{}` fixes its own cuts, so the job's patterns and rules are not used", format));
   return planned;
 }
 
@@ -61,8 +67,10 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   input.require_weights();
   guard_output(context, input, options.text("path"));
   if (const std::string& refusal = input.translation().refusal; !refusal.empty()) {
-    throw Error(fmt::format("cannot convert {}", input.label()),
-                {.cause = refusal, .works = "--base MODEL, which gives the config; or --names stored, which keeps the trainer's tensors"});
+    throw Error(
+        fmt::format("cannot convert {}", input.label()),
+        {.cause = refusal,
+         .works = "--base MODEL, which gives the config; or --names stored, which keeps the trainer's tensors"});
   }
   const std::string format = options.text("format", usual_format);
   const PlannedModel planned = plan_output(context, input, format, is_cut);

@@ -47,7 +47,8 @@ const TorchType& type_of(DType dtype) {
 
 Shape dense_strides(const Shape& shape) {
   Shape strides(shape.size(), 1);
-  for (std::size_t d = shape.size(); d-- > 1;) strides[d - 1] = count(Shape{strides[d], std::max<std::int64_t>(1, shape[d])});
+  for (std::size_t d = shape.size(); d-- > 1;)
+    strides[d - 1] = count(Shape{strides[d], std::max<std::int64_t>(1, shape[d])});
   return strides;
 }
 
@@ -74,7 +75,8 @@ void require_within(const Tensor& tensor, std::int64_t offset, std::int64_t elem
 
 }  // namespace
 
-Archive::Archive(const fs::path& path, std::optional<Range> bytes) : directory_(path, bytes ? *bytes : whole_file(path)) {
+Archive::Archive(const fs::path& path, std::optional<Range> bytes)
+    : directory_(path, bytes ? *bytes : whole_file(path)) {
   if (directory_.has("byteorder")) {
     const Range order = directory_.find("byteorder");
     if (order.size() != std::ssize(std::string_view("little"))) throw Error("a big-endian machine wrote it");

@@ -72,7 +72,8 @@ class Reader {
     const std::int64_t offset = place.at("offset").as_int();
     const std::int64_t length = place.at("length").as_int();
     if (offset < 0 || length < 0 || length > gatherer_.checkpoint().files[*files_[file]].size_bytes - offset)
-      throw Error(gatherer_.path_of(*files_[file]).string() + " is cut off (truncated): it ends before this chunk does");
+      throw Error(gatherer_.path_of(*files_[file]).string() +
+                  " is cut off (truncated): it ends before this chunk does");
     return Place{*files_[file], {offset, offset + length}};
   }
 
@@ -87,8 +88,9 @@ class Reader {
   void add_tensor(const std::string& name, const StatePath& path, const Value& item) {
     const Value& properties = item.at("properties");
     const bool is_tuple = properties.state != nullptr && properties.state->kind == Value::Kind::tuple;
-    StoredTensor& tensor = gatherer_.tensor(
-        path, torch::dtype_from(is_tuple ? properties.state->item(0) : properties.at("dtype")), item.at("size").as_sizes());
+    StoredTensor& tensor =
+        gatherer_.tensor(path, torch::dtype_from(is_tuple ? properties.state->item(0) : properties.at("dtype")),
+                         item.at("size").as_sizes());
     const std::size_t earlier = tensor.pieces.size();
     for (const Value* chunk : item.at("chunks").items) {
       const Shape offsets = chunk->at("offsets").as_sizes();
@@ -191,13 +193,15 @@ class Metadata {
     Code listed;
     for (const Chunk& chunk : chunks) {
       const Code offsets = size(offsets_of(chunk.region));
-      listed += object("ChunkStorageMetadata", text("offsets") + offsets + text("sizes") + size(shape_of(chunk.region)));
+      listed +=
+          object("ChunkStorageMetadata", text("offsets") + offsets + text("sizes") + size(shape_of(chunk.region)));
       add_place(name, text("offset") + offsets + text("index") + integer(&chunk - chunks.data()), chunk);
     }
-    const Code properties = instance(
-        type("TensorProperties"),
-        tuple(torch::dtype_code(tensor.dtype) + call(global("torch.serialization", "_get_layout"), text("torch.strided")) +
-              of(Data(false)) + call(type("_MEM_FORMAT_ENCODING"), integer(0)) + of(Data(false))));
+    const Code properties =
+        instance(type("TensorProperties"),
+                 tuple(torch::dtype_code(tensor.dtype) +
+                       call(global("torch.serialization", "_get_layout"), text("torch.strided")) + of(Data(false)) +
+                       call(type("_MEM_FORMAT_ENCODING"), integer(0)) + of(Data(false))));
     add_item(path, object("TensorStorageMetadata", text("properties") + properties + text("size") + size(tensor.shape) +
                                                        text("chunks") + list(listed)));
   }
@@ -209,15 +213,19 @@ class Metadata {
 
   std::string bytes() const {
     using namespace opcodes;
-    return document(object("Metadata", text("state_dict_metadata") + dict(items_) + text("planner_data") + dict(paths_) +
-                                           text("storage_data") + dict(places_) + text("storage_meta") + of(Data()) +
-                                           text("version") + text("1.0.0")));
+    return document(object("Metadata", text("state_dict_metadata") + dict(items_) + text("planner_data") +
+                                           dict(paths_) + text("storage_data") + dict(places_) + text("storage_meta") +
+                                           of(Data()) + text("version") + text("1.0.0")));
   }
 
  private:
   static Code type(std::string_view name) { return opcodes::global("torch.distributed.checkpoint.metadata", name); }
-  static Code object(std::string_view name, const Code& fields) { return opcodes::instance(type(name), opcodes::dict(fields)); }
-  static Code size(const Shape& shape) { return opcodes::call(opcodes::global("torch", "Size"), opcodes::sizes(shape)); }
+  static Code object(std::string_view name, const Code& fields) {
+    return opcodes::instance(type(name), opcodes::dict(fields));
+  }
+  static Code size(const Shape& shape) {
+    return opcodes::call(opcodes::global("torch", "Size"), opcodes::sizes(shape));
+  }
 
   void add_item(const StatePath& path, const Code& item) {
     Code keys;
@@ -228,9 +236,11 @@ class Metadata {
 
   void add_place(const std::string& name, const Code& index, const Chunk& chunk) {
     using namespace opcodes;
-    places_ += object("MetadataIndex", text("fqn") + text(name) + index) +
-               instance(global("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-                        of(Data{{"relative_path", chunk.file}, {"offset", chunk.bytes.begin}, {"length", chunk.bytes.size()}}));
+    places_ +=
+        object("MetadataIndex", text("fqn") + text(name) + index) +
+        instance(
+            global("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+            of(Data{{"relative_path", chunk.file}, {"offset", chunk.bytes.begin}, {"length", chunk.bytes.size()}}));
   }
 
   Code items_;
@@ -309,8 +319,10 @@ void describe(const Checkpoint& output, const std::string& below, const Extras& 
       place_chunk(output, tensor, piece, ends[piece.file], &emit);
       chunks.push_back({piece.region, output.files[piece.file].name.substr(below.size()), {begin, ends[piece.file]}});
     }
-    StatePath path = output.entries.contains(tensor.name) ? output.entries.at(tensor.name).path : StatePath(1, tensor.name);
-    is_opaque(output, tensor.name) ? metadata.add_bytes(path, chunks.front()) : metadata.add_tensor(path, tensor, chunks);
+    StatePath path =
+        output.entries.contains(tensor.name) ? output.entries.at(tensor.name).path : StatePath(1, tensor.name);
+    is_opaque(output, tensor.name) ? metadata.add_bytes(path, chunks.front())
+                                   : metadata.add_tensor(path, tensor, chunks);
     for (auto [alias, end] = other_names.equal_range(tensor.name); alias != end; ++alias) {
       path.back() = alias->second;
       metadata.add_tensor(path, tensor, chunks);

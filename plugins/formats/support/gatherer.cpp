@@ -56,7 +56,9 @@ class Walk {
   std::size_t visits_ = 0;
 };
 
-std::string described(DType dtype, const Shape& shape) { return std::string(name_of(dtype)) + " " + Data(shape).json(); }
+std::string described(DType dtype, const Shape& shape) {
+  return std::string(name_of(dtype)) + " " + Data(shape).json();
+}
 
 }  // namespace
 
@@ -66,7 +68,8 @@ std::string flat_name(const StatePath& path) {
   return name;
 }
 
-void for_each_leaf(const Value& state, StatePath path, const std::function<void(const StatePath&, const Value&)>& visit) {
+void for_each_leaf(const Value& state, StatePath path,
+                   const std::function<void(const StatePath&, const Value&)>& visit) {
   Walk(std::move(path), visit).enter(state);
 }
 
@@ -171,7 +174,8 @@ void Gatherer::add_value(const StatePath& path, const opcodes::Code& value, std:
 void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::Archive& archive, std::size_t file) {
   if (!torch::is_tensor(leaf)) {
     if (const auto code = opcodes::of(leaf)) return add_value(path, *code, file);
-    return note(flat_name(path) + " is not carried over: it is an object that holds tensors or itself, or is very large");
+    return note(flat_name(path) +
+                " is not carried over: it is an object that holds tensors or itself, or is very large");
   }
   std::optional<torch::Tensor> stored;
   try {

@@ -23,7 +23,8 @@ void for_each_leaf(const pickle::Value& state, StatePath path,
 /// The numbers in `name` if it fits `pattern`, in which each `#` is a number.
 std::optional<Shape> numbers_in(std::string_view name, std::string_view pattern);
 /// The names in a folder that fit a pattern, with their numbers, in natural order. None if it is no folder.
-std::vector<std::pair<std::string, Shape>> numbered_files(const std::filesystem::path& folder, std::string_view pattern);
+std::vector<std::pair<std::string, Shape>> numbered_files(const std::filesystem::path& folder,
+                                                          std::string_view pattern);
 /// A number with zeros before it.
 std::string padded(std::int64_t number, std::size_t digits);
 

@@ -62,8 +62,7 @@ Data to_data(const Value& value, int depth, std::size_t& budget) {
 }  // namespace
 
 bool Value::is_mapping() const {
-  return kind == Kind::dict ||
-         (kind == Kind::object && !is_sequence && (!items.empty() || name() == "OrderedDict"));
+  return kind == Kind::dict || (kind == Kind::object && !is_sequence && (!items.empty() || name() == "OrderedDict"));
 }
 
 std::string_view Value::name() const {

@@ -90,7 +90,8 @@ Range Directory::find_directory() const {
   for (const std::int64_t reach : {128, 66'000}) {
     const std::int64_t size = std::min(reach, bytes_.size());
     const std::string tail = read_within(bytes_.size() - size, size);
-    const std::size_t end = tail.size() < end_bytes ? std::string::npos : tail.rfind(end_magic, tail.size() - end_bytes);
+    const std::size_t end =
+        tail.size() < end_bytes ? std::string::npos : tail.rfind(end_magic, tail.size() - end_bytes);
     if (end == std::string::npos || (end < locator_bytes && size < bytes_.size())) continue;
     std::int64_t length = field(tail, end + 12, 4);
     std::int64_t offset = field(tail, end + 16, 4);

@@ -36,7 +36,10 @@ class Model(torch.nn.Module):
 
 def engine_for(model, stage, bf16=False, **zero):
     trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [{"params": [p for p in trained if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays} for decays in (True, False)]
+    groups = [
+        {"params": [p for p in trained if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": bf16},
               "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000, **zero}}  # fmt: skip
     optimizer = torch.optim.AdamW(groups, lr=0.01)

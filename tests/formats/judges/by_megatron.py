@@ -46,7 +46,12 @@ MODELS = {
                      "swiglu": False, "add_bias_linear": True, "group_query_attention": False, "num_query_groups": 1,
                      "untie_embeddings_and_output_weights": False, "max_position_embeddings": 8},
 }  # fmt: skip
-LAYOUTS = {"llama": {"tp": 2, "pp": 2, "vpp": 2}, "qwen2": {"tp": 2, "pp": 2}, "mixtral": {"tp": 2, "ep": 2}, "gpt2": {"tp": 2}}
+LAYOUTS = {
+    "llama": {"tp": 2, "pp": 2, "vpp": 2},
+    "qwen2": {"tp": 2, "pp": 2},
+    "mixtral": {"tp": 2, "ep": 2},
+    "gpt2": {"tp": 2},
+}
 
 
 def build(args, tp=1, pp=1, vpp=None, ep=1):
@@ -114,7 +119,11 @@ def write_cut(folder, args, layout, has_moments):
     load_into(chunks, folder / "whole")
     tp, pp, ep = (layout.get(axis, 1) for axis in ("tp", "pp", "ep"))
     sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "expert_model_parallel_size": ep}
-    common = {"args": argparse.Namespace(**args, **sizes, params_dtype=torch.float32), "iteration": 7, "checkpoint_version": 3.0}
+    common = {
+        "args": argparse.Namespace(**args, **sizes, params_dtype=torch.float32),
+        "iteration": 7,
+        "checkpoint_version": 3.0,
+    }
 
     state = by_chunk([chunk.sharded_state_dict() for chunk in chunks])
     rank, world = dist.get_rank(), dist.get_world_size()
@@ -137,7 +146,9 @@ def write_cut(folder, args, layout, has_moments):
     name += f"_{parallel_state.get_pipeline_model_parallel_rank():03}" if pp > 1 else ""
     name += f"_{parallel_state.get_expert_model_parallel_rank():03}" if ep > 1 else ""
     (place := folder / "legacy/iter_0000007" / name).mkdir(parents=True)
-    torch.save(by_chunk([chunk.state_dict_for_save_checkpoint() for chunk in chunks]) | common, place / "model_optim_rng.pt")
+    torch.save(
+        by_chunk([chunk.state_dict_for_save_checkpoint() for chunk in chunks]) | common, place / "model_optim_rng.pt"
+    )
     for kind in ("dist", "legacy"):
         (folder / kind / "latest_checkpointed_iteration.txt").write_text("7")
 
@@ -147,7 +158,9 @@ def write(folder):
         (place := Path(folder) / name).mkdir(parents=True)
         layout = LAYOUTS[name]
         on_ranks(1, write_whole, place, args)
-        on_ranks(layout["tp"] * layout.get("pp", 1) * layout.get("ep", 1), write_cut, place, args, layout, name == "qwen2")
+        on_ranks(
+            layout["tp"] * layout.get("pp", 1) * layout.get("ep", 1), write_cut, place, args, layout, name == "qwen2"
+        )
         shutil.rmtree(place / "whole")
 
 

@@ -28,7 +28,13 @@ from sat.model.official.llama_model import LLaMAModel  # noqa: E402
 from sat.mpu.operation import mp_merge_model_rank0, mp_merge_model_send  # noqa: E402
 from sat.training.model_io import extract_model_specific_args_to_dump, load_checkpoint  # noqa: E402
 
-SIZES = {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 4, "max_sequence_length": 8, "inner_hidden_size": 12}
+SIZES = {
+    "num_layers": 1,
+    "hidden_size": 16,
+    "num_attention_heads": 4,
+    "max_sequence_length": 8,
+    "inner_hidden_size": 12,
+}
 MODELS = {
     "llama": (LLaMAModel, SIZES | {"vocab_size": 40, "num_multi_query_heads": 2, "use_bias": False, "use_qkv_bias": True}),
     "decoder": (BaseModel, SIZES | {"vocab_size": 1000, "hidden_size": 4, "num_attention_heads": 2, "is_decoder": True}),

@@ -143,7 +143,9 @@ def meta_logits(w, base):
     mixed = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
     x = x + linear(mixed[0].transpose(0, 1).flatten(1), "attention.wo")
     h = norm(x, "layers.0.ffn_norm")
-    x = x + linear(torch.nn.functional.silu(linear(h, "feed_forward.w1")) * linear(h, "feed_forward.w3"), "feed_forward.w2")
+    x = x + linear(
+        torch.nn.functional.silu(linear(h, "feed_forward.w1")) * linear(h, "feed_forward.w3"), "feed_forward.w2"
+    )
     return (norm(x, "norm") @ w["output.weight"].T)[None]
 
 
@@ -188,10 +190,14 @@ def write_titan(folder):
     fused["lm_head.weight"] = fused.pop("output.weight")
     groups = [fused.pop(f"layers.0.attention.w{part}.weight").view(KV_HEADS, -1, HIDDEN) for part in "qkv"]
     fused["layers.0.attention.qkv_linear.wqkv.weight"] = torch.cat(groups, 1).flatten(0, 1)
-    fused["layers.0.feed_forward.w13.weight"] = torch.stack([fused.pop(f"layers.0.feed_forward.w{n}.weight") for n in "13"])
+    fused["layers.0.feed_forward.w13.weight"] = torch.stack(
+        [fused.pop(f"layers.0.feed_forward.w{n}.weight") for n in "13"]
+    )
     for name, weights in (("titan_plain", plain), ("titan_fused", fused)):
         state = {key: distribute_tensor(tensor, mesh, [Shard(0)]) for key, tensor in weights.items()}
-        optimizer = {f"state.{key}.exp_avg": -tensor for key, tensor in state.items() if "attention.q" in key or "wq" in key}
+        optimizer = {
+            f"state.{key}.exp_avg": -tensor for key, tensor in state.items() if "attention.q" in key or "wq" in key
+        }
         dcp.save(state | {"optimizer": optimizer, "train_state": {"step": 20}}, checkpoint_id=folder / name / "step-20")
 
 
