@@ -80,7 +80,8 @@ def write_fsdp(model, out):
 
 def write_meta(model, out):
     """The rows stay as they are, which makes it another model that costs as much to convert."""
-    names = {r"^model\.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", r"self_attn\.(.)_proj": r"attention.w\1",
+    names = {r"^model\.": "", "embed_tokens": "tok_embeddings", "lm_head": "output",
+             r"self_attn\.(.)_proj": r"attention.w\1",
              "mlp.gate_proj": "feed_forward.w1", "mlp.down_proj": "feed_forward.w2", "mlp.up_proj": "feed_forward.w3",
              "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}  # fmt: skip
     tensors = tensors_of(model)

@@ -115,7 +115,8 @@ def test_reshardable_moments_go_through_their_parameters_views():
 @pytest.mark.parametrize(
     ("argument", "value", "flag"),
     [("apply_layernorm_1p", True, "--apply-layernorm-1p"), ("rotary_percent", 0.5, "--rotary-percent"),
-     ("squared_relu", True, "--squared-relu"), ("swiglu", False, "--swiglu"), ("num_attention_heads", None, "num_attention_heads")],
+     ("squared_relu", True, "--squared-relu"), ("swiglu", False, "--swiglu"),
+     ("num_attention_heads", None, "num_attention_heads")],
 )  # fmt: skip
 def test_arguments_that_no_config_carries_are_refused_by_name(argument, value, flag):
     source = written_by("megatron") / "llama/legacy"

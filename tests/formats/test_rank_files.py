@@ -1,4 +1,4 @@
-"""SwissArmyTransformer, Meta and the engines: a file for each tensor-parallel rank, which does not say where it lies."""
+"""SwissArmyTransformer, Meta and the engines: a file for each tp rank, which does not say where it lies."""
 
 import json
 import os

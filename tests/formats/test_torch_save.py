@@ -182,7 +182,8 @@ def test_views_must_stay_in_their_storage(view, says):
 
 def test_files_that_are_no_plain_zip():
     whole = Path(torch_save("whole.pt", {"a": tensor(VALUES)})).read_bytes()
-    cases = {"truncated": whole[:-30], "before version 1.6": b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.",
+    cases = {"truncated": whole[:-30],
+             "before version 1.6": b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.",
              "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n", "not the zip": b""}  # fmt: skip
     for says, content in cases.items():
         Path("x.pt").write_bytes(content)

@@ -107,8 +107,8 @@ std::string how_it_differs(const Pair& pair) {
                                      : fmt::format(" ({} against {})", name_of(ours.dtype), name_of(theirs.dtype)));
 }
 
-/// Returns them as data too.
-Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Problems& problems) {
+/// Returns them as data too. `explained` gets the same problems, with their likely causes.
+Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Problems& problems, Problems& explained) {
   std::vector<const Pair*> unequal;
   std::vector<Mismatch> mismatches;
   for (const Pair& pair : pairs) {
@@ -122,8 +122,8 @@ Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Problems&
   Data::List differences;
   for (const Pair* pair : unequal) {
     const std::string& cause = causes[differences.size()];
-    problems.push_back(fmt::format("{}: {}{}", pair->tensor->name, how_it_differs(*pair),
-                                   cause.empty() ? "" : "; likely cause: " + cause));
+    problems.push_back(fmt::format("{}: {}", pair->tensor->name, how_it_differs(*pair)));
+    explained.push_back(problems.back() + (cause.empty() ? "" : "; likely cause: " + cause));
     const bool has_size = pair->is_comparable() && std::isfinite(pair->difference.largest);
     differences.push_back({{"tensor", pair->tensor->name},
                            {"largest", has_size ? Data(pair->difference.largest) : Data()},
@@ -215,14 +215,15 @@ Result check_command(const Context& context) {
     read_all(pairs, context.settings["output"].has("dtype"), context.work);
     for (const Contents* contents : {&ours, &theirs}) add_damage(*contents, problems);
   }
-  Data::List differences = add_differences(pairs, context.work, problems);
+  Problems explained = problems;
+  Data::List differences = add_differences(pairs, context.work, problems, explained);
   return {problems.empty(),
           {{"ok", problems.empty()},
            {"tensors", pairs.size()},
            {"bytes", bytes},
            {"problems", problems},
            {"differences", std::move(differences)}},
-          verdict(input, other.get(), problems, pairs.size(), bytes)};
+          verdict(input, other.get(), explained, pairs.size(), bytes)};
 }
 
 }  // namespace shardwright

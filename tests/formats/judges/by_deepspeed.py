@@ -41,7 +41,8 @@ def engine_for(model, stage, bf16=False, **zero):
         for decays in (True, False)
     ]
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": bf16},
-              "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000, **zero}}  # fmt: skip
+              "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000,
+                                    "allgather_bucket_size": 1000, **zero}}  # fmt: skip
     optimizer = torch.optim.AdamW(groups, lr=0.01)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config, dist_init_required=False)[0]
 
@@ -59,7 +60,8 @@ def train(folder, stage, options):
         engine.optimizer._hp_optimizer_states_linked = False
         engine.optimizer._lazy_init_hp_params_optimizer_state()
     moments = {f"optimizer.state.{name}.{kind}": safe_get_full_optimizer_state(parameter, kind)
-               for name, parameter in model.named_parameters() if parameter.requires_grad for kind in ("exp_avg", "exp_avg_sq")}  # fmt: skip
+               for name, parameter in model.named_parameters() if parameter.requires_grad
+               for kind in ("exp_avg", "exp_avg_sq")}  # fmt: skip
     dist.barrier()
     if dist.get_rank() == 0:
         save(moments, f"{folder}_moments.safetensors")

@@ -60,7 +60,7 @@ def build(args, tp=1, pp=1, vpp=None, ep=1):
     config = TransformerConfig(
         **{key: args[key] for key in ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads",
                                       "kv_channels", "normalization", "add_bias_linear")},
-        **{key: args.get(key, False) for key in ("add_qkv_bias", "rotary_interleaved", "qk_layernorm")},
+        **{key: args.get(key, False) for key in ("add_qkv_bias", "rotary_interleaved")},
         num_query_groups=args["num_query_groups"] if args["group_query_attention"] else None,
         layernorm_epsilon=args["norm_epsilon"], gated_linear_unit=args["swiglu"],
         activation_func=torch.nn.functional.silu if args["swiglu"] else torch.nn.functional.gelu,
@@ -70,11 +70,11 @@ def build(args, tp=1, pp=1, vpp=None, ep=1):
         perform_initialization=False, hidden_dropout=0.0, attention_dropout=0.0,
     )  # fmt: skip
     multiple = args["make_vocab_size_divisible_by"] * tp
+    spec = get_gpt_layer_local_spec(args.get("num_experts"), normalization=args["normalization"])
     stage = parallel_state.get_pipeline_model_parallel_rank()
     return [
         GPTModel(
-            config, get_gpt_layer_local_spec(args.get("num_experts"), qk_layernorm=config.qk_layernorm, normalization=args["normalization"]),
-            -(-args["vocab_size"] // multiple) * multiple, args["max_position_embeddings"],
+            config, spec, -(-args["vocab_size"] // multiple) * multiple, args["max_position_embeddings"],
             pre_process=stage == 0 and chunk == 0, post_process=stage == pp - 1 and chunk == (vpp or 1) - 1,
             parallel_output=False, share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],
             position_embedding_type=args["position_embedding_type"], rotary_base=args["rotary_base"],

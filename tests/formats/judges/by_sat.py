@@ -14,8 +14,8 @@ from ranks import main, on_ranks, run_uncompiled, save
 run_uncompiled()
 
 # It imports these for data, logs and downloads, which are not used here.
-for unused in ("boto3", "botocore", "botocore.config", "cpm_kernels", "datasets", "deepspeed", "requests", "sentencepiece",
-               "tensorboardX", "wandb", "webdataset"):  # fmt: skip
+for unused in ("boto3", "botocore", "botocore.config", "cpm_kernels", "datasets", "deepspeed", "requests",
+               "sentencepiece", "tensorboardX", "wandb", "webdataset"):  # fmt: skip
     sys.modules[unused] = MagicMock()
 
 # Importing this package would import every model that it has, and all that those need.
@@ -36,9 +36,15 @@ SIZES = {
     "inner_hidden_size": 12,
 }
 MODELS = {
-    "llama": (LLaMAModel, SIZES | {"vocab_size": 40, "num_multi_query_heads": 2, "use_bias": False, "use_qkv_bias": True}),
-    "decoder": (BaseModel, SIZES | {"vocab_size": 1000, "hidden_size": 4, "num_attention_heads": 2, "is_decoder": True}),
-}  # fmt: skip
+    "llama": (
+        LLaMAModel,
+        SIZES | {"vocab_size": 40, "num_multi_query_heads": 2, "use_bias": False, "use_qkv_bias": True},
+    ),
+    "decoder": (
+        BaseModel,
+        SIZES | {"vocab_size": 1000, "hidden_size": 4, "num_attention_heads": 2, "is_decoder": True},
+    ),
+}
 
 
 def build(kind, sizes, tp):

@@ -155,7 +155,8 @@ def meta_weights():
     shapes = {"tok_embeddings": ((40, 16), 0), "output": ((40, 16), 0), "norm": ((16,), None),
               "attention_norm": ((16,), None), "ffn_norm": ((16,), None), "attention.wq": ((16, 16), 0),
               "attention.wk": ((8, 16), 0), "attention.wv": ((8, 16), 0), "attention.wo": ((16, 16), 1),
-              "feed_forward.w1": ((24, 16), 0), "feed_forward.w3": ((24, 16), 0), "feed_forward.w2": ((16, 24), 1)}  # fmt: skip
+              "feed_forward.w1": ((24, 16), 0), "feed_forward.w3": ((24, 16), 0),
+              "feed_forward.w2": ((16, 24), 1)}  # fmt: skip
     top = ("tok_embeddings", "output", "norm")
     return {f"{'' if name in top else 'layers.0.'}{name}.weight": (0.4 * torch.randn(shape), dim)
             for name, (shape, dim) in shapes.items()}  # fmt: skip
