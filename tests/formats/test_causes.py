@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import save, sw, sw_json
+from support import llama, save, sw, sw_json
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.standard_normal((32, 32), dtype=np.float32)
@@ -60,3 +60,11 @@ def test_the_text_has_the_size_the_cause_and_what_each_lacks():
     for phrase in (f"{np.abs(W.T.astype(float) - W).max():.6g}; likely cause: transposed",
                    "only_a: it is missing from b.safetensors", "only_b: it is missing from a.safetensors"):  # fmt: skip
         assert phrase in text
+
+
+def test_a_tied_head_may_be_stored_once_or_twice():
+    tensors = llama(tied=True)
+    for offset, status in ((0, 0), (1, 1)):
+        save("both.safetensors", tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] + offset})
+        sw("check", "both.safetensors", "--against", "model", status=status)
+        sw("check", "model", "--against", "both.safetensors", status=status)

@@ -79,20 +79,57 @@ void check_files(const Input& input, Problems& problems) {
   }
 }
 
-void match_tensors(std::vector<Pair>& pairs, const Contents& theirs, const Input& input, const Input& other,
-                   Problems& problems) {
-  std::map<std::string, std::size_t> unmatched;
-  for (std::size_t t = 0; t < theirs.compared; ++t) unmatched[theirs.tensors[t]->name] = t;
+/// Finds a checkpoint's tensors by name. One side may store a tied tensor under both its names and the other under one.
+class Finder {
+ public:
+  Finder(const Input& input, const Contents& contents) : input_(input) {
+    for (std::size_t t = 0; t < contents.compared; ++t) numbers_[contents.tensors[t]->name] = t;
+  }
+
+  bool stores(const std::string& name) const { return numbers_.contains(name); }
+
+  std::optional<std::size_t> find(const std::string& name) {
+    if (stores(name)) return numbers_[name];
+    const auto tied = tree().find_as<Parameter>(name);
+    return tied && stores(tied->name) ? std::optional(numbers_[tied->name]) : std::nullopt;
+  }
+
+ private:
+  const Module& tree() {
+    try {
+      if (!tree_) tree_ = input_.model(input_.family(), {}).root;
+    } catch (const Error&) {
+      tree_ = std::make_shared<Module>();  // What does not fit its family has no ties to go by.
+    }
+    return *tree_;
+  }
+
+  const Input& input_;
+  std::map<std::string, std::size_t> numbers_;
+  std::shared_ptr<Module> tree_;
+};
+
+void match_tensors(std::vector<Pair>& pairs, const Contents& ours, const Contents& theirs, const Input& input,
+                   const Input& other, Problems& problems) {
+  Finder in_ours(input, ours);
+  Finder in_theirs(other, theirs);
   for (Pair& pair : pairs) {
-    if (const auto number = unmatched.extract(pair.tensor->name)) {
-      pair.other_tensor = theirs.tensors[number.mapped()];
-      pair.other_source = theirs.sources[number.mapped()].get();
+    if (const auto number = in_theirs.find(pair.tensor->name)) {
+      pair.other_tensor = theirs.tensors[*number];
+      pair.other_source = theirs.sources[*number].get();
     } else {
       problems.push_back(fmt::format("{}: it is missing from {}", pair.tensor->name, other.label()));
     }
   }
-  for (const auto& entry : unmatched)
-    problems.push_back(fmt::format("{}: it is missing from {}", entry.first, input.label()));
+  for (std::size_t t = 0; t < theirs.compared; ++t) {
+    const std::string& name = theirs.tensors[t]->name;
+    if (in_ours.stores(name)) continue;
+    if (const auto number = in_ours.find(name)) {
+      pairs.push_back({ours.tensors[*number], ours.sources[*number].get(), theirs.tensors[t], theirs.sources[t].get()});
+    } else {
+      problems.push_back(fmt::format("{}: it is missing from {}", name, input.label()));
+    }
+  }
 }
 
 std::string how_it_differs(const Pair& pair) {
@@ -211,7 +248,7 @@ Result check_command(const Context& context) {
   }
   // With a rank missing, every tensor would only repeat that news.
   if (input.checkpoint().absent.empty() && (!other || other->checkpoint().absent.empty())) {
-    if (other) match_tensors(pairs, theirs, input, *other, problems);
+    if (other) match_tensors(pairs, ours, theirs, input, *other, problems);
     read_all(pairs, context.settings["output"].has("dtype"), context.work);
     for (const Contents* contents : {&ours, &theirs}) add_damage(*contents, problems);
   }

@@ -226,7 +226,7 @@ def resume(checkpoint, world, result):
 
 
 def load(world, *jobs):
-    """Loads each checkpoint into DTensors that are cut by columns, and saves what they then hold beside it."""
+    """Loads each checkpoint into DTensors cut by columns (gloo cannot gather fp8), and saves them beside it."""
 
     def loaded():
         mesh = init_device_mesh("cpu", (int(world),))
@@ -237,7 +237,8 @@ def load(world, *jobs):
                 name: distribute_tensor(
                     torch.zeros(item.size, dtype=item.properties.dtype),
                     mesh,
-                    [Shard(len(item.size) - 1) if item.size else Replicate()],
+                    [Shard(len(item.size) - 1) if item.size and item.properties.dtype.itemsize > 1 else Replicate()],
+                    src_data_rank=None,
                 )
                 for name, item in reader.read_metadata().state_dict_metadata.items()
             }
