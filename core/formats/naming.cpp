@@ -264,7 +264,7 @@ std::pair<Shape, std::vector<float>> Convention::constant(const Rule& rule) cons
   std::vector<float> values;
   for (std::int64_t i = 0; i < size; ++i)
     values.push_back(static_cast<float>(std::pow(given.at("base").as_real(), -double(i) / double(size))));
-  return {{size}, std::move(values)};
+  return {Shape{size}, std::move(values)};
 }
 
 }  // namespace shardwright

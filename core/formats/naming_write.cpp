@@ -14,7 +14,6 @@ namespace shardwright {
 namespace {
 
 using Match = Convention::Match;
-using Rule = Convention::Rule;
 
 constexpr std::int64_t max_tp_listed = 256;
 
@@ -31,7 +30,7 @@ class ConstantSource final : public Source {
   std::vector<float> values_;
 };
 
-std::int64_t padded_rows(const Convention& convention, const Rule& rule, std::int64_t rows) {
+std::int64_t padded_rows(const Convention& convention, const Convention::Rule& rule, std::int64_t rows) {
   const Data multiple = convention.compute(rule.entry["padded"]);
   return multiple.is_null() ? rows : ceil_divide(rows, multiple.as_count()) * multiple.as_count();
 }
@@ -45,7 +44,7 @@ class Storer {
   /// Returns false if no rule describes it.
   bool add(const std::string& name, std::size_t tensor) {
     bool is_known = false;
-    for (const Rule& rule : convention_.rules()) {
+    for (const Convention::Rule& rule : convention_.rules()) {
       for (const auto& part : rule.holds) {
         for (const NamePattern& pattern : part) {
           const auto captures = pattern.match(name);
@@ -72,7 +71,7 @@ class Storer {
   const std::vector<Stored>& stored() const { return stored_; }
 
   std::pair<PlannedTensor, std::shared_ptr<const Source>> build(const Stored& stored) const {
-    const Rule& rule = *stored.match.rule;
+    const Convention::Rule& rule = *stored.match.rule;
     PlannedTensor tensor{stored.match.name, logical_.plan.tensors[stored.sample].dtype, stored.stack, {}, {}};
     if (rule.entry.has("constant")) {
       auto [shape, values] = convention_.constant(rule);
@@ -97,7 +96,7 @@ class Storer {
   }
 
  private:
-  std::optional<Match> spelled(const Rule& rule, const Captures& captures) const {
+  std::optional<Match> spelled(const Convention::Rule& rule, const Captures& captures) const {
     if (!convention_.holds(rule.entry["when"])) return std::nullopt;
     if (options_.spellings.empty()) {
       if (!convention_.holds(rule.entry["written"])) return std::nullopt;
@@ -131,7 +130,7 @@ class Storer {
   }
 
   Shape unstacked_shape(const Stored& stored) const {
-    const Rule& rule = *stored.match.rule;
+    const Convention::Rule& rule = *stored.match.rule;
     const bool is_transposed = rule.entry.has("transposed") && convention_.holds(rule.entry["transposed"]);
     Shape shape;
     std::set<std::string> seen;

@@ -98,7 +98,7 @@ Translation translate(const Registry& registry, const Data& chosen, const Data& 
   if (keeps_names) return result;
   if (!applies) obstacle = "it is of no architecture that the naming maps, unless --base says so";
   if (!obstacle.empty()) {
-    if (applies && (is_chosen || !provenance.naming.empty())) result.refusal = obstacle;
+    if (applies && (is_chosen || !provenance.naming.empty() || !config.is_null())) result.refusal = obstacle;
     result.notes.push_back(fmt::format("the tensors keep the names and the order of `{}`: {}{}", result.naming,
                                        obstacle, applies && config.is_null() ? "; --base MODEL gives the config" : ""));
     return result;

@@ -73,7 +73,7 @@ bool same_number(float a, float b) { return a == b || (std::isnan(a) && std::isn
 
 std::string rounding(const Mismatch& mismatch, Work& work) {
   const DType own = coarsest_of(mismatch);
-  if (!is_convertible(own) || mismatch.ours.tensor->shape != mismatch.theirs.tensor->shape) return {};
+  if (!is_convertible(own)) return {};
   // Either side may have been through a narrower type, and then both round to the same in it.
   for (const DType narrow : {DType::f16, DType::bf16}) {
     const auto is_its_own_rounding = [&](const Mismatch::Side& side) {
@@ -101,7 +101,7 @@ std::string rounding(const Mismatch& mismatch, Work& work) {
 std::string padding(const Mismatch& mismatch, Work& work) {
   const Shape& ours = mismatch.ours.tensor->shape;
   const Shape& theirs = mismatch.theirs.tensor->shape;
-  if (ours.size() != theirs.size() || ours == theirs) return {};
+  if (ours.size() != theirs.size()) return {};
   Shape common = ours;
   for (std::size_t d = 0; d < ours.size(); ++d) common[d] = std::min(ours[d], theirs[d]);
   if ((common != ours && common != theirs) || !all_pairs(mismatch, common, coarsest_of(mismatch), work, same_number))
@@ -220,16 +220,16 @@ void diagnose_module(const std::vector<Mismatch>& mismatches, const std::vector<
     const StoredTensor& tensor = *mismatch.ours.tensor;
     std::string& cause = causes[m];
     if (!is_numeric(tensor.dtype) || !is_numeric(mismatch.theirs.tensor->dtype)) continue;
-    if (!(cause = padding(mismatch, work)).empty() || !(cause = rounding(mismatch, work)).empty()) continue;
+    cause = tensor.shape == mismatch.theirs.tensor->shape ? rounding(mismatch, work) : padding(mismatch, work);
+    if (!cause.empty()) continue;
     Lines ours = lines_of(mismatch.ours, coarsest_of(mismatch), work);
     const Lines theirs = lines_of(mismatch.theirs, coarsest_of(mismatch), work);
     if (ours.rows.empty() || theirs.rows.empty()) continue;
     if (tensor.shape.size() == 2 && ours.rows == theirs.columns) cause = "transposed";
     if (tensor.shape != mismatch.theirs.tensor->shape || !cause.empty()) continue;
-    if (!(cause = reordering(tensor.name, ours.rows, theirs.rows, "rows")).empty() ||
-        !(cause = reordering(tensor.name, ours.columns, theirs.columns, "columns")).empty() ||
-        std::ssize(their_rows) > max_lines)
-      continue;
+    cause = reordering(tensor.name, ours.rows, theirs.rows, "rows");
+    if (cause.empty()) cause = reordering(tensor.name, ours.columns, theirs.columns, "columns");
+    if (!cause.empty() || std::ssize(their_rows) > max_lines) continue;
     their_rows.insert(theirs.rows.begin(), theirs.rows.end());
     unexplained[m] = std::move(ours.rows);
   }

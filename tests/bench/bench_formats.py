@@ -13,7 +13,7 @@ from harness import ROOT, SHARDWRIGHT, interleaved, make_big, print_machine, rep
 
 PEERS = Path(__file__).with_name("format_peers.py")
 TRAINERS_PYTHON = os.environ.get("SHARDWRIGHT_TEST_TRAINERS")
-WRITABLE = ["huggingface", "native", "dcp", "dcp-safetensors", "megatron", "sat", "vllm"]
+WRITABLE = ["dcp", "dcp-safetensors", "megatron", "sat", "vllm"]
 
 
 class Bench:
@@ -74,17 +74,17 @@ class Bench:
         report(f"from {name}: peak memory", "", max(peaks), at_most=128, unit=" MiB")
 
     def pairs(self):
-        """Every writer from Hugging Face; every reader to Hugging Face, and to the next writer."""
-        self.against_cp("huggingface", self.whole, WRITABLE[2:])
+        """Every writer from Hugging Face, every reader to Hugging Face, and one pair with views on both sides."""
+        self.against_cp("huggingface", self.whole, WRITABLE)
         source = self.folder / "source"
-        for name, other in zip(WRITABLE[2:], WRITABLE[3:] + WRITABLE[2:3], strict=True):
+        for name in WRITABLE:
             self.convert(self.whole, name)
-            self.against_cp(name, self.out.rename(source), ["huggingface", other])
+            self.against_cp(name, self.out.rename(source), ["huggingface", *(["vllm"] if name == "megatron" else [])])
             shutil.rmtree(source)
         for name in ("torch", "fsdp", "meta"):
             run(sys.executable, PEERS, f"write_{name}", self.whole, source)
             shutil.copy(self.whole / "config.json", source)
-            self.against_cp(name, source, ["huggingface", "megatron"])
+            self.against_cp(name, source, ["huggingface"])
             shutil.rmtree(source)
 
 

@@ -112,6 +112,12 @@ def test_nothing_is_executed_and_the_unknown_is_stepped_over(protocol):
     assert not Path("executed").exists()
 
 
+def test_a_flood_of_values_does_not_stop_a_merge():
+    torch_save("x.pt", {"vocabulary": {str(n): "x" * (1 << 20) for n in range(40)}, "model": {"a.w": tensor(VALUES)}})
+    assert list(merged("x.pt")[0]) == ["a.w"]
+    refused("split", "x.pt", "--format", "dcp", "-o", "out", says=["32 MiB", "--weights-only"])
+
+
 def test_any_strides():
     storage = Storage(np.arange(60))
     views = {"permuted": (3, (2, 3, 4), (1, 8, 2)), "expanded": (5, (3, 4), (0, 2)), "empty": (60, (0, 4), (4, 1))}

@@ -13,32 +13,34 @@ using pickle::Value;
 constexpr std::size_t max_visits = 5'000'000;
 constexpr std::size_t max_tensors = 1'000'000;
 constexpr std::size_t max_key_bytes = 1024;
+constexpr std::size_t max_value_bytes = 32 << 20;
 
 /// Shared parts can make a small pickle unfold without end, so visits are counted.
 class Walk {
  public:
-  Walk(StatePath path, const std::function<void(const StatePath&, const Value&)>& visit)
-      : path_(std::move(path)), visit_(visit) {}
+  Walk(StatePath path, std::function<void(const StatePath&, const Value&)> visit)
+      : path_(std::move(path)), visit_(std::move(visit)) {}
 
   void enter(const Value& value) {
     if (std::ranges::count(open_, &value) > 0) return;
-    if (!is_branch(value, 0)) return visit_(path_, value);
+    if (!is_branch(value, 0)) return visit_ ? visit_(path_, value) : void();
     if (std::ssize(open_) == pickle::max_depth)
       throw Error("its state nests deeper than " + std::to_string(pickle::max_depth) + " levels");
     open_.push_back(&value);
     const std::size_t step = value.is_mapping() ? 2 : 1;
     for (std::size_t i = 0; i + step <= value.items.size(); i += step) {
-      path_.push_back(step == 1 ? Data(i) : Data(key_text(*value.items[i])));
+      if (visit_) path_.push_back(step == 1 ? Data(i) : Data(key_text(*value.items[i], i / 2)));
       enter(*value.items[i + step - 1]);
-      path_.pop_back();
+      if (visit_) path_.pop_back();
     }
     open_.pop_back();
   }
 
  private:
-  static std::string key_text(const Value& key) {
+  static std::string key_text(const Value& key, std::size_t position) {
     if (key.text.size() > max_key_bytes) throw Error("a key has more than " + std::to_string(max_key_bytes) + " bytes");
-    return key.kind == Value::Kind::text ? key.as_text() : pickle::to_data(key).json().substr(0, max_key_bytes);
+    if (key.kind == Value::Kind::text) return key.as_text();
+    return key.kind == Value::Kind::integer ? std::to_string(key.number) : "#" + std::to_string(position);
   }
 
   bool is_branch(const Value& value, int depth) {
@@ -51,7 +53,7 @@ class Walk {
   }
 
   StatePath path_;
-  const std::function<void(const StatePath&, const Value&)>& visit_;
+  std::function<void(const StatePath&, const Value&)> visit_;
   std::vector<const Value*> open_;
   std::size_t visits_ = 0;
 };
@@ -70,6 +72,8 @@ std::string flat_name(const StatePath& path) {
 
 void for_each_leaf(const Value& state, StatePath path,
                    const std::function<void(const StatePath&, const Value&)>& visit) {
+  // A first walk that visits nothing meets the limits before any memory is spent.
+  Walk({}, nullptr).enter(state);
   Walk(std::move(path), visit).enter(state);
 }
 
@@ -167,13 +171,23 @@ void Gatherer::add_whole(const StatePath& path, const torch::Tensor& stored, std
 void Gatherer::add_value(const StatePath& path, const opcodes::Code& value, std::size_t file) {
   std::string bytes = torch::saved(value);
   const Shape shape{std::ssize(bytes)};
-  tensor(path, DType::u8, shape).pieces.push_back({.region = whole(shape), .file = file, .literal = std::move(bytes)});
+  std::vector<Piece>& pieces = tensor(path, DType::u8, shape).pieces;
+  if (!pieces.empty() && pieces.front().literal == bytes) return;
+  value_bytes_ += bytes.size();
+  pieces.push_back({.region = whole(shape), .file = file, .literal = std::move(bytes)});
   checkpoint_.entries[flat_name(path)] = {path, true};
 }
 
 void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::Archive& archive, std::size_t file) {
   if (!torch::is_tensor(leaf)) {
+    if (value_bytes_ > max_value_bytes) {
+      const StatePath rest{"other", "values"};
+      add_problem(rest, path_of(file).string() + " has more than 32 MiB of values beside its tensors");
+      checkpoint_.entries[flat_name(rest)].is_opaque = true;
+      return;
+    }
     if (const auto code = opcodes::of(leaf)) return add_value(path, *code, file);
+    value_bytes_ += max_value_bytes / 64;  // Finding that out may have taken as long as copying.
     return note(flat_name(path) +
                 " is not carried over: it is an object that holds tensors or itself, or is very large");
   }

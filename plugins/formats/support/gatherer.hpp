@@ -64,6 +64,7 @@ class Gatherer {
  private:
   Checkpoint checkpoint_;
   std::map<std::string, std::size_t> numbers_;
+  std::size_t value_bytes_ = 0;
 };
 
 }  // namespace shardwright

@@ -1,6 +1,7 @@
 #include "zip.hpp"
 
 #include <algorithm>
+#include <array>
 #include <shardwright/error.hpp>
 #include <shardwright/files.hpp>
 #include <utility>
@@ -52,12 +53,18 @@ std::string fields(std::initializer_list<std::pair<std::int64_t, std::size_t>> n
   return bytes;
 }
 
+constexpr auto crc_table = [] {
+  std::array<std::uint32_t, 256> table{};
+  for (std::uint32_t byte = 0; byte < table.size(); ++byte) {
+    table[byte] = byte;
+    for (int bit = 0; bit < 8; ++bit) table[byte] = (table[byte] >> 1) ^ ((table[byte] & 1) != 0 ? 0xEDB88320U : 0);
+  }
+  return table;
+}();
+
 std::uint32_t crc32(std::string_view bytes) {
   std::uint32_t crc = ~0U;
-  for (const char byte : bytes) {
-    crc ^= static_cast<unsigned char>(byte);
-    for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) != 0 ? 0xEDB88320U : 0);
-  }
+  for (const char byte : bytes) crc = (crc >> 8) ^ crc_table[(crc ^ static_cast<unsigned char>(byte)) & 0xFF];
   return ~crc;
 }
 
