@@ -187,9 +187,9 @@ class Reader {
       fragments.push_back(
           {&parameter, {first, std::clamp(held.end - start, first, elements)}, start + first - held.begin});
       const std::int64_t padding = paddings.is_none() ? 0 : paddings.item(group).item(fragments.size() - 1).as_int();
-      if (padding < 0 || padding > max_elements || elements > max_elements ||
-          (start += elements + padding) > max_elements)
+      if (padding < 0 || padding > max_elements || elements > max_elements || start > max_elements)
         throw Error("the size of a group overflows");
+      start += elements + padding;
     }
     return fragments;
   }
@@ -286,8 +286,8 @@ class Reader {
       const auto& tensors = gatherer_.checkpoint().tensors;
       const auto found = std::ranges::find(tensors, "model." + name, &StoredTensor::name);
       if (found == tensors.end()) continue;
-      const StoredTensor original = *found;
-      gatherer_.tensor({"model", alias}, original.dtype, original.shape).pieces = original.pieces;
+      StoredTensor copy = *found;  // Adding a tensor moves the others.
+      gatherer_.tensor({"model", alias}, copy.dtype, copy.shape).pieces = std::move(copy.pieces);
     }
   }
 
