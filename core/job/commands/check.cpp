@@ -26,7 +26,11 @@ using Problems = std::vector<std::string>;
 /// One checkpoint's tensors: the model's, then those of its training state.
 struct Contents {
   std::vector<const StoredTensor*> tensors;
-  std::vector<std::shared_ptr<const StoredSource>> sources;
+  std::vector<std::shared_ptr<const Source>> sources;
+  /// All that reads the files, and so can find damage.
+  std::vector<std::shared_ptr<const StoredSource>> stored;
+  /// Owns the tensors that the job changed.
+  std::vector<StoredTensor> changed{};
   /// How many of them are to be compared.
   std::size_t compared = 0;
 };
@@ -34,9 +38,9 @@ struct Contents {
 /// A tensor to read, and the one to compare it with, if any.
 struct Pair {
   const StoredTensor* tensor;
-  const StoredSource* source;
+  const Source* source;
   const StoredTensor* other_tensor = nullptr;
-  const StoredSource* other_source = nullptr;
+  const Source* other_source = nullptr;
   Difference difference{};
 
   bool is_comparable() const {
@@ -46,15 +50,26 @@ struct Pair {
   }
 };
 
-Contents contents_of(const Input& input, bool with_state, Problems& problems) {
-  Contents contents{{}, input.sources(), input.sources().size()};
-  for (const StoredTensor& tensor : input.checkpoint().tensors) contents.tensors.push_back(&tensor);
+/// With `is_changed`, the model is as the job would write it: dequantised, or with its adapter folded in.
+Contents contents_of(const Input& input, bool is_changed, bool with_state, Problems& problems) {
+  Contents contents{{}, {}, input.sources()};
+  if (is_changed) {
+    for (const auto& parameter : input.plan_whole().parameters) {
+      contents.changed.push_back({parameter->name, parameter->dtype, parameter->shape()});
+      contents.sources.push_back(parameter->source);
+    }
+  } else {
+    contents.sources.assign(input.sources().begin(), input.sources().end());
+  }
+  for (const StoredTensor& tensor : is_changed ? contents.changed : input.checkpoint().tensors)
+    contents.tensors.push_back(&tensor);
+  contents.compared = contents.tensors.size();
   if (!with_state) return contents;
   try {
     for (const auto& source : input.training_sources()) {
-      contents.tensors.push_back(
-          &input.training_state().items[contents.sources.size() - input.sources().size()].tensor);
+      contents.tensors.push_back(&input.training_state().items[contents.sources.size() - contents.compared].tensor);
       contents.sources.push_back(source);
+      contents.stored.push_back(source);
     }
   } catch (const Error& problem) {
     problems.emplace_back(problem.what());
@@ -196,7 +211,7 @@ void read_all(std::vector<Pair>& pairs, bool rounded, Work& work) {
 }
 
 void add_damage(const Contents& contents, Problems& problems) {
-  for (const auto& source : contents.sources) {
+  for (const auto& source : contents.stored) {
     for (std::string& problem : source->problems()) problems.push_back(std::move(problem));
   }
 }
@@ -231,8 +246,9 @@ Result check_command(const Context& context) {
   if (other) check_files(*other, problems);
 
   const bool with_state = !context.settings.flag("weights_only");
-  Contents ours = contents_of(input, with_state, problems);
-  Contents theirs = other ? contents_of(*other, with_state, problems) : Contents();
+  Contents ours = contents_of(input, false, with_state, problems);
+  const bool is_changed = context.settings.has("adapter") || context.settings["output"].flag("dequantise");
+  Contents theirs = other ? contents_of(*other, is_changed, with_state, problems) : Contents();
   if (ours.tensors.size() > ours.compared && theirs.tensors.size() > theirs.compared) {
     ours.compared = ours.tensors.size();
     theirs.compared = theirs.tensors.size();
