@@ -19,6 +19,7 @@ if get_option('wheel')
   folders = {'bin': prefix / 'bin', 'lib': prefix / 'lib', 'include': prefix / 'include', 'data': prefix / 'share'}
   bin_to_lib = '../lib'
   lib_to_include = '../include'
+  lib_to_data = '../share'
 else
   folders = {}
   foreach name : ['bin', 'lib', 'include', 'data']
@@ -34,6 +35,7 @@ else
   endforeach
   bin_to_lib = up['bin'] / folders['lib']
   lib_to_include = up['lib'] / folders['include']
+  lib_to_data = up['lib'] / folders['data']
 endif
 
 subdir('core')

@@ -29,7 +29,9 @@ Data value_of(const Data& option, const std::vector<std::string>& words) {
   const std::string flag = long_name(option);
   Data value = words.back();
   if (type == "flag") value = !flag.starts_with("--no-");
-  if (type == "count") value = integer(words.back(), flag);
+  if (type == "toggle") value = words.back() != "false";
+  // The job reads a count such as 8k.
+  if (type == "count" && !lower(words.back()).ends_with('k')) value = integer(words.back(), flag);
   if (type == "paths") value = words;
   if (type == "numbers") {
     value = Data::List{};
@@ -47,8 +49,9 @@ void add_command(CLI::App& app, const std::string& name, const Data& description
   for (const Data& option : description["options"].as_list()) {
     const std::string flag = option.text("flag");
     const std::string help = option.text("help");
-    if (option.text("type") == "flag") {
-      command->add_flag(flag, help)->disable_flag_override();
+    if (const std::string type = option.text("type"); type == "flag" || type == "toggle") {
+      command->add_flag(type == "flag" ? flag : fmt::format("{},!--no-{}", flag, flag.substr(2)), help)
+          ->disable_flag_override();
       continue;
     }
     CLI::Option* added = command->add_option(flag, help)->type_name(option.text("value_name"));

@@ -1,1 +1,39 @@
-cost_sources = files()
+cost_sources = files(
+  '../job/commands/estimate.cpp',
+  '../job/commands/estimate_input.cpp',
+  '../job/commands/estimate_report.cpp',
+  '../job/commands/estimate_runs.cpp',
+  '../job/commands/estimate_serve.cpp',
+  '../job/commands/plan_report.cpp',
+  '../job/commands/search.cpp',
+  '../job/commands/single_files.cpp',
+  '../report/charts.cpp',
+  '../report/page.cpp',
+  '../report/sections.cpp',
+  'balancing.cpp',
+  'coverage.cpp',
+  'estimate.cpp',
+  'estimator.cpp',
+  'gpu.cpp',
+  'habits.cpp',
+  'launchers.cpp',
+  'layout.cpp',
+  'layout_space.cpp',
+  'pricing.cpp',
+  'runs/calibration.cpp',
+  'runs/csv.cpp',
+  'runs/fit.cpp',
+  'runs/run_table.cpp',
+  'search.cpp',
+  'serving.cpp',
+  'shipped.cpp',
+  'stack.cpp',
+  'stage_loads.cpp',
+  'toml_text.cpp',
+  'traced_model.cpp',
+  'workload.cpp',
+)
+
+configure_file(input: 'places.hpp.in', output: '@BASENAME@', configuration: {'lib_to_data': lib_to_data})
+# A build tree reads GPUs and stacks from the sources, so a file that is added there needs no build.
+run_command('ln', '-sfn', meson.project_source_root() / 'configs', meson.project_build_root() / 'configs', check: true)

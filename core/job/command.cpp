@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "job/checkpoint_options.hpp"
 #include "job/commands/balance.hpp"
+#include "job/commands/estimate.hpp"
 #include "job/options.hpp"
 
 namespace shardwright {
@@ -25,6 +26,8 @@ std::string_view type_name(OptionType type) {
       return "numbers";
     case OptionType::flag:
       return "flag";
+    case OptionType::toggle:
+      return "toggle";
     case OptionType::path:
     case OptionType::model:
       return "path";
@@ -60,8 +63,8 @@ std::vector<Command> all_commands() {
       {"plan",
        "Show how each tensor would be cut, the bytes on each rank, and the collectives",
        {"plan openai-community/gpt2 --tp 4 --pp 2", "plan Llama-3.1-70B/config.json --tp 8 --pp 4"},
-       model + layout + activations + Keys{"batch", "seq", "output.dtype", "output.dequantise", "adapter"},
-       plan_command},
+       model + layout + activations + Keys{"batch", "seq", "output.dtype", "output.dequantise", "adapter", "report", "output.force"},
+       plan_with_report},
       {"split",
        "Write one file for each rank",
        {"split openai-community/gpt2 --tp 4 --pp 2 -o out/gpt2"},
@@ -105,6 +108,8 @@ std::vector<Command> all_commands() {
        {},
        propagate_command},
       balance_command(),
+      estimate_command(),
+      search_command(),
       {"plugins",
        "List what is loaded, from where, and what each registers",
        {"plugins --test --plugin build/libmy_layer.so"},

@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "job/checkpoint_options.hpp"
 #include "job/commands/balance.hpp"
+#include "job/commands/estimate.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -38,6 +39,16 @@ Data path_from(const Data& text, const fs::path& base) {
 /// One text where a list is expected is a list of one.
 Data::List items_of(const Data& value) { return value.is_text() ? Data::List(1, value) : value.as_list(); }
 
+/// A count may be written with a `k`, for 1,024.
+Data count_from(const Data& value) {
+  constexpr std::size_t max_digits = 12;
+  const std::string text = value.is_text() ? lower(value.as_text()) : "";
+  const std::string digits = text.ends_with('k') ? text.substr(0, text.size() - 1) : "";
+  Data count = is_digits(digits) && digits.size() <= max_digits ? at_origin_of(value, 1024 * std::stoll(digits)) : value;
+  count.as_count();
+  return count;
+}
+
 Data checked_value(const Data& value, OptionType type, const fs::path& base) {
   Data list = at_origin_of(value, Data::List{});
   switch (type) {
@@ -45,12 +56,12 @@ Data checked_value(const Data& value, OptionType type, const fs::path& base) {
       value.as_text();
       break;
     case OptionType::count:
-      value.as_count();
-      break;
+      return count_from(value);
     case OptionType::numbers:
       value.as_ints();
       break;
     case OptionType::flag:
+    case OptionType::toggle:
       value.as_bool();
       break;
     case OptionType::path:
@@ -129,8 +140,8 @@ std::vector<Option> all_options() {
       {"expect", "--expect", path, "FILE", "safetensors with inputs, and the outputs that they must give"},
       {"module", "--module", text, "PATH", "run only this module, from the tensor `input` to `output`"},
       {"batch", "--batch", count, "N", "sequences in the made-up input"},
-      {"seq", "--seq", count, "N", "tokens in each sequence of the made-up input"},
-      {"sequence_parallel", "--sequence-parallel", flag, "", "between blocks, cut activations by sequence over tp"},
+      {"seq", "--seq", count, "N", "tokens in each sequence, such as 8192 or 8k"},
+      {"sequence_parallel", "--sequence-parallel", toggle, "", "between blocks, cut activations by sequence over tp"},
       {"runtime", "--runtime", text, "NAME", "how processes reach each other (default: the launcher's, else threads)"},
       {"threads", "--threads", count, "N", "threads to use (default: one for each core, up to 16)"},
       {"quiet", "--quiet", flag, "", "no progress and no notes"},
@@ -163,6 +174,7 @@ std::vector<Option> all_options() {
   };
   for (const Option& own : checkpoint_options()) all.push_back(own);
   for (const Option& own : balance_options()) all.push_back(own);
+  for (const Option& own : estimate_options()) all.push_back(own);
   return all;
 }
 

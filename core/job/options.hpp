@@ -11,16 +11,18 @@ namespace shardwright {
 enum class OptionType : std::uint8_t {
   text,
   texts,
-  /// An integer of 1 or more.
+  /// An integer of 1 or more, or text such as `8k`.
   count,
   /// A list of integers.
   numbers,
   /// A flag that starts with `--no-` sets it false.
   flag,
+  /// A flag that also has a `--no-` form, since leaving it out leaves the choice open.
+  toggle,
   /// Relative to the job file.
   path,
   paths,
-  /// A path, or a name in the Hugging Face cache. It is stored with the folder that it is relative to.
+  /// A path, or a name: of a cached model, a GPU or a stack. It is stored with the folder that it is relative to.
   model,
   /// Checked by the code that reads it.
   other,

@@ -7,7 +7,9 @@ endforeach
 
 install_subdir('../../include/shardwright', install_dir: folders['include'])
 install_subdir('../../docs', install_dir: folders['data'] / 'shardwright')
-install_subdir('../../configs/gpus', install_dir: folders['data'] / 'shardwright')
+foreach name : ['gpus', 'runs', 'stacks']
+  install_subdir('../../configs' / name, install_dir: folders['data'] / 'shardwright')
+endforeach
 install_data('../../LICENSE', install_dir: folders['data'] / 'shardwright')
 
 if get_option('wheel')

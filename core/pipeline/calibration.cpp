@@ -3,59 +3,15 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <numeric>
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "pipeline/least_squares.hpp"
 
 namespace shardwright::pipeline {
 namespace {
 
-using Vector = std::vector<double>;
-
-/// The columns hold small whole numbers, so a dependent one leaves only rounding.
-constexpr double dependent_below = 1e-9;
-
-double dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
-
-/// Least squares by modified Gram-Schmidt, a column at a time.
-class LeastSquares {
- public:
-  /// Leaves the column out, and says so, if those before it already span it.
-  bool add(Vector column) {
-    const double length = std::sqrt(dot(column, column));
-    Vector parts = take_out_basis(column);
-    const double rest = std::sqrt(dot(column, column));
-    if (rest <= dependent_below * length) return false;
-    for (double& value : column) value /= rest;
-    parts.push_back(rest);
-    basis_.push_back(std::move(column));
-    triangle_.push_back(std::move(parts));
-    return true;
-  }
-
-  Vector solve(Vector target) const {
-    Vector weights = take_out_basis(target);
-    for (std::size_t j = weights.size(); j-- > 0;) {
-      weights[j] /= triangle_[j][j];
-      for (std::size_t i = 0; i < j; ++i) weights[i] -= triangle_[j][i] * weights[j];
-    }
-    return weights;
-  }
-
- private:
-  Vector take_out_basis(Vector& column) const {
-    Vector parts;
-    for (const Vector& unit : basis_) {
-      parts.push_back(dot(unit, column));
-      for (std::size_t i = 0; i < column.size(); ++i) column[i] -= parts.back() * unit[i];
-    }
-    return parts;
-  }
-
-  std::vector<Vector> basis_;
-  std::vector<Vector> triangle_;
-};
+using Vector = LeastSquares::Vector;
 
 double unexplained_mb(const LayerSizes& sizes, const PeakReading& reading) {
   double rest = reading.peak_mb - sizes.constant_mb.value_or(0);
@@ -80,7 +36,7 @@ LayerSizes fit_layer_sizes(const DryRuns& runs) {
   std::vector<Recompute> kinds;
   for (const Recompute kind : recompute_kinds) {
     const Vector held = column([&](const PeakReading& r) { return r.in_flight * r.layers[kind]; });
-    if (dot(held, held) == 0 && runs.first.layers[kind] + runs.last.layers[kind] == 0) continue;
+    if (std::ranges::count(held, 0) == std::ssize(held) && runs.first.layers[kind] + runs.last.layers[kind] == 0) continue;
     kinds.push_back(kind);
     if (!fit.add(held)) undetermined.push_back(fmt::format("activations with `{}`", name_of(kind)));
   }

@@ -1,8 +1,9 @@
 pipeline_sources = files(
   '../job/commands/balance.cpp',
   '../job/commands/balance_calibrate.cpp',
-  '../job/commands/balance_files.cpp',
   '../job/commands/balance_input.cpp',
+  '../job/commands/balance_model.cpp',
+  '../job/commands/balance_page.cpp',
   '../job/commands/balance_report.cpp',
   '../job/commands/balance_stage_plan.cpp',
   'calibration.cpp',

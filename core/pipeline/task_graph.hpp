@@ -44,6 +44,9 @@ class Durations {
 /// How a task changes the number of micro-batches whose activations its cell holds.
 constexpr int change_in_flight(Pass pass) { return pass == Pass::forward ? 1 : pass == Pass::input_gradient ? 0 : -1; }
 
+/// The name of the schedule to take where none is chosen.
+inline const char* usual_schedule(const PipelineShape& shape) { return shape.chunks == 1 ? "1f1b" : "interleaved"; }
+
 class TaskGraph {
  public:
   struct Stage {

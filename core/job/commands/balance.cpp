@@ -3,7 +3,10 @@
 
 #include <fmt/format.h>
 
+#include "cost/coverage.hpp"
 #include "job/commands/balance_steps.hpp"
+#include "job/commands/estimate.hpp"
+#include "job/commands/single_files.hpp"
 #include "pipeline/files/targets.hpp"
 #include "pipeline/show/svg.hpp"
 #include "pipeline/show/table.hpp"
@@ -13,7 +16,7 @@ namespace {
 using namespace pipeline;
 
 std::string picture_of(const BalanceInput& input, const ScoredPlan& best) {
-  const auto& [name, problem, graph, given] = input;
+  const auto& [name, problem, graph, given, accuracy] = input;
   const std::string title = fmt::format("{}{}{}, step time {}, bubble {:.1f}%", name, name.empty() ? "" : ": ",
                                         graph.name(), duration(best.score.step_time), 100 * best.score.bubble());
   return timeline_svg(graph, play(graph, cell_costs(problem, graph, best.plan), problem.constant_mb), problem.limit_mb,
@@ -23,11 +26,9 @@ std::string picture_of(const BalanceInput& input, const ScoredPlan& best) {
 Result balance(const Context& context) {
   const Data& own = context.settings["balance"];
   const Data& output = context.settings["output"]["path"];
-  guard_file(context, output);
+  const Data& page = context.settings["report"];
+  guard_files(context, {output, own["svg"], page});
   if (own.has("calibrate")) return calibrate(context);
-  guard_file(context, own["svg"]);
-  if (own.has("svg") && own["svg"] == output)
-    throw Error("the picture and the output are one file", {.where = own["svg"].origin(), .works = "two names"});
 
   const Target* target = own.has("export") ? &target_named(own["export"]) : nullptr;
   const BalanceInput input = read_balance_input(context);
@@ -37,6 +38,12 @@ Result balance(const Context& context) {
   const Solution solution = solve(input.problem, input.graph, options, context.work);
 
   Result result = balance_report(input, solution);
+  if (!input.accuracy.is_null()) {
+    result.data.set("accuracy", input.accuracy);
+    result.text = fmt::format("{}\n{}\nin seconds and MiB, estimated, without the transfers between stages and the update\n{}",
+                              input.name, result.text, cost::accuracy_text(input.accuracy));
+  }
+  if (!page.is_null()) write_file(context, page, balance_page(input, solution.best, result.text));
   if (own.has("svg")) write_file(context, own["svg"], picture_of(input, solution.best));
   if (!result.ok) {
     if (target != nullptr) result.text += fmt::format("only plans that {} can run were tried\n", target->name);
@@ -56,7 +63,7 @@ Result balance(const Context& context) {
 const std::vector<Option>& own_options() {
   using enum OptionType;
   static const std::vector<Option> all{
-      {"balance.layers", "LAYERS", path, "", "a JSON file with each layer's time and memory"},
+      {"balance.layers", "LAYERS", path, "", "a JSON file with each layer's time and memory; with --gpu, a model"},
       {"balance.micro_batches", "--micro-batches", count, "N", "micro-batches in a step"},
       {"balance.memory", "--memory", other, "SIZE", "the limit for each stage: a number of MB, or such as 80GB"},
       {"balance.constant_memory", "--constant-memory", other, "SIZE", "what each stage holds besides its layers"},
@@ -80,11 +87,13 @@ std::vector<Option> balance_options() { return own_options(); }
 Command balance_command() {
   std::vector<std::string_view> keys{"mesh.pp", "mesh.vpp"};
   for (const Option& own : own_options()) keys.push_back(own.key);
-  keys.insert(keys.end(), {"output.path", "output.force"});
+  for (const std::string_view key : training_keys()) keys.push_back(key);
+  keys.insert(keys.end(), {"report", "output.path", "output.force"});
   return {"balance",
           "Choose each pipeline stage's layers, and which of them to recompute",
           {"balance configs/balance-layers.json --pp 4 --vpp 2 --micro-batches 8 --memory 40GB -o plan.json",
            "balance layers.json --memory 58GiB --score train.yaml --export mindformers --svg step.svg",
+           "balance meta-llama/Llama-3.1-70B --gpu H100-80GB --tp 8 --pp 4 --seq 8k --micro-batches 16",
            "balance --calibrate dry-runs.yaml -o layers.json"},
           keys,
           balance};

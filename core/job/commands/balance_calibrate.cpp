@@ -3,6 +3,7 @@
 
 #include "base/text.hpp"
 #include "job/commands/balance_steps.hpp"
+#include "job/commands/single_files.hpp"
 #include "pipeline/files/dry_runs.hpp"
 #include "pipeline/files/yaml.hpp"
 

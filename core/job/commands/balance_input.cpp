@@ -60,7 +60,7 @@ TaskGraph graph_for(const Run& run, const Registry& registry) {
         run["interleave"].is_null() || (run.is_chosen("schedule") && !run.is_chosen("interleave"));
     if (fixed != 0 && chunks_are_open) shape.chunks = fixed;
   }
-  if (name.is_null()) name = shape.chunks == 1 ? "1f1b" : "interleaved";
+  if (name.is_null()) name = usual_schedule(shape);
   return {named(name), name.as_text(), shape};
 }
 
@@ -95,6 +95,24 @@ Data read_plan_to_score(const Data& path) {
   return lower(path.as_text()).ends_with(".json") ? read_json_file(path.as_text()) : read_yaml_file(path.as_text());
 }
 
+Layers read_layer_files(const Context& context) {
+  const Data& own = context.settings["balance"];
+  if (!own.has("layers"))
+    throw Error("no layer file is given", {.works = "name one after the command, or set `layers` under [balance]"});
+  const std::filesystem::path path = own.text("layers");
+  if (std::filesystem::is_directory(path) || path.filename() == "config.json")
+    throw Error(fmt::format("{} is a model, and no GPU is given", path.string()), {.works = "--gpu, such as --gpu H100-80GB"});
+  const Warn warn = notes_of(context);
+  const Data file = read_json_file(path);
+  std::vector<Problem> profiles{read_layers(file, own.flag("twice_forward"), warn)};
+  for (const std::string& other : own["average"].as_texts())
+    profiles.push_back(read_layers(read_json_file(other), own.flag("twice_forward"), warn));
+  file["run"].allow_only({"stages", "interleave", "micro_batches", "memory_limit", "constant_memory", "schedule"});
+  if (file.has("stage_const_mem"))
+    warn("`stage_const_mem` is not added: SAPP leaves it inside the head and the tail; see --constant-memory");
+  return {file["name"].is_text() ? file.text("name") : "", mean_layers(profiles, warn), file["run"], {}};
+}
+
 }  // namespace
 
 Warn notes_of(const Context& context) {
@@ -103,18 +121,11 @@ Warn notes_of(const Context& context) {
 
 BalanceInput read_balance_input(const Context& context) {
   const Data& own = context.settings["balance"];
-  if (!own.has("layers"))
-    throw Error("no layer file is given", {.works = "name one after the command, or set `layers` under [balance]"});
-  const Warn warn = notes_of(context);
-  const Data file = read_json_file(own.text("layers"));
-  std::vector<Problem> profiles{read_layers(file, own.flag("twice_forward"), warn)};
-  for (const std::string& path : own["average"].as_texts())
-    profiles.push_back(read_layers(read_json_file(path), own.flag("twice_forward"), warn));
-  Problem problem = mean_layers(profiles, warn);
+  Layers layers = context.settings["cluster"].has("gpu") ? estimate_layers(context) : read_layer_files(context);
+  Problem& problem = layers.problem;
 
   Run run(context.settings);
-  file["run"].allow_only({"stages", "interleave", "micro_batches", "memory_limit", "constant_memory", "schedule"});
-  run.fall_back_on(file["run"]);
+  run.fall_back_on(layers.run);
   const Data theirs = read_plan_to_score(own["score"]);
   std::vector<mindformers::Entry> entries;
   if (own.has("score") && !is_plan_json(theirs)) entries = mindformers::entries_in(theirs);
@@ -123,10 +134,8 @@ BalanceInput read_balance_input(const Context& context) {
   require_fillable(problem, graph.cells());
   problem.limit_mb = megabytes_from(run.required("memory_limit", "--memory"));
   if (!run["constant_memory"].is_null()) problem.constant_mb = megabytes_from(run["constant_memory"]);
-  if (file.has("stage_const_mem"))
-    warn("`stage_const_mem` is not added: SAPP leaves it inside the head and the tail; see --constant-memory");
 
-  BalanceInput input{file["name"].is_text() ? file.text("name") : "", std::move(problem), std::move(graph), {}};
+  BalanceInput input{layers.name, std::move(problem), std::move(graph), {}, layers.accuracy};
   if (is_plan_json(theirs)) {
     input.given.push_back(
         rival("yours", plan_from_layers(theirs["layers"], input.problem, input.graph), input, theirs.origin()));

@@ -83,7 +83,7 @@ void add_overflow(Result& result, const Solution& solution, double limit_mb) {
 }  // namespace
 
 Result balance_report(const BalanceInput& input, const Solution& solution) {
-  const auto& [name, problem, graph, given] = input;
+  const auto& [name, problem, graph, given, accuracy] = input;
   const Score& ours = solution.best.score;
   const auto [stages, chunks, batches] = graph.shape();
   Result result{.ok = ours.fits, .data = plan_data(input, solution.best)};

@@ -22,18 +22,28 @@ struct BalanceInput {
   pipeline::TaskGraph graph;
   /// The user's own.
   std::vector<Rival> given;
+  /// Of the estimate that the layers came from; null for a layer file.
+  Data accuracy;
 };
+
+/// What a layer file holds, or what is estimated in its place.
+struct Layers {
+  std::string name;
+  pipeline::Problem problem;
+  Data run;
+  Data accuracy;
+};
+/// For the job's model on its GPU.
+Layers estimate_layers(const Context& context);
 
 /// Flags and the job file win over the layer file's `run`, which wins over what a plan to score says.
 BalanceInput read_balance_input(const Context& context);
 
 Result balance_report(const BalanceInput& input, const pipeline::Solution& solution);
+/// `text` is what the terminal shows.
+std::string balance_page(const BalanceInput& input, const pipeline::ScoredPlan& best, const std::string& text);
 Result calibrate(const Context& context);
 
 pipeline::Warn notes_of(const Context& context);
-/// Throws if a file may not be written at `path`, a setting. Null passes.
-void guard_file(const Context& context, const Data& path);
-/// The file appears whole or not at all.
-void write_file(const Context& context, const Data& path, std::string_view text);
 
 }  // namespace shardwright

@@ -138,6 +138,12 @@ Data keys_for(const std::vector<KindCounts>& cells, std::int64_t stages) {
           {"select_comm_recompute", grid_of([](const KindCounts& n) { return n[comm] + n[both] + n[full]; })}};
 }
 
+std::string yaml_line(const Data& keys, std::string_view key) {
+  std::vector<std::string> rows;
+  for (const Data& row : keys[key].as_list()) rows.push_back(bracketed(row.as_ints()));
+  return fmt::format("{}: [{}]\n", key, join(rows));
+}
+
 std::vector<KindCounts> counts_from(const Data& keys, std::int64_t layers, std::int64_t stages, std::int64_t chunks) {
   const Counts sizes = sizes_from(keys.at("offset"), layers / (stages * chunks), stages, chunks);
   if (std::ranges::max(sizes) > max_layers)

@@ -10,6 +10,8 @@ namespace shardwright::pipeline::mindformers {
 
 /// The four keys, for cells with these counts. A cell of both `select` and `comm` layers does not read back the same.
 Data keys_for(const std::vector<KindCounts>& cells, std::int64_t stages);
+/// One of those keys with its rows, as a line of YAML.
+std::string yaml_line(const Data& keys, std::string_view key);
 /// Each cell's counts. Whether they add up to `layers` is not checked.
 std::vector<KindCounts> counts_from(const Data& keys, std::int64_t layers, std::int64_t stages, std::int64_t chunks);
 /// Throws if the keys lose or invent layers.

@@ -16,12 +16,6 @@ void require_schedule(std::string_view target, const TaskGraph& graph, const std
               {.works = "--schedule with one of " + join(runs)});
 }
 
-std::vector<KindCounts> counts_by_cell(const StagePlan& plan) {
-  std::vector<KindCounts> cells;
-  for (std::size_t k = 0; k < plan.cells.size(); ++k) cells.push_back(plan.kinds_in(k));
-  return cells;
-}
-
 /// Each key covers a cell's first layers, so recomputation can only fall off along a cell.
 std::vector<KindRule> mindformers_rules(const Problem& /*problem*/, const TaskGraph& graph) {
   require_schedule("MindFormers", graph, {"1f1b", "interleaved", "interleaved_less_memory", "gpipe"});
@@ -32,13 +26,9 @@ std::vector<KindRule> mindformers_rules(const Problem& /*problem*/, const TaskGr
 
 Export write_mindformers(const Problem& problem, const TaskGraph& graph, const StagePlan& plan) {
   const PipelineShape& shape = graph.shape();
-  const Data keys = mindformers::keys_for(counts_by_cell(plan), shape.stages);
+  const Data keys = mindformers::keys_for(plan.kinds_by_cell(), shape.stages);
   if (mindformers::plan_from_keys(keys, problem, shape) != plan) throw Error("MindFormers cannot express this plan");
-  const auto line = [&](const char* key) {
-    std::vector<std::string> rows;
-    for (const Data& row : keys[key].as_list()) rows.push_back(bracketed(row.as_ints()));
-    return fmt::format("{}: [{}]\n", key, join(rows));
-  };
+  const auto line = [&](const char* key) { return mindformers::yaml_line(keys, key); };
   std::string text =
       fmt::format("parallel_config:\n  pipeline_stage: {}\n  micro_batch_num: {}\n", shape.stages, shape.micro_batches);
   text += fmt::format("model:\n  model_config:\n    pp_interleave_num: {}\n    {}", shape.chunks, line("offset"));
@@ -59,7 +49,7 @@ std::vector<KindRule> megatron_rules(const Problem& problem, const TaskGraph& gr
   }
   std::vector<KindRule> rules;
   for (const Recompute only : {Recompute::none, Recompute::select, Recompute::full})
-    rules.emplace_back([only](int /*position*/, Recompute /*before*/, Recompute kind) { return kind == only; });
+    rules.push_back(only_kind(only));
   // A larger n differs from `full` throughout only where a cell has more than twice its share of the layers.
   const std::int64_t most = std::min(problem.layers(), 2 * problem.layers() / (stages * chunks) + 2);
   for (int n = 1; n < most; n += 1 + n / 64) {
@@ -71,7 +61,7 @@ std::vector<KindRule> megatron_rules(const Problem& problem, const TaskGraph& gr
 }
 
 std::vector<std::string> megatron_recompute_flags(const Problem& problem, const StagePlan& plan) {
-  const std::vector<KindCounts> cells = counts_by_cell(plan);
+  const std::vector<KindCounts> cells = plan.kinds_by_cell();
   std::int64_t n = 0;
   for (const KindCounts& cell : cells) n = std::max(n, cell[Recompute::full]);
   const auto all_are = [&](Recompute kind) {
@@ -90,7 +80,7 @@ std::vector<std::string> megatron_recompute_flags(const Problem& problem, const 
 }
 
 Export write_megatron(const Problem& problem, const TaskGraph& graph, const StagePlan& plan) {
-  const std::vector<KindCounts> cells = counts_by_cell(plan);
+  const std::vector<KindCounts> cells = plan.kinds_by_cell();
   std::vector<std::string> runs;
   for (const KindCounts& cell : cells)
     runs.push_back(total(cell) > 2 ? fmt::format("t*{}", total(cell)) : std::string(total(cell), 't'));
@@ -112,14 +102,10 @@ constexpr std::array targets{Target{"megatron", megatron_rules, write_megatron},
 
 }  // namespace
 
-const Target& target_named(const Data& name) {
-  std::vector<std::string> names;
-  for (const Target& target : targets) {
-    if (target.name == lower(name.as_text())) return target;
-    names.emplace_back(target.name);
-  }
-  throw Error(fmt::format("cannot export to `{}`", name.as_text()),
-              {.where = name.origin(), .works = suggest(name.as_text(), names)});
+KindRule only_kind(Recompute only) {
+  return [only](int /*position*/, Recompute /*before*/, Recompute kind) { return kind == only; };
 }
+
+const Target& target_named(const Data& name) { return export_target(targets, name); }
 
 }  // namespace shardwright::pipeline

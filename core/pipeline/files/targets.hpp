@@ -2,7 +2,9 @@
 #pragma once
 
 #include <shardwright/data.hpp>
+#include <shardwright/error.hpp>
 
+#include "base/text.hpp"
 #include "pipeline/search/menus.hpp"
 #include "pipeline/task_graph.hpp"
 
@@ -23,7 +25,21 @@ struct Target {
   Export (*write)(const Problem&, const TaskGraph&, const StagePlan&);
 };
 
-/// Throws for an unknown name, suggesting the nearest.
+/// Every layer is of this kind.
+KindRule only_kind(Recompute only);
+
+/// The entry of a table with this `name`, in any letter case. Throws for an unknown one, suggesting the nearest.
+template <class Table>
+const auto& export_target(const Table& table, const Data& name) {
+  std::vector<std::string> names;
+  for (const auto& target : table) {
+    if (target.name == lower(name.as_text())) return target;
+    names.emplace_back(target.name);
+  }
+  throw Error("cannot export to `" + name.as_text() + "`",
+              {.where = name.origin(), .works = suggest(name.as_text(), names)});
+}
+
 const Target& target_named(const Data& name);
 
 }  // namespace shardwright::pipeline

@@ -20,26 +20,6 @@ constexpr double memory_row = 40;
 constexpr std::array pass_names{"forward", "backward", "input gradient", "weight gradient"};
 constexpr std::array pass_colours{"#2166ac", "#c2571a", "#b0307a", "#1b7f4b"};
 
-/// Markup is escaped. What XML forbids is replaced: control characters, and the non-characters U+FFFE and U+FFFF.
-std::string escaped(std::string_view text) {
-  std::string out;
-  for (const char c : text) {
-    const bool is_markup = c == '<' || c == '>' || c == '&';
-    out += is_markup ? fmt::format("&#{};", int{c}) : std::string(1, static_cast<unsigned char>(c) < 0x20 ? ' ' : c);
-    if (out.ends_with("\xEF\xBF\xBE") || out.ends_with("\xEF\xBF\xBF")) out.back() = '\xBD';
-  }
-  return out;
-}
-
-/// 1, 2 or 5 times a power of ten, giving up to ten ticks.
-double tick_step(double span) {
-  const double power = std::pow(10, std::floor(std::log10(span / 10)));
-  for (const double factor : {1, 2, 5}) {
-    if (span / (power * factor) <= 10) return power * factor;
-  }
-  return power * 10;
-}
-
 class Drawing {
  public:
   Drawing(const TaskGraph& graph, const Timeline& timeline, double limit_mb)
@@ -166,8 +146,28 @@ class Drawing {
 
 }  // namespace
 
+std::string escaped(std::string_view text) {
+  std::string out;
+  for (const char c : text) {
+    const bool is_markup = c == '<' || c == '>' || c == '&';
+    out += is_markup ? fmt::format("&#{};", int{c}) : std::string(1, static_cast<unsigned char>(c) < 0x20 && c != '\n' ? ' ' : c);
+    if (out.ends_with("\xEF\xBF\xBE") || out.ends_with("\xEF\xBF\xBF")) out.back() = '\xBD';
+  }
+  return out;
+}
+
+double tick_step(double span) {
+  const double power = std::pow(10, std::floor(std::log10(span / 10)));
+  for (const double factor : {1, 2, 5}) {
+    if (span / (power * factor) <= 10) return power * factor;
+  }
+  return power * 10;
+}
+
+bool is_drawable(const TaskGraph& graph) { return graph.size() <= max_tasks; }
+
 void require_drawable(const TaskGraph& graph) {
-  if (graph.size() <= max_tasks) return;
+  if (is_drawable(graph)) return;
   throw Error("the step has too many tasks to draw",
               {.works = fmt::format("fewer micro-batches, for up to {} tasks", with_commas(max_tasks))});
 }

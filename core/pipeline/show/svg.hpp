@@ -7,7 +7,13 @@
 
 namespace shardwright::pipeline {
 
-/// Throws for a step with too many tasks to be worth drawing.
+/// For the text between tags. What XML forbids is replaced: control characters, U+FFFE and U+FFFF.
+std::string escaped(std::string_view text);
+/// 1, 2 or 5 times a power of ten, giving up to ten ticks.
+double tick_step(double span);
+
+/// A step may have too many tasks to be worth drawing.
+bool is_drawable(const TaskGraph& graph);
 void require_drawable(const TaskGraph& graph);
 
 /// A whole SVG document. `title` may be any text.

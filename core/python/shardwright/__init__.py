@@ -5,7 +5,22 @@ Each command is a function that returns what `--json` prints. Its flags are keyw
 `config=` names a job file, and `progress=` and `note=` take callbacks.
 """
 
-from ._commands import balance, check, forward, inspect, merge, plan, plugins, propagate, reshard, run, split, verify
+from ._commands import (
+    balance,
+    check,
+    estimate,
+    forward,
+    inspect,
+    merge,
+    plan,
+    plugins,
+    propagate,
+    reshard,
+    run,
+    search,
+    split,
+    verify,
+)
 from ._library import Error, version
 from ._shards import Shard, Shards
 from ._tensor import Tensor
@@ -18,6 +33,7 @@ __all__ = [
     "Tensor",
     "balance",
     "check",
+    "estimate",
     "forward",
     "inspect",
     "merge",
@@ -26,6 +42,7 @@ __all__ = [
     "propagate",
     "reshard",
     "run",
+    "search",
     "split",
     "verify",
 ]

@@ -11,7 +11,7 @@ Result = dict[str, Any]
 
 def _run(command: str, options: dict[str, Any], **named: object) -> Result:
     progress, note = options.pop("progress", None), options.pop("note", None)
-    job = make_job(options | named)
+    job = make_job(options | named, command)
     host = Handle("host", job)
     result: Result = watched(lambda monitor: call_for_json("run", host, job, command.encode(), monitor), progress, note)
     return result
@@ -70,6 +70,16 @@ def propagate(requests: Sequence[Mapping[str, Any]], **options: Any) -> list[Res
 def balance(layers: StrPath, /, **options: Any) -> Result:
     """Chooses the layers and the recomputation of each pipeline stage."""
     return _run("balance", options, **{positional_key("balance"): layers})
+
+
+def estimate(model: StrPath | None = None, **options: Any) -> Result:
+    """Memory and step time of one layout; or with `serve=True`, `table=` or `calibrate=`, what those flags give."""
+    return _run("estimate", options, model=model)
+
+
+def search(model: StrPath, **options: Any) -> Result:
+    """The layouts that fit, fastest first."""
+    return _run("search", options, model=model)
 
 
 def plugins(**options: Any) -> Result:

@@ -12,9 +12,11 @@ StrPath = str | os.PathLike[str]
 
 
 @functools.cache
-def _keys_by_keyword() -> dict[str, list[str]]:
+def _keys_by_keyword(own: str) -> dict[str, list[str]]:
+    """Where commands share a flag, it means what it does to the command `own`."""
     keys = {}
-    for command in call_for_json("commands").values():
+    commands = call_for_json("commands")
+    for command in [*commands.values(), commands[own]]:
         for option in command["options"]:
             flag = option["flag"].split(",")[-1]
             if flag.startswith("--"):
@@ -32,11 +34,11 @@ def _plain(value: Any) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else operator.index(value)
 
 
-def make_job(options: dict[str, Any]) -> Handle:
+def make_job(options: dict[str, Any], command: str = "run") -> Handle:
     config = options.pop("config", None)
     settings: dict[str, Any] = {}
     for keyword, value in options.items():
-        *tables, key = _keys_by_keyword().get(keyword, keyword.split("."))
+        *tables, key = _keys_by_keyword(command).get(keyword, keyword.split("."))
         table = settings
         for name in tables:
             table = table.setdefault(name, {})

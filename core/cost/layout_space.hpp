@@ -1,0 +1,27 @@
+// Every valid layout of a model on a number of GPUs.
+#pragma once
+
+#include <functional>
+
+#include "cost/estimator.hpp"
+
+namespace shardwright::cost {
+
+/// tp and cp go up to this, unless they are pinned.
+inline constexpr std::int64_t max_searched_group = 64;
+
+/// Whether a framework can run the layout. Empty for any layout.
+using LayoutRule = std::function<bool(const Layout&, const Training&, const Workload&)>;
+
+struct LayoutSpace {
+  const Training& training;
+  Pins pins;
+  LayoutRule allows{};
+  /// Leaves out each layout whose weights, gradients and optimizer would overflow even if spread evenly over the stages.
+  bool prunes = true;
+
+  /// Returns how many were pruned. `visit` returns false to stop.
+  std::int64_t for_each(Estimator& estimator, std::int64_t gpus, const std::function<bool(const Layout&)>& visit) const;
+};
+
+}  // namespace shardwright::cost

@@ -1,0 +1,176 @@
+#include "cost/pricing.hpp"
+
+#include <array>
+
+namespace shardwright::cost {
+namespace {
+
+/// Of activations, and of weights as they are computed with.
+constexpr double element_bytes = 2;
+/// A fused kernel makes the scores again, which is one product more than the usual four.
+constexpr double fused_attention_backward = 2.5;
+
+/// The larger of the two, rounded off: near the balance, each sometimes waits for the other.
+double slower_of(double a, double b) {
+  const double squares = a * a * a * a + b * b * b * b;
+  return std::sqrt(std::sqrt(squares));
+}
+
+std::int64_t sharing_ranks(const Layout& layout, std::int64_t ep) {
+  return std::max<std::int64_t>(1, layout.dp * layout.cp / layout.replicas / ep);
+}
+
+}  // namespace
+
+Pricing::Holders::Holders(const Training& training, const Layout& layout, std::int64_t ep)
+    : shards(static_cast<double>(sharing_ranks(layout, ep))),
+      sharing(training, sharing_ranks(layout, ep), layout.tp * ep),
+      replicas(training, layout.dp * layout.cp / ep / sharing_ranks(layout, ep),
+               layout.tp * ep * sharing_ranks(layout, ep)) {}
+
+Pricing::Pricing(const Training& training, const Layout& layout)
+    : training_(training),
+      layout_(layout),
+      batch_(static_cast<double>(layout.micro_batch)),
+      zero_(layout.pp > 1 && training.habits.stays_gathered > 0 ? std::min<std::int64_t>(layout.zero, 1) : layout.zero),
+      dense_(training, layout, 1),
+      experts_(training, layout, layout.ep_over_dp()) {}
+
+Price Pricing::price(const Segment& segment, Recompute recompute, bool is_block) const {
+  Price price;
+  add_passes(price, segment, recompute, is_block && training_.fp8);
+  add_activations(price, segment, recompute, is_block && training_.fp8);
+  add_state(price, segment);
+  return price;
+}
+
+Price Pricing::price_of_state(double parameters) const {
+  Segment segment;
+  segment.parameters = parameters;
+  Price price;
+  add_state(price, segment);
+  return price;
+}
+
+void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompute, bool fp8) const {
+  const Gpu& gpu = training_.gpu;
+  const Habits& habits = training_.habits;
+  const double s_per_element = element_bytes / gpu.memory_bytes_per_s;
+  const double bf16_rate = gpu.bf16_flops * gpu.sustained;
+  const double matmul_rate =
+      habits.matmul_efficiency * (fp8 ? gpu.fp8_flops * gpu.sustained * habits.fp8_efficiency : bf16_rate);
+
+  const double operand_passes = habits.matmul_passes + (fp8 ? habits.cast_passes : 0);
+  const double weights_s = segment.matmul_weights * habits.matmul_passes * s_per_element;
+  const double matmul_s =
+      batch_ * (segment.matmul_flops / matmul_rate + segment.matmul_elements * operand_passes * s_per_element) +
+      weights_s;
+  const double attention_s =
+      batch_ * (training_.plain_attention ? segment.attention_flops / (bf16_rate * habits.matmul_efficiency) +
+                                                segment.scores * habits.score_passes * s_per_element
+                                          : segment.attention_flops / (bf16_rate * habits.attention_efficiency));
+  const double pointwise =
+      std::max(0.0, segment.pointwise_elements - habits.fuses_pointwise * 2 * segment.chained_elements);
+  const double pointwise_s =
+      batch_ * (pointwise * habits.pointwise_passes + segment.logits * habits.loss_passes) * s_per_element;
+
+  std::array<double, 3> transfers_s{};
+  for (const Exchange& exchange : segment.exchanges) {
+    const Group group(training_, exchange.ranks, exchange.stride);
+    const double bytes = batch_ * exchange.elements * element_bytes;
+    transfers_s[static_cast<std::size_t>(exchange.over)] +=
+        exchange.is_all_to_all ? group.all_to_all_s(exchange.calls, bytes) : group.ring_s(exchange.calls, bytes);
+  }
+  const double tp_s = exposed_s(transfers_s[0], habits.tp_hidden, matmul_s);
+  const double cp_s = exposed_s(transfers_s[1], habits.cp_hidden, attention_s);
+  const double ep_s = transfers_s[2];
+
+  // The backward pass mirrors each collective, does each product twice, and adds to the gradients that are kept.
+  const double repeated = recompute == Recompute::full ? 1 : recompute == Recompute::select ? habits.selective_share : 0;
+  const double attention_passes =
+      (training_.plain_attention ? 2 : fused_attention_backward) +
+      (recompute == Recompute::full ? 1 : recompute == Recompute::select && habits.selective_share == 0 ? 1 : 0);
+  const double forward_s = matmul_s + attention_s + pointwise_s + tp_s + cp_s + ep_s;
+  const double backward_s = (2 + repeated) * (matmul_s + pointwise_s) + attention_passes * attention_s +
+                            (1 + repeated) * (tp_s + cp_s + ep_s) +
+                            weights_s * 2 * (habits.gradient_bytes / element_bytes - 1);
+  const double host_s =
+      (3 + repeated) / 3 * (3 * segment.launches * habits.launch_us + segment.routings * habits.routing_us) * 1e-6;
+  const double device_s = forward_s + backward_s;
+  const double stretch = device_s > 0 ? slower_of(device_s, host_s) / device_s : 1;
+  price.forward_s = stretch * forward_s;
+  price.backward_s = stretch * backward_s;
+  price.tp_s = (2 + repeated) * tp_s;
+  price.cp_s = (2 + repeated) * cp_s;
+  price.ep_s = (2 + repeated) * ep_s;
+}
+
+void Pricing::add_activations(Price& price, const Segment& segment, Recompute recompute, bool fp8) const {
+  const Habits& habits = training_.habits;
+  const double elements =
+      segment.kept - habits.fuses_pointwise * segment.kept_chained - (fp8 ? segment.kept_for_matmuls / 2 : 0);
+  const double values = batch_ * elements * element_bytes * habits.activation_scale;
+  const double scores = training_.plain_attention ? batch_ * segment.scores * habits.score_bytes : 0;
+  price.activation_bytes = values + scores;
+  if (recompute == Recompute::select) price.activation_bytes = values * (1 - habits.selective_share);
+  if (recompute == Recompute::full) price.activation_bytes = batch_ * segment.input * element_bytes;
+  // What was dropped is made again, beside the gradients that go into and come out of the widest op.
+  price.working_bytes = std::max(0.0, values + scores - price.activation_bytes);
+  if (segment.logits == 0) price.working_bytes += 2 * batch_ * segment.largest_value * element_bytes;
+  price.logit_bytes = batch_ * segment.logits * habits.logit_bytes;
+}
+
+void Pricing::add_state(Price& price, const Segment& segment) const {
+  const Habits& habits = training_.habits;
+  double gathers_s = 0;
+  double scatters_s = 0;
+  for (const auto& [parameters, holders] :
+       {std::pair(segment.parameters, &dense_), {segment.expert_parameters, &experts_}}) {
+    if (parameters == 0) continue;
+    const double shard = parameters / holders->shards;
+    const auto held_from = [&, all = parameters](std::int64_t level) { return zero_ >= level ? shard : all; };
+    price.optimizer_bytes += held_from(1) * habits.optimizer_bytes;
+    price.gradient_bytes += held_from(2) * habits.gradient_bytes;
+    price.weight_bytes += held_from(3) * habits.weight_bytes;
+    price.optimizer_s += held_from(1) * (habits.weight_bytes + habits.gradient_bytes + habits.optimizer_bytes) *
+                         habits.optimizer_passes / training_.gpu.memory_bytes_per_s;
+    // The block that runs, and the one that is being fetched.
+    if (zero_ >= 3 && holders->shards > 1) price.buffer_bytes += 2 * parameters * element_bytes;
+    if (zero_ >= 2 && holders->shards > 1) price.buffer_bytes += parameters * habits.reduced_bytes;
+    gathers_s += holders->sharing.ring_s(1, parameters * element_bytes);
+    scatters_s += holders->sharing.ring_s(1, parameters * habits.reduced_bytes);
+    price.sync_s += holders->replicas.ring_s(2, 2 * shard * habits.reduced_bytes);
+  }
+  price.buffer_bytes += segment.parameters * habits.scratch_bytes;
+  if (zero_ < 2) {
+    price.sync_s += scatters_s + (zero_ == 0 ? scatters_s : gathers_s);
+    return;
+  }
+  if (zero_ == 2) price.sync_s += gathers_s;
+  const double each_gather_s = zero_ == 3 ? gathers_s : 0;
+  const double before_forward_s = exposed_s(each_gather_s, habits.dp_hidden, price.forward_s);
+  const double around_backward_s = exposed_s(each_gather_s + scatters_s, habits.dp_hidden, price.backward_s);
+  price.forward_s += before_forward_s;
+  price.backward_s += around_backward_s;
+  price.dp_s = before_forward_s + around_backward_s;
+}
+
+double Pricing::between_stages_s(double bytes) const {
+  const Gpu& gpu = training_.gpu;
+  const Habits& habits = training_.habits;
+  return bytes / (layout_.gpus() > gpu.per_node ? gpu.network_bytes_per_s * habits.network_efficiency
+                                                : gpu.nvlink_bytes_per_s * habits.nvlink_efficiency);
+}
+
+double Pricing::send_s(const Segment& block) const {
+  if (layout_.pp == 1) return 0;
+  // Ranks that hold the same input send a share each.
+  const double share = layout_.sequence_parallel ? 1 : 1 / static_cast<double>(layout_.tp);
+  return training_.habits.send_us * 1e-6 + between_stages_s(batch_ * block.input * share * element_bytes);
+}
+
+double Pricing::tie_s(double parameters) const {
+  return layout_.pp == 1 ? 0 : between_stages_s(parameters * training_.habits.reduced_bytes);
+}
+
+}  // namespace shardwright::cost

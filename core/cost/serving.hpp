@@ -1,0 +1,34 @@
+// What each rank holds to serve a model: its weights, and the state that it remembers of each token.
+#pragma once
+
+#include "cost/gpu.hpp"
+#include "plan/planner.hpp"
+
+namespace shardwright::cost {
+
+/// The share of a GPU's memory that is left for activations, the driver and the communication library.
+inline constexpr double serving_reserve = 0.1;
+
+struct ServingRank {
+  std::int64_t stage = 0;
+  double weight_bytes = 0;
+  /// For one sequence of the asked length.
+  double cache_bytes = 0;
+
+  bool operator==(const ServingRank&) const = default;
+};
+
+struct Serving {
+  /// Of one replica, in the order of a checkpoint's files.
+  std::vector<ServingRank> ranks;
+  /// The rank that has room for the fewest sequences, and that number. It is negative if the weights overflow, and
+  /// infinite if nothing is cached.
+  std::size_t fullest = 0;
+  double sequences = 0;
+};
+
+/// `element_bytes` is the size of a cached element.
+Serving estimate_serving(const PlannedModel& model, const Registry& registry, const Gpu& gpu, std::int64_t seq,
+                         double element_bytes);
+
+}  // namespace shardwright::cost

@@ -1,0 +1,66 @@
+#include "cost/shipped.hpp"
+
+#include <fmt/format.h>
+
+#include <shardwright/error.hpp>
+
+#include "base/file.hpp"
+#include "base/parse.hpp"
+#include "base/text.hpp"
+#include "cost/places.hpp"
+#include "host/library.hpp"
+
+namespace shardwright::cost {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr int max_extensions = 8;
+
+Data overlaid(Data base, const Data& changes) {
+  if (!base.is_table() || !changes.is_table()) return changes;
+  for (const auto& [key, value] : changes.as_table()) base.set(key, overlaid(base[key], value));
+  return base;
+}
+
+}  // namespace
+
+fs::path shipped_folder() {
+  const fs::path in_build_tree = library_folder() / "configs";
+  return fs::is_directory(in_build_tree / gpu_shelf.folder) ? in_build_tree
+                                                            : library_folder() / lib_to_data / "shardwright";
+}
+
+std::vector<std::string> Shelf::names() const {
+  std::vector<std::string> all;
+  for (const fs::path& file : list_folder(shipped_folder() / folder)) {
+    if (file.extension() == ".toml") all.push_back(file.stem());
+  }
+  return all;
+}
+
+fs::path Shelf::find(const std::string& name, const fs::path& base) const {
+  std::vector<std::string> meant = names();
+  // `H100` serves for `H100-80GB` as long as that is the only one with a single suffix.
+  std::erase_if(meant, [&](const std::string& own) {
+    return lower(own) != lower(name) && lower(own.substr(0, own.rfind('-'))) != lower(name);
+  });
+  if (meant.size() == 1) return shipped_folder() / folder / (meant.front() + ".toml");
+  const fs::path own = typed_path(name, base);
+  return fs::is_regular_file(own) ? own : fs::path();
+}
+
+fs::path Shelf::locate(const std::string& name, const fs::path& base, const std::string& where) const {
+  if (fs::path file = find(name, base); !file.empty()) return file;
+  throw Error(fmt::format("unknown {} `{}`", noun, name),
+              {.where = where, .works = suggest(name, names()) + "; or the path of a TOML file of your own"});
+}
+
+Data Shelf::read(const fs::path& file, int depth) const {
+  Data own = read_toml_file(file);
+  const Data& parent = own["extends"];
+  if (parent.is_null()) return own;
+  if (depth > max_extensions) throw Error(fmt::format("{} extends itself", file.string()), {.where = parent.origin()});
+  return overlaid(read(locate(parent.as_text(), file.parent_path(), parent.origin()), depth + 1), own);
+}
+
+}  // namespace shardwright::cost

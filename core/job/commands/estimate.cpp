@@ -1,0 +1,125 @@
+// estimate: memory on each stage and the time of a step, for one layout.
+#include "job/commands/estimate.hpp"
+
+#include <fmt/format.h>
+
+#include "base/parse.hpp"
+#include "base/text.hpp"
+#include "cost/balancing.hpp"
+#include "cost/coverage.hpp"
+#include "job/commands/balance.hpp"
+#include "job/commands/estimate_steps.hpp"
+#include "job/commands/single_files.hpp"
+#include "pipeline/files/plan_file.hpp"
+#include "plan/stages.hpp"
+
+namespace shardwright {
+namespace {
+using namespace cost;
+
+/// A plan from `balance MODEL` also says which blocks are recomputed. Any other gives only their counts.
+Cells chosen_cells(const Data& settings, const Data& plan_file, TrainingJob& job, const Layout& layout) {
+  if (!plan_file.is_null() && !settings["training"].has("recompute")) {
+    const pipeline::Problem problem = problem_for(job.estimator, layout, job.training, estimated_kinds);
+    const pipeline::TaskGraph& graph = job.estimator.short_graph(layout, job.training);
+    const Data layers = read_json_file(plan_file.as_text()).at("layers");
+    if (layers.has(problem.bodies.front().name)) {
+      const pipeline::StagePlan plan = plan_from_layers(layers, problem, graph);
+      pipeline::cell_costs(problem, graph, plan);
+      return cells_of(plan);
+    }
+  }
+  const Data& counts = settings["pipeline"]["layers"];
+  if (counts.is_null()) return job.estimator.usual_cells(layout, job.training);
+  const std::vector<std::string> blocks(job.estimator.model().blocks().size());
+  Cells cells;
+  for (const auto& cell : deal_blocks(blocks, layout.pp, layout.vpp, {{"layers", counts}}))
+    cells.emplace_back(cell.size(), layout.recompute);
+  return cells;
+}
+
+Result estimate_training(const Context& context) {
+  const Data settings = with_stage_plan(context.settings, context.registry());
+  if (!std::ranges::is_sorted(settings["pipeline"]["places"].as_ints())) {
+    throw Error("the stage plan is for a schedule that does not loop over the stages",
+                {.where = context.settings["pipeline"]["plan"].origin(), .works = "a plan for 1f1b or interleaved"});
+  }
+  const Layout layout = layout_from(pins_of(settings));
+  TrainingJob job(context, default_stack, layout.dp * layout.micro_batch * layout.pp);
+  require_trainable(layout, job.training, settings["training"]["global_batch"].origin());
+  Cells cells = chosen_cells(settings, context.settings["pipeline"]["plan"], job, layout);
+  const Case placed = job.estimator.case_with(cells, layout, job.training);
+  const Candidate candidate{placed, std::move(cells), job.estimator.estimate(placed, job.training)};
+
+  Result result{.ok = candidate.estimate.verdict != Verdict::overflows, .data = estimate_data(job, candidate)};
+  const std::string title = title_of(job, layout.gpus());
+  result.text = fmt::format("{}\n{}", title, estimate_text(candidate, result.data));
+  if (!settings.has("report")) return result;
+  report::Page page(title);
+  page.listing(fmt::format("{}\n{}\n{}", to_string(layout), summary_of(result.data), accuracy_text(result.data["accuracy"])));
+  add_estimate(page, context, job, candidate);
+  write_file(context, settings["report"], page.html());
+  return result;
+}
+
+Result estimate(const Context& context) {
+  const Data& settings = context.settings;
+  const Data& own = settings["estimate"];
+  if (own.has("table") || own.has("calibrate")) {
+    guard_files(context, {settings["output"]["path"]});
+    std::vector<std::string_view> in_the_rows = training_keys();
+    std::erase(in_the_rows, "training.stack");
+    in_the_rows.insert(in_the_rows.end(), {"model", "mesh.pp", "mesh.vpp", "cluster.memory", "estimate.serve", "report"});
+    if (own.has("calibrate")) in_the_rows.emplace_back("estimate.table");
+    refuse_settings(settings, in_the_rows, own.has("calibrate") ? "--calibrate" : "--table");
+    return own.has("calibrate") ? calibrate_stack(context) : estimate_table(context);
+  }
+  if (settings["output"]["path"].origin() == "--output") refuse_settings(settings, {"output.path"}, "estimating a model");
+  guard_files(context, Data::List(1, settings["report"]));
+  return own.flag("serve") ? estimate_serving(context) : estimate_training(context);
+}
+
+}  // namespace
+
+std::vector<Option> estimate_options() {
+  using enum OptionType;
+  return {
+      {"cluster.gpu", "--gpu", model, "GPU", "A100-40GB, A100-80GB, H100-80GB, H200, B200, or a TOML file"},
+      {"cluster.gpus", "--gpus", count, "N", "GPUs in all: tp × pp × dp × cp"},
+      {"cluster.memory", "--memory", other, "SIZE", "what each GPU has, if not what its file says: such as 72GiB"},
+      {"training.stack", "--stack", model, "STACK", "the trainer's profile, by name or file (default: megatron-bridge)"},
+      {"training.global_batch", "--global-batch", count, "N", "sequences in a step"},
+      {"training.micro_batch", "--micro-batch", count, "N", "sequences in a micro-batch"},
+      {"training.zero", "--zero", other, "STAGE", "0 to 3: over dp, cut nothing, the optimizer, gradients too, weights too"},
+      {"training.recompute", "--recompute", text, "KIND", "none, selective or full"},
+      {"training.precision", "--precision", text, "TYPE", "bf16 (the default) or fp8: of products, or of a served cache"},
+      {"training.attention", "--attention", text, "KERNEL", "fused (the default), or plain, which stores the scores"},
+      {"estimate.serve", "--serve", flag, "", "instead, weights and KV cache on each rank, and the tokens that fit"},
+      {"estimate.table", "--table", path, "FILE", "instead, estimate each run of this CSV"},
+      {"estimate.calibrate", "--calibrate", path, "FILE", "instead, fit a stack's profile to this CSV of measured runs"},
+      {"search.top", "--top", count, "N", "layouts to list (default: 10)"},
+      {"search.export", "--export", text, "TARGET", "keep to what megatron, mindformers or torchtitan runs; or toml, for split"},
+      {"report", "--report", path, "FILE", "also write the answer as one HTML page"},
+  };
+}
+
+std::vector<std::string_view> training_keys() {
+  return {"cluster.gpu", "cluster.gpus", "seq", "training.global_batch", "training.micro_batch", "mesh.tp", "mesh.dp",
+          "mesh.fsdp", "mesh.cp", "mesh.ep", "sequence_parallel", "training.zero", "training.recompute",
+          "training.precision", "training.attention", "training.stack", "family"};
+}
+
+Command estimate_command() {
+  std::vector<std::string_view> keys = training_keys();
+  keys.insert(keys.begin(), "model");
+  keys.insert(keys.end(), {"mesh.pp", "mesh.vpp", "pipeline.layers", "pipeline.plan", "cluster.memory", "estimate.serve",
+                           "estimate.table", "estimate.calibrate", "report", "output.path", "output.force"});
+  return {"estimate",
+          "Say whether a layout fits, and how long a training step takes",
+          {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128",
+           "estimate meta-llama/Llama-3.1-70B --serve --gpu H200 --tp 2", "estimate --calibrate runs.csv -o ours.toml"},
+          keys,
+          estimate};
+}
+
+}  // namespace shardwright

@@ -1,0 +1,161 @@
+#include "report/charts.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "base/text.hpp"
+#include "pipeline/show/svg.hpp"
+
+namespace shardwright::report {
+namespace {
+
+using pipeline::escaped;
+
+/// Paul Tol's "muted" scheme, which people with any common colour blindness can tell apart.
+constexpr std::array colours{"#332288", "#88ccee", "#44aa99", "#ddcc77", "#cc6677", "#aa4499", "#bbbbbb", "#117733"};
+constexpr const char* warning = "#b3261e";
+constexpr double chart_width = 1240;
+constexpr double left = 80;
+constexpr double plot_width = 1030;
+
+class Canvas {
+ public:
+  void box(double x, double y, double width, double height, std::size_t colour, const std::string& hint) {
+    body_ += fmt::format(R"(<rect x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}" fill="{}"><title>{}</title></rect>)",
+                         x, y, width, height, colours.at(colour % colours.size()), escaped(hint));
+  }
+
+  void text(double x, double y, const std::string& words, const char* anchor = "start", const char* colour = "#1c2430") {
+    body_ += fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" fill="{}">{}</text>)", x, y, anchor, colour,
+                         escaped(words));
+  }
+
+  void rule(double x1, double y1, double x2, double y2, bool is_limit = false) {
+    body_ += fmt::format(R"(<path d="M{:.1f} {:.1f}L{:.1f} {:.1f}" stroke="{}"{}/>)", x1, y1, x2, y2,
+                         is_limit ? warning : "#e0e4e9", is_limit ? R"( stroke-dasharray="4 3")" : "");
+  }
+
+  void dot(double x, double y, const char* colour, const std::string& hint) {
+    body_ += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="5" fill="{}" opacity=".8"><title>{}</title></circle>)", x, y,
+                         colour, escaped(hint));
+  }
+
+  /// Upright lines from 0 to `most`, and the limit among them.
+  void scale(double most, double limit, double top, double bottom, const std::string& name) {
+    const double step = pipeline::tick_step(most);
+    for (int tick = 0; tick * step <= most; ++tick) {
+      const double x = left + plot_width * tick * step / most;
+      rule(x, top, x, bottom);
+      text(x, bottom + 15, fmt::format("{:g}", tick * step), "middle");
+    }
+    text(left + plot_width / 2, bottom + 32, name, "middle");
+    if (limit == 0) return;
+    const double x = left + plot_width * limit / most;
+    rule(x, top - 4, x, bottom, true);
+    text(x, top - 8, "limit", "middle", warning);
+  }
+
+  Markup svg(double width, double height) const {
+    return {fmt::format(R"(<svg width="{0}" height="{1}" viewBox="0 0 {0} {1}" font-size="12">{2}</svg>)", width, height,
+                        body_)};
+  }
+
+ private:
+  std::string body_;
+};
+
+double total_of(const Bar& bar) { return std::accumulate(bar.values.begin(), bar.values.end(), 0.0); }
+
+}  // namespace
+
+Markup stacked_bars(const std::vector<std::string>& parts, const std::vector<Bar>& bars, const std::string& unit,
+                    double limit) {
+  constexpr double top = 26;
+  constexpr double row = 20;
+  const double most = std::max({limit, total_of(std::ranges::max(bars, {}, total_of)), 1e-9});
+  const double bottom = top + row * static_cast<double>(bars.size());
+  Canvas canvas;
+  canvas.scale(most, limit, top, bottom, unit);
+  double x = left;
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    if (std::ranges::none_of(bars, [&](const Bar& bar) { return bar.values[part] > 0; })) continue;
+    canvas.box(x, 4, 12, 12, part, parts[part]);
+    canvas.text(x + 17, 14, parts[part]);
+    x += 105;
+  }
+  double y = top;
+  for (const Bar& bar : bars) {
+    canvas.text(left - 8, y + 14, bar.label, "end");
+    x = left;
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      const double width = plot_width * bar.values[part] / most;
+      canvas.box(x, y + 2, width, row - 4, part, fmt::format("{}: {:.4g} {}", parts[part], bar.values[part], unit));
+      x += width;
+    }
+    canvas.text(left + plot_width + 10, y + 14, fmt::format("{:.4g} {}", total_of(bar), unit), "start",
+                limit > 0 && total_of(bar) > limit ? warning : "#1c2430");
+    y += row;
+  }
+  return canvas.svg(chart_width, bottom + 40);
+}
+
+Markup time_against_memory(const std::vector<Point>& points, const std::string& memory_axis,
+                           const std::string& time_axis, double limit) {
+  constexpr double top = 26;
+  constexpr double bottom = 270;
+  const double most = std::max(limit, std::ranges::max(points, {}, &Point::memory).memory);
+  const auto [fastest, slowest] = std::ranges::minmax(points, {}, &Point::time);
+  const double step = 2 * pipeline::tick_step(std::max({slowest.time - fastest.time, slowest.time / 50, 1e-9}));
+  const double first = std::max(0.0, std::floor(fastest.time / step - 0.25));
+  const int ticks = static_cast<int>(std::ceil(slowest.time / step + 0.25) - first);
+  const auto y_of = [&](double time) { return bottom - (bottom - top) * (time / step - first) / ticks; };
+  Canvas canvas;
+  for (int tick = 0; tick <= ticks; ++tick) {
+    const double time = (first + tick) * step;
+    canvas.rule(left, y_of(time), left + plot_width, y_of(time));
+    canvas.text(left - 8, y_of(time) + 4, fmt::format("{:g}", time), "end");
+  }
+  canvas.text(left, 14, time_axis);
+  canvas.scale(most, limit, top, bottom, memory_axis);
+  for (const Point& point : points) {
+    const double x = left + plot_width * point.memory / most;
+    canvas.dot(x, y_of(point.time), point.is_warning ? warning : colours.front(), point.description);
+    canvas.text(x + 8, y_of(point.time) + 4, point.label);
+  }
+  return canvas.svg(chart_width, bottom + 40);
+}
+
+Markup cut_picture(const Spec& spec, const Shape& shape, const Mesh& mesh) {
+  constexpr double width = 160;
+  constexpr double height = 40;
+  constexpr std::size_t max_boxes = 512;
+  std::vector<Axis> axes = mesh.axes();
+  std::erase_if(axes, [&](const Axis& axis) { return !contains(cut_axes(spec), axis.name); });
+  const Mesh cutting(axes);
+  Canvas canvas;
+  const double drawn_height = shape.size() > 1 ? height : height / 4;
+  canvas.box(0, 0, width, drawn_height, colours.size() - 2, "whole");
+  std::size_t boxes = 0;
+  for (std::int64_t rank = 0; cutting.ranks() > 1 && rank < cutting.ranks() && boxes < max_boxes; ++rank) {
+    const Region region = region_of(spec, shape, cutting, rank);
+    std::vector<std::string> place;
+    for (const Axis& axis : axes) place.push_back(fmt::format("{} {}", axis.name, cutting.coordinate(rank, axis.name)));
+    // The last dim runs across, and the first down.
+    const double across = width / static_cast<double>(shape.back());
+    const double down = drawn_height / static_cast<double>(shape.size() > 1 ? shape.front() : 1);
+    for (const Range& rows : shape.size() > 1 ? region.front() : Ranges{{0, 1}}) {
+      for (const Range& columns : region.back()) {
+        if (++boxes > max_boxes) break;
+        canvas.box(across * static_cast<double>(columns.begin), down * static_cast<double>(rows.begin),
+                   across * static_cast<double>(columns.size()), down * static_cast<double>(rows.size()),
+                   static_cast<std::size_t>(rank) % (colours.size() - 2), join(place));
+      }
+    }
+  }
+  return canvas.svg(width, drawn_height);
+}
+
+}  // namespace shardwright::report
