@@ -29,9 +29,6 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
   const std::vector<Price>& prices = estimate.prices;
   const auto batches = static_cast<double>(one.layout.micro_batches(training));
   const double sends_s = 2 * static_cast<double>(one.layout.vpp) * estimate.send_s;
-  const auto passes_s = [&](const StageLoads::Counts& counts) {
-    return sum_over(counts, prices, &Price::forward_s) + sum_over(counts, prices, &Price::backward_s);
-  };
   const StageLoads::Counts* busiest = &one.loads->stages.front().held;
   double busiest_s = 0;
   double lead_s = 0;
@@ -39,16 +36,19 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
   estimate.pipeline_s = 0;
   for (std::size_t s = 0; s < one.loads->stages.size(); ++s) {
     const StageLoads::Counts& held = one.loads->stages[s].held;
-    const double round_s = passes_s(held);
+    const double forward_s = sum_over(held, prices, &Price::forward_s);
+    const double backward_s = sum_over(held, prices, &Price::backward_s);
+    const double round_s = forward_s + backward_s;
     if (round_s > busiest_s) {
       busiest = &held;
       busiest_s = round_s;
     }
     // A stage waits for the first micro-batch to reach it, and the step for the last one to get back.
     estimate.pipeline_s = std::max(estimate.pipeline_s, lead_s + batches * (round_s + sends_s));
-    lead_s += passes_s(one.loads->cells[s]) + 2 * estimate.send_s;
-    // Gradients are final only in the last micro-batch, so only one round can hide their transfer.
-    time.dp = std::max(time.dp, exposed_s(sum_over(held, prices, &Price::sync_s), training.habits.dp_hidden, round_s));
+    lead_s += sum_over(one.loads->cells[s], prices, &Price::forward_s) + sum_over(one.loads->cells[s], prices, &Price::backward_s) + 2 * estimate.send_s;
+    // Only the last backward pass can hide the gradients' transfer, and only the first forward one the weights'.
+    time.dp = std::max(time.dp, exposed_s(sum_over(held, prices, &Price::reduce_s), training.habits.dp_hidden, backward_s) +
+                                    exposed_s(sum_over(held, prices, &Price::gather_s), training.habits.gather_hidden, forward_s));
     time.optimizer = std::max(time.optimizer, sum_over(held, prices, &Price::optimizer_s));
   }
   const auto spent = [&](double Price::*figure) { return batches * sum_over(*busiest, prices, figure); };
@@ -59,9 +59,8 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
   time.compute = batches * busiest_s - time.tp - time.cp - time.ep - spent(&Price::dp_s);
   time.bubble = std::max(0.0, estimate.pipeline_s - batches * busiest_s - time.pp);
   time.dp += spent(&Price::dp_s);
-  // All wait for the slowest GPU, and the more nodes there are, the slower that one is.
-  const double nodes = static_cast<double>(one.layout.gpus()) / static_cast<double>(training.gpu.per_node);
-  if (nodes > 1) time.compute *= 1 + training.habits.jitter * std::log2(nodes);
+  // All wait for the slowest replica, and the largest of n normal draws lies about √(2 ln n) deviations out.
+  time.dp += training.habits.jitter * std::sqrt(2 * std::log(static_cast<double>(one.layout.dp))) * time.compute;
   estimate.time = time;
 }
 
@@ -88,7 +87,7 @@ void estimate_quickly(const Case& one, const Training& training, Estimate& estim
     // A tied table is there once.
     const Price twice = pricing.price_of_state(one.workload->tied_parameters);
     for (double Price::*figure :
-         {&Price::weight_bytes, &Price::gradient_bytes, &Price::optimizer_bytes, &Price::sync_s, &Price::optimizer_s})
+         {&Price::weight_bytes, &Price::gradient_bytes, &Price::optimizer_bytes, &Price::reduce_s, &Price::gather_s, &Price::optimizer_s})
       estimate.prices[0].*figure -= twice.*figure;
   }
   estimate.send_s = pricing.send_s(segments[1]);

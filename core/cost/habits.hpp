@@ -19,6 +19,9 @@ struct Habits {
   double score_bytes = 4;
   /// The share of a block, besides attention's scores, that selective recomputation drops and repeats.
   double selective_share = 0;
+  /// For a row of a table that does not say: micro-batches and interleaved chunks for each stage. 0 for the fastest.
+  double usual_rounds = 0;
+  double usual_chunks = 0;
   /// Switches, 0 or 1.
   double fuses_pointwise = 1;
   double deals_by_work = 0;
@@ -43,13 +46,16 @@ struct Habits {
   double routing_us = 3000;
   double nvlink_efficiency = 0.7;
   double network_efficiency = 0.7;
+  double card_pooling = 0.7;
   double all_to_all_efficiency = 0.6;
-  double latency_us = 15;
+  double latency_us = 30;
+  double gather_calls = 1;
   double send_us = 300;
   double tp_hidden = 0.3;
   double cp_hidden = 0.5;
   double dp_hidden = 0.7;
-  double jitter = 0.005;
+  double gather_hidden = 0.5;
+  double jitter = 0.01;
 };
 
 struct Constant {

@@ -72,7 +72,7 @@ std::string write_megatron(const Launch& launch) {
                                    layout.zero == 2 ? "optim_grads" : "optim_grads_params"));
   const bool overlaps = layout.dp * layout.cp > 1 && habits.dp_hidden > 0;
   add(overlaps, "--overlap-grad-reduce");
-  add(overlaps && layout.zero > 0, "--overlap-param-gather");
+  add(overlaps && layout.zero > 0 && habits.gather_hidden > 0, "--overlap-param-gather");
   return join(flags, " ") + "\n";
 }
 

@@ -20,13 +20,14 @@ class Group {
     const double nvlink = gpu.nvlink_bytes_per_s * habits.nvlink_efficiency;
     ring_s_per_byte_ = (size - 1) / size / nvlink;
     all_to_all_s_per_byte_ = (on_node - 1) / size / nvlink;
-    latency_s_ = habits.latency_us * 1e-6;
+    // A ring has a hop for each rank, and the constant is for up to eight.
+    latency_s_ = habits.latency_us * 1e-6 * std::max(1.0, size / 8);
     if (on_node < size) {
       const double network = gpu.network_bytes_per_s * habits.network_efficiency;
       // A ring leaves each node once, and its members there share out that hop among their network cards.
-      ring_s_per_byte_ = std::max(ring_s_per_byte_, (size - 1) / size / (on_node * network));
+      const double cards = 1 + (on_node - 1) * habits.card_pooling;
+      ring_s_per_byte_ = std::max(ring_s_per_byte_, (size - 1) / size / (cards * network));
       all_to_all_s_per_byte_ = std::max(all_to_all_s_per_byte_, (size - on_node) / size / network);
-      latency_s_ *= size / on_node;
     }
     all_to_all_s_per_byte_ /= habits.all_to_all_efficiency;
   }

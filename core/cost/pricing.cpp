@@ -56,9 +56,10 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
   const Gpu& gpu = training_.gpu;
   const Habits& habits = training_.habits;
   const double s_per_element = element_bytes / gpu.memory_bytes_per_s;
-  const double bf16_rate = gpu.bf16_flops * gpu.sustained;
-  const double matmul_rate =
-      habits.matmul_efficiency * (fp8 ? gpu.fp8_flops * gpu.sustained * habits.fp8_efficiency : bf16_rate);
+  const double reached = std::min(1.0, gpu.sustained * habits.matmul_efficiency);
+  const double bf16_rate = gpu.bf16_flops * reached;
+  const double matmul_rate = fp8 ? gpu.fp8_flops * reached * habits.fp8_efficiency : bf16_rate;
+  const double fused_rate = gpu.bf16_flops * gpu.sustained * habits.attention_efficiency;
 
   const double operand_passes = habits.matmul_passes + (fp8 ? habits.cast_passes : 0);
   const double weights_s = segment.matmul_weights * habits.matmul_passes * s_per_element;
@@ -66,43 +67,51 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
       batch_ * (segment.matmul_flops / matmul_rate + segment.matmul_elements * operand_passes * s_per_element) +
       weights_s;
   const double attention_s =
-      batch_ * (training_.plain_attention ? segment.attention_flops / (bf16_rate * habits.matmul_efficiency) +
+      batch_ * (training_.plain_attention ? segment.attention_flops / bf16_rate +
                                                 segment.scores * habits.score_passes * s_per_element
-                                          : segment.attention_flops / (bf16_rate * habits.attention_efficiency));
+                                          : segment.attention_flops / fused_rate);
   const double pointwise =
       std::max(0.0, segment.pointwise_elements - habits.fuses_pointwise * 2 * segment.chained_elements);
   const double pointwise_s =
       batch_ * (pointwise * habits.pointwise_passes + segment.logits * habits.loss_passes) * s_per_element;
 
   std::array<double, 3> transfers_s{};
+  std::array<double, 3> regathers_s{};
   for (const Exchange& exchange : segment.exchanges) {
     const Group group(training_, exchange.ranks, exchange.stride);
     const double bytes = batch_ * exchange.elements * element_bytes;
-    transfers_s[static_cast<std::size_t>(exchange.over)] +=
+    const auto over = static_cast<std::size_t>(exchange.over);
+    transfers_s[over] +=
         exchange.is_all_to_all ? group.all_to_all_s(exchange.calls, bytes) : group.ring_s(exchange.calls, bytes);
+    regathers_s[over] += group.ring_s(0, batch_ * exchange.regathered * element_bytes);
   }
-  const double tp_s = exposed_s(transfers_s[0], habits.tp_hidden, matmul_s);
-  const double cp_s = exposed_s(transfers_s[1], habits.cp_hidden, attention_s);
-  const double ep_s = transfers_s[2];
 
   // The backward pass mirrors each collective, does each product twice, and adds to the gradients that are kept.
-  const double repeated = recompute == Recompute::full ? 1 : recompute == Recompute::select ? habits.selective_share : 0;
-  const double attention_passes =
-      (training_.plain_attention ? 2 : fused_attention_backward) +
-      (recompute == Recompute::full ? 1 : recompute == Recompute::select && habits.selective_share == 0 ? 1 : 0);
-  const double forward_s = matmul_s + attention_s + pointwise_s + tp_s + cp_s + ep_s;
-  const double backward_s = (2 + repeated) * (matmul_s + pointwise_s) + attention_passes * attention_s +
-                            (1 + repeated) * (tp_s + cp_s + ep_s) +
-                            weights_s * 2 * (habits.gradient_bytes / element_bytes - 1);
+  const bool is_selective = recompute == Recompute::select;
+  const double repeated = recompute == Recompute::full ? 1 : is_selective ? habits.selective_share : 0;
+  const bool repeats_attention = recompute == Recompute::full || (is_selective && habits.selective_share == 0);
+  const double attention_passes = (training_.plain_attention ? 2 : fused_attention_backward) + (repeats_attention ? 1 : 0);
+  double forward_s = matmul_s + attention_s + pointwise_s;
+  double backward_s = (2 + repeated) * (matmul_s + pointwise_s) + attention_passes * attention_s +
+                      weights_s * std::max(0.0, habits.gradient_bytes - element_bytes);
+  const auto wait_for = [&](Exchange::Over axis, double hidden_share, double work_s) {
+    const auto over = static_cast<std::size_t>(axis);
+    const double first_s = exposed_s(transfers_s[over], hidden_share, work_s);
+    const double then_s = repeated * first_s + exposed_s(transfers_s[over] + regathers_s[over], hidden_share, 2 * work_s);
+    forward_s += first_s;
+    backward_s += then_s;
+    return first_s + then_s;
+  };
+  price.tp_s = wait_for(Exchange::Over::tp, habits.tp_hidden, matmul_s);
+  price.cp_s = wait_for(Exchange::Over::cp, habits.cp_hidden, attention_s);
+  price.ep_s = wait_for(Exchange::Over::ep, 0, 0);
+
   const double host_s =
       (3 + repeated) / 3 * (3 * segment.launches * habits.launch_us + segment.routings * habits.routing_us) * 1e-6;
   const double device_s = forward_s + backward_s;
   const double stretch = device_s > 0 ? slower_of(device_s, host_s) / device_s : 1;
   price.forward_s = stretch * forward_s;
   price.backward_s = stretch * backward_s;
-  price.tp_s = (2 + repeated) * tp_s;
-  price.cp_s = (2 + repeated) * cp_s;
-  price.ep_s = (2 + repeated) * ep_s;
 }
 
 void Pricing::add_activations(Price& price, const Segment& segment, Recompute recompute, bool fp8) const {
@@ -122,6 +131,7 @@ void Pricing::add_activations(Price& price, const Segment& segment, Recompute re
 
 void Pricing::add_state(Price& price, const Segment& segment) const {
   const Habits& habits = training_.habits;
+  const double calls = layout_.zero == 1 ? habits.gather_calls : 1;
   double gathers_s = 0;
   double scatters_s = 0;
   for (const auto& [parameters, holders] :
@@ -137,16 +147,16 @@ void Pricing::add_state(Price& price, const Segment& segment) const {
     // The block that runs, and the one that is being fetched.
     if (zero_ >= 3 && holders->shards > 1) price.buffer_bytes += 2 * parameters * element_bytes;
     if (zero_ >= 2 && holders->shards > 1) price.buffer_bytes += parameters * habits.reduced_bytes;
-    gathers_s += holders->sharing.ring_s(1, parameters * element_bytes);
+    gathers_s += holders->sharing.ring_s(calls, parameters * element_bytes);
     scatters_s += holders->sharing.ring_s(1, parameters * habits.reduced_bytes);
-    price.sync_s += holders->replicas.ring_s(2, 2 * shard * habits.reduced_bytes);
+    price.reduce_s += holders->replicas.ring_s(2, 2 * shard * habits.reduced_bytes);
   }
   price.buffer_bytes += segment.parameters * habits.scratch_bytes;
+  if (zero_ == 1 || zero_ == 2) price.gather_s = gathers_s;
   if (zero_ < 2) {
-    price.sync_s += scatters_s + (zero_ == 0 ? scatters_s : gathers_s);
+    price.reduce_s += (zero_ == 0 ? 2 : 1) * scatters_s;
     return;
   }
-  if (zero_ == 2) price.sync_s += gathers_s;
   const double each_gather_s = zero_ == 3 ? gathers_s : 0;
   const double before_forward_s = exposed_s(each_gather_s, habits.dp_hidden, price.forward_s);
   const double around_backward_s = exposed_s(each_gather_s + scatters_s, habits.dp_hidden, price.backward_s);

@@ -16,8 +16,9 @@ struct Price {
   double cp_s = 0;
   double ep_s = 0;
   double dp_s = 0;
-  /// Once a step: bringing the replicas into line, before any of it is hidden; and the update.
-  double sync_s = 0;
+  /// Once a step, before any of it is hidden: summing the gradients, the update, and handing round the new weights.
+  double reduce_s = 0;
+  double gather_s = 0;
   double optimizer_s = 0;
 
   double weight_bytes = 0;

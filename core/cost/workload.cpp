@@ -25,6 +25,8 @@ struct Facts {
   /// from, which is gathered again for the backward pass.
   std::size_t storage = 0;
   std::size_t segment = 0;
+  /// Which of the segment's exchanges gathered it, until an op keeps it.
+  std::optional<std::size_t> gathered_by{};
   bool is_from_pointwise = false;
   int pointwise_readers = 0;
   int other_readers = 0;
@@ -127,6 +129,7 @@ class Tally {
       exchange.calls += rounds;
       exchange.elements += rounds * std::max(from.elements, to.elements);
       ++segment().launches;
+      if (only_gathers) to.gathered_by = &exchange - segment().exchanges.data();
     }
     if (only_gathers) to.storage = from.storage;
   }
@@ -178,8 +181,11 @@ class Tally {
     for (const std::size_t number : cost.kept) {
       // A backward pass may save by-products that the forward pass here does not list.
       if (number >= op.inputs.size() + op.outputs.size()) continue;
-      const Facts& value = facts_[number < op.inputs.size() ? op.inputs[number] : op.outputs[number - op.inputs.size()]];
-      if (!value.is_weight) kept_[at_].try_emplace(value.storage, true).first->second &= is_matmul;
+      Facts& value = facts_[number < op.inputs.size() ? op.inputs[number] : op.outputs[number - op.inputs.size()]];
+      if (value.is_weight) continue;
+      kept_[at_].try_emplace(value.storage, true).first->second &= is_matmul;
+      if (const auto exchange = std::exchange(value.gathered_by, std::nullopt))
+        workload_.segments[value.segment].exchanges[*exchange].regathered += value.elements;
     }
   }
 

@@ -20,6 +20,8 @@ struct Exchange {
   /// An all-reduce goes round twice, and counts twice in both.
   double calls = 0;
   double elements = 0;
+  /// Those that the backward pass gathers again, since only their shards are kept.
+  double regathered = 0;
 };
 
 /// One block, or all that runs before the blocks or after them. Figures are for the forward pass of one sequence, in

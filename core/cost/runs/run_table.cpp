@@ -140,10 +140,17 @@ Pins RunTable::pins_of(const Csv::Row& row) const {
 }
 
 Layout RunTable::layout_of(const Csv::Row& row, const Run& run) {
-  const Pins pins = pins_of(row);
+  Pins pins = pins_of(row);
+  const Habits& habits = run.training.habits;
+  if (pins.vpp.is_null() && !contains(flags(row), "interleaved")) pins.vpp = 1;
+  if (pins.vpp.is_null() && habits.usual_chunks >= 1) pins.vpp = std::llround(habits.usual_chunks);
   if (pins.dp.is_null()) required(pins.gpus);
   const bool has_mesh = !pins.tp.is_null() && !pins.pp.is_null() && !pins.cp.is_null();
-  const Layout stated = layout_from(has_mesh ? pins : Pins{.gpus = required(pins.gpus)});
+  Layout stated = layout_from(has_mesh ? pins : Pins{.gpus = required(pins.gpus)});
+  if (has_mesh && pins.micro_batch.is_null() && stated.pp > 1 && habits.usual_rounds >= 1) {
+    const std::int64_t sequences = stated.dp * stated.pp * std::llround(habits.usual_rounds);
+    if (run.training.global_batch % sequences == 0) pins.micro_batch = stated.micro_batch = run.training.global_batch / sequences;
+  }
   if (has_mesh) require_trainable(stated, run.training, csv_.number(row, "global_batch").origin());
   const bool is_open = std::ranges::any_of(
       std::array{&pins.vpp, &pins.ep, &pins.sequence_parallel, &pins.zero, &pins.micro_batch, &pins.recompute},
