@@ -95,9 +95,9 @@ const Workload& TracedModel::workload(const Layout& layout, std::int64_t seq) {
   Data settings = cut_settings(layout, registry_, settings_["patterns"]);
   settings.set("mesh", settings["mesh"]).set("cp", layout.cp);
   settings.set("rule", settings_["rule"]);
-  walk("", *model_.root, [](const std::string& /*path*/, const NodePtr& node) {
-    if (auto* parameter = dynamic_cast<Parameter*>(node.get())) parameter->spec = {};
-    return true;
+  for_each_node<Parameter>(*model_.root, [](Parameter& parameter) {
+    parameter.spec = {};
+    parameter.member = {};
   });
   const PlannedModel planned = make_plan(model_, registry_, settings, read_choices(settings, registry_), nullptr);
   TraceOptions options{.sequence_parallel = layout.sequence_parallel};

@@ -138,16 +138,18 @@ Markup cut_picture(const Spec& spec, const Shape& shape, const Mesh& mesh) {
   Canvas canvas;
   const double drawn_height = shape.size() > 1 ? height : height / 4;
   canvas.box(0, 0, width, drawn_height, colours.size() - 2, "whole");
+  // The first dim runs down. Across runs the last that is cut, or else the last.
+  std::size_t wide = shape.size() - 1;
+  for (std::size_t d = 1; d < shape.size(); ++d) wide = spec.dims[d].empty() ? wide : d;
   std::size_t boxes = 0;
   for (std::int64_t rank = 0; cutting.ranks() > 1 && rank < cutting.ranks() && boxes < max_boxes; ++rank) {
     const Region region = region_of(spec, shape, cutting, rank);
     std::vector<std::string> place;
     for (const Axis& axis : axes) place.push_back(fmt::format("{} {}", axis.name, cutting.coordinate(rank, axis.name)));
-    // The last dim runs across, and the first down.
-    const double across = width / static_cast<double>(shape.back());
+    const double across = width / static_cast<double>(shape[wide]);
     const double down = drawn_height / static_cast<double>(shape.size() > 1 ? shape.front() : 1);
     for (const Range& rows : shape.size() > 1 ? region.front() : Ranges{{0, 1}}) {
-      for (const Range& columns : region.back()) {
+      for (const Range& columns : region[wide]) {
         if (++boxes > max_boxes) break;
         canvas.box(across * static_cast<double>(columns.begin), down * static_cast<double>(rows.begin),
                    across * static_cast<double>(columns.size()), down * static_cast<double>(rows.size()),

@@ -49,8 +49,14 @@ void add_tensor_cuts(Page& page, const Data& plan) {
   for (const Alike& group : groups) {
     if (rows.size() == max_rows) break;
     const Data& tensor = *group.front();
-    const Shape shape = tensor["shape"].as_ints();
+    Shape shape = tensor["shape"].as_ints();
     Spec spec = spec_from(tensor["spec"]);
+    if (const Data& stack = tensor["stack"]; !stack.is_null()) {
+      // One entry stands for a stack of like tensors, which is drawn as a first dim.
+      const Member member{0, stack["count"].as_int(), stack["axes"].as_texts()};
+      shape.insert(shape.begin(), member.count);
+      spec.dims.insert(spec.dims.begin(), {member.cut()});
+    }
     for (auto& cuts : spec.dims) std::erase_if(cuts, [&](const Cut& cut) { return mesh.size(cut.axes) == 1; });
     std::set<std::int64_t> stages;
     for (const Data* member : group) {
@@ -62,7 +68,7 @@ void add_tensor_cuts(Page& page, const Data& plan) {
                     number_ranges({stages.begin(), stages.end()})});
   }
   page.heading("How each tensor is cut");
-  page.paragraph("The first dim runs down and the last across. Each colour is another rank, and grey is on all of them.");
+  page.paragraph("The first dim runs down. Each colour is another rank, and grey is on all of them.");
   if (groups.size() > max_rows) page.paragraph(fmt::format("These are the first {} of {} rows.", max_rows, groups.size()));
   page.table({"tensor", "count", "dtype", "shape", "cut", "shards", "stage"}, rows);
 }
