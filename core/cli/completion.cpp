@@ -14,6 +14,7 @@ std::vector<std::string> flags_of(const Data& command) {
   for (const Data& option : command["options"].as_list()) {
     if (std::string flag = split(option.text("flag"), ',').back(); flag.starts_with("--"))
       flags.push_back(std::move(flag));
+    if (option.text("type") == "toggle") flags.push_back("--no-" + flags.back().substr(2));
   }
   return flags;
 }

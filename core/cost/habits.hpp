@@ -26,6 +26,8 @@ struct Habits {
   double fuses_pointwise = 1;
   double deals_by_work = 0;
   double stays_gathered = 0;
+  double weighs_inside_experts = 0;
+  double sends_once_to_a_node = 0;
 
   double activation_scale = 1;
   double logit_bytes = 6;
@@ -36,6 +38,7 @@ struct Habits {
   double matmul_efficiency = 0.9;
   double attention_efficiency = 0.55;
   double fp8_efficiency = 0.85;
+  double expert_efficiency = 0.7;
   double matmul_passes = 0.6;
   double cast_passes = 1;
   double pointwise_passes = 1.5;
@@ -53,6 +56,7 @@ struct Habits {
   double send_us = 300;
   double tp_hidden = 0.3;
   double cp_hidden = 0.5;
+  double ep_hidden = 0.3;
   double dp_hidden = 0.7;
   double gather_hidden = 0.5;
   double jitter = 0.01;

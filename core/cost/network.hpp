@@ -8,38 +8,42 @@
 
 namespace shardwright::cost {
 
-/// Each figure is for the whole buffer of one rank: what it has after a gather, or before a scatter.
+/// Bytes are those of one rank's whole buffer: what it has after a gather, or before a scatter.
 class Group {
  public:
-  Group(const Training& training, std::int64_t ranks, std::int64_t stride) {
-    if (ranks <= 1) return;
-    const Gpu& gpu = training.gpu;
-    const Habits& habits = training.habits;
-    const auto size = static_cast<double>(ranks);
-    const auto on_node = static_cast<double>(std::clamp<std::int64_t>(gpu.per_node / stride, 1, ranks));
-    const double nvlink = gpu.nvlink_bytes_per_s * habits.nvlink_efficiency;
-    ring_s_per_byte_ = (size - 1) / size / nvlink;
-    all_to_all_s_per_byte_ = (on_node - 1) / size / nvlink;
-    // A ring has a hop for each rank, and the constant is for up to eight.
-    latency_s_ = habits.latency_us * 1e-6 * std::max(1.0, size / 8);
-    if (on_node < size) {
-      const double network = gpu.network_bytes_per_s * habits.network_efficiency;
-      // A ring leaves each node once, and its members there share out that hop among their network cards.
-      const double cards = 1 + (on_node - 1) * habits.card_pooling;
-      ring_s_per_byte_ = std::max(ring_s_per_byte_, (size - 1) / size / (cards * network));
-      all_to_all_s_per_byte_ = std::max(all_to_all_s_per_byte_, (size - on_node) / size / network);
-    }
-    all_to_all_s_per_byte_ /= habits.all_to_all_efficiency;
-  }
+  Group(const Training& training, std::int64_t ranks, std::int64_t stride)
+      : habits_(training.habits),
+        size_(static_cast<double>(ranks)),
+        on_node_(static_cast<double>(std::clamp<std::int64_t>(training.gpu.per_node / stride, 1, ranks))),
+        nvlink_(training.gpu.nvlink_bytes_per_s * habits_.nvlink_efficiency),
+        network_(training.gpu.network_bytes_per_s * habits_.network_efficiency) {}
 
   /// All-gathers or reduce-scatters. An all-reduce is one of each.
-  double ring_s(double calls, double bytes) const { return calls * latency_s_ + bytes * ring_s_per_byte_; }
-  double all_to_all_s(double calls, double bytes) const { return calls * latency_s_ + bytes * all_to_all_s_per_byte_; }
+  double ring_s(double calls, double bytes) const {
+    // A ring leaves each node once, and its members there share out that hop among their network cards.
+    const double cards = 1 + (on_node_ - 1) * habits_.card_pooling;
+    const double rate = on_node_ < size_ ? std::min(nvlink_, cards * network_) : nvlink_;
+    return calls * latency_s() + bytes * (size_ - 1) / size_ / rate;
+  }
+
+  /// The buffer has `copies` of each row. Those that are bound for one node cross the network as one.
+  double all_to_all_s(double calls, double bytes, double copies) const {
+    const double within_s = bytes * (on_node_ - 1) / size_ / (nvlink_ * habits_.all_to_all_efficiency);
+    if (on_node_ == size_) return calls * latency_s() + within_s;
+    const double nodes = size_ / on_node_;
+    const double others_reached = (nodes - 1) * (1 - std::pow(1 - 1 / nodes, copies));
+    return calls * latency_s() + std::max(within_s, bytes / copies * others_reached / network_);
+  }
 
  private:
-  double latency_s_ = 0;
-  double ring_s_per_byte_ = 0;
-  double all_to_all_s_per_byte_ = 0;
+  /// There is a hop for each rank, and the constant is for up to eight.
+  double latency_s() const { return size_ > 1 ? habits_.latency_us * 1e-6 * std::max(1.0, size_ / 8) : 0; }
+
+  const Habits& habits_;
+  double size_;
+  double on_node_;
+  double nvlink_;
+  double network_;
 };
 
 /// What is left of a transfer when a share of it can run beside `work_s` of computing.

@@ -63,8 +63,9 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
 
   const double operand_passes = habits.matmul_passes + (fp8 ? habits.cast_passes : 0);
   const double weights_s = segment.matmul_weights * habits.matmul_passes * s_per_element;
+  const double flops = segment.matmul_flops + segment.expert_flops * (1 / habits.expert_efficiency - 1);
   const double matmul_s =
-      batch_ * (segment.matmul_flops / matmul_rate + segment.matmul_elements * operand_passes * s_per_element) +
+      batch_ * (flops / matmul_rate + segment.matmul_elements * operand_passes * s_per_element) +
       weights_s;
   const double attention_s =
       batch_ * (training_.plain_attention ? segment.attention_flops / bf16_rate +
@@ -82,7 +83,7 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
     const double bytes = batch_ * exchange.elements * element_bytes;
     const auto over = static_cast<std::size_t>(exchange.over);
     transfers_s[over] +=
-        exchange.is_all_to_all ? group.all_to_all_s(exchange.calls, bytes) : group.ring_s(exchange.calls, bytes);
+        exchange.is_all_to_all ? group.all_to_all_s(exchange.calls, bytes, habits.sends_once_to_a_node > 0 ? exchange.copies : 1) : group.ring_s(exchange.calls, bytes);
     regathers_s[over] += group.ring_s(0, batch_ * exchange.regathered * element_bytes);
   }
 
@@ -104,7 +105,7 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
   };
   price.tp_s = wait_for(Exchange::Over::tp, habits.tp_hidden, matmul_s);
   price.cp_s = wait_for(Exchange::Over::cp, habits.cp_hidden, attention_s);
-  price.ep_s = wait_for(Exchange::Over::ep, 0, 0);
+  price.ep_s = wait_for(Exchange::Over::ep, habits.ep_hidden, matmul_s + attention_s);
 
   const double host_s =
       (3 + repeated) / 3 * (3 * segment.launches * habits.launch_us + segment.routings * habits.routing_us) * 1e-6;
@@ -117,7 +118,7 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
 void Pricing::add_activations(Price& price, const Segment& segment, Recompute recompute, bool fp8) const {
   const Habits& habits = training_.habits;
   const double elements =
-      segment.kept - habits.fuses_pointwise * segment.kept_chained - (fp8 ? segment.kept_for_matmuls / 2 : 0);
+      segment.kept - habits.fuses_pointwise * segment.kept_chained - habits.weighs_inside_experts * segment.kept_for_combining - (fp8 ? segment.kept_for_matmuls / 2 : 0);
   const double values = batch_ * elements * element_bytes * habits.activation_scale;
   const double scores = training_.plain_attention ? batch_ * segment.scores * habits.score_bytes : 0;
   price.activation_bytes = values + scores;

@@ -39,12 +39,15 @@ std::vector<std::string> Shelf::names() const {
 }
 
 fs::path Shelf::find(const std::string& name, const fs::path& base) const {
-  std::vector<std::string> meant = names();
-  // `H100` serves for `H100-80GB` as long as that is the only one with a single suffix.
-  std::erase_if(meant, [&](const std::string& own) {
-    return lower(own) != lower(name) && lower(own.substr(0, own.rfind('-'))) != lower(name);
-  });
-  if (meant.size() == 1) return shipped_folder() / folder / (meant.front() + ".toml");
+  const std::vector<std::string> all = names();
+  // `H100` serves for `H100-80GB`, as long as no other name differs from it only in one suffix.
+  for (const bool drops_suffix : {false, true}) {
+    std::vector<std::string> meant;
+    std::ranges::copy_if(all, std::back_inserter(meant), [&](const std::string& own) {
+      return lower(drops_suffix ? own.substr(0, own.rfind('-')) : own) == lower(name);
+    });
+    if (meant.size() == 1) return shipped_folder() / folder / (meant.front() + ".toml");
+  }
   const fs::path own = typed_path(name, base);
   return fs::is_regular_file(own) ? own : fs::path();
 }

@@ -10,7 +10,7 @@
 
 namespace shardwright::cost {
 
-inline constexpr const char* default_stack = "megatron-bridge";
+inline constexpr const char* default_stack = "megatron";
 
 class Stack {
  public:

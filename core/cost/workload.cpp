@@ -19,6 +19,8 @@ struct Facts {
   /// On the first rank, without the empty rows.
   double elements = 0;
   double fill = 1;
+  /// How many of its rows stem from one token.
+  double copies = 1;
   /// It is made of weights and constants alone.
   bool is_weight = false;
   /// The value that a trainer keeps in its place: the one that it is a view of, or the shard that it was gathered
@@ -32,6 +34,12 @@ struct Facts {
   int other_readers = 0;
 
   bool is_chained() const { return is_from_pointwise && pointwise_readers == 1 && other_readers == 0; }
+};
+
+/// What holds for all the ops that keep a value.
+struct Keepers {
+  bool are_matmuls = true;
+  bool are_combining = true;
 };
 
 double real(std::int64_t count) { return static_cast<double>(count); }
@@ -81,16 +89,19 @@ class Tally {
   /// Gives the results what they inherit from the operands.
   void follow(const Instruction& instruction) {
     double fill = 1;
+    double copies = 1;
     bool is_weight = instruction.kind != Kind::input;
     for (const std::size_t id : instruction.inputs) {
       const Facts& operand = facts_[id];
       fill = std::min(fill, operand.fill);
+      copies = std::max(copies, operand.copies);
       is_weight = is_weight && operand.is_weight;
       if (operand.segment != at_ && !operand.is_weight) segment().input = std::max(segment().input, operand.elements);
     }
     for (const std::size_t id : instruction.outputs) {
       facts_[id] = {.elements = fill * local_elements(program_.values[id], program_.mesh),
                     .fill = fill,
+                    .copies = copies,
                     .is_weight = is_weight,
                     .storage = id,
                     .segment = at_};
@@ -127,6 +138,7 @@ class Tally {
       const double rounds = collective.kind == "all_reduce" ? 2 : 1;
       Exchange& exchange = exchange_for(collective);
       exchange.calls += rounds;
+      exchange.copies = from.copies;
       exchange.elements += rounds * std::max(from.elements, to.elements);
       ++segment().launches;
       if (only_gathers) to.gathered_by = &exchange - segment().exchanges.data();
@@ -170,6 +182,7 @@ class Tally {
     if (is_matmul) {
       sums.matmul_flops += fill * cost.flops;
       sums.matmul_elements += fill * std::max(0.0, cost.elements - weights);
+      if (fill < 1) sums.expert_flops += fill * cost.flops;
       sums.matmul_weights += weights;
     } else {
       sums.attention_flops += fill * cost.flops;
@@ -183,7 +196,9 @@ class Tally {
       if (number >= op.inputs.size() + op.outputs.size()) continue;
       Facts& value = facts_[number < op.inputs.size() ? op.inputs[number] : op.outputs[number - op.inputs.size()]];
       if (value.is_weight) continue;
-      kept_[at_].try_emplace(value.storage, true).first->second &= is_matmul;
+      Keepers& keepers = kept_[at_][value.storage];
+      keepers.are_matmuls &= is_matmul;
+      keepers.are_combining &= value.fill < first.fill;
       if (const auto exchange = std::exchange(value.gathered_by, std::nullopt))
         workload_.segments[value.segment].exchanges[*exchange].regathered += value.elements;
     }
@@ -194,23 +209,26 @@ class Tally {
     for (const std::size_t id : op.outputs) {
       facts_[id].elements = fill * local_elements(program_.values[id], program_.mesh);
       facts_[id].fill = fill;
+      // Rows are routed along the first dim.
+      facts_[id].copies = fill < 1 ? std::max(1.0, fill * real(program_.values[id].shape.at(0))) : 1;
     }
   }
 
-  void add_kept(Segment& sums, const std::map<std::size_t, bool>& kept) const {
-    for (const auto& [id, only_for_matmuls] : kept) {
+  void add_kept(Segment& sums, const std::map<std::size_t, Keepers>& kept) const {
+    for (const auto& [id, keepers] : kept) {
       const Facts& value = facts_[id];
       sums.kept += value.elements;
       if (value.is_chained()) sums.kept_chained += value.elements;
-      if (only_for_matmuls) sums.kept_for_matmuls += value.elements;
+      if (keepers.are_matmuls) sums.kept_for_matmuls += value.elements;
+      if (keepers.are_combining) sums.kept_for_combining += value.elements;
     }
   }
 
   const Program& program_;
   const std::vector<std::string>& blocks_;
   std::vector<Facts> facts_;
-  /// For each segment the values that it keeps, and whether only products with a weight need them.
-  std::vector<std::map<std::size_t, bool>> kept_;
+  /// For each segment the values that it keeps.
+  std::vector<std::map<std::size_t, Keepers>> kept_;
   std::set<std::pair<std::size_t, const Parameter*>> loaded_;
   std::size_t at_ = 0;
   Workload workload_;

@@ -22,6 +22,8 @@ struct Exchange {
   double elements = 0;
   /// Those that the backward pass gathers again, since only their shards are kept.
   double regathered = 0;
+  /// To how many places each row is routed.
+  double copies = 1;
 };
 
 /// One block, or all that runs before the blocks or after them. Figures are for the forward pass of one sequence, in
@@ -33,6 +35,8 @@ struct Segment {
 
   /// Of the products with a weight.
   double matmul_flops = 0;
+  /// The part of those that is on routed rows, in many small products.
+  double expert_flops = 0;
   double matmul_elements = 0;
   double matmul_weights = 0;
   /// Of the products between activations.
@@ -46,10 +50,12 @@ struct Segment {
   double routings = 0;
   std::vector<Exchange> exchanges;
 
-  /// Kept for the backward pass, and the parts of that which are chained, and which only products with a weight need.
+  /// Kept for the backward pass. Parts of that are chained, or needed only by products with a weight, or are routed rows
+  /// that are needed only where they come together again.
   double kept = 0;
   double kept_chained = 0;
   double kept_for_matmuls = 0;
+  double kept_for_combining = 0;
   double input = 0;
   double largest_value = 0;
   /// The model's outputs, which the loss works on.

@@ -12,7 +12,7 @@ namespace {
 using Evidence = Constant::Evidence;
 
 // How far, as a share, a measurement may be expected to lie from a perfect estimate.
-constexpr double step_noise = 0.02;
+constexpr double least_step_noise = 0.02;
 constexpr double allocated_noise = 0.01;
 constexpr double reserved_noise = 0.05;
 constexpr double limit_noise = 0.02;
@@ -42,10 +42,15 @@ double squared(const std::vector<double>& values) {
 Fit::Fit(Evidence evidence, std::vector<Observation> observations)
     : evidence_(evidence), observations_(std::move(observations)) {
   std::set<std::string> gpus;
-  for (const Observation& one : observations_) gpus.insert(one.run->training.gpu.name);
+  std::map<std::size_t, double> group_sizes;
+  for (const Observation& one : observations_) {
+    gpus.insert(one.run->training.gpu.name);
+    ++group_sizes[one.group];
+  }
   Estimate quick;
   for (const Observation& one : observations_) {
     const Run& run = *one.run;
+    weights_.push_back(evidence != Evidence::time ? 1 : std::pow(group_sizes[one.group], -0.25));
     std::vector<std::size_t>& used = uses_.emplace_back();
     for (const Constant& constant : constants()) {
       // A constant of 0 is something that the stack does not do.
@@ -87,23 +92,23 @@ void Fit::apply(const Offsets& offsets, std::size_t observation, Habits& habits)
     habits.*unknowns_[unknown].constant->value = value_of(offsets, unknown);
 }
 
-std::vector<double> Fit::residuals(const Offsets& offsets, const std::vector<std::size_t>& chosen) const {
+std::vector<double> Fit::residuals(const Offsets& offsets, const Sample& sample) const {
   std::vector<double> values;
   for (std::size_t unknown = 0; unknown < unknowns_.size(); ++unknown) values.push_back(value_of(offsets, unknown));
   // The offsets themselves hold each constant near its default.
   std::vector<double> all = offsets;
   Estimate estimate;
   Training training;
-  for (const std::size_t number : chosen) {
+  for (const std::size_t number : sample.chosen) {
     const Observation& one = observations_[number];
     training = one.run->training;
     for (const std::size_t unknown : uses_[number]) training.habits.*unknowns_[unknown].constant->value = values[unknown];
     estimate_quickly(one.run->placed, training, estimate);
     const auto compare = [&](double estimated, double measured, double noise) {
-      if (measured > 0) all.push_back(tempered(std::log(estimated / measured) / noise));
+      if (measured > 0) all.push_back(weights_[number] * tempered(std::log(estimated / measured) / noise));
     };
     if (evidence_ == Evidence::time) {
-      compare(stalls_[number] * estimate.time.total(), one.step_s, step_noise);
+      compare(stalls_[number] * estimate.time.total(), one.step_s, sample.step_noise);
       continue;
     }
     compare(estimate.allocated(), one.allocated_bytes, allocated_noise);
@@ -116,13 +121,13 @@ std::vector<double> Fit::residuals(const Offsets& offsets, const std::vector<std
 
 /// Gauss and Newton's, with slopes by differences.
 std::vector<double> Fit::step_from(const Offsets& offsets, const std::vector<double>& now,
-                                   const std::vector<std::size_t>& chosen) const {
+const Sample& sample) const {
   constexpr double nudge = 1e-4;
   pipeline::LeastSquares solver;
   for (std::size_t unknown = 0; unknown < offsets.size(); ++unknown) {
     Offsets nudged = offsets;
     nudged[unknown] += nudge;
-    std::vector<double> slopes = residuals(nudged, chosen);
+    std::vector<double> slopes = residuals(nudged, sample);
     for (std::size_t r = 0; r < slopes.size(); ++r) slopes[r] = (now[r] - slopes[r]) / nudge;
     if (!solver.add(std::move(slopes))) throw std::logic_error("an unknown has lost the residual of its own");
   }
@@ -130,18 +135,35 @@ std::vector<double> Fit::step_from(const Offsets& offsets, const std::vector<dou
 }
 
 Fit::Offsets Fit::solve(const std::vector<std::size_t>& chosen, Work& work) const {
+  Sample sample{chosen, least_step_noise};
+  Offsets offsets = descend(Offsets(unknowns_.size()), sample, work);
+  if (evidence_ != Evidence::time) return offsets;
+  // Where the times scatter widely, they are weaker evidence against the defaults.
+  double scatter = 0;
+  Estimate estimate;
+  for (const std::size_t number : chosen) {
+    const Observation& one = observations_[number];
+    Training training = one.run->training;
+    apply(offsets, number, training.habits);
+    estimate_quickly(one.run->placed, training, estimate);
+    scatter += std::abs(std::log(stalls_[number] * estimate.time.total() / one.step_s));
+  }
+  sample.step_noise = std::max(least_step_noise, scatter / static_cast<double>(chosen.size()));
+  return descend(offsets, sample, work);
+}
+
+Fit::Offsets Fit::descend(Offsets offsets, const Sample& sample, Work& work) const {
   constexpr double least_progress = 3e-4;
   constexpr int max_halvings = 6;
-  Offsets offsets(unknowns_.size());
-  std::vector<double> now = residuals(offsets, chosen);
+  std::vector<double> now = residuals(offsets, sample);
   for (int iteration = 0; iteration < max_iterations; ++iteration) {
     work.advance(0);
     const double before = squared(now);
-    std::vector<double> step = step_from(offsets, now, chosen);
+    std::vector<double> step = step_from(offsets, now, sample);
     for (int halvings = 0; halvings < max_halvings; ++halvings) {
       Offsets next = offsets;
       for (std::size_t u = 0; u < next.size(); ++u) next[u] += std::ldexp(step[u], -halvings);
-      std::vector<double> then = residuals(next, chosen);
+      std::vector<double> then = residuals(next, sample);
       if (!(squared(then) < before)) continue;
       offsets = std::move(next);
       now = std::move(then);
@@ -157,6 +179,8 @@ Data Fit::keys(const Offsets& offsets) const {
   Data variants;
   for (std::size_t unknown = 0; unknown < unknowns_.size(); ++unknown) {
     const auto& [constant, variant, base] = unknowns_[unknown];
+    // No run bears on it, so the profile that is extended keeps its say.
+    if (offsets[unknown] == 0) continue;
     Data& table = variant.empty() ? all : variants.set(variant, variants[variant]);
     table.set(constant->name, value_of(offsets, unknown));
   }

@@ -42,11 +42,16 @@ class Fit {
     std::size_t base;
   };
 
+  struct Sample {
+    const std::vector<std::size_t>& chosen;
+    double step_noise;
+  };
+
   std::size_t unknown_for(const Constant& constant, const std::string& variant);
   double value_of(const Offsets& offsets, std::size_t unknown) const;
-  std::vector<double> residuals(const Offsets& offsets, const std::vector<std::size_t>& chosen) const;
-  std::vector<double> step_from(const Offsets& offsets, const std::vector<double>& now,
-                                const std::vector<std::size_t>& chosen) const;
+  std::vector<double> residuals(const Offsets& offsets, const Sample& sample) const;
+  std::vector<double> step_from(const Offsets& offsets, const std::vector<double>& now, const Sample& sample) const;
+  Offsets descend(Offsets offsets, const Sample& sample, Work& work) const;
 
   Constant::Evidence evidence_;
   std::vector<Observation> observations_;
@@ -55,6 +60,8 @@ class Fit {
   std::vector<std::vector<std::size_t>> uses_;
   /// For each observation, the simulated time over the quick one. It hardly depends on the constants.
   std::vector<double> stalls_;
+  /// The runs of a group err together, so the more there are, the less the time of each counts.
+  std::vector<double> weights_;
 };
 
 }  // namespace shardwright::cost

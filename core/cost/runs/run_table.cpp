@@ -22,6 +22,22 @@ bool is_switched_on(const Data& cell) {
   throw Error(fmt::format("`{}` is neither on nor off", cell.as_text()), {.where = cell.origin(), .works = "0 or 1"});
 }
 
+/// Recomputes only as many of each cell's first blocks as it takes to fit.
+void recompute_less(Run& run) {
+  const Layout layout = run.placed.layout;
+  Cells cells = run.estimator->usual_cells(layout, run.training);
+  Estimate estimate;
+  for (std::int64_t spared = std::ranges::max(sizes_of(cells)) - 1; spared > 0; --spared) {
+    for (pipeline::CellKinds& cell : cells) {
+      if (spared < std::ssize(cell)) cell[spared] = Recompute::none;
+    }
+    const Case lighter = run.estimator->case_with(cells, layout, run.training);
+    estimate_quickly(lighter, run.training, estimate);
+    if (estimate.verdict == Verdict::overflows) return;
+    run.placed = lighter;
+  }
+}
+
 Data computed(const Data& source, const Data& names) {
   if (!source.is_text()) return source;
   return evaluate(parse_expression(source), [&](const std::string& name, bool optional) {
@@ -171,6 +187,7 @@ Run RunTable::read(const Csv::Row& row) {
                                required(csv_.number(row, "global_batch")), csv_.text(row, "precision"),
                                csv_.text(row, "attention"));
   run.placed = run.estimator->usual_case(layout_of(row, run), run.training);
+  if (run.placed.layout.recompute == Recompute::full && csv_.text(row, "recompute").is_null()) recompute_less(run);
   return run;
 }
 

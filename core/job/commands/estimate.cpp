@@ -87,7 +87,7 @@ std::vector<Option> estimate_options() {
       {"cluster.gpu", "--gpu", model, "GPU", "A100-40GB, A100-80GB, H100-80GB, H200, B200, or a TOML file"},
       {"cluster.gpus", "--gpus", count, "N", "GPUs in all: tp × pp × dp × cp"},
       {"cluster.memory", "--memory", other, "SIZE", "what each GPU has, if not what its file says: such as 72GiB"},
-      {"training.stack", "--stack", model, "STACK", "the trainer's profile, by name or file (default: megatron-bridge)"},
+      {"training.stack", "--stack", model, "STACK", "the trainer's profile, by name or file (default: megatron)"},
       {"training.global_batch", "--global-batch", count, "N", "sequences in a step"},
       {"training.micro_batch", "--micro-batch", count, "N", "sequences in a micro-batch"},
       {"training.zero", "--zero", other, "STAGE", "0 to 3: over dp, cut nothing, the optimizer, gradients too, weights too"},
