@@ -54,10 +54,9 @@ Data traits_of(const Layout& layout, const Training& training, TracedModel& mode
   const TracedModel::Totals totals = model.totals(training.seq);
   Data traits{{"gpu", training.gpu.name},
               {"gpus", layout.gpus()},
-              {"million_parameters", std::llround(totals.parameters / 1e6)},
-              {"model", totals.has_experts ? "with experts" : "dense"},
+              {"parameters", std::llround(totals.parameters)},
+              {"model", fmt::format("{} in {}", totals.has_experts ? "with experts" : "dense", training.fp8 ? "fp8" : "bf16")},
               {"seq", training.seq},
-              {"precision", training.fp8 ? "fp8" : "bf16"},
               {"attention", training.plain_attention ? "plain" : "fused"}};
   const Data choices = to_data(layout);
   for (const char* key : {"tp", "pp", "vpp", "cp", "ep", "micro_batch", "recompute"}) traits.set(key, choices[key]);

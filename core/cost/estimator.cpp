@@ -46,14 +46,13 @@ Cells Estimator::usual_cells(const Layout& layout, const Training& training) {
   const std::int64_t blocks = std::ssize(model_.blocks());
   const std::int64_t count = layout.pp * layout.vpp;
   const bool by_work = training.habits.deals_by_work > 0;
-  if (count > (by_work ? pipeline::max_stages : blocks)) {
-    throw Error(fmt::format("cannot deal {} over pp {} × vpp {}", plural(blocks, "block"), layout.pp, layout.vpp),
-                {.works = fmt::format("pp × vpp up to {}", blocks)});
-  }
+  pipeline::require_within_limits(shortened(shape_for(layout, training), simulated_rounds));
   const Shape sizes = by_work ? sizes_by_work(model_.workload({}, training.seq), model_.blocks(), count) : Shape{};
   Cells cells;
   for (std::int64_t k = 0; k < count; ++k)
     cells.emplace_back(by_work ? sizes[k] : deal({0, blocks}, count, k).size(), layout.recompute);
+  // The embedding takes a cell to itself, as the loss does.
+  if (!by_work && count == blocks + pipeline::end_cells) std::swap(cells.front(), cells[blocks]);
   return cells;
 }
 

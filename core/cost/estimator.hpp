@@ -16,7 +16,7 @@ class Estimator {
 
   TracedModel& model() { return model_; }
 
-  /// The blocks as the stack deals them by itself. Throws if there are too few.
+  /// The blocks as the stack deals them by itself. Cells that are left over stay empty.
   Cells usual_cells(const Layout& layout, const Training& training);
   /// These throw for a layout that cannot cut the model.
   Case usual_case(const Layout& layout, const Training& training);

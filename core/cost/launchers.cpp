@@ -60,9 +60,11 @@ std::string write_megatron(const Launch& launch) {
   add(layout.ep > 1,
       fmt::format("--expert-model-parallel-size {} --expert-tensor-parallel-size {}", layout.ep, layout.expert_tp()));
   const auto [problem, plan] = plan_of(launch);
-  const std::string stages =
-      pipeline::target_named("megatron").write(problem, launch.estimator.short_graph(layout, training), plan).text;
-  add(true, stages.substr(0, stages.find('\n')));
+  const pipeline::Export stages =
+      pipeline::target_named("megatron").write(problem, launch.estimator.short_graph(layout, training), plan);
+  // One stage needs no layout.
+  const std::size_t start = layout.pp > 1 ? 0 : std::min(stages.text.find("--recompute"), stages.text.size() - 1);
+  add(start + 1 < stages.text.size(), stages.text.substr(start, stages.text.size() - 1 - start));
   add(true, fmt::format("--seq-length {} --micro-batch-size {} --global-batch-size {} --bf16", training.seq,
                         layout.micro_batch, training.global_batch));
   add(training.fp8, "--fp8-format hybrid");

@@ -51,7 +51,7 @@ Layout layout_from(const Pins& pins) {
   Layout layout{.tp = size_or_one(pins.tp),
                 .pp = size_or_one(pins.pp),
                 .vpp = size_or_one(pins.vpp),
-                .cp = size_or_one(pins.cp),
+                .cp = pins.cp.is_null() ? 1 : count_up_to(pins.cp, max_cp),
                 .ep = size_or_one(pins.ep),
                 .micro_batch = size_or_one(pins.micro_batch)};
   layout.dp = data_ranks(pins, layout);

@@ -13,6 +13,7 @@
 namespace shardwright::cost {
 
 inline constexpr std::int64_t max_gpus = 1 << 20;
+inline constexpr std::int64_t max_cp = 1 << 12;
 inline constexpr std::int64_t max_seq = 1 << 24;
 inline constexpr std::int64_t max_global_batch = 1 << 24;
 

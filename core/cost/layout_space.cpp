@@ -95,8 +95,9 @@ class Walk {
   void steps(Layout layout, const Workload& workload) {
     const std::int64_t sequences = training_.global_batch / layout.dp;
     const Sizes micro_batches = divisors(sequences, sequences, pins_.micro_batch);
-    const std::int64_t most_chunks = layout.pp == 1 ? 1 : std::min(blocks_ / layout.pp, pipeline::max_chunks);
     const bool is_free = pins_.vpp.is_null();
+    const std::int64_t most_cells = is_free ? blocks_ : blocks_ + pipeline::end_cells;
+    const std::int64_t most_chunks = layout.pp == 1 ? 1 : std::min(most_cells / layout.pp, pipeline::max_chunks);
     for (const std::int64_t zero : zeros_) {
       // With no replica to share with, all stages of ZeRO are one.
       if (zero != zeros_.front() && layout.dp * layout.cp == 1 && !space_.allows) continue;

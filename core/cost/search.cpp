@@ -6,6 +6,8 @@ namespace shardwright::cost {
 namespace {
 
 constexpr std::size_t balanced_leaders = 3;
+/// Of the time that `balance` takes for one layout.
+constexpr double balancing_share = 1.0 / 16;
 /// A smaller gain is not worth a pipeline of unequal stages.
 constexpr double least_gain = 0.002;
 
@@ -107,7 +109,7 @@ std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace
     const pipeline::TaskGraph& graph = estimator.short_graph(layout, training);
     const bool has_choice = layout.pp > 1 || (!keeps_kind && layout.recompute != Recompute::none);
     if (!has_choice || problem.layers() > pipeline::max_layers || std::ssize(graph.stages()) > problem.layers()) continue;
-    pipeline::SolverOptions options;
+    pipeline::SolverOptions options{.share = balancing_share};
     if (rules != nullptr) options.rules = rules(problem, graph);
     Cells cells = cells_of(solve(problem, graph, options, work).best.plan);
     const Case one = estimator.case_with(cells, layout, training);

@@ -54,6 +54,8 @@ Stack::Stack(const std::string& typed, const std::filesystem::path& base, const 
   }
 }
 
+std::string Stack::label() const { return options_.empty() ? name_ : name_ + "+" + join(options_, "+"); }
+
 std::vector<std::string> Stack::variants(const std::string& gpu, const std::vector<std::string>& flags) const {
   std::vector<std::string> holding{gpu};
   for (const auto& [variant, table] : keys_["with"].as_table()) {

@@ -19,6 +19,8 @@ class Stack {
 
   /// Without the options.
   const std::string& name() const { return name_; }
+  /// With them.
+  std::string label() const;
   const std::filesystem::path& file() const { return file_; }
   /// What `estimate --calibrate` found, under `time` and `memory`; null for what was never checked.
   const Data& checked() const { return keys_["checked"]; }

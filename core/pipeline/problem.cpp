@@ -57,10 +57,10 @@ void require_fillable(const Problem& problem, std::size_t cells) {
     throw Error(fmt::format("cannot balance {}", plural(layers, "body layer")),
                 {.works = fmt::format("`nb_layer` adding up to between 1 and {}", max_layers)});
   }
-  if (layers + 2 >= static_cast<std::int64_t>(cells)) return;
+  if (layers + end_cells >= static_cast<std::int64_t>(cells)) return;
   throw Error(fmt::format("there are fewer layers than cells: {} for pp × vpp = {}", plural(layers, "layer"), cells),
               {.cause = "each cell but the first and the last must hold a body layer",
-               .works = fmt::format("pp × vpp up to {}", layers + 2)});
+               .works = fmt::format("pp × vpp up to {}", layers + end_cells)});
 }
 
 std::vector<int> even_sizes(const Problem& problem, std::size_t cells) {
@@ -68,7 +68,7 @@ std::vector<int> even_sizes(const Problem& problem, std::size_t cells) {
   const auto ways = static_cast<std::int64_t>(cells);
   std::vector<int> sizes;
   for (std::int64_t k = 0; k < ways; ++k) sizes.push_back(static_cast<int>(deal({0, layers}, ways, k).size()));
-  if (layers + 2 == ways) std::swap(sizes.front(), sizes[cells - 2]);
+  if (layers + end_cells == ways) std::swap(sizes.front(), sizes[cells - 2]);
   return sizes;
 }
 

@@ -69,6 +69,7 @@ using CellKinds = std::vector<Recompute>;
 StagePlan plan_from(const Problem& problem, const std::vector<CellKinds>& cells);
 
 /// The first and last cell have the head and the tail to run, and may hold nothing else.
+inline constexpr std::int64_t end_cells = 2;
 inline int fewest_layers(std::size_t cell, std::size_t cells) { return cell == 0 || cell + 1 == cells ? 0 : 1; }
 
 /// Throws if there are too many layers, or too few for the cells.

@@ -44,8 +44,8 @@ struct Candidate {
 
 class Search {
  public:
-  Search(const Problem& problem, const TaskGraph& graph, Work& work)
-      : problem_(problem), graph_(graph), work_(work), budget_(budget_of_round(problem, graph)) {}
+  Search(const Problem& problem, const TaskGraph& graph, double share, Work& work)
+      : problem_(problem), graph_(graph), work_(work), budget_(share * budget_of_round(problem, graph)) {}
 
   std::vector<Candidate> start(const std::vector<KindRule>& rules) const {
     std::vector<Candidate> candidates(rules.size());
@@ -112,7 +112,7 @@ Solution solve(const Problem& problem, const TaskGraph& graph, const SolverOptio
     throw Error(fmt::format("an effort of {} is too much", options.effort),
                 {.works = fmt::format("--effort up to {}", max_effort)});
   }
-  const Search search(problem, graph, work);
+  const Search search(problem, graph, options.share, work);
   std::vector<Candidate> candidates = search.start(options.rules);
   const auto peak_of = [](const Candidate& candidate) { return candidate.leanest.peak_mb; };
   const auto leanest = std::ranges::min_element(candidates, {}, peak_of);

@@ -14,6 +14,8 @@ inline constexpr std::int64_t max_effort = 1000;
 struct SolverOptions {
   /// Rounds of search. The time is proportional, and more never gives a slower plan.
   std::int64_t effort = 1;
+  /// Of each round's usual length, for a caller that has many problems.
+  double share = 1;
   /// All cells of the plan obey one of these.
   std::vector<KindRule> rules{KindRule()};
 };

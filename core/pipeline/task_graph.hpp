@@ -13,6 +13,7 @@ inline constexpr std::int64_t max_stages = 256;
 inline constexpr std::int64_t max_chunks = 32;
 /// stages × chunks × micro-batches
 inline constexpr std::int64_t max_forwards = 1 << 20;
+void require_within_limits(const PipelineShape& shape);
 
 /// How long each pass of each cell takes.
 class Durations {

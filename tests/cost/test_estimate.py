@@ -3,7 +3,7 @@
 import pytest
 from estimating import EIGHT_B_PARAMETERS, GIB, MIXTURE, PLAIN_GPU, config, flags, plain
 from pytest import approx
-from support import ROOT, refused, sw, sw_json, write
+from support import BUILD, ROOT, refused, sw, sw_json, write
 
 H, FFN, KV, VOCAB, SEQ = 4096, 14336, 1024, 128256, 4096
 PRODUCTS = 2 * H * H + 2 * H * KV + 3 * H * FFN
@@ -122,6 +122,21 @@ def test_a_family_of_ones_own_is_estimated():
     assert part(twice, "weights") == part(once, "weights")
 
 
+def test_a_strangers_layer_is_estimated():
+    config(model_type="gpt2", n_embd=H, n_layer=2, n_head=32, adapter_width=512, n_positions=SEQ)
+    plugins = f"{BUILD}/tests/cost/adapter.so", ROOT / "docs/examples/layer/gpt2_adapter.toml"
+    write("job.toml", f"plugins.paths = {list(map(str, plugins))}")
+    adapted, usual = plain(config="job.toml", family="gpt2_adapter"), plain()
+    assert adapted["step_s"] - usual["step_s"] == approx(2 * 3 * 2 * SEQ * 2 * H * 512 / 100e12)
+    assert part(adapted, "weights") - part(usual, "weights") == approx(2 * 2 * 2 * H * 512, rel=0.01)
+    assert part(adapted, "activations") - part(usual, "activations") >= 2 * 2 * SEQ * (H + 512)
+
+
+def test_the_embedding_and_the_loss_may_have_cells_to_themselves():
+    config(num_hidden_layers=2)
+    assert [stage["blocks"] for stage in plain(pp=4)["stages"]] == [0, 1, 1, 0]
+
+
 def test_near_the_limit_is_tight():
     needed = plain()["needed_gib"]
     assert plain(memory=f"{needed * 1.06}GiB")["verdict"] == "fits"
@@ -162,7 +177,7 @@ def test_a_job_file_and_python_say_the_same(monkeypatch):
         ((*H100, "--gpus", 12, "--tp", 8), ["12 GPUs cannot be laid out", "8 or 16 GPUs"]),
         ((*H100, "--gpus", 8, "--ep", 3), ["ep 3 does not fit", "ep 1, 2, 4, 8"]),
         ((*H100, "--gpus", 8, "--ep", 2), ["no experts"]),
-        ((*H100, "--pp", 64), ["cannot deal 32 blocks", "up to 32"]),
+        ((*H100, "--pp", 64), ["cannot deal 32 blocks", "up to 34"]),
         ((*H100, "--tp", 64), ["32 query heads"]),
         ((*H100, "--zero", 4), ["unknown ZeRO stage `4`", "0, 1, 2, 3"]),
         ((*H100, "--stack", "torchtitan+compiled"), ["no option `compiled`", "did you mean `compile`"]),

@@ -60,10 +60,8 @@ def test_a_table_as_people_save_it(saved):
 
 def test_names_stay_text():
     names = ['=HYPERLINK("x")', 'a,"b"\nc', "-1.5"]
-    assert [row["model"] for row in estimated(table([ROW | {"model": name} for name in names]))] == [
-        "'" + names[0],
-        *names[1:],
-    ]
+    rows = estimated(table([ROW | {"model": name} for name in names]))
+    assert [row["model"] for row in rows] == ["'" + names[0], *names[1:]]
 
 
 @pytest.mark.parametrize(
@@ -100,15 +98,16 @@ def runs_under(profile):
     return [row | {"step_s": own["est_step_s"], "peak_gib": own["est_peak_gib"]} for row, own in zip(rows, made, strict=True)]
 
 
-def test_calibration_finds_the_constants_that_made_the_runs():
+def test_a_calibrated_profile_foretells_other_runs_of_its_stack():
     rows = runs_under("matmul_efficiency = 0.7\nattention_efficiency = 0.35\nactivation_scale = 1.3")
     sw("estimate", "--calibrate", table(rows), "-o", "ours.toml")
     profile = tomllib.loads(Path("ours.toml").read_text())
-    assert [profile["matmul_efficiency"], profile["activation_scale"]] == approx([0.7, 1.3], rel=0.1)
-    assert profile["checked"]["time"]["groups"] == 4
-    for row in estimated("runs.csv", "--stack", "ours.toml"):
-        assert float(row["est_step_s"]) == approx(float(row["step_s"]), rel=0.03)
-        assert float(row["est_peak_gib"]) == approx(float(row["peak_gib"]), rel=0.01)
+    assert profile["activation_scale"] == approx(1.3, rel=0.01) and profile["checked"]["time"]["groups"] == 4
+    unseen = table([ROW | {"hidden": 3072, "layers": 16, "seq": 6144, "micro_batch": 2}])
+    true, ours, usual = (estimated(unseen, "--stack", stack)[0] for stack in ("true.toml", "ours.toml", "megatron"))
+    for name, error in (("est_step_s", 0.03), ("est_peak_gib", 0.01)):
+        assert float(ours[name]) == approx(float(true[name]), rel=error)
+        assert float(usual[name]) != approx(float(true[name]), rel=0.1)
 
 
 def test_a_group_has_no_say_in_its_own_estimate():

@@ -30,8 +30,12 @@ Cells chosen_cells(const Data& settings, const Data& plan_file, TrainingJob& job
     }
   }
   const Data& counts = settings["pipeline"]["layers"];
-  if (counts.is_null()) return job.estimator.usual_cells(layout, job.training);
   const std::vector<std::string> blocks(job.estimator.model().blocks().size());
+  if (const std::int64_t most = std::ssize(blocks) + pipeline::end_cells; counts.is_null()) {
+    if (layout.pp * layout.vpp <= most) return job.estimator.usual_cells(layout, job.training);
+    throw Error(fmt::format("cannot deal {} over pp {} × vpp {}", plural(std::ssize(blocks), "block"), layout.pp, layout.vpp),
+                {.where = settings["mesh"]["pp"].origin(), .works = fmt::format("pp × vpp up to {}", most)});
+  }
   Cells cells;
   for (const auto& cell : deal_blocks(blocks, layout.pp, layout.vpp, {{"layers", counts}}))
     cells.emplace_back(cell.size(), layout.recompute);

@@ -87,7 +87,7 @@ std::string title_of(const TrainingJob& job, std::int64_t gpus) {
   const Training& training = job.training;
   return fmt::format("{} on {} × {}: {} × {} tokens a step, {}{}, {}", job.input.label(), with_commas(gpus),
                      training.gpu.name, with_commas(training.global_batch), with_commas(training.seq),
-                     training.fp8 ? "fp8" : "bf16", training.plain_attention ? ", plain attention" : "", job.stack.name());
+                     training.fp8 ? "fp8" : "bf16", training.plain_attention ? ", plain attention" : "", job.stack.label());
 }
 
 Data estimate_data(TrainingJob& job, const Candidate& candidate) {
