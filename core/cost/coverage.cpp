@@ -52,12 +52,13 @@ std::string errors_text(const Data& checked) {
 
 Data traits_of(const Layout& layout, const Training& training, TracedModel& model) {
   const TracedModel::Totals totals = model.totals(training.seq);
-  Data traits{{"gpu", training.gpu.name},
-              {"gpus", layout.gpus()},
-              {"parameters", std::llround(totals.parameters)},
-              {"model", fmt::format("{} in {}", totals.has_experts ? "with experts" : "dense", training.fp8 ? "fp8" : "bf16")},
-              {"seq", training.seq},
-              {"attention", training.plain_attention ? "plain" : "fused"}};
+  Data traits{
+      {"gpu", training.gpu.name},
+      {"gpus", layout.gpus()},
+      {"parameters", std::llround(totals.parameters)},
+      {"model", fmt::format("{} in {}", totals.has_experts ? "with experts" : "dense", training.fp8 ? "fp8" : "bf16")},
+      {"seq", training.seq},
+      {"attention", training.plain_attention ? "plain" : "fused"}};
   const Data choices = to_data(layout);
   for (const char* key : {"tp", "pp", "vpp", "cp", "ep", "micro_batch", "recompute"}) traits.set(key, choices[key]);
   traits.set("zero", std::to_string(layout.zero));

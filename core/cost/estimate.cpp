@@ -21,7 +21,8 @@ StageMemory memory_of(const StageLoads::Stage& stage, const std::vector<Price>& 
     memory.activations = std::max(memory.activations, sum_over(live, prices, &Price::activation_bytes));
   // Blocks take turns with one set of buffers, and start their backward passes once the logits are gone.
   memory.buffers += stage.held[1] * prices[1].buffer_bytes + std::max(0.0, working - memory.logits);
-  memory.overhead = habits.context_gib * gib + habits.fragmentation * (memory.activations + memory.logits + memory.buffers);
+  memory.overhead =
+      habits.context_gib * gib + habits.fragmentation * (memory.activations + memory.logits + memory.buffers);
   return memory;
 }
 
@@ -45,10 +46,12 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
     }
     // A stage waits for the first micro-batch to reach it, and the step for the last one to get back.
     estimate.pipeline_s = std::max(estimate.pipeline_s, lead_s + batches * (round_s + sends_s));
-    lead_s += sum_over(one.loads->cells[s], prices, &Price::forward_s) + sum_over(one.loads->cells[s], prices, &Price::backward_s) + 2 * estimate.send_s;
+    lead_s += sum_over(one.loads->cells[s], prices, &Price::forward_s) +
+              sum_over(one.loads->cells[s], prices, &Price::backward_s) + 2 * estimate.send_s;
     // Only the last backward pass can hide the gradients' transfer, and only the first forward one the weights'.
-    time.dp = std::max(time.dp, exposed_s(sum_over(held, prices, &Price::reduce_s), training.habits.dp_hidden, backward_s) +
-                                    exposed_s(sum_over(held, prices, &Price::gather_s), training.habits.gather_hidden, forward_s));
+    time.dp = std::max(
+        time.dp, exposed_s(sum_over(held, prices, &Price::reduce_s), training.habits.dp_hidden, backward_s) +
+                     exposed_s(sum_over(held, prices, &Price::gather_s), training.habits.gather_hidden, forward_s));
     time.optimizer = std::max(time.optimizer, sum_over(held, prices, &Price::optimizer_s));
   }
   const auto spent = [&](double Price::*figure) { return batches * sum_over(*busiest, prices, figure); };
@@ -86,8 +89,8 @@ void estimate_quickly(const Case& one, const Training& training, Estimate& estim
   if (one.layout.pp == 1) {
     // A tied table is there once.
     const Price twice = pricing.price_of_state(one.workload->tied_parameters);
-    for (double Price::*figure :
-         {&Price::weight_bytes, &Price::gradient_bytes, &Price::optimizer_bytes, &Price::reduce_s, &Price::gather_s, &Price::optimizer_s})
+    for (double Price::*figure : {&Price::weight_bytes, &Price::gradient_bytes, &Price::optimizer_bytes,
+                                  &Price::reduce_s, &Price::gather_s, &Price::optimizer_s})
       estimate.prices[0].*figure -= twice.*figure;
   }
   estimate.send_s = pricing.send_s(segments[1]);

@@ -101,7 +101,8 @@ Estimate Estimator::estimate(const Case& one, const Training& training) {
   double simulated_s = graph.time(durations, finish);
   if (const std::int64_t rounds_left = (shape.micro_batches - graph.shape().micro_batches) / shape.stages;
       rounds_left > 0) {
-    const double round_s = simulated_s - schedules_.graph(shortened(shape, simulated_rounds - 1)).time(durations, finish);
+    const double round_s =
+        simulated_s - schedules_.graph(shortened(shape, simulated_rounds - 1)).time(durations, finish);
     simulated_s += static_cast<double>(rounds_left) * round_s;
   }
   estimate.time.bubble += std::max(0.0, simulated_s - estimate.pipeline_s);

@@ -70,8 +70,9 @@ std::string write_megatron(const Launch& launch) {
   add(training.fp8, "--fp8-format hybrid");
   add(training.plain_attention, "--attention-backend unfused");
   add(layout.zero > 0, "--use-distributed-optimizer");
-  add(layout.zero > 1, fmt::format("--use-megatron-fsdp --data-parallel-sharding-strategy {} --ckpt-format fsdp_dtensor",
-                                   layout.zero == 2 ? "optim_grads" : "optim_grads_params"));
+  add(layout.zero > 1,
+      fmt::format("--use-megatron-fsdp --data-parallel-sharding-strategy {} --ckpt-format fsdp_dtensor",
+                  layout.zero == 2 ? "optim_grads" : "optim_grads_params"));
   const bool overlaps = layout.dp * layout.cp > 1 && habits.dp_hidden > 0;
   add(overlaps, "--overlap-grad-reduce");
   add(overlaps && layout.zero > 0 && habits.gather_hidden > 0, "--overlap-param-gather");

@@ -34,15 +34,16 @@ std::int64_t data_ranks(const Pins& pins, const Layout& layout) {
   const std::int64_t given = size_or_one(pins.dp) * size_or_one(pins.fsdp);
   if (others > max_gpus / given)
     throw Error(fmt::format("the layout has more than {} GPUs", with_commas(max_gpus)), {.where = pins.tp.origin()});
-  if (pins.gpus.is_null()) return pins.dp.is_null() && pins.fsdp.is_null() ? std::max(1L, layout.ep / layout.tp) : given;
+  if (pins.gpus.is_null())
+    return pins.dp.is_null() && pins.fsdp.is_null() ? std::max(1L, layout.ep / layout.tp) : given;
   const std::int64_t gpus = size_or_one(pins.gpus);
   if (pins.dp.is_null() ? gpus % (others * given) == 0 : gpus == others * given) return gpus / others;
-  throw Error(fmt::format("{} cannot be laid out as tp {} × pp {} × cp {}{}", plural(gpus, "GPU"), layout.tp, layout.pp,
-                          layout.cp, pins.dp.is_null() && given == 1 ? "" : fmt::format(" × dp {}", given)),
-              {.where = pins.gpus.origin(),
-               .cause = "GPUs = tp × pp × dp × cp",
-               .works = (pins.dp.is_null() ? multiples_near(gpus, others * given) : std::to_string(others * given)) +
-                        " GPUs"});
+  throw Error(
+      fmt::format("{} cannot be laid out as tp {} × pp {} × cp {}{}", plural(gpus, "GPU"), layout.tp, layout.pp,
+                  layout.cp, pins.dp.is_null() && given == 1 ? "" : fmt::format(" × dp {}", given)),
+      {.where = pins.gpus.origin(),
+       .cause = "GPUs = tp × pp × dp × cp",
+       .works = (pins.dp.is_null() ? multiples_near(gpus, others * given) : std::to_string(others * given)) + " GPUs"});
 }
 
 }  // namespace
@@ -70,8 +71,9 @@ Layout layout_from(const Pins& pins) {
   for (other.ep = 1; other.ep <= layout.dp * layout.tp; ++other.ep) {
     if (other.deals_experts_evenly()) sizes.push_back(std::to_string(other.ep));
   }
-  throw Error(fmt::format("ep {} does not fit into dp {} × tp {}", layout.ep, layout.dp, layout.tp),
-              {.where = pins.ep.origin(), .cause = "ep reuses the ranks of dp, then of tp", .works = "ep " + join(sizes)});
+  throw Error(
+      fmt::format("ep {} does not fit into dp {} × tp {}", layout.ep, layout.dp, layout.tp),
+      {.where = pins.ep.origin(), .cause = "ep reuses the ranks of dp, then of tp", .works = "ep " + join(sizes)});
 }
 
 void require_trainable(const Layout& layout, const Training& training, const std::string& where) {
@@ -119,7 +121,8 @@ std::string_view word_for(Recompute kind) { return kind == Recompute::select ? "
 
 std::string to_string(const Layout& layout) {
   std::vector<std::string> axes;
-  for (const auto& [axis, size] : {std::pair("tp", layout.tp), {"pp", layout.pp}, {"dp", layout.dp}, {"cp", layout.cp}}) {
+  for (const auto& [axis, size] :
+       {std::pair("tp", layout.tp), {"pp", layout.pp}, {"dp", layout.dp}, {"cp", layout.cp}}) {
     if (size > 1) axes.push_back(fmt::format("{} {}", axis, size));
   }
   std::vector<std::string> words{axes.empty() ? "one GPU" : join(axes, " × ")};

@@ -17,7 +17,8 @@ struct LayoutSpace {
   const Training& training;
   Pins pins;
   LayoutRule allows{};
-  /// Leaves out each layout whose weights, gradients and optimizer would overflow even if spread evenly over the stages.
+  /// Leaves out each layout whose weights, gradients and optimizer would overflow even if spread evenly over the
+  /// stages.
   bool prunes = true;
 
   /// Returns how many were pruned. `visit` returns false to stop.

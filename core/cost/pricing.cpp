@@ -65,12 +65,11 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
   const double weights_s = segment.matmul_weights * habits.matmul_passes * s_per_element;
   const double flops = segment.matmul_flops + segment.expert_flops * (1 / habits.expert_efficiency - 1);
   const double matmul_s =
-      batch_ * (flops / matmul_rate + segment.matmul_elements * operand_passes * s_per_element) +
-      weights_s;
+      batch_ * (flops / matmul_rate + segment.matmul_elements * operand_passes * s_per_element) + weights_s;
   const double attention_s =
-      batch_ * (training_.plain_attention ? segment.attention_flops / bf16_rate +
-                                                segment.scores * habits.score_passes * s_per_element
-                                          : segment.attention_flops / fused_rate);
+      batch_ * (training_.plain_attention
+                    ? segment.attention_flops / bf16_rate + segment.scores * habits.score_passes * s_per_element
+                    : segment.attention_flops / fused_rate);
   const double pointwise =
       std::max(0.0, segment.pointwise_elements - habits.fuses_pointwise * 2 * segment.chained_elements);
   const double pointwise_s =
@@ -83,7 +82,9 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
     const double bytes = batch_ * exchange.elements * element_bytes;
     const auto over = static_cast<std::size_t>(exchange.over);
     transfers_s[over] +=
-        exchange.is_all_to_all ? group.all_to_all_s(exchange.calls, bytes, habits.sends_once_to_a_node > 0 ? exchange.copies : 1) : group.ring_s(exchange.calls, bytes);
+        exchange.is_all_to_all
+            ? group.all_to_all_s(exchange.calls, bytes, habits.sends_once_to_a_node > 0 ? exchange.copies : 1)
+            : group.ring_s(exchange.calls, bytes);
     regathers_s[over] += group.ring_s(0, batch_ * exchange.regathered * element_bytes);
   }
 
@@ -91,14 +92,16 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
   const bool is_selective = recompute == Recompute::select;
   const double repeated = recompute == Recompute::full ? 1 : is_selective ? habits.selective_share : 0;
   const bool repeats_attention = recompute == Recompute::full || (is_selective && habits.selective_share == 0);
-  const double attention_passes = (training_.plain_attention ? 2 : fused_attention_backward) + (repeats_attention ? 1 : 0);
+  const double attention_passes =
+      (training_.plain_attention ? 2 : fused_attention_backward) + (repeats_attention ? 1 : 0);
   double forward_s = matmul_s + attention_s + pointwise_s;
   double backward_s = (2 + repeated) * (matmul_s + pointwise_s) + attention_passes * attention_s +
                       weights_s * std::max(0.0, habits.gradient_bytes - element_bytes);
   const auto wait_for = [&](Exchange::Over axis, double hidden_share, double work_s) {
     const auto over = static_cast<std::size_t>(axis);
     const double first_s = exposed_s(transfers_s[over], hidden_share, work_s);
-    const double then_s = repeated * first_s + exposed_s(transfers_s[over] + regathers_s[over], hidden_share, 2 * work_s);
+    const double then_s =
+        repeated * first_s + exposed_s(transfers_s[over] + regathers_s[over], hidden_share, 2 * work_s);
     forward_s += first_s;
     backward_s += then_s;
     return first_s + then_s;
@@ -117,8 +120,9 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
 
 void Pricing::add_activations(Price& price, const Segment& segment, Recompute recompute, bool fp8) const {
   const Habits& habits = training_.habits;
-  const double elements =
-      segment.kept - habits.fuses_pointwise * segment.kept_chained - habits.weighs_inside_experts * segment.kept_for_combining - (fp8 ? segment.kept_for_matmuls / 2 : 0);
+  const double elements = segment.kept - habits.fuses_pointwise * segment.kept_chained -
+                          habits.weighs_inside_experts * segment.kept_for_combining -
+                          (fp8 ? segment.kept_for_matmuls / 2 : 0);
   const double values = batch_ * elements * element_bytes * habits.activation_scale;
   const double scores = training_.plain_attention ? batch_ * segment.scores * habits.score_bytes : 0;
   price.activation_bytes = values + scores;

@@ -27,7 +27,9 @@ class Podium {
   explicit Podium(std::size_t places) : places_(places) {}
 
   const std::vector<Contender>& standing() const { return standing_; }
-  bool is_closed_to(double step_s) const { return standing_.size() >= places_ && step_s >= standing_[places_ - 1].step_s; }
+  bool is_closed_to(double step_s) const {
+    return standing_.size() >= places_ && step_s >= standing_[places_ - 1].step_s;
+  }
   bool is_beaten_on_its_mesh(const Contender& one) const {
     return std::ranges::any_of(standing_, [&](const Contender& other) { return beats(other, one); });
   }
@@ -99,7 +101,8 @@ std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace
     if (leaders.size() < balanced_leaders) leaders.push_back(one.placed.layout);
   }
   if (ranking.nearest_miss) leaders.push_back(ranking.nearest_miss->placed.layout);
-  double to_beat_s = ranking.fitting.empty() ? INFINITY : (1 - least_gain) * ranking.fitting.front().estimate.time.total();
+  double to_beat_s =
+      ranking.fitting.empty() ? INFINITY : (1 - least_gain) * ranking.fitting.front().estimate.time.total();
 
   std::optional<Candidate> best;
   for (const Layout& layout : leaders) {
@@ -108,7 +111,8 @@ std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace
         problem_for(estimator, layout, training, keeps_kind ? std::vector{layout.recompute} : estimated_kinds);
     const pipeline::TaskGraph& graph = estimator.short_graph(layout, training);
     const bool has_choice = layout.pp > 1 || (!keeps_kind && layout.recompute != Recompute::none);
-    if (!has_choice || problem.layers() > pipeline::max_layers || std::ssize(graph.stages()) > problem.layers()) continue;
+    if (!has_choice || problem.layers() > pipeline::max_layers || std::ssize(graph.stages()) > problem.layers())
+      continue;
     pipeline::SolverOptions options{.share = balancing_share};
     if (rules != nullptr) options.rules = rules(problem, graph);
     Cells cells = cells_of(solve(problem, graph, options, work).best.plan);

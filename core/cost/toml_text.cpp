@@ -22,7 +22,8 @@ std::string value_text(const Data& value) {
     for (const auto& [key, item] : value.as_table()) items.push_back(key_text(key) + " = " + value_text(item));
     return "{ " + join(items) + " }";
   }
-  if (!value.is_list()) return value.is_number() && !value.is_int() ? fmt::format("{:.4g}", value.as_real()) : value.json();
+  if (!value.is_list())
+    return value.is_number() && !value.is_int() ? fmt::format("{:.4g}", value.as_real()) : value.json();
   for (const Data& item : value.as_list()) items.push_back(value_text(item));
   return "[" + join(items) + "]";
 }

@@ -50,8 +50,8 @@ struct Segment {
   double routings = 0;
   std::vector<Exchange> exchanges;
 
-  /// Kept for the backward pass. Parts of that are chained, or needed only by products with a weight, or are routed rows
-  /// that are needed only where they come together again.
+  /// Kept for the backward pass. Parts of that are chained, or needed only by products with a weight, or are routed
+  /// rows that are needed only where they come together again.
   double kept = 0;
   double kept_chained = 0;
   double kept_for_matmuls = 0;

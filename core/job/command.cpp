@@ -63,7 +63,8 @@ std::vector<Command> all_commands() {
       {"plan",
        "Show how each tensor would be cut, the bytes on each rank, and the collectives",
        {"plan openai-community/gpt2 --tp 4 --pp 2", "plan Llama-3.1-70B/config.json --tp 8 --pp 4"},
-       model + layout + activations + Keys{"batch", "seq", "output.dtype", "output.dequantise", "adapter", "report", "output.force"},
+       model + layout + activations +
+           Keys{"batch", "seq", "output.dtype", "output.dequantise", "adapter", "report", "output.force"},
        plan_with_report},
       {"split",
        "Write one file for each rank",

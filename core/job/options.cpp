@@ -44,7 +44,8 @@ Data count_from(const Data& value) {
   constexpr std::size_t max_digits = 12;
   const std::string text = value.is_text() ? lower(value.as_text()) : "";
   const std::string digits = text.ends_with('k') ? text.substr(0, text.size() - 1) : "";
-  Data count = is_digits(digits) && digits.size() <= max_digits ? at_origin_of(value, 1024 * std::stoll(digits)) : value;
+  Data count =
+      is_digits(digits) && digits.size() <= max_digits ? at_origin_of(value, 1024 * std::stoll(digits)) : value;
   count.as_count();
   return count;
 }

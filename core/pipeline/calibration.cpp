@@ -36,7 +36,8 @@ LayerSizes fit_layer_sizes(const DryRuns& runs) {
   std::vector<Recompute> kinds;
   for (const Recompute kind : recompute_kinds) {
     const Vector held = column([&](const PeakReading& r) { return r.in_flight * r.layers[kind]; });
-    if (std::ranges::count(held, 0) == std::ssize(held) && runs.first.layers[kind] + runs.last.layers[kind] == 0) continue;
+    if (std::ranges::count(held, 0) == std::ssize(held) && runs.first.layers[kind] + runs.last.layers[kind] == 0)
+      continue;
     kinds.push_back(kind);
     if (!fit.add(held)) undetermined.push_back(fmt::format("activations with `{}`", name_of(kind)));
   }

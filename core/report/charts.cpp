@@ -24,11 +24,13 @@ constexpr double plot_width = 1030;
 class Canvas {
  public:
   void box(double x, double y, double width, double height, std::size_t colour, const std::string& hint) {
-    body_ += fmt::format(R"(<rect x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}" fill="{}"><title>{}</title></rect>)",
-                         x, y, width, height, colours.at(colour % colours.size()), escaped(hint));
+    body_ +=
+        fmt::format(R"(<rect x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}" fill="{}"><title>{}</title></rect>)",
+                    x, y, width, height, colours.at(colour % colours.size()), escaped(hint));
   }
 
-  void text(double x, double y, const std::string& words, const char* anchor = "start", const char* colour = "#1c2430") {
+  void text(double x, double y, const std::string& words, const char* anchor = "start",
+            const char* colour = "#1c2430") {
     body_ += fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" fill="{}">{}</text>)", x, y, anchor, colour,
                          escaped(words));
   }
@@ -39,8 +41,8 @@ class Canvas {
   }
 
   void dot(double x, double y, const char* colour, const std::string& hint) {
-    body_ += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="5" fill="{}" opacity=".8"><title>{}</title></circle>)", x, y,
-                         colour, escaped(hint));
+    body_ += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="5" fill="{}" opacity=".8"><title>{}</title></circle>)",
+                         x, y, colour, escaped(hint));
   }
 
   /// Upright lines from 0 to `most`, and the limit among them.
@@ -59,8 +61,8 @@ class Canvas {
   }
 
   Markup svg(double width, double height) const {
-    return {fmt::format(R"(<svg width="{0}" height="{1}" viewBox="0 0 {0} {1}" font-size="12">{2}</svg>)", width, height,
-                        body_)};
+    return {fmt::format(R"(<svg width="{0}" height="{1}" viewBox="0 0 {0} {1}" font-size="12">{2}</svg>)", width,
+                        height, body_)};
   }
 
  private:

@@ -58,7 +58,8 @@ void Page::table(const std::vector<std::string>& columns, const std::vector<std:
   for (const std::vector<Cell>& row : rows) {
     body_ += "<tr>";
     for (const Cell& cell : row)
-      body_ += fmt::format("<td{}>{}</td>", cell.key ? fmt::format(R"( data-key="{}")", *cell.key) : "", cell.content.text);
+      body_ +=
+          fmt::format("<td{}>{}</td>", cell.key ? fmt::format(R"( data-key="{}")", *cell.key) : "", cell.content.text);
     body_ += "</tr>\n";
   }
   body_ += "</tbody>\n</table>\n";

@@ -69,7 +69,8 @@ void add_tensor_cuts(Page& page, const Data& plan) {
   }
   page.heading("How each tensor is cut");
   page.paragraph("The first dim runs down. Each colour is another rank, and grey is on all of them.");
-  if (groups.size() > max_rows) page.paragraph(fmt::format("These are the first {} of {} rows.", max_rows, groups.size()));
+  if (groups.size() > max_rows)
+    page.paragraph(fmt::format("These are the first {} of {} rows.", max_rows, groups.size()));
   page.table({"tensor", "count", "dtype", "shape", "cut", "shards", "stage"}, rows);
 }
 
@@ -92,7 +93,8 @@ void add_collectives(Page& page, const Data& plan) {
   for (const Alike& group : folded(plan["collectives"], "module", "is_weight")) {
     const Data& one = *group.front();
     rows.push_back({name_for(group, "module"), count_of(group), one.text("kind"), join(one["axes"].as_texts(), " × "),
-                    bracketed(one["shape"].as_ints()), Cell(human_bytes(one["bytes"].as_int()), one["bytes"].as_real())});
+                    bracketed(one["shape"].as_ints()),
+                    Cell(human_bytes(one["bytes"].as_int()), one["bytes"].as_real())});
   }
   if (rows.empty()) return;
   page.heading("Collectives of one forward pass");

@@ -21,7 +21,7 @@ def search(model: str, gpus: int, seq: int, batch: int, *flags: object) -> list[
 
 def table_of_first_case(path: Path) -> int:
     """The best layout of each mesh, as rows that are each traced, scheduled and simulated."""
-    shape = {"gpu": "H100-80GB", "layers": 80, "hidden": 8192, "ffn": 28672, "heads": 64, "kv_heads": 8, "head_dim": 128,
+    shape = {"gpu": "H100-80GB", "layers": 80, "hidden": 8192, "ffn": 28672, "heads": 64, "kv_heads": 8,
              "vocab": 128256, "seq": CASES[0][2], "global_batch": CASES[0][3]}  # fmt: skip
     rows = [shape | one["layout"] for one in json.loads(run(*search(*CASES[0], "--top", 1000)).output)["layouts"]]
     with path.open("w") as file:

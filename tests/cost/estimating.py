@@ -11,7 +11,8 @@ GIB = 2**30
 
 # Llama 3.1 8B, from its published config.
 EIGHT_B = {"model_type": "llama", "torch_dtype": "bfloat16", "num_hidden_layers": 32, "hidden_size": 4096,
-           "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}  # fmt: skip
+           "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8,
+           "vocab_size": 128256}  # fmt: skip
 EIGHT_B_PARAMETERS = 8_030_261_248
 MIXTURE = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 4}
 

@@ -204,7 +204,7 @@ def test_balancing_a_model_feeds_estimate_and_plan():
     assert sw_json("estimate", "model", *layout, status=1)["verdict"] == "does not fit"
     balanced = sw_json("balance", "model", *layout, "-o", "plan.json")
     answer = sw_json("estimate", "model", *layout, "--stage-plan", "plan.json")
-    assert answer["verdict"] == "fits" and 0 < answer["stages"][0]["recomputed"]
+    assert answer["verdict"] == "fits" and answer["stages"][0]["recomputed"] > 0
     assert answer["step_s"] == approx(balanced["step_time"], rel=0.02)
     assert answer["step_s"] < sw_json("estimate", "model", *layout, "--recompute", "full")["step_s"]
     cells = sw_json("plan", "model", "--stage-plan", "plan.json")["cells"]

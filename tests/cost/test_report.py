@@ -77,7 +77,8 @@ def test_a_browser_draws_the_page_and_sorts_its_table(peers, tmp_path):
     config(num_hidden_layers=4)
     layouts = sw_json("search", "model", *JOB, "--report", "page.html")["layouts"]
     probe = """<script>
-      const table = document.querySelector("table"), name = [...table.rows[0].cells].find(c => c.textContent == "GiB");
+      const table = document.querySelector("table");
+      const name = [...table.rows[0].cells].find(cell => cell.textContent == "GiB");
       const click = () => (name.click(), [...table.tBodies[0].rows].map(row => +row.cells[0].textContent));
       const widths = [...document.querySelectorAll("figure svg")].map(svg => svg.getBBox().width);
       document.body.innerHTML = "<output>" + JSON.stringify([click(), click(), widths]) + "</output>";

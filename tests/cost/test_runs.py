@@ -3,10 +3,10 @@
 import csv
 import itertools
 import statistics
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 from estimating import ROW, config, estimated, flags, table
 from pytest import approx
 from support import refused, shared, sw, sw_json, write
@@ -95,7 +95,10 @@ def runs_under(profile):
     rows = [ROW | {"model": f"h{hidden}", "hidden": hidden, "gpus": gpus, "tp": tp, "dp": "", "seq": seq}
             for hidden, gpus, tp, seq in layouts]  # fmt: skip
     made = estimated(table(rows), "--stack", write("true.toml", profile))
-    return [row | {"step_s": own["est_step_s"], "peak_gib": own["est_peak_gib"]} for row, own in zip(rows, made, strict=True)]
+    return [
+        row | {"step_s": own["est_step_s"], "peak_gib": own["est_peak_gib"]}
+        for row, own in zip(rows, made, strict=True)
+    ]
 
 
 def test_a_calibrated_profile_foretells_other_runs_of_its_stack():

@@ -2,9 +2,9 @@
 
 import itertools
 import shlex
-import tomllib
 
 import pytest
+import tomllib
 from estimating import MIXTURE, ROW, config, estimated, flags, table
 from pytest import approx
 from support import DATA, merges_to, refused, sw, sw_json, write
@@ -92,10 +92,18 @@ def test_megatron_flags():
     config(**SMALL | MIXTURE)
     pins = {"gpus": 8, "tp": 2, "pp": 2, "vpp": 1, "cp": 1, "ep": 4, "zero": 1, "micro_batch": 2, "recompute": "full"}
     words = shlex.split(search(**pins, export="megatron", precision="fp8")["layouts"][0]["launch"])
-    expected = {"tensor-model-parallel-size": "2", "pipeline-model-parallel-size": "2", "expert-model-parallel-size": "4",
-                "expert-tensor-parallel-size": "1", "pipeline-model-parallel-layout": "Ett|ttL", "seq-length": "4096",
-                "micro-batch-size": "2", "global-batch-size": "8", "recompute-granularity": "full",
-                "fp8-format": "hybrid"}  # fmt: skip
+    expected = {
+        "tensor-model-parallel-size": "2",
+        "pipeline-model-parallel-size": "2",
+        "expert-model-parallel-size": "4",
+        "expert-tensor-parallel-size": "1",
+        "pipeline-model-parallel-layout": "Ett|ttL",
+        "seq-length": "4096",
+        "micro-batch-size": "2",
+        "global-batch-size": "8",
+        "recompute-granularity": "full",
+        "fp8-format": "hybrid",
+    }
     assert {name: words[words.index(f"--{name}") + 1] for name in expected} == expected
     assert {"--sequence-parallel", "--use-distributed-optimizer"} <= set(words)
 
@@ -115,8 +123,8 @@ def test_torchtitan_settings():
         settings = tomllib.load(file)
     assert settings["training"] == {"seq_len": 4096, "local_batch_size": 4, "global_batch_size": 8}
     assert settings["activation_checkpoint"] == {"mode": "selective", "selective_ac_option": "op"}
-    parts = settings["parallelism"].pop("module_fqns_per_model_part")
-    assert len(parts) == 2 and sum(parts, []) == ["tok_embeddings", *(f"layers.{n}" for n in range(6)), "norm", "output"]
+    first, second = settings["parallelism"]["module_fqns_per_model_part"]
+    assert first + second == ["tok_embeddings", *(f"layers.{n}" for n in range(6)), "norm", "output"]
     wanted = {"data_parallel_shard_degree": 2, "pipeline_parallel_degree": 2, "pipeline_parallel_microbatch_size": 2}
     assert settings["parallelism"].items() >= wanted.items()
 

@@ -39,8 +39,9 @@ std::vector<Observation> observations_in(const RunTable& table) {
   for (const Run& run : table.runs()) {
     const Csv::Row& row = csv.rows()[all.size()];
     if (run.stack->file() != table.runs().front().stack->file()) {
-      throw Error(fmt::format("the runs are of two stacks, {} and {}", table.runs().front().stack->name(), run.stack->name()),
-                  {.where = csv.place(row), .works = "a table for each, or --stack to take them as one"});
+      throw Error(
+          fmt::format("the runs are of two stacks, {} and {}", table.runs().front().stack->name(), run.stack->name()),
+          {.where = csv.place(row), .works = "a table for each, or --stack to take them as one"});
     }
     const std::vector<std::string> flags = table.flags(row);
     const auto unless = [&](std::initializer_list<const char*> doubts, double figure) {
@@ -49,13 +50,13 @@ std::vector<Observation> observations_in(const RunTable& table) {
     const Data name = csv.text(row, "model");
     const std::string model =
         name.is_null() ? std::to_string(run.estimator->model().totals(run.training.seq).parameters) : name.as_text();
-    Observation& one = all.emplace_back(Observation{
-        .run = &run,
-        .step_s = unless({"pre_pp_fix", "low_mfu", "figure_unchecked"}, measured(csv, row, "step_s")),
-        .allocated_bytes = unless({"last_stage_memory"}, measured(csv, row, "peak_gib") * gib),
-        .reserved_bytes = unless({"last_stage_memory"}, measured(csv, row, "reserved_gib") * gib),
-        .survived = survived(csv.text(row, "status")),
-        .group = groups.try_emplace({model, run.placed.layout.gpus()}, groups.size()).first->second});
+    Observation& one = all.emplace_back(
+        Observation{.run = &run,
+                    .step_s = unless({"pre_pp_fix", "low_mfu", "figure_unchecked"}, measured(csv, row, "step_s")),
+                    .allocated_bytes = unless({"last_stage_memory"}, measured(csv, row, "peak_gib") * gib),
+                    .reserved_bytes = unless({"last_stage_memory"}, measured(csv, row, "reserved_gib") * gib),
+                    .survived = survived(csv.text(row, "status")),
+                    .group = groups.try_emplace({model, run.placed.layout.gpus()}, groups.size()).first->second});
     if (one.survived == false) one.step_s = one.allocated_bytes = one.reserved_bytes = 0;
   }
   return all;
@@ -65,8 +66,9 @@ std::vector<Observation> observations_in(const RunTable& table) {
 std::vector<Observation> bearing_on(Evidence evidence, std::vector<Observation> all) {
   const bool any_failed = std::ranges::any_of(all, [](const Observation& one) { return one.survived == false; });
   std::erase_if(all, [&](const Observation& one) {
-    return evidence == Evidence::time ? one.step_s == 0
-                                      : one.allocated_bytes == 0 && one.reserved_bytes == 0 && !(any_failed && one.survived);
+    return evidence == Evidence::time
+               ? one.step_s == 0
+               : one.allocated_bytes == 0 && one.reserved_bytes == 0 && !(any_failed && one.survived);
   });
   return all;
 }

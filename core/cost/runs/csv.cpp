@@ -125,8 +125,9 @@ Csv::Csv(const std::filesystem::path& file, const std::vector<std::string>& land
       Row row = reader.next();
       while (!row.cells.empty() && trimmed(row.cells.back()).empty()) row.cells.pop_back();
       if (row.cells.size() > names_.size()) {
-        throw Error(fmt::format("the row has {} cells, and the header {}", row.cells.size(), names_.size()),
-                    {.where = place(row), .works = fmt::format("quotation marks around a cell that holds `{}`", separator)});
+        throw Error(
+            fmt::format("the row has {} cells, and the header {}", row.cells.size(), names_.size()),
+            {.where = place(row), .works = fmt::format("quotation marks around a cell that holds `{}`", separator)});
       }
       if (row.cells.empty()) continue;
       row.cells.resize(names_.size());
@@ -134,7 +135,8 @@ Csv::Csv(const std::filesystem::path& file, const std::vector<std::string>& land
     }
     return;
   }
-  throw Error(fmt::format("{} has no header", file_), {.works = "a line of column names, among them " + join(landmarks)});
+  throw Error(fmt::format("{} has no header", file_),
+              {.works = "a line of column names, among them " + join(landmarks)});
 }
 
 std::size_t Csv::column(std::string_view name) const { return std::ranges::find(names_, name) - names_.begin(); }
@@ -169,7 +171,8 @@ Data Csv::number(const Row& row, std::string_view name) const {
   const std::optional<double> value = plain_number(digits);
   if (!value || std::abs(*value) > 1e12) {
     throw Error(fmt::format("`{}` is not a number", cell.as_text()),
-                {.where = cell.origin(), .works = is_measured ? "a number such as 1.25, or an empty cell" : "a count such as 4096 or 4k"});
+                {.where = cell.origin(),
+                 .works = is_measured ? "a number such as 1.25, or an empty cell" : "a count such as 4096 or 4k"});
   }
   const double scaled = unit * *value;
   Data number = scaled == std::floor(scaled) ? Data(static_cast<std::int64_t>(scaled)) : Data(scaled);

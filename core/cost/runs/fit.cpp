@@ -102,7 +102,8 @@ std::vector<double> Fit::residuals(const Offsets& offsets, const Sample& sample)
   for (const std::size_t number : sample.chosen) {
     const Observation& one = observations_[number];
     training = one.run->training;
-    for (const std::size_t unknown : uses_[number]) training.habits.*unknowns_[unknown].constant->value = values[unknown];
+    for (const std::size_t unknown : uses_[number])
+      training.habits.*unknowns_[unknown].constant->value = values[unknown];
     estimate_quickly(one.run->placed, training, estimate);
     const auto compare = [&](double estimated, double measured, double noise) {
       if (measured > 0) all.push_back(weights_[number] * tempered(std::log(estimated / measured) / noise));
@@ -120,8 +121,7 @@ std::vector<double> Fit::residuals(const Offsets& offsets, const Sample& sample)
 }
 
 /// Gauss and Newton's, with slopes by differences.
-std::vector<double> Fit::step_from(const Offsets& offsets, const std::vector<double>& now,
-const Sample& sample) const {
+std::vector<double> Fit::step_from(const Offsets& offsets, const std::vector<double>& now, const Sample& sample) const {
   constexpr double nudge = 1e-4;
   pipeline::LeastSquares solver;
   for (std::size_t unknown = 0; unknown < offsets.size(); ++unknown) {

@@ -79,7 +79,8 @@ std::vector<std::string> RunTable::flags(const Csv::Row& row) const {
 
 Data RunTable::required(const Data& cell) const {
   if (!cell.is_null()) return cell;
-  throw Error("a value is missing", {.where = cell.origin(), .works = "a column of that name, with a value in every row"});
+  throw Error("a value is missing",
+              {.where = cell.origin(), .works = "a column of that name, with a value in every row"});
 }
 
 const Stack& RunTable::stack_of(const Csv::Row& row) {
@@ -88,7 +89,8 @@ const Stack& RunTable::stack_of(const Csv::Row& row) {
   const std::string typed = cell.is_null() ? default_stack : cell.as_text();
   if (const auto known = stacks_.find(typed); known != stacks_.end()) return known->second;
   const bool is_new = defaults_.accepts_new_stacks && stack_shelf.find(split(typed, '+').front(), folder_).empty();
-  if (is_new) work_.note(fmt::format("no profile is named `{}`, so the habits of {} are assumed", typed, default_stack));
+  if (is_new)
+    work_.note(fmt::format("no profile is named `{}`, so the habits of {} are assumed", typed, default_stack));
   return stacks_.try_emplace(typed, is_new ? default_stack : typed, folder_, cell.origin()).first->second;
 }
 
@@ -113,11 +115,13 @@ Estimator& RunTable::estimator_of(const Csv::Row& row) {
     const std::vector<std::string> sides = split(flag, '=');
     if (!contains(wanted, sides.front())) continue;
     if (sides.size() > 1 && (!is_digits(sides[1]) || sides[1].size() > 9))
-      throw Error(fmt::format("the flag `{}` does not end in a count", flag), {.where = csv_.text(row, "flags").origin()});
+      throw Error(fmt::format("the flag `{}` does not end in a count", flag),
+                  {.where = csv_.text(row, "flags").origin()});
     names.set(sides.front(), sides.size() > 1 ? Data(std::stoll(sides[1])) : Data(true));
   }
   if (required(names["layers"]).as_count() > max_layers)
-    throw Error("there are too many layers", {.where = names["layers"].origin(), .works = fmt::format("up to {}", max_layers)});
+    throw Error("there are too many layers",
+                {.where = names["layers"].origin(), .works = fmt::format("up to {}", max_layers)});
   const std::string key = names.json();
   if (const auto known = estimators_.find(key); known != estimators_.end()) return known->second;
 
@@ -165,7 +169,8 @@ Layout RunTable::layout_of(const Csv::Row& row, const Run& run) {
   Layout stated = layout_from(has_mesh ? pins : Pins{.gpus = required(pins.gpus)});
   if (has_mesh && pins.micro_batch.is_null() && stated.pp > 1 && habits.usual_rounds >= 1) {
     const std::int64_t sequences = stated.dp * stated.pp * std::llround(habits.usual_rounds);
-    if (run.training.global_batch % sequences == 0) pins.micro_batch = stated.micro_batch = run.training.global_batch / sequences;
+    if (run.training.global_batch % sequences == 0)
+      pins.micro_batch = stated.micro_batch = run.training.global_batch / sequences;
   }
   if (has_mesh) require_trainable(stated, run.training, csv_.number(row, "global_batch").origin());
   const bool is_open = std::ranges::any_of(

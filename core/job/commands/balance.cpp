@@ -40,8 +40,9 @@ Result balance(const Context& context) {
   Result result = balance_report(input, solution);
   if (!input.accuracy.is_null()) {
     result.data.set("accuracy", input.accuracy);
-    result.text = fmt::format("{}\n{}\nin seconds and MiB, estimated, without the transfers between stages and the update\n{}",
-                              input.name, result.text, cost::accuracy_text(input.accuracy));
+    result.text =
+        fmt::format("{}\n{}\nin seconds and MiB, estimated, without the transfers between stages and the update\n{}",
+                    input.name, result.text, cost::accuracy_text(input.accuracy));
   }
   if (!page.is_null()) write_file(context, page, balance_page(input, solution.best, result.text));
   if (own.has("svg")) write_file(context, own["svg"], picture_of(input, solution.best));

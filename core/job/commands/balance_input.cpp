@@ -101,7 +101,8 @@ Layers read_layer_files(const Context& context) {
     throw Error("no layer file is given", {.works = "name one after the command, or set `layers` under [balance]"});
   const std::filesystem::path path = own.text("layers");
   if (std::filesystem::is_directory(path) || path.filename() == "config.json")
-    throw Error(fmt::format("{} is a model, and no GPU is given", path.string()), {.works = "--gpu, such as --gpu H100-80GB"});
+    throw Error(fmt::format("{} is a model, and no GPU is given", path.string()),
+                {.works = "--gpu, such as --gpu H100-80GB"});
   const Warn warn = notes_of(context);
   const Data file = read_json_file(path);
   std::vector<Problem> profiles{read_layers(file, own.flag("twice_forward"), warn)};

@@ -7,7 +7,6 @@
 #include "job/commands/balance_steps.hpp"
 #include "job/commands/estimate_steps.hpp"
 
-
 namespace shardwright {
 
 Layers estimate_layers(const Context& context) {

@@ -22,7 +22,8 @@ std::string balance_page(const BalanceInput& input, const pipeline::ScoredPlan& 
   }
   page.heading("Memory by stage");
   page.figure(report::stacked_bars({"resident", "activations"}, bars, "GiB", problem.limit_mb / mb_in_gib));
-  report::add_timeline(page, input.graph, play(input.graph, cell_costs(problem, input.graph, best.plan), problem.constant_mb),
+  report::add_timeline(page, input.graph,
+                       play(input.graph, cell_costs(problem, input.graph, best.plan), problem.constant_mb),
                        problem.limit_mb, input.graph.shape().micro_batches);
 
   std::vector<Rival> plans{{"balanced", best}, {"even split", even_split(problem, input.graph)}};

@@ -33,8 +33,9 @@ Cells chosen_cells(const Data& settings, const Data& plan_file, TrainingJob& job
   const std::vector<std::string> blocks(job.estimator.model().blocks().size());
   if (const std::int64_t most = std::ssize(blocks) + pipeline::end_cells; counts.is_null()) {
     if (layout.pp * layout.vpp <= most) return job.estimator.usual_cells(layout, job.training);
-    throw Error(fmt::format("cannot deal {} over pp {} × vpp {}", plural(std::ssize(blocks), "block"), layout.pp, layout.vpp),
-                {.where = settings["mesh"]["pp"].origin(), .works = fmt::format("pp × vpp up to {}", most)});
+    throw Error(
+        fmt::format("cannot deal {} over pp {} × vpp {}", plural(std::ssize(blocks), "block"), layout.pp, layout.vpp),
+        {.where = settings["mesh"]["pp"].origin(), .works = fmt::format("pp × vpp up to {}", most)});
   }
   Cells cells;
   for (const auto& cell : deal_blocks(blocks, layout.pp, layout.vpp, {{"layers", counts}}))
@@ -60,7 +61,8 @@ Result estimate_training(const Context& context) {
   result.text = fmt::format("{}\n{}", title, estimate_text(candidate, result.data));
   if (!settings.has("report")) return result;
   report::Page page(title);
-  page.listing(fmt::format("{}\n{}\n{}", to_string(layout), summary_of(result.data), accuracy_text(result.data["accuracy"])));
+  page.listing(
+      fmt::format("{}\n{}\n{}", to_string(layout), summary_of(result.data), accuracy_text(result.data["accuracy"])));
   add_estimate(page, context, job, candidate);
   write_file(context, settings["report"], page.html());
   return result;
@@ -73,12 +75,14 @@ Result estimate(const Context& context) {
     guard_files(context, {settings["output"]["path"]});
     std::vector<std::string_view> in_the_rows = training_keys();
     std::erase(in_the_rows, "training.stack");
-    in_the_rows.insert(in_the_rows.end(), {"model", "mesh.pp", "mesh.vpp", "cluster.memory", "estimate.serve", "report"});
+    in_the_rows.insert(in_the_rows.end(),
+                       {"model", "mesh.pp", "mesh.vpp", "cluster.memory", "estimate.serve", "report"});
     if (own.has("calibrate")) in_the_rows.emplace_back("estimate.table");
     refuse_settings(settings, in_the_rows, own.has("calibrate") ? "--calibrate" : "--table");
     return own.has("calibrate") ? calibrate_stack(context) : estimate_table(context);
   }
-  if (settings["output"]["path"].origin() == "--output") refuse_settings(settings, {"output.path"}, "estimating a model");
+  if (settings["output"]["path"].origin() == "--output")
+    refuse_settings(settings, {"output.path"}, "estimating a model");
   guard_files(context, Data::List(1, settings["report"]));
   return own.flag("serve") ? estimate_serving(context) : estimate_training(context);
 }
@@ -94,30 +98,49 @@ std::vector<Option> estimate_options() {
       {"training.stack", "--stack", model, "STACK", "the trainer's profile, by name or file (default: megatron)"},
       {"training.global_batch", "--global-batch", count, "N", "sequences in a step"},
       {"training.micro_batch", "--micro-batch", count, "N", "sequences in a micro-batch"},
-      {"training.zero", "--zero", other, "STAGE", "0 to 3: over dp, cut nothing, the optimizer, gradients too, weights too"},
+      {"training.zero", "--zero", other, "STAGE",
+       "0 to 3: over dp, cut nothing, the optimizer, gradients too, weights too"},
       {"training.recompute", "--recompute", text, "KIND", "none, selective or full"},
-      {"training.precision", "--precision", text, "TYPE", "bf16 (the default) or fp8: of products, or of a served cache"},
+      {"training.precision", "--precision", text, "TYPE",
+       "bf16 (the default) or fp8: of products, or of a served cache"},
       {"training.attention", "--attention", text, "KERNEL", "fused (the default), or plain, which stores the scores"},
       {"estimate.serve", "--serve", flag, "", "instead, weights and KV cache on each rank, and the tokens that fit"},
       {"estimate.table", "--table", path, "FILE", "instead, estimate each run of this CSV"},
-      {"estimate.calibrate", "--calibrate", path, "FILE", "instead, fit a stack's profile to this CSV of measured runs"},
+      {"estimate.calibrate", "--calibrate", path, "FILE",
+       "instead, fit a stack's profile to this CSV of measured runs"},
       {"search.top", "--top", count, "N", "layouts to list (default: 10)"},
-      {"search.export", "--export", text, "TARGET", "keep to what megatron, mindformers or torchtitan runs; or toml, for split"},
+      {"search.export", "--export", text, "TARGET",
+       "keep to what megatron, mindformers or torchtitan runs; or toml, for split"},
       {"report", "--report", path, "FILE", "also write the answer as one HTML page"},
   };
 }
 
 std::vector<std::string_view> training_keys() {
-  return {"cluster.gpu", "cluster.gpus", "seq", "training.global_batch", "training.micro_batch", "mesh.tp", "mesh.dp",
-          "mesh.fsdp", "mesh.cp", "mesh.ep", "sequence_parallel", "training.zero", "training.recompute",
-          "training.precision", "training.attention", "training.stack", "family"};
+  return {"cluster.gpu",
+          "cluster.gpus",
+          "seq",
+          "training.global_batch",
+          "training.micro_batch",
+          "mesh.tp",
+          "mesh.dp",
+          "mesh.fsdp",
+          "mesh.cp",
+          "mesh.ep",
+          "sequence_parallel",
+          "training.zero",
+          "training.recompute",
+          "training.precision",
+          "training.attention",
+          "training.stack",
+          "family"};
 }
 
 Command estimate_command() {
   std::vector<std::string_view> keys = training_keys();
   keys.insert(keys.begin(), "model");
-  keys.insert(keys.end(), {"mesh.pp", "mesh.vpp", "pipeline.layers", "pipeline.plan", "cluster.memory", "estimate.serve",
-                           "estimate.table", "estimate.calibrate", "report", "output.path", "output.force"});
+  keys.insert(keys.end(),
+              {"mesh.pp", "mesh.vpp", "pipeline.layers", "pipeline.plan", "cluster.memory", "estimate.serve",
+               "estimate.table", "estimate.calibrate", "report", "output.path", "output.force"});
   return {"estimate",
           "Say whether a layout fits, and how long a training step takes",
           {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128",

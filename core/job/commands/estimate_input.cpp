@@ -16,17 +16,19 @@ Training training_of(const Data& settings, const Stack& stack, const Data& globa
   Gpu gpu = gpu_of(settings);
   const Habits habits = stack.habits(stack.variants(gpu.name));
   return training_from(std::move(gpu), habits, settings.has("seq") ? settings["seq"] : Data(default_seq),
-                       own.has("global_batch") ? own["global_batch"] : global_batch, own["precision"], own["attention"]);
+                       own.has("global_batch") ? own["global_batch"] : global_batch, own["precision"],
+                       own["attention"]);
 }
 
 TracedModel traced(const Context& context, const Input& input) {
   const Data config = input.config();
   const std::string family = input.family();
   if (!family.empty() && !config.is_null()) return {context.registry(), config, family, context.settings};
-  throw Error(fmt::format("cannot estimate {}", input.label()),
-              {.cause = config.is_null() ? "it has no config.json"
-                                         : fmt::format("no family says what a {} computes", config["model_type"].json()),
-               .works = "a config.json, and --family with one of " + join(context.registry().names<Family>())});
+  throw Error(
+      fmt::format("cannot estimate {}", input.label()),
+      {.cause = config.is_null() ? "it has no config.json"
+                                 : fmt::format("no family says what a {} computes", config["model_type"].json()),
+       .works = "a config.json, and --family with one of " + join(context.registry().names<Family>())});
 }
 
 }  // namespace

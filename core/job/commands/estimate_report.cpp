@@ -43,9 +43,12 @@ std::string memory_table(const Data& data) {
       if (rows.back().size() > 1) rows.push_back({"..."});
       continue;
     }
-    auto& row = rows.emplace_back(std::vector{std::to_string(s), stages[s]["blocks"].json(), stages[s]["recomputed"].json()});
-    for (const auto& [name, size] : stages[s]["parts_gib"].as_table()) row.push_back(fmt::format("{:.1f}", size.as_real()));
-    row.push_back(fmt::format("{:.1f}{}", stages[s]["needed_gib"].as_real(), s == fullest && stages.size() > 1 ? "  fullest" : ""));
+    auto& row =
+        rows.emplace_back(std::vector{std::to_string(s), stages[s]["blocks"].json(), stages[s]["recomputed"].json()});
+    for (const auto& [name, size] : stages[s]["parts_gib"].as_table())
+      row.push_back(fmt::format("{:.1f}", size.as_real()));
+    row.push_back(fmt::format("{:.1f}{}", stages[s]["needed_gib"].as_real(),
+                              s == fullest && stages.size() > 1 ? "  fullest" : ""));
   }
   return aligned(rows);
 }
@@ -87,7 +90,8 @@ std::string title_of(const TrainingJob& job, std::int64_t gpus) {
   const Training& training = job.training;
   return fmt::format("{} on {} × {}: {} × {} tokens a step, {}{}, {}", job.input.label(), with_commas(gpus),
                      training.gpu.name, with_commas(training.global_batch), with_commas(training.seq),
-                     training.fp8 ? "fp8" : "bf16", training.plain_attention ? ", plain attention" : "", job.stack.label());
+                     training.fp8 ? "fp8" : "bf16", training.plain_attention ? ", plain attention" : "",
+                     job.stack.label());
 }
 
 Data estimate_data(TrainingJob& job, const Candidate& candidate) {

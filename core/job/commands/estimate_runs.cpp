@@ -26,21 +26,24 @@ void note_accuracy(const Context& context, const RunTable& table) {
   std::map<std::string, std::pair<const Stack*, std::int64_t>> unchecked;
   for (const Run& run : table.runs()) {
     const Data accuracy = accuracy_of(*run.stack, traits_of(run.placed.layout, run.training, run.estimator->model()));
-    const bool is_outside = !accuracy["time"]["outside"].as_list().empty() || !accuracy["memory"]["outside"].as_list().empty();
+    const bool is_outside =
+        !accuracy["time"]["outside"].as_list().empty() || !accuracy["memory"]["outside"].as_list().empty();
     unchecked.try_emplace(run.stack->name(), run.stack, 0).first->second.second += is_outside ? 1 : 0;
   }
   for (const auto& [name, entry] : unchecked) {
     for (const std::string& line : split(accuracy_text(entry.first->checked()), '\n')) {
       if (!line.empty()) context.work.note(fmt::format("{}, {}", name, line));
     }
-    if (entry.second > 0) context.work.note(fmt::format("{}, outside what was checked: {}", name, plural(entry.second, "row")));
+    if (entry.second > 0)
+      context.work.note(fmt::format("{}, outside what was checked: {}", name, plural(entry.second, "row")));
   }
 }
 
 }  // namespace
 
 Result estimate_table(const Context& context) {
-  const RunTable table(context.settings["estimate"].text("table"), context.registry(), defaults_of(context.settings), context.work);
+  const RunTable table(context.settings["estimate"].text("table"), context.registry(), defaults_of(context.settings),
+                       context.work);
   const Csv& csv = table.csv();
   std::vector<std::string> header = csv.header().cells;
   // A table that was estimated before has these already.
@@ -74,7 +77,8 @@ Result estimate_table(const Context& context) {
 }
 
 Result calibrate_stack(const Context& context) {
-  const RunTable table(context.settings["estimate"].text("calibrate"), context.registry(), defaults_of(context.settings), context.work);
+  const RunTable table(context.settings["estimate"].text("calibrate"), context.registry(),
+                       defaults_of(context.settings), context.work);
   const Calibration calibration = calibrate(table, context.work);
   const Stack& stack = *table.runs().front().stack;
   const bool is_shipped = stack.file() == stack_shelf.find(stack.name(), {});

@@ -32,8 +32,10 @@ std::vector<Neighbours> alike_neighbours(const std::vector<ServingRank>& ranks) 
 std::string answer_text(const Data& data, const ServingRank& fullest, double usable_bytes) {
   const std::string start = fmt::format("{}: rank {}", data.text("verdict"), data["fullest_rank"].as_int());
   if (fullest.weight_bytes > usable_bytes)
-    return fmt::format("{} needs {:.1f} GiB for its weights, and has {:.1f}", start, fullest.weight_bytes / gib, usable_bytes / gib);
-  if (!data.has("tokens")) return fmt::format("{} holds {:.1f} GiB of weights, and nothing is cached", start, fullest.weight_bytes / gib);
+    return fmt::format("{} needs {:.1f} GiB for its weights, and has {:.1f}", start, fullest.weight_bytes / gib,
+                       usable_bytes / gib);
+  if (!data.has("tokens"))
+    return fmt::format("{} holds {:.1f} GiB of weights, and nothing is cached", start, fullest.weight_bytes / gib);
   return fmt::format("{} has {:.1f} GiB left for {} tokens of context, or {} of {} tokens", start,
                      (usable_bytes - fullest.weight_bytes) / gib, with_commas(data["tokens"].as_int()),
                      plural(data["sequences"].as_int(), "sequence"), with_commas(data["seq"].as_int()));
@@ -83,13 +85,15 @@ Result estimate_serving(const Context& context) {
                     fmt::format("{:.2f} KiB", each.cache_bytes / static_cast<double>(seq) / 1024),
                     fmt::format("{:.3f} GiB", each.cache_bytes / gib)});
     const double cached = each.cache_bytes > 0 ? each.cache_bytes * std::max(1.0, std::floor(serving.sequences)) : 0;
-    bars.push_back({"rank " + numbers, {each.weight_bytes / gib, cached / gib, serving_reserve * gpu.memory_bytes / gib}});
+    bars.push_back(
+        {"rank " + numbers, {each.weight_bytes / gib, cached / gib, serving_reserve * gpu.memory_bytes / gib}});
   }
   const std::string title = fmt::format("{} served on {} × {}, with a cache in {}", input.label(), serving.ranks.size(),
                                         gpu.name, fp8 ? "fp8" : "16 bits");
-  const std::string answer =
-      fmt::format("{}\nthe sizes are exact; the {:.0f}% kept back for activations and overhead was never checked against a "
-                  "measured run\n", answer_text(result.data, fullest, usable_bytes), 100 * serving_reserve);
+  const std::string answer = fmt::format(
+      "{}\nthe sizes are exact; the {:.0f}% kept back for activations and overhead was never checked against a "
+      "measured run\n",
+      answer_text(result.data, fullest, usable_bytes), 100 * serving_reserve);
   result.text = fmt::format("{}\n\n{}\n{}", title, aligned(rows), answer);
   if (!settings.has("report")) return result;
   report::Page page(title);

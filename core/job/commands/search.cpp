@@ -16,14 +16,18 @@ using namespace cost;
 
 constexpr std::int64_t default_top = 10;
 
-const std::vector<std::string> columns{"#",    "tp",          "pp",        "vpp",    "dp",          "cp",  "ep",     "sp",
-                                       "zero", "micro-batch", "recompute", "step s", "utilisation", "GiB", "verdict"};
+const std::vector<std::string> columns{"#",         "tp",     "pp",          "vpp",  "dp",
+                                       "cp",        "ep",     "sp",          "zero", "micro-batch",
+                                       "recompute", "step s", "utilisation", "GiB",  "verdict"};
 
 /// One for each of the columns: the text, and what it sorts by.
 std::vector<std::pair<std::string, Data>> cells_of(std::size_t place, const Data& estimate) {
   std::vector<std::pair<std::string, Data>> cells{{std::to_string(place), place}};
   for (const auto& [key, value] : estimate["layout"].as_table())
-    cells.emplace_back(value.is_text() ? value.as_text() : value.is_bool() ? (value.as_bool() ? "on" : "off") : value.json(), value);
+    cells.emplace_back(value.is_text()   ? value.as_text()
+                       : value.is_bool() ? (value.as_bool() ? "on" : "off")
+                                         : value.json(),
+                       value);
   cells.emplace_back(fmt::format("{:#.4g}", estimate["step_s"].as_real()), estimate["step_s"]);
   cells.emplace_back(fmt::format("{:.1f}%", 100 * estimate["utilisation"].as_real()), estimate["utilisation"]);
   cells.emplace_back(fmt::format("{:.1f}", estimate["needed_gib"].as_real()), estimate["needed_gib"]);
@@ -40,7 +44,8 @@ class Search {
         job_(context, launcher_.stack, {}),
         space_{job_.training, pins_of(settings_), is_exporting() ? launcher_.allows : LayoutRule()},
         gpus_(checked_gpus()),
-        ranking_(rank_layouts(job_.estimator, space_, gpus_, settings_["search"].integer("top", default_top), context.work)),
+        ranking_(
+            rank_layouts(job_.estimator, space_, gpus_, settings_["search"].integer("top", default_top), context.work)),
         balanced_(balance_leaders(job_.estimator, space_, ranking_, launcher_.rules, context.work)) {}
 
   Result answer() {
@@ -61,7 +66,8 @@ class Search {
     if (result.ok) {
       result.text += ranking_text(layouts);
       result.text += fmt::format("{}: {}", balanced_ ? "best, once balanced" : "best", estimate_text(best, best_data));
-      if (best_data.has("launch")) result.text += fmt::format("\nfor {}:\n{}", launcher_.name, best_data.text("launch"));
+      if (best_data.has("launch"))
+        result.text += fmt::format("\nfor {}:\n{}", launcher_.name, best_data.text("launch"));
       if (const Data& output = settings_["output"]["path"]; !output.is_null())
         write_file(context_, output, is_exporting() ? best_data.text("launch") : result.data.json(2) + "\n");
     } else {
@@ -88,12 +94,13 @@ class Search {
 
   [[noreturn]] void refuse_pins() {
     if (!space_.pins.tp.is_null()) job_.estimator.model().workload({.tp = space_.pins.tp.as_int()}, job_.training.seq);
-    throw Error(fmt::format("no layout of {} is valid{}", plural(gpus_, "GPU"),
-                            is_exporting() ? fmt::format(" for {}", launcher_.name) : ""),
-                {.cause = fmt::format("GPUs = tp × pp × dp × cp, where tp divides the heads, pp × vpp is at most {}, ep "
-                                      "divides the experts, and dp × micro-batch divides the global batch of {}",
-                                      job_.estimator.model().blocks().size(), job_.training.global_batch),
-                 .works = fmt::format("fewer pinned choices, or a global batch that is a multiple of {}", gpus_)});
+    throw Error(
+        fmt::format("no layout of {} is valid{}", plural(gpus_, "GPU"),
+                    is_exporting() ? fmt::format(" for {}", launcher_.name) : ""),
+        {.cause = fmt::format("GPUs = tp × pp × dp × cp, where tp divides the heads, pp × vpp is at most {}, ep "
+                              "divides the experts, and dp × micro-batch divides the global batch of {}",
+                              job_.estimator.model().blocks().size(), job_.training.global_batch),
+         .works = fmt::format("fewer pinned choices, or a global batch that is a multiple of {}", gpus_)});
   }
 
   Data data_of(const Candidate& one) {
@@ -119,7 +126,8 @@ class Search {
       if (lines.size() == 2) launches.push_back({row.front(), lines.front()});
       rows.push_back(std::move(row));
     }
-    return aligned(rows) + (launches.empty() ? "\n" : fmt::format("\nflags for {}:\n{}\n", launcher_.name, aligned(launches)));
+    return aligned(rows) +
+           (launches.empty() ? "\n" : fmt::format("\nflags for {}:\n{}\n", launcher_.name, aligned(launches)));
   }
 
   void add_advice(Result& result, const Candidate& miss, const Data& miss_data) {
@@ -127,9 +135,12 @@ class Search {
     result.data.set("nearest_miss", miss_data);
     result.data.set("fewest_gpus", fewest ? Data(fewest->gpus()) : Data());
     result.text += fmt::format("nothing fits; the nearest miss: {}\n", estimate_text(miss, miss_data));
-    result.text += fewest ? fmt::format("the fewest GPUs that would do: --gpus {}, as {}\n", fewest->gpus(), to_string(*fewest))
-                          : fmt::format("no count of GPUs up to {} would do: try a shorter --seq, another --gpu, or fewer "
-                                        "pinned choices\n", with_commas(max_advised_gpus));
+    result.text +=
+        fewest ? fmt::format("the fewest GPUs that would do: --gpus {}, as {}\n", fewest->gpus(), to_string(*fewest))
+               : fmt::format(
+                     "no count of GPUs up to {} would do: try a shorter --seq, another --gpu, or fewer "
+                     "pinned choices\n",
+                     with_commas(max_advised_gpus));
   }
 
   void write_report(const Data::List& layouts, const Candidate& best, const Data& best_data) {
@@ -139,7 +150,8 @@ class Search {
     for (const Data& one : layouts) {
       const std::size_t place = rows.size() + 1;
       points.push_back({std::to_string(place), to_string(ranking_.fitting[place - 1].placed.layout),
-                        one["needed_gib"].as_real(), one["step_s"].as_real(), one.text("verdict") != name_of(Verdict::fits)});
+                        one["needed_gib"].as_real(), one["step_s"].as_real(),
+                        one.text("verdict") != name_of(Verdict::fits)});
       auto& row = rows.emplace_back();
       for (const auto& [text, key] : cells_of(place, one))
         row.push_back(key.is_number() ? report::Cell(text, key.as_real()) : report::Cell(text));
@@ -150,8 +162,11 @@ class Search {
                                               job_.training.gpu.memory_bytes / gib));
       page.table(columns, rows);
     }
-    page.heading(balanced_ ? "The best layout, once balanced" : layouts.empty() ? "Nothing fits: the nearest miss" : "The best layout");
-    page.listing(fmt::format("{}\n{}\n{}", to_string(best.placed.layout), summary_of(best_data), accuracy_text(best_data["accuracy"])));
+    page.heading(balanced_         ? "The best layout, once balanced"
+                 : layouts.empty() ? "Nothing fits: the nearest miss"
+                                   : "The best layout");
+    page.listing(fmt::format("{}\n{}\n{}", to_string(best.placed.layout), summary_of(best_data),
+                             accuracy_text(best_data["accuracy"])));
     if (best_data.has("launch")) page.listing(best_data.text("launch"));
     add_estimate(page, context_, job_, best);
     write_file(context_, settings_["report"], page.html());
@@ -181,8 +196,8 @@ Result search(const Context& context) {
 Command search_command() {
   std::vector<std::string_view> keys = training_keys();
   keys.insert(keys.begin(), "model");
-  keys.insert(keys.end(), {"mesh.pp", "mesh.vpp", "cluster.memory", "search.top", "search.export", "report", "output.path",
-                           "output.force"});
+  keys.insert(keys.end(), {"mesh.pp", "mesh.vpp", "cluster.memory", "search.top", "search.export", "report",
+                           "output.path", "output.force"});
   return {"search",
           "List the layouts that fit, fastest first; a layout flag pins that choice",
           {"search meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --seq 8192 --global-batch 128",

@@ -48,8 +48,7 @@ std::vector<KindRule> megatron_rules(const Problem& problem, const TaskGraph& gr
                 {.works = fmt::format("a multiple of pp: --micro-batches {}", batches - batches % stages)});
   }
   std::vector<KindRule> rules;
-  for (const Recompute only : {Recompute::none, Recompute::select, Recompute::full})
-    rules.push_back(only_kind(only));
+  for (const Recompute only : {Recompute::none, Recompute::select, Recompute::full}) rules.push_back(only_kind(only));
   // A larger n differs from `full` throughout only where a cell has more than twice its share of the layers.
   const std::int64_t most = std::min(problem.layers(), 2 * problem.layers() / (stages * chunks) + 2);
   for (int n = 1; n < most; n += 1 + n / 64) {

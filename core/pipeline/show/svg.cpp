@@ -150,7 +150,8 @@ std::string escaped(std::string_view text) {
   std::string out;
   for (const char c : text) {
     const bool is_markup = c == '<' || c == '>' || c == '&';
-    out += is_markup ? fmt::format("&#{};", int{c}) : std::string(1, static_cast<unsigned char>(c) < 0x20 && c != '\n' ? ' ' : c);
+    out += is_markup ? fmt::format("&#{};", int{c})
+                     : std::string(1, static_cast<unsigned char>(c) < 0x20 && c != '\n' ? ' ' : c);
     if (out.ends_with("\xEF\xBF\xBE") || out.ends_with("\xEF\xBF\xBF")) out.back() = '\xBD';
   }
   return out;
