@@ -22,8 +22,7 @@ std::string value_text(const Data& value) {
     for (const auto& [key, item] : value.as_table()) items.push_back(key_text(key) + " = " + value_text(item));
     return "{ " + join(items) + " }";
   }
-  if (!value.is_list())
-    return value.is_number() && !value.is_int() ? fmt::format("{:.4g}", value.as_real()) : value.json();
+  if (!value.is_list()) return value.json();
   for (const Data& item : value.as_list()) items.push_back(value_text(item));
   return "[" + join(items) + "]";
 }
@@ -38,8 +37,8 @@ std::string lines_below(const std::string& prefix, const Data& table, TableStyle
       values += fmt::format("{} = {}\n", name, value_text(value));
     } else if (style == TableStyle::dotted) {
       tables += lines_below(name + ".", value, style);
-    } else if (!value.as_table().empty()) {
-      tables += fmt::format("\n[{}]\n{}", name, lines_below("", value, TableStyle::dotted));
+    } else if (const std::string lines = lines_below("", value, TableStyle::dotted); !lines.empty()) {
+      tables += fmt::format("\n[{}]\n{}", name, lines);
     }
   }
   return values + tables;

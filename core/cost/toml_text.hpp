@@ -13,7 +13,7 @@ enum class TableStyle : std::uint8_t {
   dotted,
 };
 
-/// Reals keep four digits, and nulls are left out.
+/// Nulls are left out.
 std::string toml_text(const Data& table, TableStyle style);
 
 }  // namespace shardwright::cost

@@ -6,6 +6,7 @@
 #include "model/tree.hpp"
 #include "plan/feasibility.hpp"
 #include "plan/stages.hpp"
+#include "sharding/spec_data.hpp"
 #include "spmd/trace.hpp"
 
 namespace shardwright::cost {
@@ -89,17 +90,29 @@ TracedModel::Key TracedModel::key_of(const Layout& layout, std::int64_t seq) {
   return {layout.tp, layout.cp, layout.ep_over_dp(), keeps_experts_whole(layout), layout.sequence_parallel, seq};
 }
 
-const Workload& TracedModel::workload(const Layout& layout, std::int64_t seq) {
-  std::optional<Workload>& known = workloads_[key_of(layout, seq)];
-  if (known) return *known;
+const PlannedModel& TracedModel::planned_for(const Layout& layout) {
   Data settings = cut_settings(layout, registry_, settings_["patterns"]);
   settings.set("mesh", settings["mesh"]).set("cp", layout.cp);
   settings.set("rule", settings_["rule"]);
+  // A spec names no sizes, so the last plan's serve on any mesh that can be cut by them.
+  if (planned_ && planned_patterns_ == settings["patterns"]) {
+    planned_->plan.mesh = mesh_from(settings["mesh"]);
+    require_feasible(planned_->plan, planned_->parameters, settings["mesh"]);
+    return *planned_;
+  }
+  planned_.reset();
   for_each_node<Parameter>(*model_.root, [](Parameter& parameter) {
     parameter.spec = {};
     parameter.member = {};
   });
-  const PlannedModel planned = make_plan(model_, registry_, settings, read_choices(settings, registry_), nullptr);
+  planned_patterns_ = settings["patterns"];
+  return planned_.emplace(make_plan(model_, registry_, settings, read_choices(settings, registry_), nullptr));
+}
+
+const Workload& TracedModel::workload(const Layout& layout, std::int64_t seq) {
+  std::optional<Workload>& known = workloads_[key_of(layout, seq)];
+  if (known) return *known;
+  const PlannedModel& planned = planned_for(layout);
   TraceOptions options{.sequence_parallel = layout.sequence_parallel};
   // One sequence for each rank.
   for (const std::string& name : input_names(planned)) options.inputs.push_back({name, {layout.ep_over_dp(), seq}});

@@ -38,10 +38,14 @@ class TracedModel {
   using Key = std::array<std::int64_t, 6>;
   static Key key_of(const Layout& layout, std::int64_t seq);
   void keep_one_block_of_each_sort(const std::vector<Rule>& rules);
+  const PlannedModel& planned_for(const Layout& layout);
 
   const Registry& registry_;
   Data settings_;
   Model model_;
+  /// How the tree is cut at present.
+  std::optional<PlannedModel> planned_;
+  Data planned_patterns_;
   std::vector<std::string> samples_;
   std::vector<std::size_t> segment_of_block_;
   /// Empty for a cut that was refused.

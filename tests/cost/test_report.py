@@ -83,9 +83,10 @@ def test_a_browser_draws_the_page_and_sorts_its_table(peers, tmp_path):
       const widths = [...document.querySelectorAll("figure svg")].map(svg => svg.getBBox().width);
       document.body.innerHTML = "<output>" + JSON.stringify([click(), click(), widths]) + "</output>";
     </script>"""
-    Path("probed.html").write_text(Path("page.html").read_text() + probe)
+    probed = tmp_path / "probed.html"
+    probed.write_text(Path("page.html").read_text() + probe)
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-background-networking", "--no-first-run",
-               f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", (tmp_path / "probed.html").as_uri()]  # fmt: skip
+               f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", probed.as_uri()]  # fmt: skip
     shown = subprocess.run(browser, capture_output=True, text=True, check=True, timeout=120).stdout
     rising, falling, widths = json.loads(Page(shown).texts["output"][0])
     sizes = [one["needed_gib"] for one in layouts]

@@ -1,7 +1,7 @@
 // estimate --table and --calibrate: a CSV of runs, estimated or fitted to.
 #include <fmt/format.h>
 
-#include <set>
+#include <map>
 
 #include "base/text.hpp"
 #include "cost/coverage.hpp"
@@ -19,6 +19,15 @@ RunTable::Defaults defaults_of(const Data& settings) {
   RunTable::Defaults defaults{.stack = {}, .accepts_new_stacks = settings["estimate"].has("calibrate")};
   if (settings["training"].has("stack")) defaults.stack = stack_of(settings, default_stack);
   return defaults;
+}
+
+/// Fitted figures are good for four digits at best.
+Data rounded(Data value) {
+  if (value.is_number() && !value.is_int()) return std::strtod(fmt::format("{:.4g}", value.as_real()).c_str(), nullptr);
+  if (!value.is_table()) return value;
+  Data::Table entries = value.as_table();
+  for (auto& [key, entry] : entries) entry = rounded(entry);
+  return entries;
 }
 
 /// A CSV has no room for it, so it is said once for each stack.
@@ -83,7 +92,7 @@ Result calibrate_stack(const Context& context) {
   const Stack& stack = *table.runs().front().stack;
   const bool is_shipped = stack.file() == stack_shelf.find(stack.name(), {});
   Data profile{{"extends", is_shipped ? stack.name() : std::filesystem::absolute(stack.file()).string()}};
-  for (const auto& [key, value] : calibration.keys.as_table()) profile.set(key, value);
+  for (const auto& [key, value] : calibration.keys.as_table()) profile.set(key, rounded(value));
 
   std::string errors;
   for (const std::string& line : split(accuracy_text(calibration.keys["checked"]), '\n')) {

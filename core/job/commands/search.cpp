@@ -110,6 +110,10 @@ class Search {
     const Data& model = settings_["model"];
     const bool is_path = std::filesystem::exists(typed_path(model.text("name"), model.text("base")));
     job.set("model", is_path ? std::filesystem::absolute(job_.input.path()).string() : model.text("name"));
+    Data plugins;
+    for (const std::string& path : job["plugins"]["paths"].as_texts())
+      plugins.push(std::filesystem::absolute(path).string());
+    job.set("plugins", {{"paths", std::move(plugins)}, {"load", settings_["plugins"]["load"]}});
     data.set("launch", launcher_.write({job_.estimator, job_.training, one, context_.registry(), job}));
     return data;
   }
