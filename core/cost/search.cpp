@@ -106,6 +106,8 @@ std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace
 
   std::optional<Candidate> best;
   for (const Layout& layout : leaders) {
+    // Frameworks differ in how they interleave a last, short round.
+    if (layout.vpp > 1 && layout.micro_batches(training) % layout.pp != 0) continue;
     const bool keeps_kind = !space.pins.recompute.is_null();
     const pipeline::Problem problem =
         problem_for(estimator, layout, training, keeps_kind ? std::vector{layout.recompute} : estimated_kinds);

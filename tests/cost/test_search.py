@@ -69,6 +69,12 @@ def test_the_balancer_takes_blocks_off_the_stage_with_a_heavy_head():
     assert answer["balanced"]["step_s"] < 0.9 * answer["layouts"][0]["step_s"]
 
 
+def test_a_pinned_layout_that_megatron_cannot_run_is_listed_without_flags():
+    config(**SMALL)
+    (only,) = search(gpus=2, pp=2, vpp=2, micro_batch=1, global_batch=9)["layouts"]
+    assert "launch" not in only
+
+
 def test_when_nothing_fits():
     config()
     answer = search(gpu="A100-40GB", gpus=2, global_batch=12, status=1)

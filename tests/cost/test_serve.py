@@ -2,7 +2,7 @@
 
 from estimating import EIGHT_B_PARAMETERS, GIB, MIXTURE, config, flags
 from pytest import approx
-from support import sw_json
+from support import refused, shared, sw_json
 
 
 def served(status=0, gpu="H100-80GB", **options):
@@ -54,6 +54,10 @@ def test_quantised_weights_have_their_packed_size():
     plain = 2 * 128256 * 4096 + 65 * 4096
     packed = (EIGHT_B_PARAMETERS - plain) * (0.5 + 2.5 / 128)
     assert served()["ranks"][0]["weight_bytes"] == approx(2 * plain + packed)
+
+
+def test_an_adapter_alone_is_refused():
+    refused("estimate", shared("zoo/tiny/llama_lora"), "--serve", "--gpu", "H200", says=["a whole model's config.json"])
 
 
 def test_experts_may_reuse_the_ranks_of_tp():

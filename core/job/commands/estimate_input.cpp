@@ -21,17 +21,21 @@ Training training_of(const Data& settings, const Stack& stack, const Data& globa
 }
 
 TracedModel traced(const Context& context, const Input& input) {
+  require_estimable(context, input);
+  return {context.registry(), input.config(), input.family(), context.settings};
+}
+
+}  // namespace
+
+void require_estimable(const Context& context, const Input& input) {
   const Data config = input.config();
-  const std::string family = input.family();
-  if (!family.empty() && !config.is_null()) return {context.registry(), config, family, context.settings};
+  if (!config.is_null() && !input.family().empty()) return;
   throw Error(
       fmt::format("cannot estimate {}", input.label()),
       {.cause = config.is_null() ? "it has no config.json"
                                  : fmt::format("no family says what a {} computes", config["model_type"].json()),
-       .works = "a config.json, and --family with one of " + join(context.registry().names<Family>())});
+       .works = "a whole model's config.json, and --family with one of " + join(context.registry().names<Family>())});
 }
-
-}  // namespace
 
 Gpu gpu_of(const Data& settings) {
   const Data& cluster = settings["cluster"];

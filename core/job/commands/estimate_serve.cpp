@@ -56,6 +56,7 @@ Result estimate_serving(const Context& context) {
   const Data settings = settings_for(context, layout);
   const Context cut{context.host, settings, context.work, context.team};
   const Input input(cut, "model");
+  require_estimable(context, input);
   const Serving serving = estimate_serving(input.plan(), context.registry(), gpu, seq, fp8 ? 1 : 2);
 
   const ServingRank& fullest = serving.ranks[serving.fullest];
