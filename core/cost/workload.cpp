@@ -247,8 +247,7 @@ Cost cost_on(std::int64_t rank, const Program& program, const Instruction& instr
     return all;
   };
   try {
-    const Cost cost =
-        instruction.op->cost({arrays(instruction.inputs), arrays(instruction.outputs), instruction.attributes});
+    Cost cost = instruction.op->cost({arrays(instruction.inputs), arrays(instruction.outputs), instruction.attributes});
     for (const double figure : {cost.flops, cost.elements, cost.scores, cost.fill.value_or(1)}) {
       if (!(figure >= 0 && figure < 1e30)) throw Error(fmt::format("it states a cost of {}", figure));
     }
