@@ -31,7 +31,7 @@ Serving estimate_serving(const PlannedModel& model, const Registry& registry, co
                          double element_bytes) {
   const Mesh& mesh = model.plan.mesh;
   Serving serving;
-  for (const std::int64_t bytes : bytes_per_rank(model.plan))
+  for (const std::int64_t bytes : bytes_per_rank(model.plan, model.alike))
     serving.ranks.push_back({mesh.coordinate(std::ssize(serving.ranks), "pp"), static_cast<double>(bytes)});
 
   // One sequence for each rank along ep, which cuts the batch.

@@ -97,7 +97,7 @@ const PlannedModel& TracedModel::planned_for(const Layout& layout) {
   // A spec names no sizes, so the last plan's serve on any mesh that can be cut by them.
   if (planned_ && planned_patterns_ == settings["patterns"]) {
     planned_->plan.mesh = mesh_from(settings["mesh"]);
-    require_feasible(planned_->plan, planned_->parameters, settings["mesh"]);
+    require_feasible(*planned_, settings["mesh"]);
     return *planned_;
   }
   planned_.reset();
