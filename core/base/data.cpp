@@ -11,15 +11,16 @@ namespace {
 
 void write_text(std::string& out, std::string_view text) {
   out += '"';
-  for (const char c : text) {
-    if (c == '"' || c == '\\') {
-      out += {'\\', c};
-    } else if (c == '\n') {
-      out += "\\n";
-    } else if (static_cast<unsigned char>(c) < 0x20) {
-      out += fmt::format("\\u{:04x}", int{c});
+  const auto needs_escape = [](unsigned char c) { return c == '"' || c == '\\' || c < ' '; };
+  for (const auto* at = text.begin(); at != text.end(); ++at) {
+    const auto* end = std::find_if(at, text.end(), needs_escape);
+    out.append(at, end);
+    if ((at = end) == text.end()) break;
+    out += '\\';
+    if (*at == '"' || *at == '\\') {
+      out += *at;
     } else {
-      out += c;
+      out += *at == '\n' ? "n" : fmt::format("u{:04x}", int{*at});
     }
   }
   out += '"';

@@ -13,6 +13,7 @@ format_sources = files(
   '../transfer/difference.cpp',
   '../transfer/file_pool.cpp',
   '../transfer/runs.cpp',
+  '../transfer/sink.cpp',
   '../transfer/staging.cpp',
   '../transfer/stored_source.cpp',
   '../transfer/view.cpp',

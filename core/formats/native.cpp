@@ -193,6 +193,8 @@ class Native final : public Format {
                               [](std::size_t rank, const auto& slots) { return header_metadata(0, rank, slots); });
   }
 
+  bool holds_training_state() const override { return true; }
+
   void describe(const Plan& plan, const Checkpoint& output, const Emit& emit) const override {
     std::string manifest = manifest_text(plan, output);
     const std::uint64_t job = job_id(manifest, output);

@@ -10,6 +10,7 @@
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "formats/json_text.hpp"
 
 namespace shardwright::safetensors {
 namespace {
@@ -62,10 +63,6 @@ Entry entry_from(const std::string& name, const Data& data, std::int64_t data_st
   }
   entry.offset_bytes = checked_add(data_start, ends[1]) - size_of(entry);
   return entry;
-}
-
-std::int64_t size_of(const Slot& slot) {
-  return bytes_of(slot.tensor->dtype, count(slot.tensor->pieces[slot.piece].region));
 }
 
 }  // namespace
@@ -129,26 +126,28 @@ Header read_header(const std::filesystem::path& path) {
 std::vector<std::vector<Slot>> slots_by_file(const Checkpoint& output) {
   std::vector<std::vector<Slot>> files(output.files.size());
   for (const StoredTensor& tensor : output.tensors) {
-    for (std::size_t p = 0; p < tensor.pieces.size(); ++p) files[tensor.pieces[p].file].push_back({&tensor, p});
+    for (std::size_t p = 0; p < tensor.pieces.size(); ++p)
+      files[tensor.pieces[p].file].push_back({&tensor, p, bytes_of(tensor.dtype, count(tensor.pieces[p].region))});
   }
   const auto roundness = [](const Slot& slot) {
-    return std::countr_zero(static_cast<std::uint64_t>(size_of(slot) | most_aligned_bytes));
+    return std::countr_zero(static_cast<std::uint64_t>(slot.size_bytes | most_aligned_bytes));
   };
   for (auto& slots : files) std::ranges::stable_sort(slots, std::greater{}, roundness);
   return files;
 }
 
 std::string header_text(const std::vector<Slot>& slots, const Data& metadata) {
-  Data::Table table{{"__metadata__", metadata}};
+  JsonText json;
+  json << R"({"__metadata__":)" << metadata.json();
   std::int64_t offset = 0;
   for (const Slot& slot : slots) {
-    const std::int64_t end = checked_add(offset, size_of(slot));
-    table.emplace_back(slot.tensor->name, Data{{"dtype", name_of(slot.tensor->dtype)},
-                                               {"shape", shape_of(slot.tensor->pieces[slot.piece].region)},
-                                               {"data_offsets", Shape{offset, end}}});
-    offset = end;
+    json.key(slot.tensor->name) << R"({"dtype":")" << name_of(slot.tensor->dtype) << R"(","shape":[)";
+    for (const Ranges& ranges : slot.tensor->pieces[slot.piece].region) json.next() << count(ranges);
+    json << R"(],"data_offsets":[)" << offset;
+    offset = checked_add(offset, slot.size_bytes);
+    json << "," << offset << "]}";
   }
-  std::string text = Data(std::move(table)).json();
+  std::string text = std::move(json << "}").take();
   // Padding stays under a 200th of a large file.
   const auto edge = std::clamp(static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(offset) / 200)),
                                page_bytes, most_aligned_bytes);
@@ -168,7 +167,7 @@ void place_pieces(Checkpoint& output, const std::function<Data(std::size_t, cons
     for (const Slot& slot : files[f]) {
       output.tensors[static_cast<std::size_t>(slot.tensor - output.tensors.data())].pieces[slot.piece].offset_bytes =
           offset;
-      offset += size_of(slot);
+      offset += slot.size_bytes;
     }
     output.files[f].size_bytes = offset;
   }

@@ -37,6 +37,7 @@ Shape shape_from(const Data& sizes);
 struct Slot {
   const StoredTensor* tensor;
   std::size_t piece;
+  std::int64_t size_bytes;
 };
 
 /// For each of the output's files its pieces, in stored order: those whose size is a multiple of the largest power

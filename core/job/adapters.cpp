@@ -35,6 +35,11 @@ bool is_adapter(const Input& input) {
 Data with_base(const Context& context, const Input& adapter) {
   Data settings = context.settings;
   if (settings.has("base")) return settings;
+  // A split adapter's relative path leads nowhere, and that of the original does.
+  if (adapter.checkpoint().plan && settings.has("against")) {
+    if (const Input original(context, "against"); is_adapter(original) && !original.checkpoint().plan)
+      return with_base(context, original);
+  }
   const Data name = adapter_config(adapter)["base_model_name_or_path"];
   if (!name.is_text() || name.as_text().empty())
     throw Error(fmt::format("{} is an adapter, and does not name its base model", adapter.label()),

@@ -10,8 +10,6 @@ bool is_adapter(const Input& input);
 /// The job's settings, with `base` filled in from the adapter's own config if the job gives none.
 Data with_base(const Context& context, const Input& adapter);
 
-enum class Joining : std::uint8_t { attach, fold };
-
 void join_adapter(Model& model, const Registry& registry, const Input& adapter, Joining how);
 
 /// A checkpoint's tensors by name, with plain dims.

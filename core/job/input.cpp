@@ -74,6 +74,7 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options)
   if (model.is_null())
     throw Error("no model is given", {.works = "name one after the command, or set `model` in the job file"});
   label_ = model.text("name");
+  is_output_ = model.flag("is_output");
   path_ = locate(model);
   Discovered found = discover(context.registry(), path_);
   format_ = found.format;
@@ -91,9 +92,7 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
     if (!note.empty()) context_.work.note(note);
   };
   // The settings that say how to read are for the job's own models, and not for what one of its steps wrote.
-  const bool is_output = settings.has("steps") && key == "model" && settings[key].origin().empty() &&
-                         (settings.has("job_file") || label_ == settings["output"].text("path"));
-  const bool is_subject = (key == "model" || key == "against") && !is_output;
+  const bool is_subject = (key == "model" || key == "against") && !is_output_;
   const auto setting = [&](const char* name) { return is_subject ? settings[name] : Data(); };
   const bool is_alone = !settings.has("against") && !settings.has("steps");
 

@@ -12,6 +12,9 @@
 
 namespace shardwright {
 
+/// What becomes of an adapter.
+enum class Joining : std::uint8_t { attach, fold };
+
 class Input {
  public:
   /// Opens the model that the setting `key` names.
@@ -19,6 +22,8 @@ class Input {
 
   /// As the user wrote it.
   const std::string& label() const { return label_; }
+  /// Whether an earlier step of this job wrote it, and so has already made the job's changes.
+  bool is_output() const { return is_output_; }
   const std::filesystem::path& path() const { return path_; }
   const std::string& format() const { return format_; }
   const Checkpoint& checkpoint() const { return open_->checkpoint; }
@@ -45,8 +50,10 @@ class Input {
   PlannedModel plan() const;
   /// The same, but a job that names no layout gets the checkpoint's own.
   PlannedModel plan_or_stored() const;
-  /// On one rank, ready to run. `usual_family` serves if it has none of its own.
-  PlannedModel plan_uncut(const std::string& usual_family, bool with_mutators) const;
+  /// On one rank, ready to run, with nothing rounded. `usual_family` serves if it has none of its own.
+  PlannedModel plan_uncut(const std::string& usual_family, bool with_mutators, Joining joining) const;
+  /// If no family has the model type, tells the user, and names the closest.
+  void note_unknown_type() const;
   /// Every tensor whole. This needs neither a family nor a config.
   PlannedModel plan_whole() const;
 
@@ -59,6 +66,7 @@ class Input {
   std::shared_ptr<TrainingState> state_;
   Translation translation_;
   std::string label_;
+  bool is_output_ = false;
   std::filesystem::path path_;
   std::string format_;
   std::shared_ptr<const OpenCheckpoint> open_;

@@ -1,10 +1,10 @@
 // From an open checkpoint to a planned model.
-#include "job/input_plans.hpp"
 
 #include <fmt/format.h>
 
 #include "base/text.hpp"
 #include "formats/side_files.hpp"
+#include "job/adapters.hpp"
 #include "job/commands/balance.hpp"
 #include "job/family_choice.hpp"
 #include "job/output.hpp"
@@ -37,7 +37,7 @@ std::string advice_for(const Context& context, const Input& input) {
 Model describe_own(const Context& context, const Input& input, const Recipe& recipe) {
   const std::string own = input.family();
   Model model = input.model(own.empty() ? recipe.usual_family : own, recipe.rules);
-  if (model.family.empty()) note_unknown_type(context, input);
+  if (model.family.empty()) input.note_unknown_type();
   return model;
 }
 
@@ -66,8 +66,8 @@ void change(Model& model, const Context& context, const Input& base, const Input
   }
   if (adapter != nullptr) {
     // Both are sources, and the command has guarded only the one that is its model.
-    if (output.has("path")) {
-      for (const Input* source : {&base, adapter}) guard_output(context, *source, output.text("path"), true);
+    for (const Input* source : {&base, adapter}) {
+      if (output.has("path") && !source->is_output()) guard_output(context, *source, output.text("path"), true);
     }
     join_adapter(model, context.registry(), *adapter, recipe.joining);
   }
@@ -112,11 +112,14 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   return model;
 }
 
+std::unique_ptr<Input> adapter_for(const Context& context, const Input& model) {
+  return context.settings.has("adapter") && !model.is_output() ? std::make_unique<Input>(context, "adapter") : nullptr;
+}
+
 Model prepared(const Context& context, const Input& input, const Recipe& recipe) {
   if (is_adapter(input)) return adapter_model(context, input, recipe);
   Model model = describe_own(context, input, recipe);
-  const auto adapter = context.settings.has("adapter") ? std::make_unique<Input>(context, "adapter") : nullptr;
-  change(model, context, input, adapter.get(), recipe);
+  change(model, context, input, adapter_for(context, input).get(), recipe);
   return model;
 }
 
@@ -133,11 +136,10 @@ PlannedModel plan_anew(const Context& context, const Input& input, Joining joini
 
 }  // namespace
 
-void note_unknown_type(const Context& context, const Input& input) {
+void Input::note_unknown_type() const {
   try {
-    if (!context.settings.has("family") && input.family().empty() && !is_adapter(input) &&
-        input.config().has("model_type"))
-      context.work.note(advice_for(context, input));
+    if (!context_.settings.has("family") && family().empty() && !is_adapter(*this) && config().has("model_type"))
+      context_.work.note(advice_for(context_, *this));
   } catch (const Error&) {
     // A config that cannot be read is reported by whatever needs it.
     return;
@@ -198,9 +200,8 @@ PlannedModel Input::plan_or_stored() const {
   return adopt_plan(prepared(context_, *this, {.rules = {}}), context_.registry(), *stored, settings["mesh"]);
 }
 
-PlannedModel plan_uncut(const Context& context, const Input& input, const std::string& usual_family, bool with_mutators,
-                        Joining joining) {
-  return make_plan(prepared(context, input, {usual_family, {}, joining, with_mutators, true}), context.registry(), {},
+PlannedModel Input::plan_uncut(const std::string& usual_family, bool with_mutators, Joining joining) const {
+  return make_plan(prepared(context_, *this, {usual_family, {}, joining, with_mutators, true}), context_.registry(), {},
                    {}, nullptr);
 }
 
@@ -209,8 +210,7 @@ PlannedModel Input::plan_whole() const {
   // Only a family knows which way round a layer keeps its matrix.
   const bool needs_family = settings.has("adapter") || settings["output"].flag("dequantise");
   Model whole = model(needs_family ? family() : "", {});
-  const auto adapter = settings.has("adapter") ? std::make_unique<Input>(context_, "adapter") : nullptr;
-  change(whole, context_, *this, adapter.get(), {.rules = {}, .joining = Joining::fold});
+  change(whole, context_, *this, adapter_for(context_, *this).get(), {.rules = {}, .joining = Joining::fold});
   return make_plan(whole, context_.registry(), {}, {}, nullptr);
 }
 

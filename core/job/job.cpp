@@ -94,7 +94,7 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
         merged_settings(own.has("mesh") ? without(from_file, {"mesh", "pipeline"}) : from_file, own), overrides);
     if (!last_output.is_null() && !own.has("model")) {
       if (chosen.chaining == Chaining::compares && !settings.has("against")) settings.set("against", settings["model"]);
-      settings.set("model", {{"name", last_output}, {"base", ""}});
+      settings.set("model", {{"name", last_output}, {"base", ""}, {"is_output", true}});
       // That output is already cut and changed as the job says.
       if (!own.has("mutator")) settings = without(settings, {"mutator"});
       if (chosen.chaining != Chaining::writes && !own.has("mesh")) {

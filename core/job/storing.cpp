@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "base/text.hpp"
-#include "formats/builtin.hpp"
 #include "formats/naming_write.hpp"
 
 namespace shardwright {
@@ -16,8 +15,7 @@ const Format& format_of(const Context& context, const std::string& name) {
 }
 
 bool nests(const Context& context, const std::string& format) {
-  return (format == native_format || format_of(context, format).holds_training_state()) &&
-         !context.settings.flag("weights_only");
+  return format_of(context, format).holds_training_state() && !context.settings.flag("weights_only");
 }
 
 /// A run is resumed under the names that it was saved with.

@@ -21,12 +21,6 @@
 namespace shardwright {
 namespace {
 
-Mesh mesh_in(const Data& sizes) {
-  Data::Table axes = sizes.as_table();
-  std::erase_if(axes, [](const Data::Entry& entry) { return entry.first == "vpp"; });
-  return mesh_from(axes);
-}
-
 /// Lists each tensor once, with every stage on which a module uses it.
 class Collector {
  public:
@@ -200,6 +194,12 @@ void note_unevenness(PlannedModel& planned) {
 }
 
 }  // namespace
+
+Mesh mesh_in(const Data& sizes) {
+  Data::Table axes = sizes.as_table();
+  std::erase_if(axes, [](const Data::Entry& entry) { return entry.first == "vpp"; });
+  return mesh_from(axes);
+}
 
 void run_mutators(Model& model, const Registry& registry, const Data& settings) {
   Data::List entries = settings["mutator"].as_list();

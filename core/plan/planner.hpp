@@ -17,6 +17,9 @@ struct PlannedModel {
   std::vector<std::string> notes;
 };
 
+/// The mesh of a job's [mesh] table, in which vpp is no axis.
+Mesh mesh_in(const Data& sizes);
+
 /// Runs the job's [[mutator]] entries, then its cast.
 void run_mutators(Model& model, const Registry& registry, const Data& settings);
 

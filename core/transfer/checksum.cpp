@@ -38,6 +38,10 @@ Ranges Checksum::unseen(Range within) const {
 void Checksum::add(std::int64_t offset, std::span<const std::byte> bytes) {
   const std::lock_guard lock(mutex_);
   const Range range{offset, offset + std::ssize(bytes)};
+  if (seen_.empty()) {
+    add_new(offset, bytes);
+    return append(seen_, range);
+  }
   for (const Range& fresh : unseen(range)) add_new(fresh.begin, slice(bytes, fresh.begin - offset, fresh.size()));
   seen_.insert(std::ranges::upper_bound(seen_, range), range);
   Ranges merged;

@@ -94,6 +94,8 @@ def test_neither_source_is_overwritten():
 def test_later_steps_compare_a_fold_with_the_adapter():
     write("job.toml", f'model = "{BASE}"\nadapter = "{ADAPTER}"\nsteps = ["split", "check", "verify"]\n')
     sw("run", "job.toml", "--tp", 2, "-o", "out")
+    write("job.toml", f'model = "{ADAPTER}"\nsteps = ["split", "check", "verify"]\n')
+    sw("run", "job.toml", "--tp", 2, "-o", "alone")
 
 
 @pytest.mark.parametrize(

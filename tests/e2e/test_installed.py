@@ -14,6 +14,10 @@ from support import BUILD, DATA, ROOT, SANITIZED, load
 pytestmark = pytest.mark.skipif(SANITIZED, reason="a sanitized library links only into sanitized programs")
 
 
+# These tests are about packaging, and an optimised build takes twice as long.
+QUICK = {"CXXFLAGS": "-O0"}
+
+
 def shell(script, **variables):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("SHARDWRIGHT")}
     environment |= {key: str(value) for key, value in variables.items()}
@@ -56,7 +60,7 @@ def installed(tmp_path_factory):
 
 def environment_with(folder, requirement):
     """An empty virtual environment, then one pip install."""
-    shell(f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'")
+    shell(f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'", **QUICK)
     return next(folder.glob("lib/*/site-packages/shardwright"))
 
 
@@ -64,7 +68,7 @@ def environment_with(folder, requirement):
 def wheel(peers, tmp_path_factory):
     """The package's folder, installed from the wheel."""
     folder = tmp_path_factory.mktemp("wheel")
-    shell(f"'{ROOT}/dev' wheel '{folder}'")
+    shell(f"'{ROOT}/dev' wheel '{folder}'", **QUICK)
     return environment_with(folder / "venv", next(folder.glob("*.whl")))
 
 

@@ -5,7 +5,7 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
-#include "job/input_plans.hpp"
+#include "job/input.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "sharding/spec_data.hpp"
@@ -64,7 +64,7 @@ Model best_description(const Context& context, const Input& input) {
 Result inspect_command(const Context& context) {
   const Input input(context, "model");
   const Model model = best_description(context, input);
-  note_unknown_type(context, input);
+  input.note_unknown_type();
   if (const std::string missing = input.absence(); !missing.empty()) context.work.note(missing);
 
   std::int64_t parameters = 0;
@@ -91,14 +91,19 @@ Result inspect_command(const Context& context) {
   });
 
   const Checkpoint& checkpoint = input.checkpoint();
-  const Mesh mesh = checkpoint.plan ? checkpoint.plan->mesh : Mesh();
+  const Mesh mesh =
+      checkpoint.plan ? checkpoint.plan->mesh : checkpoint.provenance.value_or(Provenance{}).unplaced.value_or(Mesh());
+  const bool has_pieces =
+      std::ranges::any_of(checkpoint.tensors, [](const StoredTensor& tensor) { return tensor.pieces.size() > 1; });
   const Rows facts{
       {"model", input.path().string()},
       {"format", checkpoint.tensors.empty()
                      ? "a config, with no weights"
                      : fmt::format("{}, {}", input.format(), plural(std::ssize(checkpoint.files), "file"))},
       {"family", model.family.empty() ? "none" : model.family},
-      {"layout", mesh.ranks() == 1 ? "whole" : to_string(mesh)},
+      {"layout", mesh.ranks() > 1 ? to_string(mesh)
+                 : has_pieces     ? "in pieces"
+                                  : "whole"},
       {"parameters", with_commas(parameters) +
                          (others == 0 ? ""
                                       : fmt::format(", and {} elements in tensors that the family does not know",

@@ -7,8 +7,8 @@
 #include "base/text.hpp"
 #include "execute/comparison.hpp"
 #include "formats/safetensors.hpp"
+#include "job/adapters.hpp"
 #include "job/commands/verify_report.hpp"
-#include "job/input_plans.hpp"
 #include "job/samples.hpp"
 #include "job/weights.hpp"
 #include "model/tree.hpp"
@@ -108,9 +108,9 @@ class Verification {
   void against_whole(Runner& sharded) {
     const auto original = settings_.has("against") ? std::make_unique<Input>(context_, "against") : nullptr;
     const Input& source = original ? *original : input_;
-    const PlannedModel planned =
-        plan_uncut(context_, source, planned_.plan.family, !original || !input_.checkpoint().plan,
-                   is_adapter(input_) || settings_.has("adapter") ? Joining::attach : Joining::fold);
+    const bool runs_adapter = is_adapter(input_) || (settings_.has("adapter") && !input_.is_output());
+    const PlannedModel planned = source.plan_uncut(planned_.plan.family, !original || !input_.checkpoint().plan,
+                                                   runs_adapter ? Joining::attach : Joining::fold);
     if (const std::int64_t rounded = round_alike(planned, planned_.plan); rounded > 0) {
       context_.work.note(
           fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));

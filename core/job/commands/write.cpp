@@ -49,9 +49,7 @@ PlannedModel plan_output(const Context& context, const Input& input, const std::
   require_whole_model(context, input);
   PlannedModel planned = input.plan_whole();
   if (!is_cut) return planned;
-  Data::Table axes = context.settings["mesh"].as_table();
-  std::erase_if(axes, [](const Data::Entry& axis) { return axis.first == "vpp"; });
-  planned.plan.mesh = mesh_from(axes);
+  planned.plan.mesh = mesh_in(context.settings["mesh"]);
   if (context.settings.has("rule") || context.settings.has("patterns"))
     planned.notes.push_back(
         fmt::format("`{}` fixes its own cuts, so the job's patterns and rules are not used", format));
