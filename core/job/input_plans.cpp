@@ -34,7 +34,7 @@ std::string advice_for(const Context& context, const Input& input) {
   return unknown_type_advice(context.registry(), language_config(context.registry(), input.config()), names);
 }
 
-Model describe_own(const Context& context, const Input& input, const Recipe& recipe) {
+Model describe_own(const Input& input, const Recipe& recipe) {
   const std::string own = input.family();
   Model model = input.model(own.empty() ? recipe.usual_family : own, recipe.rules);
   if (model.family.empty()) input.note_unknown_type();
@@ -103,7 +103,7 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   const Input base = open_base(own, adapter);
   if (!context.settings.has("base"))
     context.work.note(fmt::format("the adapter's base model is {}", base.path().string()));
-  Model model = describe_own(own, base, recipe);
+  Model model = describe_own(base, recipe);
   change(model, own, base, &adapter, recipe);
   if (recipe.joining == Joining::fold) return model;
   for_each_node<Parameter>(*model.root, [&](const Parameter& parameter) {
@@ -118,7 +118,7 @@ std::unique_ptr<Input> adapter_for(const Context& context, const Input& model) {
 
 Model prepared(const Context& context, const Input& input, const Recipe& recipe) {
   if (is_adapter(input)) return adapter_model(context, input, recipe);
-  Model model = describe_own(context, input, recipe);
+  Model model = describe_own(input, recipe);
   change(model, context, input, adapter_for(context, input).get(), recipe);
   return model;
 }

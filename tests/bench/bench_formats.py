@@ -1,15 +1,13 @@
 """Conversions of a 2 GB checkpoint in the page cache, against torch's and DeepSpeed's own tools and against cp."""
 
-import argparse
 import os
 import re
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from bench_transfer import Bench as TransferBench
-from harness import ROOT, SHARDWRIGHT, interleaved, make_big, print_machine, report, run
+from harness import SHARDWRIGHT, interleaved, make_big, report, run, run_parts
 
 PEERS = Path(__file__).with_name("format_peers.py")
 TRAINERS_PYTHON = os.environ.get("SHARDWRIGHT_TEST_TRAINERS")
@@ -88,20 +86,5 @@ class Bench:
             shutil.rmtree(source)
 
 
-def main():
-    parts = ["consolidate", "zero", "pairs"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="where to work (10 GB); the models are kept there")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    arguments, _ = parser.parse_known_args()
-    print_machine()
-    with tempfile.TemporaryDirectory(dir=ROOT / "build") as scratch:
-        bench = Bench(arguments.folder or Path(scratch), arguments.rounds)
-        for part in arguments.only:
-            getattr(bench, part)()
-        shutil.rmtree(bench.out, ignore_errors=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, Bench, [Bench.consolidate, Bench.zero, Bench.pairs], rounds=3, gb=10)

@@ -1,17 +1,13 @@
 """Planning DeepSeek-V3, and splitting checkpoints of very many tensors and of quantised ones."""
 
-import argparse
 import json
 import math
-import shutil
 import struct
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 from bench_transfer import Bench
-from harness import ROOT, SHARDWRIGHT, SHARED, interleaved, print_machine, report, run
+from harness import SHARDWRIGHT, SHARED, interleaved, report, run, run_parts
 
 DEEPSEEK = SHARED / "zoo/real/DeepSeek-V3"
 LAYOUT = ("--pp", 16, "--ep", 64, "--tp", 2)
@@ -93,20 +89,5 @@ def splitting(bench):
         )
 
 
-def main():
-    parts = {part.__name__: part for part in (planning, manifest, splitting)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="where to work (12 GB); the models are kept there")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    arguments, _ = parser.parse_known_args()
-    print_machine()
-    with tempfile.TemporaryDirectory(dir=ROOT / "build") as scratch:
-        bench = Bench(arguments.folder or Path(scratch), arguments.rounds)
-        for part in arguments.only:
-            parts[part](bench)
-        shutil.rmtree(bench.out, ignore_errors=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, Bench, [planning, manifest, splitting], rounds=5, gb=12)

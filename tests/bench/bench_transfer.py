@@ -1,15 +1,12 @@
 """split, merge and reshard against cp and against a Python script, on a 2 GB checkpoint in the page cache."""
 
-import argparse
 import mmap
 import os
 import re
 import shutil
 import sys
-import tempfile
-from pathlib import Path
 
-from harness import ROOT, SHARDWRIGHT, SHARED, interleaved, make_big, print_machine, report, run
+from harness import SHARDWRIGHT, SHARED, interleaved, make_big, report, run, run_parts
 
 PEER = SHARED / "checkpoints/baseline/peer_split.py"
 
@@ -127,20 +124,5 @@ class Bench:
         shutil.rmtree(large_tp8)
 
 
-def main():
-    parts = ["against_cp", "against_peer", "many_ranks", "scale"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="where to work (50 GB); the 2 GB model is kept there")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    arguments, _ = parser.parse_known_args()
-    print_machine()
-    with tempfile.TemporaryDirectory(dir=ROOT / "build") as scratch:
-        bench = Bench(arguments.folder or Path(scratch), arguments.rounds)
-        for part in arguments.only:
-            getattr(bench, part)()
-        shutil.rmtree(bench.out, ignore_errors=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, Bench, [Bench.against_cp, Bench.against_peer, Bench.many_ranks, Bench.scale], rounds=7, gb=50)

@@ -1,9 +1,12 @@
 """What the benchmarks share: interleaved rounds, and a table of ratios against their targets."""
 
+import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,3 +65,19 @@ def report(what, detail, value, *, at_most=None, at_least=None, unit="×"):
     met = value <= at_most if at_most is not None else value >= at_least
     target = f"≤ {at_most:g}" if at_most is not None else f"≥ {at_least:g}"
     print(f"{what:<46} {detail:<30} {value:>8.2f}{unit:<4} target {target:<7} {'met' if met else 'MISSED'}", flush=True)
+
+
+def run_parts(description, make_bench, parts, rounds, gb):
+    """The command line of a benchmark that works in a folder. Each part is called with the bench."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--folder", type=Path, help=f"where to work ({gb} GB); the smaller models are kept there")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    arguments, _ = parser.parse_known_args()
+    print_machine()
+    with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
+        bench = make_bench(arguments.folder or Path(scratch), arguments.rounds)
+        for part in arguments.only:
+            by_name[part](bench)
+        shutil.rmtree(bench.out, ignore_errors=True)

@@ -1,7 +1,9 @@
 """One layout's memory and time, against arithmetic done here from the model's sizes."""
 
+import json
+
 import pytest
-from estimating import EIGHT_B_PARAMETERS, GIB, MIXTURE, PLAIN_GPU, config, flags, plain
+from estimating import EIGHT_B, EIGHT_B_PARAMETERS, GIB, MIXTURE, PLAIN_GPU, config, flags, plain
 from pytest import approx
 from support import BUILD, ROOT, refused, sw, sw_json, write
 
@@ -210,3 +212,10 @@ def test_balancing_a_model_feeds_estimate_and_plan():
     cells = sw_json("plan", "model", "--stage-plan", "plan.json")["cells"]
     assert [len(cell) for cell in cells] == [stage["blocks"] for stage in answer["stages"]]
     refused("balance", "model", "--pp", 2, says=["is a model", "--gpu"])
+
+
+def test_a_language_model_inside_a_multimodal_config():
+    write("nested.json", json.dumps({"model_type": "llava", "text_config": EIGHT_B}))
+    write("plain.json", json.dumps(EIGHT_B))
+    layout = ("--gpu", "H200", "--gpus", 8, "--tp", 8)
+    assert sw_json("estimate", "nested.json", *layout)["stages"] == sw_json("estimate", "plain.json", *layout)["stages"]

@@ -4,6 +4,7 @@
 #include "base/text.hpp"
 #include "cost/shipped.hpp"
 #include "job/commands/estimate_steps.hpp"
+#include "job/family_choice.hpp"
 #include "job/options.hpp"
 #include "model/family.hpp"
 
@@ -22,7 +23,7 @@ Training training_of(const Data& settings, const Stack& stack, const Data& globa
 
 TracedModel traced(const Context& context, const Input& input) {
   require_estimable(context, input);
-  return {context.registry(), input.config(), input.family(), context.settings};
+  return {context.registry(), language_config(context.registry(), input.config()), input.family(), context.settings};
 }
 
 }  // namespace
