@@ -77,6 +77,8 @@ void apply_naming(const Context& context, const Input& input, const std::string&
               .mesh = stored.model.plan.mesh,
               .dtype = torch_dtype_of(stored.model.plan.tensors),
               .writing = true};
+  if (context.settings["output"].flag("dequantise") && !facts.config.is_null())
+    facts.config.set("quantization_config", {});
   Convention convention(context.registry(), chosen.is_null() ? Data(naming) : chosen, facts);
   const auto refuse = [&](const std::string& cause, const std::string& works) {
     return Error(fmt::format("cannot write {} as `{}`", input.label(), naming), {.cause = cause, .works = works});

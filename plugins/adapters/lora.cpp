@@ -39,13 +39,15 @@ std::vector<float> floats_of(const Parameter& parameter, const Region& region) {
 
 std::vector<float> transposed(const std::vector<float>& matrix, std::int64_t rows) {
   std::vector<float> turned(matrix.size());
-  for (std::int64_t i = 0, size = std::ssize(matrix); i < size; ++i) turned[i % (size / rows) * rows + i / (size / rows)] = matrix[i];
+  for (std::int64_t i = 0, size = std::ssize(matrix); i < size; ++i)
+    turned[i % (size / rows) * rows + i / (size / rows)] = matrix[i];
   return turned;
 }
 
 /// Not by BLAS, which rounds differently by the size of a product and by the processor: the bytes written must depend
 /// on neither.
-VECTORISED void add_row(const float* left, const float* right, std::int64_t rank, float scale, std::span<float> sums, float* row) {
+VECTORISED void add_row(const float* left, const float* right, std::int64_t rank, float scale, std::span<float> sums,
+                        float* row) {
   std::ranges::fill(sums, 0.0F);
   for (std::int64_t r = 0; r < rank; ++r, right += sums.size()) {
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += left[r] * right[i];

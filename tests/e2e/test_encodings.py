@@ -178,6 +178,13 @@ def test_dequantising_rounds_to_the_dtype_asked_for():
     )
 
 
+def test_an_engine_format_takes_weights_once_they_are_dequantised():
+    packed_llama(AWQ, bias=False)
+    refused("split", "packed", "--tp", 2, "--format", "vllm", "-o", "out", says=["quantised"])
+    sw("split", "packed", "--tp", 2, "--format", "vllm", "--dequantise", "-o", "out")
+    sw("check", "out", "--against", "plain")
+
+
 def test_verify_finds_scales_that_did_not_move_with_their_weights():
     packed_llama(GPTQ)
     sw("split", "packed", "--tp", 2, "-o", "out")
