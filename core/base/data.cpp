@@ -15,7 +15,8 @@ void write_text(std::string& out, std::string_view text) {
   for (const auto* at = text.begin(); at != text.end(); ++at) {
     const auto* end = std::find_if(at, text.end(), needs_escape);
     out.append(at, end);
-    if ((at = end) == text.end()) break;
+    if (end == text.end()) break;
+    at = end;
     out += '\\';
     if (*at == '"' || *at == '\\') {
       out += *at;
