@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from support import load, save_raw
+from support import all_raw, save_raw
 
 E4M3 = np.array(
     [(-1) ** (c >> 7) * ((c & 7) / 8 * 2.0**-6 if c & 0x78 == 0 else (1 + (c & 7) / 8) * 2.0 ** ((c >> 3 & 15) - 7))
@@ -105,5 +105,5 @@ def quantise(shapes, config, quantization, packs, transposed=False):
 
 def resized(model, sizes, **changes):
     """The shapes and the config of a small model, with some sizes changed to others."""
-    shapes = {k: tuple(sizes.get(n, n) for n in v.shape) for k, v in load(model / "model.safetensors").items()}
+    shapes = {k: tuple(sizes.get(n, n) for n in shape) for k, (_, shape, _) in all_raw(model).items()}
     return shapes, json.loads((model / "config.json").read_text()) | changes

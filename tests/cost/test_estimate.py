@@ -5,7 +5,7 @@ import json
 import pytest
 from estimating import EIGHT_B, EIGHT_B_PARAMETERS, GIB, MIXTURE, PLAIN_GPU, config, flags, plain
 from pytest import approx
-from support import BUILD, ROOT, refused, sw, sw_json, write
+from support import BUILD, ROOT, SANITIZED, refused, sw, sw_json, write
 
 H, FFN, KV, VOCAB, SEQ = 4096, 14336, 1024, 128256, 4096
 PRODUCTS = 2 * H * H + 2 * H * KV + 3 * H * FFN
@@ -158,8 +158,8 @@ def test_a_gpu_file_may_extend_a_shipped_one():
     assert slow["parts_s"]["dp"] > 2 * usual["parts_s"]["dp"] and slow["needed_gib"] == usual["needed_gib"]
 
 
-def test_a_job_file_and_python_say_the_same(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "core/python")
+@pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized library")
+def test_a_job_file_and_python_say_the_same():
     import shardwright
 
     write("job.toml", 'model = "model"\nseq = "8k"\nmesh.tp = 8\ncluster.gpu = "H200"\ntraining.zero = 2')

@@ -219,3 +219,20 @@ def test_missing_scales_are_named(quantization, lost):
     del tensors[DOWN + lost]
     save_raw("packed/model.safetensors", tensors)
     refused("split", "packed", "--tp", 2, "-o", "out", says=["missing", DOWN + lost])
+
+
+def test_an_adapter_on_a_quantised_base():
+    quantise(*resized(DATA / "llama", {}), GPTQ | {"group_size": 16}, is_projection)
+    adapter = DATA / "llama_lora"
+    sw("split", adapter, "--base", "packed", "--tp", 3, "-o", "cut")
+    assert [held["base_model.model." + UP + "lora_B.weight"].shape[0] for held in ranks("cut")] == [32, 32, 32]
+    assert [len(held["base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"]) for held in ranks("cut")] == [
+        32,
+        16,
+        16,
+    ]
+    expected = logits("plain", IDS, "--adapter", adapter)
+    assert np.abs(logits("cut", IDS, "--base", "packed") - expected).max() < 1e-4
+    refused("merge", "packed", "--adapter", adapter, "-o", "folded", says=["quantised", "--dequantise"])
+    sw("merge", "packed", "--adapter", adapter, "--dequantise", "-o", "folded")
+    assert np.abs(logits("folded", IDS) - expected).max() < 1e-4
