@@ -48,6 +48,8 @@ core = shared_library(
   dependencies: core_dependencies,
   cpp_args: core_arguments,
   gnu_symbol_visibility: 'inlineshidden',
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'core/packaging/exports.map',
+  link_depends: 'core/packaging/exports.map',
   soversion: '1',
   install: true,
   install_dir: folders['lib'],

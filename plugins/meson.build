@@ -3,7 +3,8 @@ plugin_folder = folders['lib'] / 'shardwright/plugins'
 stranger_options = {
   'name_prefix': '',
   'gnu_symbol_visibility': 'inlineshidden',
-  'link_args': '-Wl,-z,defs',
+  # clang's sanitizers leave their own symbols to the program.
+  'link_args': get_option('b_lundef') ? ['-Wl,-z,defs'] : [],
 }
 plugin_options = stranger_options + {'install': true, 'install_dir': plugin_folder, 'install_rpath': '$ORIGIN/../..'}
 
@@ -44,8 +45,10 @@ families = [
   't5',
 ]
 foreach name : families
-  import('fs').copyfile('families' / name + '.toml', name + '.toml')
+  shipped_plugins += import('fs').copyfile('families' / name + '.toml', name + '.toml')
   install_data('families' / name + '.toml', install_dir: plugin_folder)
 endforeach
 
 subdir('schedules')
+
+alias_target('shipped_plugins', shipped_plugins)

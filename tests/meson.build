@@ -1,15 +1,14 @@
-subdir('cost')
-subdir('formats')
-subdir('pipeline')
+test_folders = [
+  '-DSOURCE_FOLDER="@0@"'.format(meson.project_source_root()),
+  '-DBUILD_FOLDER="@0@"'.format(meson.project_build_root()),
+]
+subdir('fuzz')
 
 # The unit tests reach into the core, so they link its objects. The tests in e2e/ use the real library.
 with_internals = {
   'objects': core.extract_all_objects(recursive: false),
   'include_directories': [public_headers, core_headers],
-  'cpp_args': [
-    '-DSOURCE_FOLDER="@0@"'.format(meson.project_source_root()),
-    '-DBUILD_FOLDER="@0@"'.format(meson.project_build_root()),
-  ],
+  'cpp_args': test_folders,
   'export_dynamic': true,
 }
 
@@ -25,10 +24,11 @@ executable(
     'core/sharding_test.cpp',
     'core/spmd_test.cpp',
     'core/transfer_test.cpp',
+    'faults/flips_test.cpp',
+    'pipeline/recompute_test.cpp',
+    'pipeline/schedule_test.cpp',
+    'pipeline/solver_test.cpp',
   ),
-  cost_tests,
-  format_tests,
-  pipeline_tests,
   dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck')],
   override_options: ['optimization=0'],
   kwargs: with_internals,
@@ -37,8 +37,12 @@ executable(
 executable('spmd', 'bench/spmd.cpp', dependencies: [core_dependencies, openblas], kwargs: with_internals)
 executable('measure', 'bench/measure.cpp')
 
+executable('allocations', 'faults/allocations.cpp', dependencies: [shardwright_dep, dependency('dl')])
+shared_module('disk', 'faults/disk.cpp', name_prefix: '', dependencies: dependency('dl'), override_options: ['b_sanitize=none'])
+
 # What a stranger might hand the host, good and bad.
 foreach name : ['extras', 'faulty', 'stale']
   shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 endforeach
+shared_module('adapter', '../docs/examples/layer/adapter.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 shared_module('untagged', 'plugins/stale.cpp', cpp_args: '-DUNTAGGED', dependencies: shardwright_dep, kwargs: stranger_options)

@@ -1,12 +1,15 @@
 #include "base/file.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <iconv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <climits>
 #include <cstdlib>
+#include <memory>
 #include <shardwright/error.hpp>
 #include <system_error>
 
@@ -24,7 +27,7 @@ int flags_for(File::Mode mode) {
     case File::Mode::write:
       return O_WRONLY;
     case File::Mode::create:
-      return O_WRONLY | O_CREAT;
+      return O_RDWR | O_CREAT | O_NOFOLLOW;
     case File::Mode::folder:
       return O_RDONLY | O_DIRECTORY;
   }
@@ -32,11 +35,12 @@ int flags_for(File::Mode mode) {
 }
 
 std::string from_utf16(std::string text, const char* encoding, const fs::path& path) {
-  std::string out(text.size() * 2, '\0');
+  // Two bytes become three at most. Memory that is never reached costs nothing.
+  std::size_t to_left = text.size() / 2 * 3;
+  const auto out = std::make_unique_for_overwrite<char[]>(to_left);
   char* from = text.data();
-  char* to = out.data();
+  char* to = out.get();
   std::size_t from_left = text.size();
-  std::size_t to_left = out.size();
   iconv_t converter = iconv_open("UTF-8", encoding);
   const bool opened = reinterpret_cast<std::intptr_t>(converter) != -1;
   if (opened) {
@@ -47,8 +51,8 @@ std::string from_utf16(std::string text, const char* encoding, const fs::path& p
     throw Error(fmt::format("cannot read {}", path.string()),
                 {.cause = "it looks like UTF-16, but does not decode", .works = "save it as UTF-8"});
   }
-  out.resize(out.size() - to_left);
-  return out;
+  std::string().swap(text);
+  return {out.get(), to};
 }
 
 }  // namespace
@@ -104,6 +108,7 @@ void File::write(std::int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t put = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (put < 0 && errno == EINTR) continue;
+    if (put == 0) errno = ENOSPC;
     if (put <= 0) fail_with_errno("write", path_);
     bytes = bytes.subspan(static_cast<std::size_t>(put));
     offset += put;
@@ -123,7 +128,27 @@ void File::start_sync() const {
 
 void File::sync() const {
   // Some network file systems cannot sync a folder, and say so with EINVAL.
-  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno("sync", path_);
+  while (::fsync(descriptor_) != 0 && errno != EINVAL) {
+    if (errno != EINTR) fail_with_errno("sync", path_);
+  }
+}
+
+void File::flush() const {
+  const int copy = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+  if (copy < 0 || ::close(copy) != 0) fail_with_errno("write", path_);
+}
+
+Stamp stamp_of(const fs::path& path) {
+  struct statx status {};
+  // NFS would otherwise answer from its cache.
+  if (::statx(AT_FDCWD, path.c_str(), AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &status) != 0) {
+    if (errno == ENOENT || errno == ENOTDIR) return {};
+    fail_with_errno("examine", path);
+  }
+  const auto nanoseconds = [](statx_timestamp time) {
+    return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
+  };
+  return {status.stx_ino, status.stx_size, nanoseconds(status.stx_mtime), nanoseconds(status.stx_ctime)};
 }
 
 std::string read_bytes(const fs::path& path, std::int64_t offset, std::int64_t size) {
@@ -165,17 +190,30 @@ void refuse_lfs_pointer(const fs::path& path, std::string_view start) {
 }
 
 void require_inside_folder(const std::string& name, const fs::path& listed_in) {
-  const std::vector<std::string> steps = split(name, '/');
-  if (contains(steps, "") || contains(steps, "..") || contains(steps, ".") || contains(name, '\0')) {
-    throw Error(fmt::format("the file name {} could lead out of the checkpoint's folder", Data(name).json()),
-                {.where = listed_in.string()});
+  const std::vector<std::string> steps = split(name.size() < PATH_MAX ? name : "", '/');
+  const auto refuse = [&](const std::string& cause) {
+    throw Error(fmt::format("the file name {} could lead out of the checkpoint's folder",
+                            Data(name.substr(0, PATH_MAX)).json()),
+                {.where = listed_in.string(), .cause = cause});
+  };
+  if (contains(steps, "") || contains(steps, "..") || contains(steps, ".") || contains(name, '\0')) refuse("");
+  fs::path folder = listed_in.parent_path();
+  for (std::size_t i = 0; i + 1 < steps.size(); ++i) {
+    std::error_code absent;
+    if (fs::is_symlink(folder /= steps[i], absent)) refuse(fmt::format("{} is a link", folder.string()));
+    if (absent) return;
   }
 }
 
 std::vector<fs::path> list_folder(const fs::path& folder) {
-  std::error_code code;
-  std::vector<fs::path> entries(fs::directory_iterator(folder, code), fs::directory_iterator{});
-  if (code) throw Error(fmt::format("cannot list {}", folder.string()), {.cause = code.message()});
+  // libstdc++'s directory_iterator ends the program if memory runs out.
+  const std::unique_ptr<DIR, decltype([](DIR* open) { ::closedir(open); })> listing(::opendir(folder.c_str()));
+  if (!listing) fail_with_errno("list", folder);
+  std::vector<fs::path> entries;
+  for (errno = 0; const dirent* entry = ::readdir(listing.get()); errno = 0) {
+    if (const std::string_view name = entry->d_name; name != "." && name != "..") entries.push_back(folder / name);
+  }
+  if (errno != 0) fail_with_errno("list", folder);
   std::ranges::sort(entries, [](const fs::path& a, const fs::path& b) { return natural_less(a.native(), b.native()); });
   return entries;
 }

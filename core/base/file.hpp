@@ -36,11 +36,25 @@ class File {
   /// Starts writing to disk without waiting for it.
   void start_sync() const;
   void sync() const;
+  /// Throws for a write that a network file system finds to have failed only as the file is closed.
+  void flush() const;
 
  private:
   std::filesystem::path path_;
   int descriptor_;
 };
+
+/// Tells a file from one that has replaced it, and from itself after a write. All zeros if there is no file.
+struct Stamp {
+  std::uint64_t inode = 0;
+  std::uint64_t size_bytes = 0;
+  std::int64_t modified_ns = 0;
+  /// No program can set this one back, as `cp -p` and `rsync -t` do the other. A rename moves it too.
+  std::int64_t changed_ns = 0;
+
+  bool operator==(const Stamp&) const = default;
+};
+Stamp stamp_of(const std::filesystem::path& path);
 
 /// Throws for the failure that errno holds.
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);

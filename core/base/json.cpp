@@ -7,11 +7,58 @@
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
+#include "base/text.hpp"
 
 namespace shardwright {
 namespace {
 
-constexpr std::int64_t max_file_bytes = 100'000'000;
+/// Each value of a file that a person may have edited also carries its place.
+constexpr std::int64_t max_values_with_origins = 2'000'000;
+constexpr std::size_t max_path_bytes = 200;
+
+/// Where the string that opens at `start` closes; npos if it never does.
+std::size_t closing_quote(std::string_view text, std::size_t start) {
+  for (std::size_t at = start + 1; at < text.size(); at += text[at] == '\\' ? 2 : 1) {
+    if (text[at] == '"') return at;
+  }
+  return std::string_view::npos;
+}
+
+/// Counts brackets and commas. What is not JSON is left for the parser to refuse.
+void require_within(const JsonLimits& limits, std::string_view text, const std::string& name) {
+  const auto refuse = [&](std::int64_t limit, std::string_view what) {
+    throw Error(fmt::format("{} is past a limit", name),
+                {.cause = fmt::format("it has more than {} {}", with_commas(limit), what)});
+  };
+  struct Level {
+    bool is_list;
+    std::int64_t size = 1;
+  };
+  std::vector<Level> open;
+  std::int64_t values = 1;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') {
+      if (at = closing_quote(text, at); at == std::string_view::npos) return;
+    } else if (c == '[' || c == '{') {
+      if (std::ssize(open) == max_nesting) refuse(max_nesting, "levels of nesting");
+      open.push_back({c == '['});
+      ++values;
+    } else if (c == ',' && !open.empty()) {
+      Level& level = open.back();
+      ++values;
+      ++level.size;
+      if (level.is_list && level.size > limits.list_items) refuse(limits.list_items, limits.items_noun);
+      if (!level.is_list && open.size() > 1 && level.size > limits.inner_keys)
+        refuse(limits.inner_keys, "entries in a table");
+      // One more, for a header's metadata.
+      if (!level.is_list && level.size > max_tensors + 1) refuse(max_tensors, "entries in a table");
+    } else if ((c == ']' || c == '}') && !open.empty()) {
+      open.pop_back();
+    }
+    if (values > limits.values) refuse(limits.values, "values");
+  }
+}
 
 /// Stands in for NaN and Infinity while the strict parser reads them: a string that no file holds.
 constexpr std::string_view marker_escaped = "\\u0000\\u0001";
@@ -58,7 +105,7 @@ class Builder {
   bool number_float(double value, const std::string& /*text*/) { return add(value); }
   bool string(std::string& value) {
     return by_hand_ && value.starts_with(marker) ? add(std::strtod(value.c_str() + marker.size(), nullptr))
-                                                 : add(value);
+                                                 : add(std::move(value));
   }
   static bool binary(nlohmann::json::binary_t& /*value*/) { return false; }
   bool start_object(std::size_t /*size*/) { return open(true); }
@@ -79,7 +126,7 @@ class Builder {
     for (const auto& entry : table) keys_.emplace_back(entry.first);
     std::ranges::sort(keys_);
     if (const auto twice = std::ranges::adjacent_find(keys_); twice != keys_.end()) {
-      fail(fmt::format("the key \"{}\" appears twice", *twice));
+      fail(fmt::format("the key \"{}\" appears twice", twice->substr(0, max_path_bytes)));
     }
     return add(std::move(table));
   }
@@ -100,7 +147,6 @@ class Builder {
   }
 
   bool open(bool is_table) {
-    if (open_.size() == max_nesting) fail(fmt::format("it nests deeper than {} levels", max_nesting));
     open_.push_back({is_table});
     return true;
   }
@@ -108,8 +154,9 @@ class Builder {
   std::string origin() const {
     std::string path;
     for (const Open& level : open_) {
-      path += level.is_table ? (path.empty() ? "" : ".") + level.table.back().first
+      path += level.is_table ? (path.empty() ? "" : ".") + level.table.back().first.substr(0, max_path_bytes)
                              : fmt::format("[{}]", level.list.size());
+      if (path.size() > max_path_bytes) break;
     }
     return path.empty() ? name_ : fmt::format("{} ({})", name_, path);
   }
@@ -135,10 +182,17 @@ class Builder {
 
 }  // namespace
 
-Data parse_json(std::string_view text, const std::string& name) { return Builder(name, false).parse(text); }
+Data parse_json(std::string_view text, const std::string& name, const JsonLimits& limits) {
+  require_within(limits, text, name);
+  return Builder(name, false).parse(text);
+}
+
+Data parse_json(std::string_view text, const std::string& name) { return parse_json(text, name, {}); }
 
 Data read_json_file(const std::filesystem::path& path) {
-  return Builder(path.native(), true).parse(quote_non_finite(read_text_file(path, max_file_bytes)));
+  const std::string text = read_text_file(path, max_json_bytes);
+  require_within({.values = max_values_with_origins}, text, path.native());
+  return Builder(path.native(), true).parse(quote_non_finite(text));
 }
 
 }  // namespace shardwright

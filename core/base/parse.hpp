@@ -7,10 +7,21 @@
 #include <string>
 #include <string_view>
 
+#include "base/limits.hpp"
+
 namespace shardwright {
 
-/// Deeper nesting is refused.
-inline constexpr std::size_t max_nesting = 64;
+/// JSON is measured before it is parsed, so what is past one of these is refused at once and allocates nothing.
+struct JsonLimits {
+  std::int64_t values = 16'000'000;
+  /// Of a table that is not the outermost.
+  std::int64_t inner_keys = max_tensors;
+  std::int64_t list_items = values;
+  /// What the items of a list are, for the message.
+  std::string_view items_noun = "items in a list";
+};
+
+Data parse_json(std::string_view text, const std::string& name, const JsonLimits& limits);
 
 /// Tables come in the order of the file, and values know their line.
 Data read_toml_file(const std::filesystem::path& path);

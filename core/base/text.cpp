@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <array>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <map>
@@ -71,6 +72,31 @@ std::string lower(std::string_view text) {
 
 bool is_digits(std::string_view text) { return !text.empty() && std::ranges::all_of(text, is_digit); }
 
+std::size_t character_length(std::string_view text) {
+  const auto first = static_cast<unsigned char>(text.front());
+  const auto length = static_cast<std::size_t>(std::countl_one(first));
+  if (length == 0) return 1;
+  if (length == 1 || length > 4 || length > text.size()) return 0;
+  char32_t code = first & (0x7FU >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    if ((next & 0xC0) != 0x80) return 0;
+    code = code << 6U | (next & 0x3FU);
+  }
+  constexpr std::array<char32_t, 5> least{0, 0, 0x80, 0x800, 0x10000};
+  return code >= least.at(length) && code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF) ? length : 0;
+}
+
+bool is_utf8(std::string_view text) {
+  for (std::size_t length = 0; !text.empty(); text.remove_prefix(length)) {
+    if (length = character_length(text); length == 0) return false;
+  }
+  return true;
+}
+
+std::string one_line(std::string_view name) {
+  return contains(name, '\n') ? join(split(name, '\n'), "\\n") : std::string(name);
+}
+
 bool natural_less(std::string_view a, std::string_view b) {
   const auto digits_at = [](std::string_view text, std::size_t at) {
     std::size_t end = at;
@@ -123,9 +149,9 @@ std::string suggest(std::string_view word, const std::vector<std::string>& candi
 }
 
 std::string some_of(const std::vector<std::string>& words, std::size_t most) {
-  if (words.size() <= most + 1) return join(words);
-  return fmt::format("{} and {} more", fmt::join(words.begin(), words.begin() + std::ptrdiff_t(most), ", "),
-                     words.size() - most);
+  if (words.size() <= most + 1) return one_line(join(words));
+  return one_line(fmt::format("{} and {} more", fmt::join(words.begin(), words.begin() + std::ptrdiff_t(most), ", "),
+                              words.size() - most));
 }
 
 std::string plural(std::int64_t count, std::string_view noun) {
@@ -204,7 +230,7 @@ std::string aligned(const std::vector<std::vector<std::string>>& rows, std::stri
   for (const auto& row : rows) {
     std::string line(indent);
     for (std::size_t i = 0; i < row.size(); ++i) {
-      line += row[i];
+      line += one_line(row[i]);
       if (i + 1 < row.size() && widths[i] > 0) line.append(widths[i] + 2 - display_width(row[i]), ' ');
     }
     line.erase(line.find_last_not_of(' ') + 1);

@@ -15,6 +15,12 @@ std::string join(const std::vector<std::string>& words, std::string_view separat
 std::string lower(std::string_view text);
 bool is_digits(std::string_view text);
 
+/// The bytes of the UTF-8 character that `text` starts with; 0 if it starts with none.
+std::size_t character_length(std::string_view text);
+bool is_utf8(std::string_view text);
+/// A name that cannot start a line of its own in a listing.
+std::string one_line(std::string_view name);
+
 template <class Container, class T>
 bool contains(const Container& container, const T& value) {
   return std::find(container.begin(), container.end(), value) != container.end();

@@ -10,7 +10,8 @@
 namespace shardwright {
 namespace {
 
-constexpr std::int64_t max_file_bytes = 4'000'000;
+constexpr std::int64_t max_file_bytes = 1'000'000;
+constexpr std::size_t max_shown_key_bytes = 200;
 constexpr std::ptrdiff_t max_dots_in_key = 256;
 
 /// toml++ bounds the nesting of values but not of dotted keys, and a very long one overflows its stack.
@@ -52,8 +53,9 @@ Data convert(const toml::node& node, const std::string& file, const std::string&
     Data::Table converted;
     for (const auto& [name, value] : entries) {
       const std::string text(name->str());
-      converted.emplace_back(text,
-                             convert(*value, file, key.empty() ? text : fmt::format("{}.{}", key, text), depth + 1));
+      converted.emplace_back(
+          text,
+          convert(*value, file, (key.empty() ? text : key + "." + text).substr(0, max_shown_key_bytes), depth + 1));
     }
     data = std::move(converted);
   } else if (const toml::array* array = node.as_array()) {

@@ -35,7 +35,14 @@ class Work {
     const std::lock_guard lock(mutex_);
     done_bytes_ += bytes;
     if (callbacks_.progress && total_bytes_ > 0) callbacks_.progress(task_, done_bytes_, total_bytes_);
-    if (callbacks_.cancelled && callbacks_.cancelled()) throw Cancelled();
+    if ((callbacks_.cancelled && callbacks_.cancelled()) || (callbacks_.preempted && callbacks_.preempted()))
+      throw Cancelled();
+  }
+
+  /// Whether the caller wants to stop, and to go on later.
+  bool is_preempted() {
+    const std::lock_guard lock(mutex_);
+    return callbacks_.preempted && callbacks_.preempted();
   }
 
  private:

@@ -3,7 +3,9 @@
 #include <shardwright/shards.hpp>
 
 #include "base/parse.hpp"
+#include "capi/binding.hpp"
 #include "capi/guard.hpp"
+#include "commands/describe.hpp"
 #include "sharding/spec_data.hpp"
 
 using namespace shardwright;
@@ -93,8 +95,8 @@ sw_error* capi::current_error() noexcept try {
 const char* sw_version() { return SHARDWRIGHT_VERSION; }
 void sw_text_destroy(char* text) { std::free(text); }
 
-sw_error* sw_commands(char** json) {
-  return guarded([&] { *given(json, "json") = text_of(describe_commands()); });
+sw_error* sw_internal_commands(char** json) {
+  return guarded([&] { *given(json, "json") = text_of(internal::describe_commands()); });
 }
 
 int sw_error_code(const sw_error* error) { return error != nullptr ? error->code : 0; }

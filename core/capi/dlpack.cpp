@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/checked.hpp"
+#include "capi/binding.hpp"
 #include "capi/guard.hpp"
 #include "execute/memory.hpp"
 
@@ -62,7 +63,7 @@ void end_loan(T* lent) {
 
 }  // namespace
 
-sw_error* sw_memory_create(size_t bytes, sw_memory** memory, void** data) {
+sw_error* sw_internal_memory_create(size_t bytes, sw_memory** memory, void** data) {
   return guarded([&] {
     sw_memory*& made = result(memory, "memory");
     void*& address = result(data, "data");
@@ -71,10 +72,10 @@ sw_error* sw_memory_create(size_t bytes, sw_memory** memory, void** data) {
   });
 }
 
-void sw_memory_destroy(sw_memory* memory) { delete memory; }
+void sw_internal_memory_destroy(sw_memory* memory) { delete memory; }
 
-sw_error* sw_memory_lend(const sw_memory* memory, int code, int bits, const int64_t* shape, size_t dims, int versioned,
-                         void** tensor) {
+sw_error* sw_internal_memory_lend(const sw_memory* memory, int code, int bits, const int64_t* shape, size_t dims,
+                                  int versioned, void** tensor) {
   return guarded([&] {
     void*& lent = result(tensor, "tensor");
     auto loan =

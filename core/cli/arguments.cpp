@@ -8,6 +8,7 @@
 
 #include "base/text.hpp"
 #include "cli/completion.hpp"
+#include "commands/describe.hpp"
 
 namespace shardwright::cli {
 namespace {
@@ -100,7 +101,7 @@ Job job_from(const CLI::App& command, const Data& description) {
 }  // namespace
 
 Invocation parse_arguments(int argc, const char* const* argv) {
-  const Data commands = describe_commands();
+  const Data commands = internal::describe_commands();
   CLI::App app("Cuts a neural network's checkpoint across devices, and puts it back together.", "shardwright");
   app.set_version_flag("--version", fmt::format("shardwright {}", version()));
   app.footer(

@@ -17,7 +17,7 @@ constexpr int exit_error = 2;
 
 std::atomic<int> received_signal = 0;
 
-/// The first signal asks the job to stop and clear up. A second ends the process at once.
+/// The first signal asks the job to stop. A second ends the process at once.
 void catch_signals() {
   struct sigaction action {};
   action.sa_handler = [](int signal) { received_signal = signal; };
@@ -40,7 +40,8 @@ int run(Invocation invocation, Terminal& terminal) {
   const Data settings = invocation.job.settings();
   const bool as_json = settings.flag("json");
   bool printed_steps = false;
-  Callbacks callbacks{.cancelled = [] { return received_signal != 0; }};
+  Callbacks callbacks{.cancelled = [] { return received_signal == SIGINT; },
+                      .preempted = [] { return received_signal == SIGTERM || received_signal == SIGHUP; }};
   if (!settings.flag("quiet")) {
     callbacks.note = [&](const std::string& text) { terminal.message("note", text); };
     callbacks.progress = [&](const std::string& task, std::int64_t done, std::int64_t total) {
@@ -65,8 +66,7 @@ int run(Invocation invocation, Terminal& terminal) {
   const Host host(invocation.job.host_options());
   catch_signals();
   const Result result = invocation.job.run(host, invocation.command, callbacks);
-  if (!printed_steps && result.is_first_process && !result.data.is_null())
-    terminal.result(as_json ? result.data.json(2) + "\n" : result.text);
+  if (!printed_steps && !result.data.is_null()) terminal.result(as_json ? result.data.json(2) + "\n" : result.text);
   return result.ok ? 0 : exit_no;
 }
 
@@ -79,7 +79,7 @@ int main(int argc, char** argv) {
   try {
     return cli::run(cli::parse_arguments(argc, argv), terminal);
   } catch (const Cancelled&) {
-    terminal.message("interrupted", "nothing was left half written");
+    terminal.message("interrupted", "no half-written output was put in place");
     // Dying of the signal is what tells a calling script to stop too.
     std::raise(cli::received_signal);
   } catch (const EchoedError&) {

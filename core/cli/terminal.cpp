@@ -4,7 +4,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <bit>
 #include <cstdio>
 #include <shardwright/error.hpp>
 
@@ -15,12 +14,14 @@ namespace {
 
 constexpr std::chrono::milliseconds redraw_every{100};
 
-/// The bytes of the UTF-8 character that `text` starts with; 0 if it starts with none.
-std::size_t character_length(std::string_view text) {
-  const auto leading = static_cast<std::size_t>(std::countl_one(static_cast<unsigned char>(text.front())));
-  if (leading == 0) return 1;
-  if (leading == 1 || leading > 4 || leading > text.size()) return 0;
-  return std::ranges::all_of(text.substr(1, leading - 1), [](char c) { return (c & 0xC0) == 0x80; }) ? leading : 0;
+/// The code of a character that a terminal obeys instead of showing, or that reverses the text around it; else -1.
+int control_code(std::string_view character) {
+  const int last = static_cast<unsigned char>(character.back());
+  if (character.size() == 1) return (last < 0x20 && last != '\n') || last == 0x7F ? last : -1;
+  if (character.starts_with("\xC2") && last < 0xA0) return last;
+  if (character.starts_with("\xE2\x80") && last >= 0xA8 && last <= 0xAE) return 0x2000 + (last & 0x3F);
+  if (character.starts_with("\xE2\x81") && last >= 0xA6 && last <= 0xA9) return 0x2040 + (last & 0x3F);
+  return -1;
 }
 
 /// The escapes are JSON's, so JSON stays JSON.
@@ -28,16 +29,13 @@ std::string printable(std::string_view text) {
   std::string out;
   while (!text.empty()) {
     const std::size_t length = character_length(text);
-    const std::string_view character = text.substr(0, std::max<std::size_t>(1, length));
-    const auto last = static_cast<unsigned char>(character.back());
-    const bool is_control =
-        length == 1 ? (last < 0x20 && last != '\n') || last == 0x7F : character.front() == '\xC2' && last < 0xA0;
-    if (length == 0) {
-      out += "\uFFFD";
+    const std::string_view character = length == 0 ? "\uFFFD" : text.substr(0, length);
+    if (const int code = control_code(character); code >= 0) {
+      out += fmt::format("\\u{:04x}", code);
     } else {
-      out += is_control ? fmt::format("\\u{:04x}", last) : character;
+      out += character;
     }
-    text.remove_prefix(character.size());
+    text.remove_prefix(std::max<std::size_t>(1, length));
   }
   return out;
 }

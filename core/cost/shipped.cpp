@@ -6,21 +6,16 @@
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
+#include "base/tables.hpp"
 #include "base/text.hpp"
-#include "cost/places.hpp"
 #include "host/library.hpp"
+#include "places.hpp"
 
 namespace shardwright::cost {
 namespace fs = std::filesystem;
 namespace {
 
 constexpr int max_extensions = 8;
-
-Data overlaid(Data base, const Data& changes) {
-  if (!base.is_table() || !changes.is_table()) return changes;
-  for (const auto& [key, value] : changes.as_table()) base.set(key, overlaid(base[key], value));
-  return base;
-}
 
 }  // namespace
 

@@ -6,7 +6,6 @@
 #include <set>
 #include <shardwright/error.hpp>
 
-#include "base/blame.hpp"
 #include "base/text.hpp"
 
 namespace shardwright::cost {
@@ -235,27 +234,6 @@ class Tally {
 };
 
 }  // namespace
-
-Cost cost_on(std::int64_t rank, const Program& program, const Instruction& instruction) {
-  const auto arrays = [&](const std::vector<std::size_t>& ids) {
-    std::vector<Array> all;
-    for (const std::size_t id : ids) {
-      const ValueType& type = program.values[id];
-      const Region region = region_of(type.spec, type.shape, program.mesh, rank);
-      all.push_back({type.shape, region, shape_of(region), type.dtype});
-    }
-    return all;
-  };
-  try {
-    Cost cost = instruction.op->cost({arrays(instruction.inputs), arrays(instruction.outputs), instruction.attributes});
-    for (const double figure : {cost.flops, cost.elements, cost.scores, cost.fill.value_or(1)}) {
-      if (!(figure >= 0 && figure < 1e30)) throw Error(fmt::format("it states a cost of {}", figure));
-    }
-    return cost;
-  } catch (...) {
-    throw Error(fmt::format("cannot estimate {}: {}: {}", instruction.path, instruction.credit, current_failure()));
-  }
-}
 
 Workload workload_of(const Program& program, const std::vector<std::string>& blocks) {
   return Tally(program, blocks).sum();

@@ -75,7 +75,4 @@ struct Workload {
 /// `blocks` are the paths of the program's blocks.
 Workload workload_of(const Program& program, const std::vector<std::string>& blocks);
 
-/// What the instruction, an op, costs `rank`.
-Cost cost_on(std::int64_t rank, const Program& program, const Instruction& instruction);
-
 }  // namespace shardwright::cost

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <shardwright/error.hpp>
 
-#include "base/blame.hpp"
 #include "base/buffer.hpp"
+#include "registry/blame.hpp"
 #include "sharding/deal.hpp"
 #include "transfer/runs.hpp"
 
@@ -14,10 +14,6 @@ namespace shardwright {
 namespace {
 
 using Kind = Instruction::Kind;
-
-std::span<std::byte> contents(const Array& array) {
-  return {array.data, static_cast<std::size_t>(bytes_of(array.dtype, count(array.shape)))};
-}
 
 bool is_solitary(const Instruction& instruction) {
   return instruction.kind != Kind::move && instruction.kind != Kind::probe;
@@ -108,7 +104,7 @@ Array Executor::array(std::size_t value, std::int64_t rank) {
 
 void Executor::fill(std::size_t value, std::int64_t rank, const HostTensor& tensor) {
   const Array part = array(value, rank);
-  copy_region(part.region, part.dtype, whole(tensor.shape), tensor.bytes, part.region, contents(part));
+  copy_region(part.region, part.dtype, whole(tensor.shape), tensor.bytes, part.region, part.bytes());
 }
 
 void Executor::overwrite(std::size_t value, const HostTensor& whole) {
@@ -138,12 +134,12 @@ void Executor::load(const Instruction& instruction, std::int64_t rank) {
   Region region(weight.region.end() - std::ssize(first.dims), weight.region.end());
   if (instruction.members.empty()) {
     if (!region.empty()) region.front() = weight.region.front();
-    return read_(first, rank, region, contents(weight));
+    return read_(first, rank, region, weight.bytes());
   }
   const std::int64_t size = bytes_of(DType::f32, count(region));
   std::int64_t offset = 0;
   for (const std::int64_t member : weight.indices(0)) {
-    read_(*instruction.members[member], rank, region, slice(contents(weight), offset, size));
+    read_(*instruction.members[member], rank, region, slice(weight.bytes(), offset, size));
     offset += size;
   }
 }
@@ -173,11 +169,11 @@ void Executor::remember(const Instruction& instruction, std::int64_t rank) {
   block(instruction.outputs[0], rank) = position_ == 0 ? nullptr : kept;
   const Array all = array(instruction.outputs[0], rank);
   kept = block(instruction.outputs[0], rank);
-  if (position_ == 0) std::ranges::fill(contents(all), std::byte{0});
+  if (position_ == 0) std::ranges::fill(all.bytes(), std::byte{0});
   Array rows = array(instruction.inputs[0], rank);
   rows.region[1] = {{position_, position_ + rows.shape[1]}};
   if (rows.region[1].front().end > all.shape[1]) throw Error(fmt::format("{} is full", instruction.name));
-  copy_region(rows.region, rows.dtype, rows.region, contents(rows), all.region, contents(all));
+  copy_region(rows.region, rows.dtype, rows.region, rows.bytes(), all.region, all.bytes());
 }
 
 }  // namespace shardwright

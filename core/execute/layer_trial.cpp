@@ -2,15 +2,13 @@
 
 #include <fmt/format.h>
 
-#include <random>
-
-#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "execute/comparison.hpp"
 #include "execute/executor.hpp"
 #include "model/layer.hpp"
 #include "plan/apply_patterns.hpp"
 #include "plan/feasibility.hpp"
+#include "registry/blame.hpp"
 #include "sharding/spec_data.hpp"
 #include "spmd/trace.hpp"
 #include "transfer/runs.hpp"
@@ -25,16 +23,15 @@ constexpr double tolerance = 2e-3;
 class ModeTrial {
  public:
   ModeTrial(const Registry& registry, const std::string& kind, const Choice& choice, std::uint32_t seed)
-      : registry_(registry), kind_(kind), choice_(choice), random_(seed) {}
+      : registry_(registry), kind_(kind), choice_(choice), pick_(seeded_pick(seed)) {}
 
   Trial run() {
     try {
-      example_ =
-          registry_.get<Layer>(kind_).example([&](std::int64_t least, std::int64_t most) { return pick(least, most); });
+      example_ = registry_.get<Layer>(kind_).example(pick_);
       // A layer made of others cuts over their axes.
       for (const std::string& other : registry_.names<Layer>()) {
         if (!registry_.patterns(other).has(choice_.pattern)) continue;
-        for (const std::string& axis : registry_.patterns(other).axes(choice_.pattern)) sizes_.set(axis, pick(1, 3));
+        for (const std::string& axis : registry_.patterns(other).axes(choice_.pattern)) sizes_.set(axis, pick_(1, 3));
       }
       compare_with_whole();
     } catch (const Infeasible&) {
@@ -49,13 +46,9 @@ class ModeTrial {
   }
 
  private:
-  std::int64_t pick(std::int64_t least, std::int64_t most) {
-    return least + static_cast<std::int64_t>(random_() % static_cast<std::uint64_t>(most - least + 1));
-  }
-
   HostTensor random_floats(const Shape& shape) {
     HostTensor tensor{shape};
-    for (float& value : tensor.as<float>()) value = static_cast<float>(pick(-1000, 1000)) / 1000;
+    for (float& value : tensor.as<float>()) value = static_cast<float>(pick_(-1000, 1000)) / 1000;
     return tensor;
   }
 
@@ -65,11 +58,7 @@ class ModeTrial {
     PlannedModel whole = make_plan(model, registry_, {}, {}, nullptr);
     if (sizes.is_null()) return whole;
     ApplyPatterns(registry_, choices, whole.plan.mesh = mesh_from(sizes)).apply("", model.root);
-    for (std::size_t t = 0; t < whole.parameters.size(); ++t) {
-      whole.plan.tensors[t].spec = whole.parameters[t]->spec;
-      whole.plan.tensors[t].member = whole.parameters[t]->member;
-    }
-    whole.alike = alike_tensors(whole.plan);
+    whole.take_cuts();
     require_feasible(whole, {});
     return whole;
   }
@@ -101,7 +90,7 @@ class ModeTrial {
     HostTensor& input = inputs_["input"] = random_floats(example_.inputs.at(0));
     if (example_.ids.contains(0)) {
       input = {input.shape, DType::i64};
-      for (std::int64_t& id : input.as<std::int64_t>()) id = pick(0, example_.ids.at(0) - 1);
+      for (std::int64_t& id : input.as<std::int64_t>()) id = pick_(0, example_.ids.at(0) - 1);
     }
     const HostTensor expected = std::move(results(planned({}, {})).front().values);
     const Comparison found = compare(results(sharded), expected, tolerance);
@@ -113,7 +102,7 @@ class ModeTrial {
   const Registry& registry_;
   const std::string& kind_;
   const Choice& choice_;
-  std::mt19937 random_;
+  Pick pick_;
   Example example_;
   Data sizes_;
   Inputs weights_;

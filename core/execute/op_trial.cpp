@@ -3,12 +3,11 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <random>
 #include <shardwright/error.hpp>
 
-#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "execute/cluster.hpp"
+#include "registry/blame.hpp"
 #include "spmd/engine.hpp"
 #include "transfer/runs.hpp"
 
@@ -22,13 +21,14 @@ constexpr float tolerance = 1e-3F;
 
 class OpTrial {
  public:
-  OpTrial(const Op& op, Direction direction, std::uint32_t seed) : op_(op), direction_(direction), random_(seed) {}
+  OpTrial(const Op& op, Direction direction, std::uint32_t seed)
+      : op_(op), direction_(direction), pick_(seeded_pick(seed)) {}
 
   Trial run() {
     try {
-      example_ = op_.example([&](std::int64_t least, std::int64_t most) { return pick(least, most); });
+      example_ = op_.example(pick_);
       signature_ = op_.signature(example_.inputs, example_.attributes);
-      mesh_ = Mesh({{"a", pick(2, 3)}, {"b", pick(1, 4)}, {"c", pick(1, 2)}});
+      mesh_ = Mesh({{"a", pick_(2, 3)}, {"b", pick_(1, 4)}, {"c", pick_(1, 2)}});
       for (const Shape& shape : example_.inputs) {
         trial_.size += count(shape) * mesh_.ranks();
         inputs_.push_back(
@@ -45,41 +45,38 @@ class OpTrial {
   }
 
  private:
-  std::int64_t pick(std::int64_t least, std::int64_t most) {
-    return least + static_cast<std::int64_t>(random_() % static_cast<std::uint64_t>(most - least + 1));
-  }
-
   /// Floats keep away from 0, where functions have kinks and poles.
   HostTensor random_tensor(const Shape& shape, std::int64_t id_limit = 0) {
     HostTensor tensor{shape, id_limit > 0 ? DType::i64 : DType::f32};
     if (id_limit > 0) {
-      for (std::int64_t& id : tensor.as<std::int64_t>()) id = pick(0, id_limit - 1);
+      for (std::int64_t& id : tensor.as<std::int64_t>()) id = pick_(0, id_limit - 1);
     } else {
-      for (float& value : tensor.as<float>()) value = static_cast<float>(pick(500, 1500) * (2 * pick(0, 1) - 1)) / 1000;
+      for (float& value : tensor.as<float>())
+        value = static_cast<float>(pick_(500, 1500) * (2 * pick_(0, 1) - 1)) / 1000;
     }
     return tensor;
   }
 
   Grain random_grain(std::int64_t size) {
-    std::int64_t units = pick(1, size);
+    std::int64_t units = pick_(1, size);
     while (size % units != 0) ++units;
     const std::array<Grain, 6> grains{{{},
                                        {},
                                        {},
                                        {{{1, units}}},
-                                       {{{1, units, units * pick(2, 3)}}},
-                                       {std::vector<Part>(static_cast<std::size_t>(pick(2, 3)))}}};
-    return grains.at(static_cast<std::size_t>(pick(0, grains.size() - 1)));
+                                       {{{1, units, units * pick_(2, 3)}}},
+                                       {std::vector<Part>(static_cast<std::size_t>(pick_(2, 3)))}}};
+    return grains.at(static_cast<std::size_t>(pick_(0, grains.size() - 1)));
   }
 
   Operand random_operand(const Shape& shape, bool may_be_partial) {
-    Operand operand{shape, Spec::replicated(shape.size()), pick(0, 3) == 0};
+    Operand operand{shape, Spec::replicated(shape.size()), pick_(0, 3) == 0};
     for (const Axis& axis : mesh_.axes()) {
-      const auto d = static_cast<std::size_t>(pick(0, std::ssize(shape) + 1));
+      const auto d = static_cast<std::size_t>(pick_(0, std::ssize(shape) + 1));
       if (d > shape.size() && may_be_partial) operand.spec.partial.push_back(axis.name);
       if (d >= shape.size() || shape[d] == 0) continue;
       std::vector<Cut>& cuts = operand.spec.dims[d];
-      if (cuts.empty() || pick(0, 1) == 0) cuts.push_back({{}, cuts.empty() ? random_grain(shape[d]) : Grain{}});
+      if (cuts.empty() || pick_(0, 1) == 0) cuts.push_back({{}, cuts.empty() ? random_grain(shape[d]) : Grain{}});
       cuts.back().axes.push_back(axis.name);
     }
     return operand;
@@ -210,7 +207,7 @@ class OpTrial {
   void hold_to_slope(const HostTensor& gradient, std::size_t input, std::size_t output, const HostTensor& incoming) {
     constexpr float step = 0.01F;
     if (count(gradient.shape) == 0) return;
-    const auto element = static_cast<std::size_t>(pick(0, count(gradient.shape) - 1));
+    const auto element = static_cast<std::size_t>(pick_(0, count(gradient.shape) - 1));
     double slope = 0;
     for (const float sign : {-1.0F, 1.0F}) {
       Tensors nudged = inputs_;
@@ -227,7 +224,7 @@ class OpTrial {
 
   const Op& op_;
   Direction direction_;
-  std::mt19937 random_;
+  Pick pick_;
   Example example_;
   Signature signature_;
   Mesh mesh_;

@@ -1,6 +1,8 @@
 // One random test of an op: its kernel, run rank by rank as its rule says, must give the whole result.
 #pragma once
 
+#include <memory>
+#include <random>
 #include <shardwright/op.hpp>
 #include <string>
 
@@ -15,6 +17,13 @@ struct Trial {
   /// Whether anything was cut. A trial that cuts nothing shows little.
   bool was_cut = false;
 };
+
+/// The same numbers for a seed with any standard library, whose distributions may differ.
+inline Pick seeded_pick(std::uint32_t seed) {
+  return [random = std::make_shared<std::mt19937>(seed)](std::int64_t least, std::int64_t most) {
+    return least + static_cast<std::int64_t>((*random)() % static_cast<std::uint64_t>(most - least + 1));
+  };
+}
 
 /// For a gradient, the whole result is also held to finite differences of the forward kernel. An op with no backward
 /// kernel passes that direction with nothing cut.

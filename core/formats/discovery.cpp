@@ -5,10 +5,10 @@
 #include <array>
 #include <set>
 
-#include "base/blame.hpp"
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "formats/side_files.hpp"
+#include "registry/blame.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -141,7 +141,7 @@ Discovered discover(const Registry& registry, const fs::path& path) {
     refuse_lfs_pointer(path, file.read_text(0, std::min<std::int64_t>(file.size(), 64)));
   }
   throw Error(fmt::format("{} is no checkpoint that a loaded plugin reads", path.string()),
-              {.cause = fs::is_directory(path) && fs::is_empty(path) ? "the folder is empty" : "",
+              {.cause = fs::is_directory(path) && list_folder(path).empty() ? "the folder is empty" : "",
                .works = "a folder or file in one of these formats: " + join(registry.names<Format>())});
 }
 

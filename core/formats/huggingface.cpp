@@ -85,6 +85,9 @@ void add_file(Checkpoint& checkpoint, const std::string& name, std::map<std::str
   for (const auto& [key, value] : header.metadata.as_table()) {
     if (key != "format") checkpoint.metadata.set(key, value);
   }
+  if (std::ssize(checkpoint.metadata.as_table()) >= safetensors::max_metadata_keys)
+    throw Error(fmt::format("{} has {} keys of metadata or more", checkpoint.folder.string(),
+                            with_commas(safetensors::max_metadata_keys)));
   for (safetensors::Entry& entry : header.entries) {
     if (const auto [other, is_new] = file_of.emplace(entry.name, name); !is_new) {
       throw Error(fmt::format("two files in {} hold the tensor {}", checkpoint.folder.string(), entry.name),

@@ -6,7 +6,10 @@
 #include <array>
 #include <charconv>
 #include <shardwright/data.hpp>
+#include <shardwright/error.hpp>
 #include <string>
+
+#include "base/text.hpp"
 
 namespace shardwright {
 
@@ -30,8 +33,11 @@ class JsonText {
   }
 
   JsonText& key(std::string_view name) {
-    const auto is_plain = [](unsigned char c) { return c >= ' ' && c != '"' && c != '\\'; };
+    const auto is_plain = [](unsigned char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
     if (std::ranges::all_of(name, is_plain)) return next() << "\"" << name << "\":";
+    if (!is_utf8(name))
+      throw Error("the name " + std::string(name) + " is not UTF-8, so no header can hold it",
+                  {.works = "a [[rename]]"});
     return next() << Data(name).json() << ":";
   }
 

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <set>
 #include <shardwright/error.hpp>
 
 #include "base/parse.hpp"
@@ -158,8 +159,10 @@ class Native final : public Format {
       checkpoint.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
     TensorsByName tensors;
     for (StoredTensor& tensor : checkpoint.tensors) tensors[tensor.name] = &tensor;
+    std::set<std::string> present;
+    for (const fs::path& file : list_folder(checkpoint.folder)) present.insert(file.filename());
     for (std::int64_t rank = 0; rank < manifest.plan.mesh.ranks(); ++rank) {
-      if (fs::exists(checkpoint.folder / rank_name(rank))) {
+      if (present.contains(rank_name(rank))) {
         add_rank(checkpoint, rank, manifest.job, tensors);
       } else {
         checkpoint.absent.push_back({rank_name(rank), 0, rank});

@@ -17,6 +17,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensors are copied as the files store them");
 
+constexpr std::string_view metadata_key = "__metadata__";
 constexpr std::int64_t length_bytes = 8;
 constexpr std::int64_t page_bytes = 4096;
 constexpr std::int64_t most_aligned_bytes = 256 << 10;
@@ -38,14 +39,14 @@ std::string read_text(const File& file) {
   if (std::ssize(start) < length_bytes) throw cut_off(file, length_bytes);
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
-  if (length > max_header_bytes) {
+  if (length > max_json_bytes) {
     if (start.starts_with("PK\3\4"))
       throw unreadable(file.path(), "it is a zip archive, as torch.save writes, not safetensors");
     if (start.starts_with("<")) throw unreadable(file.path(), "it is a web page, not safetensors", "download it again");
     throw unreadable(
         file.path(),
         fmt::format("it is not safetensors, or is damaged: it claims a header of {} bytes, and the limit is {}", length,
-                    with_commas(max_header_bytes)));
+                    with_commas(max_json_bytes)));
   }
   const std::int64_t end = length_bytes + static_cast<std::int64_t>(length);
   if (end > file.size()) throw cut_off(file, end);
@@ -75,7 +76,7 @@ DType dtype_from(const Data& name) {
 }
 
 Shape shape_from(const Data& sizes) {
-  if (sizes.as_list().size() > max_dims)
+  if (std::ssize(sizes.as_list()) > max_dims)
     throw Error(fmt::format("a shape has more than {} dims", max_dims), {.where = sizes.origin()});
   Shape shape;
   std::int64_t bits = 64;  // Sizes beside a zero must not overflow either.
@@ -89,14 +90,16 @@ Shape shape_from(const Data& sizes) {
 Header read_header(const std::filesystem::path& path) {
   const File file(path, File::Mode::read);
   Header header{.entries = {}, .metadata = {}, .text = read_text(file), .file_bytes = file.size()};
-  const Data json = parse_json(std::string_view(header.text).substr(0, header.text.find_last_not_of(' ') + 1),
-                               fmt::format("the header of {}", path.string()));
+  const Data json =
+      parse_json(std::string_view(header.text).substr(0, header.text.find_last_not_of(' ') + 1),
+                 fmt::format("the header of {}", path.string()),
+                 {.inner_keys = max_metadata_keys, .list_items = max_dims, .items_noun = "dims in a shape"});
   if (!json.is_table()) throw unreadable(path, "its header is not a JSON object");
 
   std::int64_t reached = length_bytes + std::ssize(header.text);
   for (const auto& [name, data] : json.as_table()) {
     try {
-      if (name == "__metadata__") {
+      if (name == metadata_key) {
         for (const auto& entry : data.as_table()) entry.second.as_text();
         header.metadata = data;
       } else {
@@ -114,7 +117,7 @@ Header read_header(const std::filesystem::path& path) {
           path, fmt::format("{} {}", entry.name,
                             entry.offset_bytes < reached ? "overlaps the tensor before it" : "has a gap before it"));
     }
-    reached += size_of(entry);
+    reached = checked_add(reached, size_of(entry));
   }
   if (reached > header.file_bytes) throw cut_off(file, reached);
   if (reached < header.file_bytes)
@@ -141,6 +144,8 @@ std::string header_text(const std::vector<Slot>& slots, const Data& metadata) {
   json << R"({"__metadata__":)" << metadata.json();
   std::int64_t offset = 0;
   for (const Slot& slot : slots) {
+    if (slot.tensor->name == metadata_key)
+      throw Error(fmt::format("safetensors cannot hold a tensor named {}", metadata_key), {.works = "a [[rename]]"});
     json.key(slot.tensor->name) << R"({"dtype":")" << name_of(slot.tensor->dtype) << R"(","shape":[)";
     for (const Ranges& ranges : slot.tensor->pieces[slot.piece].region) json.next() << count(ranges);
     json << R"(],"data_offsets":[)" << offset;
@@ -152,7 +157,7 @@ std::string header_text(const std::vector<Slot>& slots, const Data& metadata) {
   const auto edge = std::clamp(static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(offset) / 200)),
                                page_bytes, most_aligned_bytes);
   text.resize(static_cast<std::size_t>(ceil_divide(std::ssize(text) + length_bytes, edge) * edge - length_bytes), ' ');
-  if (std::ssize(text) > max_header_bytes) {
+  if (std::ssize(text) > max_json_bytes) {
     throw Error(fmt::format("one file would hold {} tensors, too many for a safetensors header",
                             with_commas(std::ssize(slots))),
                 {.works = "more files: a larger --pp, or a smaller --max-file-size"});

@@ -8,8 +8,7 @@
 
 namespace shardwright::safetensors {
 
-inline constexpr std::int64_t max_header_bytes = 100'000'000;
-inline constexpr std::size_t max_dims = 32;
+inline constexpr std::int64_t max_metadata_keys = 10'000;
 
 struct Entry {
   std::string name;

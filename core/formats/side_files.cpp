@@ -5,7 +5,6 @@
 #include <array>
 #include <set>
 
-#include "base/buffer.hpp"
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "transfer/checksum.hpp"
@@ -32,6 +31,15 @@ bool is_index(const std::string& name) {
   const std::size_t at = name.find(".index.");
   return name == manifest_name ||
          (name.ends_with(".json") && at != std::string::npos && holds_weights(name.substr(0, at)));
+}
+
+/// The Hugging Face cache keeps every file in a folder of blobs beside the snapshots.
+bool leads_elsewhere(const fs::path& link, const fs::path& folder) {
+  if (lies_within(link, folder)) return false;
+  for (fs::path above = fs::canonical(link); above.has_relative_path(); above = above.parent_path()) {
+    if (above.filename() == "blobs" && lies_within(folder, above.parent_path())) return false;
+  }
+  return true;
 }
 
 struct Found {
@@ -65,6 +73,13 @@ void find_side_files(Checkpoint& checkpoint) {
   Found found;
   scan(checkpoint.folder, "", 0, found);
   checkpoint.side_files = std::move(found.side_files);
+  for (const SideFile& side : checkpoint.side_files) {
+    // An upload could otherwise slip any file of this machine into the output, unseen.
+    if (const fs::path path = checkpoint.folder / side.name;
+        fs::is_symlink(path) && leads_elsewhere(path, checkpoint.folder))
+      checkpoint.notes.push_back(fmt::format("{} is a link out of the folder, so {} is copied", one_line(side.name),
+                                             fs::canonical(path).string()));
+  }
   std::set<std::string> own;
   for (const StoredFile& file : checkpoint.files) own.insert(file.name);
   std::erase_if(found.weights, [&](const std::string& name) { return own.contains(name); });
@@ -77,22 +92,11 @@ fs::path path_of(const Checkpoint& checkpoint, const SideFile& side) {
 
 std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& side,
                                const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {
-  constexpr std::int64_t step = 256 << 10;
   if (!side.literal.empty()) {
     use(0, bytes_in(side.literal));
     return checksum_of(side.literal);
   }
-  const File file(path_of(checkpoint, side), File::Mode::read);
-  const std::int64_t size = file.size();
-  Checksum checksum(size);
-  Buffer buffer;
-  for (std::int64_t at = 0; at < size; at += step) {
-    const std::span<std::byte> bytes = buffer.take(std::min(step, size - at));
-    file.read(at, bytes);
-    checksum.add(at, bytes);
-    use(at, bytes);
-  }
-  return checksum.value();
+  return stream_file(path_of(checkpoint, side), use);
 }
 
 std::string side_file_problem(const Checkpoint& checkpoint, const SideFile& side, std::uint64_t checksum) {

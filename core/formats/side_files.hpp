@@ -7,6 +7,7 @@
 namespace shardwright {
 
 inline constexpr std::string_view config_name = "config.json";
+inline constexpr std::string_view adapter_config_name = "adapter_config.json";
 inline constexpr std::string_view manifest_name = "shardwright.json";
 
 /// Lists the folder's files that are neither weights nor their indexes, and notes the other copies of the

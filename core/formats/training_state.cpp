@@ -6,6 +6,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/parse.hpp"
+#include "base/tables.hpp"
 #include "base/text.hpp"
 
 namespace shardwright {
@@ -84,9 +85,7 @@ void restore_entries(Checkpoint& checkpoint, TrainingState& state) {
       if (!path.as_list().empty()) checkpoint.entries[dotted(path.as_list())] = {path.as_list(), is_opaque};
     }
   }
-  Data::Table rest = checkpoint.metadata.as_table();
-  std::erase_if(rest, [](const Data::Entry& entry) { return entry.first == entries_key; });
-  checkpoint.metadata = rest.empty() ? Data() : Data(std::move(rest));
+  checkpoint.metadata = without(checkpoint.metadata, {entries_key});
   if (checkpoint.plan) {
     std::erase_if(checkpoint.plan->tensors,
                   [&](const PlannedTensor& tensor) { return checkpoint.entries.contains(tensor.name); });

@@ -5,6 +5,7 @@
 #include <shardwright/registry.hpp>
 
 #include "formats/training_state.hpp"
+#include "transfer/convert.hpp"
 
 namespace shardwright {
 
@@ -35,8 +36,7 @@ Translation translate(const Registry& registry, const Data& chosen, const Data& 
 template <class Tensors>
 std::string torch_dtype_of(const Tensors& tensors) {
   const auto largest = std::ranges::max_element(tensors, {}, [](const auto& tensor) { return count(tensor.shape); });
-  if (largest == tensors.end() || largest->dtype == DType::f32) return "float32";
-  return largest->dtype == DType::f16 ? "float16" : "bfloat16";
+  return torch_name(largest == tensors.end() ? DType::f32 : largest->dtype);
 }
 
 }  // namespace shardwright

@@ -3,7 +3,6 @@
 #include <shardwright/error.hpp>
 #include <shardwright/host.hpp>
 
-#include "base/blame.hpp"
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
@@ -12,6 +11,7 @@
 #include "host/plugin_tag.hpp"
 #include "model/cast.hpp"
 #include "model/family.hpp"
+#include "registry/blame.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -35,64 +35,22 @@ fs::path shipped_folder() {
   return fs::is_directory(installed) ? installed : library_folder() / "plugins";
 }
 
-}  // namespace
-
-std::string_view version() { return SHARDWRIGHT_VERSION; }
-
-Host::Host(const HostOptions& options) {
-  plugins_.push_back({"core", library_folder()});
-  registry_.run_entry(plugins_.back().path, [](Registry& registry) {
-    register_native_format(registry);
-    register_huggingface_format(registry);
-    registry.add_mutator<Cast>("cast");
-  });
-  const fs::path shipped = options.shipped.empty() ? shipped_folder() : options.shipped;
-  if (fs::is_directory(shipped)) {
-    // A build tree has them in folders, as the sources are.
-    std::vector<fs::path> folders = list_folder(shipped);
-    std::erase_if(folders, [](const fs::path& path) { return !fs::is_directory(path) || path.has_extension(); });
-    folders.insert(folders.begin(), shipped);
-    for (const fs::path& folder : folders) {
-      for (const fs::path& file : plugin_files(folder)) load(file, true, options);
-    }
-  }
-  const char* listed = std::getenv("SHARDWRIGHT_PLUGIN_PATH");
-  for (const std::string& path : split(listed != nullptr ? listed : "", ':')) {
-    // Unlike in PATH, an empty entry is not the current folder.
-    if (path.empty() || !fs::exists(path)) continue;
-    for (const fs::path& file : plugin_files(path)) load(file, false, options);
-  }
-  for (const fs::path& path : options.paths) {
-    for (const fs::path& file : plugin_files(path)) load(file, false, options);
-  }
-
-  std::vector<std::string> names;
-  names.reserve(plugins_.size());
-  for (const PluginInfo& plugin : plugins_) names.push_back(plugin.name);
-  for (const std::string& name : options.load.value_or(std::vector<std::string>{})) {
-    if (!contains(names, name))
-      throw Error(fmt::format("`load` asks for the plugin `{}`, and there is none", name),
-                  {.works = suggest(name, names)});
-  }
-}
-
-void Host::load(const fs::path& file, bool is_shipped, const HostOptions& options) {
-  for (PluginInfo& plugin : plugins_) {
+void load(Registry& registry, const fs::path& file, const std::optional<std::vector<std::string>>& wanted,
+          bool is_shipped) {
+  std::vector<Ledger::Plugin>& plugins = Ledger::of(registry).plugins;
+  for (const Ledger::Plugin& plugin : plugins) {
     std::error_code ignored;
     if (plugin.skipped.empty() && fs::equivalent(plugin.path, file, ignored)) return;
   }
-  if (file.native().ends_with(naming_ending)) {
-    plugins_.push_back({file.stem(), file});
-    registry_.run_entry(file, [&](Registry& registry) { registry.add<Naming>(file.stem().stem(), file); });
-    return;
-  }
   if (is_description(file)) {
-    plugins_.push_back({file.stem(), file});
-    registry_.run_entry(file, [&](Registry& registry) { registry.add<Family>(file.stem(), file); });
-    return;
+    plugins.push_back({file.stem(), file});
+    return Ledger::run_entry(registry, file, [&](Registry& into) {
+      file.native().ends_with(naming_ending) ? into.add<Naming>(file.stem().stem(), file)
+                                             : into.add<Family>(file.stem(), file);
+    });
   }
-  PluginInfo& plugin = plugins_.emplace_back(PluginInfo{read_plugin_name(file), file});
-  if (is_shipped && options.load && !contains(*options.load, plugin.name)) {
+  Ledger::Plugin& plugin = plugins.emplace_back(Ledger::Plugin{read_plugin_name(file), file});
+  if (wanted && !contains(*wanted, plugin.name)) {
     plugin.skipped = "the job's `load` leaves it out";
     return;
   }
@@ -107,10 +65,70 @@ void Host::load(const fs::path& file, bool is_shipped, const HostOptions& option
     return;
   }
   try {
-    registry_.run_entry(file, entry);
+    Ledger::run_entry(registry, file, entry);
   } catch (...) {
     throw Error(fmt::format("the plugin {} failed to register: {}", file.string(), current_failure()));
   }
 }
+
+void load_shipped(Registry& registry, const HostOptions& options) {
+  const fs::path shipped = options.shipped.empty() ? shipped_folder() : options.shipped;
+  if (!fs::is_directory(shipped)) return;
+  // A build tree has them in folders, as the sources are.
+  std::vector<fs::path> folders = list_folder(shipped);
+  std::erase_if(folders, [](const fs::path& path) { return !fs::is_directory(path) || path.has_extension(); });
+  folders.insert(folders.begin(), shipped);
+  for (const fs::path& folder : folders) {
+    for (const fs::path& file : plugin_files(folder)) load(registry, file, options.load, true);
+  }
+}
+
+std::vector<fs::path> paths_in_environment() {
+  const char* listed = std::getenv("SHARDWRIGHT_PLUGIN_PATH");
+  std::vector<fs::path> paths;
+  for (const std::string& path : split(listed != nullptr ? listed : "", ':')) {
+    // Unlike in PATH, an empty entry is not the current folder.
+    if (!path.empty() && fs::exists(typed_path(path, {}))) paths.push_back(typed_path(path, {}));
+  }
+  return paths;
+}
+
+}  // namespace
+
+std::string_view version() { return SHARDWRIGHT_VERSION; }
+
+struct Host::State {
+  Registry registry;
+};
+
+Host::Host(const HostOptions& options) : state_(std::make_unique<State>()) {
+  std::vector<Ledger::Plugin>& plugins = Ledger::of(registry()).plugins;
+  plugins.push_back({"core", library_file()});
+  Ledger::run_entry(registry(), library_file(), [](Registry& into) {
+    register_native_format(into);
+    register_huggingface_format(into);
+    into.add_mutator<Cast>("cast");
+  });
+  load_shipped(registry(), options);
+  for (const std::vector<fs::path>& paths : {paths_in_environment(), options.paths}) {
+    for (const fs::path& path : paths) {
+      for (const fs::path& file : plugin_files(path)) load(registry(), file, std::nullopt, false);
+    }
+  }
+
+  std::vector<std::string> names;
+  names.reserve(plugins.size());
+  for (const Ledger::Plugin& plugin : plugins) names.push_back(plugin.name);
+  for (const std::string& name : options.load.value_or(std::vector<std::string>{})) {
+    if (!contains(names, name))
+      throw Error(fmt::format("`load` asks for the plugin `{}`, and there is none", name),
+                  {.works = suggest(name, names)});
+  }
+}
+
+Host::~Host() = default;
+
+Registry& Host::registry() { return state_->registry; }
+const Registry& Host::registry() const { return state_->registry; }
 
 }  // namespace shardwright

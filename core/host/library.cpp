@@ -26,8 +26,8 @@ PluginEntry open_plugin(const std::filesystem::path& path) {
   }
 }
 
-std::filesystem::path library_folder() {
-  return std::filesystem::weakly_canonical(boost::dll::symbol_location(library_folder)).parent_path();
+std::filesystem::path library_file() {
+  return std::filesystem::weakly_canonical(boost::dll::symbol_location(library_file));
 }
 
 }  // namespace shardwright

@@ -11,7 +11,8 @@ using PluginEntry = void (*)(Registry&);
 /// Loads a plugin for good: objects that it made may outlive any host.
 PluginEntry open_plugin(const std::filesystem::path& path);
 
-/// The folder that the core library was loaded from.
-std::filesystem::path library_folder();
+/// The file that the core library was loaded from.
+std::filesystem::path library_file();
+inline std::filesystem::path library_folder() { return library_file().parent_path(); }
 
 }  // namespace shardwright

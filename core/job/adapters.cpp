@@ -4,14 +4,13 @@
 
 #include <shardwright/adapter.hpp>
 
-#include "base/blame.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "formats/side_files.hpp"
+#include "registry/blame.hpp"
 
 namespace shardwright {
 namespace {
-
-constexpr std::string_view adapter_config_name = "adapter_config.json";
 
 Data adapter_config(const Input& adapter) {
   if (!is_adapter(adapter))
@@ -21,8 +20,6 @@ Data adapter_config(const Input& adapter) {
 }
 
 }  // namespace
-
-Adapter::~Adapter() = default;
 
 bool is_adapter(const Input& input) {
   // A whole model may have been saved with its adapter's files beside it.

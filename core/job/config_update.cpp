@@ -25,11 +25,6 @@ std::optional<DType> main_dtype(const Tensors& tensors) {
   return std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
-std::string torch_name(DType dtype) {
-  if (dtype == DType::f32) return "float32";
-  return dtype == DType::f16 ? "float16" : "bfloat16";
-}
-
 /// Also in nested configs, such as a multimodal model's `text_config`.
 Data with_dtype(const Data& config, const std::string& name) {
   Data result = config;

@@ -39,7 +39,8 @@ Forms forms_of(const Registry& registry, const std::string& family, const Data& 
 
 Data language_config(const Registry& registry, const Data& config) {
   const auto is_known = [&](const Data& table) {
-    return table.is_table() && table["model_type"].is_text() && !family_for(registry, table.text("model_type")).empty();
+    return table.is_table() && table["model_type"].is_text() &&
+           !families_for(registry, table.text("model_type")).empty();
   };
   if (config.is_null() || is_known(config)) return config;
   for (const char* key : {"text_config", "llm_config", "language_config"}) {

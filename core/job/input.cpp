@@ -8,6 +8,7 @@
 #include "formats/hub_cache.hpp"
 #include "formats/renaming.hpp"
 #include "formats/side_files.hpp"
+#include "transfer/staging.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -20,11 +21,28 @@ bool compares_replicas(const Data& how) {
               {.where = how.origin(), .works = "compare or first"});
 }
 
-fs::path locate(const Data& model) { return locate_model(model.text("name"), model.text("base"), model.origin()); }
+fs::path locate(const Data& model) {
+  const fs::path typed = typed_path(model.text("name"), model.text("base"));
+  if (const fs::path old = typed.empty() || fs::exists(typed) ? fs::path() : displaced_output(typed); !old.empty()) {
+    throw Error(fmt::format("cannot find the model {}", typed.string()),
+                {.cause = fmt::format("a job was killed while it replaced it, and it is whole in {}", old.string()),
+                 .works = "move it back, or run that job again"});
+  }
+  return locate_model(model.text("name"), model.text("base"), model.origin());
+}
 
 const SideFile* side_file(const Checkpoint& checkpoint, std::string_view name) {
   const auto found = std::ranges::find(checkpoint.side_files, name, &SideFile::name);
   return found == checkpoint.side_files.end() ? nullptr : &*found;
+}
+
+void add_files(const Checkpoint& checkpoint, Originals& originals) {
+  for (const StoredFile& file : checkpoint.files) originals.add_watched(checkpoint.folder / file.name);
+  for (const SideFile& side : checkpoint.side_files) {
+    const bool is_config = side.name == config_name || side.name == adapter_config_name;
+    if (side.literal.empty())
+      is_config ? originals.add_watched(path_of(checkpoint, side)) : originals.add_copied(path_of(checkpoint, side));
+  }
 }
 
 Data config_of(const Checkpoint& checkpoint) {
@@ -76,10 +94,14 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options)
   label_ = model.text("name");
   is_output_ = model.flag("is_output");
   path_ = locate(model);
-  Discovered found = discover(context.registry(), path_);
+  Discovered found = discover(context.registry, path_);
   format_ = found.format;
   if (!found.note.empty()) context.work.note(found.note);
+  // A lone file may have its output beside it.
+  context.originals.add_place(found.checkpoint.plan ? found.checkpoint.folder : path_);
+  add_files(found.checkpoint, context.originals);
   prepare(key, found.checkpoint);
+  add_files(found.checkpoint, context.originals);
   open_ = std::make_shared<const OpenCheckpoint>(std::move(found.checkpoint));
   if (!compares_replicas(context.settings["replicas"])) options_.compare_replicas = false;
   for (const StoredTensor& tensor : checkpoint().tensors)
@@ -101,14 +123,14 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
     say(fmt::format("the model is the state `{}`", dotted(state_->model_path)));
   if (!checkpoint.plan) say(strip_wrappers(checkpoint, *state_));
   // An adapter's base is the weights that it goes with.
-  const bool has_base = !setting("base").is_null() && side_file(checkpoint, "adapter_config.json") == nullptr;
+  const bool has_base = !setting("base").is_null() && side_file(checkpoint, adapter_config_name) == nullptr;
   if (has_base) take_side_files(setting("base"), checkpoint);
 
   const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
   const auto apply_naming = [&] {
     if (checkpoint.plan || (!checkpoint.provenance && !has_base && names.is_null())) return;
     translation_ = translate(
-        context_.registry(), names, config_of(checkpoint),
+        context_.registry, names, config_of(checkpoint),
         [&] { return config_beside(settings[key == "model" ? "against" : "model"]); }, checkpoint, *state_);
   };
   apply_naming();

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "formats/translation.hpp"
-#include "job/command.hpp"
+#include "job/context.hpp"
 #include "plan/planner.hpp"
 #include "transfer/stored_source.hpp"
 
@@ -44,6 +44,8 @@ class Input {
   /// Says which files are missing; empty if none is.
   std::string absence() const;
   void require_weights() const;
+  /// Throws if a file of this checkpoint, or of another that the command has opened, is no longer as it was.
+  void require_unchanged() const { context_.originals.require_unchanged(); }
 
   Model model(const std::string& family, const std::vector<Rule>& rules) const;
   /// Cut as the job says.

@@ -5,9 +5,9 @@
 #include "base/text.hpp"
 #include "formats/side_files.hpp"
 #include "job/adapters.hpp"
-#include "job/commands/balance.hpp"
 #include "job/family_choice.hpp"
-#include "job/output.hpp"
+#include "job/input.hpp"
+#include "job/stage_plan.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/tree.hpp"
@@ -31,7 +31,7 @@ struct Recipe {
 std::string advice_for(const Context& context, const Input& input) {
   std::vector<std::string> names;
   for (const StoredTensor& tensor : input.checkpoint().tensors) names.push_back(tensor.name);
-  return unknown_type_advice(context.registry(), language_config(context.registry(), input.config()), names);
+  return unknown_type_advice(context.registry, language_config(context.registry, input.config()), names);
 }
 
 Model describe_own(const Input& input, const Recipe& recipe) {
@@ -61,17 +61,11 @@ void change(Model& model, const Context& context, const Input& base, const Input
   const bool folds = adapter != nullptr && recipe.joining == Joining::fold;
   std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
   if (output.flag("dequantise") || (folds && recipe.is_exact)) {
-    const DType usual = config_dtype(language_config(context.registry(), base.config()));
+    const DType usual = config_dtype(language_config(context.registry, base.config()));
     for (const std::string& name : dequantise(*model.root)) dtypes[name] = usual;
   }
-  if (adapter != nullptr) {
-    // Both are sources, and the command has guarded only the one that is its model.
-    for (const Input* source : {&base, adapter}) {
-      if (output.has("path") && !source->is_output()) guard_output(context, *source, output.text("path"), true);
-    }
-    join_adapter(model, context.registry(), *adapter, recipe.joining);
-  }
-  if (recipe.with_mutators) run_mutators(model, context.registry(), context.settings);
+  if (adapter != nullptr) join_adapter(model, context.registry, *adapter, recipe.joining);
+  if (recipe.with_mutators) run_mutators(model, context.registry, context.settings);
   if (output.has("dtype")) note_uncast(*model.root, context.work);
   if (dtypes.empty() || output.has("dtype") || recipe.is_exact) return;
   for_each_node<Parameter>(*model.root, [&](Parameter& parameter) {
@@ -99,7 +93,7 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   if (context.settings.has("adapter"))
     throw Error(fmt::format("{} is an adapter itself, so it cannot take another", adapter.label()));
   const Data settings = with_base(context, adapter);
-  const Context own{context.host, settings, context.work, context.team};
+  const Context own = context.with(settings);
   const Input base = open_base(own, adapter);
   if (!context.settings.has("base"))
     context.work.note(fmt::format("the adapter's base model is {}", base.path().string()));
@@ -127,10 +121,10 @@ Model prepared(const Context& context, const Input& input, const Recipe& recipe)
 Joining joining_to_write(const Input& input) { return is_adapter(input) ? Joining::attach : Joining::fold; }
 
 PlannedModel plan_anew(const Context& context, const Input& input, Joining joining) {
-  const Data settings = with_stage_plan(context.settings, context.registry());
-  const Choices choices = read_choices(settings, context.registry());
+  const Data settings = with_stage_plan(context.settings, context.registry);
+  const Choices choices = read_choices(settings, context.registry);
   const auto& stored = input.checkpoint().plan;
-  return make_plan(prepared(context, input, {.rules = choices.rules, .joining = joining}), context.registry(), settings,
+  return make_plan(prepared(context, input, {.rules = choices.rules, .joining = joining}), context.registry, settings,
                    choices, stored ? &*stored : nullptr);
 }
 
@@ -147,7 +141,7 @@ void Input::note_unknown_type() const {
 }
 
 std::string Input::family() const {
-  const Registry& registry = context_.registry();
+  const Registry& registry = context_.registry;
   if (const Data& chosen = context_.settings["family"]; !chosen.is_null()) {
     if (chosen.as_text() == no_family) return {};
     registry.get<Family>(chosen.as_text(), chosen.origin());
@@ -157,11 +151,17 @@ std::string Input::family() const {
   const auto& stored = checkpoint().plan;
   if (stored && contains(registry.names<Family>(), stored->family)) return stored->family;
   const Data type = language_config(registry, config())["model_type"];
-  return type.is_text() ? family_for(registry, type.as_text()) : "";
+  const std::vector<std::string> names =
+      type.is_text() ? families_for(registry, type.as_text()) : std::vector<std::string>{};
+  if (names.size() > 1) {
+    throw Error(fmt::format("the families {} all claim the model type `{}`", join(names), type.as_text()),
+                {.works = "choose one with --family"});
+  }
+  return names.empty() ? "" : names.front();
 }
 
 Model Input::model(const std::string& family, const std::vector<Rule>& rules) const {
-  const Registry& registry = context_.registry();
+  const Registry& registry = context_.registry;
   const Data& output = context_.settings["output"];
   // Whole tensors can be moved about in ignorance of how they are packed.
   const bool needs_config = !family.empty() || !rules.empty() || output.has("dtype") || output.flag("dequantise") ||
@@ -184,8 +184,8 @@ PlannedModel Input::plan() const {
   context_.work.note(
       "the adapter's base model is not found, so its tensors are cut as they were; --base MODEL names it");
   Model alone = model({}, {});
-  run_mutators(alone, context_.registry(), context_.settings);
-  return make_plan(alone, context_.registry(), with_stage_plan(context_.settings, context_.registry()), {},
+  run_mutators(alone, context_.registry, context_.settings);
+  return make_plan(alone, context_.registry, with_stage_plan(context_.settings, context_.registry), {},
                    &*checkpoint().plan);
 }
 
@@ -197,11 +197,11 @@ PlannedModel Input::plan_or_stored() const {
       !std::ranges::all_of(settings["mesh"].as_table(), cuts_no_weights, &Data::Entry::first)) {
     return plan_anew(context_, *this, Joining::attach);
   }
-  return adopt_plan(prepared(context_, *this, {.rules = {}}), context_.registry(), *stored, settings["mesh"]);
+  return adopt_plan(prepared(context_, *this, {.rules = {}}), context_.registry, *stored, settings["mesh"]);
 }
 
 PlannedModel Input::plan_uncut(const std::string& usual_family, bool with_mutators, Joining joining) const {
-  return make_plan(prepared(context_, *this, {usual_family, {}, joining, with_mutators, true}), context_.registry(), {},
+  return make_plan(prepared(context_, *this, {usual_family, {}, joining, with_mutators, true}), context_.registry, {},
                    {}, nullptr);
 }
 
@@ -211,7 +211,7 @@ PlannedModel Input::plan_whole() const {
   const bool needs_family = settings.has("adapter") || settings["output"].flag("dequantise");
   Model whole = model(needs_family ? family() : "", {});
   change(whole, context_, *this, adapter_for(context_, *this).get(), {.rules = {}, .joining = Joining::fold});
-  return make_plan(whole, context_.registry(), {}, {}, nullptr);
+  return make_plan(whole, context_.registry, {}, {}, nullptr);
 }
 
 }  // namespace shardwright

@@ -1,138 +1,24 @@
 #include "job/options.hpp"
 
-#include <fmt/format.h>
-
-#include <shardwright/error.hpp>
-
-#include "base/file.hpp"
-#include "base/text.hpp"
-#include "job/checkpoint_options.hpp"
-#include "job/commands/balance.hpp"
-#include "job/commands/estimate.hpp"
+#include <algorithm>
+#include <stdexcept>
+#include <string>
 
 namespace shardwright {
-namespace fs = std::filesystem;
 namespace {
-
-/// The keys directly below `table`; the top-level ones if it is empty.
-std::vector<std::string> keys_below(const std::string& table) {
-  const std::string prefix = table.empty() ? "" : table + ".";
-  std::vector<std::string> keys;
-  for (const Option& option : options()) {
-    if (!option.key.starts_with(prefix)) continue;
-    std::string key = split(option.key.substr(prefix.size()), '.').front();
-    if (!contains(keys, key)) keys.push_back(std::move(key));
-  }
-  return keys;
-}
-
-Data at_origin_of(const Data& source, Data value) {
-  value.set_origin(source.origin());
-  return value;
-}
-
-Data path_from(const Data& text, const fs::path& base) {
-  if (text.as_text().empty()) throw Error("the path is empty", {.where = text.origin()});
-  return at_origin_of(text, typed_path(text.as_text(), base).string());
-}
-
-/// One text where a list is expected is a list of one.
-Data::List items_of(const Data& value) { return value.is_text() ? Data::List(1, value) : value.as_list(); }
-
-/// A count may be written with a `k`, for 1,024.
-Data count_from(const Data& value) {
-  constexpr std::size_t max_digits = 12;
-  const std::string text = value.is_text() ? lower(value.as_text()) : "";
-  const std::string digits = text.ends_with('k') ? text.substr(0, text.size() - 1) : "";
-  Data count =
-      is_digits(digits) && digits.size() <= max_digits ? at_origin_of(value, 1024 * std::stoll(digits)) : value;
-  count.as_count();
-  return count;
-}
-
-Data checked_value(const Data& value, OptionType type, const fs::path& base) {
-  Data list = at_origin_of(value, Data::List{});
-  switch (type) {
-    case OptionType::text:
-      value.as_text();
-      break;
-    case OptionType::count:
-      return count_from(value);
-    case OptionType::numbers:
-      value.as_ints();
-      break;
-    case OptionType::flag:
-    case OptionType::toggle:
-      value.as_bool();
-      break;
-    case OptionType::path:
-      return path_from(value, base);
-    case OptionType::model:
-      return at_origin_of(value, {{"name", value.as_text()}, {"base", base.string()}});
-    case OptionType::texts:
-      for (const Data& item : items_of(value)) list.push(at_origin_of(item, item.as_text()));
-      return list;
-    case OptionType::paths:
-      for (const Data& item : items_of(value)) list.push(path_from(item, base));
-      return list;
-    case OptionType::other:
-      break;
-  }
-  return value;
-}
-
-/// In TOML it is easy to put a key under the wrong heading.
-void refuse_misplaced(const std::string& table, const std::string& name, const Data& value) {
-  for (const Option& option : options()) {
-    const std::vector<std::string> parts = split(option.key, '.');
-    if (parts.back() != name) continue;
-    throw Error(
-        fmt::format("unknown key `{}` {}", name, table.empty() ? "at the top" : fmt::format("under [{}]", table)),
-        {.where = value.origin(),
-         .works =
-             parts.size() == 1 ? "put it before the first [table]" : fmt::format("put it under [{}]", parts.front())});
-  }
-}
-
-Data checked_table(const Data& settings, const std::string& table, const fs::path& base) {
-  const std::vector<std::string> known = keys_below(table);
-  Data result = at_origin_of(settings, Data::Table{});
-  for (const auto& [name, value] : settings.as_table()) {
-    if (value.is_null()) continue;
-    const std::string key = table.empty() ? name : fmt::format("{}.{}", table, name);
-    const auto found = std::ranges::find(options(), key, &Option::key);
-    if (!contains(known, name)) {
-      refuse_misplaced(table, name, value);
-      // A mesh may have axes of any name. Planning refuses one that nothing uses.
-      if (table != "mesh") Data{{name, value}}.allow_only(known);
-      result.set(name, checked_value(value, OptionType::count, base));
-    } else {
-      result.set(name,
-                 found == options().end() ? checked_table(value, key, base) : checked_value(value, found->type, base));
-    }
-  }
-  return result;
-}
-
-Data checked_step(const Data& step, const fs::path& base) {
-  if (!step.is_table()) return at_origin_of(step, {{"command", at_origin_of(step, step.as_text())}});
-  Data::Table own = step.as_table();
-  std::erase_if(own, [](const Data::Entry& entry) { return entry.first == "command"; });
-  for (const char* key : {"steps", "plugins"}) {
-    if (step.has(key))
-      throw Error(fmt::format("a step cannot have `{}` of its own", key), {.where = step[key].origin()});
-  }
-  step.at("command").as_text();
-  return at_origin_of(step, {{"command", step["command"]}, {"settings", checked_settings(own, base)}});
-}
 
 std::vector<Option> all_options() {
   using enum OptionType;
-  std::vector<Option> all{
+  return {
       {"model", "MODEL", model, "", "a checkpoint's folder or file, or a name in the Hugging Face cache"},
       {"family", "--family", text, "NAME",
        "the architecture, if config.json names an unknown one; `none` for rules alone"},
       {"adapter", "--adapter", model, "MODEL", "a LoRA adapter: run beside the model, or folded into what is written"},
+      {"base", "--base", model, "MODEL", "the model that it was trained from, for what the checkpoint lacks"},
+      {"state", "--state", text, "PATH", "which nested state is the model, such as `ema` (default: `model`)"},
+      {"names", "--names", text, "NAMING", "whose names the tensors have (default: detected); `stored` keeps them"},
+      {"rename", "", other},
+      {"weights_only", "--weights-only", flag, "", "leave out the optimizer's state and all else but the model"},
       {"steps", "", other},
       {"against", "--against", model, "MODEL", "the checkpoint to compare with, in any layout or format"},
       {"replicas", "--replicas", text, "HOW", "`compare` all copies of a tensor (the default), or take the `first`"},
@@ -165,6 +51,7 @@ std::vector<Option> all_options() {
       {"mutator", "", other},
       {"output.path", "-o,--output", path, "PATH", "where to write"},
       {"output.format", "--format", text, "NAME", "the format to write"},
+      {"output.names", "--output-names", text, "NAMING", "write the tensors under a trainer's names"},
       {"output.dtype", "--dtype", text, "TYPE", "convert f32, bf16 and f16 tensors to one of these"},
       {"output.dequantise", "--dequantise,--dequantize", flag, "", "write quantised weights as plain floats"},
       {"output.max_file_size", "--max-file-size", other, "SIZE",
@@ -172,11 +59,40 @@ std::vector<Option> all_options() {
       {"output.only_ranks", "--only-ranks", other, "RANKS", "write only these ranks' files, such as 0-3"},
       {"output.force", "--force", flag, "", "replace an existing output, once the new one is complete"},
       {"output.sync", "--no-sync", flag, "", "do not wait for the disk; a power cut may then lose the output"},
+      {"balance.layers", "LAYERS", path, "", "a JSON file with each layer's time and memory; with --gpu, a model"},
+      {"balance.micro_batches", "--micro-batches", count, "N", "micro-batches in a step"},
+      {"balance.memory", "--memory", other, "SIZE", "the limit for each stage: a number of MB, or such as 80GB"},
+      {"balance.constant_memory", "--constant-memory", other, "SIZE", "what each stage holds besides its layers"},
+      {"balance.schedule", "--schedule", text, "NAME", "one that `plugins` lists (default: 1f1b, or interleaved)"},
+      {"balance.effort", "--effort", count, "N", "search N times as long (default: 1)"},
+      {"balance.export", "--export", text, "TARGET",
+       "the best plan that megatron or mindformers can run, in its terms"},
+      {"balance.score", "--score", path, "FILE", "show your own plan beside ours: MindFormers YAML, or plan JSON"},
+      {"balance.svg", "--svg", path, "FILE", "draw the timeline, and memory over time"},
+      {"balance.average", "--average", paths, "FILE", "another profile of the same layers; may be repeated"},
+      {"balance.twice_forward", "--twice-forward", flag, "", "take a plain backward as two forwards, as SAPP does"},
+      {"balance.calibrate", "--calibrate", path, "FILE", "instead, fit layer sizes to this YAML of dry-run peaks"},
+      {"cluster.gpu", "--gpu", model, "GPU", "A100-40GB, A100-80GB, H100-80GB, H200, B200, or a TOML file"},
+      {"cluster.gpus", "--gpus", count, "N", "GPUs in all: tp × pp × dp × cp"},
+      {"cluster.memory", "--memory", other, "SIZE", "what each GPU has, if not what its file says: such as 72GiB"},
+      {"training.stack", "--stack", model, "STACK", "the trainer's profile, by name or file (default: megatron)"},
+      {"training.global_batch", "--global-batch", count, "N", "sequences in a step"},
+      {"training.micro_batch", "--micro-batch", count, "N", "sequences in a micro-batch"},
+      {"training.zero", "--zero", other, "STAGE",
+       "0 to 3: over dp, cut nothing, the optimizer, gradients too, weights too"},
+      {"training.recompute", "--recompute", text, "KIND", "none, selective or full"},
+      {"training.precision", "--precision", text, "TYPE",
+       "bf16 (the default) or fp8: of products, or of a served cache"},
+      {"training.attention", "--attention", text, "KERNEL", "fused (the default), or plain, which stores the scores"},
+      {"estimate.serve", "--serve", flag, "", "instead, weights and KV cache on each rank, and the tokens that fit"},
+      {"estimate.table", "--table", path, "FILE", "instead, estimate each run of this CSV"},
+      {"estimate.calibrate", "--calibrate", path, "FILE",
+       "instead, fit a stack's profile to this CSV of measured runs"},
+      {"search.top", "--top", count, "N", "layouts to list (default: 10)"},
+      {"search.export", "--export", text, "TARGET",
+       "keep to what megatron, mindformers or torchtitan runs; or toml, for split"},
+      {"report", "--report", path, "FILE", "also write the answer as one HTML page"},
   };
-  for (const Option& own : checkpoint_options()) all.push_back(own);
-  for (const Option& own : balance_options()) all.push_back(own);
-  for (const Option& own : estimate_options()) all.push_back(own);
-  return all;
 }
 
 }  // namespace
@@ -190,34 +106,6 @@ const Option& option(std::string_view key) {
   const auto found = std::ranges::find(options(), key, &Option::key);
   if (found == options().end()) throw std::logic_error("no such option: " + std::string(key));
   return *found;
-}
-
-Data checked_settings(const Data& settings, const fs::path& base) {
-  Data result = checked_table(settings, "", base);
-  for (const char* key : {"rule", "mutator"}) {
-    if (result[key].is_table())
-      throw Error(fmt::format("[{}] must have two pairs of brackets", key),
-                  {.where = result[key].origin(), .works = fmt::format("[[{}]]", key)});
-  }
-  if (result.has("steps")) {
-    Data steps = at_origin_of(result["steps"], Data::List{});
-    for (const Data& step : items_of(result["steps"])) steps.push(checked_step(step, base));
-    result.set("steps", std::move(steps));
-  }
-  return result;
-}
-
-Data merged_settings(Data settings, const Data& changes) {
-  for (const auto& [key, value] : changes.as_table()) {
-    Data merged = value;
-    if (value.is_table() && settings[key].is_table()) merged = merged_settings(settings[key], value);
-    if (key == "paths") {
-      merged = settings[key].as_list();
-      for (const Data& path : value.as_list()) merged.push(path);
-    }
-    settings.set(key, std::move(merged));
-  }
-  return settings;
 }
 
 }  // namespace shardwright

@@ -1,8 +1,7 @@
 // Every setting of a job, with its flag. The job file's checks and the command line both come from this table.
 #pragma once
 
-#include <filesystem>
-#include <shardwright/data.hpp>
+#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -40,11 +39,5 @@ struct Option {
 
 const std::vector<Option>& options();
 const Option& option(std::string_view key);
-
-/// `settings` with keys and types checked, and paths made relative to `base`.
-Data checked_settings(const Data& settings, const std::filesystem::path& base);
-
-/// `settings` with `changes` laid over them. Tables merge, and plugin paths add up.
-Data merged_settings(Data settings, const Data& changes);
 
 }  // namespace shardwright

@@ -2,17 +2,21 @@
 
 #include <fmt/format.h>
 
-#include <set>
+#include <map>
 #include <utility>
 
-#include "base/blame.hpp"
 #include "base/checked.hpp"
+#include "base/limits.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
 #include "formats/side_files.hpp"
 #include "job/config_update.hpp"
+#include "job/guard.hpp"
+#include "job/identity.hpp"
 #include "job/storing.hpp"
+#include "registry/blame.hpp"
+#include "transfer/journal.hpp"
 #include "transfer/staging.hpp"
 #include "transfer/writer.hpp"
 
@@ -22,9 +26,19 @@ namespace {
 
 constexpr std::size_t max_remarks = 8;
 
-Error already_exists(const fs::path& path) {
-  return Error(fmt::format("{} already exists", path.string()),
-               {.works = "--force replaces it, once the new one is complete"});
+constexpr std::int64_t max_shards = 100'000'000;
+
+/// Before a format spends memory on each.
+void require_few_enough(const Plan& plan) {
+  require_storable(plan.mesh);
+  const std::int64_t ranks = plan.mesh.ranks();
+  std::int64_t shards = 0;
+  for (const PlannedTensor& tensor : plan.tensors)
+    shards += std::ssize(tensor.stages) * (ranks / plan.mesh.size("pp") / plan.mesh.size(tensor.member.axes));
+  if (shards <= max_shards && std::ssize(plan.tensors) <= max_tensors) return;
+  throw Error(fmt::format("cannot write {} as {}", plural(std::ssize(plan.tensors), "tensor"), plural(shards, "shard")),
+              {.cause = fmt::format("the limits are {} tensors and {} shards", with_commas(max_tensors),
+                                    with_commas(max_shards))});
 }
 
 /// One output on its way to disk.
@@ -38,67 +52,93 @@ class Writing {
         planned_(planned),
         stored_(store(context, input, planned, format, tag.has_value())),
         plan_(stored_.model.plan),
-        format_(context.registry().get<Format>(format, options_["format"].origin())),
+        format_(format),
         target_(options_.text("path")) {
+    require_few_enough(plan_);
     output_.metadata = input.checkpoint().metadata;
     output_.tag = tag;
     output_.entries = stored_.entries;
     output_.provenance = stored_.provenance;
     if (format == native_format) record_entries(output_);
-    call_plugin<Format>(context.registry(), format,
+    call_plugin<Format>(context.registry, format,
                         [&](const Format& chosen) { chosen.arrange(plan_, options_, output_); });
-    choose_files();
+    wanted_.assign(output_.files.size(), true);
+    if (options_.has("only_ranks")) choose_ranks(options_["only_ranks"]);
+    for (std::size_t f = 0; f < wanted_.size(); ++f) {
+      if (wanted_[f]) files_.push_back(output_.files[f]);
+    }
+    written_.files = std::ssize(files_);
+    for (const StoredFile& file : files_) written_.bytes = checked_add(written_.bytes, file.size_bytes);
+    for (const SideFile& side : input.checkpoint().side_files)
+      written_.bytes = checked_add(written_.bytes, side.size_bytes);
   }
 
   Written run() {
     for (const std::string& note : input_.checkpoint().notes) context_.work.note(note);
     for (const std::string& note : stored_.model.notes) context_.work.note(note);
     for (const std::string& note : output_.notes) context_.work.note(note);
-    const bool sync = options_.flag("sync", true);
-    const Written written = totals();
     // The first process makes the files and finishes them. In between, all write their own tensors into them.
     if (!context_.team.is_first()) {
       output_.folder = context_.team.broadcast({});
-      copy_tensors(sync);
-      return written;
+      copy_tensors(context_.team.broadcast({}));
+      return written_;
     }
-    Staging staging(target_, share_, sync);
-    output_.folder = staging.folder();
-    staging.require_space(written.bytes);
-    for (std::size_t f = 0; f < wanted_.size(); ++f) {
-      if (wanted_[f]) create(output_.files[f].name).reserve(output_.files[f].size_bytes);
+    Staging staging(target_, {identity_of(context_, format_, output_), share_, options_.flag("sync", true)});
+    const bool is_own = staging.owns_target();
+    if (!is_own && !options_.flag("force")) refuse_existing();
+    try {
+      fill(staging);
+    } catch (...) {
+      if (context_.work.is_preempted() && !Journal::is_empty(staging.journal()))
+        context_.work.note(fmt::format("what is finished stays in {}, and the same command goes on from there",
+                                       staging.keep().string()));
+      throw;
     }
-    copy_side_files();
-    context_.team.broadcast(output_.folder);
-    copy_tensors(sync);
-    emit_descriptions();
-    context_.work.advance(0);  // The last moment at which to stop.
     if (share_.empty()) {
-      staging.publish(options_.flag("force"));
+      staging.publish(is_own || options_.flag("force"));
     } else {
-      refuse_other_job();
-      staging.publish_files(names_);
+      // Machines that fill one folder write the same indexes, so those come first and tell two jobs apart.
+      for (const StoredFile& file : files_) names_.push_back(file.name);
+      staging.publish_files(names_, options_.flag("force"));
     }
-    return written;
+    return written_;
   }
 
  private:
-  void choose_files() {
-    wanted_.assign(output_.files.size(), true);
-    const Data& only = options_["only_ranks"];
-    if (only.is_null()) return;
+  void fill(Staging& staging) {
+    output_.folder = staging.folder();
+    staging.start(files_, written_.bytes);
+    copy_side_files(staging);
+    context_.team.broadcast(output_.folder);
+    // A mutator's values may depend on anything, and a caller's memory may be other than last time.
+    const bool is_repeatable = !context_.settings.has("mutator") && !output_.tag;
+    copy_tensors(context_.team.broadcast(is_repeatable ? staging.journal() : fs::path()));
+    if (written_.resumed_bytes > 0)
+      context_.work.note(fmt::format("resumed: an earlier run had finished {}", human_bytes(written_.resumed_bytes)));
+    emit_descriptions(staging);
+    context_.originals.require_unchanged();
+    context_.work.advance(0);  // The last moment at which to stop.
+  }
+
+  void refuse_existing() const {
+    if (share_.empty() && is_occupied(target_)) throw already_exists(target_);
+    for (const StoredFile& file : files_) {
+      if (fs::exists(target_ / file.name)) throw already_exists(target_ / file.name);
+    }
+  }
+
+  void choose_ranks(const Data& only) {
     const Shape ranks = parse_number_ranges(only, plan_.mesh.ranks());
     share_ = fmt::format("ranks-{}", to_hex(checksum_of(number_ranges(ranks))));
     for (std::size_t f = 0; f < wanted_.size(); ++f) {
       const StoredFile& file = output_.files[f];
       if (!file.rank) throw Error("this format has no files for each rank", {.where = only.origin()});
       wanted_[f] = std::ranges::binary_search(ranks, *file.rank);
-      if (wanted_[f] && fs::exists(target_ / file.name) && !options_.flag("force"))
-        throw already_exists(target_ / file.name);
     }
-    for (const std::string& name : context_.registry().names<Format>()) {
-      const auto& other = context_.registry().get<Format>(name);
-      if (fs::is_directory(target_) && other.recognise(target_) > format_.recognise(target_) && holds_weights(other)) {
+    const auto& own = context_.registry.get<Format>(format_);
+    for (const std::string& name : context_.registry.names<Format>()) {
+      const auto& other = context_.registry.get<Format>(name);
+      if (fs::is_directory(target_) && other.recognise(target_) > own.recognise(target_) && holds_weights(other)) {
         throw Error(fmt::format("{} holds a checkpoint in the format `{}`", target_.string(), name),
                     {.works = "another folder: --only-ranks never removes files"});
       }
@@ -114,29 +154,15 @@ class Writing {
     }
   }
 
-  Written totals() const {
-    Written written;
-    for (std::size_t f = 0; f < wanted_.size(); ++f) {
-      if (wanted_[f]) written = {written.files + 1, checked_add(written.bytes, output_.files[f].size_bytes)};
-    }
-    for (const SideFile& side : input_.checkpoint().side_files)
-      written.bytes = checked_add(written.bytes, side.size_bytes);
-    return written;
-  }
-
-  File create(const std::string& name) {
-    require_inside_folder(name, target_);
-    if (created_.insert(name).second) names_.push_back(name);
-    fs::create_directories((output_.folder / name).parent_path());
-    return {output_.folder / name, File::Mode::create};
-  }
-
-  void copy_side_files() {
+  void copy_side_files(const Staging& staging) {
     const Checkpoint& source = input_.checkpoint();
     std::vector<SideFile> sides = source.side_files;
     std::ranges::sort(sides, {}, &SideFile::name);
     for (const SideFile& side : sides) {
-      const File copy = create(side.name);
+      if (std::ranges::count(output_.files, side.name, &StoredFile::name) > 0)
+        throw Error(fmt::format("{} has a file named {}, and so would its weights", input_.label(), side.name));
+      const File copy = staging.create(side.name);
+      names_.push_back(side.name);
       std::uint64_t checksum =
           stream_side_file(source, side, [&](std::int64_t offset, std::span<const std::byte> bytes) {
             copy.write(offset, bytes);
@@ -152,6 +178,7 @@ class Writing {
         fs::resize_file(copy.path(), text.size());
         checksum = checksum_of(text);
       }
+      copy.flush();
       output_.side_files.push_back({side.name, copy.size(), checksum});
     }
   }
@@ -169,23 +196,26 @@ class Writing {
     return sources;
   }
 
-  /// Hands the first process the others' checksums. Returns what all the sources have to remark.
-  std::vector<std::string> gather_findings(const std::vector<std::shared_ptr<const Source>>& sources) {
+  /// Hands the first process what the others found. Returns what all the sources have to remark.
+  std::vector<std::string> gather_findings(const std::vector<std::shared_ptr<const Source>>& sources,
+                                           const WriteReport& report) {
     std::vector<std::string> remarks;
     Data::List findings;
     for (std::size_t t = 0; t < sources.size(); ++t) {
-      if (!sources[t]) continue;
-      for (const std::string& remark : sources[t]->remarks())
+      for (const std::string& remark : report.remarks[t])
         remarks.push_back(fmt::format("{}: {}", output_.tensors[t].name, remark));
-      if (context_.team.is_first()) continue;
+      if (!sources[t] || context_.team.is_first()) continue;
       Shape checksums;
       for (const Piece& piece : output_.tensors[t].pieces)
         checksums.push_back(static_cast<std::int64_t>(piece.checksum.value_or(0)));
       findings.push_back({{"tensor", t}, {"checksums", checksums}});
     }
-    const auto messages = context_.team.gather(Data{{"remarks", remarks}, {"tensors", std::move(findings)}}.json());
+    written_.resumed_bytes = report.resumed_bytes;
+    const auto messages = context_.team.gather(
+        Data{{"remarks", remarks}, {"resumed", report.resumed_bytes}, {"tensors", std::move(findings)}}.json());
     for (std::size_t p = 1; p < messages.size() && context_.team.is_first(); ++p) {
       const Data theirs = parse_json(messages[p], "a process's findings");
+      written_.resumed_bytes += theirs["resumed"].as_int();
       for (std::string& remark : theirs["remarks"].as_texts()) remarks.push_back(std::move(remark));
       for (const Data& finding : theirs["tensors"].as_list()) {
         std::vector<Piece>& pieces = output_.tensors.at(finding["tensor"].as_int()).pieces;
@@ -197,47 +227,46 @@ class Writing {
     return remarks;
   }
 
-  void copy_tensors(bool sync) {
+  void copy_tensors(const fs::path& journal) {
+    const bool sync = options_.flag("sync", true);
     const auto sources = own_sources();
-    write_tensors(output_, sources, {.wanted = wanted_, .sync = sync}, context_.work);
+    const WriteReport report =
+        write_tensors(output_, sources, {wanted_, sync, journal, context_.team.index()}, context_.work);
     for (std::size_t t = 0; t < input_.sources().size() && !output_.tag; ++t) input_.sources()[t]->finish();
     for (const auto& source : stored_.training_sources) source->finish();
     // The first process's own sync does not reach what another machine has cached.
-    for (std::size_t f = 0; f < wanted_.size() && sync && !context_.team.is_first(); ++f) {
-      if (wanted_[f]) File(output_.folder / output_.files[f].name, File::Mode::write).sync();
+    if (sync && !context_.team.is_first()) {
+      for (const StoredFile& file : files_) File(output_.folder / file.name, File::Mode::write).sync();
     }
-    const std::vector<std::string> remarks = gather_findings(sources);
+    const std::vector<std::string> remarks = gather_findings(sources, report);
     for (std::size_t r = 0; r < std::min(remarks.size(), max_remarks); ++r) context_.work.note(remarks[r]);
     if (remarks.size() > max_remarks)
       context_.work.note(fmt::format("and the like for {} more tensors", remarks.size() - max_remarks));
   }
 
-  void emit_descriptions() {
-    std::set<std::string> unwanted;
-    for (std::size_t f = 0; f < wanted_.size(); ++f) {
-      if (!wanted_[f]) unwanted.insert(output_.files[f].name);
-    }
-    format_.describe(plan_, output_, [&](const std::string& name, std::int64_t offset, std::string_view bytes) {
-      if (unwanted.contains(name)) return;
-      if (!created_.contains(name)) indexes_.push_back(name);
-      create(name).write(offset, bytes_in(bytes));
-    });
+  void emit_descriptions(const Staging& staging) {
+    std::map<std::string, bool> is_written;
+    for (std::size_t f = 0; f < wanted_.size(); ++f) is_written[output_.files[f].name] = wanted_[f];
+    std::optional<File> file;
+    const auto emit = [&](const std::string& name, std::int64_t offset, std::string_view bytes) {
+      if (is_written.emplace(name, true).second) start_index(staging, name);
+      if (!is_written[name]) return;
+      if (const fs::path path = output_.folder / name; !file || file->path() != path) {
+        if (file) file->flush();
+        file.emplace(path, File::Mode::write);
+      }
+      file->write(offset, bytes_in(bytes));
+    };
+    call_plugin<Format>(context_.registry, format_,
+                        [&](const Format& format) { format.describe(plan_, output_, emit); });
+    if (file) file->flush();
   }
 
-  /// Machines that fill one folder write the same index, byte for byte.
-  void refuse_other_job() const {
-    const auto contents = [](const fs::path& path) {
-      const File file(path, File::Mode::read);
-      return file.read_text(0, file.size());
-    };
-    for (const std::string& name : indexes_) {
-      if (options_.flag("force") || !fs::exists(target_ / name) ||
-          contents(target_ / name) == contents(output_.folder / name))
-        continue;
-      throw Error(fmt::format("{} holds another job's files", target_.string()),
-                  {.cause = fmt::format("its {} describes another layout, or other weights", name),
-                   .works = "another folder, or --force on every machine"});
-    }
+  void start_index(const Staging& staging, const std::string& name) {
+    if (std::erase(names_, name) > 0)
+      context_.work.note(fmt::format("the source's {} is left out, since `{}` writes its own", name, format_));
+    staging.create(name);
+    names_.insert(names_.begin(), name);
   }
 
   const Context& context_;
@@ -246,50 +275,30 @@ class Writing {
   const PlannedModel& planned_;
   Stored stored_;
   const Plan& plan_;
-  const Format& format_;
+  std::string format_;
   fs::path target_;
   Checkpoint output_;
   std::vector<bool> wanted_;
   /// Not empty if only some ranks are written.
   std::string share_;
-  /// The files made, in order.
+  /// The wanted ones.
+  std::vector<StoredFile> files_;
+  /// The indexes, then the side files.
   std::vector<std::string> names_;
-  std::set<std::string> created_;
-  std::vector<std::string> indexes_;
+  Written written_;
 };
 
 }  // namespace
 
-void guard_output(const Context& context, const Input& input, const fs::path& target, bool is_replaceable) {
-  const Data& options = context.settings["output"];
-  const auto refuse = [&](const std::string& cause) {
-    return Error(fmt::format("cannot write to {}", target.string()),
-                 {.where = options["path"].origin(), .cause = cause, .works = "another output"});
-  };
-  const Checkpoint& source = input.checkpoint();
-  // A lone file may have its output beside it.
-  const fs::path whole_source = source.plan ? source.folder : input.path();
-  const bool inside = lies_within(target, whole_source);
-  if (const bool around = lies_within(whole_source, target); inside || around) {
-    const char* relation = around ? "contains" : "lies inside";
-    throw refuse(fmt::format("it {} the source, {}", inside && around ? "is" : relation, whole_source.string()));
-  }
-  if (!is_occupied(target)) return;
-  std::vector<std::pair<std::string, fs::path>> files;
-  for (const StoredFile& file : source.files) files.emplace_back(file.name, source.folder / file.name);
-  for (const SideFile& file : source.side_files) files.emplace_back(file.name, path_of(source, file));
-  for (const auto& [name, path] : files) {
-    if (lies_within(path, target)) throw refuse(fmt::format("it contains what the source's {} links to", name));
-  }
-  if (options.has("only_ranks")) return;
-  if (lies_within(fs::current_path(), target)) throw refuse("replacing it would delete the current folder");
-  if (context.settings.has("job_file") && lies_within(context.settings.text("job_file"), target))
-    throw refuse("replacing it would delete the job file");
-  if (!options.flag("force") && !is_replaceable) throw already_exists(target);
+void require_storable(const Mesh& mesh) {
+  if (mesh.stored().ranks() <= max_stored_ranks) return;
+  throw Error(fmt::format("cannot write {}", to_string(mesh)),
+              {.cause = fmt::format("a checkpoint has at most {} ranks", with_commas(max_stored_ranks))});
 }
 
 Written write_checkpoint(const Context& context, const Input& input, const PlannedModel& planned,
                          const std::string& format, const std::optional<std::string>& tag) {
+  guard_output(context, context.settings["output"].text("path"));
   return Writing(context, input, planned, format, tag).run();
 }
 

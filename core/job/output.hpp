@@ -5,13 +5,14 @@
 
 namespace shardwright {
 
-/// Throws if writing `target` could harm the source, the job file, or an output that is not to be replaced.
-void guard_output(const Context& context, const Input& input, const std::filesystem::path& target,
-                  bool is_replaceable = false);
+/// Throws for more ranks than a checkpoint may have. Planning for that many would already be slow.
+void require_storable(const Mesh& mesh);
 
 struct Written {
   std::int64_t files = 0;
   std::int64_t bytes = 0;
+  /// Of the tensors that an earlier run had finished.
+  std::int64_t resumed_bytes = 0;
 };
 
 /// Writes to the job's output. With a `tag`, only the ranks that are written are read: see Checkpoint::tag.

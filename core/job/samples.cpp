@@ -176,14 +176,15 @@ void save_tensors(const Inputs& tensors, const fs::path& path, bool sync) {
     contents.tensors.push_back({name, tensor.dtype, tensor.shape, {{whole(tensor.shape)}}});
   safetensors::place_pieces(contents, [&](std::size_t, const auto&) -> const Data& { return metadata; });
 
-  Staging staging(path, "", sync);
-  staging.require_space(contents.files[0].size_bytes);
-  const File file(staging.folder() / contents.files[0].name, File::Mode::create);
+  Staging staging(path, {.sync = sync});
+  staging.start(contents.files, contents.files[0].size_bytes);
+  const File file(staging.folder() / contents.files[0].name, File::Mode::write);
   file.write(
       0,
       bytes_in(safetensors::with_length(safetensors::header_text(safetensors::slots_by_file(contents)[0], metadata))));
   for (const StoredTensor& tensor : contents.tensors)
     file.write(tensor.pieces[0].offset_bytes, tensors.at(tensor.name).bytes);
+  file.flush();
   staging.publish_as_file(contents.files[0].name);
 }
 

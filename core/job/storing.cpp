@@ -11,7 +11,7 @@ namespace shardwright {
 namespace {
 
 const Format& format_of(const Context& context, const std::string& name) {
-  return context.registry().get<Format>(name, context.settings["output"]["format"].origin());
+  return context.registry.get<Format>(name, context.settings["output"]["format"].origin());
 }
 
 bool nests(const Context& context, const std::string& format) {
@@ -79,7 +79,7 @@ void apply_naming(const Context& context, const Input& input, const std::string&
               .writing = true};
   if (context.settings["output"].flag("dequantise") && !facts.config.is_null())
     facts.config.set("quantization_config", {});
-  Convention convention(context.registry(), chosen.is_null() ? Data(naming) : chosen, facts);
+  Convention convention(context.registry, chosen.is_null() ? Data(naming) : chosen, facts);
   const auto refuse = [&](const std::string& cause, const std::string& works) {
     return Error(fmt::format("cannot write {} as `{}`", input.label(), naming), {.cause = cause, .works = works});
   };

@@ -72,6 +72,7 @@ void Weights::read(const Parameter& parameter, std::int64_t rank, const Region& 
 }
 
 void Weights::finish() const {
+  input_.require_unchanged();
   if (!input_.checkpoint().absent.empty()) return;
   for (const auto& source : input_.sources()) source->finish();
 }

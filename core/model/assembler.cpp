@@ -4,10 +4,10 @@
 
 #include <shardwright/error.hpp>
 
-#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
+#include "registry/blame.hpp"
 
 namespace shardwright {
 namespace {
@@ -15,8 +15,6 @@ namespace {
 constexpr std::size_t max_problems = 2000;
 constexpr int max_depth = 32;
 constexpr std::int64_t max_layers = 1'000'000;
-
-Error too_many_layers() { return Error(fmt::format("the model has more than {} layers", with_commas(max_layers))); }
 
 bool has_below(const StoredParameters& parameters, const std::string& path) {
   const auto first = parameters.lower_bound(path + ".");
@@ -79,10 +77,10 @@ class Assembler::Declarer final : public Declaration {
   void stack(const std::string& role, const std::string& dim, const std::string& kind, Data attributes) override {
     const std::int64_t copies = dim_named(dim, std::nullopt).size;
     if (copies < 1) throw Error(fmt::format("the size of `{}` is not given", dim));
-    if (copies > max_layers) throw too_many_layers();
     module_.roles[role] = {"0", {dim}, copies};
-    for (std::int64_t i = 0; i < copies && !assembler_.is_hopeless(); ++i)
+    assembler_.repeat(copies, [&](std::int64_t i) {
       module_.append(assembler_.build(join_path(path_, std::to_string(i)), kind, attributes, {}, where_));
+    });
   }
 
   void effect(const std::string& role, const std::string& kind) override {
@@ -124,7 +122,7 @@ std::shared_ptr<Module> Assembler::build(const std::string& path, const std::str
                                          const std::string& where) {
   const auto& layer = registry_.get<Layer>(kind, where);
   if (depth_ == max_depth) throw Error(fmt::format("layers nest deeper than {} levels", max_depth));
-  if (++layers_ > max_layers) throw too_many_layers();
+  count_layer(where);
   auto module = std::make_shared<Module>(kind);
   module->attributes = std::move(attributes);
   Declarer declarer(*this, *module, path, std::move(dims), where);
@@ -138,6 +136,27 @@ std::shared_ptr<Module> Assembler::build(const std::string& path, const std::str
   }
   --depth_;
   return module;
+}
+
+void Assembler::repeat(std::int64_t copies, const std::function<void(std::int64_t)>& build_one) {
+  const std::size_t level = repeats_.size();
+  repeats_.emplace_back();
+  // With so many problems, building on would only waste time and memory.
+  for (std::int64_t i = 0; i < copies && missing_.size() + misshapen_.size() <= max_problems; ++i) {
+    repeats_[level] = {layers_, copies - 1 - i};
+    build_one(i);
+  }
+  repeats_.resize(level);
+}
+
+void Assembler::count_layer(const std::string& where) {
+  ++layers_;
+  auto foreseen = static_cast<double>(layers_);
+  for (auto level = repeats_.rbegin(); level != repeats_.rend(); ++level)
+    foreseen += (foreseen - static_cast<double>(level->layers_before)) * static_cast<double>(level->copies_to_come);
+  if (foreseen > max_layers)
+    throw Error(fmt::format("the model has more than {} layers", with_commas(max_layers)),
+                {.where = depth_ == 0 ? where : ""});
 }
 
 void Assembler::tie(const std::string& a, const std::string& b) {
@@ -173,8 +192,6 @@ Assembler Assembler::below(const std::string& path) const {
   }
   return {registry_, std::move(copies), dtype_};
 }
-
-bool Assembler::is_hopeless() const { return missing_.size() + misshapen_.size() > max_problems; }
 
 void Assembler::report(const std::string& expected_by, const std::string& works) const {
   std::vector<std::string> causes;

@@ -25,6 +25,10 @@ class Assembler {
   std::shared_ptr<Module> build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
                                 const std::string& where);
 
+  /// Calls `build_one` for each number below `copies`. The copies to come are taken to be as large as the one being
+  /// built, so a model that is past the limit is refused before it is built.
+  void repeat(std::int64_t copies, const std::function<void(std::int64_t)>& build_one);
+
   /// Makes the parameters below two module paths the same, whichever of them the checkpoint stores.
   /// If it stores both, both are kept. Call this before either is built.
   void tie(const std::string& a, const std::string& b);
@@ -43,12 +47,15 @@ class Assembler {
   bool stores(const std::string& path) const;
   /// An assembler with copies of the unclaimed tensors below `path`, to try a layer on.
   Assembler below(const std::string& path) const;
-  /// So many problems that building on would only waste time and memory.
-  bool is_hopeless() const;
 
  private:
   class Declarer;
+  struct Repeat {
+    std::int64_t layers_before = 0;
+    std::int64_t copies_to_come = 0;
+  };
 
+  void count_layer(const std::string& where);
   std::shared_ptr<Parameter> claim(const std::string& module, const std::string& name);
 
   const Registry& registry_;
@@ -59,6 +66,7 @@ class Assembler {
   std::multimap<std::string, std::string> ties_;
   std::vector<std::string> missing_;
   std::vector<std::string> misshapen_;
+  std::vector<Repeat> repeats_;
   int depth_ = 0;
   std::int64_t layers_ = 0;
 };

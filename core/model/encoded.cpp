@@ -5,18 +5,14 @@
 #include <array>
 #include <numeric>
 
-#include "base/blame.hpp"
 #include "base/buffer.hpp"
 #include "base/checked.hpp"
+#include "registry/blame.hpp"
 #include "transfer/convert.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {
 namespace {
-
-std::span<std::byte> contents(const Array& array) {
-  return {array.data, static_cast<std::size_t>(bytes_of(array.dtype, count(array.shape)))};
-}
 
 Array array_of(const Shape& whole, Region region, DType dtype, Buffer& buffer) {
   Shape shape = shape_of(region);
@@ -35,7 +31,7 @@ Ranges groups_in(const Ranges& ranges, std::int64_t elements, std::int64_t store
 Array as_f32(const Array& stored, Buffer& buffer) {
   Array wide = array_of(stored.global_shape, stored.region, DType::f32, buffer);
   if (is_convertible(stored.dtype)) {
-    convert(stored.dtype, contents(stored), DType::f32, contents(wide));
+    convert(stored.dtype, stored.bytes(), DType::f32, wide.bytes());
     return wide;
   }
   std::array<float, 256> values{};
@@ -43,7 +39,7 @@ Array as_f32(const Array& stored, Buffer& buffer) {
     const auto byte = static_cast<std::byte>(code);
     values.at(code) = static_cast<float>(number_at(stored.dtype, &byte, 0).value_or(0));
   }
-  std::ranges::transform(contents(stored), wide.floats().begin(),
+  std::ranges::transform(stored.bytes(), wide.floats().begin(),
                          [&](std::byte code) { return values.at(std::to_integer<std::size_t>(code)); });
   return wide;
 }
@@ -98,7 +94,7 @@ void Encoded::decode(const Region& region, const Reader& reader, std::span<std::
         part[d] = groups_in(groups[dim], elements, stored, all[d]);
     }
     const Array stored = array_of(all, std::move(part), tensors[t]->dtype, buffers[2 * t]);
-    reader(*tensors[t], stored.region, contents(stored));
+    reader(*tensors[t], stored.region, stored.bytes());
     packed.push_back(is_narrow_float(stored.dtype) ? as_f32(stored, buffers[2 * t + 1]) : stored);
   }
 
@@ -117,7 +113,7 @@ void Encoded::decode(const Region& region, const Reader& reader, std::span<std::
     std::ranges::reverse(strides);
   }
   const Runs runs(region, groups, region, strides);
-  runs.copy(DType::f32, elements_of(contents(weight), DType::f32, runs.from_span()), out);
+  runs.copy(DType::f32, elements_of(weight.bytes(), DType::f32, runs.from_span()), out);
 }
 
 void orient(Parameter& weight, const std::vector<std::string>& dims) {

@@ -4,9 +4,9 @@
 
 #include <utility>
 
-#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "model/tree.hpp"
+#include "registry/blame.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {

@@ -13,6 +13,18 @@ namespace {
 
 using Kind = Expression::Kind;
 
+constexpr std::int64_t max_value_bytes = 1 << 20;
+
+std::int64_t bytes_held(const Data& value) {
+  std::int64_t bytes = std::int64_t{sizeof value} + (value.is_text() ? std::ssize(value.as_text()) : 0);
+  if (value.is_list()) {
+    for (const Data& item : value.as_list()) bytes += bytes_held(item);
+  } else if (value.is_table()) {
+    for (const auto& [key, item] : value.as_table()) bytes += std::ssize(key) + bytes_held(item);
+  }
+  return bytes;
+}
+
 bool is_true(const Data& value) { return value.is_bool() ? value.as_bool() : !value.is_null(); }
 
 Data arithmetic(char symbol, const Data& a, const Data& b) {
@@ -83,7 +95,9 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
   if (text == "list") {
     Data::List items;
     for (std::size_t i = 0; i < expression.operands.size(); ++i) items.push_back(operand(i));
-    return items;
+    Data list = std::move(items);
+    require_modest(list);
+    return list;
   }
   if (text == "??") {
     const Data first = operand(0, true);
@@ -102,6 +116,11 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
 
 Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask) {
   return evaluate(expression, lookup, ask, false);
+}
+
+void require_modest(const Data& value) {
+  if (bytes_held(value) > max_value_bytes)
+    throw Error("a computed value takes more than 1 MiB", {.where = value.origin()});
 }
 
 const Expression& chosen_branch(const Expression& expression, const std::function<Data(const Expression&)>& value_of) {

@@ -46,4 +46,7 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
 /// What is left of `c ? a : b` once `value_of` has given the conditions.
 const Expression& chosen_branch(const Expression& expression, const std::function<Data(const Expression&)>& value_of);
 
+/// Throws for a value that is too large. Names that each list the one before twice would double it without end.
+void require_modest(const Data& value);
+
 }  // namespace shardwright

@@ -6,6 +6,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/parse.hpp"
+#include "base/tables.hpp"
 #include "base/text.hpp"
 #include "model/prefix.hpp"
 #include "model/tree.hpp"
@@ -15,16 +16,7 @@ namespace shardwright {
 namespace {
 
 constexpr int max_nesting_of_blocks = 8;
-constexpr std::int64_t max_modules = 200'000;
-
-/// Tables merge key by key. A module that changes its kind is replaced whole.
-Data overlaid(Data base, const Data& changes) {
-  const bool new_kind =
-      changes.is_table() && base.is_table() && changes["kind"].is_text() && changes["kind"] != base["kind"];
-  if (!base.is_table() || !changes.is_table() || new_kind) return changes;
-  for (const auto& [key, value] : changes.as_table()) base.set(key, overlaid(base[key], value));
-  return base;
-}
+constexpr std::int64_t max_blocks = 4096;
 
 /// The modules and the other names that a block's steps mention, in the order of evaluation.
 struct Mentions {
@@ -172,20 +164,19 @@ class TreeBuilder {
   NodePtr node(const Data& entry, const Place& place, Variables& variables) {
     if (!entry.has("count")) return single(entry, place, variables);
     const Data copies = variables.compute(entry["count"]);
-    if (copies.as_count(0) > max_modules) throw too_many(copies);
+    if (copies.as_count(0) > max_blocks) throw too_many(copies);
     auto list = std::make_shared<ModuleList>();
-    for (std::int64_t i = 0; i < copies.as_int() && !assembler_.is_hopeless(); ++i) {
+    assembler_.repeat(copies.as_int(), [&](std::int64_t i) {
       const Place own{join_path(place.path, std::to_string(i)), i, place.path, place.depth};
       Variables of_item = variables_at(own);
       const auto item = single(entry, own, of_item);
       item->is_block = place.depth == 1;
       list->append(item);
-    }
+    });
     return list;
   }
 
   std::shared_ptr<Module> single(const Data& entry, const Place& place, Variables& variables) {
-    if (++modules_ > max_modules) throw too_many(entry);
     const Data& kind = entry.at("kind");
     std::vector<std::string> keys{"kind", "path", "count", "tie", "when", "from_first"};
     for (const std::string& name : entry["from_first"].as_texts()) {
@@ -195,6 +186,7 @@ class TreeBuilder {
     }
     if (const Data& inner = description_["blocks"][kind.as_text()]; !inner.is_null()) {
       entry.allow_only(keys);
+      if (++blocks_ > max_blocks) throw too_many(entry);
       return block(inner, place);
     }
     Data attributes = Data::Table{};
@@ -209,14 +201,14 @@ class TreeBuilder {
   }
 
   static Error too_many(const Data& at) {
-    return Error(fmt::format("the model has more than {} modules", with_commas(max_modules)), {.where = at.origin()});
+    return Error(fmt::format("the model has more than {} blocks", with_commas(max_blocks)), {.where = at.origin()});
   }
 
   const Data& description_;
   const Data& config_;
   Assembler& assembler_;
   Prefix prefix_;
-  std::int64_t modules_ = 0;
+  std::int64_t blocks_ = 0;
 };
 
 }  // namespace
@@ -236,7 +228,8 @@ Data Family::resolved(const Registry& registry, int depth) const {
   if (parent.is_null()) return description_;
   if (depth > max_nesting_of_blocks)
     throw Error(fmt::format("the family `{}` extends itself", name_), {.where = parent.origin()});
-  return overlaid(registry.get<Family>(parent.as_text(), parent.origin()).resolved(registry, depth + 1), description_);
+  return overlaid(registry.get<Family>(parent.as_text(), parent.origin()).resolved(registry, depth + 1), description_,
+                  "kind");
 }
 
 std::shared_ptr<Module> Family::build(const Data& config, Assembler& assembler) const {
@@ -261,15 +254,11 @@ std::shared_ptr<Module> Family::sketch(const Registry& registry, const Data& con
   }
 }
 
-std::string family_for(const Registry& registry, const std::string& model_type) {
+std::vector<std::string> families_for(const Registry& registry, const std::string& model_type) {
   std::vector<std::string> names = registry.names<Family>();
   std::erase_if(
       names, [&](const std::string& name) { return !contains(registry.get<Family>(name).model_types(), model_type); });
-  if (names.size() > 1) {
-    throw Error(fmt::format("the families {} all claim the model type `{}`", join(names), model_type),
-                {.works = "choose one with --family"});
-  }
-  return names.empty() ? "" : names.front();
+  return names;
 }
 
 }  // namespace shardwright

@@ -37,7 +37,7 @@ class Family final : public Extension {
   Data description_;
 };
 
-/// The name of the family for a `model_type`; empty if there is none.
-std::string family_for(const Registry& registry, const std::string& model_type);
+/// The names of the families that claim a `model_type`.
+std::vector<std::string> families_for(const Registry& registry, const std::string& model_type);
 
 }  // namespace shardwright

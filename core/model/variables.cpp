@@ -4,6 +4,7 @@
 
 #include <shardwright/error.hpp>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 
 namespace shardwright {
@@ -50,9 +51,13 @@ Data Variables::lookup(const std::string& name, bool optional, const Data& asked
 
 const Data& Variables::defined(const std::string& name) {
   if (!values_.contains(name)) {
+    if (std::ssize(computing_) == max_nesting)
+      throw Error(fmt::format("names are defined by others more than {} levels deep", max_nesting),
+                  {.where = definitions_[name].origin()});
     computing_.insert(name);
     Data value = compute(definitions_[name]);
     computing_.erase(name);
+    require_modest(value);
     values_[name] = std::move(value);
   }
   return values_.at(name);

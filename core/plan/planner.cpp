@@ -6,7 +6,7 @@
 #include <shardwright/error.hpp>
 #include <unordered_map>
 
-#include "base/blame.hpp"
+#include "base/tables.hpp"
 #include "base/text.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
@@ -15,6 +15,7 @@
 #include "plan/groups.hpp"
 #include "plan/load.hpp"
 #include "plan/stages.hpp"
+#include "registry/blame.hpp"
 #include "sharding/axes.hpp"
 #include "sharding/spec_data.hpp"
 
@@ -195,11 +196,15 @@ void note_unevenness(PlannedModel& planned) {
 
 }  // namespace
 
-Mesh mesh_in(const Data& sizes) {
-  Data::Table axes = sizes.as_table();
-  std::erase_if(axes, [](const Data::Entry& entry) { return entry.first == "vpp"; });
-  return mesh_from(axes);
+void PlannedModel::take_cuts() {
+  for (std::size_t t = 0; t < parameters.size(); ++t) {
+    plan.tensors[t].spec = parameters[t]->spec;
+    plan.tensors[t].member = parameters[t]->member;
+  }
+  alike = alike_tensors(plan);
 }
+
+Mesh mesh_in(const Data& sizes) { return mesh_from(without(sizes, {"vpp"})); }
 
 void run_mutators(Model& model, const Registry& registry, const Data& settings) {
   Data::List entries = settings["mutator"].as_list();
@@ -207,10 +212,7 @@ void run_mutators(Model& model, const Registry& registry, const Data& settings) 
     entries.push_back({{"name", "cast"}, {"dtype", dtype}});
   for (const Data& entry : entries) {
     const Data& name = entry.at("name");
-    Data::Table own = entry.as_table();
-    std::erase_if(own, [](const Data::Entry& option) { return option.first == "name"; });
-    Data options = std::move(own);
-    options.set_origin(entry.origin());
+    const Data options = without(entry, {"name"});
     registry.get<MutatorFactory>(name.as_text(), name.origin());
     const NodePtr root = call_plugin<MutatorFactory>(
         registry, name.as_text(), [&](const auto& factory) { return factory.create(options)->apply("", model.root); });
@@ -229,8 +231,8 @@ PlannedModel make_plan(const Model& model, const Registry& registry, const Data&
       model, mesh, deal_blocks(blocks_of(*model.root), mesh.size("pp"), sizes.integer("vpp", 1), settings["pipeline"]));
   const auto earlier = tensors_by_name(choices.rules.empty() ? stored : nullptr);
   std::vector<std::string> left_whole;
-  for (std::size_t t = 0; t < planned.parameters.size(); ++t) {
-    Parameter& parameter = *planned.parameters[t];
+  for (const auto& shared : planned.parameters) {
+    Parameter& parameter = *shared;
     bool is_known = !model.undescribed.contains(parameter.name);
     if (const auto old = earlier.find(parameter.name);
         !is_known && old != earlier.end() && old->second->spec.dims.size() == parameter.dims.size()) {
@@ -240,10 +242,8 @@ PlannedModel make_plan(const Model& model, const Registry& registry, const Data&
     if (!is_known) left_whole.push_back(parameter.name);
     if (mesh.size("fsdp") > 1 && !parameter.dims.empty() && (is_known || model.family.empty()))
       parameter.spec.dims.front().push_back({{"fsdp"}});
-    planned.plan.tensors[t].spec = parameter.spec;
-    planned.plan.tensors[t].member = parameter.member;
   }
-  planned.alike = alike_tensors(planned.plan);
+  planned.take_cuts();
   check_idle_axes(planned, sizes, std::move(used_axes), !choices.rules.empty() || model.undescribed.empty());
   require_feasible(planned, sizes);
   if (!left_whole.empty() && (!model.family.empty() || mesh.stored().ranks() > mesh.size("fsdp"))) {
@@ -264,16 +264,14 @@ PlannedModel adopt_plan(const Model& model, const Registry& registry, const Plan
   if (!model.borrowed.empty()) apply_patterns(model, registry, {}, mesh);
   PlannedModel planned = collect(model, mesh, stored.cells);
   const auto earlier = tensors_by_name(&stored);
-  for (std::size_t t = 0; t < planned.parameters.size(); ++t) {
-    Parameter& parameter = *planned.parameters[t];
+  for (const auto& shared : planned.parameters) {
+    Parameter& parameter = *shared;
     if (const auto old = earlier.find(parameter.name); old != earlier.end()) {
       parameter.spec = old->second->spec;
       parameter.member = old->second->member;
     }
-    planned.plan.tensors[t].spec = parameter.spec;
-    planned.plan.tensors[t].member = parameter.member;
   }
-  planned.alike = alike_tensors(planned.plan);
+  planned.take_cuts();
   for_each_node<Parameter>(*model.root, [&](Parameter& weight) {
     if (!weight.encoded || model.borrowed.contains(weight.name)) return;
     weight.spec = spec_from_packed(weight);

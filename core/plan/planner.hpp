@@ -15,6 +15,9 @@ struct PlannedModel {
   std::vector<std::shared_ptr<Parameter>> parameters;
   Alike alike;
   std::vector<std::string> notes;
+
+  /// Copies the parameters' cuts into the plan, and groups its tensors anew.
+  void take_cuts();
 };
 
 /// The mesh of a job's [mesh] table, in which vpp is no axis.

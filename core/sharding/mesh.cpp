@@ -7,8 +7,14 @@
 #include "sharding/axes.hpp"
 
 namespace shardwright {
+namespace {
+
+constexpr std::size_t max_axes = 32;
+
+}  // namespace
 
 Mesh::Mesh(std::vector<Axis> axes) {
+  if (axes.size() > max_axes) throw Error(fmt::format("the mesh has more than {} axes", max_axes));
   // Other axes go just before tp, which stays the fastest.
   std::ranges::stable_sort(axes, {}, [](const Axis& axis) {
     const auto place = std::ranges::find(standard_axes, axis.name) - standard_axes.begin();

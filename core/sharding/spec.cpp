@@ -11,6 +11,10 @@
 namespace shardwright {
 namespace {
 
+// Work and memory grow with these, and a config of a few bytes can claim any number.
+constexpr std::int64_t max_units = 1 << 16;
+constexpr std::int64_t max_rounds = 1 << 18;
+
 /// The positions within a part of `size` that a rank holds.
 Range share_of(const Part& part, std::int64_t size, const Cut& cut, const Mesh& mesh, std::int64_t rank) {
   if (part.units == 0) {
@@ -63,11 +67,14 @@ Ranges part_ranges(const Grain& grain, std::int64_t size, std::size_t part) {
     if (p == part) before = total;
     total = checked_add(total, grain.parts[p].share);
   }
+  if (grain.rounds > max_rounds)
+    throw Error(fmt::format("the parts of a dim take turns more than {} times", with_commas(max_rounds)));
   if (size % grain.rounds != 0) throw Error(fmt::format("{} elements do not form {} equal rounds", size, grain.rounds));
   const std::int64_t round = size / grain.rounds;
   // Rounding up makes equal parts that do not divide come out as DTensor's strided shards do.
   const std::int64_t scale = ceil_divide(round, total);
-  const Range within{std::min(round, before * scale), std::min(round, (before + grain.parts[part].share) * scale)};
+  const Range within{std::min(round, checked_multiply(before, scale)),
+                     std::min(round, checked_multiply(before + grain.parts[part].share, scale))};
   Ranges ranges;
   for (std::int64_t start = 0; start < size; start += round) append(ranges, {start + within.begin, start + within.end});
   return ranges;
@@ -115,6 +122,8 @@ std::string to_string(const Spec& spec) {
 }
 
 Dim Dim::of_units(std::int64_t count, std::int64_t width, std::string noun) {
+  if (count > max_units)
+    throw Error(fmt::format("{} {} are more than the limit of {}", with_commas(count), noun, with_commas(max_units)));
   return {checked_multiply(count, width), {.parts = {{.units = count}}}, std::move(noun)};
 }
 

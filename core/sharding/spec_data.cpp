@@ -23,6 +23,12 @@ Data to_data(const Cut& cut) {
   return data;
 }
 
+void require_distinct(std::vector<std::string> axes) {
+  std::ranges::sort(axes);
+  if (const auto twice = std::ranges::adjacent_find(axes); twice != axes.end())
+    throw Error(fmt::format("a tensor is cut twice over the axis `{}`", *twice));
+}
+
 Cut cut_from(const Data& data) {
   Cut cut{data.at("axes").as_texts()};
   if (data["parts"].as_list().empty()) return cut;
@@ -76,6 +82,7 @@ Spec spec_from(const Data& data) {
     auto& cuts = spec.dims.emplace_back();
     for (const Data& step : steps.as_list()) cuts.push_back(cut_from(step));
   }
+  require_distinct(cut_axes(spec));
   return spec;
 }
 
@@ -84,6 +91,7 @@ Member member_from(const Data& data) {
   const Data::List& fields = data.as_list();
   if (fields.size() != 3 || fields[0].as_count(0) >= fields[1].as_count())
     throw Error(fmt::format("{} is no place in a stack", data.json().substr(0, 200)));
+  require_distinct(fields[2].as_texts());
   return {fields[0].as_int(), fields[1].as_int(), fields[2].as_texts()};
 }
 

@@ -4,8 +4,8 @@
 
 #include <shardwright/error.hpp>
 
-#include "base/blame.hpp"
 #include "base/text.hpp"
+#include "registry/blame.hpp"
 #include "sharding/axes.hpp"
 #include "spmd/engine.hpp"
 #include "transfer/convert.hpp"

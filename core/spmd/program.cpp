@@ -1,6 +1,10 @@
 #include "spmd/program.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+
+#include "registry/blame.hpp"
 
 namespace shardwright {
 
@@ -10,17 +14,31 @@ double fill_of(const Instruction& instruction, const Program& program, const std
   double emptiest = 1;
   for (const std::size_t value : instruction.inputs) emptiest = std::min(emptiest, fills[value]);
   if (instruction.op == nullptr) return emptiest;
-  Kernel kernel{.inputs = {}, .outputs = {}, .attributes = instruction.attributes};
-  const auto whole_of = [&](std::size_t value) {
-    const ValueType& type = program.values[value];
-    return Array{type.shape, whole(type.shape), type.shape, type.dtype};
-  };
-  std::ranges::transform(instruction.inputs, std::back_inserter(kernel.inputs), whole_of);
-  std::ranges::transform(instruction.outputs, std::back_inserter(kernel.outputs), whole_of);
-  return instruction.op->cost(kernel).fill.value_or(emptiest);
+  return cost_on(0, program, instruction).fill.value_or(emptiest);
 }
 
 }  // namespace
+
+Cost cost_on(std::int64_t rank, const Program& program, const Instruction& instruction) {
+  const auto arrays = [&](const std::vector<std::size_t>& ids) {
+    std::vector<Array> all;
+    for (const std::size_t id : ids) {
+      const ValueType& type = program.values[id];
+      const Region region = region_of(type.spec, type.shape, program.mesh, rank);
+      all.push_back({type.shape, region, shape_of(region), type.dtype});
+    }
+    return all;
+  };
+  try {
+    Cost cost = instruction.op->cost({arrays(instruction.inputs), arrays(instruction.outputs), instruction.attributes});
+    for (const double figure : {cost.flops, cost.elements, cost.scores, cost.fill.value_or(1)}) {
+      if (!(figure >= 0 && figure < 1e30)) throw Error(fmt::format("it states a cost of {}", figure));
+    }
+    return cost;
+  } catch (...) {
+    throw Error(fmt::format("cannot estimate {}: {}: {}", instruction.path, instruction.credit, current_failure()));
+  }
+}
 
 std::vector<Communication> communications_of(const Program& program) {
   std::vector<Communication> all;

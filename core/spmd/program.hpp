@@ -63,6 +63,9 @@ struct Program {
   std::map<std::string, Spec> effects;
 };
 
+/// What an op says that it costs one rank.
+Cost cost_on(std::int64_t rank, const Program& program, const Instruction& instruction);
+
 /// One collective of a program.
 struct Communication {
   std::string path;

@@ -5,9 +5,9 @@
 #include <set>
 #include <shardwright/error.hpp>
 
-#include "base/blame.hpp"
 #include "base/text.hpp"
 #include "model/expression.hpp"
+#include "registry/blame.hpp"
 #include "spmd/builder.hpp"
 
 namespace shardwright {

@@ -40,7 +40,7 @@ void for_each_band(const std::vector<Bands>& tensors, const std::string& task, W
   std::int64_t total_bytes = 0;
   for (const Bands& bands : tensors) {
     firsts.push_back(firsts.back() + static_cast<std::size_t>(bands.size()));
-    total_bytes += bands.total_bytes();
+    total_bytes = checked_add(total_bytes, bands.total_bytes());
   }
   work.begin(task, total_bytes);
   parallel_for(firsts.back(), work.threads(), [&](std::size_t item, std::size_t thread) {

@@ -92,13 +92,36 @@ std::uint64_t Checksum::value() const {
   return sum_;
 }
 
-std::uint64_t checksum_of(std::string_view bytes) {
-  Checksum checksum(std::ssize(bytes));
-  checksum.add(0, bytes_in(bytes));
+std::uint64_t checksum_of(std::span<const std::byte> bytes) {
+  std::uint64_t sum = 0;
+  for (std::int64_t at = 0; at < std::ssize(bytes); at += block_bytes)
+    sum += hash_block(slice(bytes, at, std::min(block_bytes, std::ssize(bytes) - at)), at / block_bytes);
+  return sum;
+}
+
+std::uint64_t checksum_of(std::string_view bytes) { return checksum_of(bytes_in(bytes)); }
+
+std::uint64_t stream_file(const std::filesystem::path& path,
+                          const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {
+  constexpr std::int64_t step = 256 << 10;
+  const File file(path, File::Mode::read);
+  const std::int64_t size = file.size();
+  Checksum checksum(size);
+  Buffer buffer;
+  for (std::int64_t at = 0; at < size; at += step) {
+    const std::span<std::byte> bytes = buffer.take(std::min(step, size - at));
+    file.read(at, bytes);
+    checksum.add(at, bytes);
+    use(at, bytes);
+  }
   return checksum.value();
 }
 
-std::string to_hex(std::uint64_t checksum) { return fmt::format("{:016x}", checksum); }
+std::string to_hex(std::uint64_t checksum) {
+  std::string digits(16, '0');
+  for (auto digit = digits.rbegin(); checksum != 0; checksum /= 16) *digit++ = "0123456789abcdef"[checksum % 16];
+  return digits;
+}
 
 std::uint64_t from_hex(const Data& text) {
   const std::string& digits = text.as_text();

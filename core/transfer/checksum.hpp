@@ -4,6 +4,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <shardwright/data.hpp>
@@ -44,7 +46,11 @@ class Checksum {
   std::uint64_t sum_ = 0;
 };
 
+std::uint64_t checksum_of(std::span<const std::byte> bytes);
 std::uint64_t checksum_of(std::string_view bytes);
+/// Reads a file, giving each stretch and its offset to `use`. Returns its checksum.
+std::uint64_t stream_file(const std::filesystem::path& path,
+                          const std::function<void(std::int64_t, std::span<const std::byte>)>& use);
 
 /// Sixteen digits, so that a header's size does not depend on its checksums.
 std::string to_hex(std::uint64_t checksum);

@@ -9,6 +9,12 @@
 
 namespace shardwright {
 
+/// What torch and config.json call f32, f16 or bf16.
+inline const char* torch_name(DType dtype) {
+  if (dtype == DType::f32) return "float32";
+  return dtype == DType::f16 ? "float16" : "bfloat16";
+}
+
 constexpr bool is_convertible(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
 }

@@ -30,4 +30,9 @@ std::shared_ptr<const File> FilePool::open(std::size_t index) const {
   return std::make_shared<const File>(paths_[index], mode_);
 }
 
+bool FilePool::keeps(std::size_t index) const {
+  const std::lock_guard lock(mutex_);
+  return kept_[index] != nullptr;
+}
+
 }  // namespace shardwright

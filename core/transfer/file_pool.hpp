@@ -18,6 +18,8 @@ class FilePool {
   FilePool(const Checkpoint& checkpoint, File::Mode mode);
 
   std::shared_ptr<const File> open(std::size_t index) const;
+  /// Whether the file stays open after its use.
+  bool keeps(std::size_t index) const;
   const std::filesystem::path& path(std::size_t index) const { return paths_[index]; }
 
  private:

@@ -30,6 +30,9 @@ void Sink::write(std::size_t thread, std::size_t file, std::int64_t offset, std:
 
 void Sink::finish() {
   for (Backlog& backlog : backlogs_) clear(backlog);
+  for (std::size_t file = 0; file < unsynced_bytes_.size(); ++file) {
+    if (files_.keeps(file)) files_.open(file)->flush();
+  }
 }
 
 void Sink::clear(Backlog& backlog) {
@@ -41,6 +44,7 @@ void Sink::write_now(std::size_t file, std::int64_t offset, std::span<const std:
   if (bytes.empty()) return;
   const auto open = files_.open(file);
   open->write(offset, bytes);
+  if (!files_.keeps(file)) open->flush();
   unsynced_bytes_[file] += std::ssize(bytes);
   if (sync_ && unsynced_bytes_[file] >= sync_every_bytes) {
     unsynced_bytes_[file] = 0;

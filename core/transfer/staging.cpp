@@ -1,18 +1,23 @@
 #include "transfer/staging.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include <cstdio>
+#include <map>
+#include <random>
+#include <set>
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "transfer/checksum.hpp"
+#include "transfer/renames.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
+
+constexpr std::string_view run_prefix = "job-";
 
 void make_folders(const fs::path& folder) {
   std::error_code code;
@@ -20,109 +25,280 @@ void make_folders(const fs::path& folder) {
   if (code) throw Error(fmt::format("cannot create {}", folder.string()), {.cause = code.message()});
 }
 
-void move(const fs::path& from, const fs::path& to) {
-  if (std::rename(from.c_str(), to.c_str()) != 0) fail_with_errno("put in place", to);
+fs::path resolved(const fs::path& target) {
+  const fs::path path = fs::weakly_canonical(fs::absolute(target));
+  return path.has_filename() ? path : path.parent_path();
+}
+
+std::string run_name(std::uint64_t job) {
+  return fmt::format("{}{}-{:08x}", run_prefix, to_hex(job), std::random_device()());
+}
+
+std::vector<fs::path> runs_in(const fs::path& root) {
+  std::vector<fs::path> runs = list_folder(root);
+  std::erase_if(runs, [](const fs::path& run) { return !run.filename().native().starts_with(run_prefix); });
+  return runs;
+}
+
+/// Once the new output has left, the old one may be half deleted.
+bool holds_displaced(const fs::path& run) { return fs::exists(run / "old") && fs::exists(run / "files"); }
+
+/// Folders come after what they hold. Links are not followed.
+std::vector<fs::path> all_below(const fs::path& folder) {
+  std::vector<fs::path> all;
+  for (const fs::path& path : list_folder(folder)) {
+    if (fs::is_directory(fs::symlink_status(path))) std::ranges::move(all_below(path), std::back_inserter(all));
+    all.push_back(path);
+  }
+  return all;
+}
+
+/// What cannot be removed is in nobody's way, and is tried again by the next job.
+void discard(const fs::path& path) {
+  std::error_code ignored;
+  if (fs::is_directory(fs::symlink_status(path, ignored))) {
+    fs::permissions(path, fs::perms::owner_all, fs::perm_options::add, ignored);
+    try {
+      std::ranges::for_each(list_folder(path), discard);
+    } catch (const Error&) {
+      return;
+    }
+  }
+  fs::remove(path, ignored);
 }
 
 bool is_still_there(const File& file) {
   struct stat opened {};
-  struct stat named {};
-  return ::fstat(file.descriptor(), &opened) == 0 && ::stat(file.path().c_str(), &named) == 0 &&
-         opened.st_ino == named.st_ino;
+  return ::fstat(file.descriptor(), &opened) == 0 && opened.st_ino == stamp_of(file.path()).inode;
+}
+
+bool have_same_bytes(const fs::path& a, const fs::path& b) {
+  constexpr std::int64_t step = 1 << 20;
+  const File one(a, File::Mode::read);
+  const File other(b, File::Mode::read);
+  const std::int64_t size = one.size();
+  bool same = size == other.size();
+  for (std::int64_t at = 0; same && at < size; at += step)
+    same = one.read_text(at, std::min(step, size - at)) == other.read_text(at, std::min(step, size - at));
+  return same;
 }
 
 }  // namespace
 
-bool is_occupied(const fs::path& path) { return fs::exists(path) && !(fs::is_directory(path) && fs::is_empty(path)); }
+bool is_occupied(const fs::path& path) {
+  return fs::exists(path) && !(fs::is_directory(path) && list_folder(path).empty());
+}
 
-Staging::Staging(const fs::path& target, const std::string& share, bool sync) : sync_(sync) {
-  target_ = fs::weakly_canonical(fs::absolute(target));
-  if (!target_.has_filename()) target_ = target_.parent_path();
-  // Files that are published one by one are staged inside the target, which may be a mount of its own.
-  root_ = share.empty() ? target_.parent_path() / fmt::format(".{}.partial", target_.filename().string().substr(0, 200))
-                        : target_ / fmt::format(".{}.partial", share);
-  contents_ = root_ / "new";
-  make_folders(root_);
-  lock_ = std::make_unique<File>(root_ / "lock", File::Mode::create);
-  // A file system that has no locks fails in another way, and is used without.
-  if ((::flock(lock_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || !is_still_there(*lock_)) {
-    throw Error(fmt::format("another job is writing {}", target.string()),
-                {.works = "wait for it, or choose another output"});
-  }
-  // A job that was killed between the two renames of publish() left the old output here.
-  if (fs::exists(root_ / "old") && fs::exists(contents_) && !fs::exists(target_)) move(root_ / "old", target_);
-  fs::remove_all(root_ / "old");
-  fs::remove_all(contents_);
-  make_folders(contents_);
+fs::path staging_folder(const fs::path& target) {
+  constexpr std::size_t longest_name = 200;
+  const fs::path path = resolved(target);
+  const std::string name = path.filename();
+  return path.parent_path() / fmt::format(".{}.partial", name.size() > longest_name ? to_hex(checksum_of(name)) : name);
+}
+
+fs::path displaced_output(const fs::path& target) {
+  const fs::path root = staging_folder(target);
+  if (!fs::is_directory(root) || is_occupied(target)) return {};
+  const std::vector<fs::path> runs = runs_in(root);
+  const auto run = std::ranges::find_if(runs, holds_displaced);
+  return run == runs.end() ? fs::path() : *run / "old";
+}
+
+Staging::Staging(Options options, fs::path target)
+    : options_(std::move(options)),
+      target_(std::move(target)),
+      // Files that are published one by one are staged inside the target, which may be a mount of its own.
+      root_(options_.share.empty() ? staging_folder(target_) : target_ / fmt::format(".{}.partial", options_.share)),
+      own_(root_ / run_name(options_.job)),
+      anchor_(root_.parent_path()) {
+  while (!fs::exists(anchor_)) anchor_ = anchor_.parent_path();
+}
+
+// Delegating makes the destructor run if the rest throws.
+Staging::Staging(const fs::path& target, Options options) : Staging(std::move(options), resolved(target)) {
+  lock();
+  take_over();
+  for (const fs::path& below : {folder(), journal()}) make_folders(below);
 }
 
 Staging::~Staging() {
-  std::error_code ignored;
-  if (fs::exists(root_ / "old", ignored) && !fs::exists(target_, ignored)) {
-    fs::rename(root_ / "old", target_, ignored);
-    if (ignored) return;
+  try {
+    if (!is_kept_) clear();
+  } catch (const std::exception&) {
+    // The next job for this output clears what is left.
+    return;
   }
-  // The lock goes last, or another job could start here while this one is still deleting.
-  for (const char* name : {"new", "old", "lock"}) fs::remove_all(root_ / name, ignored);
-  lock_.reset();
-  fs::remove(root_, ignored);
 }
 
-void Staging::require_space(std::int64_t bytes) const {
+void Staging::lock() {
+  if (fs::is_symlink(root_)) throw Error(fmt::format("cannot write in {}", root_.string()), {.cause = "it is a link"});
+  make_folders(root_);
+  auto file = std::make_unique<File>(root_ / "lock", File::Mode::create);
+  // A file system that has no locks fails in another way, and is used without.
+  if ((::flock(file->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || !is_still_there(*file)) {
+    throw Error(fmt::format("another job is writing {}", target_.string()),
+                {.works = "wait for it, or choose another output"});
+  }
+  lock_ = std::move(file);
+}
+
+void Staging::take_over() {
+  const std::string same_job = std::string(run_prefix) + to_hex(options_.job);
+  for (const fs::path& run : runs_in(root_)) {
+    if (holds_displaced(run) && !is_occupied(target_)) move(run / "old", target_);
+    // Publishing removes the journal, after which `files` may hold the old output.
+    if (!is_kept_ && run.filename().native().starts_with(same_job) && fs::exists(run / "journal")) {
+      move(run, own_);
+      is_kept_ = true;
+    } else {
+      // A job that still runs must lose the whole folder at once, or it could publish what is left.
+      const fs::path doomed = root_ / run_name(0);
+      move(run, doomed);
+      discard(doomed);
+    }
+  }
+}
+
+void Staging::clear() {
+  if (lock_) {
+    if (holds_displaced(own_)) move(own_ / "old", target_);
+    discard(own_);
+    // The lock goes last, or another job could start here while this one is still deleting.
+    if (runs_in(root_).empty() && is_still_there(*lock_)) discard(lock_->path());
+    lock_.reset();
+  }
+  std::error_code in_use;
+  if (!fs::is_symlink(root_)) fs::remove(root_, in_use);
+}
+
+const fs::path& Staging::keep() {
+  is_kept_ = true;
+  return root_;
+}
+
+/// A folder's files keep their stamps when it is renamed, and lose them if anyone touches them.
+std::string Staging::seal_of(const fs::path& output) const {
+  std::string text = to_hex(options_.job);
+  for (const fs::path& path :
+       options_.share.empty() && fs::is_directory(output) ? all_below(output) : std::vector<fs::path>{}) {
+    const Stamp stamp = stamp_of(path);
+    text += fmt::format(" {} {} {}", stamp.inode, stamp.size_bytes, stamp.modified_ns);
+  }
+  return to_hex(checksum_of(text));
+}
+
+bool Staging::owns_target() const {
+  const std::int64_t size = lock_->size();
+  return size == std::ssize(to_hex(0)) && lock_->read_text(0, size) == seal_of(target_);
+}
+
+void Staging::start(const std::vector<StoredFile>& files, std::int64_t total_bytes) {
+  std::map<fs::path, std::int64_t> sizes;
+  for (const StoredFile& file : files) sizes[folder() / file.name] = file.size_bytes;
+  for (const fs::path& path : all_below(folder())) {
+    struct stat status {};
+    // Writing through a link would change some other file.
+    const bool is_plain = ::lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink == 1;
+    if (is_plain && sizes.contains(path) && sizes[path] == status.st_size) {
+      total_bytes -= std::min<std::int64_t>(status.st_size, status.st_blocks * 512);
+    } else if (!S_ISDIR(status.st_mode) || !is_occupied(path)) {
+      fs::remove(path);
+    }
+  }
   std::error_code unknown;
   const fs::space_info space = fs::space(root_, unknown);
-  if (unknown || space.capacity == 0 || space.available >= static_cast<std::uintmax_t>(bytes)) return;
-  throw Error(fmt::format("there is not enough free space for {}", target_.string()),
-              {.cause = fmt::format("it needs {}, and its file system has {} free", human_bytes(bytes),
-                                    human_bytes(static_cast<std::int64_t>(space.available))),
-               .works = "another output folder, a smaller --dtype, or --only-ranks on several machines"});
-}
-
-void Staging::sync_folder(const fs::path& folder) const {
-  if (sync_) File(folder, File::Mode::folder).sync();
-}
-
-void Staging::sync_contents() const {
-  if (!sync_) return;
-  std::vector<fs::path> files;
-  for (const auto& entry : fs::recursive_directory_iterator(contents_)) {
-    if (!entry.is_directory()) files.push_back(entry.path());
+  if (!unknown && space.capacity > 0 && space.available < static_cast<std::uintmax_t>(total_bytes)) {
+    throw Error(fmt::format("there is not enough free space for {}", target_.string()),
+                {.cause = fmt::format("it needs {}, and its file system has {} free", human_bytes(total_bytes),
+                                      human_bytes(static_cast<std::int64_t>(space.available))),
+                 .works = "another output folder, a smaller --dtype, or --only-ranks on several machines"});
   }
+  is_kept_ = false;
+  for (const StoredFile& file : files) {
+    const fs::path path = folder() / file.name;
+    (fs::exists(path) ? File(path, File::Mode::write) : create(file.name)).reserve(file.size_bytes);
+  }
+}
+
+File Staging::create(const std::string& name) const {
+  fs::path path = folder();
+  require_inside_folder(name, path / "");
+  // One at a time, so that a staging folder that has been taken away is not made again.
+  for (const fs::path& step : fs::path(name).parent_path()) fs::create_directory(path /= step);
+  fs::remove(folder() / name);
+  return {folder() / name, File::Mode::create};
+}
+
+void Staging::sync_files() const {
+  if (!options_.sync) return;
+  const std::vector<fs::path> all = all_below(folder());
+  const auto opened = [](const fs::path& path) {
+    return File(path, fs::is_directory(path) ? File::Mode::folder : File::Mode::write);
+  };
   // Starting all before waiting for any keeps the disk busy.
-  for (const fs::path& file : files) File(file, File::Mode::write).start_sync();
-  for (const fs::path& file : files) File(file, File::Mode::write).sync();
-  for (const auto& entry : fs::recursive_directory_iterator(contents_)) {
-    if (entry.is_directory()) sync_folder(entry.path());
+  for (const fs::path& path : all) opened(path).start_sync();
+  for (const fs::path& path : all) opened(path).sync();
+  opened(folder()).sync();
+}
+
+void Staging::sync_folders(fs::path innermost) const {
+  for (; options_.sync; innermost = innermost.parent_path()) {
+    File(innermost, File::Mode::folder).sync();
+    if (innermost == anchor_) return;
   }
-  sync_folder(contents_);
 }
 
 void Staging::publish(bool replace) {
-  sync_contents();
-  if (!replace || !is_occupied(target_)) {
-    // This fails if something has taken the place meanwhile.
-    move(contents_, target_);
-  } else if (::renameat2(AT_FDCWD, contents_.c_str(), AT_FDCWD, target_.c_str(), RENAME_EXCHANGE) != 0) {
-    // NFS and Lustre cannot exchange.
-    move(target_, root_ / "old");
-    move(contents_, target_);
+  sync_files();
+  lock_->write(0, bytes_in(seal_of(folder())));
+  discard(journal());
+  const bool has_old = replace && is_occupied(target_);
+  const bool is_exchanged = has_old && exchange(folder(), target_);
+  if (has_old && !is_exchanged) move(target_, own_ / "old");
+  // This fails if something has taken the place meanwhile.
+  if (!is_exchanged) move(folder(), target_);
+  try {
+    sync_folders(target_.parent_path());
+  } catch (...) {
+    // An error means that nothing has changed.
+    is_kept_ = true;
+    is_exchanged ? static_cast<void>(exchange(folder(), target_)) : move(target_, folder());
+    is_kept_ = false;
+    throw;
   }
-  sync_folder(target_.parent_path());
 }
 
-void Staging::publish_files(const std::vector<std::string>& names) {
-  sync_contents();
+void Staging::publish_files(const std::vector<std::string>& names, bool replace) {
+  const auto require_same = [&](const std::string& name) {
+    if (have_same_bytes(folder() / name, target_ / name)) return;
+    throw Error(fmt::format("{} holds another job's files", target_.string()),
+                {.cause = fmt::format("its {} differs from this job's", name),
+                 .works = "another folder, or --force on every machine"});
+  };
   for (const std::string& name : names) {
-    make_folders((target_ / name).parent_path());
-    move(contents_ / name, target_ / name);
+    if (!replace && fs::exists(target_ / name)) require_same(name);
   }
-  sync_folder(target_);
+  sync_files();
+  // Files cannot be taken back, since other machines count on them. So the next run has to know that they are its own.
+  lock_->write(0, bytes_in(seal_of(folder())));
+  std::set<fs::path> folders;
+  for (const std::string& name : names) {
+    make_folders(*folders.insert((target_ / name).parent_path()).first);
+    if (replace) {
+      move(folder() / name, target_ / name);
+    } else if (!move_if_absent(folder() / name, target_ / name)) {
+      require_same(name);
+    }
+    is_kept_ = true;
+  }
+  for (const fs::path& changed : folders) sync_folders(changed);
+  is_kept_ = false;
 }
 
 void Staging::publish_as_file(const std::string& name) {
-  sync_contents();
-  move(contents_ / name, target_);
-  sync_folder(target_.parent_path());
+  sync_files();
+  move(folder() / name, target_);
+  sync_folders(target_.parent_path());
 }
 
 }  // namespace shardwright

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <shardwright/format.hpp>
 #include <string>
 #include <vector>
 
@@ -10,39 +11,77 @@
 
 namespace shardwright {
 
-/// A locked, hidden folder to write in. Destroying it removes whatever was not published. If the process is
-/// killed instead, the lock goes with it, and the next job for the same output clears the leftovers.
+/// A hidden folder to write in. Destroying it removes whatever was not published. If the process is killed instead,
+/// the next run of the same job takes the folder over, and any other job for that output clears it.
+///
+///     .out.partial/lock                 held while a job runs; names what that job set out to publish
+///     .out.partial/job-ID-RUN/files     the output
+///     .out.partial/job-ID-RUN/journal   what of it is finished
+///     .out.partial/job-ID-RUN/old       the output before it, between two renames
+///
+/// RUN is random. So where a file system has no locks, a second job takes the first one's paths away, and cannot be
+/// written over by it.
 class Staging {
  public:
-  /// Jobs with different `share` names may stage for one target at once.
-  Staging(const std::filesystem::path& target, const std::string& share, bool sync);
+  struct Options {
+    /// Runs with one number would write the same bytes.
+    std::uint64_t job = 0;
+    /// Not empty if the files are published one by one. Jobs with different shares may stage for one target at once.
+    std::string share{};
+    bool sync = true;
+  };
+
+  Staging(const std::filesystem::path& target, Options options);
   ~Staging();
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
-  /// Where the files go.
-  const std::filesystem::path& folder() const { return contents_; }
-  void require_space(std::int64_t bytes) const;
+  std::filesystem::path folder() const { return own_ / "files"; }
+  std::filesystem::path journal() const { return own_ / "journal"; }
+  /// Whether what is in the target is there because an earlier run of this job was cut short while publishing.
+  bool owns_target() const;
+
+  /// Makes `files` at their sizes, and removes all others. Those of an earlier run keep their contents.
+  /// Throws first if there is no room for `total_bytes`. Until this call, an earlier run's work outlasts an error.
+  void start(const std::vector<StoredFile>& files, std::int64_t total_bytes);
+  /// A new, empty file.
+  File create(const std::string& name) const;
+  /// Leaves the folder for the next run, and returns where it is.
+  const std::filesystem::path& keep();
 
   /// Makes the folder the target. An old target is removed only once the new one is in its place.
   void publish(bool replace);
-  /// Moves the named files into the target folder, one by one and in order.
-  void publish_files(const std::vector<std::string>& names);
+  /// Moves the named files into the target folder, in order. Without `replace`, one that is there must be the same.
+  void publish_files(const std::vector<std::string>& names, bool replace);
   /// Makes one staged file the target.
   void publish_as_file(const std::string& name);
 
  private:
-  void sync_contents() const;
-  void sync_folder(const std::filesystem::path& folder) const;
+  Staging(Options options, std::filesystem::path target);
 
+  void lock();
+  void take_over();
+  void clear();
+  std::string seal_of(const std::filesystem::path& output) const;
+  void sync_files() const;
+  void sync_folders(std::filesystem::path innermost) const;
+
+  Options options_;
   std::filesystem::path target_;
   std::filesystem::path root_;
-  std::filesystem::path contents_;
-  bool sync_;
+  std::filesystem::path own_;
+  /// The innermost folder around the target that was there before.
+  std::filesystem::path anchor_;
   std::unique_ptr<File> lock_;
+  bool is_kept_ = false;
 };
 
 /// Whether something other than an empty folder is at `path`.
 bool is_occupied(const std::filesystem::path& path);
+
+/// Where a whole output for `target` is staged.
+std::filesystem::path staging_folder(const std::filesystem::path& target);
+/// The output that a killed job had moved away from `target` to make room; empty if there is none.
+std::filesystem::path displaced_output(const std::filesystem::path& target);
 
 }  // namespace shardwright

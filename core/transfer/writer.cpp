@@ -1,11 +1,17 @@
 #include "transfer/writer.hpp"
 
 #include <algorithm>
+#include <atomic>
+#include <deque>
+#include <optional>
 #include <set>
 
 #include "base/buffer.hpp"
+#include "base/checked.hpp"
+#include "base/parallel.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/checksum.hpp"
+#include "transfer/journal.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/sink.hpp"
 
@@ -18,41 +24,54 @@ constexpr std::int64_t least_band_bytes = 2 << 20;
 constexpr std::int64_t max_band_bytes = 4 << 20;
 
 /// The pieces that hold one region. It is gathered and checksummed once for all of them.
-struct Shard {
-  std::vector<Piece*> pieces;
-  std::unique_ptr<Checksum> checksum;
+using Shard = std::span<Piece* const>;
 
-  const Region& region() const { return pieces.front()->region; }
+/// One tensor's pieces, by region.
+class ByRegion {
+ public:
+  explicit ByRegion(std::vector<Piece*> pieces) : pieces_(std::move(pieces)) {
+    std::ranges::sort(pieces_, {}, &Piece::region);
+    all_.reserve(pieces_.size());
+    for (auto first = pieces_.begin(), last = first; first != pieces_.end(); first = last) {
+      last =
+          std::find_if(first + 1, pieces_.end(), [&](const Piece* piece) { return piece->region != (*first)->region; });
+      all_.emplace_back(first, last);
+    }
+  }
+  ByRegion(const ByRegion&) = delete;
+  ByRegion& operator=(const ByRegion&) = delete;
+
+  const std::vector<Shard>& all() const { return all_; }
+
+  void record(const std::vector<std::uint64_t>& checksums) const {
+    for (std::size_t s = 0; s < all_.size(); ++s) {
+      for (Piece* piece : all_[s]) {
+        if (piece->checksum) piece->checksum = checksums[s];
+      }
+    }
+  }
+
+ private:
+  std::vector<Piece*> pieces_;
+  std::vector<Shard> all_;
 };
 
-std::vector<Shard> shards_of(StoredTensor& tensor, const std::function<bool(const Piece&)>& is_needed) {
-  std::vector<Piece*> pieces;
-  for (Piece& piece : tensor.pieces) {
-    if (is_needed(piece)) pieces.push_back(&piece);
+/// A tensor of several bands, from its first being written to its last. Any thread may take any band.
+struct Underway {
+  Underway(std::vector<Piece*> pieces, DType dtype, std::int64_t bands) : shards(std::move(pieces)), bands_left(bands) {
+    for (const Shard& shard : shards.all()) checksums.emplace_back(bytes_of(dtype, count(shard.front()->region)));
   }
-  std::ranges::sort(pieces, {}, &Piece::region);
-  std::vector<Shard> shards;
-  shards.reserve(pieces.size());
-  for (Piece* piece : pieces) {
-    if (shards.empty() || shards.back().region() != piece->region) shards.emplace_back();
-    Shard& shard = shards.back();
-    shard.pieces.push_back(piece);
-    if (piece->checksum && !shard.checksum)
-      shard.checksum = std::make_unique<Checksum>(bytes_of(tensor.dtype, count(piece->region)));
-  }
-  return shards;
-}
 
-void record_checksums(const std::vector<Shard>& shards) {
-  for (const Shard& shard : shards) {
-    if (!shard.checksum) continue;
-    for (Piece* piece : shard.pieces) piece->checksum = shard.checksum->value();
-  }
-}
+  ByRegion shards;
+  std::deque<Checksum> checksums;
+  std::atomic<std::int64_t> bands_left;
+};
+
+std::int64_t size_of(const StoredTensor& tensor) { return bytes_of(tensor.dtype, count(tensor.shape)); }
 
 /// Every piece of a column cut takes a sliver of each band, so many such pieces call for a larger one.
 std::int64_t band_bytes_for(const StoredTensor& tensor) {
-  if (bytes_of(tensor.dtype, count(tensor.shape)) <= least_band_bytes) return least_band_bytes;
+  if (size_of(tensor) <= least_band_bytes) return least_band_bytes;
   std::set<Ranges> columns;
   if (tensor.shape.size() > 1) {
     for (const Piece& piece : tensor.pieces) columns.insert(piece.region.back());
@@ -60,55 +79,189 @@ std::int64_t band_bytes_for(const StoredTensor& tensor) {
   return std::clamp(std::ssize(columns) * least_write_bytes, least_band_bytes, max_band_bytes);
 }
 
-}  // namespace
+class Writer {
+ public:
+  Writer(Checkpoint& output, const std::vector<std::shared_ptr<const Source>>& sources, const WriteOptions& options,
+         Work& work)
+      : output_(output),
+        sources_(sources),
+        options_(options),
+        work_(work),
+        sink_(output, options.sync, work.threads()),
+        scratch_(work.threads()),
+        is_done_(sources.size()),
+        report_{.remarks = std::vector<std::vector<std::string>>(sources.size())} {}
 
-void write_tensors(Checkpoint& output, const std::vector<std::shared_ptr<const Source>>& sources,
-                   const WriteOptions& options, Work& work) {
-  const auto is_needed = [&](const Piece& piece) { return !output.tag || options.wanted[piece.file]; };
-  std::vector<Bands> bands;
-  // Of the tensors that have several bands. The others' last only as long as their one band.
-  std::vector<std::vector<Shard>> lasting(output.tensors.size());
-  for (std::size_t t = 0; t < output.tensors.size(); ++t) {
-    StoredTensor& tensor = output.tensors[t];
-    const bool is_ours = sources[t] != nullptr && std::ranges::any_of(tensor.pieces, is_needed);
-    bands.emplace_back(is_ours ? tensor.shape : Shape{0}, tensor.dtype, band_bytes_for(tensor));
-    if (bands.back().size() > 1) lasting[t] = shards_of(tensor, is_needed);
+  WriteReport run() && {
+    if (!options_.journal.empty()) resume();
+    for (std::size_t t = 0; t < output_.tensors.size(); ++t) {
+      const StoredTensor& tensor = output_.tensors[t];
+      const bool is_ours = sources_[t] != nullptr && is_done_[t] == 0 &&
+                           std::ranges::any_of(tensor.pieces, [&](const Piece& piece) { return is_needed(piece); });
+      bands_.emplace_back(is_ours ? tensor.shape : Shape{0}, tensor.dtype, band_bytes_for(tensor));
+    }
+    try {
+      for_each_band(bands_, "writing", work_, [&](std::size_t t, const Region& band, std::size_t thread) {
+        const auto values = scratch_[thread].band.take(bytes_of(output_.tensors[t].dtype, count(band)));
+        sources_[t]->read(band, values);
+        bands_[t].size() == 1 ? write_whole(t, band, values, thread) : write_band(t, band, values, thread);
+      });
+    } catch (const Cancelled&) {
+      if (work_.is_preempted()) flush();
+      throw;
+    }
+    flush();
+    return std::move(report_);
   }
-  Sink sink(output, options.sync, work.threads());
+
+ private:
   struct Scratch {
     Buffer band;
     Buffer gathered;
   };
-  std::vector<Scratch> scratch(work.threads());
 
-  for_each_band(bands, "writing", work, [&](std::size_t t, const Region& band, std::size_t thread) {
-    const DType dtype = output.tensors[t].dtype;
-    const std::span<std::byte> values = scratch[thread].band.take(bytes_of(dtype, count(band)));
-    sources[t]->read(band, values);
-    const bool is_whole = bands[t].size() == 1;
-    const std::vector<Shard> brief = is_whole ? shards_of(output.tensors[t], is_needed) : std::vector<Shard>{};
-    for (const Shard& shard : is_whole ? brief : lasting[t]) {
-      if (!may_meet(shard.region(), band)) continue;
-      const Region part = is_whole ? Region{} : intersect(shard.region(), band);
-      const Region& what = is_whole ? shard.region() : part;
-      if (count(what) == 0) continue;
-      const Runs runs(what, band, what);
-      std::span<std::byte> bytes = elements_of(values, dtype, runs.from_span());
-      if (!runs.is_single()) {
-        const std::span<std::byte> gathered = scratch[thread].gathered.take(bytes_of(dtype, count(what)));
-        runs.copy(dtype, bytes, gathered);
-        bytes = gathered;
+  bool is_needed(const Piece& piece) const { return !output_.tag || options_.wanted[piece.file]; }
+
+  std::vector<Piece*> needed_pieces(std::size_t t) const {
+    std::vector<Piece*> pieces;
+    pieces.reserve(output_.tensors[t].pieces.size());
+    for (Piece& piece : output_.tensors[t].pieces) {
+      if (is_needed(piece)) pieces.push_back(&piece);
+    }
+    return pieces;
+  }
+
+  void flush() {
+    sink_.finish();
+    if (journal_) journal_->flush();
+  }
+
+  /// Takes over each tensor that the journal lists and whose bytes are as it says.
+  void resume() {
+    const auto by_tensor = Journal::read(options_.journal);
+    std::vector<std::size_t> listed;
+    std::int64_t listed_bytes = 0;
+    std::int64_t total_bytes = 0;
+    for (std::size_t t = 0; t < sources_.size(); ++t) {
+      total_bytes = checked_add(total_bytes, size_of(output_.tensors[t]));
+      if (!sources_[t] || !by_tensor.contains(t)) continue;
+      listed.push_back(t);
+      listed_bytes += size_of(output_.tensors[t]);
+    }
+    journal_.emplace(options_.journal, options_.process, std::min(total_bytes / 64, max_band_bytes));
+    const FilePool files(output_, File::Mode::read);
+    work_.begin("resuming", listed_bytes);
+    parallel_for(listed.size(), work_.threads(), [&](std::size_t item, std::size_t thread) {
+      const std::size_t t = listed[item];
+      const Journal::Entry& entry = by_tensor.at(t);
+      if (const ByRegion shards(needed_pieces(t));
+          is_in_files(files, shards, output_.tensors[t].dtype, entry, thread)) {
+        shards.record(entry.checksums);
+        report_.remarks[t] = entry.remarks;
+        is_done_[t] = 1;
       }
-      const std::int64_t offset = is_whole ? 0 : bytes_of(dtype, Runs(what, what, shard.region()).to_span().begin);
-      if (shard.checksum) shard.checksum->add(offset, bytes);
-      for (const Piece* piece : shard.pieces) {
-        if (options.wanted[piece->file]) sink.write(thread, piece->file, piece->offset_bytes + offset, bytes);
+      work_.advance(size_of(output_.tensors[t]));
+    });
+    for (const std::size_t t : listed) report_.resumed_bytes += is_done_[t] * size_of(output_.tensors[t]);
+  }
+
+  bool is_in_files(const FilePool& files, const ByRegion& shards, DType dtype, const Journal::Entry& entry,
+                   std::size_t thread) {
+    if (entry.checksums.size() != shards.all().size()) return false;
+    for (std::size_t s = 0; s < shards.all().size(); ++s) {
+      for (const Piece* piece : shards.all()[s]) {
+        if (!options_.wanted[piece->file]) continue;
+        const std::int64_t size = bytes_of(dtype, count(piece->region));
+        Checksum checksum(size);
+        for (std::int64_t at = 0; at < size; at += least_band_bytes) {
+          const auto bytes = scratch_[thread].band.take(std::min(least_band_bytes, size - at));
+          files.open(piece->file)->read(piece->offset_bytes + at, bytes);
+          checksum.add(at, bytes);
+          work_.advance(0);
+        }
+        if (checksum.value() != entry.checksums[s]) return false;
       }
     }
-    record_checksums(brief);
-  });
-  sink.finish();
-  std::ranges::for_each(lasting, record_checksums);
+    return true;
+  }
+
+  /// Writes what the band has of a shard, at `offset` in each of its pieces, and returns those bytes.
+  std::span<const std::byte> put(const Shard& shard, DType dtype, const Region& what, std::int64_t offset,
+                                 const Region& band, std::span<std::byte> values, std::size_t thread) {
+    if (count(what) == 0) return {};
+    const Runs runs(what, band, what);
+    std::span<std::byte> bytes = elements_of(values, dtype, runs.from_span());
+    if (!runs.is_single()) {
+      const std::span<std::byte> gathered = scratch_[thread].gathered.take(bytes_of(dtype, count(what)));
+      runs.copy(dtype, bytes, gathered);
+      bytes = gathered;
+    }
+    for (const Piece* piece : shard) {
+      if (options_.wanted[piece->file]) sink_.write(thread, piece->file, piece->offset_bytes + offset, bytes);
+    }
+    return bytes;
+  }
+
+  void write_whole(std::size_t t, const Region& all, std::span<std::byte> values, std::size_t thread) {
+    const ByRegion shards(needed_pieces(t));
+    std::vector<std::uint64_t> checksums;
+    checksums.reserve(shards.all().size());
+    for (const Shard& shard : shards.all())
+      checksums.push_back(
+          checksum_of(put(shard, output_.tensors[t].dtype, shard.front()->region, 0, all, values, thread)));
+    finish(t, shards, std::move(checksums));
+  }
+
+  void write_band(std::size_t t, const Region& band, std::span<std::byte> values, std::size_t thread) {
+    const DType dtype = output_.tensors[t].dtype;
+    std::unique_lock lock(mutex_);
+    Underway& tensor = underway_.contains(t)
+                           ? underway_.at(t)
+                           : underway_.try_emplace(t, needed_pieces(t), dtype, bands_[t].size()).first->second;
+    lock.unlock();
+    for (std::size_t s = 0; s < tensor.shards.all().size(); ++s) {
+      const Shard& shard = tensor.shards.all()[s];
+      const Region& region = shard.front()->region;
+      if (!may_meet(region, band)) continue;
+      const Region what = intersect(region, band);
+      if (count(what) == 0) continue;
+      const std::int64_t offset = bytes_of(dtype, Runs(what, what, region).to_span().begin);
+      tensor.checksums[s].add(offset, put(shard, dtype, what, offset, band, values, thread));
+    }
+    if (--tensor.bands_left > 0) return;
+    std::vector<std::uint64_t> checksums;
+    for (const Checksum& checksum : tensor.checksums) checksums.push_back(checksum.value());
+    finish(t, tensor.shards, std::move(checksums));
+    lock.lock();
+    underway_.erase(t);
+  }
+
+  void finish(std::size_t t, const ByRegion& shards, std::vector<std::uint64_t> checksums) {
+    shards.record(checksums);
+    report_.remarks[t] = sources_[t]->remarks();
+    if (journal_) journal_->add(t, size_of(output_.tensors[t]), {std::move(checksums), report_.remarks[t]});
+  }
+
+  Checkpoint& output_;
+  const std::vector<std::shared_ptr<const Source>>& sources_;
+  const WriteOptions& options_;
+  Work& work_;
+  Sink sink_;
+  std::optional<Journal> journal_;
+  std::vector<Scratch> scratch_;
+  std::vector<Bands> bands_;
+  /// By an earlier run. Not bools, which threads could not set side by side.
+  std::vector<std::uint8_t> is_done_;
+  std::mutex mutex_;
+  std::map<std::size_t, Underway> underway_;
+  WriteReport report_;
+};
+
+}  // namespace
+
+WriteReport write_tensors(Checkpoint& output, const std::vector<std::shared_ptr<const Source>>& sources,
+                          const WriteOptions& options, Work& work) {
+  return Writer(output, sources, options, work).run();
 }
 
 }  // namespace shardwright

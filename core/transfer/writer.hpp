@@ -16,11 +16,21 @@ struct WriteOptions {
   std::vector<bool> wanted;
   /// Sends data on to the disk while writing, so that little is left for the final sync.
   bool sync = true;
+  /// The folder of the Journal, and this process's number in it. Empty if no later run may go on from this one.
+  std::filesystem::path journal{};
+  std::size_t process = 0;
+};
+
+struct WriteReport {
+  /// For each tensor, what its source had to say.
+  std::vector<std::vector<std::string>> remarks;
+  /// Of the tensors that an earlier run had finished.
+  std::int64_t resumed_bytes = 0;
 };
 
 /// `sources` go with `output.tensors`, one each; a tensor whose source is null is left to another process.
 /// Fills in the checksum of each piece that has room for one.
-void write_tensors(Checkpoint& output, const std::vector<std::shared_ptr<const Source>>& sources,
-                   const WriteOptions& options, Work& work);
+WriteReport write_tensors(Checkpoint& output, const std::vector<std::shared_ptr<const Source>>& sources,
+                          const WriteOptions& options, Work& work);
 
 }  // namespace shardwright

@@ -20,7 +20,7 @@ class SHARDWRIGHT_API Error : public std::runtime_error {
   ~Error() override;
 };
 
-/// Thrown when the caller asked for the work to stop. No partial output is left.
+/// Thrown when the caller asked for the work to stop. No partial output takes the place of a whole one.
 class SHARDWRIGHT_API Cancelled final : public Error {
  public:
   Cancelled();

@@ -19,7 +19,8 @@ SHARDWRIGHT_API Data parse_json(std::string_view text, const std::string& name);
 /// JSON that a person may have edited. Values know their origin, and Python's NaN and Infinity are read.
 SHARDWRIGHT_API Data read_json_file(const std::filesystem::path& path);
 
-/// Throws unless `name`, which `listed_in` gave, stays inside its folder.
+/// Throws unless `name`, which the file `listed_in` gave, stays inside that file's folder. The named file itself may be
+/// a link, as in the Hugging Face cache, but no folder on the way to it.
 SHARDWRIGHT_API void require_inside_folder(const std::string& name, const std::filesystem::path& listed_in);
 
 /// A folder's entries, in natural order: rank 2 comes before rank 10.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <shardwright/plan.hpp>
 #include <shardwright/registry.hpp>
@@ -20,22 +21,17 @@ struct HostOptions {
   std::filesystem::path shipped{};
 };
 
-struct PluginInfo {
-  std::string name;
-  std::filesystem::path path;
-  /// Why it is not loaded; empty if it is.
-  std::string skipped{};
-};
-
 class SHARDWRIGHT_API Host {
  public:
   /// Throws, naming the file, for a plugin that is stale, damaged or foreign.
   explicit Host(const HostOptions& options = {});
+  ~Host();
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
 
   /// An embedder may register more here, with no shared library, before the host is used.
-  Registry& registry() { return registry_; }
-  const Registry& registry() const { return registry_; }
-  const std::vector<PluginInfo>& plugins() const { return plugins_; }
+  Registry& registry();
+  const Registry& registry() const;
 
   /// A module of a registered kind, with f32 parameters and no weights, for a tree built in code.
   std::shared_ptr<Module> make_module(const std::string& kind, const Data& attributes) const;
@@ -43,10 +39,8 @@ class SHARDWRIGHT_API Host {
   Plan plan(const std::shared_ptr<Module>& root, const Data& settings) const;
 
  private:
-  void load(const std::filesystem::path& file, bool is_shipped, const HostOptions& options);
-
-  Registry registry_;
-  std::vector<PluginInfo> plugins_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 SHARDWRIGHT_API std::string_view version();

@@ -8,6 +8,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <shardwright/data.hpp>
 #include <shardwright/host.hpp>
 #include <string>
@@ -17,12 +18,10 @@ namespace shardwright {
 struct Result {
   /// False if the answer is no: a difference was found, or nothing fits.
   bool ok = true;
-  /// What `--json` prints.
+  /// What `--json` prints. In a job of several processes only the first has the data and the text, and hears the notes.
   Data data{};
   /// The same, for people.
   std::string text{};
-  /// In a job of several processes only the first has the data and the text, and hears the notes.
-  bool is_first_process = true;
 };
 
 /// The library never prints. Each callback is optional, and is called by one thread at a time.
@@ -31,6 +30,8 @@ struct Callbacks {
   std::function<void(const std::string& task, std::int64_t done_bytes, std::int64_t total_bytes)> progress{};
   /// Polled during long work. Returning true makes the job throw Cancelled.
   std::function<bool()> cancelled{};
+  /// The same, except that a write keeps what it has finished, and the same job then goes on from there.
+  std::function<bool()> preempted{};
   /// Told each result of `run` as soon as its step ends.
   std::function<void(const std::string& command, const Result& result)> step{};
   /// For `propagate`: fetches the next request, or returns false; and takes each answer as soon as it is known.
@@ -40,6 +41,11 @@ struct Callbacks {
 
 class SHARDWRIGHT_API Job {
  public:
+  Job();
+  Job(const Job& other);
+  Job& operator=(const Job& other);
+  ~Job();
+
   /// Adds a job file's settings. Its paths are relative to the file.
   void load(const std::filesystem::path& file);
   /// Adds settings, which win over any file's and any earlier ones. Unknown keys throw.
@@ -53,11 +59,8 @@ class SHARDWRIGHT_API Job {
   Result run(const Host& host, const std::string& command, const Callbacks& callbacks = {}) const;
 
  private:
-  Data from_file_;
-  Data overrides_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
-
-/// Every command, with its summary, examples and options (flag, job-file key, type, help), for front ends.
-SHARDWRIGHT_API Data describe_commands();
 
 }  // namespace shardwright

@@ -23,6 +23,7 @@ struct SHARDWRIGHT_API Array {
   DType dtype = DType::f32;
   std::byte* data = nullptr;
 
+  std::span<std::byte> bytes() const;
   // These throw if the array is of the other type.
   std::span<float> floats() const;
   std::span<std::int64_t> integers() const;

@@ -1,8 +1,6 @@
 // A walk over the module tree that may replace what it visits.
 #pragma once
 
-#include <functional>
-#include <map>
 #include <memory>
 #include <shardwright/extension.hpp>
 #include <shardwright/module.hpp>
@@ -15,7 +13,10 @@ namespace shardwright {
 /// A tied node is visited once, under its first path, and its replacement goes to every place that held it.
 class SHARDWRIGHT_API Mutator {
  public:
+  Mutator();
   virtual ~Mutator();
+  Mutator(const Mutator&) = delete;
+  Mutator& operator=(const Mutator&) = delete;
 
   /// Walks `root`, whose path is `name` (which may be empty), and returns it or its replacement.
   NodePtr apply(const std::string& name, const NodePtr& root);
@@ -33,10 +34,8 @@ class SHARDWRIGHT_API Mutator {
   NodePtr visit_children(const std::string& path, const std::shared_ptr<Branch>& branch);
 
  private:
-  NodePtr visit(const std::string& path, const NodePtr& node);
-  NodePtr dispatch(const std::string& path, const NodePtr& node);
-
-  std::map<NodePtr, NodePtr> replacements_;
+  struct Walk;
+  std::unique_ptr<Walk> walk_;
 };
 
 /// What a job file's `[[mutator]]` selects by name. The entry's other keys are the options.

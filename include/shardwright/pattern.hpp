@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <shardwright/export.hpp>
 #include <string>
 #include <vector>
@@ -48,6 +49,9 @@ class SHARDWRIGHT_API Patterns {
 
   /// `parameters` are the parameters and children that may be cut. A layer's others stay whole.
   Patterns(std::string kind, std::vector<std::string> parameters);
+  ~Patterns();
+  Patterns(const Patterns&) = delete;
+  Patterns& operator=(const Patterns&) = delete;
 
   /// Adds a mode, which must place exactly the kind's parameters. A pattern's first mode is its default.
   Patterns& pattern(const std::string& pattern, const std::string& mode, Placements placements);
@@ -56,7 +60,7 @@ class SHARDWRIGHT_API Patterns {
   /// Axes that belong to a pattern though they cut no parameter. Like every such axis, they cut the batch.
   Patterns& batch_axes(const std::string& pattern, std::vector<std::string> axes);
 
-  const std::vector<std::string>& parameters() const { return parameters_; }
+  const std::vector<std::string>& parameters() const;
   std::vector<std::string> patterns() const;
   bool has(const std::string& pattern) const;
   bool has(const std::string& pattern, const std::string& mode) const;
@@ -69,17 +73,8 @@ class SHARDWRIGHT_API Patterns {
   std::vector<std::string> axes(const std::string& pattern) const;
 
  private:
-  struct Modes {
-    std::map<std::string, Placements> by_name;
-    std::string preferred;
-    std::vector<std::string> batch_axes;
-  };
-  Modes& open(const std::string& pattern);
-  const Modes& get(const std::string& pattern) const;
-
-  std::string kind_;
-  std::vector<std::string> parameters_;
-  std::map<std::string, Modes> patterns_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace shardwright

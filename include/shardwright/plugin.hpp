@@ -1,4 +1,4 @@
-// The one header that a plugin includes.
+// What every plugin includes. An adapter, an encoding, a runtime or a schedule also needs the header of that name.
 //
 //   SHARDWRIGHT_PLUGIN("my_layer", registry) {
 //     registry.add_layer<MyLayer>("my_layer", {"weight"}).pattern("tp1d", "col", {{"weight", cut("out")}});
@@ -13,7 +13,7 @@
 
 namespace shardwright {
 
-/// Goes up when a plugin built against older headers would no longer work.
+/// Goes up when the headers gain something. A host loads the plugins of its own number and of all earlier ones.
 inline constexpr std::uint32_t plugin_abi = 1;
 
 /// Which C++ library the plugin's strings and containers come from.

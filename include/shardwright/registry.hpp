@@ -11,16 +11,11 @@
 
 namespace shardwright {
 
+class Ledger;
+
 /// Fill it from one thread; after that any number may read it. Claiming a taken name throws, naming both.
 class SHARDWRIGHT_API Registry {
  public:
-  struct Claim {
-    std::string category;
-    std::string name;
-    /// The file of the plugin that made it.
-    std::string owner;
-  };
-
   Registry();
   ~Registry();
   Registry(const Registry&) = delete;
@@ -36,7 +31,7 @@ class SHARDWRIGHT_API Registry {
   template <class T>
   Patterns& add_layer(const std::string& kind, std::vector<std::string> parameters) {
     add<T>(kind);
-    return patterns(kind) = Patterns(kind, std::move(parameters));
+    return open_patterns(kind, std::move(parameters));
   }
 
   /// Registers a Mutator, which is built anew for each use: from the job's options, if it takes any.
@@ -71,14 +66,10 @@ class SHARDWRIGHT_API Registry {
     return names_in(T::category);
   }
 
-  /// Runs a plugin's entry point. What it registers, modes included, is recorded under `owner`.
-  void run_entry(const std::string& owner, const std::function<void(Registry&)>& entry);
-  /// The file of the plugin that registered a name.
-  std::string owner(std::string_view category, const std::string& name) const;
-  /// In the order made.
-  const std::vector<Claim>& claims() const;
-
  private:
+  friend class Ledger;
+
+  Patterns& open_patterns(const std::string& kind, std::vector<std::string> parameters);
   void insert(std::string_view category, const std::string& name, std::unique_ptr<Extension> extension);
   const Extension& lookup(std::string_view category, const std::string& name, const std::string& where) const;
   std::vector<std::string> names_in(std::string_view category) const;

@@ -20,13 +20,10 @@ typedef struct sw_job sw_job;
 typedef struct sw_host sw_host;
 typedef struct sw_monitor sw_monitor;
 typedef struct sw_shards sw_shards;
-typedef struct sw_memory sw_memory;
 
 SW_API const char* sw_version(void);
 /* Frees text that a function returned through a `char**`. */
 SW_API void sw_text_destroy(char* text);
-/* Every command and its options. */
-SW_API sw_error* sw_commands(char** json);
 
 enum { SW_FAILED = 1, SW_CANCELLED = 2, SW_OUT_OF_MEMORY = 3 };
 SW_API int sw_error_code(const sw_error* error);
@@ -78,13 +75,6 @@ SW_API sw_error* sw_shards_cut(const sw_shards* shards, int64_t rank, const void
                                const sw_buffer* shard);
 SW_API sw_error* sw_shards_join(const sw_shards* shards, int64_t rank, const sw_buffer* shard, void* whole,
                                 size_t whole_bytes);
-
-/* Memory that can be lent to other libraries through DLPack. It is freed when it is destroyed and all are done. */
-SW_API sw_error* sw_memory_create(size_t bytes, sw_memory** memory, void** data);
-SW_API void sw_memory_destroy(sw_memory* memory);
-/* Gives a DLManagedTensorVersioned, or if `versioned` is 0 a DLManagedTensor. `code` and `bits` are DLPack's. */
-SW_API sw_error* sw_memory_lend(const sw_memory* memory, int code, int bits, const int64_t* shape, size_t dims,
-                                int versioned, void** tensor);
 
 #ifdef __cplusplus
 }

@@ -5,8 +5,10 @@ format_support = static_library(
     'support/archive.cpp',
     'support/distcp.cpp',
     'support/gatherer.cpp',
+    'support/machine.cpp',
     'support/opcodes.cpp',
     'support/pickle.cpp',
+    'support/tokens.cpp',
     'support/zip.cpp',
   ),
   include_directories: public_headers,
@@ -24,6 +26,6 @@ foreach name : ['dcp', 'deepspeed', 'fsdp', 'megatron', 'meta', 'sat', 'sharded_
 endforeach
 
 foreach name : ['megatron', 'meta', 'sat', 'sglang', 'sizes', 'torchtitan', 'transformers', 'vllm']
-  import('fs').copyfile('namings' / name + '.naming.toml', name + '.naming.toml')
+  shipped_plugins += import('fs').copyfile('namings' / name + '.naming.toml', name + '.naming.toml')
   install_data('namings' / name + '.naming.toml', install_dir: plugin_folder)
 endforeach

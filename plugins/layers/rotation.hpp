@@ -72,6 +72,7 @@ inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
   const std::string type = scaling_type(scaling);
   const double base = rotary.real("base", 10000);
   const double width = std::floor(static_cast<double>(head_dim) * rotary.real("share", 1));
+  if (!(width >= 0 && width <= 65536)) throw Error("the part of a head that is turned must have 0 to 65,536 elements");
   const double length = rotary.real("max_length", 0);
   const double trained = rotary.real("trained_length", scaling.real("original_max_position_embeddings", length));
   std::vector<double> frequencies;

@@ -10,8 +10,6 @@ namespace {
 using namespace shardwright;
 using namespace shardwright::ops;
 
-VECTORISED Normaliser softmax_row(float* values, std::int64_t size) { return softmax(values, size); }
-
 /// A sink is one more score in the softmax, with no value behind it.
 void leave_to_sink(float* weights, std::int64_t size, Normaliser normaliser, float sink) {
   const float rest = normaliser.sum / (normaliser.sum + std::exp(sink - normaliser.largest));
@@ -57,7 +55,7 @@ void attend(const Kernel& kernel, std::int64_t width, std::int64_t value_width, 
           float* all = scores.data() + i * keys;
           float* row = all + (seen.begin - start);
           bias.apply(row, seen, first_position + rows[first + i], q.numbers[head], head);
-          const Normaliser normaliser = softmax_row(row, seen.size());
+          const Normaliser normaliser = softmax(row, seen.size());
           if (sinks != nullptr) leave_to_sink(row, seen.size(), normaliser, sinks[head]);
           std::fill(all, row, 0.0F);
           std::fill(row + seen.size(), all + keys, 0.0F);

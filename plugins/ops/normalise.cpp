@@ -29,8 +29,6 @@ VECTORISED Moments normalise_row(const float* x, const float* scale, const float
   return {mean, variance};
 }
 
-VECTORISED Normaliser softmax_row(float* values, std::int64_t size) { return softmax(values, size); }
-
 std::vector<Shape> first(const std::vector<Shape>& saved, std::size_t inputs) {
   require(saved.size() >= inputs, "too few tensors are saved");
   return {saved.begin(), saved.begin() + static_cast<std::ptrdiff_t>(inputs)};
@@ -129,7 +127,7 @@ void softmax_lines(const Kernel& kernel, Use use) {
   for (std::int64_t number = 0; number < around.outer * around.inner; ++number) {
     const std::int64_t start = number / around.inner * around.size * around.inner + number % around.inner;
     for (std::int64_t i = 0; i < around.size; ++i) line[i] = in[start + i * around.inner];
-    use(number, start, around, softmax_row(line.data(), around.size));
+    use(number, start, around, softmax(line.data(), around.size));
     for (std::int64_t i = 0; i < around.size; ++i) out[start + i * around.inner] = line[i];
   }
 }

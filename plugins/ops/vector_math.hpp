@@ -34,8 +34,8 @@ struct Normaliser {
   float sum;
 };
 
-/// Softmax in place. Call it from a VECTORISED function.
-[[gnu::always_inline]] inline Normaliser softmax(float* values, std::int64_t size) {
+/// Softmax in place.
+[[maybe_unused]] VECTORISED static Normaliser softmax(float* values, std::int64_t size) {
   float largest = -std::numeric_limits<float>::infinity();
 #pragma omp simd reduction(max : largest)
   for (std::int64_t i = 0; i < size; ++i) largest = values[i] > largest ? values[i] : largest;

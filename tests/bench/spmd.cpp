@@ -87,7 +87,8 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
   const Callbacks silent;
   Work work(threads, silent);
   Team team;
-  const Context context{host, settings, work, team};
+  Originals originals;
+  const Context context{host.registry(), settings, work, team, originals};
   const Input input(context, "model");
   const PlannedModel planned = input.plan();
   Weights weights(input, planned.plan, work);

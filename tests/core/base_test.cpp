@@ -41,7 +41,7 @@ TEST_CASE("JSON keeps order and Python's non-finite numbers, and refuses repeats
   CHECK(data.json() == R"({"z":Infinity,"a":[-Infinity,1e-05,2.0],"s":"NaN \" Infinity"})");
   CHECK_REFUSED(data["a"].as_list()[2].as_int(), "a.json (a[2])");
   CHECK_REFUSED(parse_json(R"({"a": 1, "b": 2, "a": 3})", "x"), "appears twice");
-  CHECK_REFUSED(parse_json(std::string(100'000, '['), "x"), "deeper than 64");
+  CHECK_REFUSED(parse_json(std::string(100'000, '['), "x"), "more than 64 levels");
   CHECK_REFUSED(parse_json("[18446744073709551615]", "x").as_ints(), "whole number");
 }
 

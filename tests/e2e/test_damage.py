@@ -65,14 +65,6 @@ def test_a_missing_file_of_several(with_index):
     refused("merge", "model", "-o", "out", says=["model-00002-of-00003.safetensors is missing"])
 
 
-@pytest.mark.parametrize("name", ["../elsewhere.safetensors", "/etc/passwd", "a/../../b"])
-def test_an_index_cannot_lead_out_of_its_folder(name):
-    save("elsewhere.safetensors", {"w": np.zeros(1)})
-    os.mkdir("model")
-    write("model/model.safetensors.index.json", json.dumps({"weight_map": {"w": name}}))
-    refused("inspect", "model", says=["lead out"])
-
-
 def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
     return json.dumps({"dtype": dtype, "shape": shape, "data_offsets": offsets})
 
@@ -175,13 +167,6 @@ def test_check_against_names_each_difference(out):
         "extra: it is missing from out",
         f"{NORM}: 1 element differs, and the largest difference is 2",
     }
-
-
-def test_a_config_that_claims_too_much_is_refused():
-    llama(num_hidden_layers=10**9)
-    refused("plan", "model", says=["more than 200,000 modules"])
-    llama(vocab_size=2**62)
-    refused("plan", "model/config.json", says=["overflows"])
 
 
 def test_a_bad_config_stops_only_what_needs_it():

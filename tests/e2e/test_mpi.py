@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from faulting import KILL, finish, start
 from support import BUILD, DATA, SANITIZED, SHARDWRIGHT, contents, flip, load, offset_of, sw, write
 
 pytestmark = [
@@ -107,3 +108,11 @@ def test_real_gpt2(gpt2):
     sw("split", gpt2, "--tp", 4, "--pp", 2, "-o", "out", "--no-sync")
     assert "agrees with" in mpirun(8, "verify", "out", "--against", gpt2, "--runtime", "mpi").stdout
     shutil.rmtree("out")
+
+
+def test_several_processes_go_on_from_a_killed_job(out):
+    job = ("split", DATA / "gpt2", "--tp", 4, "--pp", 2, "-o", "again")
+    assert finish(start(job, fault=f"sync:1:{KILL}"))[0] == KILL
+    result = json.loads(mpirun(3, *job, "--json").stdout)
+    assert result["resumed_bytes"] == sum(tensor.nbytes for tensor in load(DATA / "gpt2/model.safetensors").values())
+    assert contents("again") == contents(out)

@@ -31,7 +31,7 @@ def paused_split(*flags, stderr=subprocess.PIPE):
     """A long split, frozen while it writes."""
     command = [SHARDWRIGHT, "split", sparse_model({"w": (16384, 16384)}), "--fsdp", "2", "--threads", "1", "-o", "out"]
     with subprocess.Popen([*command, *flags], stderr=stderr, stdout=subprocess.DEVNULL) as process:
-        while not Path(".out.partial/new/rank-00001.safetensors").exists():
+        while not list(Path().glob(".out.partial/*/files/rank-00001.safetensors")):
             assert process.poll() is None
             time.sleep(0.001)
         process.send_signal(signal.SIGSTOP)

@@ -15,6 +15,7 @@ namespace {
 
 constexpr std::size_t max_title_lines = 50;
 constexpr std::size_t max_columns = 1024;
+constexpr std::size_t max_cells = 2'000'000;
 
 std::string trimmed(std::string_view text) {
   for (bool changed = true; changed;) {
@@ -130,6 +131,8 @@ Csv::Csv(const std::filesystem::path& file, const std::vector<std::string>& land
             {.where = place(row), .works = fmt::format("quotation marks around a cell that holds `{}`", separator)});
       }
       if (row.cells.empty()) continue;
+      if ((rows_.size() + 1) * names_.size() > max_cells)
+        throw Error(fmt::format("the table has more than {} cells", with_commas(max_cells)), {.where = place(row)});
       row.cells.resize(names_.size());
       if (names_in(row.cells) != names_) rows_.push_back(std::move(row));
     }

@@ -10,7 +10,7 @@ namespace shardwright::cost {
 
 class Csv {
  public:
-  static constexpr std::int64_t max_bytes = 64 << 20;
+  static constexpr std::int64_t max_bytes = 16 << 20;
 
   struct Row {
     std::size_t line = 0;

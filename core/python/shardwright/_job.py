@@ -15,7 +15,7 @@ StrPath = str | os.PathLike[str]
 def _keys_by_keyword(own: str) -> dict[str, list[str]]:
     """Where commands share a flag, it means what it does to the command `own`."""
     keys = {}
-    commands = call_for_json("commands")
+    commands = call_for_json("internal_commands")
     for command in [*commands.values(), commands[own]]:
         for option in command["options"]:
             flag = option["flag"].split(",")[-1]
@@ -26,7 +26,7 @@ def _keys_by_keyword(own: str) -> dict[str, list[str]]:
 
 @functools.cache
 def positional_key(command: str) -> str:
-    options = call_for_json("commands")[command]["options"]
+    options = call_for_json("internal_commands")[command]["options"]
     return str(next(option["key"] for option in options if option["flag"].isupper()))
 
 

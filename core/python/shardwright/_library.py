@@ -29,7 +29,7 @@ _OUT_OF_MEMORY = 3
 
 # The functions that return an error, and their arguments.
 _FALLIBLE: dict[str, list[Any]] = {
-    "commands": [_OUT],
+    "internal_commands": [_OUT],
     "job_create": [c_char_p, c_char_p, _OUT],
     "host_create": [c_void_p, _OUT],
     "monitor_create": [c_void_p, c_void_p, c_void_p, _OUT],
@@ -42,8 +42,8 @@ _FALLIBLE: dict[str, list[Any]] = {
     "shards_save": [c_void_p, c_int64, POINTER(Buffer), c_size_t, c_char_p, c_char_p, c_void_p],
     "shards_cut": [c_void_p, c_int64, c_void_p, c_size_t, POINTER(Buffer)],
     "shards_join": [c_void_p, c_int64, POINTER(Buffer), c_void_p, c_size_t],
-    "memory_create": [c_size_t, _OUT, _OUT],
-    "memory_lend": [c_void_p, c_int, c_int, POINTER(c_int64), c_size_t, c_int, _OUT],
+    "internal_memory_create": [c_size_t, _OUT, _OUT],
+    "internal_memory_lend": [c_void_p, c_int, c_int, POINTER(c_int64), c_size_t, c_int, _OUT],
 }
 
 _core = ctypes.CDLL(os.environ.get("SHARDWRIGHT_LIBRARY") or str(Path(__file__).parent / "lib/libshardwright.so.1"))

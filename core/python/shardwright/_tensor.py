@@ -38,7 +38,7 @@ class Tensor:
     def __init__(self, dtype: str, shape: Sequence[int], nbytes: int) -> None:
         self.dtype, self.shape, self.nbytes = dtype, tuple(shape), nbytes
         self._address = c_void_p()
-        self._memory = Handle("memory", nbytes, after=(byref(self._address),))
+        self._memory = Handle("internal_memory", nbytes, after=(byref(self._address),))
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {self.shape})"
@@ -64,7 +64,7 @@ class Tensor:
             raise BufferError(f"{self} cannot be lent in that way; bytes() gives its memory")
         versioned, lent = max_version is not None and max_version[0] >= 1, c_void_p()
         shape = (c_int64 * len(self.shape))(*self.shape)
-        call("memory_lend", self._memory, *_DLPACK_TYPES[self.dtype], shape, len(shape), versioned, byref(lent))
+        call("internal_memory_lend", self._memory, *_DLPACK_TYPES[self.dtype], shape, len(shape), versioned, byref(lent))
         return _new_capsule(lent, _CAPSULE_NAMES[versioned], None)
 
 

@@ -81,10 +81,7 @@ Archive::Archive(const fs::path& path, std::optional<Range> bytes)
     const Range order = directory_.find("byteorder");
     if (order.size() != std::ssize(std::string_view("little"))) throw Error("a big-endian machine wrote it");
   }
-  const Range pickled = directory_.find("data.pkl");
-  if (pickled.size() > pickle::max_bytes)
-    throw Error("its pickle has more than " + std::to_string(pickle::max_bytes) + " bytes");
-  document_ = std::make_unique<pickle::Document>(directory_.read(pickled));
+  document_ = std::make_unique<pickle::Document>(path, directory_.find("data.pkl"));
 }
 
 bool is_tensor(const Value& value) {

@@ -21,9 +21,7 @@ class Reader {
   void read(const std::string& metadata_file) {
     const std::size_t file = gatherer_.add_file(metadata_file).value();
     path_ = gatherer_.path_of(file);
-    const std::int64_t size = gatherer_.checkpoint().files[file].size_bytes;
-    if (size > pickle::max_bytes) throw Error("it has more than " + std::to_string(pickle::max_bytes) + " bytes");
-    const pickle::Document document(read_bytes(path_, 0, size));
+    const pickle::Document document(path_, {0, gatherer_.checkpoint().files[file].size_bytes});
     const Value& metadata = document.root();
 
     places_.clear();

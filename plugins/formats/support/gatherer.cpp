@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <charconv>
 #include <shardwright/files.hpp>
+#include <unordered_set>
+
+#include "tokens.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -11,26 +14,38 @@ namespace {
 using pickle::Value;
 
 constexpr std::size_t max_visits = 5'000'000;
-constexpr std::size_t max_tensors = 1'000'000;
-constexpr std::size_t max_key_bytes = 1024;
+constexpr std::size_t max_name_bytes = 1024;
 constexpr std::size_t max_value_bytes = 32 << 20;
+constexpr std::int64_t spare_repeated_leaves = 20'000;
+constexpr std::size_t max_absent_files = 1 << 16;
 
-/// Shared parts can make a small pickle unfold without end, so visits are counted.
+[[noreturn]] void too_many(std::int64_t limit, const std::string& what) {
+  throw Error("it has more than " + std::to_string(limit) + " " + what);
+}
+
+/// Shared parts can make a small pickle unfold without end, so what is met again may only about double the rest.
 class Walk {
  public:
   Walk(StatePath path, std::function<void(const StatePath&, const Value&)> visit)
       : path_(std::move(path)), visit_(std::move(visit)) {}
 
-  void enter(const Value& value) {
+  void enter(const Value& value, std::size_t name_bytes = 0, bool is_repeat = false) {
     if (std::ranges::count(open_, &value) > 0) return;
-    if (!is_branch(value, 0)) return visit_ ? visit_(path_, value) : void();
+    if (name_bytes > max_name_bytes) too_many(max_name_bytes, "bytes in a name");
+    if (!is_branch(value, 0)) {
+      if (++leaves_ > pickle::max_tensors) too_many(pickle::max_tensors, "tensors and other values");
+      if (is_repeat && 2 * ++repeated_leaves_ > leaves_ + spare_repeated_leaves)
+        too_many(spare_repeated_leaves, "values in parts that only repeat");
+      return visit_ ? visit_(path_, value) : void();
+    }
     if (std::ssize(open_) == pickle::max_depth)
       throw Error("its state nests deeper than " + std::to_string(pickle::max_depth) + " levels");
+    is_repeat = !met_.insert(&value).second;
     open_.push_back(&value);
     const std::size_t step = value.is_mapping() ? 2 : 1;
     for (std::size_t i = 0; i + step <= value.items.size(); i += step) {
       if (visit_) path_.push_back(step == 1 ? Data(i) : Data(key_text(*value.items[i], i / 2)));
-      enter(*value.items[i + step - 1]);
+      enter(*value.items[i + step - 1], name_bytes + 1 + (step == 1 ? 0 : value.items[i]->text.size()), is_repeat);
       if (visit_) path_.pop_back();
     }
     open_.pop_back();
@@ -38,13 +53,12 @@ class Walk {
 
  private:
   static std::string key_text(const Value& key, std::size_t position) {
-    if (key.text.size() > max_key_bytes) throw Error("a key has more than " + std::to_string(max_key_bytes) + " bytes");
     if (key.kind == Value::Kind::text) return key.as_text();
     return key.kind == Value::Kind::integer ? std::to_string(key.number) : "#" + std::to_string(position);
   }
 
   bool is_branch(const Value& value, int depth) {
-    if (++visits_ > max_visits) throw Error("its state has more than " + std::to_string(max_visits) + " parts");
+    if (++visits_ > max_visits) too_many(max_visits, "parts in its state");
     if (value.is_mapping()) return true;
     if (value.kind != Value::Kind::list || depth == pickle::max_depth) return false;
     return std::ranges::any_of(value.items, [&](const Value* item) {
@@ -55,7 +69,10 @@ class Walk {
   StatePath path_;
   std::function<void(const StatePath&, const Value&)> visit_;
   std::vector<const Value*> open_;
+  std::unordered_set<const Value*> met_;
   std::size_t visits_ = 0;
+  std::int64_t leaves_ = 0;
+  std::int64_t repeated_leaves_ = 0;
 };
 
 std::string described(DType dtype, const Shape& shape) {
@@ -134,6 +151,10 @@ Gatherer::Gatherer(const fs::path& folder, std::string naming) {
 std::optional<std::size_t> Gatherer::add_file(const std::string& name, std::optional<std::int64_t> rank) {
   const fs::path path = checkpoint_.folder / name;
   if (!fs::is_regular_file(path)) {
+    // One file's name can claim a million others.
+    if (checkpoint_.absent.size() == max_absent_files)
+      throw Error(checkpoint_.folder.string() + " lacks more than " + std::to_string(max_absent_files) +
+                  " of its files, the first being " + checkpoint_.absent.front().name);
     checkpoint_.absent.push_back({name, 0, rank});
     return std::nullopt;
   }
@@ -151,7 +172,7 @@ StoredTensor& Gatherer::tensor(const StatePath& path, DType dtype, const Shape& 
   const std::string name = flat_name(path);
   const auto [number, is_new] = numbers_.emplace(name, checkpoint_.tensors.size());
   if (is_new) {
-    if (numbers_.size() > max_tensors) throw Error("it has more than " + std::to_string(max_tensors) + " tensors");
+    if (std::ssize(numbers_) > pickle::max_tensors) too_many(pickle::max_tensors, "tensors");
     bytes_of(dtype, count(shape));  // Throws if the sizes overflow.
     checkpoint_.tensors.push_back({name, dtype, shape});
     if (path.size() > 1) checkpoint_.entries[name].path = path;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <filesystem>
 #include <shardwright/data.hpp>
 #include <shardwright/region.hpp>
 #include <string>
@@ -11,8 +12,6 @@
 
 namespace shardwright::pickle {
 
-inline constexpr std::int64_t max_bytes = 1'000'000'000;
-inline constexpr std::size_t max_values = 40'000'000;
 /// For whatever walks the values, which may share parts and form cycles.
 inline constexpr int max_depth = 64;
 
@@ -28,6 +27,8 @@ struct Value {
   bool is_new = false;
   /// Of an object: `items` were appended to it, and are not keys and values.
   bool is_sequence = false;
+  /// The levels of values below it, as far as they were there when they were put in.
+  std::uint16_t height = 0;
   /// A boolean, an integer, or the bits of a real.
   std::int64_t number = 0;
   /// Text, bytes, the bytes of a long integer, or a global's module and name with a line break between.
@@ -63,7 +64,7 @@ struct Value {
 class Document {
  public:
   /// Throws for a pickle that is malformed or past the limits.
-  explicit Document(std::string bytes);
+  Document(const std::filesystem::path& path, Range bytes);
   Document(const Document&) = delete;
   Document& operator=(const Document&) = delete;
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "opcodes.hpp"
+#include "tokens.hpp"
 
 namespace shardwright::zip {
 namespace {
@@ -24,6 +25,8 @@ constexpr std::size_t locator_bytes = 20;
 /// In a field of 32 bits, this means that the zip64 extra field has the value.
 constexpr std::int64_t see_zip64 = 0xFFFFFFFF;
 constexpr std::int64_t max_directory_bytes = 100'000'000;
+/// One for each tensor, and torch's own few.
+constexpr std::int64_t max_records = pickle::max_tensors + 100;
 
 [[noreturn]] void damaged(const std::string& cause) {
   throw Error("it is cut off (truncated) or damaged: its zip " + cause);
@@ -105,6 +108,8 @@ Range Directory::find_directory() const {
     if (end >= locator_bytes && tail.compare(end - locator_bytes, 4, locator_magic) == 0) {
       const std::string wide = read_within(field(tail, end - locator_bytes + 8, 8), end64_bytes);
       if (!wide.starts_with(end64_magic)) damaged("has a bad zip64 record");
+      if (field(wide, 32, 8) > max_records)
+        throw Error("it has more than " + std::to_string(pickle::max_tensors) + " tensors");
       length = field(wide, 40, 8);
       offset = field(wide, 48, 8);
     }
@@ -118,8 +123,6 @@ std::string Directory::read_within(std::int64_t offset, std::int64_t size) const
   if (size > bytes_.size() - offset) damaged("points past its end");
   return read_bytes(path_, bytes_.begin + offset, size);
 }
-
-std::string Directory::read(Range bytes) const { return read_bytes(path_, bytes.begin, bytes.size()); }
 
 Range Directory::find(const std::string& name) const {
   const auto found = records_.find(name);

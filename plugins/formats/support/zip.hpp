@@ -19,7 +19,6 @@ class Directory {
   bool has(const std::string& name) const { return records_.contains(name); }
   /// Where a record's data lies in the file.
   Range find(const std::string& name) const;
-  std::string read(Range bytes) const;
 
  private:
   struct Record {

@@ -1,0 +1,51 @@
+// The parts of `estimate` and `search`.
+#pragma once
+
+#include "commands/commands.hpp"
+#include "cost/search.hpp"
+#include "cost/stack.hpp"
+#include "job/input.hpp"
+#include "job/settings.hpp"
+#include "report/page.hpp"
+
+namespace shardwright {
+
+inline constexpr std::int64_t default_seq = 4096;
+
+/// Throws unless a config and a family say what the model computes.
+void require_estimable(const Context& context, const Input& input);
+/// The job's GPU, with the memory that the job gives it.
+cost::Gpu gpu_of(const Data& settings);
+cost::Stack stack_of(const Data& settings, const char* otherwise);
+cost::Pins pins_of(const Data& settings);
+/// The job's settings, with the mesh and the patterns that cut the weights as `layout` does.
+Data settings_for(const Context& context, const cost::Layout& layout);
+
+/// A model to be trained, as the job describes it.
+struct TrainingJob {
+  /// `global_batch` serves if the job has none.
+  TrainingJob(const Context& context, const char* usual_stack, const Data& global_batch);
+
+  Input input;
+  cost::Stack stack;
+  cost::Training training;
+  cost::Schedules schedules;
+  cost::Estimator estimator;
+};
+
+/// Such as "llama on 64 × H100-80GB, 128 × 8,192 tokens a step, bf16, megatron-bridge".
+std::string title_of(const TrainingJob& job, std::int64_t gpus);
+Data estimate_data(TrainingJob& job, const cost::Candidate& candidate);
+/// These take what estimate_data() gave.
+std::string estimate_text(const cost::Candidate& candidate, const Data& data);
+std::string summary_of(const Data& data);
+/// What `plan --json` prints for these settings, without its notes.
+Data plan_of(const Context& context, Data settings);
+/// Memory by stage, time, the timeline and the tensors' cuts.
+void add_estimate(report::Page& page, const Context& context, TrainingJob& job, const cost::Candidate& candidate);
+
+Result estimate_serving(const Context& context);
+Result estimate_table(const Context& context);
+Result calibrate_stack(const Context& context);
+
+}  // namespace shardwright

@@ -1,0 +1,129 @@
+// forward: runs the ranks on given ids, and may go on to generate.
+#include <fmt/format.h>
+
+#include <chrono>
+#include <cstring>
+
+#include "base/checked.hpp"
+#include "base/text.hpp"
+#include "commands/commands.hpp"
+#include "job/guard.hpp"
+#include "job/samples.hpp"
+#include "job/weights.hpp"
+#include "transfer/staging.hpp"
+
+namespace shardwright {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+/// The likeliest token after each sequence, as [batch, 1]. The first process has the logits, and tells the others.
+HostTensor next_tokens(const Inputs& outputs, const std::string& name, std::int64_t batch, Team& team) {
+  HostTensor tokens{{batch, 1}, DType::i64};
+  for (std::int64_t b = 0; b < batch && team.is_first(); ++b) {
+    const HostTensor& logits = outputs.at(name);
+    const auto last = logits.as<float>().subspan(((b + 1) * logits.shape[1] - 1) * logits.shape[2], logits.shape[2]);
+    tokens.as<std::int64_t>()[b] = std::ranges::max_element(last) - last.begin();
+  }
+  const std::string agreed = team.broadcast({reinterpret_cast<const char*>(tokens.bytes.data()), tokens.bytes.size()});
+  std::memcpy(tokens.bytes.data(), agreed.data(), agreed.size());
+  return tokens;
+}
+
+/// Decodes greedily from the state that the prompt's run left. Returns the prompt with the new tokens after it.
+HostTensor generate(Executor& executor, const Program& step, const HostTensor& prompt, const Inputs& first,
+                    std::int64_t tokens, const Context& context) {
+  const std::int64_t batch = prompt.shape[0];
+  const std::int64_t length = prompt.shape[1];
+  const std::string& logits = step.outputs.front().first;
+  HostTensor all{{batch, length + tokens}, DType::i64};
+  copy_region(whole(prompt.shape), all.dtype, whole(prompt.shape), prompt.bytes, whole(all.shape), all.bytes);
+  Inputs inputs{{step.instructions.front().name, next_tokens(first, logits, batch, context.team)}};
+  HostTensor& latest = inputs.begin()->second;
+  for (std::int64_t position = length;; ++position) {
+    for (std::int64_t b = 0; b < batch; ++b)
+      all.as<std::int64_t>()[b * all.shape[1] + position] = latest.as<std::int64_t>()[b];
+    if (position + 1 == all.shape[1]) return all;
+    context.work.advance(0);
+    latest = next_tokens(executor.run(step, inputs, position), logits, batch, context.team);
+  }
+}
+
+}  // namespace
+
+Result forward_command(const Context& context) {
+  const Data& settings = context.settings;
+  const Input input(context, "model");
+  if (!settings.has("input"))
+    throw Error("no input is given", {.works = "--input FILE: safetensors with input_ids of shape [batch, sequence]"});
+  if (!settings["output"].has("path")) throw Error("no output is given", {.works = "-o FILE"});
+  const std::filesystem::path target = settings["output"].text("path");
+  if (std::filesystem::is_directory(target) || lies_within(settings.text("input"), target)) {
+    throw Error(fmt::format("cannot write to {}", target.string()),
+                {.cause = "it is a folder, or the input", .works = "another file"});
+  }
+  const PlannedModel planned = input.plan_or_stored();
+  guard_output(context, target);
+  if (is_occupied(target) && !settings["output"].flag("force") && !is_saved_result(target))
+    throw already_exists(target);
+
+  Weights weights(input, planned.plan, context.work);
+  const std::int64_t tokens = settings.integer("generate", 0);
+  const Inputs inputs = read_inputs(planned, settings.text("input"), std::max<std::int64_t>(0, tokens - 1));
+  const HostTensor& prompt = inputs.begin()->second;
+  TraceOptions options{.inputs = shapes_of(inputs),
+                       .sequence_parallel = settings.flag("sequence_parallel"),
+                       .capacity = tokens > 0 ? checked_add(prompt.shape[1], tokens) : 0};
+  const Program program = trace(planned, context.registry, options);
+  if (tokens > 0 && (program.effects.empty() || inputs.size() != 1)) {
+    throw Error("this model cannot generate",
+                {.where = settings["generate"].origin(), .cause = "it is not a decoder with one input and a cache"});
+  }
+
+  ThreadPool pool(context.work.threads());
+  Memory memory;
+  Cluster cluster(planned.plan.mesh, context.team, pool, memory);
+  const bool keeps_weights =
+      tokens > 1 && loaded_bytes(program, {0, planned.plan.mesh.ranks()}) < available_memory_bytes() / 4 * 3;
+  if (tokens > 1 && !keeps_weights)
+    context.work.note("the weights do not fit in memory as f32, so they are read again for each token");
+  Executor executor(cluster, weights.reader(), keeps_weights);
+  context.work.begin("running", loaded_bytes(program, cluster.local()));
+  auto start = Clock::now();
+  Inputs outputs = executor.run(program, inputs);
+  const double seconds = seconds_since(start);
+  weights.finish();
+
+  Result result{.data = {{"output", target.string()}, {"seconds", seconds}},
+                .text = fmt::format("ran {} on {} ({:.2f} s)\n", plural(count(prompt.shape), "token"),
+                                    to_string(planned.plan.mesh), seconds)};
+  if (tokens > 0) {
+    options.inputs.front().shape[1] = 1;
+    options.effects = program.effects;
+    const Program step = trace(planned, context.registry, options);
+    context.work.begin("generating", 0);
+    start = Clock::now();
+    const HostTensor ids = generate(executor, step, prompt, outputs, tokens, context);
+    // The first token comes from the prompt's own run.
+    const double rate = static_cast<double>(prompt.shape[0]) *
+                        (tokens > 1 ? static_cast<double>(tokens - 1) / seconds_since(start) : 1 / seconds);
+    outputs.emplace("output_ids", ids);
+    result.data.set("tokens_per_second", rate);
+    result.text +=
+        fmt::format("generated {} at {:.1f} tokens per second\n", plural(tokens * prompt.shape[0], "token"), rate);
+  }
+  if (!context.team.is_first()) return result;
+  save_tensors(outputs, target, settings["output"].flag("sync", true));
+  std::vector<std::string> written;
+  Data& shapes = result.data.set("tensors", {});
+  for (const auto& [name, tensor] : outputs) {
+    written.push_back(fmt::format("{} {}", name, bracketed(tensor.shape)));
+    shapes.set(name, tensor.shape);
+  }
+  result.text += fmt::format("wrote {}: {}\n", target.string(), join(written));
+  return result;
+}
+
+}  // namespace shardwright

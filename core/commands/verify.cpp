@@ -1,0 +1,212 @@
+// verify: the ranks against the whole model, module by module, or against a reference's outputs.
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "base/parse.hpp"
+#include "base/text.hpp"
+#include "commands/commands.hpp"
+#include "commands/verify_report.hpp"
+#include "execute/comparison.hpp"
+#include "formats/safetensors.hpp"
+#include "job/adapters.hpp"
+#include "job/samples.hpp"
+#include "job/weights.hpp"
+#include "model/tree.hpp"
+#include "transfer/convert.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::int64_t usual_batch = 2;
+constexpr std::int64_t usual_length = 32;
+
+/// A model, ready to run on its own mesh.
+struct Runner {
+  Runner(const Context& context, const Input& input, const PlannedModel& planned, const TraceOptions& options,
+         Team& team, ThreadPool& pool, Memory& memory, bool looks_for_nan)
+      : weights(input, planned.plan, context.work, looks_for_nan),
+        program(trace(planned, context.registry, options)),
+        cluster(planned.plan.mesh, team, pool, memory),
+        executor(cluster, weights.reader(), false) {}
+
+  Weights weights;
+  Program program;
+  Cluster cluster;
+  Executor executor;
+};
+
+/// Rounds the whole model's weights as the shards' were, so that a cast needs no looser tolerance.
+std::int64_t round_alike(const PlannedModel& whole, const Plan& sharded) {
+  std::map<std::string_view, DType> dtypes;
+  for (const PlannedTensor& tensor : sharded.tensors) dtypes[tensor.name] = tensor.dtype;
+  std::int64_t rounded = 0;
+  for_each_node<Parameter>(*whole.root, [&](Parameter& parameter) {
+    const auto theirs = dtypes.find(parameter.name);
+    if (theirs == dtypes.end() || theirs->second == parameter.dtype || theirs->second == DType::f32) return;
+    if (!is_convertible(theirs->second) || !is_convertible(parameter.dtype)) return;
+    parameter = *cast(parameter, theirs->second);
+    parameter.encoded = nullptr;
+    ++rounded;
+  });
+  return rounded;
+}
+
+/// A reference that was saved in fewer bits is only that exact.
+double rounding_of(const std::string& path, const std::string& tensor) {
+  for (const safetensors::Entry& entry : safetensors::read_header(path).entries) {
+    if (entry.name == tensor && bits_of(entry.dtype) == 16) return entry.dtype == DType::bf16 ? 0x1p-8 : 0x1p-11;
+  }
+  return 0;
+}
+
+class Verification {
+ public:
+  explicit Verification(const Context& context)
+      : context_(context),
+        settings_(context.settings),
+        input_(context, "model", {.throw_on_damage = false}),
+        planned_(input_.plan_or_stored()),
+        pool_(context.work.threads()) {
+    const std::string file = settings_.text("input", settings_.text("expect"));
+    if (settings_.has("module") && file.empty())
+      throw Error("--module needs the module's input",
+                  {.works = "--expect FILE, with the tensors `input` and `output`"});
+    if (settings_.has("module")) {
+      inputs_ = read_tensors(file, {"input"});
+    } else if (!file.empty()) {
+      inputs_ = read_inputs(planned_, file);
+    } else {
+      const std::int64_t batch = settings_.has("seq") ? 1 : usual_batch;
+      inputs_ = random_inputs(planned_, sample_shapes(planned_, settings_, batch, usual_length));
+    }
+    options_ = {.path = settings_.text("module"),
+                .inputs = shapes_of(inputs_),
+                .sequence_parallel = settings_.flag("sequence_parallel"),
+                .probes = !settings_.has("expect") || settings_.has("against")};
+  }
+
+  Result run() {
+    Runner sharded(context_, input_, planned_, options_, context_.team, pool_, memory_, true);
+    report_ = {.subject = fmt::format("{} on {}", input_.label(), to_string(planned_.plan.mesh)),
+               .input_shape = inputs_.begin()->second.shape};
+    sharded.executor.start(sharded.program, inputs_);
+    if (options_.probes && context_.team.is_first()) {
+      against_whole(sharded);
+    } else {
+      context_.work.begin("verifying", loaded_bytes(sharded.program, sharded.cluster.local()));
+      while (const Instruction* probe = sharded.executor.advance()) sharded.executor.collect(probe->inputs[0]);
+    }
+    if (settings_.has("expect")) against_expected(sharded);
+    sharded.weights.finish();
+    gather_problems(sharded.weights);
+    return to_result(report_);
+  }
+
+ private:
+  /// The two run in step, so memory does not grow with depth. After each module the whole model goes on from the
+  /// ranks' result. So every module is judged on equal inputs, and errors neither add up nor spread the blame.
+  void against_whole(Runner& sharded) {
+    const auto original = settings_.has("against") ? std::make_unique<Input>(context_, "against") : nullptr;
+    const Input& source = original ? *original : input_;
+    const bool runs_adapter = is_adapter(input_) || (settings_.has("adapter") && !input_.is_output());
+    const PlannedModel planned = source.plan_uncut(planned_.plan.family, !original || !input_.checkpoint().plan,
+                                                   runs_adapter ? Joining::attach : Joining::fold);
+    if (const std::int64_t rounded = round_alike(planned, planned_.plan); rounded > 0) {
+      context_.work.note(
+          fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));
+    }
+    report_.reference = original ? "the whole of " + original->label() : "the whole model";
+    report_.against_itself = !original && input_.checkpoint().plan.has_value();
+    Team alone;
+    Runner whole(context_, source, planned, options_, alone, pool_, memory_, false);
+    context_.work.begin("verifying",
+                        loaded_bytes(sharded.program, sharded.cluster.local()) + loaded_bytes(whole.program, {0, 1}));
+    whole.executor.start(whole.program, inputs_);
+    while (const Instruction* probe = sharded.executor.advance()) {
+      const ValueType& type = sharded.program.values[probe->inputs[0]];
+      std::vector<Held> parts = sharded.executor.collect(probe->inputs[0]);
+      const Instruction* twin = whole.executor.advance();
+      // The paths may differ by a prefix that one checkpoint leaves off.
+      const bool is_twin = twin != nullptr && (twin->path.ends_with(probe->path) || probe->path.ends_with(twin->path));
+      if (!is_twin || whole.program.values[twin->inputs[0]].shape != type.shape) {
+        throw Error(fmt::format("{} and {} are different models", input_.label(), source.label()),
+                    {.cause = fmt::format("they part ways at {}", probe->path)});
+      }
+      if (type.dtype != DType::f32) continue;
+      const HostTensor expected = std::move(whole.executor.collect(twin->inputs[0]).front().values);
+      const Comparison comparison = compare(parts, expected, relative_tolerance(probe->attributes.real("terms", 1)));
+      if (!probe->path.empty() || !comparison.agrees())
+        report_.modules.push_back(
+            {probe->path.empty() ? sharded.program.outputs.front().first : probe->path, comparison});
+      whole.executor.overwrite(twin->inputs[0], assemble(std::move(parts), type.shape, type.dtype));
+    }
+    whole.weights.finish();
+  }
+
+  void against_expected(Runner& sharded) {
+    const std::string path = settings_.text("expect");
+    report_.reference += (report_.reference.empty() ? "" : " and ") + path;
+    for (const auto& [name, value] : sharded.program.outputs) {
+      const std::vector<Held> parts = sharded.executor.collect(value);
+      if (!context_.team.is_first()) continue;
+      const HostTensor expected = std::move(read_tensors(path, {name}).at(name));
+      const Shape& shape = sharded.program.values[value].shape;
+      if (expected.shape != shape || expected.dtype != DType::f32) {
+        throw Error(fmt::format("the expected {} is {} {}, but the model gives floats {}", name,
+                                name_of(expected.dtype), bracketed(expected.shape), bracketed(shape)),
+                    {.where = path});
+      }
+      report_.modules.push_back(
+          {settings_.text("module", name),
+           compare(parts, expected, relative_tolerance(terms_in(sharded.program)) + rounding_of(path, name))});
+    }
+  }
+
+  /// End to end, each block's rounding adds to that of those before it.
+  double terms_in(const Program& program) const {
+    std::int64_t width = 1;
+    for (const Instruction& instruction : program.instructions) {
+      if (instruction.kind != Instruction::Kind::op) continue;
+      const ValueType& operand = program.values[instruction.inputs.front()];
+      if (operand.dtype == DType::f32 && !operand.shape.empty() &&
+          operand.shape != program.values[program.outputs.front().second].shape)
+        width = operand.shape.back();
+    }
+    std::int64_t blocks = 0;
+    for (const auto& cell : planned_.plan.cells) blocks += std::ssize(cell);
+    return static_cast<double>(width) *
+           static_cast<double>(settings_.has("module") ? 1 : std::max<std::int64_t>(1, blocks));
+  }
+
+  /// A NaN may lie in a row of a table that no input reached.
+  void gather_problems(const Weights& weights) {
+    Data::List own;
+    for (const auto& [name, rank] : weights.non_finite()) own.push_back({{"tensor", name}, {"rank", rank}});
+    for (const std::string& message : context_.team.gather(Data(std::move(own)).json())) {
+      const Data found = message.empty() ? Data() : parse_json(message, "a process's findings");
+      for (const Data& entry : found.as_list())
+        report_.non_finite.emplace_back(entry.text("tensor"), entry["rank"].as_int());
+    }
+    if (!input_.checkpoint().absent.empty()) return;
+    for (const auto& source : input_.sources()) {
+      for (std::string& problem : source->problems()) report_.problems.push_back(std::move(problem));
+    }
+  }
+
+  const Context& context_;
+  const Data& settings_;
+  Input input_;
+  PlannedModel planned_;
+  Inputs inputs_;
+  TraceOptions options_;
+  Memory memory_;
+  ThreadPool pool_;
+  VerifyReport report_;
+};
+
+}  // namespace
+
+Result verify_command(const Context& context) { return Verification(context).run(); }
+
+}  // namespace shardwright

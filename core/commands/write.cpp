@@ -1,0 +1,100 @@
+// split, reshard and merge: one job, with different defaults.
+#include <fmt/format.h>
+
+#include <chrono>
+
+#include "base/text.hpp"
+#include "commands/commands.hpp"
+#include "formats/builtin.hpp"
+#include "job/output.hpp"
+#include "job/storing.hpp"
+#include "sharding/spec_data.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Most files of ranks cannot show that the last rank or the last layers are lost. Only the config can.
+void require_whole_model(const Context& context, const Input& input) {
+  const Checkpoint& checkpoint = input.checkpoint();
+  const bool has_ranks =
+      std::ranges::any_of(checkpoint.files, [](const StoredFile& file) { return file.rank.has_value(); });
+  const Translation& translation = input.translation();
+  if (!checkpoint.provenance || context.settings["names"] == Data(stored_names) ||
+      (translation.renames && !translation.is_applied) || (!has_ranks && !context.settings.has("base")))
+    return;
+  try {
+    if (const std::string family = input.family(); !family.empty()) input.model(family, {});
+  } catch (const Error& problem) {
+    throw Error(fmt::format("{}\n  if no rank's file is missing, --names stored writes the tensors as they are",
+                            problem.what()));
+  }
+}
+
+void note_missing_side_files(const Context& context, const Input& input) {
+  const auto& sides = input.checkpoint().side_files;
+  std::vector<std::string> missing;
+  for (const char* start : {"config.json", "tokenizer", "generation_config.json"}) {
+    if (std::ranges::none_of(sides, [&](const SideFile& side) { return side.name.starts_with(start); }))
+      missing.emplace_back(start);
+  }
+  if (!input.translation().derived_config.is_null())
+    context.work.note("config.json is derived from the stored arguments");
+  if (missing.empty() || (missing.size() == 1 && missing[0].starts_with("generation"))) return;
+  context.work.note(fmt::format("to be served, the output still needs: {}; --base MODEL supplies what that model has",
+                                join(missing)));
+}
+
+PlannedModel plan_output(const Context& context, const Input& input, const std::string& format, bool is_cut) {
+  const bool has_naming = !output_naming(context, input, format).empty();
+  if (is_cut && !has_naming) return input.plan();
+  require_whole_model(context, input);
+  PlannedModel planned = input.plan_whole();
+  if (!is_cut) return planned;
+  planned.plan.mesh = mesh_in(context.settings["mesh"]);
+  if (context.settings.has("rule") || context.settings.has("patterns"))
+    planned.notes.push_back(
+        fmt::format("`{}` fixes its own cuts, so the job's patterns and rules are not used", format));
+  return planned;
+}
+
+Result write(const Context& context, bool is_cut, const std::string& usual_format) {
+  const auto start = std::chrono::steady_clock::now();
+  const Data& options = context.settings["output"];
+  const Input input(context, "model");
+  if (!options.has("path"))
+    throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
+  input.require_weights();
+  if (const std::string& refusal = input.translation().refusal; !refusal.empty()) {
+    throw Error(
+        fmt::format("cannot convert {}", input.label()),
+        {.cause = refusal,
+         .works = "--base MODEL, which gives the config; or --names stored, which keeps the trainer's tensors"});
+  }
+  if (is_cut) require_storable(mesh_in(context.settings["mesh"]));
+  const std::string format = options.text("format", usual_format);
+  const PlannedModel planned = plan_output(context, input, format, is_cut);
+  for (const std::string& note : planned.notes) context.work.note(note);
+  const Written written = write_checkpoint(context, input, planned, format);
+  if (input.checkpoint().provenance && format == huggingface_format) note_missing_side_files(context, input);
+
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const Mesh mesh = planned.plan.mesh.stored();
+  return {.data = {{"output", options.text("path")},
+                   {"format", format},
+                   {"mesh", to_data(mesh)},
+                   {"ranks", mesh.ranks()},
+                   {"tensors", planned.plan.tensors.size()},
+                   {"files", written.files},
+                   {"bytes", written.bytes},
+                   {"resumed_bytes", written.resumed_bytes}},
+          .text = fmt::format("wrote {}: {}, {} in {} ({:.2f} s)\n", options.text("path"),
+                              mesh.ranks() > 1 ? to_string(mesh) : "whole", human_bytes(written.bytes),
+                              plural(written.files, "file"), seconds)};
+}
+
+}  // namespace
+
+Result split_command(const Context& context) { return write(context, true, native_format); }
+Result merge_command(const Context& context) { return write(context, false, huggingface_format); }
+
+}  // namespace shardwright

@@ -1,0 +1,145 @@
+#include <fmt/format.h>
+
+#include <shardwright/shards.hpp>
+#include <utility>
+
+#include "base/parallel.hpp"
+#include "base/text.hpp"
+#include "formats/builtin.hpp"
+#include "job/output.hpp"
+#include "job/settings.hpp"
+#include "job/weights.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Knows one region of its tensor, which is all that one rank's file needs.
+class HeldShard final : public Source {
+ public:
+  HeldShard(DType dtype, Region region, std::span<const std::byte> bytes)
+      : dtype_(dtype), region_(std::move(region)), bytes_(bytes) {}
+
+  void read(const Region& region, std::span<std::byte> out) const override {
+    copy_region(intersect(region, region_), dtype_, region_, bytes_, region, out);
+  }
+
+ private:
+  DType dtype_;
+  Region region_;
+  std::span<const std::byte> bytes_;
+};
+
+void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t given) {
+  const std::int64_t needed = bytes_of(tensor.dtype, count(shape));
+  if (std::cmp_equal(given, needed)) return;
+  throw Error(fmt::format("the buffer for {} has {} bytes, but {} {} takes {}", tensor.name, given,
+                          name_of(tensor.dtype), bracketed(shape), needed));
+}
+
+}  // namespace
+
+struct Shards::State {
+  State(const Host& host, const Job& job)
+      : settings(job.settings()),
+        work(thread_count(settings, 1), silent),
+        context{host.registry(), settings, work, alone, originals},
+        input(context, "model", {.compare_replicas = false, .skips_gaps = true}),
+        planned(input.plan_or_stored()) {
+    for (const PlannedTensor& tensor : planned.plan.tensors) numbers.emplace(tensor.name, numbers.size());
+  }
+
+  Data settings;
+  Callbacks silent;
+  Work work;
+  Team alone;
+  Originals originals;
+  Context context;
+  Input input;
+  PlannedModel planned;
+  std::map<std::string, std::size_t> numbers;
+};
+
+Shards::Shards(const Host& host, const Job& job) : state_(std::make_unique<State>(host, job)) {}
+Shards::~Shards() = default;
+
+const Plan& Shards::plan() const { return state_->planned.plan; }
+
+const PlannedTensor& Shards::tensor(const std::string& name) const {
+  if (state_->numbers.contains(name)) return plan().tensors[state_->numbers.at(name)];
+  std::vector<std::string> names;
+  for (const PlannedTensor& tensor : plan().tensors) names.push_back(tensor.name);
+  const std::string close = plan().ties.contains(name) ? plan().ties.at(name) : nearest(name, names);
+  throw Error(fmt::format("the model has no tensor `{}`", name),
+              {.works = close.empty() ? some_of(names) : fmt::format("did you mean `{}`?", close)});
+}
+
+Region Shards::region(const std::string& name, std::int64_t rank) const {
+  if (auto held = plan().region(tensor(name), rank)) return std::move(*held);
+  throw Error(fmt::format("rank {} holds nothing of {}", rank, name),
+              {.cause = tensor(name).member.is_on(plan().mesh, rank)
+                            ? fmt::format("that tensor is on stage {}", number_ranges(tensor(name).stages))
+                            : fmt::format("that tensor is dealt to other ranks along {}",
+                                          shardwright::join(tensor(name).member.axes, " × "))});
+}
+
+void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks) const {
+  const std::vector<std::pair<std::string, std::span<std::byte>>> wanted(shards.begin(), shards.end());
+  std::int64_t total_bytes = 0;
+  for (const auto& [name, buffer] : wanted) {
+    require_size(tensor(name), shape_of(region(name, rank)), buffer.size());
+    total_bytes += std::ssize(buffer);
+  }
+  Work work(state_->work.threads(), callbacks);
+  const Weights weights(state_->input, plan(), work);
+  work.begin("loading", total_bytes);
+  parallel_for(wanted.size(), work.threads(), [&](std::size_t i, std::size_t /*thread*/) {
+    const auto& [name, buffer] = wanted[i];
+    weights.read_stored(*state_->planned.parameters[state_->numbers.at(name)], rank, region(name, rank), buffer);
+    work.advance(std::ssize(buffer));
+  });
+  state_->input.require_unchanged();
+}
+
+void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, const std::filesystem::path& folder,
+                  const std::string& tag, const Callbacks& callbacks) const {
+  for (const auto& [name, buffer] : shards) require_size(tensor(name), shape_of(region(name, rank)), buffer.size());
+  PlannedModel held = state_->planned;
+  for (std::size_t t = 0; t < held.parameters.size(); ++t) {
+    const PlannedTensor& tensor = plan().tensors[t];
+    const std::optional<Region> own = plan().region(tensor, rank);
+    if (own && !shards.contains(tensor.name))
+      throw Error(fmt::format("rank {} cannot be saved without its shard of {}", rank, tensor.name));
+    held.parameters[t] = std::make_shared<Parameter>(*held.parameters[t]);
+    held.parameters[t]->source = std::make_shared<HeldShard>(
+        tensor.dtype, own.value_or(Region{}), own ? shards.at(tensor.name) : std::span<const std::byte>{});
+  }
+  const Data settings = merged_settings(
+      state_->settings,
+      {{"output", {{"path", typed_path(folder, {}).string()}, {"only_ranks", plan().mesh.stored_rank(rank)}}}});
+  Work work(state_->work.threads(), callbacks);
+  Team alone;
+  // The values are the caller's, so the checkpoint that they once came from may have changed or gone.
+  Originals originals = state_->originals.unwatched();
+  write_checkpoint({state_->context.registry, settings, work, alone, originals}, state_->input, held, native_format,
+                   tag);
+}
+
+void Shards::cut(const std::string& name, std::int64_t rank, std::span<const std::byte> whole,
+                 std::span<std::byte> shard) const {
+  const PlannedTensor& all = tensor(name);
+  const Region own = region(name, rank);
+  require_size(all, all.shape, whole.size());
+  require_size(all, shape_of(own), shard.size());
+  copy_region(own, all.dtype, shardwright::whole(all.shape), whole, own, shard);
+}
+
+void Shards::join(const std::string& name, std::int64_t rank, std::span<const std::byte> shard,
+                  std::span<std::byte> whole) const {
+  const PlannedTensor& all = tensor(name);
+  const Region own = region(name, rank);
+  require_size(all, all.shape, whole.size());
+  require_size(all, shape_of(own), shard.size());
+  copy_region(own, all.dtype, own, shard, shardwright::whole(all.shape), whole);
+}
+
+}  // namespace shardwright

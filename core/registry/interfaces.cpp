@@ -1,0 +1,29 @@
+// Each interface's destructor is defined here, in the core, so that all plugins share one type for it.
+#include <shardwright/adapter.hpp>
+#include <shardwright/error.hpp>
+#include <shardwright/format.hpp>
+#include <shardwright/mutator.hpp>
+#include <shardwright/runtime.hpp>
+#include <shardwright/schedule.hpp>
+
+namespace shardwright {
+
+Extension::~Extension() = default;
+Adapter::~Adapter() = default;
+MutatorFactory::~MutatorFactory() = default;
+Schedule::~Schedule() = default;
+World::~World() = default;
+Runtime::~Runtime() = default;
+
+Format::~Format() = default;
+
+void Format::arrange(const Plan& /*plan*/, const Data& options, Checkpoint& /*output*/) const {
+  throw Error("this format can be read but not written", {.where = options["format"].origin()});
+}
+
+void Format::describe(const Plan& /*plan*/, const Checkpoint& /*output*/, const Emit& /*emit*/) const {}
+
+std::string Format::naming() const { return {}; }
+bool Format::holds_training_state() const { return false; }
+
+}  // namespace shardwright

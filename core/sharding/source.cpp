@@ -1,0 +1,9 @@
+#include <shardwright/source.hpp>
+
+namespace shardwright {
+
+Source::~Source() = default;
+
+std::vector<std::string> Source::remarks() const { return {}; }
+
+}  // namespace shardwright

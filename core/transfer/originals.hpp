@@ -1,0 +1,36 @@
+// The checkpoints that a command reads: where they lie, and how their files were when it opened them.
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/file.hpp"
+
+namespace shardwright {
+
+class Originals {
+ public:
+  /// A folder, or a lone file, that no output may be, contain or lie inside.
+  void add_place(const std::filesystem::path& place) { places_.insert(place); }
+  /// A file that is only copied, such as a tokenizer or a log. It may be a link to anywhere.
+  void add_copied(const std::filesystem::path& file) { files_.insert(file); }
+  /// A file on which the tensors' values depend.
+  void add_watched(const std::filesystem::path& file);
+
+  /// How replacing `target` would harm an original; empty if it would not.
+  std::string harm_of_writing(const std::filesystem::path& target) const;
+  /// Differs once a watched file has been written to or replaced, and depends on no path and no machine.
+  std::string identity() const;
+  void require_unchanged() const;
+  /// The same places, kept from harm but free to change.
+  Originals unwatched() const;
+
+ private:
+  std::set<std::filesystem::path> places_;
+  std::set<std::filesystem::path> files_;
+  std::vector<std::pair<std::filesystem::path, Stamp>> watched_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,269 @@
+// The stack machine that turns a pickle's opcodes into values.
+#include <algorithm>
+#include <shardwright/error.hpp>
+#include <shardwright/files.hpp>
+
+#include "pickle.hpp"
+#include "tokens.hpp"
+
+namespace shardwright::pickle {
+
+using Kind = Value::Kind;
+
+/// Protocols 2 to 5. Each opcode uses up a byte and makes at most one value, so the work is linear in the input.
+class Document::Machine {
+ public:
+  explicit Machine(Document& document) : document_(document), rest_(document.bytes_) {}
+
+  const Value* run() {
+    for (char opcode = next(); opcode != '.'; opcode = next()) {
+      if (!push_scalar(opcode) && !build_container(opcode) && !build_object(opcode)) keep_books(opcode);
+    }
+    return pop();
+  }
+
+ private:
+  bool push_scalar(char opcode) {
+    switch (opcode) {
+      case 'N':  // NONE
+        return push(Value{});
+      case '\x88':  // NEWTRUE
+      case '\x89':  // NEWFALSE
+        return push({.kind = Kind::boolean, .number = opcode == '\x88' ? 1 : 0});
+      case 'K':  // BININT1
+      case 'M':  // BININT2
+        return push({.kind = Kind::integer, .number = static_cast<std::int64_t>(little())});
+      case 'J':     // BININT
+      case '\x8a':  // LONG1
+      case '\x8b':  // LONG4
+        return push_integer(argument_);
+      case 'G':  // BINFLOAT
+        return push({.kind = Kind::real, .number = static_cast<std::int64_t>(__builtin_bswap64(little()))});
+      case '\x8c':  // SHORT_BINUNICODE
+      case 'U':     // SHORT_BINSTRING
+      case 'X':     // BINUNICODE
+      case 'T':     // BINSTRING
+      case '\x8d':  // BINUNICODE8
+        return push({.kind = Kind::text, .text = argument_});
+      case 'C':     // SHORT_BINBYTES
+      case 'B':     // BINBYTES
+      case '\x8e':  // BINBYTES8
+      case '\x96':  // BYTEARRAY8
+        return push({.kind = Kind::bytes, .text = argument_});
+      default:
+        return false;
+    }
+  }
+
+  bool build_container(char opcode) {
+    switch (opcode) {
+      case ')':  // EMPTY_TUPLE
+        return push({.kind = Kind::tuple});
+      case '\x85':  // TUPLE1
+      case '\x86':  // TUPLE2
+      case '\x87':  // TUPLE3
+        return push({.kind = Kind::tuple, .items = pop(static_cast<std::size_t>(opcode - '\x84'))});
+      case 't':  // TUPLE
+        return push({.kind = Kind::tuple, .items = pop_to_mark()});
+      case '\x91':  // FROZENSET
+        return push({.kind = Kind::frozen_set, .items = pop_to_mark()});
+      case ']':  // EMPTY_LIST
+        return push({.kind = Kind::list});
+      case '}':  // EMPTY_DICT
+        return push({.kind = Kind::dict});
+      case '\x8f':  // EMPTY_SET
+        return push({.kind = Kind::set});
+      case 'a':  // APPEND
+        return fill(Kind::list, pop(1));
+      case 'e':  // APPENDS
+        return fill(Kind::list, pop_to_mark());
+      case 's':  // SETITEM
+        return fill(Kind::dict, pop(2));
+      case 'u':  // SETITEMS
+        return fill(Kind::dict, pop_to_mark());
+      case '\x90':  // ADDITEMS
+        return fill(Kind::set, pop_to_mark());
+      default:
+        return false;
+    }
+  }
+
+  bool build_object(char opcode) {
+    switch (opcode) {
+      case 'c':  // GLOBAL
+        return push({.kind = Kind::global, .text = argument_.substr(0, argument_.size() - 1)});
+      case '\x93': {  // STACK_GLOBAL
+        const auto names = pop(2);
+        if (names[0]->text.size() + names[1]->text.size() > max_name_bytes) fail("a global's name is too long");
+        return push({.kind = Kind::global,
+                     .text = document_.joined_names_.emplace_back(names[0]->as_text() + "\n" + names[1]->as_text())});
+      }
+      case '\x92':  // NEWOBJ_EX, whose keyword arguments nothing here needs
+        pop();
+        [[fallthrough]];
+      case '\x81':  // NEWOBJ
+      case 'R': {   // REDUCE
+        const auto call = pop(2);
+        return push({.kind = Kind::object, .is_new = opcode != 'R', .callee = call[0], .arguments = call[1]});
+      }
+      case 'b': {  // BUILD
+        const Value* state = pop();
+        if (top().kind != Kind::object) fail("it sets the state of what is no object");
+        raise_over(top(), top().state = state);
+        return true;
+      }
+      case 'Q':  // BINPERSID
+        return push({.kind = Kind::persistent, .arguments = pop()});
+      default:
+        return false;
+    }
+  }
+
+  void keep_books(char opcode) {
+    switch (opcode) {
+      case '(':  // MARK
+        if (marks_.size() == max_height) fail("it nests too deep");
+        marks_.push_back(stack_.size());
+        break;
+      case '0':  // POP
+        pop();
+        break;
+      case '1':  // POP_MARK
+        pop_to_mark();
+        break;
+      case '2':  // DUP
+        push(&top());
+        break;
+      case 'q':  // BINPUT
+      case 'r':  // LONG_BINPUT
+        remember(little());
+        break;
+      case '\x94':  // MEMOIZE
+        remember(memo_.size());
+        break;
+      case 'h':  // BINGET
+      case 'j':  // LONG_BINGET
+        if (little() >= memo_.size() || memo_[little()] == nullptr) fail("it refers to a value that it never made");
+        push(memo_[little()]);
+        break;
+      default:  // PROTO and FRAME
+        break;
+    }
+  }
+
+  [[noreturn]] void fail(const std::string& cause) const {
+    throw Error("its pickle is damaged near byte " + std::to_string(document_.bytes_.size() - rest_.size()) + ": " +
+                cause);
+  }
+
+  /// Returns the opcode, and keeps its argument.
+  char next() {
+    if (rest_.empty()) fail("it ends too soon");
+    const char opcode = rest_.front();
+    const std::optional<Token> token = token_at(rest_);
+    if (!token)
+      fail("opcode " + std::to_string(static_cast<unsigned char>(opcode)) + " is not of pickle protocols 2 to 5");
+    if (token->head_bytes > rest_.size() || token->argument_bytes > rest_.size() - token->head_bytes)
+      fail("it ends too soon");
+    argument_ = rest_.substr(token->head_bytes, token->argument_bytes);
+    rest_.remove_prefix(token->head_bytes + token->argument_bytes);
+    return opcode;
+  }
+
+  /// An argument of up to eight bytes, as a number.
+  std::uint64_t little() const {
+    std::uint64_t number = 0;
+    std::ranges::copy(argument_, reinterpret_cast<char*>(&number));
+    return number;
+  }
+
+  void raise_over(Value& value, const Value* part) const {
+    if (part == nullptr || part->height < value.height) return;
+    if (part->height == max_height) fail("it nests too deep");
+    value.height = static_cast<std::uint16_t>(part->height + 1);
+  }
+
+  bool push(Value* value) {
+    if (stack_.size() == max_open) fail("it has too many values open at once");
+    ++pushed_;
+    stack_.push_back(value);
+    return true;
+  }
+
+  bool push(Value&& value) {
+    for (const Value* part : value.items) raise_over(value, part);
+    for (const Value* part : {value.callee, value.arguments}) raise_over(value, part);
+    return push(&document_.values_.emplace_back(std::move(value)));
+  }
+
+  bool push_integer(std::string_view bytes) {
+    if (bytes.size() > sizeof(std::int64_t)) return push({.kind = Kind::long_integer, .text = bytes});
+    std::int64_t number = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
+    std::ranges::copy(bytes, reinterpret_cast<char*>(&number));
+    return push({.kind = Kind::integer, .number = number});
+  }
+
+  std::size_t available() const { return stack_.size() - (marks_.empty() ? 0 : marks_.back()); }
+
+  Value& top() {
+    if (available() == 0) fail("it takes a value from an empty stack");
+    return *stack_.back();
+  }
+
+  const Value* pop() {
+    const Value* value = &top();
+    stack_.pop_back();
+    return value;
+  }
+
+  std::vector<const Value*> pop(std::size_t count) {
+    std::vector<const Value*> values(count);
+    while (count-- > 0) values[count] = pop();
+    return values;
+  }
+
+  std::vector<const Value*> pop_to_mark() {
+    if (marks_.empty()) fail("it closes a sequence that it never opened");
+    std::vector<const Value*> values = pop(available());
+    marks_.pop_back();
+    return values;
+  }
+
+  bool fill(Kind kind, const std::vector<const Value*>& items) {
+    Value& target = top();
+    if (target.kind == Kind::object && target.items.empty()) target.is_sequence = kind != Kind::dict;
+    const bool fits = target.kind == Kind::object ? target.is_sequence == (kind != Kind::dict) : target.kind == kind;
+    if (!fits || (kind == Kind::dict && items.size() % 2 != 0)) fail("it adds items to what cannot take them");
+    for (const Value* item : items) raise_over(target, item);
+    target.items.insert(target.items.end(), items.begin(), items.end());
+    return true;
+  }
+
+  /// Picklers number their slots in order, so one far ahead is no reason to allocate.
+  void remember(std::uint64_t slot) {
+    if (slot > pushed_ + 256) fail("a memo slot is out of range");
+    if (slot >= memo_.size()) memo_.resize(slot + 1);
+    memo_[slot] = &top();
+  }
+
+  static constexpr std::size_t max_open = 1'000'000;
+  /// Python stops at a lower one.
+  static constexpr std::uint16_t max_height = 4096;
+  static constexpr std::size_t max_name_bytes = 512;
+
+  Document& document_;
+  std::string_view rest_;
+  std::string_view argument_;
+  std::vector<Value*> stack_;
+  std::vector<std::size_t> marks_;
+  std::vector<Value*> memo_;
+  std::size_t pushed_ = 0;
+};
+
+Document::Document(const std::filesystem::path& path, Range bytes) {
+  require_within_limits(path, bytes);
+  bytes_ = read_bytes(path, bytes.begin, bytes.size());
+  root_ = Machine(*this).run();
+}
+
+}  // namespace shardwright::pickle

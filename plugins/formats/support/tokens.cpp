@@ -1,0 +1,84 @@
+#include "tokens.hpp"
+
+#include <algorithm>
+#include <array>
+#include <shardwright/error.hpp>
+#include <shardwright/files.hpp>
+
+namespace shardwright::pickle {
+namespace {
+
+constexpr std::int64_t max_bytes = 1'000'000'000;
+constexpr std::int64_t max_opcodes = 100'000'000;
+constexpr std::size_t max_global_bytes = 1024;
+
+struct Form {
+  bool is_known = false;
+  std::uint8_t fixed_bytes = 0;
+  /// If not 0, a number of this width comes first and counts the argument's bytes.
+  std::uint8_t count_bytes = 0;
+};
+
+constexpr auto forms = [] {
+  std::array<Form, 256> all{};
+  const auto set = [&](std::string_view opcodes, std::uint8_t fixed_bytes, std::uint8_t count_bytes) {
+    for (const char opcode : opcodes) all[static_cast<unsigned char>(opcode)] = {true, fixed_bytes, count_bytes};
+  };
+  set("N)t]}aesuRbQ(012.\x81\x85\x86\x87\x88\x89\x8f\x90\x91\x92\x93\x94", 0, 0);
+  set("Kqh\x80", 1, 0);
+  set("M", 2, 0);
+  set("Jrj", 4, 0);
+  set("G\x95", 8, 0);
+  set("UC\x8a\x8c", 0, 1);
+  set("XTB\x8b", 0, 4);
+  set("\x8d\x8e\x96", 0, 8);
+  return all;
+}();
+
+void refuse_over(std::int64_t count, std::int64_t limit, const char* what) {
+  if (count > limit) throw Error("its pickle has more than " + std::to_string(limit) + " " + what);
+}
+
+}  // namespace
+
+std::optional<Token> token_at(std::string_view rest) {
+  if (const Form& form = forms[static_cast<unsigned char>(rest.front())]; form.is_known) {
+    Token token{1U + form.count_bytes, form.fixed_bytes};
+    if (form.count_bytes > 0)
+      std::ranges::copy(rest.substr(1, form.count_bytes), reinterpret_cast<char*>(&token.argument_bytes));
+    return token;
+  }
+  if (rest.front() != 'c') return std::nullopt;
+  // A global is two lines.
+  rest = rest.substr(0, max_global_bytes);
+  const std::size_t first = rest.find('\n');
+  return Token{1, first == std::string_view::npos ? first : rest.find('\n', first + 1)};
+}
+
+void require_within_limits(const std::filesystem::path& path, Range bytes) {
+  constexpr std::int64_t window_bytes = 1 << 20;
+  refuse_over(bytes.size(), max_bytes, "bytes");
+  // Each opcode takes a byte.
+  if (bytes.size() <= max_tensors) return;
+  std::int64_t opcodes = 0;
+  std::int64_t tensors = 0;
+  for (std::int64_t start = bytes.begin; start < bytes.end;) {
+    const std::string window =
+        read_bytes(path, start, std::min(bytes.end - start, window_bytes + std::int64_t{max_global_bytes}));
+    std::int64_t at = 0;
+    for (const std::int64_t end = std::min(std::ssize(window), window_bytes); at < end; ++opcodes) {
+      const std::string_view rest(window.begin() + at, window.end());
+      const std::optional<Token> token = token_at(rest);
+      // Damage is for the reader to describe.
+      if (!token || token->argument_bytes > max_bytes || rest.front() == '.')
+        return refuse_over(tensors, max_tensors, "tensors");
+      tensors += rest.front() == 'Q' ? 1 : 0;
+      at += static_cast<std::int64_t>(token->head_bytes + token->argument_bytes);
+    }
+    refuse_over(tensors, max_tensors, "tensors");
+    refuse_over(opcodes, max_opcodes, "opcodes");
+    start += at;
+  }
+}
+
+}  // namespace shardwright::pickle
