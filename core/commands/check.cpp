@@ -275,7 +275,7 @@ Result check_command(const Context& context) {
   Data::List differences = add_differences(pairs, context.work, problems, explained);
   return {problems.empty(),
           {{"ok", problems.empty()},
-           {"tensors", pairs.size()},
+           {"tensor_count", pairs.size()},
            {"bytes", bytes},
            {"problems", problems},
            {"differences", std::move(differences)}},

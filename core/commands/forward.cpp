@@ -120,7 +120,7 @@ Result forward_command(const Context& context) {
   Data& shapes = result.data.set("tensors", {});
   for (const auto& [name, tensor] : outputs) {
     written.push_back(fmt::format("{} {}", name, bracketed(tensor.shape)));
-    shapes.set(name, tensor.shape);
+    shapes.push({{"name", name}, {"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}});
   }
   result.text += fmt::format("wrote {}: {}\n", target.string(), join(written));
   return result;

@@ -143,7 +143,7 @@ Data to_data(const Layout& layout) {
           {"dp", layout.dp},
           {"cp", layout.cp},
           {"ep", layout.ep},
-          {"sp", layout.sequence_parallel},
+          {"sequence_parallel", layout.sequence_parallel},
           {"zero", layout.zero},
           {"micro_batch", layout.micro_batch},
           {"recompute", word_for(layout.recompute)}};

@@ -55,8 +55,8 @@ def test_pins_hold_and_each_row_is_what_estimate_gives():
     layouts = search(**pins, no_sequence_parallel=True)["layouts"]
     assert len(layouts) == 3
     for one in layouts:
-        assert one["layout"].items() >= (pins | {"sp": False}).items()
-        words = flags(**{key: value for key, value in one["layout"].items() if key != "sp"})
+        assert one["layout"].items() >= (pins | {"sequence_parallel": False}).items()
+        words = flags(**{key: value for key, value in one["layout"].items() if key != "sequence_parallel"})
         alone = sw_json("estimate", "model", *words, *flags(gpu="H100-80GB", seq=4096, global_batch=8))
         assert one.items() >= alone.items()
 

@@ -10,13 +10,13 @@ def served(status=0, gpu="H100-80GB", **options):
 
 
 def per_token(**options):
-    return [rank["cache_bytes_per_token"] for rank in served(**options)["ranks"]]
+    return [rank["cache_bytes_per_token"] for rank in served(**options)["by_rank"]]
 
 
 def test_the_tokens_that_fit():
     config()
     answer = served(seq="8k")
-    assert answer["ranks"][0]["weight_bytes"] == 2 * EIGHT_B_PARAMETERS
+    assert answer["by_rank"][0]["weight_bytes"] == 2 * EIGHT_B_PARAMETERS
     assert answer["tokens"] == int((72 * GIB - 2 * EIGHT_B_PARAMETERS) / (32 * 2 * 1024 * 2))
     assert answer["sequences"] == answer["tokens"] // 8192
     assert served(seq="8k", precision="fp8")["tokens"] // 2 == answer["tokens"]
@@ -53,7 +53,7 @@ def test_quantised_weights_have_their_packed_size():
     config(quantization_config={"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"})
     plain = 2 * 128256 * 4096 + 65 * 4096
     packed = (EIGHT_B_PARAMETERS - plain) * (0.5 + 2.5 / 128)
-    assert served()["ranks"][0]["weight_bytes"] == approx(2 * plain + packed)
+    assert served()["by_rank"][0]["weight_bytes"] == approx(2 * plain + packed)
 
 
 def test_an_adapter_alone_is_refused():
@@ -62,4 +62,4 @@ def test_an_adapter_alone_is_refused():
 
 def test_experts_may_reuse_the_ranks_of_tp():
     config(**MIXTURE)
-    assert served(tp=4, ep=4)["ranks"] == served(tp=4)["ranks"]
+    assert served(tp=4, ep=4)["by_rank"] == served(tp=4)["by_rank"]

@@ -77,7 +77,7 @@ Result estimate_serving(const Context& context) {
                          {"sequences", whole(serving.sequences)},
                          {"seq", seq},
                          {"fullest_rank", serving.fullest},
-                         {"ranks", std::move(ranks)}}};
+                         {"by_rank", std::move(ranks)}}};
 
   std::vector<std::vector<std::string>> rows{{"ranks", "stage", "weights", "cache for a token", "for a sequence"}};
   std::vector<report::Bar> bars;

@@ -18,9 +18,9 @@ def _keys_by_keyword(own: str) -> dict[str, list[str]]:
     commands = call_for_json("internal_commands")
     for command in [*commands.values(), commands[own]]:
         for option in command["options"]:
-            flag = option["flag"].split(",")[-1]
-            if flag.startswith("--"):
-                keys[flag.removeprefix("--").removeprefix("no-").replace("-", "_")] = option["key"].split(".")
+            for flag in option["flag"].split(","):
+                if flag.startswith("--"):
+                    keys[flag.removeprefix("--").removeprefix("no-").replace("-", "_")] = option["key"].split(".")
     return keys
 
 

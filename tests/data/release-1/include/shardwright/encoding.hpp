@@ -1,0 +1,73 @@
+// A way to store a weight as several packed tensors. Any layer's weight may have one, and no layer knows of it.
+//
+//   SHARDWRIGHT_PLUGIN("my_encoding", registry) { registry.add<MyEncoding>("my_quant_method"); }
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <shardwright/extension.hpp>
+#include <shardwright/kernel.hpp>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+struct TensorHeader {
+  std::string name;
+  DType dtype = DType::f32;
+  Shape shape{};
+
+  bool operator==(const TensorHeader&) const = default;
+};
+
+/// How one dim of a packed tensor runs along the weight: `stored` of its indices for every `elements` of the weight's
+/// dim `dim`. The host derives the units of every cut from this.
+struct Along {
+  /// For a dim that every shard has whole.
+  static constexpr int nothing = -1;
+
+  int dim = nothing;
+  std::int64_t elements = 1;
+  std::int64_t stored = 1;
+
+  bool operator==(const Along&) const = default;
+};
+
+struct Packing {
+  struct Tensor {
+    TensorHeader header;
+    /// One for each of its dims.
+    std::vector<Along> dims;
+
+    bool operator==(const Tensor&) const = default;
+  };
+
+  std::vector<Tensor> tensors;
+  /// If the encoding lays a matrix out by its meaning, however the layer would store it: {"out", "in"}.
+  std::vector<std::string> dims{};
+
+  bool operator==(const Packing&) const = default;
+};
+
+/// It is registered under the `quant_method` that it reads; `config` is config.json's `quantization_config`.
+class SHARDWRIGHT_API Encoding : public Extension {
+ public:
+  static constexpr std::string_view category = "encoding";
+
+  /// The checkpoint's tensor of a name, if it has one.
+  using Find = std::function<std::optional<TensorHeader>(const std::string& name)>;
+
+  ~Encoding() override;
+
+  /// The weight whose values a stored tensor holds. Nothing for scales, and for tensors that are not packed.
+  virtual std::optional<TensorHeader> weight_in(const TensorHeader& stored, const Data& config) const = 0;
+  /// The tensors that stand for a weight. For a model that is only a config, `stored` is empty, the host asks about
+  /// every matrix in the blocks, and the answer is nothing for one that stays plain. Throws for an unknown variant.
+  virtual std::optional<Packing> packing(const TensorHeader& weight, const Data& config, const Find& stored) const = 0;
+  /// Fills `weight`, whose region ends on the edges of groups, from the matching parts of the packing's tensors.
+  /// Floats of any type arrive as f32, and integers as they are stored.
+  virtual void decode(const Packing& packing, const Data& config, const std::vector<Array>& packed,
+                      const Array& weight) const = 0;
+};
+
+}  // namespace shardwright
