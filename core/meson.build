@@ -68,6 +68,7 @@ core_sources = files(
   'formats/naming_read.cpp',
   'formats/naming_write.cpp',
   'formats/native.cpp',
+  'formats/rank_header.cpp',
   'formats/renaming.cpp',
   'formats/safetensors.cpp',
   'formats/side_files.cpp',

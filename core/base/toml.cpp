@@ -11,6 +11,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::int64_t max_file_bytes = 1'000'000;
+constexpr std::size_t max_keys = 2000;
 constexpr std::size_t max_shown_key_bytes = 200;
 constexpr std::ptrdiff_t max_dots_in_key = 256;
 
@@ -45,6 +46,9 @@ Data convert(const toml::node& node, const std::string& file, const std::string&
   if (depth > max_nesting) throw Error(fmt::format("tables nest deeper than {} levels", max_nesting), {.where = file});
   Data data;
   if (const toml::table* table = node.as_table()) {
+    // Tables are searched from end to end.
+    if (table->size() > max_keys)
+      throw Error(fmt::format("a table has more than {} keys", with_commas(max_keys)), {.where = origin});
     // toml++ sorts keys, but the order of mesh axes matters.
     std::vector<std::pair<const toml::key*, const toml::node*>> entries;
     for (const auto& [name, value] : *table) entries.emplace_back(&name, &value);

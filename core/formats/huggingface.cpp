@@ -117,10 +117,11 @@ void add_indexed_files(Checkpoint& checkpoint, const fs::path& index_path) {
   }
 }
 
-Data header_metadata(const Checkpoint& output) {
+std::vector<Data> header_metadata(const Checkpoint& output) {
   Data metadata{{"format", "pt"}};
   for (const auto& [key, value] : output.metadata.as_table()) metadata.set(key, value);
-  return metadata;
+  std::vector<Data> for_each_file(output.files.size(), metadata);
+  return for_each_file;
 }
 
 class HuggingFace final : public Format {
@@ -179,15 +180,11 @@ class HuggingFace final : public Format {
     for (std::size_t f = 0; f < files; ++f)
       output.files[f].name = files == 1 ? single_name : numbered_name(f + 1, files);
     if (is_one_file) output.files.front().name = "adapter_model.safetensors";
-    safetensors::place_pieces(output, [&](std::size_t, const auto&) { return header_metadata(output); });
+    arrange_safetensors(output, header_metadata(output));
   }
 
   void describe(const Plan& /*plan*/, const Checkpoint& output, const Emit& emit) const override {
-    const auto slots = safetensors::slots_by_file(output);
-    for (std::size_t f = 0; f < slots.size(); ++f) {
-      emit(output.files[f].name, 0,
-           safetensors::with_length(safetensors::header_text(slots[f], header_metadata(output))));
-    }
+    describe_safetensors(output, header_metadata(output), emit);
     if (output.files.size() == 1) return;
     Data::Table weight_map;
     std::int64_t total_bytes = 0;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstring>
 #include <shardwright/data.hpp>
 #include <shardwright/error.hpp>
 #include <string>
@@ -13,38 +14,63 @@
 
 namespace shardwright {
 
+/// `text` as it stands between JSON's quotes. It lies in `spare` if it needed any escape.
+inline std::string_view escaped(std::string_view text, std::string& spare) {
+  if (std::ranges::all_of(text, [](unsigned char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }))
+    return text;
+  if (!is_utf8(text))
+    throw Error("the name " + std::string(text) + " is not UTF-8, so no header can hold it", {.works = "a [[rename]]"});
+  spare = Data(text).json();
+  return std::string_view(spare).substr(1, spare.size() - 2);
+}
+
 class JsonText {
  public:
-  JsonText& operator<<(std::string_view literal) {
-    text_.append(literal);
+  /// Where only the size is wanted, nothing need be kept.
+  enum class Keeps : std::uint8_t { text, size };
+
+  explicit JsonText(Keeps keeps = Keeps::text) : keeps_(keeps) {}
+
+  [[gnu::always_inline]] JsonText& operator<<(std::string_view literal) {
+    if (literal.empty()) return *this;
+    if (keeps_ == Keeps::text) std::memcpy(room(literal.size()), literal.data(), literal.size());
+    size_ += literal.size();
+    last_ = literal.back();
     return *this;
   }
 
   JsonText& operator<<(std::int64_t number) {
-    std::array<char, 20> digits{};
-    text_.append(digits.data(), std::to_chars(digits.begin(), digits.end(), number).ptr);
+    constexpr std::size_t most_digits = 20;
+    std::array<char, most_digits> unkept;
+    char* start = keeps_ == Keeps::text ? room(most_digits) : unkept.data();
+    size_ += static_cast<std::size_t>(std::to_chars(start, start + most_digits, number).ptr - start);
+    last_ = '0';
     return *this;
   }
 
   /// Starts the next item of a list, or entry of a table.
-  JsonText& next() {
-    if (text_.back() != '[' && text_.back() != '{') text_ += ',';
-    return *this;
-  }
+  JsonText& next() { return last_ == '[' || last_ == '{' ? *this : *this << ","; }
 
-  JsonText& key(std::string_view name) {
-    const auto is_plain = [](unsigned char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
-    if (std::ranges::all_of(name, is_plain)) return next() << "\"" << name << "\":";
-    if (!is_utf8(name))
-      throw Error("the name " + std::string(name) + " is not UTF-8, so no header can hold it",
-                  {.works = "a [[rename]]"});
-    return next() << Data(name).json() << ":";
+  std::int64_t size() const { return static_cast<std::int64_t>(size_); }
+  /// Empty if only the size is kept.
+  std::string_view text() const { return std::string_view(buffer_).substr(0, size_); }
+  /// Its memory is kept for the next text.
+  void clear() {
+    size_ = 0;
+    last_ = '{';
   }
-
-  std::string take() && { return std::move(text_); }
 
  private:
-  std::string text_;
+  char* room(std::size_t bytes) {
+    if (size_ + bytes > buffer_.size()) [[unlikely]]
+      buffer_.resize(2 * (size_ + bytes));
+    return buffer_.data() + size_;
+  }
+
+  Keeps keeps_;
+  std::string buffer_;
+  std::size_t size_ = 0;
+  char last_ = '{';
 };
 
 }  // namespace shardwright

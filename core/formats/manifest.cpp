@@ -18,7 +18,7 @@ namespace shardwright {
 namespace {
 
 /// Where the seal's digits start, or npos.
-std::size_t seal_position(const std::string& json) {
+std::size_t seal_position(std::string_view json) {
   constexpr std::string_view key = "\"checksum\":";
   const std::size_t at = json.find(key);
   const std::size_t quote = at == std::string::npos ? at : json.find('"', at + key.size());
@@ -87,10 +87,11 @@ Manifest manifest_from(const Data& data, const std::filesystem::path& path) {
 
 }  // namespace
 
-std::string seal(std::string json) {
-  const std::size_t at = seal_position(json);
-  json.replace(at, unsealed.size(), unsealed);
-  return json.replace(at, unsealed.size(), to_hex(checksum_of(json)));
+void seal(std::span<char> json) {
+  const std::string_view text(json.data(), json.size());
+  const auto digits = json.subspan(seal_position(text)).begin();
+  std::ranges::copy(unsealed, digits);
+  std::ranges::copy(to_hex(checksum_of(text)), digits);
 }
 
 bool is_sealed(const std::string& json) {
@@ -116,7 +117,7 @@ std::string manifest_text(const Plan& plan, const Checkpoint& output) {
     tensors << R"(],"spec":)" << number->second << R"(,"stages":[)";
     for (const std::int64_t stage : tensor.stages) tensors.next() << stage;
     tensors << "]";
-    if (tensor.member != Member{}) tensors.key("member") << to_data(tensor.member).json();
+    if (tensor.member != Member{}) tensors << R"(,"member":)" << to_data(tensor.member).json();
     tensors << "}";
   }
   Data::Table side_files;
@@ -138,18 +139,20 @@ std::string manifest_text(const Plan& plan, const Checkpoint& output) {
                   {"specs", std::move(specs)}};
   std::string text = entry_per_line(data, 0);
   text.resize(text.rfind('\n'));
-  text += ",\n  \"tensors\": {" + std::move(tensors).take() + "\n  }\n}\n";
+  text += ",\n  \"tensors\": {" + std::string(tensors.text()) + "\n  }\n}\n";
   if (std::ssize(text) > max_json_bytes)
     throw Error(fmt::format("the manifest would have more than {}, and could not be read", human_bytes(max_json_bytes)),
                 {.works = "--weights-only, or another --format"});
-  return seal(std::move(text));
+  seal(text);
+  return text;
 }
 
 std::string with_job(std::string manifest, std::uint64_t job) {
   const std::string none = to_hex(0);
   const std::string key = R"("job": ")";
   manifest.replace(manifest.find(key) + key.size(), none.size(), to_hex(job));
-  return seal(std::move(manifest));
+  seal(manifest);
+  return manifest;
 }
 
 Manifest read_manifest(const std::filesystem::path& path) {

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <shardwright/format.hpp>
+#include <span>
 #include <string>
 
 namespace shardwright {
@@ -24,7 +25,7 @@ Manifest read_manifest(const std::filesystem::path& path);
 
 /// Sealed JSON starts with the key "checksum". Its value is the checksum of the text with zeros in its place.
 inline constexpr std::string_view unsealed = "0000000000000000";
-std::string seal(std::string json);
+void seal(std::span<char> json);
 bool is_sealed(const std::string& json);
 
 }  // namespace shardwright

@@ -8,8 +8,8 @@
 #include "base/parse.hpp"
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
-#include "formats/json_text.hpp"
 #include "formats/manifest.hpp"
+#include "formats/rank_header.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/side_files.hpp"
 #include "plan/load.hpp"
@@ -20,51 +20,7 @@ namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
-using safetensors::Slot;
-
 std::string rank_name(std::int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
-
-bool is_box(const Piece& piece) {
-  return std::ranges::all_of(piece.region, [](const Ranges& ranges) { return ranges.size() <= 1; });
-}
-
-/// Where torch places each piece that is one box. An empty one goes past the end, where it hides no other.
-std::string boxes_text(const std::vector<Slot>& slots) {
-  JsonText json;
-  json << "{";
-  for (const Slot& slot : slots) {
-    const Piece& piece = slot.tensor->pieces[slot.piece];
-    if (!is_box(piece)) continue;
-    json.key(slot.tensor->name) << R"({"saved_offsets":[)";
-    for (std::size_t d = 0; d < piece.region.size(); ++d)
-      json.next() << (piece.region[d].empty() ? slot.tensor->shape[d] : piece.region[d].front().begin);
-    json << "]}";
-  }
-  return std::move(json << "}").take();
-}
-
-std::string shards_text(std::uint64_t job, std::int64_t rank, const std::vector<Slot>& slots) {
-  JsonText json;
-  json << R"({"job":")" << to_hex(job) << R"(","rank":)" << rank << R"(,"shards":{)";
-  for (const Slot& slot : slots) {
-    const Piece& piece = slot.tensor->pieces[slot.piece];
-    json.key(slot.tensor->name) << R"({"ranges":[)";
-    for (const Ranges& ranges : piece.region) {
-      json.next() << "[";
-      for (const Range& range : ranges) json.next() << "[" << range.begin << "," << range.end << "]";
-      json << "]";
-    }
-    json << R"(],"checksum":")" << to_hex(piece.checksum.value_or(0)) << "\"}";
-  }
-  return std::move(json << "}}").take();
-}
-
-Data header_metadata(std::uint64_t job, std::size_t rank, const std::vector<Slot>& slots) {
-  Data metadata{{"checksum", unsealed}, {"format", "pt"}, {"DCP_VERSION", "1.0"}};
-  metadata.set("DCP_SHARDING_INFO", boxes_text(slots));
-  metadata.set("shardwright", shards_text(job, static_cast<std::int64_t>(rank), slots));
-  return metadata;
-}
 
 /// Depends on all that is written and on nothing else: not on the time, the machine or the source's path.
 std::uint64_t job_id(std::string all, const Checkpoint& output) {
@@ -192,8 +148,11 @@ class Native final : public Format {
       output.notes.push_back("torch's DCP reader cannot load this folder, since these shards are strided: " +
                              some_of(fold_numbered(strided)));
     }
-    safetensors::place_pieces(output,
-                              [](std::size_t rank, const auto& slots) { return header_metadata(0, rank, slots); });
+    RankHeader header(JsonText::Keeps::size);
+    safetensors::place_pieces(output, [&](std::size_t rank, const auto& slots) {
+      header.build(0, static_cast<std::int64_t>(rank), slots);
+      return header.size();
+    });
   }
 
   bool holds_training_state() const override { return true; }
@@ -202,9 +161,10 @@ class Native final : public Format {
     std::string manifest = manifest_text(plan, output);
     const std::uint64_t job = job_id(manifest, output);
     const auto slots = safetensors::slots_by_file(output);
-    for (std::size_t rank = 0; rank < slots.size(); ++rank) {
-      const std::string text = safetensors::header_text(slots[rank], header_metadata(job, rank, slots[rank]));
-      emit(output.files[rank].name, 0, safetensors::with_length(seal(text)));
+    RankHeader header(JsonText::Keeps::text);
+    for (std::int64_t rank = 0; rank < std::ssize(slots); ++rank) {
+      header.build(job, rank, slots[rank]);
+      emit(output.files[rank].name, 0, header.sealed());
     }
     emit(std::string(manifest_name), 0, with_job(std::move(manifest), job));
   }

@@ -10,7 +10,6 @@
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
-#include "formats/json_text.hpp"
 
 namespace shardwright::safetensors {
 namespace {
@@ -18,7 +17,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "tensors are copied as the files store them");
 
 constexpr std::string_view metadata_key = "__metadata__";
-constexpr std::int64_t length_bytes = 8;
+constexpr std::string_view opening = R"({"__metadata__":)";
 constexpr std::int64_t page_bytes = 4096;
 constexpr std::int64_t most_aligned_bytes = 256 << 10;
 
@@ -139,48 +138,66 @@ std::vector<std::vector<Slot>> slots_by_file(const Checkpoint& output) {
   return files;
 }
 
-std::string header_text(const std::vector<Slot>& slots, const Data& metadata) {
-  JsonText json;
-  json << R"({"__metadata__":)" << metadata.json();
-  std::int64_t offset = 0;
-  for (const Slot& slot : slots) {
-    if (slot.tensor->name == metadata_key)
-      throw Error(fmt::format("safetensors cannot hold a tensor named {}", metadata_key), {.works = "a [[rename]]"});
-    json.key(slot.tensor->name) << R"({"dtype":")" << name_of(slot.tensor->dtype) << R"(","shape":[)";
-    for (const Ranges& ranges : slot.tensor->pieces[slot.piece].region) json.next() << count(ranges);
-    json << R"(],"data_offsets":[)" << offset;
-    offset = checked_add(offset, slot.size_bytes);
-    json << "," << offset << "]}";
-  }
-  std::string text = std::move(json << "}").take();
+void HeaderText::add(std::string_view name, const Slot& slot) {
+  if (name == metadata_key)
+    throw Error(fmt::format("safetensors cannot hold a tensor named {}", metadata_key), {.works = "a [[rename]]"});
+  entries_ << ",\"" << name << R"(":{"dtype":")" << name_of(slot.tensor->dtype) << R"(","shape":[)";
+  for (const Ranges& ranges : slot.tensor->pieces[slot.piece].region) entries_.next() << count(ranges);
+  entries_ << R"(],"data_offsets":[)" << data_bytes_;
+  data_bytes_ = checked_add(data_bytes_, slot.size_bytes);
+  entries_ << "," << data_bytes_ << "]}";
+}
+
+std::int64_t HeaderText::size(std::int64_t metadata_bytes) const {
   // Padding stays under a 200th of a large file.
-  const auto edge = std::clamp(static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(offset) / 200)),
+  const auto edge = std::clamp(static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(data_bytes_) / 200)),
                                page_bytes, most_aligned_bytes);
-  text.resize(static_cast<std::size_t>(ceil_divide(std::ssize(text) + length_bytes, edge) * edge - length_bytes), ' ');
-  if (std::ssize(text) > max_json_bytes) {
-    throw Error(fmt::format("one file would hold {} tensors, too many for a safetensors header",
-                            with_commas(std::ssize(slots))),
-                {.works = "more files: a larger --pp, or a smaller --max-file-size"});
+  const std::int64_t size =
+      ceil_divide(length_bytes + std::ssize(opening) + metadata_bytes + entries_.size() + 1, edge) * edge;
+  if (size - length_bytes > max_json_bytes) {
+    throw Error(
+        fmt::format("one file would hold too many tensors: its header may have {}", human_bytes(max_json_bytes)),
+        {.works = "more files: a larger --pp, or a smaller --max-file-size"});
   }
+  return size;
+}
+
+void HeaderText::write(std::initializer_list<std::string_view> metadata, std::string& out) const {
+  std::int64_t metadata_bytes = 0;
+  for (const std::string_view part : metadata) metadata_bytes += std::ssize(part);
+  const std::int64_t total = size(metadata_bytes);
+  const auto length = std::bit_cast<std::array<char, length_bytes>>(total - length_bytes);
+  out.reserve(static_cast<std::size_t>(total));
+  out.assign(length.begin(), length.end()).append(opening);
+  for (const std::string_view part : metadata) out.append(part);
+  out.append(entries_.text()).append("}").resize(static_cast<std::size_t>(total), ' ');
+}
+
+void HeaderText::clear() {
+  entries_.clear();
+  data_bytes_ = 0;
+}
+
+std::string header_of(const std::vector<Slot>& slots, const Data& metadata) {
+  HeaderText header;
+  std::string text;
+  for (const Slot& slot : slots) header.add(escaped(slot.tensor->name, text), slot);
+  header.write({metadata.json()}, text);
   return text;
 }
 
-void place_pieces(Checkpoint& output, const std::function<Data(std::size_t, const std::vector<Slot>&)>& metadata) {
+void place_pieces(Checkpoint& output,
+                  const std::function<std::int64_t(std::size_t, const std::vector<Slot>&)>& header_bytes) {
   const auto files = slots_by_file(output);
   for (std::size_t f = 0; f < files.size(); ++f) {
-    std::int64_t offset = length_bytes + std::ssize(header_text(files[f], metadata(f, files[f])));
+    std::int64_t offset = header_bytes(f, files[f]);
     for (const Slot& slot : files[f]) {
       output.tensors[static_cast<std::size_t>(slot.tensor - output.tensors.data())].pieces[slot.piece].offset_bytes =
           offset;
-      offset += slot.size_bytes;
+      offset = checked_add(offset, slot.size_bytes);
     }
     output.files[f].size_bytes = offset;
   }
-}
-
-std::string with_length(const std::string& text) {
-  const auto length = std::bit_cast<std::array<char, length_bytes>>(std::uint64_t{text.size()});
-  return std::string(length.begin(), length.end()) + text;
 }
 
 }  // namespace shardwright::safetensors
@@ -199,13 +216,15 @@ Checkpoint read_safetensors(const std::filesystem::path& path) {
 }
 
 void arrange_safetensors(Checkpoint& output, const std::vector<Data>& metadata) {
-  safetensors::place_pieces(output, [&](std::size_t file, const auto&) { return metadata.at(file); });
+  safetensors::place_pieces(output, [&](std::size_t file, const auto& slots) {
+    return std::ssize(safetensors::header_of(slots, metadata.at(file)));
+  });
 }
 
 void describe_safetensors(const Checkpoint& output, const std::vector<Data>& metadata, const Format::Emit& emit) {
   const auto slots = safetensors::slots_by_file(output);
   for (std::size_t f = 0; f < slots.size(); ++f)
-    emit(output.files[f].name, 0, safetensors::with_length(safetensors::header_text(slots[f], metadata.at(f))));
+    emit(output.files[f].name, 0, safetensors::header_of(slots[f], metadata.at(f)));
 }
 
 }  // namespace shardwright

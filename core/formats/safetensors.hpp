@@ -6,8 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "formats/json_text.hpp"
+
 namespace shardwright::safetensors {
 
+/// A file starts with the size of its header, in this many bytes.
+inline constexpr std::int64_t length_bytes = 8;
 inline constexpr std::int64_t max_metadata_keys = 10'000;
 
 struct Entry {
@@ -43,14 +47,29 @@ struct Slot {
 /// of two come first. That aligns every element, and lets the kernel take writes in large folios, a third faster.
 std::vector<std::vector<Slot>> slots_by_file(const Checkpoint& output);
 
-/// The header's JSON, padded with spaces so that the data starts at a round offset.
-std::string header_text(const std::vector<Slot>& slots, const Data& metadata);
+/// Builds the start of a file, one slot after another.
+class HeaderText {
+ public:
+  explicit HeaderText(JsonText::Keeps keeps = JsonText::Keeps::text) : entries_(keeps) {}
+
+  /// `name` is the tensor's, escaped.
+  void add(std::string_view name, const Slot& slot);
+  /// With the length before the JSON, and the spaces after it that make the data start at a round offset.
+  std::int64_t size(std::int64_t metadata_bytes) const;
+  /// Puts all that in `out`. `metadata` is the JSON of a table, in any number of parts.
+  void write(std::initializer_list<std::string_view> metadata, std::string& out) const;
+  void clear();
+
+ private:
+  JsonText entries_;
+  std::int64_t data_bytes_ = 0;
+};
+
+/// All that comes before the data in a file.
+std::string header_of(const std::vector<Slot>& slots, const Data& metadata);
 
 /// Sets the offsets of all pieces and the sizes of all files. The pieces know their files already.
-/// The metadata may change afterwards, as long as its size does not.
-void place_pieces(Checkpoint& output, const std::function<Data(std::size_t file, const std::vector<Slot>&)>& metadata);
-
-/// What starts the file: the length, then the text.
-std::string with_length(const std::string& text);
+void place_pieces(Checkpoint& output,
+                  const std::function<std::int64_t(std::size_t file, const std::vector<Slot>&)>& header_bytes);
 
 }  // namespace shardwright::safetensors

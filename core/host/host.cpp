@@ -38,9 +38,10 @@ fs::path shipped_folder() {
 void load(Registry& registry, const fs::path& file, const std::optional<std::vector<std::string>>& wanted,
           bool is_shipped) {
   std::vector<Ledger::Plugin>& plugins = Ledger::of(registry).plugins;
+  // A job may name a file twice, or one that is shipped.
   for (const Ledger::Plugin& plugin : plugins) {
     std::error_code ignored;
-    if (plugin.skipped.empty() && fs::equivalent(plugin.path, file, ignored)) return;
+    if (!is_shipped && plugin.skipped.empty() && fs::equivalent(plugin.path, file, ignored)) return;
   }
   if (is_description(file)) {
     plugins.push_back({file.stem(), file});

@@ -169,19 +169,20 @@ bool is_saved_result(const fs::path& path) {
 }
 
 void save_tensors(const Inputs& tensors, const fs::path& path, bool sync) {
-  const Data metadata{{"format", "pt"}, {result_mark, "forward"}};
+  const std::vector metadata(1, Data{{"format", "pt"}, {result_mark, "forward"}});
   Checkpoint contents;
   contents.files = {{"result"}};
   for (const auto& [name, tensor] : tensors)
     contents.tensors.push_back({name, tensor.dtype, tensor.shape, {{whole(tensor.shape)}}});
-  safetensors::place_pieces(contents, [&](std::size_t, const auto&) -> const Data& { return metadata; });
+  arrange_safetensors(contents, metadata);
 
   Staging staging(path, {.sync = sync});
   staging.start(contents.files, contents.files[0].size_bytes);
   const File file(staging.folder() / contents.files[0].name, File::Mode::write);
-  file.write(
-      0,
-      bytes_in(safetensors::with_length(safetensors::header_text(safetensors::slots_by_file(contents)[0], metadata))));
+  describe_safetensors(contents, metadata,
+                       [&](const std::string& /*name*/, std::int64_t offset, std::string_view bytes) {
+                         file.write(offset, bytes_in(bytes));
+                       });
   for (const StoredTensor& tensor : contents.tensors)
     file.write(tensor.pieces[0].offset_bytes, tensors.at(tensor.name).bytes);
   file.flush();

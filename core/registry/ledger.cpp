@@ -15,7 +15,6 @@ constexpr std::string_view mode_category = "mode";
 
 void Ledger::run_entry(Registry& registry, const std::string& owner, const std::function<void(Registry&)>& entry) {
   Ledger& ledger = of(registry);
-  ledger.claim_new_modes(registry);
   const std::string outer = std::exchange(ledger.running_, owner);
   try {
     entry(registry);

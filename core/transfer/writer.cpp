@@ -20,7 +20,7 @@ namespace {
 
 // Large writes cost the file system less, which outweighs falling out of the L2 cache.
 constexpr std::int64_t least_write_bytes = 256 << 10;
-constexpr std::int64_t least_band_bytes = 2 << 20;
+constexpr std::int64_t least_band_bytes = 1 << 20;
 constexpr std::int64_t max_band_bytes = 4 << 20;
 
 /// The pieces that hold one region. It is gathered and checksummed once for all of them.

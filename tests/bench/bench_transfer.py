@@ -1,4 +1,4 @@
-"""split, merge and reshard against cp and against a Python script, on a 2 GB checkpoint in the page cache."""
+"""split, merge and reshard against cp and against a Python script, on a 2 GB checkpoint in the page cache and out of it."""
 
 import mmap
 import os
@@ -94,35 +94,53 @@ class Bench:
             detail = f"{done.seconds:.2f} s, {done.peak_mib:.0f} MiB"
             report(f"{name} 512 ranks: bytes read / source", detail, done.read_bytes / source, at_most=1.05)
 
+    def from_disk(self, source, *command):
+        """With none of the source in the page cache."""
+        os.sync()
+        for path in source.iterdir():
+            with path.open() as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return self.fresh(*command)
+
+    def cold_job(self, job, *flags):
+        return self.from_disk(job[1], SHARDWRIGHT, *job, "--threads", 2, *flags, "-o", self.out)
+
+    def cold_copy(self, source, sync=True):
+        seconds = self.from_disk(source, "cp", "-r", "--reflink=never", source, self.out).seconds
+        return seconds + (run("sync", "-f", self.out).seconds if sync else 0)
+
+    def cold(self):
+        timed = {"cp": lambda: self.cold_copy(self.whole, sync=False), "cp, sync": lambda: self.cold_copy(self.whole)}
+        jobs = self.jobs(self.whole, self.tp8)
+        for name, job in jobs.items():
+            timed[name] = lambda job=job: self.cold_job(job, "--no-sync").seconds
+            timed[name + ", sync"] = lambda job=job: self.cold_job(job).seconds
+        s = interleaved(timed, self.rounds)
+        for suffix in ("", ", sync"):
+            for name in jobs:
+                ours, cp = s[name + suffix], s["cp" + suffix]
+                report(f"cold: {name}{suffix} / cp{suffix}", f"{ours:.2f} s / {cp:.2f} s", ours / cp, at_most=1)
+
     def scale(self):
-        """The 20 GB model and its output do not fit the page cache, so both sizes start cold here."""
-
-        def cold(job):
-            os.sync()
-            for path in job[1].iterdir():
-                with path.open() as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            return self.ours(*job, "--threads", 2)
-
+        """The 20 GB model and its output do not fit the page cache, so both sizes start cold, and are synced."""
         large, large_tp8 = make_big(self.folder / "20gb", 20), self.folder / "20gb-tp8"
         factor = sum(p.stat().st_size for p in large.iterdir()) / sum(p.stat().st_size for p in self.whole.iterdir())
+        small_copy, large_copy = self.cold_copy(self.whole), self.cold_copy(large)
+        print(f"cp and sync: {large_copy:.1f} s and {small_copy:.2f} s, {large_copy / small_copy / factor:.2f}× a byte")
         small_jobs = self.jobs(self.whole, self.tp8)
         for name, job in self.jobs(large, large_tp8).items():
-            small, big = cold(small_jobs[name]), cold(job)
+            small, big = self.cold_job(small_jobs[name]), self.cold_job(job)
             if job[0] == "split":
                 shutil.rmtree(large)
                 self.out.rename(large_tp8)
-            report(
-                f"{name}: peak memory at 20 GB",
-                f"{small.peak_mib:.1f} MiB at 2 GB",
-                big.peak_mib,
-                at_most=64,
-                unit=" MiB",
-            )
+            detail = f"{small.peak_mib:.1f} MiB at 2 GB"
+            report(f"{name}: peak memory at 20 GB", detail, big.peak_mib, at_most=64, unit=" MiB")
             detail = f"{big.seconds:.1f} s and {small.seconds:.2f} s"
             report(f"{name}: time a byte, 20 / 2 GB", detail, big.seconds / small.seconds / factor, at_most=1.2)
+            report(f"{name} / cp, at 20 GB", "", big.seconds / large_copy, at_most=1)
         shutil.rmtree(large_tp8)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, Bench, [Bench.against_cp, Bench.against_peer, Bench.many_ranks, Bench.scale], rounds=7, gb=50)
+    parts = [Bench.against_cp, Bench.cold, Bench.against_peer, Bench.many_ranks, Bench.scale]
+    run_parts(__doc__, Bench, parts, rounds=7, gb=50)

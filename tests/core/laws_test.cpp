@@ -60,8 +60,10 @@ struct RandomLlama {
       header.set(name, {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", Shape{begin, std::ssize(data)}}});
       tensors[name] = data.substr(begin);
     }
+    const std::uint64_t length = header.json().size();
     std::filesystem::create_directory(folder);
-    std::ofstream(folder + "/model.safetensors") << safetensors::with_length(header.json()) << data;
+    std::ofstream(folder + "/model.safetensors")
+        << std::string_view(reinterpret_cast<const char*>(&length), sizeof length) << header.json() << data;
     std::ofstream(folder + "/config.json") << Data{
         {"model_type", "llama"},
         {"hidden_size", hidden},

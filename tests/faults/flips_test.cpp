@@ -4,7 +4,6 @@
 
 #include "../core/support.hpp"
 #include "base/file.hpp"
-#include "formats/safetensors.hpp"
 
 namespace shardwright {
 namespace {
@@ -15,7 +14,8 @@ void write_model(const fs::path& folder) {
   const std::string header = R"({"fc.weight":{"dtype":"F32","shape":[4,6],"data_offsets":[0,96]},)"
                              R"("fc.bias":{"dtype":"F32","shape":[4],"data_offsets":[96,112]}})";
   fs::create_directory(folder);
-  std::ofstream(folder / "model.safetensors") << safetensors::with_length(header) << std::string(112, '\x3c');
+  std::ofstream(folder / "model.safetensors")
+      << static_cast<char>(header.size()) << std::string(7, '\0') << header << std::string(112, '\x3c');
   std::ofstream(folder / "tokenizer.json") << "{}";
 }
 

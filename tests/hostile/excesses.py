@@ -178,7 +178,7 @@ def a_family_that_doubles_a_list():
 
 @case
 def a_family_of_endless_names():
-    names = "".join(f'a{i} = "a{i + 1}"\n' for i in range(40_000))
+    names = "".join(f'a{i} = "a{i + 1}"\n' for i in range(1900))
     return with_family(f'[config]\n{names}[unsupported]\nx = "a0"'), "more than 64 levels"
 
 
@@ -194,6 +194,11 @@ def a_family_of_blocks_in_blocks():
 @case
 def toml_bytes():
     return ("run", sparse("job.toml", MILLION + 1)), "the limit is 1.00 MB"
+
+
+@case
+def keys_in_toml():
+    return ("run", write("job.toml", "".join(f"a{i}=1\n" for i in range(100_000)))), "more than 2,000 keys"
 
 
 @case

@@ -67,12 +67,21 @@ void require_within_limits(const std::filesystem::path& path, Range bytes) {
         read_bytes(path, start, std::min(bytes.end - start, window_bytes + std::int64_t{max_global_bytes}));
     std::int64_t at = 0;
     for (const std::int64_t end = std::min(std::ssize(window), window_bytes); at < end; ++opcodes) {
+      // Most opcodes have an argument of a fixed size, and this loop may run a hundred million times.
+      const char opcode = window[at];
+      if (const Form form = forms[static_cast<unsigned char>(opcode)];
+          form.is_known && form.count_bytes == 0 && opcode != '.') {
+        tensors += opcode == 'Q' ? 1 : 0;
+        if (form.fixed_bytes > 0) [[unlikely]]
+          at += form.fixed_bytes;
+        ++at;
+        continue;
+      }
       const std::string_view rest(window.begin() + at, window.end());
       const std::optional<Token> token = token_at(rest);
       // Damage is for the reader to describe.
-      if (!token || token->argument_bytes > max_bytes || rest.front() == '.')
+      if (!token || token->argument_bytes > max_bytes || opcode == '.')
         return refuse_over(tensors, max_tensors, "tensors");
-      tensors += rest.front() == 'Q' ? 1 : 0;
       at += static_cast<std::int64_t>(token->head_bytes + token->argument_bytes);
     }
     refuse_over(tensors, max_tensors, "tensors");
