@@ -1,15 +1,10 @@
 #include "base/file.hpp"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <iconv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <climits>
-#include <cstdlib>
-#include <memory>
 #include <shardwright/error.hpp>
 #include <system_error>
 
@@ -32,27 +27,6 @@ int flags_for(File::Mode mode) {
       return O_RDONLY | O_DIRECTORY;
   }
   return 0;
-}
-
-std::string from_utf16(std::string text, const char* encoding, const fs::path& path) {
-  // Two bytes become three at most. Memory that is never reached costs nothing.
-  std::size_t to_left = text.size() / 2 * 3;
-  const auto out = std::make_unique_for_overwrite<char[]>(to_left);
-  char* from = text.data();
-  char* to = out.get();
-  std::size_t from_left = text.size();
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  const bool opened = reinterpret_cast<std::intptr_t>(converter) != -1;
-  if (opened) {
-    iconv(converter, &from, &from_left, &to, &to_left);
-    iconv_close(converter);
-  }
-  if (from_left > 0) {
-    throw Error(fmt::format("cannot read {}", path.string()),
-                {.cause = "it looks like UTF-16, but does not decode", .works = "save it as UTF-8"});
-  }
-  std::string().swap(text);
-  return {out.get(), to};
 }
 
 }  // namespace
@@ -164,70 +138,11 @@ std::string read_bytes(const fs::path& path, std::int64_t offset, std::int64_t s
   return bytes;
 }
 
-std::string read_text_file(const fs::path& path, std::int64_t max_bytes) {
-  const File file(path, File::Mode::read);
-  if (file.size() > max_bytes) {
-    throw Error(
-        fmt::format("{} is too large", path.string()),
-        {.cause = fmt::format("it has {}, and the limit is {}", human_bytes(file.size()), human_bytes(max_bytes))});
-  }
-  std::string text = file.read_text(0, file.size());
-  refuse_lfs_pointer(path, text);
-  if (text.size() >= 2) {
-    const bool little = text.starts_with("\xFF\xFE") || (text[0] != 0 && text[1] == 0);
-    const bool big = text.starts_with("\xFE\xFF") || (text[0] == 0 && text[1] != 0);
-    if (little || big) text = from_utf16(std::move(text), little ? "UTF-16LE" : "UTF-16BE", path);
-  }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  return text;
-}
-
 void refuse_lfs_pointer(const fs::path& path, std::string_view start) {
   if (!start.starts_with("version https://git-lfs")) return;
   throw Error(fmt::format("cannot read {}", path.string()),
               {.cause = "it is a Git LFS pointer, not the file that it points to",
                .works = "run `git lfs pull` in its repository"});
-}
-
-void require_inside_folder(const std::string& name, const fs::path& listed_in) {
-  const std::vector<std::string> steps = split(name.size() < PATH_MAX ? name : "", '/');
-  const auto refuse = [&](const std::string& cause) {
-    throw Error(fmt::format("the file name {} could lead out of the checkpoint's folder",
-                            Data(name.substr(0, PATH_MAX)).json()),
-                {.where = listed_in.string(), .cause = cause});
-  };
-  if (contains(steps, "") || contains(steps, "..") || contains(steps, ".") || contains(name, '\0')) refuse("");
-  fs::path folder = listed_in.parent_path();
-  for (std::size_t i = 0; i + 1 < steps.size(); ++i) {
-    std::error_code absent;
-    if (fs::is_symlink(folder /= steps[i], absent)) refuse(fmt::format("{} is a link", folder.string()));
-    if (absent) return;
-  }
-}
-
-std::vector<fs::path> list_folder(const fs::path& folder) {
-  // libstdc++'s directory_iterator ends the program if memory runs out.
-  const std::unique_ptr<DIR, decltype([](DIR* open) { ::closedir(open); })> listing(::opendir(folder.c_str()));
-  if (!listing) fail_with_errno("list", folder);
-  std::vector<fs::path> entries;
-  for (errno = 0; const dirent* entry = ::readdir(listing.get()); errno = 0) {
-    if (const std::string_view name = entry->d_name; name != "." && name != "..") entries.push_back(folder / name);
-  }
-  if (errno != 0) fail_with_errno("list", folder);
-  std::ranges::sort(entries, [](const fs::path& a, const fs::path& b) { return natural_less(a.native(), b.native()); });
-  return entries;
-}
-
-bool lies_within(const fs::path& inner, const fs::path& outer) {
-  const fs::path relative =
-      fs::weakly_canonical(fs::absolute(inner)).lexically_relative(fs::weakly_canonical(fs::absolute(outer)));
-  return !relative.empty() && *relative.begin() != "..";
-}
-
-fs::path typed_path(const std::string& text, const fs::path& base) {
-  const char* home = std::getenv("HOME");
-  if (home != nullptr && (text == "~" || text.starts_with("~/"))) return home + text.substr(1);
-  return base / text;
 }
 
 }  // namespace shardwright

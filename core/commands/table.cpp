@@ -117,14 +117,15 @@ std::vector<Command> all_commands() {
       {"balance",
        "Choose each pipeline stage's layers, and which of them to recompute",
        {"balance configs/balance-layers.json --pp 4 --vpp 2 --micro-batches 8 --memory 40GB -o plan.json",
-        "balance layers.json --memory 58GiB --score train.yaml --export mindformers --svg step.svg",
+        "balance configs/balance-layers.json --pp 4 --micro-batches 8 --memory 58GiB --score train.yaml --export "
+        "mindformers --svg step.svg",
         "balance meta-llama/Llama-3.1-70B --gpu H100-80GB --tp 8 --pp 4 --seq 8k --micro-batches 16",
         "balance --calibrate dry-runs.yaml -o layers.json"},
        keys_below("balance") + training + reporting,
        balance_command},
       {"estimate",
        "Say whether a layout fits, and how long a training step takes",
-       {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128",
+       {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128 --sequence-parallel",
         "estimate meta-llama/Llama-3.1-70B --serve --gpu H200 --tp 2", "estimate --calibrate runs.csv -o ours.toml"},
        Keys{"model"} + training + Keys{"pipeline.layers", "pipeline.plan", "cluster.memory"} + keys_below("estimate") +
            reporting,

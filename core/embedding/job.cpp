@@ -48,11 +48,11 @@ Result run_together(const Command& command, const Context& context) {
   }
 }
 
-Result run_command(const Host& host, const Command& command, const Data& settings, Callbacks callbacks) {
+Result run_command(const Host& host, const Command& command, const Data& settings, Callbacks callbacks,
+                   Originals& originals) {
   Team team(join_world(host.registry(), settings["runtime"]));
   if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
   Work work(thread_count(settings, team.size()), callbacks);
-  Originals originals;
   try {
     return run_together(command, {host.registry(), settings, work, team, originals});
   } catch (const Cancelled& problem) {
@@ -154,12 +154,16 @@ HostOptions Job::host_options() const {
 }
 
 Result Job::run(const Host& host, const std::string& command_name, const Callbacks& callbacks) const {
+  Originals sources;
   if (const Command& chosen = command(command_name); chosen.run != nullptr)
-    return run_command(host, chosen, settings(), callbacks);
+    return run_command(host, chosen, settings(), callbacks, sources);
   Result all;
   Data results;
   for (const Step& step : steps_of(state_->from_file, state_->overrides, state_->from_file.text("job_file"))) {
-    Result result = run_command(host, *step.command, step.settings, callbacks);
+    // No step may replace what the job started from, though it reads only an earlier step's output.
+    Originals originals = sources.unwatched();
+    Result result = run_command(host, *step.command, step.settings, callbacks, originals);
+    if (!step.settings["model"].flag("is_output")) sources = std::move(originals);
     all.ok = result.ok;
     all.text += result.text;
     if (!result.data.is_null()) {

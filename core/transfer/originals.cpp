@@ -8,7 +8,8 @@ namespace shardwright {
 namespace fs = std::filesystem;
 
 void Originals::add_watched(const fs::path& file) {
-  if (files_.insert(file).second) watched_.emplace_back(file, stamp_of(file));
+  files_.insert(file);
+  if (watched_paths_.insert(file).second) watched_.emplace_back(file, stamp_of(file));
 }
 
 std::string Originals::harm_of_writing(const fs::path& target) const {
@@ -36,6 +37,7 @@ std::string Originals::identity() const {
 Originals Originals::unwatched() const {
   Originals copy = *this;
   copy.watched_.clear();
+  copy.watched_paths_.clear();
   return copy;
 }
 

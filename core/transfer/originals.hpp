@@ -30,6 +30,8 @@ class Originals {
  private:
   std::set<std::filesystem::path> places_;
   std::set<std::filesystem::path> files_;
+  std::set<std::filesystem::path> watched_paths_;
+  /// In the order opened, which does not depend on their paths.
   std::vector<std::pair<std::filesystem::path, Stamp>> watched_;
 };
 

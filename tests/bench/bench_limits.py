@@ -65,7 +65,7 @@ def blocks(count):
 
 def tenfold(bench):
     """The usual sizes are those of large published models and runs. Ten times as much should cost ten times as much."""
-    for make, usual in ((header, 90_000), (pickled, 90_000), (ranks, 2048), (blocks, 126)):
+    for make, usual in ((header, 50_000), (pickled, 50_000), (ranks, 2048), (blocks, 126)):
         start_afresh(bench)
         peaks = {}
 

@@ -77,6 +77,14 @@ def test_an_output_that_overlaps_the_source_is_refused(output, relation):
     assert contents("a") == before
 
 
+def test_no_later_step_replaces_the_jobs_own_model():
+    llama()
+    before = contents("model")
+    job = 'model = "model"\noutput.path = "out"\nsteps = ["split", { command = "merge", output.path = "model" }]'
+    refused("run", write("job.toml", job), "--force", "--dtype", "f16", says=["it is the source"])
+    assert contents("model") == before
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_job_leaves_the_old_output_and_runs_again(stop):
     llama()

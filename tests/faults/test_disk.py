@@ -111,6 +111,7 @@ def test_a_real_file_system_that_is_too_small():
     assert "not enough free space" in done.stderr
     assert done.stdout.splitlines()[-1] == "out" and "partial" not in done.stdout
     sw("check", "kept", "--against", "model")
+    assert "a folder inside it" in on_small_disk(f"'{SHARDWRIGHT}' split model -o small").stderr
 
 
 def as_ordinary_user(*arguments):

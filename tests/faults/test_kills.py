@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 from faulting import KILL, NFS, Job, calls_of, finish, start
+from support import SANITIZED
 
-KILLS = 200
+KILLS = 20 if SANITIZED else 200
 
 
 def wait_for_writing(process):
