@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 STORED = "library.abi.xz"
-# These serve the front ends that are installed with the library.
+# What serves only the front ends that are installed with the library, and the state that public classes hide.
 UNPROMISED = """
 [suppress_function]
   symbol_name_regexp = ^(sw_internal_|_ZN11shardwright8internal)
@@ -38,7 +38,8 @@ def main(library: str, flag: str = "", folder: str = "") -> int:
         for release in releases:
             (scratch / "stored.abi").write_bytes(lzma.decompress((release / STORED).read_bytes()))
             # Any status but 0 is a change: a new virtual function does not set the bit for "incompatible".
-            if subprocess.run(["abidiff", "--no-added-syms", scratch / "stored.abi", today]).returncode:
+            flags = ["--no-added-syms", "--suppressions", f"{scratch}/unpromised"]
+            if subprocess.run(["abidiff", *flags, scratch / "stored.abi", today]).returncode:
                 return 1
             print(f"the library keeps the ABI of {release.name}")
     return 0 if releases else 1
