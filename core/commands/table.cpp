@@ -125,7 +125,8 @@ std::vector<Command> all_commands() {
        balance_command},
       {"estimate",
        "Say whether a layout fits, and how long a training step takes",
-       {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128 --sequence-parallel",
+       {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128 "
+        "--sequence-parallel",
         "estimate meta-llama/Llama-3.1-70B --serve --gpu H200 --tp 2", "estimate --calibrate runs.csv -o ours.toml"},
        Keys{"model"} + training + Keys{"pipeline.layers", "pipeline.plan", "cluster.memory"} + keys_below("estimate") +
            reporting,

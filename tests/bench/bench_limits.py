@@ -49,7 +49,12 @@ def header(count):
 
 def pickled(count):
     storage = Storage(np.zeros(4))
-    return "merge", torch_save(f"{count}.pt", {name: View(storage, 0, (2, 2), (2, 1)) for name in names(count)}), "-o", "out"
+    return (
+        "merge",
+        torch_save(f"{count}.pt", {name: View(storage, 0, (2, 2), (2, 1)) for name in names(count)}),
+        "-o",
+        "out",
+    )
 
 
 def ranks(count):
@@ -82,5 +87,9 @@ def tenfold(bench):
 
 if __name__ == "__main__":
     run_parts(
-        __doc__, lambda folder, rounds: SimpleNamespace(out=folder.resolve() / "out", rounds=rounds), [refusals, tenfold], rounds=1, gb=1
+        __doc__,
+        lambda folder, rounds: SimpleNamespace(out=folder.resolve() / "out", rounds=rounds),
+        [refusals, tenfold],
+        rounds=1,
+        gb=1,
     )

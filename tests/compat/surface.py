@@ -49,7 +49,11 @@ def results():
 
 
 def surface():
-    shelves = (f"{path.parent.name} {path.stem}" for name in ("gpus", "stacks") for path in Path(BUILD, "configs", name).iterdir())
+    shelves = (
+        f"{path.parent.name} {path.stem}"
+        for name in ("gpus", "stacks")
+        for path in Path(BUILD, "configs", name).iterdir()
+    )
     return {*flags(), *registered(), *results(), *shelves}
 
 

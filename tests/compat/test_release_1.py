@@ -10,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import BUILD, DATA, ROOT, SANITIZED, all_raw, contents, llama, load, refused, save, sw, sw_json, write
-
 from compat.surface import PLUGIN, surface
+from support import BUILD, DATA, ROOT, SANITIZED, all_raw, contents, llama, load, refused, save, sw, sw_json, write
 
 RELEASE = DATA / "release-1"
 NORM = "model.norm.weight"
@@ -102,7 +101,10 @@ def model_bytes():
 
 
 def test_the_cpp_caller():
-    assert output_of(BUILD / "tests/release_1_caller") == f"1 2 {model_bytes()}\ncancelled\n3 {table_value()} tp 2\n8 full\n"
+    assert (
+        output_of(BUILD / "tests/release_1_caller")
+        == f"1 2 {model_bytes()}\ncancelled\n3 {table_value()} tp 2\n8 full\n"
+    )
 
 
 @unsanitized

@@ -35,7 +35,9 @@ def test_symbols():
     for source in (ROOT / "core").glob("*/**/*.cpp"):
         parts = source.relative_to(ROOT).parts
         program = "shardwright.p" if parts[1] == "cli" else "libshardwright.so.1.p"
-        listing = subprocess.run(["nm", "-P", BUILD / program / ("_".join(parts) + ".o")], capture_output=True, text=True, check=True)
+        listing = subprocess.run(
+            ["nm", "-P", BUILD / program / ("_".join(parts) + ".o")], capture_output=True, text=True, check=True
+        )
         for symbol, kind, *_ in map(str.split, listing.stdout.splitlines()):
             if kind == "T":
                 defined[symbol] = parts[1]

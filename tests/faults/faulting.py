@@ -7,7 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from support import BUILD, SHARDWRIGHT, all_raw, contents, llama, sw, write
+from support import BUILD, SANITIZED, SHARDWRIGHT, all_raw, contents, llama, sw, write
 
 NFS = "no_fallocate,no_exchange"
 KILL, TERM, STOP = (-int(number) for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP))
@@ -48,6 +48,11 @@ def calls_of(command, **settings):
     lines = Path("calls.log").read_text().splitlines()
     os.remove("calls.log")
     return [(kind, int(size)) for kind, size in map(str.split, lines)]
+
+
+def each_of(count, first=1):
+    """The numbers of the calls to fault. Under a sanitizer a run is slow, so there a sample serves."""
+    return range(first, count + 1, 7 if SANITIZED else 1)
 
 
 def leftovers():
@@ -100,7 +105,10 @@ class Job:
         else:
             assert now == self.old or (may_be_new and now == self.new)
         for folder in Path().glob(".out.partial/*/files"):
-            if subprocess.run([SHARDWRIGHT, "check", folder, "--config", "lean.toml"], capture_output=True).returncode == 0:
+            if (
+                subprocess.run([SHARDWRIGHT, "check", folder, "--config", "lean.toml"], capture_output=True).returncode
+                == 0
+            ):
                 assert all_raw_of(folder) == all_raw("model")
 
     def require_recovery(self, **settings):

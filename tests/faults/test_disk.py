@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from faulting import NFS, Job, calls_of, disk, finish, leftovers, start
+from faulting import NFS, Job, calls_of, disk, each_of, finish, leftovers, start
 from support import DATA, SHARDWRIGHT, contents, refused, sw
 
 JOBS = ["split", "merge", "overwrite", "only ranks"]
@@ -22,7 +22,7 @@ def test_each_call_failing_in_turn(name, habits, record_property):
     job.reset()
     for kind, code in CODES.items():
         assert counts[kind] > 0
-        for number in range(1, counts[kind] + 1):
+        for number in each_of(counts[kind]):
             status, message = finish(start(job.command, habits=habits, fault=f"{kind}:{number}:{code}"))
             assert status == 2, (kind, number, message)
             assert os.strerror(code) in message
@@ -38,7 +38,7 @@ def test_each_read_failing_in_turn(record_property):
     job.reset()
     # Those before are of the plugins' tags.
     first = sizes.index(os.path.getsize("ranks/shardwright.json"))
-    for number in range(first + 1, len(sizes) + 1):
+    for number in each_of(len(sizes), first + 1):
         status, message = finish(start(job.command, fault=f"read:{number}:{errno.EIO}"))
         assert (status, "Input/output error" in message) == (2, True), message
         assert job.output() == job.old
@@ -68,7 +68,7 @@ def test_each_removal_failing_in_turn(name, record_property):
     job = Job(name, "--threads", 1)
     removals = sum(kind == "remove" for kind, _ in calls_of(job.command))
     job.reset()
-    for number in range(1, removals + 1):
+    for number in each_of(removals):
         sw(*job.command, env=disk(fault=f"remove:{number}:{errno.EIO}"))
         assert job.output() == job.new
         job.require_recovery()

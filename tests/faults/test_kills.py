@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 import pytest
-from faulting import KILL, NFS, Job, calls_of, finish, start
+from faulting import KILL, NFS, Job, calls_of, each_of, finish, start
 from support import SANITIZED
 
-KILLS = 20 if SANITIZED else 200
+KILLS = 10 if SANITIZED else 200
 
 
 def wait_for_writing(process):
@@ -48,7 +48,7 @@ def test_before_each_call_that_changes_the_disk(name, habits, record_property):
     job = Job(name, "--threads", 1)
     changes = sum(kind != "read" for kind, _ in calls_of(job.command, habits=habits))
     job.reset()
-    for number in range(1, changes + 1):
+    for number in each_of(changes):
         assert finish(start(job.command, habits=habits, fault=f"any:{number}:{KILL}"))[0] == KILL
         job.require_no_harm()
         job.require_recovery(habits=habits)

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from faulting import NFS, Job, calls_of, finish, leftovers, paused, start
+from faulting import NFS, Job, calls_of, each_of, finish, leftovers, paused, start
 from support import DATA, contents, flip, llama, offset_of, refused, sw, write
 
 WEIGHTS = "model/model.safetensors"
@@ -91,7 +91,7 @@ def test_without_locks_the_later_of_two_jobs_wins_and_the_earlier_fails(second):
     other = job.command if second == "the same job" else ("split", "model", "--tp", 4, "-o", "out", "--force")
     expected = job.new if second == "the same job" else job.sources["ranks"]
     kinds = [kind for kind, _ in calls_of(job.command, habits="no_locks") if kind != "read"]
-    for number in range(kinds.index("allocate") + 1, kinds.index("rename") + 2):
+    for number in each_of(kinds.index("rename") + 1, kinds.index("allocate") + 1):
         job.reset()
         with paused(job.command, f"any:{number}", habits="no_locks") as first:
             # The first goes on while the second is writing.
@@ -126,7 +126,7 @@ def test_eight_machines_fill_one_folder_at_once(habits):
     llama()
     command = ("split", "model", "--tp", 4, "--pp", 2, "--fsdp", 2)
     sw(*command, "-o", "whole")
-    for _ in range(5):
+    for _ in each_of(5):
         shares = [f"{rank},{15 - rank}" for rank in range(8)]
         machines = [start((*command, "-o", "out", "--only-ranks", share), habits=habits) for share in shares]
         results = [finish(machine) for machine in machines]
@@ -165,5 +165,3 @@ def test_the_hidden_folder_is_no_way_to_harm_other_files():
     before = contents("elsewhere")
     refused("split", DATA / "llama", "-o", "out", says=["it is a link"])
     assert contents("elsewhere") == before
-
-

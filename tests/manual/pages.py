@@ -46,7 +46,9 @@ def furnish(gpt2):
         shutil.copy(write(in_cache(f"meta-llama/{name}") / "config.json", json.dumps(config)), "config.json")
     save("ids.safetensors", {"input_ids": np.array([[5, 17, 3]])})
     rows = (f"H200,{gpus},2048,32,8,2048,8192,16,32000,1,m,{4 / gpus + 0.05}\n" for gpus in (1, 2, 4, 8))
-    write("runs.csv", "gpu,gpus,seq,global_batch,layers,hidden,ffn,heads,vocab,micro_batch,model,step_s\n" + "".join(rows))
+    write(
+        "runs.csv", "gpu,gpus,seq,global_batch,layers,hidden,ffn,heads,vocab,micro_batch,model,step_s\n" + "".join(rows)
+    )
     mpi = {"ALLOW_RUN_AS_ROOT": 1, "ALLOW_RUN_AS_ROOT_CONFIRM": 1, "MCA_rmaps_base_oversubscribe": 1, "MCA_pml": "ob1",
            "MCA_mpi_yield_when_idle": 1, "MCA_btl": "self,vader", "MCA_oob_tcp_if_include": "lo",
            "MCA_btl_vader_single_copy_mechanism": "none", "MCA_hwloc_base_binding_policy": "none"}  # fmt: skip

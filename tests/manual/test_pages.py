@@ -6,9 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import BUILD, DATA, ROOT, SANITIZED, sw, write
-
 from manual.pages import PAGES, blocks_of, furnish
+from support import BUILD, DATA, ROOT, SANITIZED, sw, write
 
 # These two need an installed copy, and e2e/test_installed.py follows them.
 TUTORIALS = ("embedding.md", "extending.md")
@@ -32,10 +31,14 @@ def follow(page, environment, is_exact=True):
             assert any(name in later for _, later in blocks[number + 1 :])
         elif language == "sh":
             left_out = ("./dev", *([] if HAS_MPI else ["mpirun"]))
-            shell("".join(line for line in text.splitlines(keepends=True) if not line.startswith(left_out)), environment)
+            shell(
+                "".join(line for line in text.splitlines(keepends=True) if not line.startswith(left_out)), environment
+            )
         elif language == "console":
             for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", text, re.M):
-                pattern = re.sub(r"\\\([\d\\.]+\\ s\\\)", r"\\(.* s\\)", re.escape(shown)).replace("\\.\\.\\.\\\n", "(?s:.*)")
+                pattern = re.sub(r"\\\([\d\\.]+\\ s\\\)", r"\\(.* s\\)", re.escape(shown)).replace(
+                    "\\.\\.\\.\\\n", "(?s:.*)"
+                )
                 printed = shell(command, environment)
                 assert not is_exact or re.fullmatch(pattern, printed), printed
 
@@ -65,7 +68,9 @@ def test_the_examples_under_help():
     Path("configs").unlink()
     shutil.copytree(ROOT / "configs", "configs")
     Path("tests").symlink_to(ROOT / "tests")
-    examples = [line for name in COMMANDS for line in re.findall(r"^  (shardwright .*)", sw(name, "--help").stdout, re.M)]
+    examples = [
+        line for name in COMMANDS for line in re.findall(r"^  (shardwright .*)", sw(name, "--help").stdout, re.M)
+    ]
     assert len(examples) > 20
     for example in examples:
         shell(example.replace("build/libmy_layer.so", "build/tests/adapter.so"), environment)
@@ -95,4 +100,7 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-            assert anchor in (re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings), (target, anchor)
+            assert anchor in (re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings), (
+                target,
+                anchor,
+            )

@@ -64,7 +64,9 @@ class Tensor:
             raise BufferError(f"{self} cannot be lent in that way; bytes() gives its memory")
         versioned, lent = max_version is not None and max_version[0] >= 1, c_void_p()
         shape = (c_int64 * len(self.shape))(*self.shape)
-        call("internal_memory_lend", self._memory, *_DLPACK_TYPES[self.dtype], shape, len(shape), versioned, byref(lent))
+        call(
+            "internal_memory_lend", self._memory, *_DLPACK_TYPES[self.dtype], shape, len(shape), versioned, byref(lent)
+        )
         return _new_capsule(lent, _CAPSULE_NAMES[versioned], None)
 
 
