@@ -1,4 +1,4 @@
-"""split, merge and reshard against cp and against a Python script, on a 2 GB checkpoint in the page cache and out of it."""
+"""split, merge and reshard against cp and against a Python script, on 2 GB in the page cache and out of it."""
 
 import mmap
 import os

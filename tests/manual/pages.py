@@ -29,8 +29,9 @@ def in_cache(name):
 def furnish(gpt2):
     """Returns the environment to run in. `gpt2` is the folder that stands for the published model."""
     samples = DATA / "formats"
-    places = {"build": BUILD, "configs": ROOT / "configs", "models/llama": DATA / "llama", "models/moe": DATA / "gpt_oss",
-              "models/lora": DATA / "llama_lora", "runs/megatron": samples / "megatron/llama/dist",
+    places = {"build": BUILD, "configs": ROOT / "configs", "models/llama": DATA / "llama",
+              "models/moe": DATA / "gpt_oss", "models/lora": DATA / "llama_lora",
+              "runs/megatron": samples / "megatron/llama/dist",
               "runs/verl": samples / "torch/verl/global_step_3/actor"}  # fmt: skip
     for name, place in places.items():
         Path(name).parent.mkdir(exist_ok=True)
@@ -41,8 +42,9 @@ def furnish(gpt2):
         (snapshot / name).symlink_to(Path(gpt2, name).resolve())
     for name, (layers, hidden, width, heads) in LLAMAS.items():
         config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16",
-                  "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width, "vocab_size": 128256,
-                  "num_attention_heads": heads, "num_key_value_heads": 8, "max_position_embeddings": 131072}  # fmt: skip
+                  "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width,
+                  "num_attention_heads": heads, "num_key_value_heads": 8, "vocab_size": 128256,
+                  "max_position_embeddings": 131072}  # fmt: skip
         shutil.copy(write(in_cache(f"meta-llama/{name}") / "config.json", json.dumps(config)), "config.json")
     save("ids.safetensors", {"input_ids": np.array([[5, 17, 3]])})
     rows = (f"H200,{gpus},2048,32,8,2048,8192,16,32000,1,m,{4 / gpus + 0.05}\n" for gpus in (1, 2, 4, 8))
