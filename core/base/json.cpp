@@ -39,7 +39,8 @@ void require_within(const JsonLimits& limits, std::string_view text, const std::
   for (std::size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
     if (c == '"') {
-      if (at = closing_quote(text, at); at == std::string_view::npos) return;
+      at = closing_quote(text, at);
+      if (at == std::string_view::npos) return;
     } else if (c == '[' || c == '{') {
       if (std::ssize(open) == max_nesting) refuse(max_nesting, "levels of nesting");
       open.push_back({c == '['});

@@ -24,7 +24,8 @@ void require_inside_folder(const std::string& name, const fs::path& listed_in) {
   fs::path folder = listed_in.parent_path();
   for (std::size_t i = 0; i + 1 < steps.size(); ++i) {
     std::error_code absent;
-    if (fs::is_symlink(folder /= steps[i], absent)) refuse(fmt::format("{} is a link", folder.string()));
+    folder /= steps[i];
+    if (fs::is_symlink(folder, absent)) refuse(fmt::format("{} is a link", folder.string()));
     if (absent) return;
   }
 }

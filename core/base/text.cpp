@@ -88,7 +88,8 @@ std::size_t character_length(std::string_view text) {
 
 bool is_utf8(std::string_view text) {
   for (std::size_t length = 0; !text.empty(); text.remove_prefix(length)) {
-    if (length = character_length(text); length == 0) return false;
+    length = character_length(text);
+    if (length == 0) return false;
   }
   return true;
 }
