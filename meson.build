@@ -4,7 +4,8 @@ project(
   version: '0.1.0',
   license: 'Apache-2.0',
   meson_version: '>=1.0.0',
-  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=2'],
+  # Most of a file's time goes into the same templates as its neighbours', so they are compiled together.
+  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=2', 'unity=on', 'unity_size=64'],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -43,11 +44,8 @@ subdir('core')
 # Defined here so that both land at the top of the build folder, with the plugins below.
 core = shared_library(
   'shardwright',
-  core_sources,
-  include_directories: [public_headers, core_headers],
+  link_whole: core_folders,
   dependencies: core_dependencies,
-  cpp_args: core_arguments,
-  gnu_symbol_visibility: 'inlineshidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'core/packaging/exports.map',
   link_depends: 'core/packaging/exports.map',
   soversion: '1',

@@ -4,9 +4,9 @@ test_folders = [
 ]
 subdir('fuzz')
 
-# The unit tests reach into the core, so they link its objects. The tests in e2e/ use the real library.
+# The unit tests reach into the core, so they link its folders. The tests in e2e/ use the real library.
 with_internals = {
-  'objects': core.extract_all_objects(recursive: false),
+  'link_whole': core_folders,
   'include_directories': [public_headers, core_headers],
   'cpp_args': test_folders,
   'export_dynamic': true,

@@ -10,6 +10,8 @@ inline constexpr std::int64_t max_nesting = 64;
 inline constexpr std::int64_t max_dims = 32;
 /// In one header, index or manifest.
 inline constexpr std::int64_t max_tensors = 1'000'000;
+/// Of a model.
+inline constexpr std::int64_t max_blocks = 4096;
 /// Of a checkpoint. A mesh that is only planned or estimated may have more.
 inline constexpr std::int64_t max_stored_ranks = 1 << 17;
 /// A safetensors header, a manifest or any other JSON file.

@@ -98,6 +98,17 @@ std::string one_line(std::string_view name) {
   return contains(name, '\n') ? join(split(name, '\n'), "\\n") : std::string(name);
 }
 
+std::string as_markup(std::string_view text) {
+  std::string out;
+  for (const char c : text) {
+    const bool is_markup = c == '<' || c == '>' || c == '&';
+    out += is_markup ? fmt::format("&#{};", int{c})
+                     : std::string(1, static_cast<unsigned char>(c) < 0x20 && c != '\n' ? ' ' : c);
+    if (out.ends_with("\xEF\xBF\xBE") || out.ends_with("\xEF\xBF\xBF")) out.back() = '\xBD';
+  }
+  return out;
+}
+
 bool natural_less(std::string_view a, std::string_view b) {
   const auto digits_at = [](std::string_view text, std::size_t at) {
     std::size_t end = at;
@@ -238,6 +249,12 @@ std::string aligned(const std::vector<std::vector<std::string>>& rows, std::stri
     text += line + '\n';
   }
   return text;
+}
+
+double number_within(const Data& value, double least, double most) {
+  if (value.as_real() >= least && value.as_real() <= most) return value.as_real();
+  throw Error(fmt::format("{} is out of range", value.as_real()),
+              {.where = value.origin(), .works = fmt::format("a number from {} to {}", least, most)});
 }
 
 std::int64_t parse_bytes(const Data& size) {

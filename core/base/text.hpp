@@ -20,6 +20,8 @@ std::size_t character_length(std::string_view text);
 bool is_utf8(std::string_view text);
 /// A name that cannot start a line of its own in a listing.
 std::string one_line(std::string_view name);
+/// For the text between tags. What XML forbids is replaced: control characters, U+FFFE and U+FFFF.
+std::string as_markup(std::string_view text);
 
 template <class Container, class T>
 bool contains(const Container& container, const T& value) {
@@ -54,6 +56,8 @@ std::string without_numbers(std::string_view path);
 /// Rows of cells, padded so that the columns line up.
 std::string aligned(const std::vector<std::vector<std::string>>& rows, std::string_view indent = "");
 
+/// Throws for a number outside the range, ends included.
+double number_within(const Data& value, double least, double most);
 /// A count of bytes, or text such as "5GB" or "1.5 GiB".
 std::int64_t parse_bytes(const Data& size);
 /// A number, a list of numbers, or text such as "0-3,7": the numbers, ascending. Each must be below `limit`.

@@ -22,7 +22,7 @@ namespace {
 using Rows = std::vector<std::vector<std::string>>;
 
 constexpr std::size_t max_rank_rows = 16;
-constexpr std::int64_t usual_length = 1024;
+constexpr std::int64_t planned_length = 1024;
 
 std::string shard_text(const PlannedTensor& tensor, const Mesh& mesh) {
   const auto [least, most] = shard_sizes(tensor, mesh);
@@ -145,8 +145,8 @@ std::string collective_table(const Data::List& collectives) {
 void add_collectives(const Context& context, const PlannedModel& planned, Result& result) {
   const Mesh& mesh = planned.plan.mesh;
   const TraceOptions options{
-      .inputs =
-          sample_shapes(planned, context.settings, mesh.size("dp") * mesh.size("fsdp") * mesh.size("ep"), usual_length),
+      .inputs = sample_shapes(planned, context.settings, mesh.size("dp") * mesh.size("fsdp") * mesh.size("ep"),
+                              planned_length),
       .sequence_parallel = context.settings.flag("sequence_parallel")};
   Data::List collectives;
   try {

@@ -19,7 +19,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::int64_t usual_batch = 2;
-constexpr std::int64_t usual_length = 32;
+constexpr std::int64_t verified_length = 32;
 
 /// A model, ready to run on its own mesh.
 struct Runner {
@@ -78,7 +78,7 @@ class Verification {
       inputs_ = read_inputs(planned_, file);
     } else {
       const std::int64_t batch = settings_.has("seq") ? 1 : usual_batch;
-      inputs_ = random_inputs(planned_, sample_shapes(planned_, settings_, batch, usual_length));
+      inputs_ = random_inputs(planned_, sample_shapes(planned_, settings_, batch, verified_length));
     }
     options_ = {.path = settings_.text("module"),
                 .inputs = shapes_of(inputs_),

@@ -10,7 +10,7 @@
 namespace shardwright {
 namespace {
 
-constexpr std::size_t max_problems_shown = 8;
+constexpr std::size_t max_problems_in_verdict = 8;
 
 /// JSON has no NaN.
 Data number_or_null(double value) { return std::isfinite(value) ? Data(value) : Data(); }
@@ -69,7 +69,7 @@ Result to_result(const VerifyReport& report) {
   }
   if (first.is_null() && !report.non_finite.empty())
     first = report.non_finite.front().first.substr(0, report.non_finite.front().first.rfind('.'));
-  for (std::size_t p = 0; p < std::min(problems.size(), max_problems_shown); ++p) verdict += problems[p] + "\n";
+  for (std::size_t p = 0; p < std::min(problems.size(), max_problems_in_verdict); ++p) verdict += problems[p] + "\n";
 
   const bool ok = verdict.empty();
   verdict = fmt::format("{} {} {}, on inputs of shape {}\n", report.subject, ok ? "agrees with" : "differs from",

@@ -5,11 +5,6 @@
 #include <ranges>
 
 namespace shardwright::cost {
-namespace {
-
-double resident_bytes(const Price& price) { return price.weight_bytes + price.gradient_bytes + price.optimizer_bytes; }
-
-}  // namespace
 
 pipeline::Problem problem_for(Estimator& estimator, const Layout& layout, const Training& training,
                               const std::vector<Recompute>& kinds) {
@@ -33,7 +28,7 @@ pipeline::Problem problem_for(Estimator& estimator, const Layout& layout, const 
     for (const Recompute kind : kinds) {
       const Price price = pricing.price(workload.segments[segment], kind, true);
       if (body.recompute.costs.empty()) body.forward_time = price.forward_s;
-      body.parameter_mb = resident_bytes(price) / mib;
+      body.parameter_mb = price.resident_bytes() / mib;
       // A body has one forward time, so what a kind changes in it goes to the backward pass.
       body.recompute.costs[kind] = {slack * price.activation_bytes / mib,
                                     price.forward_s + price.backward_s - body.forward_time};
@@ -45,10 +40,10 @@ pipeline::Problem problem_for(Estimator& estimator, const Layout& layout, const 
 
   const Price head = pricing.price(workload.segments.front(), Recompute::none, false);
   const Price tail = pricing.price(workload.segments.back(), Recompute::none, false);
-  const double tied = layout.pp == 1 ? resident_bytes(pricing.price_of_state(workload.tied_parameters)) : 0;
+  const double tied = layout.pp == 1 ? pricing.price_of_state(workload.tied_parameters).resident_bytes() : 0;
   const double around_loss = tail.activation_bytes + tail.buffer_bytes + std::max(0.0, tail.logit_bytes - working);
-  problem.head = {head.forward_s, head.backward_s, (resident_bytes(head) - tied) / mib};
-  problem.tail = {tail.forward_s, tail.backward_s, (resident_bytes(tail) + slack * around_loss) / mib};
+  problem.head = {head.forward_s, head.backward_s, (head.resident_bytes() - tied) / mib};
+  problem.tail = {tail.forward_s, tail.backward_s, (tail.resident_bytes() + slack * around_loss) / mib};
   return problem;
 }
 

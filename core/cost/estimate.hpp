@@ -45,22 +45,22 @@ struct StepTime {
 };
 
 template <class Sums>
-using Parts = std::pair<std::string_view, double Sums::*>;
-inline constexpr auto memory_parts = std::to_array<Parts<StageMemory>>({{"weights", &StageMemory::weights},
-                                                                        {"gradients", &StageMemory::gradients},
-                                                                        {"optimizer", &StageMemory::optimizer},
-                                                                        {"activations", &StageMemory::activations},
-                                                                        {"logits", &StageMemory::logits},
-                                                                        {"buffers", &StageMemory::buffers},
-                                                                        {"overhead", &StageMemory::overhead}});
-inline constexpr auto time_parts = std::to_array<Parts<StepTime>>({{"compute", &StepTime::compute},
-                                                                   {"tp", &StepTime::tp},
-                                                                   {"cp", &StepTime::cp},
-                                                                   {"ep", &StepTime::ep},
-                                                                   {"pp", &StepTime::pp},
-                                                                   {"dp", &StepTime::dp},
-                                                                   {"bubble", &StepTime::bubble},
-                                                                   {"optimizer", &StepTime::optimizer}});
+using NamedPart = std::pair<std::string_view, double Sums::*>;
+inline constexpr auto memory_parts = std::to_array<NamedPart<StageMemory>>({{"weights", &StageMemory::weights},
+                                                                            {"gradients", &StageMemory::gradients},
+                                                                            {"optimizer", &StageMemory::optimizer},
+                                                                            {"activations", &StageMemory::activations},
+                                                                            {"logits", &StageMemory::logits},
+                                                                            {"buffers", &StageMemory::buffers},
+                                                                            {"overhead", &StageMemory::overhead}});
+inline constexpr auto time_parts = std::to_array<NamedPart<StepTime>>({{"compute", &StepTime::compute},
+                                                                       {"tp", &StepTime::tp},
+                                                                       {"cp", &StepTime::cp},
+                                                                       {"ep", &StepTime::ep},
+                                                                       {"pp", &StepTime::pp},
+                                                                       {"dp", &StepTime::dp},
+                                                                       {"bubble", &StepTime::bubble},
+                                                                       {"optimizer", &StepTime::optimizer}});
 
 /// A layout, with all about it that holds for any GPU and any stack's constants. The Estimator owns what it points to.
 struct Case {

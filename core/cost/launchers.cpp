@@ -5,9 +5,9 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "base/toml_text.hpp"
 #include "cost/balancing.hpp"
 #include "cost/stack.hpp"
-#include "cost/toml_text.hpp"
 #include "pipeline/files/mindformers.hpp"
 #include "pipeline/files/targets.hpp"
 

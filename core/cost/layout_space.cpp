@@ -85,7 +85,7 @@ class Walk {
     std::vector<double> resident;
     for (const Segment& segment : workload.segments) {
       const Price price = pricing.price(segment, Recompute::full, true);
-      resident.push_back(price.weight_bytes + price.gradient_bytes + price.optimizer_bytes);
+      resident.push_back(price.resident_bytes());
     }
     double all = 0;
     for (const std::size_t segment : model_.blocks()) all += resident[segment];

@@ -31,6 +31,8 @@ struct Price {
   double logit_bytes = 0;
   /// Gathered weights, and gradients on their way to where they are kept.
   double buffer_bytes = 0;
+
+  double resident_bytes() const { return weight_bytes + gradient_bytes + optimizer_bytes; }
 };
 
 class Pricing {

@@ -14,9 +14,7 @@ double value_of(const Constant& constant, const Data& value) {
   if (constant.domain == Constant::Domain::toggle) return value.as_bool() ? 1 : 0;
   const double least = constant.name.ends_with("_efficiency") ? 0.001 : 0;
   const double most = constant.domain == Constant::Domain::share ? 1 : 1e6;
-  if (value.as_real() >= least && value.as_real() <= most) return value.as_real();
-  throw Error(fmt::format("{} is out of range", value.as_real()),
-              {.where = value.origin(), .works = fmt::format("a number from {} to {}", least, most)});
+  return number_within(value, least, most);
 }
 
 void apply(const Data& table, Habits& habits) {

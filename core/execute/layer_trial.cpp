@@ -18,7 +18,7 @@ namespace {
 
 constexpr const char* path = "layer";
 /// Random weights cancel more than trained ones, so this is looser than verify. A fault is off by the whole value.
-constexpr double tolerance = 2e-3;
+constexpr double layer_tolerance = 2e-3;
 
 class ModeTrial {
  public:
@@ -93,7 +93,7 @@ class ModeTrial {
       for (std::int64_t& id : input.as<std::int64_t>()) id = pick_(0, example_.ids.at(0) - 1);
     }
     const HostTensor expected = std::move(results(planned({}, {})).front().values);
-    const Comparison found = compare(results(sharded), expected, tolerance);
+    const Comparison found = compare(results(sharded), expected, layer_tolerance);
     if (found.agrees()) return;
     throw Error(fmt::format("on an input of shape {}, element {} on rank {} is off by {:.3g}", bracketed(input.shape),
                             bracketed(found.index), found.rank, found.error));

@@ -17,7 +17,7 @@ namespace {
 using Tensors = std::vector<HostTensor>;
 
 /// Inputs are near 1 in size, so this is far above rounding and far below any real fault.
-constexpr float tolerance = 1e-3F;
+constexpr float op_tolerance = 1e-3F;
 
 class OpTrial {
  public:
@@ -164,7 +164,7 @@ class OpTrial {
       for (const Held& got : results.at(i)) {
         const HostTensor right = part_of(expected[i], {}, got.region, mesh_, got.rank);
         const auto close = [](float a, float b) {
-          return std::fabs(a - b) <= tolerance * std::max(1.0F, std::fabs(b));
+          return std::fabs(a - b) <= op_tolerance * std::max(1.0F, std::fabs(b));
         };
         if (right.dtype == DType::f32 ? std::ranges::equal(got.values.as<float>(), right.as<float>(), close)
                                       : got.values.bytes == right.bytes)

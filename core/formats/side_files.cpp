@@ -13,7 +13,7 @@ namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
-constexpr int max_depth = 8;
+constexpr int max_folder_depth = 8;
 
 bool holds_weights(std::string name) {
   constexpr std::array endings{".safetensors", ".pt",      ".pth",   ".ckpt",      ".distcp",  ".h5",
@@ -51,7 +51,7 @@ void scan(const fs::path& root, const std::string& below, int depth, Found& foun
   for (const fs::path& path : list_folder(root / below)) {
     const std::string name = path.filename();
     if (fs::is_directory(path)) {
-      if (name.starts_with('.') || fs::is_symlink(path) || depth == max_depth) continue;
+      if (name.starts_with('.') || fs::is_symlink(path) || depth == max_folder_depth) continue;
       Found inside;
       scan(root, below + name + "/", depth + 1, inside);
       if (inside.weights.empty()) {

@@ -43,7 +43,7 @@ Data path_from(const Data& text, const fs::path& base) {
 Data::List items_of(const Data& value) { return value.is_text() ? Data::List(1, value) : value.as_list(); }
 
 /// A count may be written with a `k`, for 1,024.
-Data count_from(const Data& value) {
+Data count_option(const Data& value) {
   constexpr std::size_t max_digits = 12;
   const std::string text = value.is_text() ? lower(value.as_text()) : "";
   const std::string digits = text.ends_with('k') ? text.substr(0, text.size() - 1) : "";
@@ -60,7 +60,7 @@ Data checked_value(const Data& value, OptionType type, const fs::path& base) {
       value.as_text();
       break;
     case OptionType::count:
-      return count_from(value);
+      return count_option(value);
     case OptionType::numbers:
       value.as_ints();
       break;

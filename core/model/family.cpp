@@ -16,7 +16,6 @@ namespace shardwright {
 namespace {
 
 constexpr int max_nesting_of_blocks = 8;
-constexpr std::int64_t max_blocks = 4096;
 
 /// The modules and the other names that a block's steps mention, in the order of evaluation.
 struct Mentions {

@@ -9,7 +9,7 @@
 namespace shardwright {
 namespace {
 
-constexpr std::size_t max_depth = 32;
+constexpr std::size_t max_path_depth = 32;
 
 NodePtr branch_for(std::string_view rest, const Node& leaf) {
   const std::size_t dot = rest.find('.');
@@ -35,7 +35,7 @@ void insert(Branch& root, const std::string& path, NodePtr node) {
   std::string_view rest = path;
   // A checkpoint's names need not form a tree: "a" and "a.b" may both be tensors. What is left of such a name,
   // or of a very deep one, becomes one child's name.
-  for (std::size_t depth = 0; depth < max_depth; ++depth) {
+  for (std::size_t depth = 0; depth < max_path_depth; ++depth) {
     const std::size_t dot = rest.find('.');
     if (dot == std::string_view::npos || dot == 0) break;
     const std::string name(rest.substr(0, dot));

@@ -10,12 +10,6 @@
 namespace shardwright {
 namespace {
 
-struct Modes {
-  std::map<std::string, Placements> by_name;
-  std::string preferred;
-  std::vector<std::string> batch_axes;
-};
-
 template <class Map>
 std::vector<std::string> keys_of(const Map& map) {
   std::vector<std::string> keys;
@@ -45,6 +39,12 @@ std::vector<std::string> faults_of(const Placements& placements, const std::vect
 }  // namespace
 
 struct Patterns::State {
+  struct Modes {
+    std::map<std::string, Placements> by_name;
+    std::string preferred;
+    std::vector<std::string> batch_axes;
+  };
+
   Modes& open(const std::string& pattern) {
     const auto [entry, is_new] = patterns.try_emplace(pattern);
     if (is_new) {
@@ -80,7 +80,7 @@ Patterns& Patterns::pattern(const std::string& pattern, const std::string& mode,
     throw Error(fmt::format("cannot register mode `{}` of pattern `{}` for layer `{}`", mode, pattern, state_->kind),
                 {.cause = join(faults, "; "), .works = "one placement for each of: " + join(state_->parameters)});
   }
-  Modes& modes = state_->open(pattern);
+  State::Modes& modes = state_->open(pattern);
   if (modes.by_name.contains(mode)) throw ModeClash(mode_claim(state_->kind, pattern, mode));
   if (modes.by_name.size() == 1) modes.preferred = mode;
   modes.by_name[mode] = std::move(placements);

@@ -12,8 +12,6 @@
 namespace shardwright::report {
 namespace {
 
-using pipeline::escaped;
-
 /// Paul Tol's "muted" scheme, which people with any common colour blindness can tell apart.
 constexpr std::array colours{"#332288", "#88ccee", "#44aa99", "#ddcc77", "#cc6677", "#aa4499", "#bbbbbb", "#117733"};
 constexpr const char* warning = "#b3261e";
@@ -26,13 +24,13 @@ class Canvas {
   void box(double x, double y, double width, double height, std::size_t colour, const std::string& hint) {
     body_ +=
         fmt::format(R"(<rect x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}" fill="{}"><title>{}</title></rect>)",
-                    x, y, width, height, colours.at(colour % colours.size()), escaped(hint));
+                    x, y, width, height, colours.at(colour % colours.size()), as_markup(hint));
   }
 
   void text(double x, double y, const std::string& words, const char* anchor = "start",
             const char* colour = "#1c2430") {
     body_ += fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" fill="{}">{}</text>)", x, y, anchor, colour,
-                         escaped(words));
+                         as_markup(words));
   }
 
   void rule(double x1, double y1, double x2, double y2, bool is_limit = false) {
@@ -42,7 +40,7 @@ class Canvas {
 
   void dot(double x, double y, const char* colour, const std::string& hint) {
     body_ += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="5" fill="{}" opacity=".8"><title>{}</title></circle>)",
-                         x, y, colour, escaped(hint));
+                         x, y, colour, as_markup(hint));
   }
 
   /// Upright lines from 0 to `most`, and the limit among them.

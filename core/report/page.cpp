@@ -2,12 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "pipeline/show/svg.hpp"
+#include "base/text.hpp"
 
 namespace shardwright::report {
 namespace {
-
-using pipeline::escaped;
 
 constexpr std::string_view style = R"(
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1240px; margin: 2em auto; padding: 0 1em }
@@ -41,19 +39,19 @@ for (const name of document.querySelectorAll("th")) name.onclick = () => {
 
 }  // namespace
 
-Cell::Cell(const std::string& words) : content{escaped(words)} {}
-Cell::Cell(const std::string& words, double number) : content{escaped(words)}, key(number) {}
+Cell::Cell(const std::string& words) : content{as_markup(words)} {}
+Cell::Cell(const std::string& words, double number) : content{as_markup(words)}, key(number) {}
 
-Page::Page(const std::string& title) : title_(escaped(title)) {}
+Page::Page(const std::string& title) : title_(as_markup(title)) {}
 
-void Page::heading(const std::string& text) { body_ += fmt::format("<h2>{}</h2>\n", escaped(text)); }
-void Page::paragraph(const std::string& text) { body_ += fmt::format("<p>{}</p>\n", escaped(text)); }
-void Page::listing(const std::string& text) { body_ += fmt::format("<pre>{}</pre>\n", escaped(text)); }
+void Page::heading(const std::string& text) { body_ += fmt::format("<h2>{}</h2>\n", as_markup(text)); }
+void Page::paragraph(const std::string& text) { body_ += fmt::format("<p>{}</p>\n", as_markup(text)); }
+void Page::listing(const std::string& text) { body_ += fmt::format("<pre>{}</pre>\n", as_markup(text)); }
 void Page::figure(const Markup& picture) { body_ += fmt::format("<figure>{}</figure>\n", picture.text); }
 
 void Page::table(const std::vector<std::string>& columns, const std::vector<std::vector<Cell>>& rows) {
   body_ += "<table>\n<thead><tr>";
-  for (const std::string& name : columns) body_ += fmt::format("<th><button>{}</button></th>", escaped(name));
+  for (const std::string& name : columns) body_ += fmt::format("<th><button>{}</button></th>", as_markup(name));
   body_ += "</tr></thead>\n<tbody>\n";
   for (const std::vector<Cell>& row : rows) {
     body_ += "<tr>";

@@ -32,17 +32,13 @@ def test_includes():
 def test_symbols():
     """A public header may declare what any folder defines, so includes alone would not show such a use."""
     defined, wanted = {}, []
-    for source in (ROOT / "core").glob("*/**/*.cpp"):
-        parts = source.relative_to(ROOT).parts
-        program = "shardwright.p" if parts[1] == "cli" else "libshardwright.so.1.p"
-        listing = subprocess.run(
-            ["nm", "-P", BUILD / program / ("_".join(parts) + ".o")], capture_output=True, text=True, check=True
-        )
-        for symbol, kind, *_ in map(str.split, listing.stdout.splitlines()):
+    for folder in {source.relative_to(ROOT).parts[1] for source in (ROOT / "core").rglob("*.cpp")} - {"cli"}:
+        listing = subprocess.check_output(["nm", "-PA", BUILD / f"core/lib{folder}.a"], text=True)
+        for symbol, kind in re.findall(r": (\S+) ([TU])\b", listing):
             if kind == "T":
-                defined[symbol] = parts[1]
-            elif kind == "U":
-                wanted.append((parts[1], symbol))
+                defined[symbol] = folder
+            else:
+                wanted.append((folder, symbol))
     assert backward({(user, defined[symbol], symbol) for user, symbol in wanted if symbol in defined}) == []
 
 

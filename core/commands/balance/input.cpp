@@ -14,9 +14,9 @@ namespace {
 using namespace pipeline;
 
 /// The keys of a layer file's `run`, each from the first source that has it.
-class Run {
+class RunKeys {
  public:
-  explicit Run(const Data& settings) {
+  explicit RunKeys(const Data& settings) {
     const Data& own = settings["balance"];
     sources_.push_back({{"stages", settings["mesh"]["pp"]},
                         {"interleave", settings["mesh"]["vpp"]},
@@ -44,7 +44,7 @@ class Run {
   Data::List sources_;
 };
 
-TaskGraph graph_for(const Run& run, const Registry& registry) {
+TaskGraph graph_for(const RunKeys& run, const Registry& registry) {
   PipelineShape shape{count_from(run.required("stages", "--pp"), 1),
                       run["interleave"].is_null() ? 1 : count_from(run["interleave"], 1),
                       count_from(run.required("micro_batches", "--micro-batches"), 1)};
@@ -128,7 +128,7 @@ BalanceInput read_balance_input(const Context& context) {
   Layers layers = context.settings["cluster"].has("gpu") ? estimate_layers(context) : read_layer_files(context);
   Problem& problem = layers.problem;
 
-  Run run(context.settings);
+  RunKeys run(context.settings);
   run.fall_back_on(layers.run);
   const Data theirs = read_plan_to_score(own["score"]);
   std::vector<mindformers::Entry> entries;

@@ -65,7 +65,7 @@ std::string time_table(const Data& data) {
 }
 
 template <class Sums, std::size_t size>
-report::Markup bars_of(const std::array<Parts<Sums>, size>& parts, const std::vector<Sums>& all, const char* label,
+report::Markup bars_of(const std::array<NamedPart<Sums>, size>& parts, const std::vector<Sums>& all, const char* label,
                        double unit, const char* unit_name, double limit) {
   std::vector<std::string> names;
   for (const auto& [name, part] : parts) names.emplace_back(name);

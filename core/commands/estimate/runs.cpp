@@ -4,11 +4,11 @@
 #include <map>
 
 #include "base/text.hpp"
+#include "base/toml_text.hpp"
 #include "commands/estimate/parts.hpp"
 #include "cost/coverage.hpp"
 #include "cost/runs/calibration.hpp"
 #include "cost/shipped.hpp"
-#include "cost/toml_text.hpp"
 #include "job/single_files.hpp"
 
 namespace shardwright {

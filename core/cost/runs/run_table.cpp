@@ -13,8 +13,6 @@
 namespace shardwright::cost {
 namespace {
 
-constexpr std::int64_t max_layers = 4096;
-
 bool is_switched_on(const Data& cell) {
   const std::string word = lower(cell.as_text());
   if (contains(std::array{"1", "1.0", "1,0", "true", "yes", "y"}, word)) return true;
@@ -119,9 +117,9 @@ Estimator& RunTable::estimator_of(const Csv::Row& row) {
                   {.where = csv_.text(row, "flags").origin()});
     names.set(sides.front(), sides.size() > 1 ? Data(std::stoll(sides[1])) : Data(true));
   }
-  if (required(names["layers"]).as_count() > max_layers)
+  if (required(names["layers"]).as_count() > max_blocks)
     throw Error("there are too many layers",
-                {.where = names["layers"].origin(), .works = fmt::format("up to {}", max_layers)});
+                {.where = names["layers"].origin(), .works = fmt::format("up to {}", max_blocks)});
   const std::string key = names.json();
   if (const auto known = estimators_.find(key); known != estimators_.end()) return known->second;
 

@@ -58,7 +58,7 @@ class Drawing {
   double x_of(double time) const { return left + plot_width * time / span_; }
 
   void text(double x, double y, std::string_view words, std::string_view style = "") {
-    body_ += fmt::format("<text x=\"{:.1f}\" y=\"{:.1f}\"{}>{}</text>\n", x, y, style, escaped(words));
+    body_ += fmt::format("<text x=\"{:.1f}\" y=\"{:.1f}\"{}>{}</text>\n", x, y, style, as_markup(words));
   }
 
   void box(double x, double y, double width, double height, std::string_view colour, double opacity = 1) {
@@ -145,17 +145,6 @@ class Drawing {
 };
 
 }  // namespace
-
-std::string escaped(std::string_view text) {
-  std::string out;
-  for (const char c : text) {
-    const bool is_markup = c == '<' || c == '>' || c == '&';
-    out += is_markup ? fmt::format("&#{};", int{c})
-                     : std::string(1, static_cast<unsigned char>(c) < 0x20 && c != '\n' ? ' ' : c);
-    if (out.ends_with("\xEF\xBF\xBE") || out.ends_with("\xEF\xBF\xBF")) out.back() = '\xBD';
-  }
-  return out;
-}
 
 double tick_step(double span) {
   const double power = std::pow(10, std::floor(std::log10(span / 10)));

@@ -7,8 +7,6 @@
 
 namespace shardwright::pipeline {
 
-/// For the text between tags. What XML forbids is replaced: control characters, U+FFFE and U+FFFF.
-std::string escaped(std::string_view text);
 /// 1, 2 or 5 times a power of ten, giving up to ten ticks.
 double tick_step(double span);
 

@@ -4,7 +4,7 @@
 #include <shardwright/data.hpp>
 #include <string>
 
-namespace shardwright::cost {
+namespace shardwright {
 
 enum class TableStyle : std::uint8_t {
   /// `[table]` above its keys.
@@ -16,4 +16,4 @@ enum class TableStyle : std::uint8_t {
 /// Nulls are left out.
 std::string toml_text(const Data& table, TableStyle style);
 
-}  // namespace shardwright::cost
+}  // namespace shardwright

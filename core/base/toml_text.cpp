@@ -1,10 +1,10 @@
-#include "cost/toml_text.hpp"
+#include "base/toml_text.hpp"
 
 #include <fmt/format.h>
 
 #include "base/text.hpp"
 
-namespace shardwright::cost {
+namespace shardwright {
 namespace {
 
 /// JSON's escapes are TOML's too, but TOML also forbids a bare delete character.
@@ -51,4 +51,4 @@ std::string toml_text(const Data& table, TableStyle style) {
   return text.substr(text.starts_with('\n') ? 1 : 0);
 }
 
-}  // namespace shardwright::cost
+}  // namespace shardwright
