@@ -16,10 +16,10 @@ def fingerprint(build: Path, entry: dict[str, str]) -> str:
     listing = subprocess.run(
         ["ninja", "-C", build, "-t", "deps", entry["output"]], capture_output=True, text=True, check=True
     )
-    inputs = [line.strip() for line in listing.stdout.splitlines()[1:]]
+    inputs = {(build / line.strip()).resolve() for line in listing.stdout.splitlines()[1:] if line.strip()}
     digest = hashlib.sha256(Path(".clang-tidy").read_bytes() + entry["command"].encode())
-    for name in [entry["file"], *sorted(name for name in inputs if name.startswith(".."))]:
-        digest.update((build / name).read_bytes())
+    for path in sorted(path for path in inputs if path.is_relative_to(Path.cwd())):
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

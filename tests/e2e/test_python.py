@@ -52,6 +52,7 @@ def test_every_command_is_a_function():
 
 def test_ctrl_c_stops_a_job_and_leaves_nothing():
     llama()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
     def interrupt(_task, done, _total):
         if done == 0:
