@@ -93,7 +93,8 @@ Data::Data(Table value) : value_(std::move(value)) {}
 Data::Data(std::initializer_list<Entry> entries) : value_(Table(entries)) {}
 // Not the variant's own copy, which in libstdc++ 12 destroys a value that it never made if an allocation fails.
 Data::Data(const Data& other)
-    : value_(std::visit([](const auto& value) { return decltype(value_)(value); }, other.value_)), origin_(other.origin_) {}
+    : value_(std::visit([](const auto& value) { return decltype(value_)(value); }, other.value_)),
+      origin_(other.origin_) {}
 Data::Data(Data&&) noexcept = default;
 Data& Data::operator=(const Data& other) { return *this = Data(other); }
 Data& Data::operator=(Data&&) noexcept = default;

@@ -43,6 +43,8 @@ void fail_with_errno(std::string_view action, const fs::path& path) {
 File::File(fs::path path, Mode mode)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags_for(mode) | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_with_errno(mode == Mode::create ? "create" : "open", path_);
+  // Doubles how far the kernel reads ahead, which two threads need to keep a disk busy.
+  if (mode == Mode::read) ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL);
 }
 
 File::~File() { ::close(descriptor_); }
