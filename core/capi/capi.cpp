@@ -112,7 +112,7 @@ sw_error* sw_job_create(const char* file, const char* settings, sw_job** job) {
     Job built;
     if (file != nullptr) built.load(file);
     if (settings != nullptr) built.set(parse_json(settings, "`settings`"));
-    made = new sw_job{std::move(built)};
+    made = new sw_job{built};
   });
 }
 

@@ -30,6 +30,7 @@ void Registry::insert(std::string_view category, const std::string& name, std::u
   if (category == Layer::category) open_patterns(name, {});
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): it is moved, through try_emplace.
 Patterns& Registry::open_patterns(const std::string& kind, std::vector<std::string> parameters) {
   state_->patterns.erase(kind);
   return state_->patterns.try_emplace(kind, kind, std::move(parameters)).first->second;
