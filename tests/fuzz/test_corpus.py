@@ -12,7 +12,7 @@ def test_replay(folder):
     files = sorted(folder.iterdir())
     environment = os.environ | {"FUZZ_TARGET": folder.name}
     done = subprocess.run(
-        [BUILD / "tests/fuzz/fuzz", *files], capture_output=True, errors="replace", env=environment, timeout=280
+        [BUILD / "tests/fuzz/replay", *files], capture_output=True, errors="replace", env=environment, timeout=280
     )
     assert done.returncode == 0, done.stdout[-500:] + done.stderr
     verdicts = dict(line.rsplit(" ", 1) for line in done.stdout.splitlines())
