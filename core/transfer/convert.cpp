@@ -105,22 +105,34 @@ AVX2 void store8(std::byte* array, std::int64_t index, __m256 values) {
   }
 }
 
-/// Converts `elements`, a multiple of 8, and counts those that overflow.
+/// The bits of each value's magnitude, which compare as the magnitudes do.
+AVX2 __m256i magnitudes_of(__m256 values) {
+  return _mm256_and_si256(_mm256_castps_si256(values), _mm256_set1_epi32(0x7FFFFFFF));
+}
+
+AVX2 __m256i at_least(__m256i magnitudes, float edge) {
+  return _mm256_cmpgt_epi32(magnitudes, _mm256_set1_epi32(std::bit_cast<std::int32_t>(edge) - 1));
+}
+
+AVX2 int count_overflows(__m256 values, DType to) {
+  const __m256i magnitudes = magnitudes_of(values);
+  const __m256i over = _mm256_andnot_si256(at_least(magnitudes, infinity), at_least(magnitudes, overflow_edge(to)));
+  return std::popcount(static_cast<unsigned>(_mm256_movemask_ps(_mm256_castsi256_ps(over))));
+}
+
+/// Converts `elements`, a multiple of 16, and counts those that overflow.
 template <DType from, DType to>
-AVX2 std::int64_t convert8(const std::byte* in, std::byte* out, std::int64_t elements) {
-  // Magnitudes compare as their bits do.
-  const __m256i below_edge = _mm256_set1_epi32(std::bit_cast<std::int32_t>(overflow_edge(to)) - 1);
-  const __m256i infinite = _mm256_set1_epi32(std::bit_cast<std::int32_t>(infinity));
+AVX2 std::int64_t convert16(const std::byte* in, std::byte* out, std::int64_t elements) {
   std::int64_t overflowed = 0;
-  for (std::int64_t i = 0; i < elements; i += 8) {
-    const __m256 values = load8<from>(in, i);
-    store8<to>(out, i, values);
+  for (std::int64_t i = 0; i < elements; i += 16) {
+    const __m256 low = load8<from>(in, i);
+    const __m256 high = load8<from>(in, i + 8);
+    store8<to>(out, i, low);
+    store8<to>(out, i + 8, high);
     if constexpr (to != DType::f32) {
-      const __m256i magnitudes = _mm256_and_si256(_mm256_castps_si256(values), _mm256_set1_epi32(0x7FFFFFFF));
-      const __m256i large = _mm256_cmpgt_epi32(magnitudes, below_edge);
-      if (_mm256_movemask_epi8(large) == 0) continue;
-      const __m256i over = _mm256_and_si256(large, _mm256_cmpgt_epi32(infinite, magnitudes));
-      overflowed += std::popcount(static_cast<unsigned>(_mm256_movemask_ps(_mm256_castsi256_ps(over))));
+      const __m256i largest = _mm256_max_epi32(magnitudes_of(low), magnitudes_of(high));
+      if (_mm256_movemask_epi8(at_least(largest, overflow_edge(to))) != 0) [[unlikely]]
+        overflowed += count_overflows(low, to) + count_overflows(high, to);
     }
   }
   return overflowed;
@@ -128,8 +140,8 @@ AVX2 std::int64_t convert8(const std::byte* in, std::byte* out, std::int64_t ele
 
 template <DType from>
 auto converter_to(DType to) {
-  if (to == DType::f32) return &convert8<from, DType::f32>;
-  return to == DType::f16 ? &convert8<from, DType::f16> : &convert8<from, DType::bf16>;
+  if (to == DType::f32) return &convert16<from, DType::f32>;
+  return to == DType::f16 ? &convert16<from, DType::f16> : &convert16<from, DType::bf16>;
 }
 
 auto converter(DType from, DType to) {
@@ -157,7 +169,7 @@ std::int64_t convert(DType from, std::span<const std::byte> in, DType to, std::s
 #ifdef __x86_64__
   // Every processor with AVX2 has F16C.
   if (__builtin_cpu_supports("avx2")) {
-    const std::int64_t elements = std::ssize(in) / bits_of(from) * 8;
+    const std::int64_t elements = std::ssize(in) * 8 / bits_of(from) / 16 * 16;
     overflowed = converter(from, to)(in.data(), out.data(), elements);
     in = in.subspan(static_cast<std::size_t>(bytes_of(from, elements)));
     out = out.subspan(static_cast<std::size_t>(bytes_of(to, elements)));

@@ -97,4 +97,13 @@ TEST_CASE("the scalar and the vector conversions give the same bits and the same
   }
 }
 
+TEST_CASE("one value that overflows is counted wherever it stands") {
+  for (std::size_t at = 0; at < 40; ++at) {
+    std::vector<float> values(40, 1.0F);
+    values[at] = -70000.0F;
+    std::vector<std::byte> halves(2 * values.size());
+    CHECK(convert(DType::f32, std::as_bytes(std::span(values)), DType::f16, halves) == 1);
+  }
+}
+
 }  // namespace shardwright::testing
