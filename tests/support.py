@@ -192,7 +192,7 @@ def plant(path, changes):
 
 def logits(model, ids, *flags):
     save("ids.safetensors", {"input_ids": ids})
-    sw("forward", model, *flags, "--input", "ids.safetensors", "-o", "result.safetensors", "--no-sync")
+    sw("forward", model, *flags, "--input", "ids.safetensors", "-o", "result.safetensors", "--force", "--no-sync")
     return load("result.safetensors")["logits"]
 
 
@@ -205,6 +205,6 @@ def matches_reference(name, model, *flags):
 def distance(model, original, *flags):
     """The largest difference between what `model` computes and the reference that lies with `original`."""
     file = Path(original) / "expected/reference.safetensors"
-    sw("forward", model, *flags, "--input", file, "-o", "result.safetensors", "--no-sync")
+    sw("forward", model, *flags, "--input", file, "-o", "result.safetensors", "--force", "--no-sync")
     ((name, result),) = load("result.safetensors").items()
     return np.abs(result - load(file)[name]).max()

@@ -13,7 +13,7 @@ std::string compose(std::string text, const Explanation& explanation) {
 }  // namespace
 
 Error::Error(const std::string& what, const Explanation& explanation)
-    : std::runtime_error(compose(what, explanation)) {}
+    : std::runtime_error(compose(what, explanation)), headline_(what), explanation_(explanation) {}
 Error::~Error() = default;
 
 Cancelled::Cancelled() : Error("interrupted") {}

@@ -33,7 +33,7 @@ Data value_of(const Data& option, const std::vector<std::string>& words) {
   if (type == "toggle") value = words.back() != "false";
   // The job reads a count such as 8k.
   if (type == "count" && !lower(words.back()).ends_with('k')) value = integer(words.back(), flag);
-  if (type == "paths") value = words;
+  if (type == "paths" || type == "texts") value = words;
   if (type == "numbers") {
     value = Data::List{};
     for (const std::string& word : split(words.back(), ',')) value.push(integer(word, flag));

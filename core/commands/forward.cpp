@@ -7,9 +7,9 @@
 #include "base/checked.hpp"
 #include "base/text.hpp"
 #include "commands/commands.hpp"
-#include "job/guard.hpp"
 #include "job/samples.hpp"
 #include "job/weights.hpp"
+#include "output/guard.hpp"
 #include "transfer/staging.hpp"
 
 namespace shardwright {

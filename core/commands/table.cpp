@@ -39,13 +39,17 @@ std::string_view type_name(OptionType type) {
       return "path";
     case OptionType::paths:
       return "paths";
+    case OptionType::texts:
+    case OptionType::assignments:
+      return "texts";
     default:
       return "text";
   }
 }
 
 std::vector<Command> all_commands() {
-  const Keys model{"model", "base", "state", "names", "weights_only"};
+  const Keys model{"model",      "base", "state", "names",     "weights_only", "set",
+                   "trim_vocab", "drop", "keep",  "allow_key", "follow_links", "assume_complete"};
   const Keys layout{"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep", "mesh.fsdp",
                     "mesh.dp", "pipeline.layers", "pipeline.plan", "family"};
   const Keys writing{"output.path", "output.format",        "output.names", "output.dtype", "output.dequantise",

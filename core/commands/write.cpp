@@ -6,8 +6,8 @@
 #include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "formats/builtin.hpp"
-#include "job/output.hpp"
 #include "job/storing.hpp"
+#include "output/writing.hpp"
 #include "sharding/spec_data.hpp"
 
 namespace shardwright {
@@ -57,6 +57,12 @@ PlannedModel plan_output(const Context& context, const Input& input, const std::
   return planned;
 }
 
+Data::List listed(const std::vector<Account::Entry>& entries) {
+  Data::List list;
+  for (const auto& [name, why] : entries) list.push_back({{"name", name}, {"why", why}});
+  return list;
+}
+
 Result write(const Context& context, bool is_cut, const std::string& usual_format) {
   const auto start = std::chrono::steady_clock::now();
   const Data& options = context.settings["output"];
@@ -70,11 +76,17 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
         {.cause = refusal,
          .works = "--base MODEL, which gives the config; or --names stored, which keeps the trainer's tensors"});
   }
+  for (const auto& [name, why, works] : input.checkpoint().account.objections)
+    throw Error(fmt::format("cannot carry {}", name), {.cause = why, .works = works + "; --drop " + name});
+  context.account.add(input.checkpoint().account);
   if (is_cut) require_storable(mesh_in(context.settings["mesh"]));
   const std::string format = options.text("format", usual_format);
   const PlannedModel planned = plan_output(context, input, format, is_cut);
   for (const std::string& note : planned.notes) context.work.note(note);
-  const Written written = write_checkpoint(context, input, planned, format);
+  const Written written =
+      write_payload(context, payload_of(context, input, planned, format, false), Destination::from(options));
+  for (const auto& [name, why] : context.account.left_out) context.work.note(name + " is left out: " + why);
+  for (const auto& [name, why] : context.account.changed) context.work.note(name + " is changed: " + why);
   if (input.checkpoint().provenance && format == huggingface_format) note_missing_side_files(context, input);
 
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -86,7 +98,9 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
                    {"tensor_count", planned.plan.tensors.size()},
                    {"file_count", written.files},
                    {"bytes", written.bytes},
-                   {"resumed_bytes", written.resumed_bytes}},
+                   {"resumed_bytes", written.resumed_bytes},
+                   {"account",
+                    {{"changed", listed(context.account.changed)}, {"left_out", listed(context.account.left_out)}}}},
           .text = fmt::format("wrote {}: {}, {} in {} ({:.2f} s)\n", options.text("path"),
                               mesh.ranks() > 1 ? to_string(mesh) : "whole", human_bytes(written.bytes),
                               plural(written.files, "file"), seconds)};

@@ -53,8 +53,9 @@ Result run_command(const Host& host, const Command& command, const Data& setting
   Team team(join_world(host.registry(), settings["runtime"]));
   if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
   Work work(thread_count(settings, team.size()), callbacks);
+  Account account;
   try {
-    return run_together(command, {host.registry(), settings, work, team, originals});
+    return run_together(command, {host.registry(), settings, work, team, originals, account});
   } catch (const Cancelled& problem) {
     team.fail(problem.what());
     throw;

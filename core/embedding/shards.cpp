@@ -6,9 +6,10 @@
 #include "base/parallel.hpp"
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
-#include "job/output.hpp"
 #include "job/settings.hpp"
+#include "job/storing.hpp"
 #include "job/weights.hpp"
+#include "output/writing.hpp"
 
 namespace shardwright {
 namespace {
@@ -42,7 +43,7 @@ struct Shards::State {
   State(const Host& host, const Job& job)
       : settings(job.settings()),
         work(thread_count(settings, 1), silent),
-        context{host.registry(), settings, work, alone, originals},
+        context{host.registry(), settings, work, alone, originals, account},
         input(context, "model", {.compare_replicas = false, .skips_gaps = true}),
         planned(input.plan_or_stored()) {
     for (const PlannedTensor& tensor : planned.plan.tensors) numbers.emplace(tensor.name, numbers.size());
@@ -53,6 +54,7 @@ struct Shards::State {
   Work work;
   Team alone;
   Originals originals;
+  Account account;
   Context context;
   Input input;
   PlannedModel planned;
@@ -113,15 +115,17 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
     held.parameters[t]->source = std::make_shared<HeldShard>(
         tensor.dtype, own.value_or(Region{}), own ? shards.at(tensor.name) : std::span<const std::byte>{});
   }
-  const Data settings = merged_settings(
-      state_->settings,
-      {{"output", {{"path", typed_path(folder, {}).string()}, {"only_ranks", plan().mesh.stored_rank(rank)}}}});
+  Destination destination = Destination::from(state_->settings["output"]);
+  destination.path = typed_path(folder, {});
+  destination.only_ranks = plan().mesh.stored_rank(rank);
+  destination.tag = tag;
   Work work(state_->work.threads(), callbacks);
   Team alone;
   // The values are the caller's, so the checkpoint that they once came from may have changed or gone.
   Originals originals = state_->originals.unwatched();
-  write_checkpoint({state_->context.registry, settings, work, alone, originals}, state_->input, held, native_format,
-                   tag);
+  Account account;
+  const Context context{state_->context.registry, state_->settings, work, alone, originals, account};
+  write_payload(context, payload_of(context, state_->input, held, native_format, true), destination);
 }
 
 void Shards::cut(const std::string& name, std::int64_t rank, std::span<const std::byte> whole,

@@ -134,7 +134,20 @@ std::optional<Discovered> discover(const Registry& registry, const fs::path& pat
 
 }  // namespace
 
-Discovered discover(const Registry& registry, const fs::path& path) {
+Checkpoint discover_base(const fs::path& path, const FileChoices& /*choices*/) {
+  Checkpoint base;
+  base.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+  if (path.extension() == ".json" && !fs::is_directory(path)) {
+    base.side_files.push_back(
+        {.name = std::string(config_name), .size_bytes = std::int64_t(fs::file_size(path)), .source = path});
+  } else {
+    find_side_files(base);
+  }
+  for (SideFile& side : base.side_files) side.source = path_of(base, side);
+  return base;
+}
+
+Discovered discover(const Registry& registry, const fs::path& path, const FileChoices& /*choices*/) {
   if (auto found = discover(registry, path, 0)) return std::move(*found);
   if (fs::is_regular_file(path)) {
     const File file(path, File::Mode::read);

@@ -4,6 +4,8 @@
 #include <shardwright/format.hpp>
 #include <shardwright/registry.hpp>
 
+#include "formats/side_files.hpp"
+
 namespace shardwright {
 
 struct Discovered {
@@ -14,6 +16,10 @@ struct Discovered {
   std::string note;
 };
 
-Discovered discover(const Registry& registry, const std::filesystem::path& path);
+Discovered discover(const Registry& registry, const std::filesystem::path& path, const FileChoices& choices);
+
+/// Only the side files of a model that serves as a base, each with its source. Its weights are never opened, so a
+/// config and a tokenizer alone will do. A lone JSON file is taken for the config.
+Checkpoint discover_base(const std::filesystem::path& path, const FileChoices& choices);
 
 }  // namespace shardwright

@@ -61,8 +61,10 @@ std::string find_config(const Convention& convention, const std::function<Data()
 
 }  // namespace
 
-Translation translate(const Registry& registry, const Data& chosen, const Data& config,
-                      const std::function<Data()>& spare_config, Checkpoint& checkpoint, TrainingState& state) {
+Translation translate(const Registry& registry, const TranslationOptions& options, Checkpoint& checkpoint,
+                      TrainingState& state) {
+  const Data& chosen = options.chosen;
+  const Data& config = options.own_config.is_null() ? options.base_config : options.own_config;
   const Provenance provenance = checkpoint.provenance.value_or(Provenance());
   Facts facts{.config = config,
               .arguments = provenance.arguments,
@@ -82,7 +84,7 @@ Translation translate(const Registry& registry, const Data& chosen, const Data& 
   const bool applies = convention.holds(convention["applies"]);
   std::string obstacle;
   if (!config.is_null() && applies) compare_with_arguments(convention, result.notes);
-  if (config.is_null() && result.renames && applies) obstacle = find_config(convention, spare_config, facts);
+  if (config.is_null() && result.renames && applies) obstacle = find_config(convention, options.spare_config, facts);
   convention = convention.with(facts);
   if (const auto reasons = convention.reasons("unsupported"); !reasons.empty() && applies)
     obstacle = fmt::format("the naming `{}` does not describe {}", result.naming, join(reasons));

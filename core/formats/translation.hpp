@@ -19,7 +19,7 @@ struct Translation {
   bool is_applied = false;
   /// The naming does more than fold ties and trim padding.
   bool renames = false;
-  /// Null unless the config came from the stored arguments.
+  /// Null unless the stored arguments gave the config, or some of its keys. It is then the whole config.
   Data derived_config;
   /// The names that the tensors had.
   std::set<std::string> spellings;
@@ -28,9 +28,23 @@ struct Translation {
   std::vector<std::string> notes;
 };
 
-/// `chosen` is a naming's name or null. `config` may be null, and then `spare_config` serves if none can be derived.
-Translation translate(const Registry& registry, const Data& chosen, const Data& config,
-                      const std::function<Data()>& spare_config, Checkpoint& checkpoint, TrainingState& state);
+/// What a job knows of a checkpoint besides its files. Any of it may be null.
+struct TranslationOptions {
+  /// A naming's name.
+  Data chosen{};
+  /// The config beside the weights, and that of the model that they were trained from.
+  Data own_config{};
+  Data base_config{};
+  /// The user's values for keys of the config, which win over all others.
+  Data overrides{};
+  /// Serves if there is no other config, and none can be derived.
+  std::function<Data()> spare_config{};
+  /// Arguments that the user calls harmless.
+  std::vector<std::string> allowed_keys{};
+};
+
+Translation translate(const Registry& registry, const TranslationOptions& options, Checkpoint& checkpoint,
+                      TrainingState& state);
 
 /// What torch calls the dtype of the largest tensor.
 template <class Tensors>

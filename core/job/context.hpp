@@ -17,9 +17,10 @@ struct Context {
   Team& team;
   /// Every checkpoint that the command has opened.
   Originals& originals;
+  Account& account;
 
   /// `other` must outlive the result.
-  Context with(const Data& other) const { return {registry, other, work, team, originals}; }
+  Context with(const Data& other) const { return {registry, other, work, team, originals, account}; }
 };
 
 }  // namespace shardwright

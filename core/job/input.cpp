@@ -21,6 +21,8 @@ bool compares_replicas(const Data& how) {
               {.where = how.origin(), .works = "compare or first"});
 }
 
+FileChoices file_choices(const Data& settings) { return {settings.flag("follow_links"), settings["keep"].as_texts()}; }
+
 fs::path locate(const Data& model) {
   const fs::path typed = typed_path(model.text("name"), model.text("base"));
   if (const fs::path old = typed.empty() || fs::exists(typed) ? fs::path() : displaced_output(typed); !old.empty()) {
@@ -56,16 +58,9 @@ Data config_of(const Checkpoint& checkpoint) {
 }
 
 /// The base's weights are never opened, so a config and a tokenizer alone will do.
-void take_side_files(const Data& model, Checkpoint& checkpoint) {
+void take_side_files(const Data& model, const FileChoices& choices, Checkpoint& checkpoint) {
   const fs::path path = locate(model);
-  Checkpoint base;
-  base.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
-  if (path.extension() == ".json" && !fs::is_directory(path)) {
-    base.side_files.push_back(
-        {.name = std::string(config_name), .size_bytes = std::int64_t(fs::file_size(path)), .source = path});
-  } else {
-    find_side_files(base);
-  }
+  const Checkpoint base = discover_base(path, choices);
   if (side_file(base, config_name) == nullptr) {
     throw Error(fmt::format("the base {} has no {}", path.string(), config_name),
                 {.where = model.origin(), .works = "a Hugging Face folder or name, or a config.json"});
@@ -94,7 +89,7 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options)
   label_ = model.text("name");
   is_output_ = model.flag("is_output");
   path_ = locate(model);
-  Discovered found = discover(context.registry, path_);
+  Discovered found = discover(context.registry, path_, file_choices(context.settings));
   format_ = found.format;
   if (!found.note.empty()) context.work.note(found.note);
   // A lone file may have its output beside it.
@@ -124,14 +119,20 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
   if (!checkpoint.plan) say(strip_wrappers(checkpoint, *state_));
   // An adapter's base is the weights that it goes with.
   const bool has_base = !setting("base").is_null() && side_file(checkpoint, adapter_config_name) == nullptr;
-  if (has_base) take_side_files(setting("base"), checkpoint);
+  const Data own_config = checkpoint.provenance || has_base || settings.has("names") ? config_of(checkpoint) : Data();
+  if (has_base) take_side_files(setting("base"), file_choices(settings), checkpoint);
 
   const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
   const auto apply_naming = [&] {
     if (checkpoint.plan || (!checkpoint.provenance && !has_base && names.is_null())) return;
-    translation_ = translate(
-        context_.registry, names, config_of(checkpoint),
-        [&] { return config_beside(settings[key == "model" ? "against" : "model"]); }, checkpoint, *state_);
+    translation_ =
+        translate(context_.registry,
+                  {.chosen = names,
+                   .own_config = own_config,
+                   .base_config = has_base ? config_of(checkpoint) : Data(),
+                   .spare_config = [&] { return config_beside(settings[key == "model" ? "against" : "model"]); },
+                   .allowed_keys = settings["allow_key"].as_texts()},
+                  checkpoint, *state_);
   };
   apply_naming();
   rename_tensors(checkpoint, *state_, setting("rename"), !settings.has("against") && key == "model");
@@ -139,6 +140,7 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
   for (const std::string& note : translation_.notes) say(note);
   if (!translation_.derived_config.is_null()) {
     const std::string text = translation_.derived_config.json(2) + "\n";
+    std::erase_if(checkpoint.side_files, [](const SideFile& side) { return side.name == config_name; });
     checkpoint.side_files.push_back(
         {.name = std::string(config_name), .size_bytes = std::ssize(text), .literal = text});
   }

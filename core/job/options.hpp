@@ -10,6 +10,8 @@ namespace shardwright {
 enum class OptionType : std::uint8_t {
   text,
   texts,
+  /// A table of values by dotted key, or texts such as `KEY=VALUE`.
+  assignments,
   /// An integer of 1 or more, or text such as `8k`.
   count,
   /// A list of integers.

@@ -78,6 +78,7 @@ Data checked_value(const Data& value, OptionType type, const fs::path& base) {
     case OptionType::paths:
       for (const Data& item : items_of(value)) list.push(path_from(item, base));
       return list;
+    case OptionType::assignments:
     case OptionType::other:
       break;
   }

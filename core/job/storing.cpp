@@ -5,7 +5,10 @@
 #include <numeric>
 
 #include "base/text.hpp"
+#include "formats/builtin.hpp"
 #include "formats/naming_write.hpp"
+#include "formats/side_files.hpp"
+#include "job/config_update.hpp"
 
 namespace shardwright {
 namespace {
@@ -114,8 +117,8 @@ std::string output_naming(const Context& context, const Input& input, const std:
   return own.empty() && keeps_spellings(context, input, format) ? input.translation().naming : own;
 }
 
-Stored store(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
-             bool is_weights_only) {
+static Stored store(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
+                    bool is_weights_only) {
   Stored stored;
   stored.model.plan = planned.plan;
   stored.model.plan.mesh = planned.plan.mesh.stored();
@@ -141,6 +144,30 @@ Stored store(const Context& context, const Input& input, const PlannedModel& pla
     stored.entries[tensor.name].path.emplace_back(tensor.name);
   }
   return stored;
+}
+
+Payload payload_of(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
+                   bool is_weights_only) {
+  const Stored stored = store(context, input, planned, format, is_weights_only);
+  const Checkpoint& source = input.checkpoint();
+  Payload payload{format, stored.model.plan, stored.model.sources, {}, source.side_files, input.label(), source.folder};
+  payload.start.metadata = source.metadata;
+  payload.start.entries = stored.entries;
+  payload.start.provenance = stored.provenance;
+  if (format == native_format) record_entries(payload.start);
+  for (SideFile& side : payload.side_files) {
+    side.source = path_of(source, side);
+    if (side.name != config_name) continue;
+    if (const std::string text = updated_config(input, planned.plan, context.settings["output"]); !text.empty())
+      side = {.name = side.name, .size_bytes = std::ssize(text), .literal = text};
+  }
+  payload.finish = [&input, is_weights_only, training = stored.training_sources] {
+    for (std::size_t t = 0; t < input.sources().size() && !is_weights_only; ++t) input.sources()[t]->finish();
+    for (const auto& one : training) one->finish();
+  };
+  for (const std::string& note : source.notes) context.work.note(note);
+  for (const std::string& note : stored.model.notes) context.work.note(note);
+  return payload;
 }
 
 }  // namespace shardwright

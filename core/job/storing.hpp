@@ -3,6 +3,7 @@
 
 #include "formats/stored_model.hpp"
 #include "job/input.hpp"
+#include "job/payload.hpp"
 
 namespace shardwright {
 
@@ -20,7 +21,7 @@ struct Stored {
 };
 
 /// With `is_weights_only`, the input's training state is passed over in silence.
-Stored store(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
-             bool is_weights_only);
+Payload payload_of(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
+                   bool is_weights_only);
 
 }  // namespace shardwright

@@ -18,6 +18,14 @@ class SHARDWRIGHT_API Error : public std::runtime_error {
  public:
   explicit Error(const std::string& what, const Explanation& explanation = {});
   ~Error() override;
+
+  /// The first line, which what() joins to the explanation.
+  const std::string& headline() const { return headline_; }
+  const Explanation& explanation() const { return explanation_; }
+
+ private:
+  std::string headline_;
+  Explanation explanation_;
 };
 
 /// Thrown when the caller asked for the work to stop. No partial output takes the place of a whole one.

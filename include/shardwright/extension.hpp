@@ -8,8 +8,6 @@ namespace shardwright {
 
 /// Each interface derived from this names its `category`; names are unique within one.
 /// The host owns an extension and calls it from any thread, so it must keep no mutable state.
-/// No interface ever gains a method. A new ability is a new interface, which an extension may implement as well, and
-/// which the host asks for with dynamic_cast.
 class SHARDWRIGHT_API Extension {
  public:
   virtual ~Extension();

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <shardwright/account.hpp>
 #include <shardwright/data.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/plan.hpp>
@@ -78,6 +79,8 @@ struct Provenance {
   std::optional<Mesh> unplaced{};
   /// The folder whose other files travel with the weights, if there is one.
   std::filesystem::path side_folder{};
+  /// Why the files cannot show that none of them is missing; empty if they can. The config must then show it.
+  std::string doubt{};
 };
 
 struct Checkpoint {
@@ -95,8 +98,10 @@ struct Checkpoint {
   std::optional<Plan> plan;
   /// Files that belong to it and are not here. Only work that needs their pieces fails.
   std::vector<StoredFile> absent;
-  /// For the user, when the checkpoint is copied: what will be left behind.
+  /// For the user, when the checkpoint is copied.
   std::vector<std::string> notes;
+  /// What the format changes or leaves out, as it reads or as it arranges.
+  Account account;
   /// By name, the tensors that lie in a nested state.
   std::map<std::string, StateEntry> entries;
   /// Not set if the tensors are already those of a Hugging Face folder.

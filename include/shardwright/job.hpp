@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <shardwright/account.hpp>
 #include <shardwright/data.hpp>
 #include <shardwright/host.hpp>
 #include <string>
@@ -37,6 +38,8 @@ struct Callbacks {
   /// For `propagate`: fetches the next request, or returns false; and takes each answer as soon as it is known.
   std::function<bool(std::string& line)> read_line{};
   std::function<void(const std::string& line)> write_line{};
+  /// Told what a command changed and left out, once it has written. Without this, `note` hears it as text.
+  std::function<void(const Account& account)> account{};
 };
 
 class SHARDWRIGHT_API Job {

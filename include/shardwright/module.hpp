@@ -36,6 +36,8 @@ class SHARDWRIGHT_API Parameter final : public Node {
   std::shared_ptr<const Source> source;
   /// Not null if it is stored quantised. Its source then decodes it, and cannot be replaced.
   std::shared_ptr<const Encoded> encoded;
+  /// A cast passes it over, since rounding it changes what the model does: a routing bias, rotary frequencies.
+  bool keeps_precision = false;
   /// Set by planning.
   Spec spec;
   Member member;

@@ -88,7 +88,8 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
   Work work(threads, silent);
   Team team;
   Originals originals;
-  const Context context{host.registry(), settings, work, team, originals};
+  Account account;
+  const Context context{host.registry(), settings, work, team, originals, account};
   const Input input(context, "model");
   const PlannedModel planned = input.plan();
   Weights weights(input, planned.plan, work);

@@ -4,7 +4,7 @@
 #include "commands/balance/parts.hpp"
 #include "commands/commands.hpp"
 #include "cost/coverage.hpp"
-#include "job/single_files.hpp"
+#include "output/single_files.hpp"
 #include "pipeline/files/targets.hpp"
 #include "pipeline/show/svg.hpp"
 #include "pipeline/show/table.hpp"

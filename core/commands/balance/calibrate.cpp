@@ -3,7 +3,7 @@
 
 #include "base/text.hpp"
 #include "commands/balance/parts.hpp"
-#include "job/single_files.hpp"
+#include "output/single_files.hpp"
 #include "pipeline/files/dry_runs.hpp"
 #include "pipeline/files/yaml.hpp"
 

@@ -6,8 +6,8 @@
 #include "commands/estimate/parts.hpp"
 #include "cost/balancing.hpp"
 #include "cost/coverage.hpp"
-#include "job/single_files.hpp"
 #include "job/stage_plan.hpp"
+#include "output/single_files.hpp"
 #include "pipeline/files/plan_file.hpp"
 #include "plan/stages.hpp"
 

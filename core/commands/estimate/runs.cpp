@@ -9,7 +9,7 @@
 #include "cost/coverage.hpp"
 #include "cost/runs/calibration.hpp"
 #include "cost/shipped.hpp"
-#include "job/single_files.hpp"
+#include "output/single_files.hpp"
 
 namespace shardwright {
 namespace {

@@ -7,7 +7,7 @@
 #include "commands/estimate/parts.hpp"
 #include "cost/coverage.hpp"
 #include "cost/launchers.hpp"
-#include "job/single_files.hpp"
+#include "output/single_files.hpp"
 #include "report/charts.hpp"
 
 namespace shardwright {

@@ -6,8 +6,8 @@
 #include "base/text.hpp"
 #include "commands/estimate/parts.hpp"
 #include "cost/serving.hpp"
-#include "job/single_files.hpp"
 #include "job/stage_plan.hpp"
+#include "output/single_files.hpp"
 #include "report/charts.hpp"
 #include "report/sections.hpp"
 

@@ -1,4 +1,4 @@
-#include "job/output.hpp"
+#include "output/writing.hpp"
 
 #include <fmt/format.h>
 
@@ -11,10 +11,8 @@
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
 #include "formats/side_files.hpp"
-#include "job/config_update.hpp"
-#include "job/guard.hpp"
-#include "job/identity.hpp"
-#include "job/storing.hpp"
+#include "output/guard.hpp"
+#include "output/identity.hpp"
 #include "registry/blame.hpp"
 #include "transfer/journal.hpp"
 #include "transfer/staging.hpp"
@@ -44,38 +42,30 @@ void require_few_enough(const Plan& plan) {
 /// One output on its way to disk.
 class Writing {
  public:
-  Writing(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
-          const std::optional<std::string>& tag)
+  Writing(const Context& context, const Payload& payload, const Destination& destination)
       : context_(context),
-        options_(context.settings["output"]),
-        input_(input),
-        planned_(planned),
-        stored_(store(context, input, planned, format, tag.has_value())),
-        plan_(stored_.model.plan),
-        format_(format),
-        target_(options_.text("path")) {
+        payload_(payload),
+        destination_(destination),
+        plan_(payload.plan),
+        format_(payload.format),
+        target_(destination.path),
+        output_(payload.start) {
     require_few_enough(plan_);
-    output_.metadata = input.checkpoint().metadata;
-    output_.tag = tag;
-    output_.entries = stored_.entries;
-    output_.provenance = stored_.provenance;
-    if (format == native_format) record_entries(output_);
-    call_plugin<Format>(context.registry, format,
-                        [&](const Format& chosen) { chosen.arrange(plan_, options_, output_); });
+    output_.tag = destination.tag;
+    call_plugin<Format>(context.registry, format_,
+                        [&](const Format& chosen) { chosen.arrange(plan_, context.settings["output"], output_); });
+    context.account.add(output_.account);
     wanted_.assign(output_.files.size(), true);
-    if (options_.has("only_ranks")) choose_ranks(options_["only_ranks"]);
+    if (!destination.only_ranks.is_null()) choose_ranks(destination.only_ranks);
     for (std::size_t f = 0; f < wanted_.size(); ++f) {
       if (wanted_[f]) files_.push_back(output_.files[f]);
     }
     written_.files = std::ssize(files_);
     for (const StoredFile& file : files_) written_.bytes = checked_add(written_.bytes, file.size_bytes);
-    for (const SideFile& side : input.checkpoint().side_files)
-      written_.bytes = checked_add(written_.bytes, side.size_bytes);
+    for (const SideFile& side : payload.side_files) written_.bytes = checked_add(written_.bytes, side.size_bytes);
   }
 
   Written run() {
-    for (const std::string& note : input_.checkpoint().notes) context_.work.note(note);
-    for (const std::string& note : stored_.model.notes) context_.work.note(note);
     for (const std::string& note : output_.notes) context_.work.note(note);
     // The first process makes the files and finishes them. In between, all write their own tensors into them.
     if (!context_.team.is_first()) {
@@ -83,9 +73,9 @@ class Writing {
       copy_tensors(context_.team.broadcast({}));
       return written_;
     }
-    Staging staging(target_, {identity_of(context_, format_, output_), share_, options_.flag("sync", true)});
+    Staging staging(target_, {identity_of(context_, format_, output_), share_, destination_.sync});
     const bool is_own = staging.owns_target();
-    if (!is_own && !options_.flag("force")) refuse_existing();
+    if (!is_own && !destination_.force) refuse_existing();
     try {
       fill(staging);
     } catch (...) {
@@ -95,11 +85,11 @@ class Writing {
       throw;
     }
     if (share_.empty()) {
-      staging.publish(is_own || options_.flag("force"));
+      staging.publish(is_own || destination_.force);
     } else {
       // Machines that fill one folder write the same indexes, so those come first and tell two jobs apart.
       for (const StoredFile& file : files_) names_.push_back(file.name);
-      staging.publish_files(names_, options_.flag("force"));
+      staging.publish_files(names_, destination_.force);
     }
     return written_;
   }
@@ -155,28 +145,23 @@ class Writing {
   }
 
   void copy_side_files(const Staging& staging) {
-    const Checkpoint& source = input_.checkpoint();
-    std::vector<SideFile> sides = source.side_files;
+    Checkpoint source;
+    source.folder = payload_.folder;
+    std::vector<SideFile> sides = payload_.side_files;
     std::ranges::sort(sides, {}, &SideFile::name);
     for (const SideFile& side : sides) {
       if (std::ranges::count(output_.files, side.name, &StoredFile::name) > 0)
-        throw Error(fmt::format("{} has a file named {}, and so would its weights", input_.label(), side.name));
+        throw Error(fmt::format("{} has a file named {}, and so would its weights", payload_.label, side.name));
       const File copy = staging.create(side.name);
       names_.push_back(side.name);
-      std::uint64_t checksum =
+      const std::uint64_t checksum =
           stream_side_file(source, side, [&](std::int64_t offset, std::span<const std::byte> bytes) {
             copy.write(offset, bytes);
             context_.work.advance(0);
           });
       if (const std::string problem = side_file_problem(source, side, checksum); !problem.empty()) {
-        throw Error(fmt::format("{} is damaged", input_.label()),
+        throw Error(fmt::format("{} is damaged", payload_.label),
                     {.cause = problem, .works = "restore the file; to change it, merge first"});
-      }
-      if (const std::string text = side.name == config_name ? updated_config(input_, planned_.plan, options_) : "";
-          !text.empty()) {
-        copy.write(0, bytes_in(text));
-        fs::resize_file(copy.path(), text.size());
-        checksum = checksum_of(text);
       }
       copy.flush();
       output_.side_files.push_back({side.name, copy.size(), checksum});
@@ -190,8 +175,7 @@ class Writing {
     for (std::size_t t = 0; t < plan_.tensors.size(); ++t) {
       const auto least = std::ranges::min_element(loads);
       *least += bytes_of(plan_.tensors[t].dtype, count(plan_.tensors[t].shape));
-      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? stored_.model.sources[t]
-                                                                                     : nullptr);
+      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? payload_.sources[t] : nullptr);
     }
     return sources;
   }
@@ -228,12 +212,11 @@ class Writing {
   }
 
   void copy_tensors(const fs::path& journal) {
-    const bool sync = options_.flag("sync", true);
+    const bool sync = destination_.sync;
     const auto sources = own_sources();
     const WriteReport report =
         write_tensors(output_, sources, {wanted_, sync, journal, context_.team.index()}, context_.work);
-    for (std::size_t t = 0; t < input_.sources().size() && !output_.tag; ++t) input_.sources()[t]->finish();
-    for (const auto& source : stored_.training_sources) source->finish();
+    payload_.finish();
     // The first process's own sync does not reach what another machine has cached.
     if (sync && !context_.team.is_first()) {
       for (const StoredFile& file : files_) File(output_.folder / file.name, File::Mode::write).sync();
@@ -270,10 +253,8 @@ class Writing {
   }
 
   const Context& context_;
-  const Data& options_;
-  const Input& input_;
-  const PlannedModel& planned_;
-  Stored stored_;
+  const Payload& payload_;
+  const Destination& destination_;
   const Plan& plan_;
   std::string format_;
   fs::path target_;
@@ -296,10 +277,13 @@ void require_storable(const Mesh& mesh) {
               {.cause = fmt::format("a checkpoint has at most {} ranks", with_commas(max_stored_ranks))});
 }
 
-Written write_checkpoint(const Context& context, const Input& input, const PlannedModel& planned,
-                         const std::string& format, const std::optional<std::string>& tag) {
-  guard_output(context, context.settings["output"].text("path"));
-  return Writing(context, input, planned, format, tag).run();
+Destination Destination::from(const Data& output) {
+  return {output.text("path"), output.flag("force"), output.flag("sync", true), output["only_ranks"]};
+}
+
+Written write_payload(const Context& context, const Payload& payload, const Destination& destination) {
+  guard_output(context, destination.path, !destination.only_ranks.is_null());
+  return Writing(context, payload, destination).run();
 }
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-#include "job/guard.hpp"
+#include "output/guard.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -17,7 +17,7 @@ bool is_mount_point(const fs::path& path) {
 
 }  // namespace
 
-void guard_output(const Context& context, const fs::path& target) {
+void guard_output(const Context& context, const fs::path& target, bool is_shared) {
   const Data& options = context.settings["output"];
   const auto refuse_for = [&](const std::string& cause) {
     if (cause.empty()) return;
@@ -27,7 +27,7 @@ void guard_output(const Context& context, const fs::path& target) {
   refuse_for(context.originals.harm_of_writing(target));
   if (!context.originals.harm_of_writing(staging_folder(target)).empty())
     refuse_for(fmt::format("the source is in {}, which writing clears", staging_folder(target).string()));
-  if (options.has("only_ranks")) return;
+  if (is_shared) return;
   if (is_mount_point(target)) {
     throw Error(fmt::format("cannot write to {}", target.string()),
                 {.where = options["path"].origin(),

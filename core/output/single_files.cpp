@@ -1,4 +1,4 @@
-#include "job/single_files.hpp"
+#include "output/single_files.hpp"
 
 #include <fmt/format.h>
 

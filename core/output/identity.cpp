@@ -1,4 +1,4 @@
-#include "job/identity.hpp"
+#include "output/identity.hpp"
 
 #include <fmt/format.h>
 

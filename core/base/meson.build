@@ -1,0 +1,15 @@
+sources = files(
+  'account.cpp',
+  'data.cpp',
+  'dtype.cpp',
+  'error.cpp',
+  'file.cpp',
+  'json.cpp',
+  'parallel.cpp',
+  'paths.cpp',
+  'team.cpp',
+  'text.cpp',
+  'text_file.cpp',
+  'toml.cpp',
+  'toml_text.cpp',
+)

@@ -1,0 +1,4 @@
+sources = files(
+  'capi.cpp',
+  'dlpack.cpp',
+)

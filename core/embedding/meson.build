@@ -1,0 +1,5 @@
+sources = files(
+  'job.cpp',
+  'shards.cpp',
+  'trees.cpp',
+)

@@ -1,0 +1,18 @@
+sources = files(
+  'arguments.cpp',
+  'discovery.cpp',
+  'hub_cache.cpp',
+  'huggingface.cpp',
+  'manifest.cpp',
+  'name_pattern.cpp',
+  'naming.cpp',
+  'naming_read.cpp',
+  'naming_write.cpp',
+  'native.cpp',
+  'rank_header.cpp',
+  'renaming.cpp',
+  'safetensors.cpp',
+  'side_files.cpp',
+  'training_state.cpp',
+  'translation.cpp',
+)

@@ -1,0 +1,5 @@
+sources = files(
+  'host.cpp',
+  'library.cpp',
+  'plugin_tag.cpp',
+)

@@ -1,0 +1,15 @@
+sources = files(
+  'assembler.cpp',
+  'cast.cpp',
+  'encoded.cpp',
+  'encoder.cpp',
+  'expression.cpp',
+  'expression_parser.cpp',
+  'family.cpp',
+  'layer.cpp',
+  'module.cpp',
+  'mutator.cpp',
+  'prefix.cpp',
+  'tree.cpp',
+  'variables.cpp',
+)

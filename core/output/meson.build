@@ -1,0 +1,6 @@
+sources = files(
+  'guard.cpp',
+  'identity.cpp',
+  'single_files.cpp',
+  'writing.cpp',
+)

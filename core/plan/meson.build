@@ -1,0 +1,10 @@
+sources = files(
+  'apply_patterns.cpp',
+  'choices.cpp',
+  'describe.cpp',
+  'feasibility.cpp',
+  'groups.cpp',
+  'load.cpp',
+  'planner.cpp',
+  'stages.cpp',
+)

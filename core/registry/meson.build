@@ -1,0 +1,6 @@
+sources = files(
+  'interfaces.cpp',
+  'ledger.cpp',
+  'pattern.cpp',
+  'registry.cpp',
+)

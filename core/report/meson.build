@@ -1,0 +1,5 @@
+sources = files(
+  'charts.cpp',
+  'page.cpp',
+  'sections.cpp',
+)

@@ -1,0 +1,9 @@
+sources = files(
+  'array.cpp',
+  'mesh.cpp',
+  'plan.cpp',
+  'region.cpp',
+  'source.cpp',
+  'spec.cpp',
+  'spec_data.cpp',
+)

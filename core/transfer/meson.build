@@ -1,0 +1,18 @@
+sources = files(
+  'bands.cpp',
+  'checksum.cpp',
+  'convert.cpp',
+  'coverage.cpp',
+  'diagnosis.cpp',
+  'difference.cpp',
+  'file_pool.cpp',
+  'journal.cpp',
+  'originals.cpp',
+  'renames.cpp',
+  'runs.cpp',
+  'sink.cpp',
+  'staging.cpp',
+  'stored_source.cpp',
+  'view.cpp',
+  'writer.cpp',
+)
