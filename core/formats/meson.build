@@ -1,6 +1,7 @@
 sources = files(
   'arguments.cpp',
   'discovery.cpp',
+  'file_names.cpp',
   'hub_cache.cpp',
   'huggingface.cpp',
   'manifest.cpp',

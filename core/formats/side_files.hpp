@@ -4,6 +4,8 @@
 #include <shardwright/format.hpp>
 #include <string_view>
 
+#include "formats/file_names.hpp"
+
 namespace shardwright {
 
 inline constexpr std::string_view config_name = "config.json";
