@@ -48,7 +48,7 @@ core = shared_library(
   dependencies: core_dependencies,
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'core/packaging/exports.map',
   link_depends: 'core/packaging/exports.map',
-  soversion: '1',
+  soversion: '2',
   install: true,
   install_dir: folders['lib'],
 )

@@ -46,8 +46,4 @@ foreach name : ['extras', 'faulty', 'stale']
 endforeach
 shared_module('adapter', '../docs/examples/layer/adapter.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 shared_module('untagged', 'plugins/stale.cpp', cpp_args: '-DUNTAGGED', dependencies: shardwright_dep, kwargs: stranger_options)
-
-# Built from the first release's headers, and run with today's library.
-as_released = {'include_directories': include_directories('data/release-1/include'), 'link_with': core}
-shared_module('release_1', 'data/release-1/plugin.cpp', kwargs: as_released + stranger_options)
-executable('release_1_caller', 'data/release-1/caller.cpp', kwargs: as_released)
+shared_module('every_interface', 'data/release-1/plugin.cpp', dependencies: shardwright_dep, kwargs: stranger_options)

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / os.environ.get("SHARDWRIGHT_TEST_BUILD", "build")
 SHARDWRIGHT = BUILD / "shardwright"
 DATA = ROOT / "tests/data"
-os.environ["SHARDWRIGHT_LIBRARY"] = str(BUILD / "libshardwright.so.1")
+os.environ["SHARDWRIGHT_LIBRARY"] = str(BUILD / "libshardwright.so.2")
 SANITIZED = bool(os.environ.get("SHARDWRIGHT_TEST_SANITIZER"))
 
 # numpy has no bf16, so its bits travel as uint16.

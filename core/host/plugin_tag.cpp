@@ -15,7 +15,6 @@ namespace shardwright {
 namespace {
 
 constexpr std::string_view tag_section{".sw_abi\0", 8};
-constexpr const char* rebuild = "a newer Shardwright, or rebuild it against this version's headers";
 
 class Elf {
  public:
@@ -75,8 +74,11 @@ std::string read_plugin_name(const std::filesystem::path& path) {
   if (std::memcmp(tag.magic, "shardwright", sizeof tag.magic) != 0) {
     elf.refuse("it is not a Shardwright plugin: it has no tag", "define its entry point with SHARDWRIGHT_PLUGIN");
   }
-  if (tag.abi < 1 || tag.abi > plugin_abi)
-    elf.refuse(fmt::format("it was built for plugin ABI {}, and this host has ABI {}", tag.abi, plugin_abi), rebuild);
+  if (tag.abi != plugin_abi) {
+    elf.refuse(fmt::format("it was built against other headers: it has plugin ABI {:x}, and this host has ABI {:x}",
+                           tag.abi, plugin_abi),
+               "rebuild it against the headers of this Shardwright");
+  }
   if (tag.standard_library != standard_library_abi) {
     elf.refuse("it was built with another C++ standard library",
                "rebuild it with libstdc++'s C++11 ABI, and without _GLIBCXX_DEBUG");

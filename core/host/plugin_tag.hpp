@@ -6,7 +6,7 @@
 
 namespace shardwright {
 
-/// The name in the plugin's tag. Throws if the file is damaged, foreign or built for another ABI.
+/// The name in the plugin's tag. Throws if the file is damaged, foreign or built against other headers.
 std::string read_plugin_name(const std::filesystem::path& path);
 
 }  // namespace shardwright

@@ -10,7 +10,7 @@ install_subdir('../../docs', install_dir: folders['data'] / 'shardwright')
 foreach name : ['gpus', 'runs', 'stacks']
   install_subdir('../../configs' / name, install_dir: folders['data'] / 'shardwright')
 endforeach
-install_data('../../LICENSE', install_dir: folders['data'] / 'shardwright')
+install_data('../../CHANGELOG.md', '../../LICENSE', install_dir: folders['data'] / 'shardwright')
 
 if get_option('wheel')
   install_subdir('../python/shardwright', install_dir: python.get_install_dir(), exclude_directories: '__pycache__')

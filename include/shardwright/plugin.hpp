@@ -7,14 +7,12 @@
 
 #include <cstdint>
 #include <shardwright/error.hpp>
+#include <shardwright/fingerprint.hpp>
 #include <shardwright/format.hpp>
 #include <shardwright/op.hpp>
 #include <shardwright/registry.hpp>
 
 namespace shardwright {
-
-/// Goes up when the headers gain something. A host loads the plugins of its own number and of all earlier ones.
-inline constexpr std::uint32_t plugin_abi = 1;
 
 /// Which C++ library the plugin's strings and containers come from.
 #if defined(_GLIBCXX_DEBUG) || !defined(_GLIBCXX_USE_CXX11_ABI) || !_GLIBCXX_USE_CXX11_ABI
@@ -24,6 +22,7 @@ inline constexpr std::uint32_t standard_library_abi = 1;
 #endif
 
 /// The host reads this from the library's file, before any of the library's code runs.
+/// Every release lays it out alike, so that each can tell another's plugins from its own.
 struct PluginTag {
   char magic[12];
   std::uint32_t abi;

@@ -15,7 +15,7 @@ THREADS = 2
 
 def load_ours(model):
     sys.path.insert(0, str(ROOT / "core/python"))
-    os.environ["SHARDWRIGHT_LIBRARY"] = str(BUILD / "libshardwright.so.1")
+    os.environ["SHARDWRIGHT_LIBRARY"] = str(BUILD / "libshardwright.so.2")
     import shardwright
 
     return lambda: sum(tensor.nbytes for tensor in shardwright.Shards(model, tp=8, threads=THREADS).load(0).values())

@@ -1,37 +1,22 @@
-"""What was written against the first release, or stored with it, still works. `./dev abi` compares the library too."""
+"""Checkpoints that the first release stored open whole, and its job files and a plugin's source still work."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from compat.surface import PLUGIN, surface
-from support import BUILD, DATA, ROOT, SANITIZED, all_raw, contents, llama, load, refused, save, sw, sw_json, write
+from support import BUILD, DATA, all_raw, contents, llama, load, refused, save, sw, sw_json, write
 
+PLUGIN = BUILD / "tests/every_interface.so"
 RELEASE = DATA / "release-1"
 NORM = "model.norm.weight"
-unsanitized = pytest.mark.skipif(SANITIZED, reason="a sanitized library links only into sanitized programs")
 
 
 @pytest.fixture(autouse=True)
 def in_a_copy(in_empty_folder):
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-
-
-def output_of(*command, **variables):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=os.environ | variables)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@unsanitized
-def test_no_flag_key_or_registered_name_is_gone():
-    assert set(Path("surface.txt").read_text().splitlines()) - surface() == set()
 
 
 @pytest.mark.parametrize("name", ["llama", "experts", "trained"])
@@ -90,55 +75,3 @@ def test_the_plugins_layer_op_adapter_and_encoding():
     llama("packed", change=pack, quantization_config={"quant_method": "halves"})
     sw("merge", "packed", "--dequantise", "-o", "plain", "--plugin", PLUGIN)
     assert (load("plain/model.safetensors")[name] == halves / 2).all()
-
-
-def table_value():
-    return f"{load('llama/model.safetensors')['model.embed_tokens.weight'][3, 0]:g}"
-
-
-def model_bytes():
-    return sum(tensor.nbytes for tensor in load("llama/model.safetensors").values())
-
-
-def test_the_cpp_caller():
-    assert (
-        output_of(BUILD / "tests/release_1_caller")
-        == f"1 2 {model_bytes()}\ncancelled\n3 {table_value()} tp 2\n8 full\n"
-    )
-
-
-@unsanitized
-@pytest.mark.parametrize("headers", [RELEASE, ROOT], ids=["its headers", "today's"])
-def test_the_c_caller(headers):
-    library = (f"-L{BUILD}", "-lshardwright", f"-Wl,-rpath,{BUILD}")
-    output_of("cc", "-std=c99", "-Wall", "-Werror", f"-I{headers}/include", "caller.c", *library, "-o", "caller")
-    assert output_of("./caller") == f"1 1 {model_bytes()}\n2 1 {table_value()} -1\n1 2\n"
-
-
-@unsanitized
-def test_the_python_caller():
-    assert output_of(sys.executable, "caller.py", PYTHONPATH=str(ROOT / "core/python")) == "done\n"
-
-
-def test_its_sources_compile_against_todays_headers():
-    output_of("c++", "-std=c++20", "-fsyntax-only", f"-I{ROOT}/include", "plugin.cpp", "caller.cpp")
-
-
-def layouts(headers):
-    """The size, the bases and the virtual functions of each class, as g++ lays them out."""
-    source = write("all.cpp", "".join(f"#include <shardwright/{path.name}>\n" for path in RELEASE.glob("include/*/*")))
-    output_of("g++", "-std=c++20", "-fsyntax-only", "-fdump-lang-class=dump", f"-I{headers}", source)
-    blocks = re.sub(r" \(0x\w+\)", "", Path("dump").read_text()).split("\n\n")
-    return {block for block in map(str.strip, blocks) if re.match(r"(Class|Vtable for) shardwright::[\w:]+\n", block)}
-
-
-def test_no_class_has_another_layout():
-    """abidiff passes over a struct that no exported function takes."""
-    released = layouts(RELEASE / "include")
-    assert len(released) > 80
-    assert released - layouts(ROOT / "include") == set()
-
-    shutil.copytree(ROOT / "include", "grown")
-    header = Path("grown/shardwright/schedule.hpp")
-    write(header, header.read_text().replace("struct Task {", "struct Task { long more;"))
-    assert [block.split("\n")[0] for block in released - layouts("grown")] == ["Class shardwright::Task"]

@@ -20,7 +20,7 @@ def test_plugins_lists_what_each_registers():
     assert listing["layers"]["linear"]["patterns"]["tp1d"]["modes"]["row"] == {"weight": {"in": ["tp"]}, "bias": {}}
 
 
-@pytest.mark.parametrize(("name", "cause"), [("stale", "ABI 0, and this host has ABI 1"), ("untagged", "has no tag")])
+@pytest.mark.parametrize(("name", "cause"), [("stale", "other headers"), ("untagged", "has no tag")])
 def test_a_stale_or_foreign_library_is_refused_before_its_code_runs(name, cause):
     done = sw("plugins", "--plugin", BUILD / f"tests/{name}.so", status=2)
     assert f"{name}.so" in done.stderr

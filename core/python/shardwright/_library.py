@@ -46,7 +46,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "internal_memory_lend": [c_void_p, c_int, c_int, POINTER(c_int64), c_size_t, c_int, _OUT],
 }
 
-_core = ctypes.CDLL(os.environ.get("SHARDWRIGHT_LIBRARY") or str(Path(__file__).parent / "lib/libshardwright.so.1"))
+_core = ctypes.CDLL(os.environ.get("SHARDWRIGHT_LIBRARY") or str(Path(__file__).parent / "lib/libshardwright.so.2"))
 _core.sw_version.restype = _core.sw_error_message.restype = c_char_p
 for _name, _arguments in _FALLIBLE.items():
     getattr(_core, "sw_" + _name).argtypes = _arguments

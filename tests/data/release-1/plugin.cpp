@@ -1,4 +1,4 @@
-// A plugin of the first release. It implements every interface, so the host calls each through that release's layout.
+// A stranger's plugin that implements every interface. The job files beside it use it.
 #include <algorithm>
 #include <shardwright/adapter.hpp>
 #include <shardwright/encoding.hpp>
