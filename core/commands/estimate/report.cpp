@@ -84,7 +84,7 @@ Data plan_of(const Context& context, Data settings) {
   const Callbacks silent{.cancelled = context.work.callbacks().cancelled};
   Work work(context.work.threads(), silent);
   settings.set("report", {});
-  return plan_command({context.registry, settings, work, context.team, context.originals}).data;
+  return plan_command({context.registry, settings, work, context.team, context.originals, context.account}).data;
 }
 
 std::string title_of(const TrainingJob& job, std::int64_t gpus) {
