@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "formats/builtin.hpp"
+#include "job/output_naming.hpp"
 #include "job/storing.hpp"
 #include "output/writing.hpp"
 #include "sharding/spec_data.hpp"
@@ -76,15 +77,15 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
         {.cause = refusal,
          .works = "--base MODEL, which gives the config; or --names stored, which keeps the trainer's tensors"});
   }
-  for (const auto& [name, why, works] : input.checkpoint().account.objections)
-    throw Error(fmt::format("cannot carry {}", name), {.cause = why, .works = works + "; --drop " + name});
-  context.account.add(input.checkpoint().account);
   if (is_cut) require_storable(mesh_in(context.settings["mesh"]));
   const std::string format = options.text("format", usual_format);
-  const PlannedModel planned = plan_output(context, input, format, is_cut);
+  PlannedModel planned = plan_output(context, input, format, is_cut);
   for (const std::string& note : planned.notes) context.work.note(note);
-  const Written written =
-      write_payload(context, payload_of(context, input, planned, format, false), Destination::from(options));
+  const std::size_t tensor_count = planned.plan.tensors.size();
+  StateDict state = converted(context, input, planned);
+  add_training_state(context, input, format, state, planned.plan);
+  const Written written = write_payload(context, payload_of(context, input, format, std::move(state), planned.plan),
+                                        Destination::from(options));
   for (const auto& [name, why] : context.account.left_out) context.work.note(name + " is left out: " + why);
   for (const auto& [name, why] : context.account.changed) context.work.note(name + " is changed: " + why);
   if (input.checkpoint().provenance && format == huggingface_format) note_missing_side_files(context, input);
@@ -95,7 +96,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
                    {"format", format},
                    {"mesh", to_data(mesh)},
                    {"ranks", mesh.ranks()},
-                   {"tensor_count", planned.plan.tensors.size()},
+                   {"tensor_count", tensor_count},
                    {"file_count", written.files},
                    {"bytes", written.bytes},
                    {"resumed_bytes", written.resumed_bytes},

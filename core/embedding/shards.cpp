@@ -125,7 +125,9 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   Originals originals = state_->originals.unwatched();
   Account account;
   const Context context{state_->context.registry, state_->settings, work, alone, originals, account};
-  write_payload(context, payload_of(context, state_->input, held, native_format, true), destination);
+  Payload payload = payload_of(context, state_->input, native_format, converted(context, state_->input, held), plan());
+  payload.finish = [] {};
+  write_payload(context, payload, destination);
 }
 
 void Shards::cut(const std::string& name, std::int64_t rank, std::span<const std::byte> whole,

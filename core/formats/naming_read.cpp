@@ -80,20 +80,16 @@ void view_items(const std::map<std::string, std::pair<Shape, std::vector<View>>>
   std::vector<TrainingState::Item> items;
   std::set<std::string> names;
   for (TrainingState::Item& item : state.items) {
-    const auto affixed =
-        parameter_in(item.tensor.name, [&](const std::string& name) { return by_parameter.contains(name); });
-    if (!affixed) {
+    if (!item.owner || !by_parameter.contains(item.owner->parameter)) {
       items.push_back(std::move(item));
       continue;
     }
-    const auto& [shape, views] = by_parameter.at(affixed->parameter);
+    const auto& [shape, views] = by_parameter.at(item.owner->parameter);
     for (const View& view : views) {
-      if (!names.insert(affixed->with(view.name)).second) continue;
-      StoredTensor tensor = item.tensor;
+      if (!names.insert(item.owner->with(view.name)).second) continue;
+      StoredTensor& tensor = items.emplace_back(item.moved(view.name)).tensor;
       if (tensor.shape == shape && !item.entry.is_opaque && !is_whole(view, tensor))
-        tensor = {"", tensor.dtype, view.logical_shape(), pieces_through(view, tensor)};
-      tensor.name = affixed->with(view.name);
-      items.push_back({std::move(tensor), affixed->moved(item.entry, view.name)});
+        tensor = {tensor.name, tensor.dtype, view.logical_shape(), pieces_through(view, tensor)};
     }
   }
   state.items = std::move(items);

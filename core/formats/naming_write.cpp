@@ -38,7 +38,7 @@ std::int64_t padded_rows(const Convention& convention, const Convention::Rule& r
 /// Stores one set of tensors: the model's, or one kind of moment under its parameters' names.
 class Storer {
  public:
-  Storer(const Convention& convention, const StoringOptions& options, const StoredModel& logical)
+  Storer(const Convention& convention, const StoringOptions& options, const StateDict& logical)
       : convention_(convention), options_(options), logical_(logical) {}
 
   /// Returns false if no rule describes it.
@@ -70,19 +70,18 @@ class Storer {
 
   const std::vector<Stored>& stored() const { return stored_; }
 
-  std::pair<PlannedTensor, std::shared_ptr<const Source>> build(const Stored& stored) const {
+  StateDict::Tensor build(const Stored& stored) const {
     const Convention::Rule& rule = *stored.match.rule;
-    PlannedTensor tensor{stored.match.name, logical_.plan.tensors[stored.sample].dtype, stored.stack, {}, {}};
+    StateDict::Tensor tensor{stored.match.name, logical_.tensors[stored.sample].dtype, stored.stack};
     if (rule.entry.has("constant")) {
       auto [shape, values] = convention_.constant(rule);
-      return {{tensor.name, DType::f32, shape, {}, {}}, std::make_shared<ConstantSource>(shape, std::move(values))};
+      return {tensor.name, DType::f32, shape, std::make_shared<ConstantSource>(shape, std::move(values))};
     }
     if (rule.entry.flag("stacked")) tensor.shape.push_back(std::ssize(rule.holds));
     for (const std::int64_t size : unstacked_shape(stored)) tensor.shape.push_back(size);
     const auto source = std::make_shared<ViewedSource>(tensor.dtype);
     for (View& view : convention_.views(stored.match, tensor.shape)) {
-      const std::size_t part = find(view.name, stored);
-      const PlannedTensor& given = logical_.plan.tensors[part];
+      const StateDict::Tensor& given = logical_.tensors[find(view.name, stored)];
       if (given.dtype != tensor.dtype || given.shape != view.logical_shape()) {
         throw Error(
             fmt::format("cannot put {} into {}", given.name, tensor.name),
@@ -90,9 +89,10 @@ class Storer {
                                   bracketed(given.shape), name_of(tensor.dtype), bracketed(view.logical_shape())),
              .works = given.dtype == tensor.dtype ? "the config that belongs to these weights" : "--dtype"});
       }
-      source->add(std::move(view), logical_.sources[part]);
+      source->add(std::move(view), given.source);
     }
-    return {std::move(tensor), source};
+    tensor.source = source;
+    return tensor;
   }
 
  private:
@@ -136,7 +136,7 @@ class Storer {
     std::set<std::string> seen;
     for (const auto& part : rule.holds) {
       const std::string name = part.front().fill(stored.match.captures);
-      Shape own = logical_.plan.tensors[find(name, stored)].shape;
+      Shape own = logical_.tensors[find(name, stored)].shape;
       if (own.empty()) throw Error(fmt::format("{} is a scalar, and {} needs rows", name, stored.match.name));
       if (is_transposed) std::ranges::reverse(own);
       if (!seen.insert(name).second) continue;
@@ -152,44 +152,37 @@ class Storer {
 
   const Convention& convention_;
   const StoringOptions& options_;
-  const StoredModel& logical_;
+  const StateDict& logical_;
   /// By the first of the ways to name each.
   std::map<std::string, std::size_t> tensors_;
   std::vector<Stored> stored_;
   std::map<std::string, std::size_t> numbers_;
 };
 
-void store_training_state(const Convention& convention, const StoringOptions& options, const StoredModel& logical,
-                          StoredModel& model) {
-  std::map<std::string, const PlannedTensor*> parameters;
-  for (const PlannedTensor& tensor : logical.plan.tensors) {
-    if (!logical.entries.contains(tensor.name)) parameters[tensor.name] = &tensor;
-  }
+void store_training_state(const Convention& convention, const StoringOptions& options, const StateDict& logical,
+                          StateDict& stored) {
+  std::map<std::string, Shape> shapes;
+  for (const StateDict::Tensor& tensor : logical.tensors) shapes[tensor.name] = tensor.shape;
   std::map<std::pair<std::string, std::string>, Storer> kinds;
-  std::map<std::size_t, std::pair<Affixed, bool>> follows;
-  for (std::size_t t = 0; t < logical.plan.tensors.size(); ++t) {
-    const PlannedTensor& tensor = logical.plan.tensors[t];
-    if (!logical.entries.contains(tensor.name)) continue;
-    const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return parameters.contains(name); });
-    if (affixed && kinds.try_emplace({affixed->before, affixed->after}, convention, options, logical)
-                       .first->second.add(affixed->parameter, t)) {
-      follows[t] = {*affixed, tensor.shape == parameters[affixed->parameter]->shape &&
-                                  !logical.entries.at(tensor.name).is_opaque};
-      continue;
-    }
-    model.add(tensor, logical.sources[t]);
-    model.entries[tensor.name] = logical.entries.at(tensor.name);
+  for (std::size_t t = 0; t < logical.tensors.size(); ++t) {
+    const StateDict::Tensor& tensor = logical.tensors[t];
+    if (!tensor.is_training_state) continue;
+    const bool follows = tensor.owner && shapes.contains(tensor.owner->parameter) &&
+                         kinds.try_emplace({tensor.owner->before, tensor.owner->after}, convention, options, logical)
+                             .first->second.add(tensor.owner->parameter, t);
+    if (!follows) stored.tensors.push_back(tensor);
   }
   for (const auto& kind : kinds) {
-    for (const Storer::Stored& stored : kind.second.stored()) {
-      if (!follows.contains(stored.sample) || stored.match.rule->entry.has("constant")) continue;
-      const auto& [affixed, has_its_shape] = follows.at(stored.sample);
-      const PlannedTensor& sample = logical.plan.tensors[stored.sample];
-      auto [tensor, source] =
-          has_its_shape ? kind.second.build(stored) : std::pair(sample, logical.sources[stored.sample]);
-      tensor.name = affixed.with(stored.match.name);
-      model.entries[tensor.name] = affixed.moved(logical.entries.at(sample.name), stored.match.name);
-      model.add(std::move(tensor), std::move(source));
+    for (const Storer::Stored& one : kind.second.stored()) {
+      if (one.match.rule->entry.has("constant")) continue;
+      const StateDict::Tensor& sample = logical.tensors[one.sample];
+      const StateKey& key = *sample.owner;
+      const bool has_its_shape = sample.shape == shapes[key.parameter] && !sample.entry->is_opaque;
+      StateDict::Tensor& tensor = stored.tensors.emplace_back(has_its_shape ? kind.second.build(one) : sample);
+      tensor.name = key.with(one.match.name);
+      tensor.entry = moved_entry(*sample.entry, key, one.match.name);
+      tensor.is_training_state = true;
+      tensor.owner = {key.before, one.match.name, key.after};
     }
   }
 }
@@ -249,47 +242,44 @@ void require_axes(const Convention& convention, const Mesh& mesh) {
 
 }  // namespace
 
-StoredModel apply_views(const Convention& convention, const StoredModel& logical, const StoringOptions& options) {
-  StoredModel model{.plan = {.mesh = logical.plan.mesh, .family = {}, .tensors = {}, .cells = {}, .ties = {}},
-                    .sources = {},
-                    .entries = {},
-                    .notes = logical.notes};
+StateDict apply_views(const Convention& convention, const StateDict& logical, const StoringOptions& options) {
+  StateDict stored{{}, logical.config, logical.files, logical.metadata, logical.account};
   Storer storer(convention, options, logical);
   std::vector<std::string> unknown;
-  std::vector<std::string> ignored;
-  for (std::size_t t = 0; t < logical.plan.tensors.size(); ++t) {
-    const PlannedTensor& tensor = logical.plan.tensors[t];
-    if (logical.entries.contains(tensor.name) || storer.add(tensor.name, t)) continue;
-    (convention.ignores(tensor.name) ? ignored : unknown).push_back(tensor.name);
-    if (!convention.ignores(tensor.name)) model.add(tensor, logical.sources[t]);
+  for (std::size_t t = 0; t < logical.tensors.size(); ++t) {
+    const StateDict::Tensor& tensor = logical.tensors[t];
+    if (tensor.is_training_state || storer.add(tensor.name, t)) continue;
+    if (convention.ignores(tensor.name)) {
+      stored.account.leave_out(tensor.name, "the model computes it");
+      continue;
+    }
+    unknown.push_back(tensor.name);
+    stored.tensors.push_back(tensor);
   }
   if (!unknown.empty() && !options.keeps_unknown) {
     throw Error(fmt::format("`{}` has no place for {}", convention.name(), plural(std::ssize(unknown), "tensor")),
                 {.cause = some_of(fold_numbered(unknown), 6),
-                 .works = "another format; or a naming that extends this one, with --plugin and --output-names"});
+                 .works = "another format; --drop PATTERN, to leave them out; or a naming that extends this one, with "
+                          "--plugin and --output-names"});
   }
-  if (!ignored.empty())
-    model.notes.push_back("left out, since the model computes them: " + some_of(fold_numbered(ignored)));
-  for (const Storer::Stored& stored : storer.stored()) {
-    auto [tensor, source] = storer.build(stored);
-    model.add(std::move(tensor), std::move(source));
-  }
-  store_training_state(convention, options, logical, model);
-  return model;
+  for (const Storer::Stored& one : storer.stored()) stored.tensors.push_back(storer.build(one));
+  store_training_state(convention, options, logical, stored);
+  return stored;
 }
 
-void apply_cuts(const Convention& convention, StoredModel& model) {
-  const Mesh& mesh = model.plan.mesh;
+Plan plan_cuts(const Convention& convention, const StateDict& stored, const Mesh& mesh) {
   require_axes(convention, mesh);
   Shape stages(static_cast<std::size_t>(mesh.size("pp")));
   std::iota(stages.begin(), stages.end(), 0);
+  Plan plan;
+  plan.mesh = mesh;
   std::vector<TpCut> cuts;
-  std::map<std::string, const PlannedTensor*> parameters;
-  for (PlannedTensor& tensor : model.plan.tensors) {
-    tensor.stages = stages;
-    tensor.spec = Spec::replicated(tensor.shape.size());
-    if (model.entries.contains(tensor.name)) continue;
-    parameters[tensor.name] = &tensor;
+  std::map<std::string, std::size_t> parameters;
+  for (const StateDict::Tensor& given : stored.tensors) {
+    PlannedTensor& tensor = plan.tensors.emplace_back(
+        PlannedTensor{given.name, given.dtype, given.shape, Spec::replicated(given.shape.size()), stages});
+    if (given.is_training_state) continue;
+    parameters[tensor.name] = plan.tensors.size() - 1;
     if (const auto match = convention.match(tensor.name); match && !match->rule->entry.has("constant")) {
       for (std::size_t d = 0; d < std::min(match->stacked.size(), tensor.shape.size()); ++d) {
         const Data& axis = convention["stacks"][match->stacked[d]];
@@ -303,12 +293,13 @@ void apply_cuts(const Convention& convention, StoredModel& model) {
     if (!tensor.shape.empty()) tensor.spec.dims.front().push_back({{"fsdp"}});
   }
   require_even(convention, cuts);
-  for (PlannedTensor& tensor : model.plan.tensors) {
-    if (!model.entries.contains(tensor.name) || model.entries[tensor.name].is_opaque) continue;
-    const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return parameters.contains(name); });
-    if (affixed && parameters[affixed->parameter]->shape == tensor.shape)
-      tensor.spec = parameters[affixed->parameter]->spec;
+  for (std::size_t t = 0; t < plan.tensors.size(); ++t) {
+    const StateDict::Tensor& item = stored.tensors[t];
+    if (!item.owner || item.entry->is_opaque || !parameters.contains(item.owner->parameter)) continue;
+    if (const PlannedTensor& parameter = plan.tensors[parameters[item.owner->parameter]]; parameter.shape == item.shape)
+      plan.tensors[t].spec = parameter.spec;
   }
+  return plan;
 }
 
 }  // namespace shardwright

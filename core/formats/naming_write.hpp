@@ -2,9 +2,9 @@
 #pragma once
 
 #include <set>
+#include <shardwright/state_dict.hpp>
 
 #include "formats/naming.hpp"
-#include "formats/stored_model.hpp"
 
 namespace shardwright {
 
@@ -16,10 +16,10 @@ struct StoringOptions {
 };
 
 /// Renames, fuses, stacks and pads. Moments go as their parameters do. No tensor is cut yet.
-StoredModel apply_views(const Convention& convention, const StoredModel& logical, const StoringOptions& options);
+StateDict apply_views(const Convention& convention, const StateDict& logical, const StoringOptions& options);
 
-/// Cuts stored tensors over the plan's mesh as the naming says. Throws, listing the sizes that work, unless every
+/// Cuts stored tensors over the mesh as the naming says. Throws, listing the sizes that work, unless every
 /// rank gets the same.
-void apply_cuts(const Convention& convention, StoredModel& model);
+Plan plan_cuts(const Convention& convention, const StateDict& stored, const Mesh& mesh);
 
 }  // namespace shardwright

@@ -34,7 +34,7 @@ std::string strip_wrappers(Checkpoint& checkpoint, TrainingState& state) {
       return fmt::format("wrappers stay in the names, since {} would take another tensor's", tensor.name);
   }
   for (StoredTensor& tensor : checkpoint.tensors) tensor.name = unwrapped(tensor.name, removed);
-  for (auto& [tensor, entry] : state.items) {
+  for (auto& [tensor, entry, owner] : state.items) {
     for (Data& key : entry.path) key = key.is_text() ? Data(unwrapped(key.as_text(), removed)) : key;
     tensor.name = dotted(entry.path);
   }
@@ -74,11 +74,8 @@ void rename_tensors(Checkpoint& checkpoint, TrainingState& state, const Data& en
                   {.where = entry["from"].origin(),
                    .works = "a pattern for names such as " + some_of(fold_numbered(old_names))});
     }
-    for (auto& [tensor, place] : state.items) {
-      const auto affixed = parameter_in(tensor.name, [&](const std::string& name) { return new_names.contains(name); });
-      if (!affixed) continue;
-      tensor.name = affixed->with(new_names[affixed->parameter]);
-      place = affixed->moved(place, new_names[affixed->parameter]);
+    for (TrainingState::Item& item : state.items) {
+      if (item.owner && new_names.contains(item.owner->parameter)) item = item.moved(new_names[item.owner->parameter]);
     }
   }
 }

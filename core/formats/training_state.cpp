@@ -92,6 +92,21 @@ void restore_entries(Checkpoint& checkpoint, TrainingState& state) {
   }
 }
 
+std::optional<StateKey> parameter_in(const std::string& name, const std::set<std::string>& parameters) {
+  std::vector<std::size_t> starts{0};
+  for (std::size_t i = 0; i <= name.size() && starts.size() <= max_parts_of_name; ++i) {
+    if (i == name.size() || name[i] == '.') starts.push_back(i + 1);
+  }
+  for (std::size_t parts = starts.size() - 1; parts > 0; --parts) {
+    for (std::size_t first = 0; first + parts < starts.size(); ++first) {
+      const std::size_t end = starts[first + parts] - 1;
+      if (std::string middle = name.substr(starts[first], end - starts[first]); parameters.contains(middle))
+        return StateKey{name.substr(0, starts[first]), std::move(middle), name.substr(end)};
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string dotted(const Data::List& path) {
@@ -171,29 +186,29 @@ std::string top_keys(const TrainingState& state) {
   return some_of(keys, 6);
 }
 
-StateEntry Affixed::moved(StateEntry entry, const std::string& other_parameter) const {
-  for (Data& key : entry.path) {
-    const std::size_t at = key.is_text() ? key.as_text().find(parameter) : std::string::npos;
-    if (at != std::string::npos) key = std::string(key.as_text()).replace(at, parameter.size(), other_parameter);
+StateEntry moved_entry(StateEntry entry, const StateKey& key, const std::string& parameter) {
+  for (Data& part : entry.path) {
+    const std::size_t at = part.is_text() ? part.as_text().find(key.parameter) : std::string::npos;
+    if (at != std::string::npos) part = std::string(part.as_text()).replace(at, key.parameter.size(), parameter);
   }
-  if (dotted(entry.path) != with(other_parameter)) entry.path.assign(1, with(other_parameter));
+  if (dotted(entry.path) != key.with(parameter)) entry.path.assign(1, key.with(parameter));
   return entry;
 }
 
-std::optional<Affixed> parameter_in(const std::string& name,
-                                    const std::function<bool(const std::string&)>& is_parameter) {
-  std::vector<std::size_t> starts{0};
-  for (std::size_t i = 0; i <= name.size() && starts.size() <= max_parts_of_name; ++i) {
-    if (i == name.size() || name[i] == '.') starts.push_back(i + 1);
+TrainingState::Item TrainingState::Item::moved(const std::string& parameter) const {
+  Item item{tensor, moved_entry(entry, *owner, parameter), StateKey{owner->before, parameter, owner->after}};
+  item.tensor.name = owner->with(parameter);
+  return item;
+}
+
+void find_owners(const Checkpoint& checkpoint, TrainingState& state) {
+  if (state.items.empty()) return;
+  std::set<std::string> parameters;
+  for (const StoredTensor& tensor : checkpoint.tensors) parameters.insert(tensor.name);
+  if (checkpoint.plan) {
+    for (const auto& tie : checkpoint.plan->ties) parameters.insert(tie.first);
   }
-  for (std::size_t parts = starts.size() - 1; parts > 0; --parts) {
-    for (std::size_t first = 0; first + parts < starts.size(); ++first) {
-      const std::size_t end = starts[first + parts] - 1;
-      if (std::string middle = name.substr(starts[first], end - starts[first]); is_parameter(middle))
-        return Affixed{name.substr(0, starts[first]), std::move(middle), name.substr(end)};
-    }
-  }
-  return std::nullopt;
+  for (TrainingState::Item& item : state.items) item.owner = parameter_in(item.tensor.name, parameters);
 }
 
 }  // namespace shardwright

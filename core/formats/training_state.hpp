@@ -1,9 +1,8 @@
 // What a trainer saves beside the model's weights: moments, master weights, counters, the scheduler.
 #pragma once
 
-#include <functional>
 #include <set>
-#include <shardwright/format.hpp>
+#include <shardwright/state_dict.hpp>
 
 namespace shardwright {
 
@@ -11,6 +10,10 @@ struct TrainingState {
   struct Item {
     StoredTensor tensor;
     StateEntry entry;
+    std::optional<StateKey> owner{};
+
+    /// The same item of another parameter.
+    Item moved(const std::string& parameter) const;
   };
 
   std::vector<Item> items;
@@ -29,19 +32,10 @@ std::string dotted(const Data::List& path);
 /// "model, optimizer and lr_scheduler"
 std::string top_keys(const TrainingState& state);
 
-/// An item's name around its parameter's: "optimizer.state." + "norm.weight" + ".exp_avg".
-struct Affixed {
-  std::string before;
-  std::string parameter;
-  std::string after;
+/// Gives each item the longest of the model's names that is part of its own.
+void find_owners(const Checkpoint& checkpoint, TrainingState& state);
 
-  std::string with(const std::string& other_parameter) const { return before + other_parameter + after; }
-  /// The item's entry, for another parameter.
-  StateEntry moved(StateEntry entry, const std::string& other_parameter) const;
-};
-
-/// The longest of the model's names that is part of `name`.
-std::optional<Affixed> parameter_in(const std::string& name,
-                                    const std::function<bool(const std::string&)>& is_parameter);
+/// The entry of the item `key`, for another parameter.
+StateEntry moved_entry(StateEntry entry, const StateKey& key, const std::string& parameter);
 
 }  // namespace shardwright

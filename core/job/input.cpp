@@ -117,6 +117,7 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
   if (!state_->model_path.empty() && !checkpoint.plan)
     say(fmt::format("the model is the state `{}`", dotted(state_->model_path)));
   if (!checkpoint.plan) say(strip_wrappers(checkpoint, *state_));
+  find_owners(checkpoint, *state_);
   // An adapter's base is the weights that it goes with.
   const bool has_base = !setting("base").is_null() && side_file(checkpoint, adapter_config_name) == nullptr;
   const Data own_config = checkpoint.provenance || has_base || settings.has("names") ? config_of(checkpoint) : Data();
@@ -148,7 +149,7 @@ void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
 
 std::vector<std::shared_ptr<const StoredSource>> Input::training_sources() const {
   std::vector<std::shared_ptr<const StoredSource>> sources;
-  for (const auto& [tensor, entry] : state_->items) {
+  for (const auto& [tensor, entry, owner] : state_->items) {
     if (!entry.problem.empty()) {
       throw Error(fmt::format("cannot read the training state {}", tensor.name),
                   {.cause = entry.problem, .works = "--weights-only leaves it out"});

@@ -5,6 +5,7 @@ sources = files(
   'input.cpp',
   'input_plans.cpp',
   'options.cpp',
+  'output_naming.cpp',
   'samples.cpp',
   'settings.cpp',
   'stage_plan.cpp',

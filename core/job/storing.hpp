@@ -1,27 +1,22 @@
-// From a planned model to the tensors that an output stores: with its training state, and under the format's naming.
+// The end of every conversion: from the state dict and its plan to what a format stores.
 #pragma once
 
-#include "formats/stored_model.hpp"
+#include <shardwright/state_dict.hpp>
+
 #include "job/input.hpp"
 #include "job/payload.hpp"
 
 namespace shardwright {
 
-/// The naming that an output follows; empty if it keeps the model's names. Such a naming makes its own cuts, so
-/// of a plan only the mesh and the tensors count.
-std::string output_naming(const Context& context, const Input& input, const std::string& format);
+/// The planned model's tensors, in the plan's order, with a config and files that describe them. Its account has
+/// all that the job has done so far.
+StateDict converted(const Context& context, const Input& input, const PlannedModel& planned);
 
-struct Stored {
-  StoredModel model;
-  /// For the format: see Checkpoint.
-  std::map<std::string, StateEntry> entries;
-  std::optional<Provenance> provenance;
-  /// Those of the model's sources that read the input's training state.
-  std::vector<std::shared_ptr<const StoredSource>> training_sources;
-};
+/// Adds the input's training state to both, or to the account if the format does not take it.
+void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state,
+                        Plan& plan);
 
-/// With `is_weights_only`, the input's training state is passed over in silence.
-Payload payload_of(const Context& context, const Input& input, const PlannedModel& planned, const std::string& format,
-                   bool is_weights_only);
+/// Applies the format's naming, and adds the state's account to the job's. Throws if anything in it is unsettled.
+Payload payload_of(const Context& context, const Input& input, const std::string& format, StateDict state, Plan plan);
 
 }  // namespace shardwright

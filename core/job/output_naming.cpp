@@ -1,0 +1,79 @@
+#include "job/output_naming.hpp"
+
+#include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "formats/naming_write.hpp"
+
+namespace shardwright {
+namespace {
+
+const Format& format_of(const Context& context, const std::string& name) {
+  return context.registry.get<Format>(name, context.settings["output"]["format"].origin());
+}
+
+/// A run is resumed under the names that it was saved with.
+bool keeps_spellings(const Context& context, const Input& input, const std::string& format) {
+  const Translation& translation = input.translation();
+  return format == input.format() && translation.is_applied && !input.training_state().items.empty() &&
+         keeps_training_state(context, format) && !context.settings["output"].has("names") &&
+         (translation.renames || input.family().empty());
+}
+
+}  // namespace
+
+bool keeps_training_state(const Context& context, const std::string& format) {
+  return format_of(context, format).holds_training_state() && !context.settings.flag("weights_only");
+}
+
+std::string output_naming(const Context& context, const Input& input, const std::string& format) {
+  if (const Data& chosen = context.settings["output"]["names"]; !chosen.is_null()) return chosen.as_text();
+  const std::string own = format_of(context, format).naming();
+  return own.empty() && keeps_spellings(context, input, format) ? input.translation().naming : own;
+}
+
+Provenance apply_naming(const Context& context, const Input& input, const std::string& format, StateDict& state,
+                        Plan& plan) {
+  const std::string naming = output_naming(context, input, format);
+  const Translation& translation = input.translation();
+  const bool is_same = naming == translation.naming;
+  // Tensors that kept the trainer's names need only be cut again.
+  const bool needs_views = !is_same || translation.is_applied;
+  const Data& chosen = context.settings["output"]["names"];
+  Facts facts{.config = state.config,
+              .arguments = is_same && input.checkpoint().provenance ? input.checkpoint().provenance->arguments : Data(),
+              .mesh = plan.mesh,
+              .dtype = torch_dtype_of(state.tensors),
+              .writing = true};
+  Convention convention(context.registry, chosen.is_null() ? Data(naming) : chosen, facts);
+  const auto refuse = [&](const std::string& cause, const std::string& works) {
+    return Error(fmt::format("cannot write {} as `{}`", input.label(), naming), {.cause = cause, .works = works});
+  };
+  if (needs_views && facts.config.is_null() && !convention["needs"].is_null())
+    throw refuse("it has no config.json to give the number of heads, which is never guessed", "--base MODEL");
+  if (const auto reasons = convention.reasons("unsupported"); needs_views && !reasons.empty())
+    throw refuse("that naming does not describe " + join(reasons), "another format");
+  if (needs_views && !convention.holds(convention["applies"]))
+    throw refuse("that naming does not map the model type " + facts.config["model_type"].json(), "another format");
+
+  const Data arguments = convention.compute(needs_views ? convention["arguments"] : Data());
+  for (const Data& part : {arguments, convention.compute(convention["layout"])}) {
+    for (const auto& [key, value] : part.as_table()) facts.arguments.set(key, value);
+  }
+  convention = convention.with(facts);
+  if (needs_views) {
+    state = apply_views(
+        convention, state,
+        {.spellings = keeps_spellings(context, input, format) ? translation.spellings : std::set<std::string>(),
+         .keeps_unknown = is_same || convention["needs"].is_null()});
+    for (const std::string& note : convention.reasons("caveats")) context.work.note(note);
+  }
+  Plan cut = plan_cuts(convention, state, plan.mesh);
+  if (needs_views)
+    plan = std::move(cut);
+  else
+    plan.tensors = std::move(cut.tensors);
+  return {.naming = naming, .arguments = facts.arguments};
+}
+
+}  // namespace shardwright
