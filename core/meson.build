@@ -29,12 +29,17 @@ run_command('ln', '-sfn', meson.project_source_root() / 'configs', meson.project
 cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
 
 xxhash = dependency('libxxhash', include_type: 'system')
+zlib = dependency('zlib', include_type: 'system')
+# Its CRC-32 is several times as fast as zlib's, which serves without it.
+libdeflate = dependency('libdeflate', include_type: 'system', required: false)
 # Meson does not look in a conda environment, where Boost's headers lie beside fmt's.
 boost = dependency('boost', include_type: 'system', required: false)
 cpp.has_header('boost/dll/shared_library.hpp', dependencies: [boost, fmt], required: true)
 core_dependencies = [
   fmt,
   xxhash,
+  zlib,
+  libdeflate,
   boost,
   dependency('dl'),
   dependency('nlohmann_json', include_type: 'system'),
@@ -52,6 +57,10 @@ if cpp.has_header('xxh_x86dispatch.h', dependencies: xxhash) and cpp.has_functio
   dependencies: xxhash,
 )
   core_arguments += '-DSHARDWRIGHT_XXH_DISPATCH'
+endif
+
+if libdeflate.found()
+  core_arguments += '-DSHARDWRIGHT_LIBDEFLATE'
 endif
 
 # A target for each folder, so that a unity build makes one translation unit of it.

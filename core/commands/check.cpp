@@ -228,12 +228,10 @@ std::string verdict(const Input& input, const Input* other, const Problems& prob
       text += fmt::format("  and {} more, which --json lists\n", problems.size() - max_problems_shown);
     return text;
   }
-  const auto& tensors = input.checkpoint().tensors;
-  const bool has_checksums = !tensors.front().pieces.empty() && tensors.front().pieces.front().checksum;
   const std::string size = fmt::format("{}, {}", plural(std::int64_t(checked), "tensor"), human_bytes(bytes));
   if (other != nullptr) return fmt::format("{} equals {}: {}\n", input.label(), other->label(), size);
   return fmt::format("{} is {}: {}\n", input.label(),
-                     has_checksums ? "intact" : "complete (its format has no checksums)", size);
+                     has_checksums(input.checkpoint()) ? "intact" : "complete (its format has no checksums)", size);
 }
 
 }  // namespace

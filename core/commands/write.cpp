@@ -67,7 +67,7 @@ Data::List listed(const std::vector<Account::Entry>& entries) {
 Result write(const Context& context, bool is_cut, const std::string& usual_format) {
   const auto start = std::chrono::steady_clock::now();
   const Data& options = context.settings["output"];
-  const Input input(context, "model");
+  const Input input(context, "model", {.defers_checksums = true});
   if (!options.has("path"))
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
   input.require_weights();

@@ -44,7 +44,7 @@ struct Shards::State {
       : settings(job.settings()),
         work(thread_count(settings, 1), silent),
         context{host.registry(), settings, work, alone, originals, account},
-        input(context, "model", {.compare_replicas = false, .skips_gaps = true}),
+        input(context, "model", {.compare_replicas = false}),
         planned(input.plan_or_stored()) {
     for (const PlannedTensor& tensor : planned.plan.tensors) numbers.emplace(tensor.name, numbers.size());
   }

@@ -10,6 +10,7 @@
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "transfer/checksum.hpp"
 
 namespace shardwright::safetensors {
 namespace {
@@ -203,12 +204,24 @@ void place_pieces(Checkpoint& output,
 }  // namespace shardwright::safetensors
 
 namespace shardwright {
+namespace {
+
+constexpr const char* file_job_key = "shardwright_job";
+
+/// Ranks' files may be written on several machines, so each says which job it is of.
+Data with_job_of(const StoredFile& file, Data metadata) {
+  if (file.rank) metadata.set(file_job_key, to_hex(file.job.value_or(0)));
+  return metadata;
+}
+
+}  // namespace
 
 Checkpoint read_safetensors(const std::filesystem::path& path) {
   safetensors::Header header = safetensors::read_header(path);
   Checkpoint checkpoint;
   checkpoint.folder = path.parent_path();
   checkpoint.files.push_back({path.filename(), header.file_bytes});
+  if (header.metadata.has(file_job_key)) checkpoint.files.front().job = from_hex(header.metadata[file_job_key]);
   checkpoint.metadata = std::move(header.metadata);
   for (const auto& [name, dtype, shape, offset_bytes] : header.entries)
     checkpoint.tensors.push_back({name, dtype, shape, {{whole(shape), 0, offset_bytes}}});
@@ -217,14 +230,14 @@ Checkpoint read_safetensors(const std::filesystem::path& path) {
 
 void arrange_safetensors(Checkpoint& output, const std::vector<Data>& metadata) {
   safetensors::place_pieces(output, [&](std::size_t file, const auto& slots) {
-    return std::ssize(safetensors::header_of(slots, metadata.at(file)));
+    return std::ssize(safetensors::header_of(slots, with_job_of(output.files[file], metadata.at(file))));
   });
 }
 
 void describe_safetensors(const Checkpoint& output, const std::vector<Data>& metadata, const Format::Emit& emit) {
   const auto slots = safetensors::slots_by_file(output);
   for (std::size_t f = 0; f < slots.size(); ++f)
-    emit(output.files[f].name, 0, safetensors::header_of(slots[f], metadata.at(f)));
+    emit(output.files[f].name, 0, safetensors::header_of(slots[f], with_job_of(output.files[f], metadata.at(f))));
 }
 
 }  // namespace shardwright

@@ -91,6 +91,7 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options)
   path_ = locate(model);
   Discovered found = discover(context.registry, path_, file_choices(context.settings));
   format_ = found.format;
+  settle_extents(found.checkpoint);
   if (!found.note.empty()) context.work.note(found.note);
   // A lone file may have its output beside it.
   context.originals.add_place(found.checkpoint.plan ? found.checkpoint.folder : path_);

@@ -71,11 +71,7 @@ void Weights::read(const Parameter& parameter, std::int64_t rank, const Region& 
   work_.advance(std::ssize(out));
 }
 
-void Weights::finish() const {
-  input_.require_unchanged();
-  if (!input_.checkpoint().absent.empty()) return;
-  for (const auto& source : input_.sources()) source->finish();
-}
+void Weights::finish() const { input_.require_unchanged(); }
 
 std::int64_t loaded_bytes(const Program& program, Range ranks) {
   std::int64_t bytes = 0;

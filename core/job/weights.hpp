@@ -21,7 +21,7 @@ class Weights {
   void read_stored(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) const;
   /// The name and the rank of each weight that was not finite.
   const std::set<std::pair<std::string, std::int64_t>>& non_finite() const { return non_finite_; }
-  /// Judges the checksums of pieces that were read in part, and whether the files are still the same.
+  /// Throws unless the files are still the same. Each read has verified its own checksums.
   void finish() const;
 
  private:

@@ -5,6 +5,10 @@
 #ifdef SHARDWRIGHT_XXH_DISPATCH
 #include <xxh_x86dispatch.h>
 #endif
+#include <zlib.h>
+#ifdef SHARDWRIGHT_LIBDEFLATE
+#include <libdeflate.h>
+#endif
 
 #include <algorithm>
 #include <charconv>
@@ -20,6 +24,14 @@ constexpr std::int64_t block_bytes = 4096;
 
 std::uint64_t hash_block(std::span<const std::byte> block, std::int64_t number) {
   return XXH3_64bits_withSeed(block.data(), block.size(), static_cast<std::uint64_t>(number));
+}
+
+std::uint64_t crc32_of(std::span<const std::byte> bytes) {
+#ifdef SHARDWRIGHT_LIBDEFLATE
+  return libdeflate_crc32(0, bytes.data(), bytes.size());
+#else
+  return crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+#endif
 }
 
 }  // namespace
@@ -50,6 +62,12 @@ void Checksum::add(std::int64_t offset, std::span<const std::byte> bytes) {
 }
 
 void Checksum::add_new(std::int64_t offset, std::span<const std::byte> bytes) {
+  if (kind_ == ChecksumKind::native) return add_blocks(offset, bytes);
+  // A CRC is linear: that of the whole is the XOR of its parts', each shifted by the bytes that follow it.
+  sum_ ^= crc32_combine(crc32_of(bytes), 0, size_ - offset - std::ssize(bytes));
+}
+
+void Checksum::add_blocks(std::int64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const std::int64_t number = offset / block_bytes;
     const std::int64_t length = std::min(block_bytes, size_ - number * block_bytes);
@@ -77,14 +95,9 @@ Ranges Checksum::missing() const {
   return unseen({0, size_});
 }
 
-bool Checksum::untouched() const {
+bool Checksum::is_complete() const {
   const std::lock_guard lock(mutex_);
-  return seen_.empty();
-}
-
-bool Checksum::contradicts(std::uint64_t expected) const {
-  const std::lock_guard lock(mutex_);
-  return count(seen_) == size_ && sum_ != expected;
+  return count(seen_) == size_;
 }
 
 std::uint64_t Checksum::value() const {
@@ -92,7 +105,8 @@ std::uint64_t Checksum::value() const {
   return sum_;
 }
 
-std::uint64_t checksum_of(std::span<const std::byte> bytes) {
+std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind) {
+  if (kind == ChecksumKind::crc32) return crc32_of(bytes);
   std::uint64_t sum = 0;
   for (std::int64_t at = 0; at < std::ssize(bytes); at += block_bytes)
     sum += hash_block(slice(bytes, at, std::min(block_bytes, std::ssize(bytes) - at)), at / block_bytes);

@@ -1,5 +1,5 @@
-// A checksum that can be fed in any order: the sum of XXH3 over 4 KiB blocks, each seeded with its number.
-// So it depends neither on the thread count nor on the layout that the bytes are read for.
+// Checksums that can be fed in any order, and so depend neither on the thread count nor on the layout that the bytes
+// are read for. The native one is the sum of XXH3 over 4 KiB blocks, each seeded with its number.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 #include <map>
 #include <mutex>
 #include <shardwright/data.hpp>
-#include <shardwright/region.hpp>
+#include <shardwright/format.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,15 +19,14 @@ namespace shardwright {
 /// Thread-safe.
 class Checksum {
  public:
-  explicit Checksum(std::int64_t size_bytes) : size_(size_bytes) {}
+  explicit Checksum(std::int64_t size_bytes, ChecksumKind kind = ChecksumKind::native)
+      : size_(size_bytes), kind_(kind) {}
 
   /// Takes the bytes at `offset`. Those that it has seen before are passed over.
   void add(std::int64_t offset, std::span<const std::byte> bytes);
   /// The byte ranges not seen yet.
   Ranges missing() const;
-  bool untouched() const;
-  /// Whether all bytes were seen and their checksum is another.
-  bool contradicts(std::uint64_t expected) const;
+  bool is_complete() const;
   std::uint64_t value() const;
 
  private:
@@ -37,16 +36,18 @@ class Checksum {
   };
 
   void add_new(std::int64_t offset, std::span<const std::byte> bytes);
+  void add_blocks(std::int64_t offset, std::span<const std::byte> bytes);
   Ranges unseen(Range within) const;
 
   std::int64_t size_;
+  ChecksumKind kind_;
   mutable std::mutex mutex_;
   Ranges seen_;
   std::map<std::int64_t, Fragments> unfinished_;
   std::uint64_t sum_ = 0;
 };
 
-std::uint64_t checksum_of(std::span<const std::byte> bytes);
+std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind = ChecksumKind::native);
 std::uint64_t checksum_of(std::string_view bytes);
 /// Reads a file, giving each stretch and its offset to `use`. Returns its checksum.
 std::uint64_t stream_file(const std::filesystem::path& path,

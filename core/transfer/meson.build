@@ -13,6 +13,7 @@ sources = files(
   'sink.cpp',
   'staging.cpp',
   'stored_source.cpp',
+  'verifier.cpp',
   'view.cpp',
   'writer.cpp',
 )

@@ -48,93 +48,127 @@ void read_transposed(const File& file, const Piece& piece, std::size_t dim, DTyp
   Runs(what, what, region, turned(dense_strides(turned(what)))).copy(dtype, bytes, out);
 }
 
+/// Whether to read run by run, as for one rank's columns. Not if a checksum needs the bytes between them anyway, unless
+/// the piece is a view: many of those may share the bytes, and each would read them all.
+bool is_sparse(const Checkpoint& checkpoint, const Piece& piece, DType dtype, const Region& what, const Runs& runs) {
+  return piece.literal.empty() && 3 * count(what) <= 2 * runs.from_span().size() &&
+         runs.shortest() * bits_of(dtype) >= 8 * least_read_bytes &&
+         (!piece.strides.empty() || extents_at(checkpoint, place_of(piece, dtype)).empty());
+}
+
+bool is_extent(const Checkpoint& checkpoint, const Piece& piece, DType dtype) {
+  const FileRange place = place_of(piece, dtype);
+  const std::span<const Extent> extents = extents_at(checkpoint, place);
+  return piece.strides.empty() && !extents.empty() && extents.front().bytes == place.bytes;
+}
+
+std::string remedy_for_damage(const Checkpoint& checkpoint) {
+  const bool has_crcs = std::ranges::any_of(checkpoint.files, [](const StoredFile& file) {
+    return !file.extents.empty() && file.extents.front().kind == ChecksumKind::crc32;
+  });
+  return std::string("copy or write the checkpoint again") +
+         (has_crcs ? "; if it was edited in place on purpose, load it and save it with the program that wrote it" : "");
+}
+
 }  // namespace
 
 OpenCheckpoint::OpenCheckpoint(Checkpoint contents)
-    : checkpoint(std::move(contents)), files(checkpoint, File::Mode::read) {}
+    : checkpoint(std::move(contents)), files(checkpoint, File::Mode::read), verifier(checkpoint, files) {}
+
+bool has_checksums(const Checkpoint& checkpoint) {
+  return std::ranges::all_of(checkpoint.tensors, [&](const StoredTensor& tensor) {
+    return std::ranges::all_of(tensor.pieces, [&](const Piece& piece) {
+      const FileRange place = place_of(piece, tensor.dtype);
+      return place.bytes.size() == 0 || !extents_at(checkpoint, place).empty();
+    });
+  });
+}
 
 StoredSource::StoredSource(std::shared_ptr<const OpenCheckpoint> from, const StoredTensor& tensor, ReadOptions options)
-    : from_(std::move(from)), tensor_(tensor), options_(options), coverage_(coverage_of(tensor)) {
-  for (const Piece& piece : tensor.pieces) {
-    checksums_.push_back(piece.checksum ? std::make_unique<Checksum>(bytes_of(tensor.dtype, count(piece.region)))
-                                        : nullptr);
-  }
-  damaged_ = coverage_.gap.has_value();
-}
+    : from_(std::move(from)),
+      tensor_(tensor),
+      options_(options),
+      coverage_(coverage_of(tensor)),
+      is_read_(tensor.pieces.size()),
+      is_inconsistent_(coverage_.gap.has_value()) {}
 
 void StoredSource::read(const Region& region, std::span<std::byte> out) const {
   const std::size_t pieces = tensor_.pieces.size();
+  const bool may_defer = options_.defers_checksums || !options_.throw_on_damage;
+  bool is_sound = true;
   // Backwards, so that where pieces overlap the first one's values stay.
   for (std::size_t p = pieces; p-- > 0;) {
-    if (coverage_.roles[p].adds && may_meet(tensor_.pieces[p].region, region)) fill_from(p, region, out);
+    if (coverage_.roles[p].adds && may_meet(tensor_.pieces[p].region, region) && fill_from(p, region, out))
+      is_sound = passes(p, may_defer) && is_sound;
   }
   for (std::size_t p = 0; options_.compare_replicas && p < pieces; ++p) {
-    if (coverage_.roles[p].repeats && may_meet(tensor_.pieces[p].region, region)) compare_with(p, region, out);
+    if (coverage_.roles[p].repeats && may_meet(tensor_.pieces[p].region, region) && compare_with(p, region, out))
+      is_sound = passes(p, may_defer) && is_sound;
   }
-  throw_if_damaged();
+  if (!is_sound || is_inconsistent_) report_damage();
 }
 
 bool StoredSource::read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const {
   for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
     if (from_->checkpoint.files[tensor_.pieces[p].file].rank != rank || tensor_.pieces[p].region != region) continue;
-    fill_from(p, region, out);
-    if (const std::string problem = checksum_problem(p); !problem.empty()) {
+    if (fill_from(p, region, out) && !passes(p, false)) {
       throw Error(fmt::format("{} is damaged", from_->checkpoint.folder.string()),
-                  {.cause = problem, .works = "copy or write the checkpoint again"});
+                  {.cause = checksum_problem(p), .works = remedy_for_damage(from_->checkpoint)});
     }
     return true;
   }
   return false;
 }
 
+/// Of a piece that has been read from. With `may_defer`, it passes until its extents are complete.
+bool StoredSource::passes(std::size_t piece, bool may_defer) const {
+  is_read_[piece] = true;
+  const FileRange place = place_of(tensor_.pieces[piece], tensor_.dtype);
+  if (!may_defer) from_->verifier.complete(place);
+  return !from_->verifier.fails(place);
+}
+
 std::string StoredSource::checksum_problem(std::size_t piece) const {
-  const Piece& stored = tensor_.pieces[piece];
-  if (!stored.checksum || !checksums_[piece]->contradicts(*stored.checksum)) return {};
-  return fmt::format("{}: the checksum fails in {}, whose bytes changed after it was written", tensor_.name,
-                     from_->files.path(stored.file).string());
+  const FileRange place = place_of(tensor_.pieces[piece], tensor_.dtype);
+  const bool is_shared = extents_at(from_->checkpoint, place).front().bytes.size() > place.bytes.size();
+  return fmt::format("{}: the checksum fails in {}, whose bytes changed after it was written{}", tensor_.name,
+                     from_->files.path(place.file).string(), is_shared ? " (it covers other values too)" : "");
 }
 
 void StoredSource::fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const {
   const Piece& stored = tensor_.pieces[piece];
-  if (stored.literal.empty()) {
-    from_->files.open(stored.file)->read(stored.offset_bytes + offset, out);
-  } else {
-    std::ranges::copy(bytes_in(stored.literal).subspan(offset, out.size()), out.begin());
-  }
-  if (!stored.checksum) return;
-  checksums_[piece]->add(offset, out);
-  if (checksums_[piece]->contradicts(*stored.checksum)) damaged_ = true;
+  if (stored.literal.empty()) return from_->verifier.read(stored.file, stored.offset_bytes + offset, out);
+  std::ranges::copy(bytes_in(stored.literal).subspan(offset, out.size()), out.begin());
 }
 
-void StoredSource::fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const {
+/// Returns whether the piece has any of the region.
+bool StoredSource::fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const {
   const Piece& stored = tensor_.pieces[piece];
   const Region what = intersect(stored.region, region);
-  if (count(what) == 0) return;
+  if (count(what) == 0) return false;
   const DType dtype = tensor_.dtype;
   const Runs all(what, stored.region, region, stored.strides);
-  // One rank's columns are read row by row, unless a checksum needs the bytes between them anyway.
-  const bool is_sparse = stored.literal.empty() && (!stored.checksum || options_.skips_gaps) &&
-                         3 * count(what) <= 2 * all.from_span().size() &&
-                         all.shortest() * bits_of(dtype) >= 8 * least_read_bytes;
-  if (all.is_single())
-    return fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));
-  if (const auto dim = contiguous_dim(what, stored, dtype);
-      dim && count(what) * bits_of(dtype) <= 8 * max_turned_bytes && all.from_span().size() > 2 * count(what))
-    return read_transposed(*from_->files.open(stored.file), stored, *dim, dtype, what, region, out);
-  if (is_sparse) {
+  const auto dim = contiguous_dim(what, stored, dtype);
+  if (all.is_single()) {
+    fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));
+  } else if (dim && count(what) * bits_of(dtype) <= 8 * max_turned_bytes && all.from_span().size() > 2 * count(what)) {
+    read_transposed(*from_->files.open(stored.file), stored, *dim, dtype, what, region, out);
+  } else if (is_sparse(from_->checkpoint, stored, dtype, what, all)) {
     const auto file = from_->files.open(stored.file);
     all.for_each([&](Runs::Run run) {
       file->read(stored.offset_bytes + bytes_of(dtype, run.from), elements_of(out, dtype, {run.to, run.to + run.size}));
     });
-    return;
+  } else {
+    stream(piece, what, region,
+           [&](const Runs& runs, std::span<const std::byte> bytes) { runs.copy(dtype, bytes, out); });
   }
-  stream(piece, what, region,
-         [&](const Runs& runs, std::span<const std::byte> bytes) { runs.copy(dtype, bytes, out); });
+  return true;
 }
 
-void StoredSource::compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const {
+/// Returns whether the piece has any of the region.
+bool StoredSource::compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const {
   const Region what = intersect(tensor_.pieces[piece].region, region);
-  if (count(what) == 0) return;
+  if (count(what) == 0) return false;
   const DType dtype = tensor_.dtype;
   Difference difference;
   stream(piece, what, region, [&](const Runs& runs, std::span<const std::byte> bytes) {
@@ -144,10 +178,12 @@ void StoredSource::compare_with(std::size_t piece, const Region& region, std::sp
                                         elements_of(held, dtype, {run.to, run.to + run.size}));
     });
   });
-  if (difference.elements == 0) return;
-  const std::lock_guard lock(mutex_);
-  differences_[piece] += difference;
-  damaged_ = true;
+  if (difference.elements > 0) {
+    const std::lock_guard lock(mutex_);
+    differences_[piece] += difference;
+    is_inconsistent_ = true;
+  }
+  return true;
 }
 
 /// Reads the stretch of the piece that holds `what`, in halves until each is small enough.
@@ -171,16 +207,21 @@ void StoredSource::stream(std::size_t piece, const Region& what, const Region& r
   }
 }
 
-void StoredSource::finish() const {
-  Buffer buffer;
-  for (std::size_t p = 0; p < checksums_.size(); ++p) {
-    if (!checksums_[p] || checksums_[p]->untouched()) continue;
-    for (const Range& gap : checksums_[p]->missing()) {
-      for (std::int64_t at = gap.begin; at < gap.end; at += max_read_bytes)
-        fetch(p, at, buffer.take(std::min(max_read_bytes, gap.end - at)));
-    }
+void StoredSource::finish(bool is_resumed) const {
+  bool is_sound = true;
+  for (std::size_t p = 0; p < is_read_.size(); ++p) {
+    // A piece that is an extent by itself was verified as its last byte was read, before the tensor counted as done.
+    const bool is_in_doubt = is_resumed && !is_extent(from_->checkpoint, tensor_.pieces[p], tensor_.dtype);
+    if (is_read_[p] || is_in_doubt) is_sound = passes(p, false) && is_sound;
   }
-  throw_if_damaged();
+  if (!is_sound || is_inconsistent_) report_damage();
+}
+
+bool StoredSource::are_first_copies_sound() const {
+  for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
+    if (coverage_.roles[p].adds && from_->verifier.fails(place_of(tensor_.pieces[p], tensor_.dtype))) return false;
+  }
+  return true;
 }
 
 std::string StoredSource::holder(std::size_t piece) const {
@@ -198,8 +239,11 @@ std::vector<std::string> StoredSource::problems() const {
     found.push_back(fmt::format("{}: no file holds the element {}{}", tensor_.name, bracketed(*coverage_.gap),
                                 files.empty() ? "" : ", a gap between its pieces in " + some_of(files, 8)));
   }
-  for (std::size_t p = 0; p < checksums_.size(); ++p) {
-    if (std::string problem = checksum_problem(p); !problem.empty()) found.push_back(std::move(problem));
+  for (std::size_t p = 0; p < is_read_.size(); ++p) {
+    if (!is_read_[p] || passes(p, false)) continue;
+    // A view has many pieces in one file.
+    if (std::string problem = checksum_problem(p); found.empty() || found.back() != problem)
+      found.push_back(std::move(problem));
   }
   const std::lock_guard lock(mutex_);
   for (const auto& [piece, difference] : differences_) {
@@ -211,8 +255,8 @@ std::vector<std::string> StoredSource::problems() const {
   return found;
 }
 
-void StoredSource::throw_if_damaged() const {
-  if (!damaged_ || !options_.throw_on_damage) return;
+void StoredSource::report_damage() const {
+  if (!options_.throw_on_damage) return;
   // The first sign of damage seldom tells the whole of it, so the tensor is read again from its start.
   const StoredSource audit(from_, tensor_, {.compare_replicas = options_.compare_replicas, .throw_on_damage = false});
   const Bands bands(tensor_.shape, tensor_.dtype);
@@ -222,11 +266,11 @@ void StoredSource::throw_if_damaged() const {
   std::vector<std::string> found = audit.problems();
   if (found.empty()) found = problems();
   found.resize(std::min<std::size_t>(found.size(), 8));
-  throw Error(
-      fmt::format("{} is damaged", from_->checkpoint.folder.string()),
-      {.cause = join(found, "\n         "),
-       .works = audit.differences_.empty() ? "copy or write the checkpoint again"
-                                           : "--replicas first takes the lowest rank's copy and ignores the others"});
+  throw Error(fmt::format("{} is damaged", from_->checkpoint.folder.string()),
+              {.cause = join(found, "\n         "),
+               .works = audit.differences_.empty() || !are_first_copies_sound()
+                            ? remedy_for_damage(from_->checkpoint)
+                            : "--replicas first takes the lowest rank's copy and ignores the others"});
 }
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-// A stored tensor as a Source. It checks checksums and compares replicas with the bytes that pass through.
+// A stored tensor as a Source. It verifies checksums and compares replicas with the bytes that pass through.
 #pragma once
 
 #include <atomic>
@@ -13,6 +13,7 @@
 #include "transfer/difference.hpp"
 #include "transfer/file_pool.hpp"
 #include "transfer/runs.hpp"
+#include "transfer/verifier.hpp"
 
 namespace shardwright {
 
@@ -21,8 +22,9 @@ struct ReadOptions {
   bool compare_replicas = true;
   /// If false, damage is only collected, for problems() to return.
   bool throw_on_damage = true;
-  /// Read only what is asked for, though a piece that is not read whole cannot have its checksum judged.
-  bool skips_gaps = false;
+  /// If false, a read of part of an extent reads the rest too, so that no value is handed out before it is verified.
+  /// If true, the rest is left to later reads and to finish(), which must be called before any result is shown.
+  bool defers_checksums = false;
 };
 
 /// A checkpoint and its open files, shared by the sources that read it.
@@ -31,7 +33,11 @@ struct OpenCheckpoint {
 
   Checkpoint checkpoint;
   FilePool files;
+  Verifier verifier;
 };
+
+/// Whether a checksum covers every stored value of the checkpoint's tensors.
+bool has_checksums(const Checkpoint& checkpoint);
 
 class StoredSource final : public Source {
  public:
@@ -43,29 +49,33 @@ class StoredSource final : public Source {
   /// Reads a region from one rank's file and no other. Returns false unless that file holds just that region.
   bool read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const;
 
-  /// Reads the rest of each piece that was read in part, so that its checksum can be judged.
-  void finish() const;
-  /// What is wrong with the tensor, as far as it has been read.
+  /// Verifies what deferred reads have left. `is_resumed` says that an earlier run may have read the tensor, and been
+  /// killed before it got here.
+  void finish(bool is_resumed = false) const;
+  /// What is wrong with the tensor, as far as it has been read. It verifies what deferred reads have left.
   std::vector<std::string> problems() const;
 
  private:
   using Use = std::function<void(const Runs&, std::span<const std::byte>)>;
 
   void fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const;
-  void fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const;
-  void compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const;
+  bool fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const;
+  bool compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const;
   void stream(std::size_t piece, const Region& what, const Region& region, const Use& use) const;
+  bool passes(std::size_t piece, bool may_defer) const;
+  bool are_first_copies_sound() const;
   std::string checksum_problem(std::size_t piece) const;
   std::string holder(std::size_t piece) const;
-  void throw_if_damaged() const;
+  void report_damage() const;
 
   std::shared_ptr<const OpenCheckpoint> from_;
   const StoredTensor& tensor_;
   ReadOptions options_;
   Coverage coverage_;
-  /// Null for a piece that has no checksum.
-  std::vector<std::unique_ptr<Checksum>> checksums_;
-  mutable std::atomic<bool> damaged_ = false;
+  /// For each piece.
+  mutable std::vector<std::atomic<bool>> is_read_;
+  /// It has a gap, or replicas that differ.
+  mutable std::atomic<bool> is_inconsistent_;
   mutable std::mutex mutex_;
   mutable std::map<std::size_t, Difference> differences_;
 };

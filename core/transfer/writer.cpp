@@ -59,7 +59,8 @@ class ByRegion {
 /// A tensor of several bands, from its first being written to its last. Any thread may take any band.
 struct Underway {
   Underway(std::vector<Piece*> pieces, DType dtype, std::int64_t bands) : shards(std::move(pieces)), bands_left(bands) {
-    for (const Shard& shard : shards.all()) checksums.emplace_back(bytes_of(dtype, count(shard.front()->region)));
+    for (const Shard& shard : shards.all())
+      checksums.emplace_back(bytes_of(dtype, count(shard.front()->region)), shard.front()->checksum_kind);
   }
 
   ByRegion shards;
@@ -172,7 +173,7 @@ class Writer {
       for (const Piece* piece : shards.all()[s]) {
         if (!options_.wanted[piece->file]) continue;
         const std::int64_t size = bytes_of(dtype, count(piece->region));
-        Checksum checksum(size);
+        Checksum checksum(size, piece->checksum_kind);
         for (std::int64_t at = 0; at < size; at += least_band_bytes) {
           const auto bytes = scratch_[thread].band.take(std::min(least_band_bytes, size - at));
           files.open(piece->file)->read(piece->offset_bytes + at, bytes);
@@ -208,7 +209,8 @@ class Writer {
     checksums.reserve(shards.all().size());
     for (const Shard& shard : shards.all())
       checksums.push_back(
-          checksum_of(put(shard, output_.tensors[t].dtype, shard.front()->region, 0, all, values, thread)));
+          checksum_of(put(shard, output_.tensors[t].dtype, shard.front()->region, 0, all, values, thread),
+                      shard.front()->checksum_kind));
     finish(t, shards, std::move(checksums));
   }
 

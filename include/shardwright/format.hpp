@@ -15,6 +15,13 @@
 
 namespace shardwright {
 
+enum class ChecksumKind : std::uint8_t {
+  /// As docs/native-format.md defines it.
+  native,
+  /// As zip and zlib compute it.
+  crc32,
+};
+
 /// A region of a tensor, stored in one place.
 struct Piece {
   Region region;
@@ -23,11 +30,12 @@ struct Piece {
   std::int64_t offset_bytes = 0;
   /// Elements between neighbours along each dim. Empty means dense and row-major, as written pieces must be.
   std::vector<std::int64_t> strides{};
-  /// Of a dense piece's bytes; docs/native-format.md defines it. A format that wants it computed for a piece
-  /// to be written sets it to 0.
+  /// Of a dense piece's bytes. A format that wants it computed for a piece to be written sets it to 0.
   std::optional<std::uint64_t> checksum{};
   /// If not empty, the bytes of a small dense piece that the file does not hold as they are.
   std::string literal{};
+  /// The same for all of a tensor's pieces.
+  ChecksumKind checksum_kind = ChecksumKind::native;
 };
 
 /// Pieces may overlap (replicas), and must together cover the tensor.
@@ -38,6 +46,15 @@ struct StoredTensor {
   std::vector<Piece> pieces{};
 };
 
+/// Bytes of a file that have one checksum, such as a zip's record. Any number of pieces may lie in them, in any way.
+struct Extent {
+  Range bytes;
+  std::uint64_t checksum = 0;
+  ChecksumKind kind = ChecksumKind::native;
+
+  bool operator==(const Extent&) const = default;
+};
+
 /// A file that holds pieces, or describes them.
 struct StoredFile {
   /// Relative to Checkpoint::folder.
@@ -45,6 +62,11 @@ struct StoredFile {
   std::int64_t size_bytes = 0;
   /// The rank that it belongs to, in a format with files for each.
   std::optional<std::int64_t> rank{};
+  /// Whatever reads a part of one of these verifies all of it. A piece with a checksum of its own needs none.
+  std::vector<Extent> extents{};
+  /// Tells the job that wrote it from all others, if the file says. The host sets it before describe(), and refuses to
+  /// read a mix.
+  std::optional<std::uint64_t> job{};
 };
 
 /// A file that travels with the weights: config, tokenizer, licence.
@@ -120,11 +142,12 @@ class SHARDWRIGHT_API Format : public Extension {
   /// How sure it is that a folder or file is its own: 0 for not at all, 1 for a guess from file endings,
   /// 2 for a file that only this format has. The surest format reads it.
   virtual int recognise(const std::filesystem::path& path) const = 0;
-  /// Reads and checks the headers.
+  /// Reads and checks the headers. It lists the files that it reads or that describe them; the host accounts for the
+  /// rest of the folder (docs/files.md).
   virtual Checkpoint read(const std::filesystem::path& path) const = 0;
 
-  /// Fills in `output.files` and `output.tensors` (in the plan's order); the metadata, entries and provenance
-  /// are already there.
+  /// Fills in `output.files` and `output.tensors` (in the plan's order); the metadata, entries, provenance and side
+  /// files are already there.
   /// The plan's mesh has one rank for each set of weights: no dp and no cp.
   /// `options` is the job's [output] table. A format that cannot be written leaves this as it is, to throw.
   virtual void arrange(const Plan& plan, const Data& options, Checkpoint& output) const;

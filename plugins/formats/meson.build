@@ -12,6 +12,7 @@ format_support = static_library(
     'support/zip.cpp',
   ),
   include_directories: public_headers,
+  dependencies: zlib,
   gnu_symbol_visibility: 'inlineshidden',
 )
 

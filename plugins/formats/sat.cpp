@@ -29,11 +29,8 @@ void lay_out(Checkpoint& output, const Format::Emit* emit) {
   std::vector<torch::ArchiveLayout> layouts(output.files.size(), torch::ArchiveLayout(0));
   std::vector<opcodes::Code> items(layouts.size());
   for (StoredTensor& tensor : output.tensors) {
-    for (Piece& piece : tensor.pieces) {
-      const auto [offset, code] = layouts[piece.file].add(tensor.dtype, shape_of(piece.region));
-      piece.offset_bytes = offset;
-      items[piece.file] += opcodes::text(tensor.name) + code;
-    }
+    for (Piece& piece : tensor.pieces)
+      items[piece.file] += opcodes::text(tensor.name) + layouts[piece.file].add(tensor.dtype, piece);
   }
   for (std::size_t f = 0; f < layouts.size(); ++f) {
     output.files[f].size_bytes = layouts[f].finish(opcodes::dict(opcodes::text("module") + opcodes::dict(items[f])));

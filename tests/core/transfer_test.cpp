@@ -24,7 +24,7 @@ TEST_CASE("a checksum does not depend on the order or the size of what it is fed
   }
   CHECK(checksum.value() == checksum_of(text));
   std::swap_ranges(text.begin(), text.begin() + 4096, text.begin() + 4096);
-  CHECK(checksum.contradicts(checksum_of(text)));
+  CHECK(checksum.value() != checksum_of(text));
 }
 
 TEST_CASE("bands run through a tensor in order, whatever its shape") {

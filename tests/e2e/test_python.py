@@ -78,14 +78,15 @@ def test_a_rank_loads_from_any_layout_as_split_would_write_it(stored):
         assert all(same(got[name], tensor) for name, tensor in expected.items())
 
 
-@pytest.mark.parametrize("source", ["model", "out"])
-def test_loading_reads_only_what_the_rank_needs(source):
+@pytest.mark.parametrize(("source", "factor"), [("model", 1), ("four", 1), ("eight", 1), ("out", 2)])
+def test_loading_reads_only_what_the_rank_needs_and_the_rest_of_its_checksums(source, factor):
     llama(hidden=512, head_dim=128, kv_heads=4, width=1024)
-    sw("split", "model", "--tp", 2, "-o", "out", "--no-sync")
+    for folder, layout in (("out", ("--tp", 2)), ("four", ("--tp", 4)), ("eight", ("--tp", 4, "--fsdp", 2))):
+        sw("split", "model", *layout, "-o", folder, "--no-sync")
     shards = shardwright.Shards(source, tp=4)
     before = read_bytes()
     loaded = sum(tensor.nbytes for tensor in shards.load(1).values())
-    assert loaded <= read_bytes() - before < 1.01 * loaded
+    assert loaded <= read_bytes() - before < 1.01 * factor * loaded
 
 
 def test_buffers_that_the_caller_owns_are_filled_or_refused():

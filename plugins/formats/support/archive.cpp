@@ -78,15 +78,26 @@ void require_within(const Tensor& tensor, std::int64_t offset, std::int64_t elem
 Archive::Archive(const fs::path& path, std::optional<Range> bytes)
     : directory_(path, bytes ? *bytes : whole_file(path)) {
   if (directory_.has("byteorder")) {
-    const Range order = directory_.find("byteorder");
+    const Range order = directory_.find("byteorder").bytes;
     if (order.size() != std::ssize(std::string_view("little"))) throw Error("a big-endian machine wrote it");
   }
-  document_ = std::make_unique<pickle::Document>(path, directory_.find("data.pkl"));
+  const zip::Record pickled = directory_.find("data.pkl");
+  document_ = std::make_unique<pickle::Document>(path, pickled.bytes);
+  if (pickled.crc != 0 && pickled.crc != zip::crc32_of(document_->bytes())) {
+    throw Error("it is damaged: the checksum of its data.pkl fails, so that changed after it was written",
+                {.works = "copy or write the file again"});
+  }
 }
 
 bool is_tensor(const Value& value) {
   return value.kind == Value::Kind::object && value.name().starts_with("_rebuild_") &&
          value.callee->text.starts_with("torch.");
+}
+
+bool has_tensor_attributes(const Value& tensor) {
+  constexpr std::size_t attributes = 3;
+  const bool takes_any = tensor.name() == "_rebuild_from_type_v2" || tensor.name() == "_rebuild_parameter_with_state";
+  return takes_any && tensor.arguments->items.size() > attributes && tensor.argument(attributes).has_storage;
 }
 
 Tensor Archive::tensor(const Value& value) const {
@@ -108,7 +119,8 @@ Tensor Archive::tensor(const Value& value) const {
 
   Tensor tensor{dtype_from(has_dtype ? arguments.item(6) : storage.argument(1)), arguments.item(2).as_sizes(),
                 arguments.item(3).as_sizes()};
-  const Range record = directory_.find("data/" + storage.argument(2).as_text());
+  tensor.storage = directory_.find("data/" + storage.argument(2).as_text());
+  const Range record = tensor.storage.bytes;
   const std::int64_t offset = arguments.item(1).as_int();
   require_within(tensor, offset, record.size() / bytes_of(tensor.dtype, 1));
   tensor.offset_bytes = record.begin + (count(tensor.shape) == 0 ? 0 : bytes_of(tensor.dtype, offset));
@@ -130,8 +142,9 @@ DType dtype_from(const Value& global) {
 
 opcodes::Code dtype_code(DType dtype) { return opcodes::global("torch", type_of(dtype).name); }
 
-std::pair<std::int64_t, opcodes::Code> ArchiveLayout::add(DType dtype, const Shape& shape) {
+opcodes::Code ArchiveLayout::add(DType dtype, Piece& piece) {
   using namespace opcodes;
+  const Shape shape = shape_of(piece.region);
   const std::string_view typed = type_of(dtype).storage;
   const std::string key = std::to_string(storages_++);
   const std::int64_t size = bytes_of(dtype, count(shape));
@@ -139,10 +152,12 @@ std::pair<std::int64_t, opcodes::Code> ArchiveLayout::add(DType dtype, const Sha
       tuple(text("storage") + (typed.empty() ? global("torch.storage", "UntypedStorage") : global("torch", typed)) +
             text(key) + text("cpu") + integer(typed.empty() ? size : count(shape))) +
       'Q';
-  return {zip_.reserve("data/" + key, size),
-          call(global("torch._utils", typed.empty() ? "_rebuild_tensor_v3" : "_rebuild_tensor_v2"),
-               storage + integer(0) + sizes(shape) + sizes(dense_strides(shape)) + of(Data(false)) +
-                   call(global("collections", "OrderedDict"), "") + (typed.empty() ? dtype_code(dtype) : ""))};
+  piece.checksum = piece.checksum.value_or(0);
+  piece.checksum_kind = ChecksumKind::crc32;
+  piece.offset_bytes = zip_.reserve("data/" + key, size, static_cast<std::uint32_t>(*piece.checksum));
+  return call(global("torch._utils", typed.empty() ? "_rebuild_tensor_v3" : "_rebuild_tensor_v2"),
+              storage + integer(0) + sizes(shape) + sizes(dense_strides(shape)) + of(Data(false)) +
+                  call(global("collections", "OrderedDict"), "") + (typed.empty() ? dtype_code(dtype) : ""));
 }
 
 std::int64_t ArchiveLayout::finish(const opcodes::Code& root) {

@@ -17,6 +17,7 @@ struct Tensor {
   /// Empty if it is dense.
   Shape strides;
   std::int64_t offset_bytes = 0;
+  zip::Record storage{};
 
   Piece piece(Region region, std::size_t file) const { return {std::move(region), file, offset_bytes, strides}; }
 };
@@ -37,6 +38,8 @@ class Archive {
 
 /// Whether a value is a tensor of any kind, readable or not.
 bool is_tensor(const pickle::Value& value);
+/// Whether the attributes that were set on a plain tensor hold further tensors, as a quantised weight's scales may.
+bool has_tensor_attributes(const pickle::Value& tensor);
 /// From a global such as torch.bfloat16.
 DType dtype_from(const pickle::Value& global);
 opcodes::Code dtype_code(DType dtype);
@@ -57,8 +60,9 @@ class ArchiveLayout {
  public:
   explicit ArchiveLayout(std::int64_t start) : zip_(start) {}
 
-  /// Makes room for a dense tensor. Returns its offset in the file, and its opcodes.
-  std::pair<std::int64_t, opcodes::Code> add(DType dtype, const Shape& shape);
+  /// Makes room for a piece, sets its offset, and returns its opcodes. The first time, when an output is arranged, this
+  /// asks the host for the piece's CRC. The second time, when it is described, that CRC goes into the zip.
+  opcodes::Code add(DType dtype, Piece& piece);
   /// Returns where the archive ends.
   std::int64_t finish(const opcodes::Code& root);
   void emit(const std::string& file, const Format::Emit& emit) const;

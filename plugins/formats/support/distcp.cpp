@@ -81,6 +81,7 @@ class Reader {
     const Shape shape{place->bytes.size()};
     gatherer_.tensor(path, DType::u8, shape).pieces.push_back({whole(shape), place->file, place->bytes.begin});
     gatherer_.checkpoint().entries[flat_name(path)] = {path, true};
+    gatherer_.add_crcs(place->file, zip::records_in(gatherer_.path_of(place->file), place->bytes));
   }
 
   void add_tensor(const std::string& name, const StatePath& path, const Value& item) {
@@ -105,6 +106,7 @@ class Reader {
         const torch::Tensor stored = archive.tensor(archive.root());
         if (stored.dtype != tensor.dtype || stored.shape != sizes)
           throw Error("its chunk at " + Data(offsets).json() + " is not of the dtype and shape recorded for it");
+        gatherer_.add_crcs(place->file, {stored.storage});
         return stored.piece(region, place->file);
       }));
     }
@@ -165,15 +167,16 @@ bool is_opaque(const Checkpoint& output, const std::string& name) {
   return output.entries.contains(name) && output.entries.at(name).is_opaque;
 }
 
-/// Puts a piece's archive at `end` of its file, and moves that on. Returns the offset of its data.
-std::int64_t place_chunk(const Checkpoint& output, const StoredTensor& tensor, const Piece& piece, std::int64_t& end,
-                         const Format::Emit* emit) {
-  if (is_opaque(output, tensor.name)) return std::exchange(end, end + count(piece.region));
+/// Puts a piece's archive at `end` of its file, and moves that on.
+void place_chunk(const Checkpoint& output, const StoredTensor& tensor, Piece& piece, std::int64_t& end,
+                 const Format::Emit* emit) {
+  if (is_opaque(output, tensor.name)) {
+    piece.offset_bytes = std::exchange(end, end + count(piece.region));
+    return;
+  }
   torch::ArchiveLayout layout(end);
-  const auto [offset, code] = layout.add(tensor.dtype, shape_of(piece.region));
-  end = layout.finish(code);
+  end = layout.finish(layout.add(tensor.dtype, piece));
   if (emit != nullptr) layout.emit(output.files[piece.file].name, *emit);
-  return offset;
 }
 
 /// The three tables of a .metadata file.
@@ -298,8 +301,7 @@ void arrange(const Plan& plan, const std::string& below, Checkpoint& output) {
     output.files.push_back({below + "__" + std::to_string(rank) + "_0.distcp", 0, rank});
   for (const PlannedTensor& planned : plan.tensors) {
     StoredTensor tensor{planned.name, planned.dtype, planned.shape, disjoint_boxes(plan, planned)};
-    for (Piece& piece : tensor.pieces)
-      piece.offset_bytes = place_chunk(output, tensor, piece, output.files[piece.file].size_bytes, nullptr);
+    for (Piece& piece : tensor.pieces) place_chunk(output, tensor, piece, output.files[piece.file].size_bytes, nullptr);
     output.tensors.push_back(std::move(tensor));
   }
 }
@@ -312,7 +314,7 @@ void describe(const Checkpoint& output, const std::string& below, const Extras& 
   for (const StoredTensor& tensor : output.tensors) {
     if (tensor.name == extras.unlisted) continue;
     std::vector<Metadata::Chunk> chunks;
-    for (const Piece& piece : tensor.pieces) {
+    for (Piece piece : tensor.pieces) {
       const std::int64_t begin = ends[piece.file];
       place_chunk(output, tensor, piece, ends[piece.file], &emit);
       chunks.push_back({piece.region, output.files[piece.file].name.substr(below.size()), {begin, ends[piece.file]}});

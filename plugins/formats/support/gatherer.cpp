@@ -1,6 +1,7 @@
 #include "gatherer.hpp"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <shardwright/files.hpp>
 #include <unordered_set>
@@ -59,7 +60,7 @@ class Walk {
 
   bool is_branch(const Value& value, int depth) {
     if (++visits_ > max_visits) too_many(max_visits, "parts in its state");
-    if (value.is_mapping()) return true;
+    if (value.is_mapping()) return !value.items.empty() || !value.has_storage;
     if (value.kind != Value::Kind::list || depth == pickle::max_depth) return false;
     return std::ranges::any_of(value.items, [&](const Value* item) {
       return item != &value && (torch::is_tensor(*item) || is_branch(*item, depth + 1));
@@ -77,6 +78,16 @@ class Walk {
 
 std::string described(DType dtype, const Shape& shape) {
   return std::string(name_of(dtype)) + " " + Data(shape).json();
+}
+
+/// Whether a key on the path names something that trainers save beside a model. A module's dotted name never does.
+bool is_bookkeeping(const StatePath& path) {
+  constexpr std::array words{"args",  "callback", "hparam", "hyper_param", "loader", "loop",
+                             "optim", "random",   "rng",    "sampler",     "scaler", "scheduler"};
+  return std::ranges::any_of(path, [&](const Data& key) {
+    if (!key.is_text() || key.as_text().find('.') != std::string::npos) return false;
+    return std::ranges::any_of(words, [&](const char* word) { return key.as_text().find(word) != std::string::npos; });
+  });
 }
 
 }  // namespace
@@ -201,6 +212,9 @@ void Gatherer::add_value(const StatePath& path, const opcodes::Code& value, std:
 
 void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::Archive& archive, std::size_t file) {
   if (!torch::is_tensor(leaf)) {
+    if (leaf.has_storage)
+      return account_for_tensors_in(
+          path, leaf.name().empty() ? "a tuple, a set or a bare storage" : "a pickled " + std::string(leaf.name()));
     if (value_bytes_ > max_value_bytes) {
       const StatePath rest{"other", "values"};
       add_problem(rest, path_of(file).string() + " has more than 32 MiB of values beside its tensors");
@@ -209,8 +223,7 @@ void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::A
     }
     if (const auto code = opcodes::of(leaf)) return add_value(path, *code, file);
     value_bytes_ += max_value_bytes / 64;  // Finding that out may have taken as long as copying.
-    return note(flat_name(path) +
-                " is not carried over: it is an object that holds tensors or itself, or is very large");
+    return leave_out(flat_name(path), "a Python object without tensors, which holds itself or is too large to copy");
   }
   std::optional<torch::Tensor> stored;
   try {
@@ -219,6 +232,16 @@ void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::A
     return add_problem(path, path_of(file).string() + ": " + problem.what());
   }
   add_whole(path, *stored, file);
+  if (!torch::has_tensor_attributes(leaf)) return;
+  StatePath attributes = path;
+  attributes.emplace_back("__dict__");
+  account_for_tensors_in(attributes, "a tensor's attributes");
+}
+
+void Gatherer::account_for_tensors_in(const StatePath& path, const std::string& holder) {
+  if (is_bookkeeping(path)) return leave_out(flat_name(path), "a trainer's bookkeeping, with tensors inside " + holder);
+  object(flat_name(path), "it has tensors inside " + holder + ", and only those in dicts and lists are read",
+         "save them in a dict, as state_dict() gives for a module");
 }
 
 void Gatherer::add_state(const StatePath& path, const Value& state, const torch::Archive& archive, std::size_t file) {
@@ -230,6 +253,33 @@ void Gatherer::add_problem(const StatePath& path, const std::string& problem) {
   StateEntry& entry = checkpoint_.entries[flat_name(path)];
   entry.path = path;
   if (entry.problem.empty()) entry.problem = problem;
+}
+
+void Gatherer::add_crcs(std::size_t file, const std::vector<zip::Record>& records) {
+  files_with_crcs_.insert(file);
+  for (const auto& [bytes, crc] : records) {
+    if (crc != 0) checkpoint_.files[file].extents.push_back({bytes, crc, ChecksumKind::crc32});
+  }
+}
+
+Checkpoint Gatherer::finish() {
+  for (std::size_t file = 0; file < checkpoint_.files.size(); ++file) {
+    if (!files_with_crcs_.contains(file))
+      add_crcs(file, zip::records_in(path_of(file), {0, checkpoint_.files[file].size_bytes}));
+  }
+  return std::move(checkpoint_);
+}
+
+void Gatherer::leave_out(const std::string& name, const std::string& why) {
+  if (accounted_.emplace(name, why).second) checkpoint_.account.left_out.push_back({name, why});
+}
+
+void Gatherer::change(const std::string& name, const std::string& why) {
+  if (accounted_.emplace(name, why).second) checkpoint_.account.changed.push_back({name, why});
+}
+
+void Gatherer::object(const std::string& name, const std::string& why, const std::string& works) {
+  if (accounted_.emplace(name, why).second) checkpoint_.account.objections.push_back({name, why, works});
 }
 
 void Gatherer::note(const std::string& text) {

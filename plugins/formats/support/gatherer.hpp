@@ -57,13 +57,24 @@ class Gatherer {
   void add_state(const StatePath& path, const pickle::Value& state, const torch::Archive& archive, std::size_t file);
   void add_problem(const StatePath& path, const std::string& problem);
 
-  /// Tells the user once what is not carried over.
+  /// For a file that is many zips end to end. A file that is one zip needs no call: finish() finds its CRCs.
+  void add_crcs(std::size_t file, const std::vector<zip::Record>& records);
+
+  /// These write to the checkpoint's account, once, however many ranks' files repeat the same thing.
+  void leave_out(const std::string& name, const std::string& why);
+  void change(const std::string& name, const std::string& why);
+  void object(const std::string& name, const std::string& why, const std::string& works = {});
+  /// Tells the user something once. What is left out or changed belongs in the account.
   void note(const std::string& text);
-  Checkpoint finish() { return std::move(checkpoint_); }
+  Checkpoint finish();
 
  private:
+  void account_for_tensors_in(const StatePath& path, const std::string& holder);
+
   Checkpoint checkpoint_;
   std::map<std::string, std::size_t> numbers_;
+  std::set<std::size_t> files_with_crcs_;
+  std::set<std::pair<std::string, std::string>> accounted_;
   std::size_t value_bytes_ = 0;
 };
 

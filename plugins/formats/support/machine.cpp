@@ -113,7 +113,7 @@ class Document::Machine {
         return true;
       }
       case 'Q':  // BINPERSID
-        return push({.kind = Kind::persistent, .arguments = pop()});
+        return push({.kind = Kind::persistent, .has_storage = true, .arguments = pop()});
       default:
         return false;
     }
@@ -178,7 +178,9 @@ class Document::Machine {
   }
 
   void raise_over(Value& value, const Value* part) const {
-    if (part == nullptr || part->height < value.height) return;
+    if (part == nullptr) return;
+    value.has_storage = value.has_storage || part->has_storage;
+    if (part->height < value.height) return;
     if (part->height == max_height) fail("it nests too deep");
     value.height = static_cast<std::uint16_t>(part->height + 1);
   }

@@ -27,6 +27,8 @@ struct Value {
   bool is_new = false;
   /// Of an object: `items` were appended to it, and are not keys and values.
   bool is_sequence = false;
+  /// It is a storage, or one was below it when it was put in. So it is a tensor, or holds some.
+  bool has_storage = false;
   /// The levels of values below it, as far as they were there when they were put in.
   std::uint16_t height = 0;
   /// A boolean, an integer, or the bits of a real.
@@ -69,6 +71,7 @@ class Document {
   Document& operator=(const Document&) = delete;
 
   const Value& root() const { return *root_; }
+  std::string_view bytes() const { return bytes_; }
 
  private:
   class Machine;

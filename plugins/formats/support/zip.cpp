@@ -1,7 +1,8 @@
 #include "zip.hpp"
 
+#include <zlib.h>
+
 #include <algorithm>
-#include <array>
 #include <shardwright/error.hpp>
 #include <shardwright/files.hpp>
 #include <utility>
@@ -28,8 +29,13 @@ constexpr std::int64_t max_directory_bytes = 100'000'000;
 /// One for each tensor, and torch's own few.
 constexpr std::int64_t max_records = pickle::max_tensors + 100;
 
+/// The bytes are no sound zip. Any other error means that they could not be read.
+struct Malformed : Error {
+  using Error::Error;
+};
+
 [[noreturn]] void damaged(const std::string& cause) {
-  throw Error("it is cut off (truncated) or damaged: its zip " + cause);
+  throw Malformed("it is cut off (truncated) or damaged: its zip " + cause);
 }
 
 std::int64_t field(std::string_view bytes, std::size_t at, std::size_t width) {
@@ -56,22 +62,11 @@ std::string fields(std::initializer_list<std::pair<std::int64_t, std::size_t>> n
   return bytes;
 }
 
-constexpr auto crc_table = [] {
-  std::array<std::uint32_t, 256> table{};
-  for (std::uint32_t byte = 0; byte < table.size(); ++byte) {
-    table[byte] = byte;
-    for (int bit = 0; bit < 8; ++bit) table[byte] = (table[byte] >> 1) ^ ((table[byte] & 1) != 0 ? 0xEDB88320U : 0);
-  }
-  return table;
-}();
-
-std::uint32_t crc32(std::string_view bytes) {
-  std::uint32_t crc = ~0U;
-  for (const char byte : bytes) crc = (crc >> 8) ^ crc_table[(crc ^ static_cast<unsigned char>(byte)) & 0xFF];
-  return ~crc;
-}
-
 }  // namespace
+
+std::uint32_t crc32_of(std::string_view bytes) {
+  return static_cast<std::uint32_t>(crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+}
 
 Directory::Directory(std::filesystem::path path, Range bytes) : path_(std::move(path)), bytes_(bytes) {
   const Range place = find_directory();
@@ -90,7 +85,8 @@ Directory::Directory(std::filesystem::path path, Range bytes) : path_(std::move(
     const std::int64_t data_size = widened(24);
     widened(20);
     const std::string_view name = rest.substr(central_bytes, name_size);
-    records_[std::string(name.substr(name.find('/') + 1))] = {widened(42), data_size, field(rest, 10, 2) != 0};
+    entries_[std::string(name.substr(name.find('/') + 1))] = {
+        widened(42), data_size, static_cast<std::uint32_t>(field(rest, 16, 4)), field(rest, 10, 2) != 0};
     rest.remove_prefix(size);
   }
 }
@@ -124,17 +120,38 @@ std::string Directory::read_within(std::int64_t offset, std::int64_t size) const
   return read_bytes(path_, bytes_.begin + offset, size);
 }
 
-Range Directory::find(const std::string& name) const {
-  const auto found = records_.find(name);
-  if (found == records_.end()) damaged("has no record " + name);
-  const Record& record = found->second;
-  if (record.is_compressed) throw Error("its record " + name + " is compressed, which torch.save never does");
+Record Directory::find(const std::string& name) const {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) damaged("has no record " + name);
+  const Entry& entry = found->second;
+  if (entry.is_compressed) throw Malformed("its record " + name + " is compressed, which torch.save never does");
   // The local header has an extra field of its own length, which is what aligns the data.
-  const std::string header = read_within(record.header, local_bytes);
+  const std::string header = read_within(entry.header, local_bytes);
   if (!header.starts_with(local_magic)) damaged("has a bad header for " + name);
-  const std::int64_t begin = record.header + local_bytes + field(header, 26, 2) + field(header, 28, 2);
-  if (record.size > bytes_.size() - begin) damaged("record " + name + " goes past its end");
-  return {bytes_.begin + begin, bytes_.begin + begin + record.size};
+  const std::int64_t begin = entry.header + local_bytes + field(header, 26, 2) + field(header, 28, 2);
+  if (entry.size > bytes_.size() - begin) damaged("record " + name + " goes past its end");
+  return {{bytes_.begin + begin, bytes_.begin + begin + entry.size}, entry.crc};
+}
+
+std::vector<Record> Directory::records() const {
+  std::vector<Record> sound;
+  for (const auto& entry : entries_) {
+    try {
+      sound.push_back(find(entry.first));
+    } catch (const Malformed&) {
+      continue;  // Whatever needs this record meets the same error.
+    }
+  }
+  return sound;
+}
+
+std::vector<Record> records_in(const std::filesystem::path& path, Range bytes) {
+  if (bytes.size() < local_bytes || read_bytes(path, bytes.begin, std::ssize(local_magic)) != local_magic) return {};
+  try {
+    return Directory(path, bytes).records();
+  } catch (const Malformed&) {
+    return {};
+  }
 }
 
 void Layout::put(std::string_view bytes) {
@@ -145,7 +162,7 @@ void Layout::put(std::string_view bytes) {
 }
 
 /// Every record is zip64, so that large files take no path of their own.
-std::int64_t Layout::add_header(const std::string& name, std::int64_t size, std::uint32_t crc) {
+std::int64_t Layout::reserve(const std::string& name, std::int64_t size, std::uint32_t crc) {
   const std::string full_name = "archive/" + name;
   // The version needed, flags, method, time, and the date 1980-01-01.
   const std::string common = fields({{45, 2}, {0, 2}, {0, 2}, {0, 2}, {33, 2}, {crc, 4}}) +
@@ -166,7 +183,7 @@ std::int64_t Layout::add_header(const std::string& name, std::int64_t size, std:
 }
 
 void Layout::add(const std::string& name, std::string_view contents) {
-  end_ = add_header(name, std::ssize(contents), crc32(contents));
+  end_ = reserve(name, std::ssize(contents), crc32_of(contents));
   put(contents);
 }
 

@@ -3,12 +3,21 @@
 
 #include <filesystem>
 #include <map>
-#include <shardwright/region.hpp>
+#include <shardwright/format.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace shardwright::zip {
+
+std::uint32_t crc32_of(std::string_view bytes);
+
+/// A record's data. Its CRC is 0 if the writer computed none, as torch can be told to.
+struct Record {
+  /// In the file.
+  Range bytes;
+  std::uint32_t crc = 0;
+};
 
 /// The directory of a zip that fills the stretch `bytes` of a file.
 class Directory {
@@ -16,14 +25,16 @@ class Directory {
   Directory(std::filesystem::path path, Range bytes);
 
   /// Names leave out the one top folder.
-  bool has(const std::string& name) const { return records_.contains(name); }
-  /// Where a record's data lies in the file.
-  Range find(const std::string& name) const;
+  bool has(const std::string& name) const { return entries_.contains(name); }
+  Record find(const std::string& name) const;
+  /// Each record that is stored as it is, and whose header is sound.
+  std::vector<Record> records() const;
 
  private:
-  struct Record {
+  struct Entry {
     std::int64_t header;
     std::int64_t size;
+    std::uint32_t crc;
     bool is_compressed;
   };
 
@@ -32,8 +43,11 @@ class Directory {
 
   std::filesystem::path path_;
   Range bytes_;
-  std::map<std::string, Record> records_;
+  std::map<std::string, Entry> entries_;
 };
+
+/// The records of the zip in the stretch `bytes` of a file. None if that holds no zip.
+std::vector<Record> records_in(const std::filesystem::path& path, Range bytes);
 
 /// Lays out a zip that starts at `start` of a file.
 class Layout {
@@ -41,9 +55,8 @@ class Layout {
   explicit Layout(std::int64_t start) : start_(start), end_(start) {}
 
   void add(const std::string& name, std::string_view contents);
-  /// Leaves room for a record, and returns its offset in the file. Its CRC is 0, as torch's is when it is told to
-  /// compute none.
-  std::int64_t reserve(const std::string& name, std::int64_t size) { return add_header(name, size, 0); }
+  /// Leaves room for a record, and returns its offset in the file, which does not depend on `crc`.
+  std::int64_t reserve(const std::string& name, std::int64_t size, std::uint32_t crc);
   /// Adds the directory, and returns where the zip ends.
   std::int64_t finish();
 
@@ -51,7 +64,6 @@ class Layout {
   const std::vector<std::pair<std::int64_t, std::string>>& literals() const { return literals_; }
 
  private:
-  std::int64_t add_header(const std::string& name, std::int64_t size, std::uint32_t crc);
   void put(std::string_view bytes);
 
   std::int64_t start_;

@@ -1,0 +1,73 @@
+// Holds the bytes that are read from a checkpoint's files to their checksums. A checksum belongs to an extent of a
+// file and not to a tensor, so it is found however the bytes are reached: through a view, in part, or from two tensors.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <shardwright/format.hpp>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/work.hpp"
+#include "transfer/checksum.hpp"
+#include "transfer/file_pool.hpp"
+
+namespace shardwright {
+
+/// Makes an extent of each piece that has a checksum, and sorts each file's extents, as all that follows expects.
+/// Call it on what a format has read, before any piece is cut, viewed or moved elsewhere.
+void settle_extents(Checkpoint& checkpoint);
+
+/// Bytes in one of a checkpoint's files.
+struct FileRange {
+  std::size_t file;
+  Range bytes;
+};
+
+/// From a piece's first byte to its last. Empty for a literal one.
+FileRange place_of(const Piece& piece, DType dtype);
+/// Those that have any of the bytes.
+std::span<const Extent> extents_at(const Checkpoint& checkpoint, FileRange place);
+
+/// Thread-safe. Each byte is hashed once, and only extents that are read in part take memory.
+class Verifier {
+ public:
+  /// Both must outlive it.
+  Verifier(const Checkpoint& checkpoint, const FilePool& files);
+
+  /// Fills `out` from a file. An extent is judged as its last missing byte passes through.
+  void read(std::size_t file, std::int64_t offset, std::span<std::byte> out) const;
+  /// Reads what is missing of the extents at a place, so that all are judged when it returns.
+  void complete(FileRange place) const;
+  /// Whether an extent at a place has been judged, and is damaged.
+  bool fails(FileRange place) const;
+  /// Judges the extents that no read has led to, such as those of tensors that are left out. Says which are damaged.
+  std::vector<std::string> audit_rest(Work& work) const;
+
+ private:
+  enum class Verdict : std::uint8_t { open, sound, damaged };
+
+  struct Partial {
+    explicit Partial(const Extent& extent) : checksum(extent.bytes.size(), extent.kind) {}
+
+    Checksum checksum;
+    /// Held while the rest is read, which two threads need not both do.
+    std::mutex completing;
+  };
+
+  std::atomic<Verdict>& verdict(std::size_t file, const Extent& extent) const;
+  /// Null once the extent is judged.
+  std::shared_ptr<Partial> partial(std::size_t file, const Extent& extent) const;
+  void judge(std::size_t file, const Extent& extent, std::uint64_t found) const;
+
+  const Checkpoint& checkpoint_;
+  const FilePool& files_;
+  mutable std::vector<std::vector<std::atomic<Verdict>>> verdicts_;
+  mutable std::mutex mutex_;
+  mutable std::map<const Extent*, std::shared_ptr<Partial>> partials_;
+};
+
+}  // namespace shardwright
