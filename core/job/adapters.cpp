@@ -7,7 +7,7 @@
 #include "base/parse.hpp"
 #include "base/text.hpp"
 #include "formats/side_files.hpp"
-#include "registry/blame.hpp"
+#include "model/adapting.hpp"
 
 namespace shardwright {
 namespace {
@@ -62,16 +62,12 @@ StoredParameters stored_parameters(const Input& input) {
 
 void join_adapter(Model& model, const Registry& registry, const Input& adapter, Joining how) {
   const Data config = adapter_config(adapter);
-  const std::string type = lower(config.at("peft_type").as_text());
-  registry.get<Adapter>(type, config["peft_type"].origin());
   Adapter::Tensors tensors;
   for (auto& [name, parameter] : stored_parameters(adapter)) {
     model.added.insert(name);
     tensors.push_back(std::move(parameter));
   }
-  call_plugin<Adapter>(registry, type, [&](const Adapter& kind) {
-    return (how == Joining::fold ? kind.fold(config, tensors) : kind.attach(config, tensors))->apply("", model.root);
-  });
+  adapt(model.root, registry, config, tensors, how == Joining::fold, {});
 }
 
 }  // namespace shardwright

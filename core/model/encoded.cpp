@@ -52,6 +52,19 @@ bool is_narrow_float(DType dtype) {
 
 Encoding::~Encoding() = default;
 
+std::optional<KnownKeys> Encoding::known_keys() const { return std::nullopt; }
+std::vector<std::string> Encoding::files() const { return {}; }
+Data Encoding::config_from(const Data& file) const { return file; }
+
+Encoding::Holds Encoding::holds(const TensorHeader& stored) const {
+  try {
+    return weight_in(stored, {}) ? Holds::values : Holds::nothing;
+  } catch (const std::exception&) {
+    // It cannot tell without a config.
+    return Holds::nothing;
+  }
+}
+
 Along Encoded::along(std::size_t t, std::size_t d) const {
   Along along = packing->tensors[t].dims[d];
   if (is_transposed && along.dim != Along::nothing) along.dim = 1 - along.dim;
@@ -69,6 +82,7 @@ std::int64_t Encoded::group(std::size_t dim) const {
 }
 
 void Encoded::read(const Region& region, std::span<std::byte> out) const {
+  if (is_for_activations) return tensors.front()->source->read(region, out);
   decode(
       region,
       [](const Parameter& packed, const Region& part, std::span<std::byte> to) { packed.source->read(part, to); }, out);

@@ -37,6 +37,8 @@ class Encoded final : public Source {
   Shape shape;
   /// Whether the layer has the matrix the other way round.
   bool is_transposed = false;
+  /// Whether it is no weight, but one tensor of scales for activations. That is carried as it is, and never run.
+  bool is_for_activations = false;
 };
 
 /// Turns a quantised weight round if its layer names its dims in the other order than its encoding does.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <set>
 #include <utility>
 
 #include "base/text.hpp"
@@ -13,6 +14,20 @@ namespace shardwright {
 namespace {
 
 constexpr std::size_t max_shared_packings = 256;
+constexpr const char* method_key = "quant_method";
+constexpr const char* moving_whole =
+    "`merge`, or --family none with --pp or --fsdp, which need no knowledge of the packing";
+
+std::string method_in(const Data& config) { return config[method_key].is_text() ? lower(config.text(method_key)) : ""; }
+
+std::optional<KnownKeys> keys_known_to(const Registry& registry, const std::string& method) {
+  if (!contains(registry.names<Encoding>(), method)) return std::nullopt;
+  return call_plugin<Encoding>(registry, method, [](const Encoding& encoding) { return encoding.known_keys(); });
+}
+
+std::vector<std::string> files_of(const Registry& registry, const std::string& method) {
+  return call_plugin<Encoding>(registry, method, [](const Encoding& encoding) { return encoding.files(); });
+}
 
 TensorHeader header_of(const Parameter& parameter) { return {parameter.name, parameter.dtype, parameter.shape()}; }
 
@@ -26,15 +41,15 @@ std::shared_ptr<Parameter> parameter_for(const TensorHeader& header) {
 }
 
 std::shared_ptr<const Scheme> scheme_for(const Registry& registry, const Data& config) {
-  const std::string method = lower(config.text("quant_method"));
+  const std::string method = method_in(config);
   if (!contains(registry.names<Encoding>(), method)) {
-    throw Error(fmt::format("no loaded plugin has the encoding `{}`", method),
+    throw Error(method.empty() ? fmt::format("the quantization_config has no `{}`", method_key)
+                               : fmt::format("no loaded plugin has the encoding `{}`", method),
                 {.where = config.origin(),
                  .cause = "the weights are quantised, and their scales would not follow them",
-                 .works = fmt::format("weights in one of {}; or --family none with --pp or --fsdp, which need no "
-                                      "knowledge of the packing",
-                                      join(registry.names<Encoding>()))});
+                 .works = fmt::format("weights in one of {}; or {}", join(registry.names<Encoding>()), moving_whole)});
   }
+  if (const auto known = keys_known_to(registry, method)) known->require(config, moving_whole);
   return std::make_shared<const Scheme>(
       Scheme{registry.get<Encoding>(method), config, credit<Encoding>(registry, method)});
 }
@@ -62,6 +77,32 @@ void require_sound(const Packing::Tensor& tensor, const Shape& weight) {
   };
   if (tensor.dims.size() != tensor.header.shape.size() || !std::ranges::all_of(tensor.dims, fits))
     throw Error(fmt::format("the encoding does not say how each dim of {} runs along its weight", tensor.header.name));
+}
+
+/// As the only tensor of a packing, it is passed over by casts and cuts.
+std::shared_ptr<Parameter> carried_whole(const std::shared_ptr<Parameter>& scales,
+                                         const std::shared_ptr<const Scheme>& scheme) {
+  const auto encoded = std::make_shared<Encoded>();
+  encoded->scheme = scheme;
+  encoded->packing =
+      std::make_shared<const Packing>(Packing{{{header_of(*scales), std::vector<Along>(scales->dims.size())}}});
+  encoded->tensors = {scales};
+  encoded->shape = scales->shape();
+  encoded->is_for_activations = true;
+  auto carrier = parameter_for(header_of(*scales));
+  carrier->encoded = encoded;
+  carrier->source = encoded;
+  return carrier;
+}
+
+/// An empty module takes the place of each.
+void remove_activation_scales(Branch& branch) {
+  for (const auto& [name, node] : std::vector(branch.children())) {
+    const auto* parameter = node_as<Parameter>(*node);
+    if (parameter != nullptr && parameter->encoded && parameter->encoded->is_for_activations)
+      branch.set(name, std::make_shared<Module>());
+    if (auto* below = node_as<Branch>(*node)) remove_activation_scales(*below);
+  }
 }
 
 }  // namespace
@@ -112,11 +153,33 @@ void Encoder::gather(StoredParameters& stored) {
       return encoding.packing(header, config, find);
     });
     if (!packing) continue;
-    const std::shared_ptr<Parameter> weight = parameter_for(header);
-    encode(*weight, header.shape, std::move(*packing), &stored);
+    const Shape shape = packing->shape.empty() ? header.shape : packing->shape;
+    const std::shared_ptr<Parameter> weight = parameter_for({header.name, header.dtype, shape});
+    encode(*weight, shape, std::move(*packing), &stored);
     if (!stored.emplace(header.name, weight).second)
       throw Error(fmt::format("{} is stored both plain and quantised", header.name));
   }
+  settle_leftovers(stored);
+}
+
+void Encoder::settle_leftovers(StoredParameters& stored) {
+  std::vector<std::string> unused;
+  for (auto& [name, parameter] : stored) {
+    if (parameter->encoded) continue;
+    const TensorHeader header = header_of(*parameter);
+    const auto holds =
+        ask(name, [&](const Encoding& encoding, const Data& /*config*/) { return encoding.holds(header); });
+    if (holds == Encoding::Holds::activation_scales) {
+      parameter = carried_whole(parameter, scheme_);
+    } else if (holds != Encoding::Holds::nothing) {
+      unused.push_back(name);
+    }
+  }
+  if (unused.empty()) return;
+  throw Error(fmt::format("the quantization_config does not explain {}", some_of(fold_numbered(unused))),
+              {.where = scheme_->config.origin(),
+               .cause = fmt::format("that is a quantiser's tensor, and the {}, has no use for it", scheme_->credit),
+               .works = moving_whole});
 }
 
 void Encoder::choose(Parameter& weight, const std::vector<std::string>& dims) {
@@ -145,12 +208,58 @@ void Encoder::choose(const Module& root) {
   for_each_block(root, [&](const Module& block) { for_each_node<Module>(block, choose_in); });
 }
 
-std::vector<std::string> dequantise(const Module& root) {
+std::vector<std::string> dequantise(Module& root) {
+  remove_activation_scales(root);
   std::vector<std::string> names;
   for_each_node<Parameter>(root, [&](Parameter& weight) {
     if (std::exchange(weight.encoded, nullptr)) names.push_back(weight.name);
   });
   return names;
+}
+
+Data without_keys(const Registry& registry, const Data& config, const std::vector<std::string>& allowed) {
+  const auto known = allowed.empty() || !config.is_table() ? std::nullopt : keys_known_to(registry, method_in(config));
+  return known ? known->without(config, allowed) : config;
+}
+
+std::vector<std::string> quantisation_files(const Registry& registry) {
+  std::set<std::string> files;
+  for (const std::string& method : registry.names<Encoding>()) {
+    for (std::string& file : files_of(registry, method)) files.insert(std::move(file));
+  }
+  return {files.begin(), files.end()};
+}
+
+Data quantisation_from(const Registry& registry, const std::function<Data(const std::string& file)>& read_json,
+                       const Data& own) {
+  for (const std::string& method : registry.names<Encoding>()) {
+    for (const std::string& name : files_of(registry, method)) {
+      const Data file = read_json(name);
+      if (!file.is_table()) continue;
+      Data config = call_plugin<Encoding>(registry, method, [&](const Encoding& one) { return one.config_from(file); });
+      if (!config.has(method_key)) config.set(method_key, method);
+      if (own.is_null()) return config;
+      if (!own.is_table() || method_in(config) != method_in(own)) continue;
+      Data filled = own;
+      for (const auto& [key, value] : config.as_table()) {
+        if (!own.has(key)) filled.set(key, value);
+      }
+      return filled;
+    }
+  }
+  return own;
+}
+
+std::string packed_tensor_in(const Registry& registry, const StoredParameters& stored) {
+  for (const std::string& method : registry.names<Encoding>()) {
+    const auto found = call_plugin<Encoding>(registry, method, [&](const Encoding& encoding) {
+      return std::ranges::find_if(stored, [&](const auto& entry) {
+        return encoding.holds(header_of(*entry.second)) == Encoding::Holds::values;
+      });
+    });
+    if (found != stored.end()) return found->first;
+  }
+  return {};
 }
 
 }  // namespace shardwright

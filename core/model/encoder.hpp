@@ -10,10 +10,10 @@ namespace shardwright {
 
 class Encoder {
  public:
-  /// `config` is the model's `quantization_config`. Throws if no plugin has its encoding.
+  /// `config` is the model's `quantization_config`. Throws if no plugin has its encoding, or understands all its keys.
   Encoder(const Registry& registry, const Data& config);
 
-  /// Replaces each group of packed tensors with the weight that they stand for.
+  /// Replaces each group of packed tensors with the weight that they stand for. Throws if any are left over.
   void gather(StoredParameters& stored);
   /// For a model that is only a config: encodes the matrices in its blocks.
   void choose(const Module& root);
@@ -21,6 +21,7 @@ class Encoder {
  private:
   void choose(Parameter& weight, const std::vector<std::string>& dims);
   void encode(Parameter& weight, const Shape& shape, Packing packing, StoredParameters* stored);
+  void settle_leftovers(StoredParameters& stored);
   template <class Call>
   auto ask(const std::string& about, Call call) const;
 
@@ -28,7 +29,21 @@ class Encoder {
   std::vector<std::shared_ptr<const Packing>> packings_;
 };
 
-/// Makes every quantised weight a plain f32 one, and returns their names.
-std::vector<std::string> dequantise(const Module& root);
+/// Makes every quantised weight a plain f32 one, and returns their names. Scales for activations leave the tree.
+std::vector<std::string> dequantise(Module& root);
+
+/// A `quantization_config` without those of the `allowed` keys, at any depth, that its encoding would refuse.
+Data without_keys(const Registry& registry, const Data& config, const std::vector<std::string>& allowed);
+
+/// The names of the side files that describe a quantisation, and nothing else.
+std::vector<std::string> quantisation_files(const Registry& registry);
+
+/// The `quantization_config` that such a file gives, or null. `read_json` gives null for a file that is not there.
+/// If the model has one of its `own`, a file of the same method only fills its gaps.
+Data quantisation_from(const Registry& registry, const std::function<Data(const std::string& file)>& read_json,
+                       const Data& own = {});
+
+/// The name of a tensor that holds quantised values, in any encoding. Empty if there is none.
+std::string packed_tensor_in(const Registry& registry, const StoredParameters& stored);
 
 }  // namespace shardwright

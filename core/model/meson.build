@@ -1,4 +1,5 @@
 sources = files(
+  'adapting.cpp',
   'assembler.cpp',
   'cast.cpp',
   'encoded.cpp',
@@ -6,6 +7,7 @@ sources = files(
   'expression.cpp',
   'expression_parser.cpp',
   'family.cpp',
+  'known_keys.cpp',
   'layer.cpp',
   'module.cpp',
   'mutator.cpp',

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <shardwright/known_keys.hpp>
 #include <shardwright/mutator.hpp>
 #include <vector>
 
@@ -21,6 +23,9 @@ class SHARDWRIGHT_API Adapter : public Extension {
   virtual std::unique_ptr<Mutator> attach(const Data& config, const Tensors& tensors) const = 0;
   /// Changes the base's weights instead. Those that it leaves as f32 are rounded once, at the end.
   virtual std::unique_ptr<Mutator> fold(const Data& config, const Tensors& tensors) const = 0;
+
+  /// The keys of `config` that it understands; the host refuses any other. By default it judges `config` itself.
+  virtual std::optional<KnownKeys> known_keys() const;
 };
 
 }  // namespace shardwright

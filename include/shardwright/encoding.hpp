@@ -7,6 +7,7 @@
 #include <optional>
 #include <shardwright/extension.hpp>
 #include <shardwright/kernel.hpp>
+#include <shardwright/known_keys.hpp>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,10 @@ struct Packing {
   std::vector<Tensor> tensors;
   /// If the encoding lays a matrix out by its meaning, however the layer would store it: {"out", "in"}.
   std::vector<std::string> dims{};
+  /// The weight's, if the stored tensors together show another than `weight_in` could tell from one of them.
+  Shape shape{};
+  /// Whether the decoded weight includes a scale that the quantised model applies to the layer's input.
+  bool includes_input_scale = false;
 
   bool operator==(const Packing&) const = default;
 };
@@ -57,6 +62,18 @@ class SHARDWRIGHT_API Encoding : public Extension {
   /// The checkpoint's tensor of a name, if it has one.
   using Find = std::function<std::optional<TensorHeader>(const std::string& name)>;
 
+  /// What a stored tensor is to a quantisation.
+  enum class Holds {
+    /// It is a plain tensor.
+    nothing,
+    /// A weight's quantised values.
+    values,
+    /// Scales, zeros or indices, without which a weight's values cannot be read.
+    weight_scales,
+    /// Scales for activations or the KV cache, which a plain model does without.
+    activation_scales,
+  };
+
   ~Encoding() override;
 
   /// The weight whose values a stored tensor holds. Nothing for scales, and for tensors that are not packed.
@@ -68,6 +85,16 @@ class SHARDWRIGHT_API Encoding : public Extension {
   /// Floats of any type arrive as f32, and integers as they are stored.
   virtual void decode(const Packing& packing, const Data& config, const std::vector<Array>& packed,
                       const Array& weight) const = 0;
+
+  /// The keys of `config` that it understands; the host refuses any other. By default it judges `config` itself.
+  virtual std::optional<KnownKeys> known_keys() const;
+  /// Judged without a config. The host refuses values and weight scales that are in no packing, and leaves activation
+  /// scales out when it dequantises. By default it knows the values that `weight_in` does.
+  virtual Holds holds(const TensorHeader& stored) const;
+  /// The JSON files beside config.json in which its writers describe a quantisation, and nothing else.
+  virtual std::vector<std::string> files() const;
+  /// One of those files as a `quantization_config`. The host supplies `quant_method` if that is left out.
+  virtual Data config_from(const Data& file) const;
 };
 
 }  // namespace shardwright

@@ -1,9 +1,11 @@
 // LoRA: the mutators that attach an adapter or fold it in, and the layer that runs one beside its base.
-#include <set>
 #include <shardwright/plugin.hpp>
+#include <utility>
 
 #include "../ops/vector_math.hpp"
 #include "lora_file.hpp"
+#include "lora_keys.hpp"
+#include "ties.hpp"
 
 namespace {
 using namespace shardwright;
@@ -93,51 +95,85 @@ class Joining : public Mutator {
  protected:
   virtual void update(Module& module, const Parameter& weight, const Update& update, std::size_t out_dim) = 0;
   virtual void replace(const Parameter& old, Parameter& fresh) = 0;
-
-  /// Changing a tensor that two modules share would change both.
-  void require_untied(const Parameter& parameter) const {
-    if (!tied_.contains(&parameter)) return;
-    throw Error("cannot fold the adapter into " + parameter.name,
-                {.cause = "two modules share that tensor, and the adapter treats them apart",
-                 .works = "run it beside the model, or untie them first"});
-  }
+  /// The tensor at `place` is about to change for its module alone, and `others` share it.
+  virtual void untie(const Place& place, const std::vector<Place>& others) = 0;
+  virtual void keep_spare(Module& module, const Adapter::Tensors& spare) = 0;
 
  private:
+  using Changes = std::map<std::string, Change>;
+
   NodePtr visit_module(const std::string& /*path*/, const ModulePtr& root) override {
-    std::set<const Node*> seen;
-    find_ties(*root, seen);
-    for (const auto& [path, change] : changes_to(*root, config_, tensors_)) {
+    const Ties ties(*root);
+    const Changes changes = changes_to(*root, config_, tensors_);
+    // Whole tensors come first, since one may be loaded into a weight that another module's update adds to.
+    for (const auto& [path, change] : changes) {
       Module& module = *root->find_as<Module>(path);
-      for (const auto& [name, tensor] : change.replaced) {
-        const auto old = module.find_as<Parameter>(name);
-        require_shape(*tensor, old ? old->shape() : Shape{-1}, join_path(path, name));
-        tensor->dims = old->dims;
-        replace(*old, *tensor);
-        module.set(name, tensor);
-      }
-      if (!change.update.a) continue;
-      const auto weight = module.find_as<Parameter>("weight");
-      const std::size_t out_dim = out_dim_of(module, change.update);
-      const Shape shape = weight && weight->dims.size() == 2 ? weight->shape() : Shape{-1, -1};
-      const std::int64_t rank = change.update.a->dims[0].size;
-      require_shape(*change.update.a, {rank, shape[1 - out_dim]}, path);
-      require_shape(*change.update.b, {shape[out_dim], rank}, path);
-      update(module, *weight, change.update, out_dim);
+      for (const auto& entry : change.replaced) replace_at({&module, path, entry.first}, changes, ties);
+      keep_spare(module, change.spare);
+    }
+    for (const auto& [path, change] : changes) {
+      if (change.update.a) update_at({root->find_as<Module>(path).get(), path, "weight"}, changes, ties);
     }
     return root;
   }
 
-  void find_ties(const Branch& branch, std::set<const Node*>& seen) {
-    for (const Branch::Child& child : branch.children()) {
-      if (!seen.insert(child.node.get()).second) tied_.insert(child.node.get());
-      if (const auto* below = dynamic_cast<const Branch*>(child.node.get())) find_ties(*below, seen);
+  void replace_at(const Place& place, const Changes& changes, const Ties& ties) {
+    const Change& change = changes.at(place.module_path);
+    const ParameterPtr& fresh = change.replaced.at(place.name);
+    const ParameterPtr old = place.held();
+    if (old) require_same_vocabulary(*fresh, *old, place.path());
+    require_shape(*fresh, old ? old->shape() : Shape{-1}, place.path());
+    std::vector<Place> others = ties.others(place);
+    const auto has_its_own = [&](const Place& other) {
+      return changes.contains(other.module_path) && changes.at(other.module_path).replaced.contains(other.name);
+    };
+    const bool is_apart =
+        (change.is_copy && !config_.flag("ensure_weight_tying")) || std::ranges::any_of(others, has_its_own);
+    if (is_apart && !others.empty()) untie(place, std::exchange(others, {}));
+    fresh->dims = old->dims;
+    replace(*place.held(), *fresh);
+    others.push_back(place);
+    for (const Place& one : others) one.module->set(one.name, fresh);
+  }
+
+  void update_at(const Place& place, const Changes& changes, const Ties& ties) {
+    const Update& pair = changes.at(place.module_path).update;
+    const ParameterPtr weight = place.held();
+    const std::size_t out_dim = out_dim_of(*place.module, pair);
+    const Shape shape = weight && weight->dims.size() == 2 ? weight->shape() : Shape{-1, -1};
+    const std::int64_t rank = pair.a->dims[0].size;
+    require_shape(*pair.a, {rank, shape[1 - out_dim]}, place.module_path);
+    require_shape(*pair.b, {shape[out_dim], rank}, place.module_path);
+    const std::vector<Place> others = ties.others(place);
+    for (const Place& other : others) {
+      if (!config_.flag("ensure_weight_tying") || changes.contains(other.module_path)) continue;
+      throw Error(
+          "`ensure_weight_tying` gives " + other.module_path + " the update of " + place.module_path +
+              ", but the adapter has no tensors for it",
+          {.where = config_["ensure_weight_tying"].origin(), .works = "the adapter as PEFT saves it, with both"});
     }
+    if (!others.empty()) untie(place, others);
+    update(*place.module, *place.held(), pair, out_dim);
   }
 
   std::size_t out_dim_of(const Module& module, const Update& update) const {
     if (update.is_lookup) return 1;
     if (!module.roles.contains("weight")) return config_.flag("fan_in_fan_out") ? 1 : 0;
     return module.roles.at("weight").dims == std::vector<std::string>{"in", "out"} ? 1 : 0;
+  }
+
+  static void require_same_vocabulary(const Parameter& fresh, const Parameter& old, const std::string& path) {
+    const bool is_table = path.find("embed") != std::string::npos || path.find("lm_head") != std::string::npos ||
+                          path.find("wte") != std::string::npos;
+    if (!is_table || fresh.dims.size() != 2 || old.dims.size() != 2 || fresh.dims[1].size != old.dims[1].size ||
+        fresh.dims[0].size == old.dims[0].size)
+      return;
+    const std::string rows = std::to_string(fresh.dims[0].size);
+    throw Error("the adapter's " + fresh.name + " has " + rows + " rows, and the base's " + path + " has " +
+                    std::to_string(old.dims[0].size),
+                {.cause = "the vocabulary was resized before training, as it is when tokens are added; resizing the "
+                          "base is not implemented",
+                 .works = "a base that was saved after transformers' resize_token_embeddings(" + rows + ")"});
   }
 
   static void require_shape(const Parameter& tensor, const Shape& shape, const std::string& path) {
@@ -150,7 +186,6 @@ class Joining : public Mutator {
 
   Data config_;
   Adapter::Tensors tensors_;
-  std::set<const Node*> tied_;
 };
 
 class Attach final : public Joining {
@@ -174,6 +209,11 @@ class Attach final : public Joining {
   }
 
   void replace(const Parameter& /*old*/, Parameter& /*fresh*/) override {}
+  void untie(const Place& /*place*/, const std::vector<Place>& /*others*/) override {}
+
+  void keep_spare(Module& module, const Adapter::Tensors& spare) override {
+    for (std::size_t i = 0; i < spare.size(); ++i) module.set("spare_" + std::to_string(i), spare[i]);
+  }
 };
 
 class Fold final : public Joining {
@@ -192,10 +232,27 @@ class Fold final : public Joining {
     require_plain(old);
     fresh = *cast(fresh, DType::f32);
     fresh.name = old.name;
+    fresh.keeps_precision = old.keeps_precision;
   }
 
-  void require_plain(const Parameter& weight) const {
-    require_untied(weight);
+  /// A table and a head become two tensors, each named by its place. No config can part any other shared tensor.
+  void untie(const Place& place, const std::vector<Place>& others) override {
+    require_plain(*place.held());
+    if (others.size() > 1 || others.front().module->kind == place.module->kind) {
+      throw Error("cannot fold the adapter into " + place.path(),
+                  {.cause = others.front().path() + " is the same tensor, and the adapter treats them apart",
+                   .works = "keep the adapter beside the model: split it on its own, with --base"});
+    }
+    for (const Place& one : {place, others.front()}) {
+      const auto own = std::make_shared<Parameter>(*one.held());
+      own->name = one.path();
+      one.module->set(one.name, own);
+    }
+  }
+
+  void keep_spare(Module& /*module*/, const Adapter::Tensors& /*spare*/) override {}
+
+  static void require_plain(const Parameter& weight) {
     if (weight.encoded)
       throw Error("cannot fold the adapter into " + weight.name,
                   {.cause = "it is quantised", .works = "--dequantise; or split the adapter on its own, with --base"});
@@ -210,6 +267,7 @@ class Lora final : public Adapter {
   std::unique_ptr<Mutator> fold(const Data& config, const Tensors& tensors) const override {
     return std::make_unique<Fold>(config, tensors);
   }
+  std::optional<KnownKeys> known_keys() const override { return lora_keys(); }
 };
 
 }  // namespace

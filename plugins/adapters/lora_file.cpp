@@ -4,41 +4,64 @@
 #include <cmath>
 #include <regex>
 #include <shardwright/error.hpp>
+#include <utility>
 
 namespace shardwright::lora {
 namespace {
 
 constexpr std::size_t max_pattern_length = 1000;
+constexpr double usual_alpha = 8;
 
-void refuse_variants(const Data& config) {
-  for (const char* key : {"use_dora", "use_qalora", "lora_bias", "layer_replication", "target_parameters",
-                          "alora_invocation_tokens", "trainable_token_indices", "arrow_config", "use_bdlora"}) {
-    const Data& value = config[key];
-    if (value.is_null() || value == Data(false) || value == Data(Data::List{})) continue;
-    throw Error("`" + std::string(key) + "` is not implemented", {.where = value.origin()});
+/// A number with exceptions by module. As in PEFT, the key of an exception is a regular expression for the end of a
+/// module's path, and the first that fits wins.
+class ByModule {
+ public:
+  ByModule(const Data& usual, const Data& exceptions) : usual_(usual) {
+    for (const auto& [key, value] : exceptions.as_table()) {
+      if (key.size() > max_pattern_length) throw Error("a pattern is too long", {.where = value.origin()});
+      // Unlike the default, this matcher never takes exponential time.
+      exceptions_.emplace_back(
+          std::regex("(.*\\.)?(" + key + ")", std::regex::ECMAScript | std::regex_constants::__polynomial), &value);
+    }
   }
+
+  const Data& of(const std::string& module) const {
+    for (const auto& [pattern, value] : exceptions_) {
+      if (module.size() > max_pattern_length) throw Error("a path is too long", {.where = value->origin()});
+      if (std::regex_match(module, pattern)) return *value;
+    }
+    return usual_;
+  }
+
+ private:
+  const Data& usual_;
+  std::vector<std::pair<std::regex, const Data*>> exceptions_;
+};
+
+double scale_of(const Update& update, const Data& stated_rank, const Data& alpha, bool is_stabilised) {
+  const auto rank = static_cast<double>(update.a->dims[0].size);
+  if (!stated_rank.is_null() && stated_rank.as_real() != rank) {
+    throw Error("the adapter's " + update.a->name + " has the rank " + std::to_string(update.a->dims[0].size) +
+                    ", and its config says " + stated_rank.json(),
+                {.where = stated_rank.origin(),
+                 .cause = "the update is divided by `r` or its `rank_pattern`, so its size is in doubt",
+                 .works = "the adapter_config.json that belongs to these tensors"});
+  }
+  return (alpha.is_null() ? usual_alpha : alpha.as_real()) / (is_stabilised ? std::sqrt(rank) : rank);
 }
 
-/// As in PEFT, a key is a regular expression for the end of a module's path, and the first that fits wins.
-double scale_of(const std::string& module, std::int64_t rank, const Data& config) {
-  double alpha = config.real("lora_alpha", 8);
-  for (const auto& [key, value] : config["alpha_pattern"].as_table()) {
-    if (std::max(key.size(), module.size()) > max_pattern_length)
-      throw Error("a pattern or a path is too long", {.where = value.origin()});
-    // Unlike the default, this matcher never takes exponential time.
-    const std::regex pattern("(.*\\.)?(" + key + ")", std::regex::ECMAScript | std::regex_constants::__polynomial);
-    if (!std::regex_match(module, pattern)) continue;
-    alpha = value.as_real();
-    break;
-  }
-  return alpha / (config.flag("use_rslora") ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
+/// As in PEFT, an entry of `modules_to_save` is the end of the path of the module, or of one above it.
+bool is_saved_whole(const std::string& module, const Data& config) {
+  return std::ranges::any_of(config["modules_to_save"].as_texts(), [&](const std::string& ending) {
+    return (module + ".").find(ending + ".") != std::string::npos;
+  });
 }
 
 /// Without the words that PEFT's wrappers add.
 std::string plain_name(std::string name) {
   constexpr std::string_view prefix = "base_model.model.";
   if (name.starts_with(prefix)) name.erase(0, prefix.size());
-  for (const std::string_view word : {".base_layer.", ".modules_to_save."}) {
+  for (const std::string_view word : {".base_layer.", ".modules_to_save.", ".original_module."}) {
     if (const std::size_t at = name.find(word); at != std::string::npos) name.erase(at, word.size() - 1);
   }
   return name;
@@ -54,7 +77,7 @@ void list_modules(const std::string& path, const Branch& branch, std::vector<std
 }
 
 /// The base may have been saved with a longer or a shorter prefix than the adapter was trained with.
-std::string locate(const std::string& module, const Branch& root, const std::string& tensor) {
+std::string locate(const std::string& module, const Branch& root, const std::string& tensor, const Data& config) {
   if (root.find_as<Module>(module)) return module;
   std::vector<std::string> fitting;
   list_modules("", root, fitting);
@@ -63,40 +86,60 @@ std::string locate(const std::string& module, const Branch& root, const std::str
     return (path != without_first && !path.ends_with("." + module)) || !root.find_as<Module>(path);
   });
   if (fitting.size() == 1) return fitting.front();
+  if (const std::string task = config.text("task_type");
+      fitting.empty() && is_saved_whole(module, config) && !task.empty()) {
+    throw Error("the adapter's " + tensor + " fits no module of the model",
+                {.cause = "it is of a head for the task " + task + ", and adding a head is not implemented",
+                 .works = "a base that has that head: load it with transformers' class for the task, and save it"});
+  }
   throw Error(
       "the adapter's " + tensor + " fits " + (fitting.empty() ? "no module" : "several modules") + " of the model",
       {.works = "the model that the adapter was trained on"});
 }
 
-}  // namespace
+void add_whole(Change& change, const std::string& part, std::shared_ptr<Parameter> tensor) {
+  const auto is_frozen = [](const auto& one) { return one->name.find(".original_module.") != std::string::npos; };
+  std::shared_ptr<Parameter>& kept = change.replaced[part];
+  if (!kept || is_frozen(kept)) std::swap(kept, tensor);
+  if (tensor) change.spare.push_back(std::move(tensor));
+}
 
-std::map<std::string, Change> changes_to(const Branch& root, const Data& config, const Adapter::Tensors& tensors) {
-  refuse_variants(config);
-  std::map<std::string, Change> by_own_path;
+/// By the modules' paths as the adapter has them.
+std::map<std::string, Change> changes_in(const Adapter::Tensors& tensors) {
+  std::map<std::string, Change> changes;
   for (const auto& tensor : tensors) {
     const std::string name = plain_name(tensor->name);
     const std::size_t dot = std::min(name.find(".lora_"), name.rfind('.'));
     if (dot == std::string::npos) throw Error("the adapter's " + tensor->name + " fits no module of the model");
-    Change& change = by_own_path[name.substr(0, dot)];
+    Change& change = changes[name.substr(0, dot)];
     const std::string part = name.substr(dot + 1);
-    if (part == "lora_A.weight" || part == "lora_embedding_A") {
-      change.update.a = tensor;
-      change.update.is_lookup = part == "lora_embedding_A";
-    } else if (part == "lora_B.weight" || part == "lora_embedding_B") {
-      change.update.b = tensor;
-    } else {
-      change.replaced[part] = tensor;
+    const bool is_a = part == "lora_A.weight" || part == "lora_embedding_A";
+    if (!is_a && part != "lora_B.weight" && part != "lora_embedding_B") {
+      add_whole(change, part, tensor);
+      continue;
     }
+    if (is_a) change.update.is_lookup = part == "lora_embedding_A";
+    if (const auto earlier = std::exchange(is_a ? change.update.a : change.update.b, tensor))
+      throw Error("the adapter's " + earlier->name + " and " + tensor->name + " are for one place");
   }
+  return changes;
+}
+
+}  // namespace
+
+std::map<std::string, Change> changes_to(const Branch& root, const Data& config, const Adapter::Tensors& tensors) {
+  const ByModule ranks(config["r"], config["rank_pattern"]);
+  const ByModule alphas(config["lora_alpha"], config["alpha_pattern"]);
   std::map<std::string, Change> changes;
-  for (auto& [module, change] : by_own_path) {
+  for (auto& [module, change] : changes_in(tensors)) {
     Update& update = change.update;
     const auto& any = update.a ? update.a : update.b;
     if (any && (!update.a || !update.b || update.a->dims.size() != 2 || update.b->dims.size() != 2 ||
                 update.a->dims[0].size != update.b->dims[1].size || update.a->dims[0].size == 0))
       throw Error("the adapter's " + any->name + " is not one of a pair of matrices A and B of one rank");
-    if (any) update.scale = scale_of(module, update.a->dims[0].size, config);
-    const std::string path = locate(module, root, (any ? any : change.replaced.begin()->second)->name);
+    if (any) update.scale = scale_of(update, ranks.of(module), alphas.of(module), config.flag("use_rslora"));
+    change.is_copy = is_saved_whole(module, config);
+    const std::string path = locate(module, root, (any ? any : change.replaced.begin()->second)->name, config);
     if (!changes.emplace(path, std::move(change)).second) throw Error("the adapter changes " + path + " twice");
   }
   return changes;

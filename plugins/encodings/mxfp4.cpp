@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "common_keys.hpp"
 #include "packed.hpp"
 
 namespace {
@@ -49,6 +50,9 @@ class Mxfp4 final : public Encoding {
       }
     }
   }
+
+  std::optional<KnownKeys> known_keys() const override { return common_keys(); }
+  Holds holds(const TensorHeader& stored) const override { return held_by(stored); }
 };
 
 }  // namespace
