@@ -2,153 +2,152 @@
 
 #include <fmt/format.h>
 
-#include <array>
-#include <set>
-
 #include "base/file.hpp"
 #include "base/text.hpp"
-#include "formats/side_files.hpp"
+#include "formats/bounds.hpp"
+#include "formats/builtin.hpp"
+#include "formats/descent.hpp"
+#include "formats/inventory.hpp"
+#include "formats/run_names.hpp"
 #include "registry/blame.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
-constexpr int max_descents = 3;
-constexpr std::int64_t max_tracker_bytes = 256;
-constexpr std::array step_words{"step", "iter", "checkpoint", "ckpt", "epoch"};
+constexpr int max_descents = 4;
 
-/// Empty if none does.
-std::string surest_format(const Registry& registry, const fs::path& path) {
-  std::string best;
-  int surest = 0;
-  for (const std::string& name : registry.names<Format>()) {
-    if (const int sureness =
-            call_plugin<Format>(registry, name, [&](const Format& format) { return format.recognise(path); });
-        sureness > surest) {
-      surest = sureness;
-      best = name;
+/// A checkpoint, and the way to it.
+struct Route {
+  std::string format;
+  Checkpoint checkpoint;
+  /// What the format read.
+  fs::path end;
+  /// The folders on the way, innermost first.
+  std::vector<fs::path> folders{};
+  std::string why{};
+};
+
+class Explorer {
+ public:
+  explicit Explorer(const Registry& registry) : registry_(registry) {}
+
+  std::optional<Route> follow(const fs::path& path, int descents) const {
+    if (!fs::is_directory(path)) return read(path, surest_format(path).first);
+    if (const fs::path component = component_of(path); !component.empty()) {
+      if (auto route = follow(component, max_descents); route && has_weights(*route)) {
+        // The component's files keep their place in the pipeline's folder.
+        route->folders = {path};
+        route->why = "the main model of its folder; the other parts are copied as they are";
+        return route;
+      }
     }
+    const std::string format = surest_format(path).first;
+    const bool is_put_off = format == huggingface_format && descents < max_descents && defers_to_steps(path);
+    std::optional<Route> found = is_put_off ? std::nullopt : read(path, format);
+    if (descents == max_descents || (found && has_weights(*found))) return found;
+    if (auto inner = descend(path, descents)) return inner;
+    return is_put_off ? read(path, format) : std::move(found);
   }
-  return best;
+
+  /// Nothing if no format reads it.
+  std::optional<Checkpoint> headers_of(const fs::path& path) const {
+    try {
+      std::error_code unreadable;
+      if (!fs::is_regular_file(path, unreadable) && !fs::is_directory(path, unreadable)) return std::nullopt;
+      auto route = read(path, surest_format(path).first);
+      if (route && !route->checkpoint.files.empty()) return std::move(route->checkpoint);
+    } catch (const Cancelled&) {
+      throw;
+    } catch (const Error&) {
+      // Its name must then tell what it is.
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static bool has_weights(const Route& route) {
+    return !route.checkpoint.files.empty() || !route.checkpoint.absent.empty();
+  }
+
+  /// The name is empty if no format knows it.
+  std::pair<std::string, int> surest_format(const fs::path& path) const {
+    std::pair<std::string, int> best;
+    for (const std::string& name : registry_.names<Format>()) {
+      const int sureness =
+          call_plugin<Format>(registry_, name, [&](const Format& format) { return format.recognise(path); });
+      if (sureness > best.second) best = {name, sureness};
+    }
+    return best;
+  }
+
+  std::optional<Route> read(const fs::path& path, const std::string& format) const {
+    if (format.empty()) return std::nullopt;
+    Route route{format, call_plugin<Format>(registry_, format, [&](const Format& one) { return one.read(path); }),
+                path};
+    if (fs::is_directory(path)) route.folders.push_back(path);
+    return route;
+  }
+
+  std::optional<Route> descend(const fs::path& folder, int descents) const {
+    const Probes probes{[&](const fs::path& path) { return surest_format(path).second; },
+                        [&](const fs::path& path) {
+                          const std::optional<Checkpoint> headers = headers_of(path);
+                          return headers && holds_no_model(*headers);
+                        }};
+    const Descent descent = descent_from(folder, descents > 0 || step_in(spelt_out(folder)), probes);
+    if (descent.entry.empty()) return std::nullopt;
+    std::optional<Route> inner = follow(descent.entry, descents + 1);
+    if (!inner || inner->checkpoint.files.empty()) {
+      // A folder with a config still serves where no weights are needed.
+      if (!descent.is_binding || fs::exists(folder / config_name)) return std::nullopt;
+      throw Error(fmt::format("{} is {}, and holds no checkpoint that a loaded plugin reads", descent.entry.string(),
+                              descent.why),
+                  {.cause = "its save may not have finished", .works = "the folder of an earlier step as the model"});
+    }
+    inner->folders.push_back(folder);
+    if (!descent.why.empty()) inner->why = descent.why;
+    return inner;
+  }
+
+  const Registry& registry_;
+};
+
+bool has_config(const fs::path& folder) {
+  return fs::exists(folder / config_name) || fs::exists(folder / adapter_config_name);
 }
 
-/// The number that ends a name such as iter_0001000, step-20, epoch_3.pt or 500.
-std::optional<std::int64_t> step_in(const fs::path& path) {
-  const std::string name = lower((fs::is_directory(path) ? path.filename() : path.stem()).native());
-  const std::string digits = name.substr(name.find_last_not_of("0123456789") + 1);
-  const bool is_step = digits == name || std::ranges::any_of(step_words, [&](const char* word) {
-                         return name.find(word) != std::string::npos;
-                       });
-  return is_step && !digits.empty() && digits.size() < 18 ? std::optional(std::stoll(digits)) : std::nullopt;
-}
-
-bool is_tracker(const fs::path& path) {
-  const std::string name = path.filename();
-  return (name == "latest" || (name.starts_with("latest") && name.ends_with(".txt"))) && fs::is_regular_file(path);
-}
-
-/// A trainer names its last complete save in a small file, since the highest number may be one that it did not finish.
-fs::path tracked_step(const fs::path& tracker, const std::vector<fs::path>& entries) {
-  std::string text = read_text_file(tracker, max_tracker_bytes);
-  std::erase_if(text, [](char letter) { return std::isspace(static_cast<unsigned char>(letter)) != 0; });
-  const auto found = std::ranges::find_if(entries, [&](const fs::path& entry) {
-    return fs::is_directory(entry) &&
-           (entry.filename() == text || (is_digits(text) && step_in(entry) && step_in(entry) == step_in(text)));
-  });
-  if (found != entries.end()) return *found;
-  throw Error(fmt::format("{} names the step {}, which is not there", tracker.string(), Data(text).json()),
-              {.works = "the folder of a step as the model"});
-}
-
-/// The entry of a folder to look in next; empty if there is none. `is_step` tells of the folder itself.
-fs::path entry_to_enter(const Registry& registry, const fs::path& folder, bool is_step) {
+/// Some formats keep the weights in a step's folder and all else around it, even if there is only that step.
+bool is_models_folder(const fs::path& folder) {
   const std::vector<fs::path> entries = list_folder(folder);
-  if (const auto tracker = std::ranges::find_if(entries, is_tracker); tracker != entries.end())
-    return tracked_step(*tracker, entries);
-  fs::path latest;
-  std::vector<std::string> readable;
-  for (const fs::path& entry : entries) {
-    if (entry.filename().native().starts_with('.') || entry.extension() == ".json") continue;
-    const bool is_folder = fs::is_directory(entry);
-    if (step_in(entry) && (is_folder || !surest_format(registry, entry).empty())) {
-      if (latest.empty() || step_in(entry) >= step_in(latest)) latest = entry;
-    } else if (is_folder &&
-               (entry.filename() == "checkpoint" || (is_step && !surest_format(registry, entry).empty()))) {
-      readable.push_back(entry.filename());
-    }
-  }
-  if (!latest.empty() || readable.empty()) return latest;
-  if (readable.size() == 1) return folder / readable.front();
-  throw Error(fmt::format("{} holds several checkpoints", folder.string()),
-              {.works = "one of its folders: " + some_of(readable, 8)});
+  const auto is_subfolder = [](const fs::path& entry) {
+    std::error_code unreadable;
+    return fs::is_directory(entry, unreadable);
+  };
+  return has_config(folder) ||
+         std::ranges::any_of(entries, [](const fs::path& entry) { return loader_reads(entry.filename().native()); }) ||
+         std::ranges::count_if(entries, is_subfolder) == 1;
 }
 
-/// A trainer's format says only where to look. Its own indexes stay behind, and so do a training folder's logs.
-void add_side_files(Checkpoint& checkpoint, const fs::path& folder, bool is_outer) {
-  Checkpoint scanned;
-  scanned.folder = folder;
-  std::set<fs::path> own;
-  for (const StoredFile& file : checkpoint.files) {
-    own.insert(fs::absolute(checkpoint.folder / file.name).lexically_normal());
-    // The scan lists a subfolder with weights as a whole.
-    scanned.files.push_back({contains(file.name, '/') ? file.name.substr(0, file.name.find('/') + 1) : file.name});
+Premises premises_of(const Route& route, const fs::path& given) {
+  Premises premises{given, {}};
+  const Checkpoint& checkpoint = route.checkpoint;
+  // A config alone stands for no model's folder.
+  if (route.folders.empty() && checkpoint.files.empty() && checkpoint.absent.empty()) return premises;
+  if (const fs::path side = checkpoint.provenance ? checkpoint.provenance->side_folder : fs::path();
+      !side.empty() && spelt_out(side) != spelt_out(checkpoint.folder))
+    premises.folders.emplace_back(side, Scope::model);
+  if (route.folders.empty()) premises.folders.emplace_back(fs::absolute(given).parent_path(), Scope::lone_file);
+  for (const fs::path& folder : route.folders) {
+    const bool is_settled =
+        std::ranges::any_of(premises.folders, [](const auto& inner) { return has_config(inner.first); });
+    const bool is_models = premises.folders.empty() || (!is_settled && is_models_folder(folder));
+    premises.folders.emplace_back(folder, is_models ? Scope::model : Scope::run);
   }
-  find_side_files(scanned);
-  for (SideFile& side : scanned.side_files) {
-    side.source = folder / side.name;
-    const bool is_log = is_outer && contains(side.name, '/');
-    if (is_log || is_tracker(side.source) || own.contains(fs::absolute(side.source).lexically_normal()) ||
-        std::ranges::count(checkpoint.side_files, side.name, &SideFile::name) > 0)
-      continue;
-    checkpoint.side_files.push_back(std::move(side));
-  }
-  if (!is_outer) checkpoint.notes.insert(checkpoint.notes.end(), scanned.notes.begin(), scanned.notes.end());
+  return premises;
 }
 
-std::optional<Discovered> discover(const Registry& registry, const fs::path& path, int descents) {
-  std::optional<Discovered> found;
-  if (const std::string name = surest_format(registry, path); !name.empty()) {
-    found = {name, call_plugin<Format>(registry, name, [&](const Format& format) { return format.read(path); }), ""};
-    Checkpoint& checkpoint = found->checkpoint;
-    if (checkpoint.provenance && !checkpoint.provenance->side_folder.empty())
-      add_side_files(checkpoint, checkpoint.provenance->side_folder, false);
-    if (!checkpoint.files.empty() || !checkpoint.absent.empty()) return found;
-  }
-  if (descents == max_descents || !fs::is_directory(path)) return found;
-  const fs::path entry = entry_to_enter(registry, path, descents > 0 || step_in(fs::absolute(path / "").parent_path()));
-  if (entry.empty()) return found;
-  std::optional<Discovered> inner = discover(registry, entry, descents + 1);
-  if (!inner || inner->checkpoint.files.empty()) {
-    if (found || !step_in(entry)) return found;
-    throw Error(
-        fmt::format("{} is the latest step, and holds no checkpoint that a loaded plugin reads", entry.string()),
-        {.cause = "its save may not have finished", .works = "the folder of an earlier step as the model"});
-  }
-  if (inner->note.empty()) inner->note = fmt::format("reading {}, the latest step", entry.string());
-  if (fs::exists(path / config_name) &&
-      std::ranges::count(inner->checkpoint.side_files, config_name, &SideFile::name) == 0)
-    add_side_files(inner->checkpoint, path, true);
-  return inner;
-}
-
-}  // namespace
-
-Checkpoint discover_base(const fs::path& path, const FileChoices& /*choices*/) {
-  Checkpoint base;
-  base.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
-  if (path.extension() == ".json" && !fs::is_directory(path)) {
-    base.side_files.push_back(
-        {.name = std::string(config_name), .size_bytes = std::int64_t(fs::file_size(path)), .source = path});
-  } else {
-    find_side_files(base);
-  }
-  for (SideFile& side : base.side_files) side.source = path_of(base, side);
-  return base;
-}
-
-Discovered discover(const Registry& registry, const fs::path& path, const FileChoices& /*choices*/) {
-  if (auto found = discover(registry, path, 0)) return std::move(*found);
+[[noreturn]] void refuse_unknown(const Registry& registry, const fs::path& path) {
   if (fs::is_regular_file(path)) {
     const File file(path, File::Mode::read);
     refuse_lfs_pointer(path, file.read_text(0, std::min<std::int64_t>(file.size(), 64)));
@@ -156,6 +155,46 @@ Discovered discover(const Registry& registry, const fs::path& path, const FileCh
   throw Error(fmt::format("{} is no checkpoint that a loaded plugin reads", path.string()),
               {.cause = fs::is_directory(path) && list_folder(path).empty() ? "the folder is empty" : "",
                .works = "a folder or file in one of these formats: " + join(registry.names<Format>())});
+}
+
+/// Says why a folder that seems to have weights has none.
+void note_unread_weights(Checkpoint& checkpoint) {
+  std::vector<std::string> names;
+  for (const SideFile& side : checkpoint.side_files) {
+    if (is_weights_file(side.name)) names.push_back(side.name);
+  }
+  if (!names.empty()) checkpoint.notes.push_back("no loaded format reads these as the model: " + some_of(names, 6));
+}
+
+}  // namespace
+
+Checkpoint discover_base(const fs::path& path, const FileChoices& choices) {
+  Checkpoint base;
+  base.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+  Premises premises{path, {}};
+  if (path.extension() == ".json" && !fs::is_directory(path) && !is_weights_file(path.native())) {
+    base.side_files.push_back(
+        {.name = std::string(config_name), .size_bytes = std::int64_t(fs::file_size(path)), .source = path});
+  } else {
+    premises.folders.emplace_back(base.folder, fs::is_directory(path) ? Scope::base : Scope::lone_file);
+  }
+  take_inventory(base, premises, choices, [](const fs::path&) { return std::optional<Checkpoint>(); });
+  for (SideFile& side : base.side_files) side.source = path_of(base, side);
+  return base;
+}
+
+Discovered discover(const Registry& registry, const fs::path& path, const FileChoices& choices) {
+  const Explorer explorer(registry);
+  std::optional<Route> route = explorer.follow(path, 0);
+  if (!route) refuse_unknown(registry, path);
+  Checkpoint& checkpoint = route->checkpoint;
+  take_inventory(checkpoint, premises_of(*route, path), choices,
+                 [&](const fs::path& file) { return explorer.headers_of(file); });
+  if (checkpoint.files.empty() && checkpoint.absent.empty()) note_unread_weights(checkpoint);
+  const std::string note = route->end == path ? ""
+                                              : fmt::format("reading {}{}{}", route->end.string(),
+                                                            route->why.empty() ? "" : ", ", route->why);
+  return {route->format, std::move(checkpoint), note};
 }
 
 }  // namespace shardwright

@@ -2,67 +2,43 @@
 
 #include <fnmatch.h>
 
-#include <array>
-
 #include "base/text.hpp"
+#include "formats/weight_names.hpp"
 
 namespace shardwright {
-namespace {
 
-constexpr std::array tokenizer_patterns{"tokenizer.*",
-                                        "tokenizer_*.*",
-                                        "*.tokenizer",
-                                        "tokenization_*.py",
-                                        "special_tokens_map.json",
-                                        "added_tokens.json",
-                                        "vocab.*",
-                                        "vocab-*.json",
-                                        "*_vocab.json",
-                                        "merges.txt",
-                                        "bpe.codes",
-                                        "dict.txt",
-                                        "emoji.json",
-                                        "byte_maps.json",
-                                        "normalizer.json",
-                                        "word_shape.json",
-                                        "word_pronunciation.json",
-                                        "*.model",
-                                        "*.spm",
-                                        "*.tiktoken",
-                                        "tekken*.json",
-                                        "chat_template.*",
-                                        "additional_chat_templates/*",
-                                        "tokenizer/*"};
-
-constexpr std::array loaded_patterns{"config.json",
-                                     "generation_config.json",
-                                     "adapter_config.json",
-                                     "*processor_config.json",
-                                     "audio_tokenizer_config.json",
-                                     "quantize_config.json",
-                                     "quant_config.json",
-                                     "hf_quant_config.json",
-                                     "quantization_config.json",
-                                     "modules.json",
-                                     "sentence_*_config.json",
-                                     "config_sentence_transformers.json",
-                                     "model_index.json",
-                                     "modeling_*.py",
-                                     "configuration_*.py",
-                                     "*processing_*.py"};
-
-template <std::size_t count>
-bool fits_any(const std::array<const char*, count>& patterns, std::string_view name, int flags) {
-  const std::string text = lower(name);
-  return std::ranges::any_of(patterns, [&](const char* one) { return ::fnmatch(one, text.c_str(), flags) == 0; });
+bool name_fits(std::string_view name, std::initializer_list<const char*> patterns) {
+  const std::string text(name);
+  return std::ranges::any_of(patterns, [&](const char* pattern) {
+    return ::fnmatch(pattern, text.c_str(), FNM_PATHNAME | FNM_PERIOD | FNM_CASEFOLD) == 0;
+  });
 }
 
-}  // namespace
-
-bool is_tokenizer_file(std::string_view name) { return fits_any(tokenizer_patterns, name, FNM_PATHNAME | FNM_PERIOD); }
+bool is_tokenizer_file(std::string_view name) {
+  const bool is_settings = name_fits(name, {"tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer_config.json",
+                                            "special_tokens_map.json", "added_tokens.json", "tokenization_*.py"});
+  const bool is_pieces = name_fits(name, {"tokenizer.model*", "tokenizer_model.*", "*tokenizer*.model", "*.tokenizer",
+                                          "*piece*.model", "spm*.model", "*.spm", "*tiktoken*", "tekken*.json"});
+  const bool is_words = name_fits(name, {"*vocab.json", "*vocab.txt", "vocab-*.json", "vocab.bpe", "merges.txt"});
+  const bool is_rare = name_fits(name, {"bpe.codes", "dict.txt", "emoji.json", "byte_maps.json", "normalizer.json",
+                                        "word_shape.json", "word_pronunciation.json"});
+  const bool is_template =
+      name_fits(name, {"chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});
+  return is_settings || is_pieces || is_words || is_rare || is_template || name_fits(name, {"tokenizer/*"});
+}
 
 bool loader_reads(std::string_view name) {
-  return is_tokenizer_file(name) || fits_any(loaded_patterns, name, FNM_PATHNAME | FNM_PERIOD);
+  const bool is_transformers =
+      name_fits(name, {"config.json", "generation_config.json", "adapter_config.json", "*processor_config.json",
+                       "audio_tokenizer_config.json", "alphabet.json", "speaker_embeddings_path.json"});
+  const bool is_code = name_fits(name, {"modeling_*.py", "configuration_*.py", "processing_*.py", "*_processing_*.py"});
+  const bool is_quantisers = name_fits(name, {"quant*_config.json", "hf_quant_config.json"});
+  const bool is_others =
+      name_fits(name, {"modules.json", "sentence_*_config.json", "config_sentence_transformers.json",
+                       "router_config.json", "model_index.json", "open_clip_config.json", "params.json"});
+  return is_tokenizer_file(name) || is_transformers || is_code || is_quantisers || is_others;
 }
+
+bool is_weights_file(std::string_view name) { return weights_name(name.substr(name.rfind('/') + 1)).has_value(); }
 
 }  // namespace shardwright

@@ -1,9 +1,13 @@
-// What a file's name says of it, by the conventions of the libraries and trainers that write models' folders.
+// What a file's name says of it, by the conventions of the libraries that load models' folders.
 #pragma once
 
+#include <initializer_list>
 #include <string_view>
 
 namespace shardwright {
+
+/// Whether a name fits one of some shell patterns, in any case. `*` stops at a slash.
+bool name_fits(std::string_view name, std::initializer_list<const char*> patterns);
 
 /// One of the files that make up a tokenizer and its chat templates. They fit only each other, so they travel as a set.
 /// `name` is relative to the model's folder.
@@ -12,5 +16,8 @@ bool is_tokenizer_file(std::string_view name);
 /// Whether a library opens this file as it loads the model: configs, the tokenizer, the model's own code.
 /// `name` is relative to the model's folder.
 bool loader_reads(std::string_view name);
+
+/// Whether a file holds weights or indexes them.
+bool is_weights_file(std::string_view name);
 
 }  // namespace shardwright

@@ -10,6 +10,10 @@ namespace shardwright {
 std::filesystem::path locate_model(const std::string& name, const std::filesystem::path& base,
                                    const std::string& where);
 
+/// The cache's folder for the repository, such as `models--org--name`, if `folder` lies in one of its snapshots; else
+/// empty.
+std::filesystem::path repository_around(const std::filesystem::path& folder);
+
 /// The command that fetches a cached snapshot's safetensors; empty for a folder outside the cache.
 std::string download_command_for(const std::filesystem::path& snapshot);
 

@@ -10,15 +10,13 @@
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
 #include "formats/hub_cache.hpp"
+#include "formats/library_files.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/side_files.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
-
-constexpr const char* single_name = "model.safetensors";
-constexpr const char* index_name = "model.safetensors.index.json";
 
 /// A file takes one write at a time, so all but small models are spread over several.
 std::int64_t usual_file_bytes(const Plan& plan) {
@@ -27,45 +25,11 @@ std::int64_t usual_file_bytes(const Plan& plan) {
   return std::clamp<std::int64_t>(eighth, 1'000'000'000, 5'000'000'000);
 }
 
-/// PEFT looks for an adapter under a name of its own, and in one file.
-bool is_adapter(const Plan& plan) {
-  return std::ranges::all_of(
-             plan.tensors, [](const PlannedTensor& tensor) { return tensor.name.starts_with("base_model.model."); }) &&
-         std::ranges::any_of(
-             plan.tensors,
-             [](const PlannedTensor& tensor) { return tensor.name.find(".lora_") != std::string::npos; }) &&
-         std::ranges::none_of(plan.tensors, [](const PlannedTensor& tensor) {
-           return tensor.name.find(".default.") != std::string::npos;
-         });
-}
-
-std::string numbered_name(std::size_t number, std::size_t files) {
-  return fmt::format("model-{:05}-of-{:05}.safetensors", number, files);
-}
-
 bool ends_in(const fs::path& path, std::string_view ending) { return lower(path.native()).ends_with(ending); }
 
-std::vector<std::string> names_ending(const fs::path& folder, std::string_view ending) {
-  std::vector<std::string> names;
-  for (const fs::path& path : list_folder(folder)) {
-    // macOS leaves a ._ file beside each one that it copies.
-    if (ends_in(path, ending) && !path.filename().native().starts_with('.')) names.push_back(path.filename());
-  }
-  return names;
-}
-
-/// Without an index, only the files' own numbering can show that one is missing.
-std::vector<std::string> files_without_index(const fs::path& folder) {
-  std::vector<std::string> names = names_ending(folder, ".safetensors");
-  for (const std::string& name : names) {
-    const std::vector<std::string> words = split(fs::path(name).stem().native(), '-');
-    if (words.size() != 4 || !is_digits(words[3]) || words[3].size() != 5) continue;
-    const std::size_t files = std::stoul(words[3]);
-    std::vector<std::string> all;
-    for (std::size_t number = 1; number <= files; ++number) all.push_back(numbered_name(number, files));
-    if (contains(all, name)) return all;
-  }
-  return names;
+bool is_safetensors_index(const fs::path& path) {
+  const auto name = weights_name(path.filename().native());
+  return name && name->is_index && name->ending == "safetensors";
 }
 
 void add_file(Checkpoint& checkpoint, const std::string& name, std::map<std::string, std::string>& file_of) {
@@ -128,31 +92,28 @@ class HuggingFace final : public Format {
  public:
   int recognise(const fs::path& path) const override {
     if (!fs::is_directory(path)) return ends_in(path, ".safetensors") || ends_in(path, ".json") ? 1 : 0;
-    return fs::exists(path / config_name) || fs::exists(path / index_name) ||
-                   !names_ending(path, ".safetensors").empty()
-               ? 1
-               : 0;
+    const auto is_own = [](const fs::path& file) {
+      // macOS leaves a ._ file beside each one that it copies.
+      return !file.filename().native().starts_with('.') &&
+             (ends_in(file, ".safetensors") || is_safetensors_index(file));
+    };
+    return fs::exists(path / config_name) || std::ranges::any_of(list_folder(path), is_own) ? 1 : 0;
   }
 
   Checkpoint read(const fs::path& path) const override {
     Checkpoint checkpoint;
-    checkpoint.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
-    const fs::path& folder = checkpoint.folder;
+    const bool is_folder = fs::is_directory(path);
+    checkpoint.folder = is_folder ? path : fs::absolute(path).parent_path();
     std::map<std::string, std::string> file_of;
-    if (ends_in(path, ".safetensors.index.json")) {
-      add_indexed_files(checkpoint, path);
-    } else if (!fs::is_directory(path)) {
-      return read_lone_file(std::move(checkpoint), path);
-    } else if (fs::exists(fs::symlink_status(folder / single_name))) {
-      // As in transformers, this wins over an index.
-      add_file(checkpoint, single_name, file_of);
-    } else if (const auto indexes = names_ending(folder, ".safetensors.index.json");
-               indexes.size() == 1 || contains(indexes, index_name)) {
-      add_indexed_files(checkpoint, folder / (indexes.size() == 1 ? indexes.front() : index_name));
-    } else {
-      for (const std::string& name : files_without_index(folder)) add_file(checkpoint, name, file_of);
+    for (const std::string& name : is_folder ? model_files_in(path) : std::vector{path.filename().string()}) {
+      if (is_safetensors_index(name)) {
+        add_indexed_files(checkpoint, is_folder ? path / name : path);
+      } else if (!ends_in(name, ".json")) {
+        add_file(checkpoint, name, file_of);
+      } else if (name == config_name && fs::is_regular_file(path)) {
+        checkpoint.side_files.push_back({name, static_cast<std::int64_t>(fs::file_size(path))});
+      }
     }
-    find_side_files(checkpoint);
     return checkpoint;
   }
 
@@ -164,11 +125,11 @@ class HuggingFace final : public Format {
     }
     const std::int64_t limit =
         options.has("max_file_size") ? parse_bytes(options["max_file_size"]) : usual_file_bytes(plan);
-    const bool is_one_file = is_adapter(plan);
+    const LibraryFiles names = library_files_for(plan, output);
     std::int64_t used = 0;
     for (const PlannedTensor& tensor : plan.tensors) {
       const std::int64_t size = bytes_of(tensor.dtype, count(tensor.shape));
-      if (output.files.empty() || (!is_one_file && used > 0 && size > limit - used)) {
+      if (output.files.empty() || (!names.is_one_file && used > 0 && size > limit - used)) {
         output.files.emplace_back();
         used = 0;
       }
@@ -177,39 +138,23 @@ class HuggingFace final : public Format {
           {tensor.name, tensor.dtype, tensor.shape, {{whole(tensor.shape), output.files.size() - 1}}});
     }
     const std::size_t files = output.files.size();
-    for (std::size_t f = 0; f < files; ++f)
-      output.files[f].name = files == 1 ? single_name : numbered_name(f + 1, files);
-    if (is_one_file) output.files.front().name = "adapter_model.safetensors";
+    for (std::size_t f = 0; f < files; ++f) output.files[f].name = names.file(f + 1, files);
     arrange_safetensors(output, header_metadata(output));
   }
 
   void describe(const Plan& /*plan*/, const Checkpoint& output, const Emit& emit) const override {
     describe_safetensors(output, header_metadata(output), emit);
-    if (output.files.size() == 1) return;
+    const std::string& first = output.files.front().name;
+    const std::string numbering = LibraryFiles{.stem = "", .is_indexed = true}.file(1, output.files.size());
+    if (!first.ends_with(numbering)) return;
     Data::Table weight_map;
     std::int64_t total_bytes = 0;
     for (const StoredTensor& tensor : output.tensors) {
-      weight_map.emplace_back(tensor.name, output.files[tensor.pieces.front().file].name);
+      weight_map.emplace_back(tensor.name, fs::path(output.files[tensor.pieces.front().file].name).filename().string());
       total_bytes += bytes_of(tensor.dtype, count(tensor.shape));
     }
-    emit(index_name, 0,
+    emit(LibraryFiles{first.substr(0, first.size() - numbering.size())}.index(), 0,
          Data{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", std::move(weight_map)}}.json(2) + "\n");
-  }
-
- private:
-  /// Its neighbours may be anything, so only the usual name brings them along.
-  static Checkpoint read_lone_file(Checkpoint checkpoint, const fs::path& path) {
-    std::map<std::string, std::string> file_of;
-    if (!ends_in(path, ".json")) add_file(checkpoint, path.filename(), file_of);
-    if (ends_in(path, ".json") && path.filename() != config_name) return checkpoint;
-    const fs::path config = checkpoint.folder / config_name;
-    if (!fs::is_regular_file(config)) return checkpoint;
-    if (path.filename() == single_name) {
-      find_side_files(checkpoint);
-    } else {
-      checkpoint.side_files.push_back({std::string(config_name), static_cast<std::int64_t>(fs::file_size(config))});
-    }
-    return checkpoint;
   }
 };
 

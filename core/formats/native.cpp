@@ -124,12 +124,7 @@ class Native final : public Format {
         checkpoint.absent.push_back({rank_name(rank), 0, rank});
       }
     }
-    // Files that were put in the folder later travel too, without a checksum.
-    find_side_files(checkpoint);
-    for (SideFile& recorded : manifest.side_files) {
-      std::erase_if(checkpoint.side_files, [&](const SideFile& side) { return side.name == recorded.name; });
-      checkpoint.side_files.push_back(std::move(recorded));
-    }
+    checkpoint.side_files = std::move(manifest.side_files);
     checkpoint.metadata = std::move(manifest.metadata);
     checkpoint.plan = std::move(manifest.plan);
     return checkpoint;

@@ -15,13 +15,9 @@ inline constexpr std::string_view manifest_name = "shardwright.json";
 /// What the user asked for, of the files that would not travel by themselves.
 struct FileChoices {
   bool follows_links = false;
-  /// Patterns for names below the model's folder.
+  /// Shell patterns for names below the model's folder.
   std::vector<std::string> keep{};
 };
-
-/// Lists the folder's files that are neither weights nor their indexes, and notes the other copies of the
-/// weights. A subfolder that holds weights (onnx/, original/) is such a copy as a whole.
-void find_side_files(Checkpoint& checkpoint);
 
 /// Where a side file is, unless it is a literal.
 std::filesystem::path path_of(const Checkpoint& checkpoint, const SideFile& side);

@@ -52,8 +52,11 @@ class Writing {
         output_(payload.start) {
     require_few_enough(plan_);
     output_.tag = destination.tag;
+    // A format may name its files by these. They are listed again, with their checksums, as they are copied.
+    output_.side_files = payload.side_files;
     call_plugin<Format>(context.registry, format_,
                         [&](const Format& chosen) { chosen.arrange(plan_, context.settings["output"], output_); });
+    output_.side_files.clear();
     context.account.add(output_.account);
     wanted_.assign(output_.files.size(), true);
     if (!destination.only_ranks.is_null()) choose_ranks(destination.only_ranks);

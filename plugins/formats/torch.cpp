@@ -10,31 +10,41 @@ namespace {
 using namespace shardwright;
 namespace fs = std::filesystem;
 
-constexpr std::array usual_names{"pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"};
+constexpr std::array model_names{"pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin",
+                                 "diffusion_pytorch_model.bin.index.json"};
 
 bool is_index(const fs::path& path) { return path.native().ends_with(".bin.index.json"); }
 
 bool has_ending(const fs::path& path) {
   std::string ending = path.extension();
   for (char& letter : ending) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return ending == ".pt" || ending == ".pth" || ending == ".ckpt";
+  return ending == ".pt" || ending == ".pth" || ending == ".ckpt" || ending == ".bin" || ending == ".tar";
 }
 
-/// The file to read in a folder; empty if there is none, or a choice. As in transformers, safetensors win.
+/// One file, its index, or the first of several.
+bool is_models_safetensors(const fs::path& path) {
+  const std::string name = path.filename();
+  return name.find(".safetensors") != std::string::npos &&
+         std::ranges::any_of(std::array{"model", "diffusion_pytorch_model"}, [&](const std::string& stem) {
+           return name.starts_with(stem + ".safetensors") || name.starts_with(stem + "-0");
+         });
+}
+
+/// The file that a library would load of a folder; empty if there is none. As in transformers, safetensors win.
 fs::path file_in(const fs::path& folder) {
-  std::vector<fs::path> files = list_folder(folder);
-  const auto is_other_kind = [](const fs::path& path) {
-    return path.extension() == ".safetensors" || path.native().ends_with(".safetensors.index.json");
-  };
-  if (std::ranges::any_of(files, is_other_kind)) return {};
-  for (const char* name : usual_names) {
-    if (fs::exists(folder / name)) return folder / name;
+  if (std::ranges::any_of(list_folder(folder), is_models_safetensors)) return {};
+  const bool has_safe_adapter = fs::exists(folder / "adapter_model.safetensors");
+  const fs::path adapter = folder / (has_safe_adapter ? "adapter_model.safetensors" : "adapter_model.bin");
+  for (const char* name : model_names) {
+    const fs::path model = folder / name;
+    if (!fs::exists(fs::symlink_status(model))) continue;
+    // Beside an adapter, TRL saves a value head under the name of a whole model.
+    if (!fs::is_regular_file(adapter) ||
+        (fs::exists(folder / "config.json") &&
+         (is_index(model) || !fs::is_regular_file(model) || fs::file_size(model) > fs::file_size(adapter))))
+      return model;
   }
-  std::erase_if(files, [](const fs::path& path) {
-    return !has_ending(path) || !fs::is_regular_file(path) || path.filename().native().starts_with("latest") ||
-           path.native().ends_with("_states.pt");
-  });
-  return files.size() == 1 ? files.front() : fs::path();
+  return !has_safe_adapter && fs::exists(adapter) ? adapter : fs::path();
 }
 
 void add_file(Gatherer& gatherer, const std::string& name) {
@@ -75,19 +85,12 @@ class Torch final : public Format {
   int recognise(const fs::path& path) const override {
     if (fs::is_directory(path)) return file_in(path).empty() ? 0 : 2;
     if (is_index(path)) return 2;
-    return has_ending(path) || path.extension() == ".bin" || path.extension() == ".tar" ? 1 : 0;
+    return has_ending(path) ? 1 : 0;
   }
 
   Checkpoint read(const fs::path& given) const override {
     const fs::path path = fs::is_directory(given) ? file_in(given) : fs::absolute(given);
     Gatherer gatherer(path.parent_path());
-    // A lone file's neighbours may be anything, so only the usual names bring them along.
-    if (!fs::is_directory(given) && std::ranges::count(usual_names, path.filename().native()) == 0) {
-      gatherer.provenance().side_folder.clear();
-      if (const fs::path config = path.parent_path() / "config.json"; fs::is_regular_file(config))
-        gatherer.checkpoint().side_files.push_back(
-            {config.filename(), static_cast<std::int64_t>(fs::file_size(config))});
-    }
     is_index(path) ? add_indexed_files(gatherer, path) : add_file(gatherer, path.filename());
     return gatherer.finish();
   }

@@ -180,7 +180,7 @@ def test_outputs_follow_the_umask():
 
 def test_side_files_travel_and_other_weights_do_not():
     llama()
-    kept = ["tokenizer.json", "training_args.bin", "templates/chat.jinja", "read me ü.md"]
+    kept = ["tokenizer.json", "training_args.bin", "additional_chat_templates/chat.jinja", "read me ü.md"]
     left = [
         "pytorch_model.bin",
         "pytorch_model.bin.index.json",

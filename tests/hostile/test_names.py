@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -50,16 +49,6 @@ def test_a_manifest_cannot_put_a_file_in_the_place_of_the_weights():
     with_manifest('"config.json"', '"model.safetensors"')
     os.rename("out/config.json", "out/model.safetensors")
     refused("merge", "out", "-o", "whole", says=["has a file named model.safetensors"])
-
-
-def test_a_side_file_that_links_elsewhere_is_named_and_one_of_the_cache_is_not():
-    llama("repository/snapshots/abc")
-    os.mkdir("repository/blobs")
-    os.symlink(f"../../../{write('repository/blobs/1', '{}')}", "repository/snapshots/abc/tokenizer.json")
-    assert "link" not in sw("merge", "repository/snapshots/abc", "-o", "first").stderr
-    os.symlink(write("id_rsa", "key").resolve(), "repository/snapshots/abc/README.md")
-    message = sw("merge", "repository/snapshots/abc", "-o", "second").stderr
-    assert re.search("README.md is a link out of the folder, so .*id_rsa is copied", message)
 
 
 @pytest.mark.parametrize("character", ["\x1b[2J", "\r", "\x07", "\x9b", "\x7f", "\u202e", "\u2066", "\nerror: forged"])

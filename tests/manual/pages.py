@@ -38,8 +38,8 @@ def furnish(gpt2):
         os.symlink(place, name)
     sw("merge", "runs/megatron", "-o", "models/base")
     snapshot = in_cache("openai-community/gpt2")
-    for name in ("config.json", "model.safetensors"):
-        (snapshot / name).symlink_to(Path(gpt2, name).resolve())
+    write(snapshot / "config.json", Path(gpt2, "config.json").read_text())
+    (snapshot / "model.safetensors").symlink_to(Path(gpt2, "model.safetensors").resolve())
     for name, (layers, hidden, width, heads) in LLAMAS.items():
         config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16",
                   "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width,

@@ -1,0 +1,35 @@
+// The files and subfolders that a model's configs and code name, or that its library looks for.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <set>
+#include <shardwright/account.hpp>
+#include <shardwright/data.hpp>
+#include <string>
+
+namespace shardwright {
+
+inline constexpr std::string_view pipeline_index_name = "model_index.json";
+inline constexpr std::string_view modules_name = "modules.json";
+
+struct References {
+  /// Relative to the folder, with no closing slash. None is hidden, and none leads out by its spelling.
+  std::set<std::string> names;
+  /// For the parts that a list of them puts where nothing is taken from.
+  std::vector<Account::Objection> objections;
+
+  bool has_below(const std::string& folder) const;
+};
+
+/// With `is_pipeline_read`, also the components that a diffusers pipeline lists.
+References references_in(const std::filesystem::path& folder, bool is_pipeline_read);
+
+/// A config, or null if it is absent or unreadable: whoever needs it will say so.
+Data config_if_readable(const std::filesystem::path& path);
+
+/// The subfolder with the main model of a diffusers pipeline or a sentence-transformers model; empty if the folder
+/// itself has it. `config` gives a file by its name, or null.
+std::string main_component(const std::function<Data(std::string_view)>& config);
+
+}  // namespace shardwright

@@ -1,0 +1,292 @@
+"""Every file of an input is carried, or left out for a reason that is true, or stops the job."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from formats.archives import tensor, torch_save
+from laws.folders import HEAD, convert, halved, is_accounted_for, pickled, put
+from support import all_raw, contents, llama, load, load_raw, refused, save, sw
+
+COPY = "another copy of the weights"
+PRIVATE = [".env", ".netrc", ".git/config", "wandb/run-1/config.yaml", "data/train.jsonl", "notes/plan.md"]
+MODULES = [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"}]
+LORA = {"base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight": np.ones((2, 32), "f4"),
+        "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight": np.ones((32, 2), "f4")}  # fmt: skip
+LORA_CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}
+
+
+def sharded(folder, tensors, stem="model", index=True):
+    names = {name: f"{stem}-0000{1 + n % 2}-of-00002.safetensors" for n, name in enumerate(tensors)}
+    for file in set(names.values()):
+        save(Path(folder, file), {name: tensors[name] for name in tensors if names[name] == file})
+    if index:
+        put(folder, {f"{stem}.safetensors.index.json": {"weight_map": names}})
+
+
+@pytest.mark.parametrize("form", ["huggingface", "native", "dcp", "megatron", "vllm"])
+def test_private_files_stay_behind_in_every_format(form):
+    llama("original")
+    sw("split", "original", "--format", form, "-o", "model", "--no-sync")
+    put("model", [*PRIVATE, "LICENSE"])
+    carried, left_out = convert("model")
+    assert carried.keys() == {"config.json", "model.safetensors", "LICENSE"}
+    assert {".env", ".netrc", ".git/", "wandb/", "data/", "notes/"} <= left_out.keys()
+
+
+def test_private_files_of_a_base_stay_behind():
+    pickled("trained.pt", llama("base"))
+    put("base", [*PRIVATE, "tokenizer.json", "adapter_model.safetensors", "adapter_config.json"])
+    assert convert("trained.pt", "--base", "base")[0].keys() == {"config.json", "model.safetensors", "tokenizer.json"}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "mine.safetensors", "pytorch_model.bin", "best.pt"])
+def test_one_file_brings_only_what_a_loader_reads(name):
+    tensors = llama("downloads")
+    os.remove("downloads/model.safetensors")
+    (save if name.endswith(".safetensors") else pickled)(f"downloads/{name}", tensors)
+    save("downloads/other.safetensors", HEAD)
+    put("downloads", [*PRIVATE, "tokenizer.json", "taxes.pdf", "train.py", "chair.model", "vocab.xlsx"])
+    carried, left_out = convert(f"downloads/{name}")
+    assert carried.keys() == {"config.json", "model.safetensors", "tokenizer.json"}
+    assert {"taxes.pdf", "other.safetensors"} <= left_out.keys()
+
+
+def test_one_shard_is_not_written_as_the_model():
+    sharded("model", llama("whole"))
+    says = ["model-00002-of-00002.safetensors", "model as the model"]
+    refused("merge", "model/model-00001-of-00002.safetensors", "-o", "out", says=says)
+    convert("model")
+    assert all_raw("out") == all_raw("whole")
+
+
+@pytest.mark.parametrize("through", [None, "native", "dcp", "megatron", "vllm"])
+def test_weights_that_are_no_copy_are_carried(through):
+    llama()
+    save("model/2_Dense/model.safetensors", HEAD)
+    save("model/model-mtp.safetensors", {"mtp.fc.weight": np.ones((32, 64), "f4")})
+    save("model/adapter_model.safetensors", LORA)
+    pickled("model/mm_projector.bin", HEAD)
+    put("model", {"modules.json": MODULES, "adapter_config.json": LORA_CONFIG, "tokenizer_model.bin": "pieces"})
+    put("model", {"1_Pooling/config.json": {}, "2_Dense/config.json": {}})
+    if through:
+        sw("split", "model", "--format", through, "-o", "between", "--no-sync")
+    carried, source = convert("between" if through else "model")[0], contents("model")
+    assert load_raw("out/model.safetensors") == load_raw("model/model.safetensors")
+    assert carried.keys() == source.keys()
+    assert all(carried[name] == source[name] for name in source.keys() - {"model.safetensors", "config.json"})
+
+
+def test_an_uploads_other_copies_stay_behind():
+    tensors = llama()
+    os.remove("model/model.safetensors")
+    sharded("model", tensors)
+    save("model/consolidated.safetensors", {f"layers.{n}.w": values for n, values in enumerate(tensors.values())})
+    save("model/model.fp16.safetensors", halved(tensors))
+    save("model/backup.safetensors", tensors)
+    pickled("model/pytorch_model.bin", tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(4, "f4")})
+    put("model", ["original/consolidated.00.pth", "onnx/model.onnx", "tf_model.h5", "model-q4.gguf", "README.md"])
+    carried, left_out = convert("model")
+    assert carried.keys() == {"config.json", "model.safetensors", "README.md"}
+    assert {name for name, why in left_out.items() if why == COPY} == {
+        *("consolidated.safetensors", "model.fp16.safetensors", "backup.safetensors"),
+        *("pytorch_model.bin", "tf_model.h5", "model-q4.gguf"),
+    }
+    assert {"original/", "onnx/"} <= left_out.keys()
+
+
+@pytest.mark.parametrize("name", ["model_ema.safetensors", "model.non_ema.safetensors", "model_1.safetensors"])
+def test_other_values_under_the_same_names_are_no_copy(name):
+    tensors = llama()
+    tensors["model.norm.weight"][7] += 1
+    save(f"model/{name}", tensors)
+    assert convert("model")[0][name] == Path("model", name).read_bytes()
+
+
+def test_a_file_that_is_named_as_a_copy_and_holds_more_is_not_dropped():
+    tensors = llama()
+    pickled("model/pytorch_model.bin", tensors | HEAD)
+    assert "pytorch_model.bin" in convert("model")[0]
+    sharded("model", tensors | HEAD)
+    refused("merge", "model", "-o", "again", says=["-of-00002.safetensors", "tensors that the model lacks"])
+    convert("model/model.safetensors.index.json", out="again")
+    assert load("again/model.safetensors").keys() == (tensors | HEAD).keys()
+
+
+def test_an_index_that_lists_the_single_file_with_another_is_followed():
+    tensors = llama()
+    save("model/extra.safetensors", HEAD)
+    files = dict.fromkeys(tensors, "model.safetensors") | dict.fromkeys(HEAD, "extra.safetensors")
+    put("model", {"model.safetensors.index.json": {"weight_map": files}})
+    assert convert("model")[0].keys() == {"config.json", "model.safetensors"}
+    assert all_raw("out") == all_raw("model")
+
+
+@pytest.mark.parametrize("extra", ["adapter_model.safetensors", "value_head.safetensors"])
+def test_a_small_safetensors_file_does_not_hide_a_pickled_model(extra):
+    pickled("model/pytorch_model.bin", llama())
+    shutil.move("model/model.safetensors", "expected.safetensors")
+    save(f"model/{extra}", LORA)
+    assert convert("model")[0].keys() == {"config.json", "model.safetensors", extra}
+    assert load_raw("out/model.safetensors") == load_raw("expected.safetensors")
+
+
+def test_a_value_head_beside_an_adapter_is_carried():
+    save("model/adapter_model.safetensors", LORA)
+    pickled("model/adapter_model.bin", LORA)
+    pickled("model/pytorch_model.bin", {"v_head.summary.weight": np.ones((1, 32), "f4")})
+    put("model", {"adapter_config.json": LORA_CONFIG})
+    carried, left_out = convert("model")
+    assert carried.keys() == {"adapter_config.json", "adapter_model.safetensors", "pytorch_model.bin"}
+    assert left_out == {"adapter_model.bin": COPY}
+
+
+def test_shards_without_an_index_are_whole_or_refused():
+    tensors = llama("whole")
+    sharded("model", tensors, "diffusion_pytorch_model", index=False)
+    sharded("model", halved(tensors), "diffusion_pytorch_model.fp16", index=False)
+    convert("model")
+    assert all_raw("out") == all_raw("whole")
+    os.remove("model/diffusion_pytorch_model-00002-of-00002.safetensors")
+    refused("merge", "model", "-o", "again", says=["diffusion_pytorch_model-00002-of-00002.safetensors is missing"])
+
+
+def test_what_configs_and_code_name_is_carried_and_no_more():
+    auto_map = {"AutoModel": "org/repo--modeling_x.X"}
+    llama(auto_map=auto_map, vision_tower="./tower/", prompts="assets/prompts.txt", _name_or_path="base",
+          train_file="data/train.jsonl", id2label={"0": "images"}, logger="wandb")  # fmt: skip
+    code = 'from .ops import norm\nimport wandb\nx = batch["images"]\ny = os.path.join(folder, "vocoder")\n'
+    put("model", {"modeling_x.py": code, "ops/norm.py": "from ..shared.maths import f", "train.py": 'load("notes")'})
+    named = ["ops/kernel.cu", "shared/maths.py", "vocoder/g.pt", "tower/config.json", "assets/prompts.txt"]
+    loaded = ["tokenizer/vocab.json", "qformer_tokenizer/vocab.txt", "additional_chat_templates/tools.jinja"]
+    unnamed = [*PRIVATE, "assets/logo.png", "base/config.json", "images/1.png", "tower/.env", "ops/__pycache__/n.pyc"]
+    put("model", named + loaded + unnamed)
+    carried, left_out = convert("model")
+    assert carried.keys() == contents("model").keys() - set(unnamed)
+    assert is_accounted_for("model", carried, left_out)
+    assert convert("out", out="again") == (carried, {})
+
+
+def test_a_components_copies_stay_behind():
+    llama()
+    put("model", {"modules.json": MODULES})
+    save("model/2_Dense/model.safetensors", HEAD)
+    pickled("model/2_Dense/pytorch_model.bin", HEAD)
+    pickled("model/1_Pooling/pytorch_model.bin", HEAD)
+    carried, left_out = convert("model")
+    assert {"2_Dense/model.safetensors", "1_Pooling/pytorch_model.bin"} <= carried.keys()
+    assert left_out == {"2_Dense/pytorch_model.bin": COPY}
+
+
+@pytest.mark.parametrize("path", ["../elsewhere", "{}/elsewhere", ".ssh"])
+def test_a_module_outside_the_folder_stops_the_job(path):
+    llama()
+    path = path.format(Path.cwd())
+    put(".", ["elsewhere/key", "model/.ssh/key"])
+    put("model", {"modules.json": [{"path": ""}, {"path": path}]})
+    refused("merge", "model", "-o", "out", says=[path, "modules.json names it"])
+    assert not Path("out").exists()
+
+
+def test_a_trainers_state_and_logs_stay_behind():
+    tensors = llama()
+    torch_save("model/moments.pt", {"state": {0: {"exp_avg": tensor(tensors["model.norm.weight"])}}})
+    state = ["optimizer.pt", "scheduler.pt", "rng_state_0.pth", "events.out.tfevents.1.host", "zero_to_fp32.py"]
+    put("model", [*state, "optimizer.py", "scaler.pkl", "checkpoint-5/model.safetensors"])
+    carried, left_out = convert("model")
+    assert carried.keys() == {"config.json", "model.safetensors", "optimizer.py", "scaler.pkl"}
+    assert left_out.keys() == {*state, "moments.pt", "checkpoint-5/"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kept"),
+    [
+        ("onnx", {"onnx/model.onnx", "onnx/small/model.onnx"}),
+        ("./onnx/", {"onnx/model.onnx", "onnx/small/model.onnx"}),
+        ("data/*.jsonl", {"data/train.jsonl"}),
+        (".gitattributes", {".gitattributes"}),
+        ("*.pt", {"optimizer.pt"}),
+    ],
+)
+def test_keep_carries_what_would_stay_and_the_native_format_remembers(pattern, kept):
+    llama()
+    put("model", ["onnx/model.onnx", "onnx/small/model.onnx", "onnx/.env", "data/train.jsonl", "data/key"])
+    put("model", [".gitattributes", ".env", "optimizer.pt"])
+    carried, left_out = convert("model", "--keep", pattern)
+    assert carried.keys() == {"config.json", "model.safetensors", *kept}
+    assert is_accounted_for("model", carried, left_out)
+    sw("split", "model", "--keep", pattern, "-o", "cut", "--no-sync")
+    assert convert("cut", out="again")[0] == carried
+
+
+DIFFUSERS = {"_class_name": "UNet2DModel", "_diffusers_version": "0.30.0"}
+TWO = {"a.weight": np.ones((8, 8), "f4"), "b.weight": np.zeros((8, 8), "f4")}
+
+
+@pytest.mark.parametrize("through", [None, "native", "dcp"])
+@pytest.mark.parametrize(
+    ("name", "tensors", "files"),
+    [
+        ("diffusion_pytorch_model.safetensors", TWO, {"config.json": DIFFUSERS}),
+        ("pytorch_lora_weights.safetensors", {"unet.to_q.lora.down.weight": TWO["a.weight"]}, {}),
+        ("adapter_model.safetensors", {"prompt_embeddings": TWO["a.weight"]}, {"adapter_config.json": {}}),
+        ("open_clip_model.safetensors", TWO, {"open_clip_config.json": {}}),
+        ("mine.safetensors", TWO, {"config.json": {"transformers_weights": "mine.safetensors"}}),
+    ],
+)
+def test_an_output_has_the_file_name_that_its_library_looks_for(name, tensors, files, through):
+    save(f"model/{name}", tensors)
+    put("model", files)
+    if through:
+        sw("split", "model", "--format", through, "-o", "between", "--no-sync")
+    assert convert("between" if through else "model")[0].keys() == {name, *files}
+    assert all_raw("out") == all_raw("model")
+
+
+def test_an_adapter_of_any_kind_keeps_pefts_file_name():
+    pickled("model/adapter_model.bin", {"base_model.model.k.ia3_l": TWO["a.weight"]})
+    put("model", {"adapter_config.json": {"peft_type": "IA3"}})
+    assert convert("model")[0].keys() == {"adapter_config.json", "adapter_model.safetensors"}
+
+
+def pipeline():
+    components = {"unet": ["diffusers", "UNet2DModel"], "vae": ["diffusers", "AutoencoderKL"],
+                  "scheduler": ["diffusers", "DDPMScheduler"], "safety_checker": [None, None]}  # fmt: skip
+    put("model", {"model_index.json": components, "unet/config.json": DIFFUSERS, "vae/config.json": DIFFUSERS})
+    put("model", ["scheduler/scheduler_config.json", "samples/1.png"])
+    for part, tensors in (("unet", TWO), ("vae", HEAD)):
+        save(f"model/{part}/diffusion_pytorch_model.safetensors", tensors)
+        save(f"model/{part}/diffusion_pytorch_model.fp16.safetensors", halved(tensors))
+
+
+@pytest.mark.parametrize("through", [None, "native"])
+def test_a_pipeline_keeps_its_shape(through):
+    pipeline()
+    if through:
+        sw("split", "model", "-o", "between", "--no-sync")
+    carried = convert("between" if through else "model")[0]
+    assert carried.keys() == {name for name in contents("model") if ".fp16." not in name} - {"samples/1.png"}
+    for part in ("unet", "vae"):
+        assert all_raw(f"out/{part}") == load_raw(f"model/{part}/diffusion_pytorch_model.safetensors")
+
+
+@pytest.mark.parametrize(("model", "place"), [("model", "out/unet"), ("model/unet", "out")])
+def test_diffusers_index_has_its_name(model, place):
+    pipeline()
+    convert(model, "--max-file-size", 256)
+    index = json.loads(Path(place, "diffusion_pytorch_model.safetensors.index.json").read_text())
+    assert list(index["weight_map"].values()) == [f"diffusion_pytorch_model-0000{n}-of-00002.safetensors" for n in "12"]
+    assert convert("out", out="again")[1] == {}
+
+
+def test_sentence_transformers_first_module_may_have_a_folder():
+    llama("model/0_Transformer")
+    save("model/2_Dense/model.safetensors", HEAD)
+    put(
+        "model", {"modules.json": [{"path": "0_Transformer"}, {"path": "2_Dense"}], "config.json": {"__version__": "1"}}
+    )
+    assert convert("model")[0].keys() == contents("model").keys()
+    assert all_raw("out/0_Transformer") == all_raw("model/0_Transformer")
