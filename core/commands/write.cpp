@@ -38,8 +38,7 @@ void note_missing_side_files(const Context& context, const Input& input) {
     if (std::ranges::none_of(sides, [&](const SideFile& side) { return side.name.starts_with(start); }))
       missing.emplace_back(start);
   }
-  if (!input.translation().derived_config.is_null())
-    context.work.note("config.json is derived from the stored arguments");
+  if (input.translation().is_derived) context.work.note("config.json is derived from the stored arguments");
   if (missing.empty() || (missing.size() == 1 && missing[0].starts_with("generation"))) return;
   context.work.note(fmt::format("to be served, the output still needs: {}; --base MODEL supplies what that model has",
                                 join(missing)));
@@ -72,10 +71,8 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
   input.require_weights();
   if (const std::string& refusal = input.translation().refusal; !refusal.empty()) {
-    throw Error(
-        fmt::format("cannot convert {}", input.label()),
-        {.cause = refusal,
-         .works = "--base MODEL, which gives the config; or --names stored, which keeps the trainer's tensors"});
+    throw Error(fmt::format("cannot convert {}", input.label()),
+                {.cause = refusal, .works = input.translation().remedy});
   }
   if (is_cut) require_storable(mesh_in(context.settings["mesh"]));
   const std::string format = options.text("format", usual_format);

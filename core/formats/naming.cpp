@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <shardwright/error.hpp>
 
@@ -17,6 +18,8 @@ namespace {
 constexpr int max_depth = 16;
 /// Of the logical tensors in one stored tensor, of the segments of one, and of a constant's elements.
 constexpr std::int64_t max_parts = 200'000;
+/// Of a list with an item for each layer.
+constexpr std::int64_t max_list_items = 10'000;
 
 /// One value where a list is expected stands for each part.
 const Data& for_part(const Data& value, std::size_t part) {
@@ -41,12 +44,29 @@ void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_
   }
 }
 
+/// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
+double scaled_frequency(double frequency, const Data& scaling) {
+  const double slowed = frequency / scaling.real("factor", 1);
+  if (scaling.text("rope_type") != "llama3") return slowed;
+  const double turns = scaling.at("original_max_position_embeddings").as_real() * frequency / (2 * std::numbers::pi);
+  const double low = scaling.at("low_freq_factor").as_real();
+  const double high = scaling.at("high_freq_factor").as_real();
+  if (turns <= low || turns >= high) return turns <= low ? slowed : frequency;
+  return std::lerp(slowed, frequency, (turns - low) / (high - low));
+}
+
 }  // namespace
 
 Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(file)) {
-  description_.allow_only({"extends", "detect", "applies", "needs", "axes", "stacks", "numbered", "ignore", "sizes",
-                           "shapes", "unsupported", "underivable", "caveats", "config", "arguments", "layout",
-                           "tensor"});
+  description_.allow_only({"extends",  "detect", "applies",   "needs",   "axes",        "stacks",
+                           "numbered", "ignore", "sizes",     "shapes",  "unsupported", "underivable",
+                           "caveats",  "config", "arguments", "layout",  "tensor",      "null_keys",
+                           "settings", "stated", "refused",   "harmless"});
+  for (const auto& setting : description_["settings"].as_table())
+    setting.second.allow_only({"value", "keys", "set", "yields"});
+  for (const auto& [name, statement] : description_["stated"].as_table()) {
+    if (name != "when") statement.allow_only({"by", "value"});
+  }
   for (const Data& rule : description_["tensor"].as_list()) {
     rule.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
                      "padded", "cut", "stride", "units", "repeats", "constant"});
@@ -61,7 +81,8 @@ Data Naming::resolved(const Registry& registry, int depth) const {
   for (const auto& [key, own] : description_.as_table()) {
     Data value = own.is_table() && merged.has(key) ? merged[key] : own;
     for (const auto& [name, item] : own.is_table() ? own.as_table() : Data::Table()) value.set(name, item);
-    for (const Data& rule : key == "tensor" ? merged[key].as_list() : Data::List()) value.push(rule);
+    for (const Data& rule : key == "tensor" || key == "harmless" ? merged[key].as_list() : Data::List())
+      value.push(rule);
     merged.set(key, std::move(value));
   }
   return merged;
@@ -90,13 +111,14 @@ Convention Convention::with(Facts facts) const {
   return other;
 }
 
-Data Convention::lookup(const std::string& name, bool optional, const Shape& shape, const Data& asked_by) const {
+Data Convention::lookup(const std::string& name, bool optional, const Data& asked_by) const {
   const std::vector<std::string> keys = split(name, '.');
   const std::string& first = keys.front();
-  if (name == "shape") return shape;
   if (name == "tp" || name == "pp" || name == "ep") return facts_.mesh.size(name);
   if (name == "dtype") return facts_.dtype;
   if (name == "writing" || name == "derived") return name == "writing" ? facts_.writing : facts_.derived;
+  if (name == "own") return facts_.own;
+  if (name == "tied" && facts_.untied) return false;
   if (description_["shapes"].has(name)) {
     const auto found = facts_.shapes.find(description_["shapes"].text(name));
     if (found == facts_.shapes.end() && !optional)
@@ -117,34 +139,61 @@ Data Convention::lookup(const std::string& name, bool optional, const Shape& sha
                               : fmt::format("no config.json gives `{}`", name));
 }
 
-Data Convention::compute(const Data& source, const Shape& shape) const {
+Data Convention::answer(const std::string& question, const std::string& name, const Data& asked_by) const {
+  if (question == "length") return lookup(name, true, asked_by).as_list().size();
+  if (question == "is_list") return lookup(name, true, asked_by).is_list();
+  if (question != "has") return {};
+  // A key that is null is there, which for some keys means other than their default.
+  const std::string_view prefix = "args.";
+  const bool is_argument = name.starts_with(prefix);
+  return std::ranges::count((is_argument ? facts_.arguments : facts_.config).as_table(),
+                            name.substr(is_argument ? prefix.size() : 0), &Data::Entry::first) > 0;
+}
+
+Data Convention::compute_each(const Data& source, Data locals) const {
+  const std::int64_t size = compute(source["each"], locals).as_count(0);
+  if (size > max_list_items) throw Error("a list is too long", {.where = source.origin()});
+  Data::List list;
+  for (std::int64_t index = 0; index < size; ++index) {
+    locals.set("index", index);
+    if (Data item = compute(source.at("item"), locals); !item.is_null()) list.push_back(std::move(item));
+  }
+  return list;
+}
+
+Data Convention::compute(const Data& source, const Data& locals) const {
   if (source.is_table()) {
-    if (!holds(source["when"])) return {};
+    if (!holds(source["when"], locals)) return {};
+    if (source.has("each")) return compute_each(source, locals);
     Data::Table table;
     for (const auto& [key, item] : source.as_table()) {
-      if (Data value = key == "when" ? Data() : compute(item, shape); !value.is_null())
+      if (Data value = key == "when" ? Data() : compute(item, locals); !value.is_null())
         table.emplace_back(key, std::move(value));
     }
     return table;
   }
   if (source.is_list()) {
     Data::List list;
-    for (const Data& item : source.as_list()) list.push_back(compute(item, shape));
+    for (const Data& item : source.as_list()) list.push_back(compute(item, locals));
     return list;
   }
   if (!source.is_text()) return source;
-  Data value = evaluate(parse_expression(source),
-                        [&](const std::string& name, bool optional) { return lookup(name, optional, shape, source); });
+  Data value = evaluate(
+      parse_expression(source),
+      [&](const std::string& name, bool optional) {
+        return locals.has(name) ? locals[name] : lookup(name, optional, source);
+      },
+      [&](const std::string& question, const std::string& name) { return answer(question, name, source); });
   if (value.origin().empty()) value.set_origin(source.origin());
   return value;
 }
 
-bool Convention::holds(const Data& condition) const {
+bool Convention::holds(const Data& condition, const Data& locals) const {
   if (!condition.is_text()) return condition.is_null() || condition.as_bool();
   // As a choice, so that a key that is absent counts as false.
   Data choice = "(" + condition.as_text() + ") ? true : false";
   choice.set_origin(condition.origin());
-  return compute(choice).as_bool();
+  return compute(choice, locals).as_bool();
 }
 
 std::vector<std::string> Convention::reasons(std::string_view table) const {
@@ -191,7 +240,10 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
   const std::size_t parts = match.rule->holds.size();
   const bool is_stacked = entry.flag("stacked");
   const Shape stack(shape.begin(), shape.begin() + std::int64_t(std::min(shape.size(), match.stacked.size())));
-  const Shape rows = part_rows(match, dim < shape.size() ? shape[dim] : 0);
+  Shape rows = part_rows(match, dim < shape.size() ? shape[dim] : 0);
+  // Whether the rows past the config's are padding or added tokens is not for a naming to say.
+  if (entry.has("padded") && !facts_.writing && dim < shape.size())
+    rows.back() += std::max<std::int64_t>(0, shape[dim] - (is_stacked ? rows.front() : sum_of(rows)));
   const std::int64_t wanted = is_stacked ? rows.front() : sum_of(rows);
   const Data given_groups = compute(entry["groups"]);
   const std::int64_t groups = given_groups.is_null() ? 1 : given_groups.as_count();
@@ -237,7 +289,7 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
 
 std::optional<std::pair<std::size_t, Grain>> Convention::cut(const Match& match, const Shape& shape) const {
   const Data& entry = match.rule->entry;
-  const Data given = compute(entry["cut"], shape);
+  const Data given = compute(entry["cut"], {{"shape", shape}});
   const std::size_t dim =
       match.row_dim() + (given.is_null() ? shape.size() : static_cast<std::size_t>(given.as_count(0)));
   // The bias of a row-parallel layer has no such dim.
@@ -262,8 +314,10 @@ std::pair<Shape, std::vector<float>> Convention::constant(const Rule& rule) cons
   const std::int64_t size = given.at("size").as_count();
   if (size > max_parts) throw Error("a constant is too large", {.where = given["size"].origin()});
   std::vector<float> values;
-  for (std::int64_t i = 0; i < size; ++i)
-    values.push_back(static_cast<float>(std::pow(given.at("base").as_real(), -double(i) / double(size))));
+  for (std::int64_t i = 0; i < size; ++i) {
+    const double frequency = std::pow(given.at("base").as_real(), -double(i) / double(size));
+    values.push_back(static_cast<float>(scaled_frequency(frequency, given["scaling"])));
+  }
   return {Shape{size}, std::move(values)};
 }
 

@@ -40,6 +40,10 @@ struct Facts {
   bool writing = false;
   /// The config came from the arguments.
   bool derived = false;
+  /// The config is the checkpoint's own, and not a base's.
+  bool own = false;
+  /// `tied` is false, whatever the config says.
+  bool untied = false;
 };
 
 /// A naming, applied to one model.
@@ -75,16 +79,17 @@ class Convention {
   Convention with(Facts facts) const;
 
   /// Text is an expression, also in lists and tables. A table leaves out nulls, and is null if its `when` fails.
-  Data compute(const Data& source, const Shape& shape = {}) const;
+  /// `{ each = N, item = ... }` is a list. `locals` is a table of further names, such as `shape`.
+  Data compute(const Data& source, const Data& locals = {}) const;
   /// An absent condition holds.
-  bool holds(const Data& condition) const;
+  bool holds(const Data& condition, const Data& locals = {}) const;
   /// The keys of a table whose conditions hold.
   std::vector<std::string> reasons(std::string_view table) const;
   bool ignores(const std::string& name) const;
 
   static Match match_of(const Rule& rule, const NamePattern& stored, const Captures& captures);
   std::optional<Match> match(const std::string& stored_name) const;
-  /// The logical tensors in a stored one. Throws if its shape is not what the config gives.
+  /// The logical tensors in a stored one. Throws if its shape is not what the config gives. Reading keeps padding.
   std::vector<View> views(const Match& match, const Shape& shape) const;
   /// The rows of each part, in a tensor that has `total`.
   Shape part_rows(const Match& match, std::int64_t total) const;
@@ -94,7 +99,9 @@ class Convention {
   std::pair<Shape, std::vector<float>> constant(const Rule& rule) const;
 
  private:
-  Data lookup(const std::string& name, bool optional, const Shape& shape, const Data& asked_by) const;
+  Data lookup(const std::string& name, bool optional, const Data& asked_by) const;
+  Data answer(const std::string& question, const std::string& name, const Data& asked_by) const;
+  Data compute_each(const Data& source, Data locals) const;
 
   std::string name_;
   Data description_;

@@ -75,6 +75,36 @@ bool is_as_configured(const Convention& convention, const Convention::Match& mat
   return true;
 }
 
+void account_for_constant(const Convention& convention, const std::string& name, bool is_expected, Account& account) {
+  if (is_expected) return account.leave_out(name, "a constant whose values the config gives");
+  const std::string why = "it has other values than the config gives, and a Hugging Face model has no place for it";
+  if (convention.facts().derived) {
+    throw Error("no config.json can be derived",
+                {.cause = fmt::format("{}: {}", name, why), .works = "--base MODEL, or --names stored"});
+  }
+  account.object(name, why, "--base with the model that was trained, or --names stored");
+}
+
+/// Under a tie, the head's rule holds the table. That is right only if the head is the one copy.
+Convention untied_if_both_are_stored(const Convention& convention, const Checkpoint& checkpoint) {
+  Facts facts = convention.facts();
+  facts.untied = true;
+  const Convention untied = convention.with(std::move(facts));
+  const auto held = [](const Convention& by, const StoredTensor& tensor) {
+    const auto match = by.match(tensor.name);
+    return match && match->stacked.empty() ? match->rule->holds.front().front().fill(match->captures) : tensor.name;
+  };
+  if (!convention.holds("tied")) return convention;
+  std::set<std::string> tables;
+  std::set<std::string> others;
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    const std::string name = held(convention, tensor);
+    (name == held(untied, tensor) ? others : tables).insert(name);
+  }
+  return std::ranges::any_of(tables, [&](const std::string& name) { return others.contains(name); }) ? untied
+                                                                                                     : convention;
+}
+
 /// An item with its parameter's shape is viewed as that is. Any other goes to each logical tensor as it is.
 void view_items(const std::map<std::string, std::pair<Shape, std::vector<View>>>& by_parameter, TrainingState& state) {
   std::vector<TrainingState::Item> items;
@@ -104,55 +134,42 @@ void place_ranks(const Convention& convention, Checkpoint& checkpoint) {
   }
 }
 
-Data derive_config(const Convention& convention) {
-  if (const auto reasons = convention.reasons("underivable"); !reasons.empty())
-    throw Error(fmt::format("no config.json can be derived for a model trained with {}", join(reasons)));
-  return convention.compute(convention["config"]);
-}
-
-std::vector<std::string> apply_views(const Convention& convention, Checkpoint& checkpoint, TrainingState& state) {
+Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, TrainingState& state) {
   Checkpoint only_files;
   only_files.folder = checkpoint.folder;
   only_files.files = checkpoint.files;
   const auto files = std::make_shared<const OpenCheckpoint>(std::move(only_files));
+  const Convention reader = untied_if_both_are_stored(convention, checkpoint);
 
   std::vector<StoredTensor> tensors;
   std::map<std::string, std::size_t> numbers;
   std::map<std::string, std::pair<Shape, std::vector<View>>> by_parameter;
-  std::vector<std::string> notes;
-  std::vector<std::string> unknown;
-  std::vector<std::string> unusual;
+  Viewed viewed;
   for (const StoredTensor& stored : checkpoint.tensors) {
-    if (convention.ignores(stored.name)) continue;
-    const auto match = convention.match(stored.name);
+    if (reader.ignores(stored.name)) {
+      checkpoint.account.leave_out(stored.name, "a buffer that the model computes from its config");
+      continue;
+    }
+    const auto match = reader.match(stored.name);
     if (!match) {
-      unknown.push_back(stored.name);
+      viewed.unknown.push_back(stored.name);
       add_view(unchanged(stored), stored.name, stored, tensors, numbers);
     } else if (match->rule->entry.has("constant")) {
-      if (!is_as_configured(convention, *match, files, stored)) unusual.push_back(stored.name);
+      account_for_constant(reader, stored.name, is_as_configured(reader, *match, files, stored), checkpoint.account);
     } else {
-      std::vector<View> views = convention.views(*match, stored.shape);
+      std::vector<View> views = reader.views(*match, stored.shape);
       for (const View& view : views) add_view(view, view.name, stored, tensors, numbers);
-      if (const std::int64_t rows = stored.shape[match->row_dim()];
-          match->rule->entry.has("padded") && !views.empty() && rows > views[0].shape[0])
-        notes.push_back(fmt::format("{}: of its {} rows, the config keeps {}; the rest are padding", stored.name, rows,
-                                    views[0].shape[0]));
+      // A multiple that is always 1 lets a tensor have more rows than the config counts, and pads nothing.
+      if (const Data& multiple = match->rule->entry["padded"]; !multiple.is_null() && multiple != Data(1)) {
+        const Data known = reader.compute(multiple);
+        for (const View& view : views) viewed.padded[view.name] = known.is_null() ? 0 : known.as_count();
+      }
       if (!state.items.empty()) by_parameter[stored.name] = {stored.shape, std::move(views)};
     }
   }
-  if (!unusual.empty()) {
-    const std::string cause = some_of(fold_numbered(unusual)) + " has other values than the config gives";
-    if (convention.facts().derived)
-      throw Error("no config.json can be derived", {.cause = cause, .works = "--base MODEL, or --names stored"});
-    notes.push_back(cause + ", and is left out");
-  }
-  if (!unknown.empty() && !convention["needs"].is_null()) {
-    notes.push_back(fmt::format("the naming `{}` does not know {}, so kept as stored: {}", convention.name(),
-                                plural(std::ssize(unknown), "tensor"), some_of(fold_numbered(unknown), 6)));
-  }
   checkpoint.tensors = std::move(tensors);
   view_items(by_parameter, state);
-  return notes;
+  return viewed;
 }
 
 }  // namespace shardwright

@@ -262,7 +262,13 @@ StateDict apply_views(const Convention& convention, const StateDict& logical, co
                  .works = "another format; --drop PATTERN, to leave them out; or a naming that extends this one, with "
                           "--plugin and --output-names"});
   }
-  for (const Storer::Stored& one : storer.stored()) stored.tensors.push_back(storer.build(one));
+  for (const Storer::Stored& one : storer.stored()) {
+    stored.tensors.push_back(storer.build(one));
+    if (!one.match.rule->entry.has("padded")) continue;
+    const StateDict::Tensor& given = logical.tensors[one.sample];
+    if (const std::int64_t rows = stored.tensors.back().shape[one.match.row_dim()]; rows > given.shape.front())
+      stored.account.change(given.name, fmt::format("`{}` pads it with zeros to {} rows", convention.name(), rows));
+  }
   store_training_state(convention, options, logical, stored);
   return stored;
 }

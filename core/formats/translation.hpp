@@ -17,14 +17,20 @@ struct Translation {
   std::string naming;
   /// False if the tensors still have the trainer's names.
   bool is_applied = false;
-  /// The naming does more than fold ties and trim padding.
+  /// The naming does more than find tied and padded tensors.
   bool renames = false;
   /// Null unless the stored arguments gave the config, or some of its keys. It is then the whole config.
   Data derived_config;
+  /// There was no config but that one.
+  bool is_derived = false;
+  /// The tensors that the format pads, and the multiple that it padded their rows to; 0 if the files do not say.
+  /// They still have all their rows.
+  std::map<std::string, std::int64_t> padded;
   /// The names that the tensors had.
   std::set<std::string> spellings;
-  /// Why a naming that the format calls for cannot be applied.
+  /// Why a naming that the format calls for cannot be applied, and what would work.
   std::string refusal;
+  std::string remedy;
   std::vector<std::string> notes;
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/text.hpp"
+#include "formats/arguments.hpp"
 #include "formats/naming_write.hpp"
 
 namespace shardwright {
@@ -56,16 +57,15 @@ Provenance apply_naming(const Context& context, const Input& input, const std::s
   if (needs_views && !convention.holds(convention["applies"]))
     throw refuse("that naming does not map the model type " + facts.config["model_type"].json(), "another format");
 
-  const Data arguments = convention.compute(needs_views ? convention["arguments"] : Data());
-  for (const Data& part : {arguments, convention.compute(convention["layout"])}) {
-    for (const auto& [key, value] : part.as_table()) facts.arguments.set(key, value);
-  }
+  facts.arguments = arguments_to_store(convention, needs_views);
   convention = convention.with(facts);
   if (needs_views) {
-    state = apply_views(
-        convention, state,
-        {.spellings = keeps_spellings(context, input, format) ? translation.spellings : std::set<std::string>(),
-         .keeps_unknown = is_same || convention["needs"].is_null()});
+    const bool is_resumed = keeps_spellings(context, input, format);
+    state = apply_views(convention, state,
+                        {.spellings = is_resumed ? translation.spellings : std::set<std::string>(),
+                         .keeps_unknown = is_same || convention["needs"].is_null()});
+    if (!is_resumed)
+      require_described(convention, {.allowed = context.settings["allow_key"].as_texts()}, state.account);
     for (const std::string& note : convention.reasons("caveats")) context.work.note(note);
   }
   Plan cut = plan_cuts(convention, state, plan.mesh);

@@ -54,6 +54,31 @@ std::vector<fs::path> safetensors_in(const fs::path& folder) {
   return files;
 }
 
+/// Other weights may lie beside the shards.
+std::vector<fs::path> shards_in(const fs::path& folder) {
+  std::vector<fs::path> files = safetensors_in(folder);
+  if (numbered_files(folder, shard_pattern).empty()) return files;
+  std::erase_if(files, [](const fs::path& file) {
+    return !numbers_in(file.filename().native(), shard_pattern) && !read_safetensors(file).metadata.has(sharding_key);
+  });
+  return files;
+}
+
+/// torch gives each rank a chunk of the same size, and the last what is left. So a short chunk ends its tensor, and
+/// shows how many ranks there were unless one more would have had chunks of that size too.
+bool shows_last_rank(const StoredTensor& tensor, std::size_t last_file) {
+  const auto last = std::ranges::find(tensor.pieces, last_file, &Piece::file);
+  if (last == tensor.pieces.end() || count(last->region) == 0) return false;
+  const Shape sizes = shape_of(last->region);
+  const Shape first = shape_of(tensor.pieces.front().region);
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] >= first[d] || last->region[d].back().end != tensor.shape[d]) continue;
+    const std::int64_t ranks = (tensor.shape[d] - 1) / first[d] + 1;
+    if ((tensor.shape[d] - 1) / (ranks + 1) + 1 < first[d]) return true;
+  }
+  return false;
+}
+
 /// torch's reader takes any names, so the first header has to tell.
 bool holds_shards(const fs::path& folder) {
   const std::vector<fs::path> files = safetensors_in(folder);
@@ -79,12 +104,17 @@ class ShardedSafetensors final : public Format {
     std::map<std::string, StoredTensor> tensors;
     std::set<std::int64_t> ranks;
     Shape last{0, 1, 1};
-    for (const fs::path& path : safetensors_in(folder)) {
+    bool names_last_file = false;
+    // Each rank may write several parts. By part, the last file that is here.
+    std::map<std::int64_t, std::size_t> last_files;
+    for (const fs::path& path : shards_in(folder)) {
       const auto numbers = numbers_in(path.filename().native(), shard_pattern);
       const std::size_t file =
           gatherer.add_file(path.filename(), numbers ? std::optional(numbers->front() - 1) : std::nullopt).value_or(0);
       const Checkpoint shard = read_safetensors(path);
       torch::reading(path, [&] { add_pieces(shard, file, tensors); });
+      last_files[numbers ? (*numbers)[1] : 1] = file;
+      names_last_file = names_last_file || shard.metadata.has(last_file_key);
       if (!numbers) continue;
       ranks.insert(numbers->front() - 1);
       last = std::max({last, *numbers, numbers_in(shard.metadata.text(last_file_key), shard_pattern).value_or(last)});
@@ -95,6 +125,11 @@ class ShardedSafetensors final : public Format {
         gatherer.add_file(shard_name(rank, 0, last[2]), rank);
     }
     for (auto& entry : tensors) gatherer.checkpoint().tensors.push_back(std::move(entry.second));
+    if (names_last_file) {
+      require_last_file(shard_name(last[0] - 1, last[1] - 1, last[2]), last[0] - 1, ranks, gatherer);
+    } else if (std::ssize(last_files) < last[2] || !ends_every_part(gatherer.checkpoint(), last_files)) {
+      gatherer.provenance().doubt = "no file says how large a tensor is, or how many ranks there were";
+    }
     return gatherer.finish();
   }
 
@@ -128,6 +163,19 @@ class ShardedSafetensors final : public Format {
   }
 
  private:
+  /// A rank's further parts hold the rest of its strided shards.
+  static void require_last_file(const std::string& name, std::int64_t rank, const std::set<std::int64_t>& ranks,
+                                Gatherer& gatherer) {
+    if (ranks.contains(rank) && !fs::exists(gatherer.checkpoint().folder / name)) gatherer.add_file(name, rank);
+  }
+
+  static bool ends_every_part(const Checkpoint& checkpoint, const std::map<std::int64_t, std::size_t>& last_files) {
+    return std::ranges::all_of(last_files, [&](const auto& part) {
+      return std::ranges::any_of(checkpoint.tensors,
+                                 [&](const StoredTensor& tensor) { return shows_last_rank(tensor, part.second); });
+    });
+  }
+
   static bool falls_short(const std::pair<const std::string, StoredTensor>& entry) {
     std::set<Region> regions;
     std::int64_t room = count(entry.second.shape);

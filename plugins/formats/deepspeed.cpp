@@ -1,9 +1,10 @@
 // DeepSpeed's ZeRO 1, 2 and 3. Its master weights and moments lie in flat, padded partitions, one on each rank.
 #include <algorithm>
+#include <array>
 #include <shardwright/files.hpp>
 #include <shardwright/plugin.hpp>
 
-#include "support/gatherer.hpp"
+#include "support/leftovers.hpp"
 
 namespace {
 using namespace shardwright;
@@ -12,6 +13,18 @@ using pickle::Value;
 
 constexpr const char* whole_model_file = "mp_rank_00_model_states.pt";
 constexpr const char* optimizer_ending = "_optim_states.pt";
+
+constexpr std::array counter_keys{"lr_scheduler", "global_steps", "global_samples", "skipped_steps"};
+constexpr std::array layout_keys{"module",        "buffer_names",        "param_shapes",
+                                 "shared_params", "frozen_param_shapes", "frozen_param_fragments"};
+
+/// With only the first of its files left, such a run would pass for one without tensor parallelism.
+void require_one_model_rank(const Value& state) {
+  if (const Value& ranks = state["mp_world_size"]; !ranks.is_none() && ranks.as_int() > 1) {
+    throw Error("it is one of " + std::to_string(ranks.as_int()) +
+                " tensor-parallel ranks (mp_world_size), whose cuts ZeRO does not record");
+  }
+}
 
 std::string rank_file(std::int64_t rank, const std::string& ending) {
   return "zero_pp_rank_" + std::to_string(rank) + "_mp_rank_00" + ending;
@@ -129,7 +142,10 @@ class Reader {
 
   Checkpoint read_without_optimizer() {
     open(whole_model_file, 0, [&](const torch::Archive& archive, std::size_t file) {
+      require_one_model_rank(archive.root());
       gatherer_.add_state({}, archive.root().at("module"), archive, file);
+      account_for_other_keys(gatherer_, archive.root(),
+                             [](const std::string& key) { return std::ranges::count(layout_keys, key) > 0; });
     });
     gatherer_.note("there are no ZeRO partitions, so these are the module's own weights and not the fp32 masters");
     return gatherer_.finish();
@@ -146,6 +162,7 @@ class Reader {
 
   void read_model(const torch::Archive& archive, std::size_t file) {
     const Value& state = archive.root();
+    require_one_model_rank(state);
     for (const Value* group : state.at("param_shapes").items) groups_.push_back(parameters_in(*group));
     for (const auto& [alias, name] : state["shared_params"].entries())
       shared_.emplace_back(alias->as_text(), name->as_text());
@@ -154,8 +171,31 @@ class Reader {
         gatherer_.add_leaf({"model", name->as_text()}, buffer, archive, file);
     }
     add_frozen(archive, 0, file);
-    for (const char* key : {"lr_scheduler", "global_steps", "global_samples", "skipped_steps"}) {
+    add_unoptimized(archive, file);
+    for (const char* key : counter_keys) {
       if (!state[key].is_none()) gatherer_.add_state(StatePath(1, key), state[key], archive, file);
+    }
+    account_for_other_keys(gatherer_, state, [](const std::string& key) {
+      return std::ranges::count(layout_keys, key) + std::ranges::count(counter_keys, key) > 0;
+    });
+  }
+
+  /// Only the module has stage 1's frozen parameters, and those that no optimizer was given.
+  void add_unoptimized(const torch::Archive& archive, std::size_t file) {
+    std::set<std::string> held;
+    for (const StoredTensor& tensor : gatherer_.checkpoint().tensors) held.insert(tensor.name);
+    for (const auto& alias : shared_) held.insert("model." + alias.first);
+    for (const auto& group : groups_) {
+      for (const Parameter& parameter : group) held.insert("model." + parameter.name);
+    }
+    for (const auto& [key, value] : archive.root()["module"].entries()) {
+      const std::string name(key->text);
+      if (!torch::is_tensor(*value) || held.contains("model." + name)) continue;
+      if (is_stage3_) {
+        gatherer_.object(name, "the module has it, and no ZeRO-3 partition holds its values");
+      } else {
+        gatherer_.add_leaf({"model", name}, *value, archive, file);
+      }
     }
   }
 
@@ -250,9 +290,10 @@ class Reader {
   /// The optimizer takes each partition for one parameter. Its state is given back to the model's own.
   void read_moments(const torch::Archive& archive, const Value& optimizer,
                     const std::vector<std::vector<Fragment>>& partitions, std::int64_t rank, std::size_t file) {
-    if (!optimizer.is_mapping())
-      return gatherer_.note(
-          "the optimizer's state cannot be carried over: save without elastic_checkpoint and NVMe offload");
+    if (!optimizer.is_mapping()) {
+      return gatherer_.leave_out("optimizer",
+                                 "its state cannot be carried over: save without elastic_checkpoint and NVMe offload");
+    }
     for (const auto& [position, state] : optimizer["state"].entries()) {
       if (position->as_int() < 0 || position->as_int() >= std::ssize(partitions))
         throw Error("it has state for no partition");

@@ -242,9 +242,9 @@ class Reader {
           gatherer_.add_state(StatePath(1, key->as_text()), *value, archive, file);
           continue;
         }
-        gatherer_.note(
-            "each rank's random state cannot be carried over; in verl, resume with `extra` left out of "
-            "checkpoint.load_contents");
+        gatherer_.leave_out("rng",
+                            "each rank's random state cannot be carried over; in verl, resume with `extra` left out of "
+                            "checkpoint.load_contents");
       }
     });
   }

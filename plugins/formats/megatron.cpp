@@ -1,10 +1,12 @@
-// Megatron-Core's torch_dist, and the older files for each rank. namings/megatron.naming.toml has the tensors.
+// Megatron-Core's torch_dist, its plain DCP saves, and the older files for each rank.
+// namings/megatron.naming.toml has the tensors.
 #include <algorithm>
 #include <shardwright/files.hpp>
 #include <shardwright/plugin.hpp>
 #include <utility>
 
 #include "support/distcp.hpp"
+#include "support/leftovers.hpp"
 
 namespace {
 using namespace shardwright;
@@ -14,7 +16,9 @@ using pickle::Value;
 constexpr const char* naming_name = "megatron";
 constexpr const char* common_file = "common.pt";
 constexpr const char* common_item = "common_state/shard_0_1";
-constexpr const char* random_state_note = "each rank's random state cannot be carried over: resume with --no-load-rng";
+constexpr const char* why_random_state = "each rank's random state cannot be carried over: resume with --no-load-rng";
+/// These formats lie in files that a general format also takes for its own.
+constexpr int surer_than_general = 3;
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
@@ -25,20 +29,101 @@ Data arguments_in(const Value& state) {
   return arguments;
 }
 
-class TorchDist final : public Format {
+/// A DCP save may be named by its hidden metadata file.
+fs::path dcp_folder(const fs::path& path) {
+  return path.filename() == distcp::metadata_name ? fs::absolute(path).parent_path() : path;
+}
+
+bool has_megatrons_names(const fs::path& folder) {
+  return distcp::mentions(folder, ".self_attention.linear_proj.weight") &&
+         distcp::mentions(folder, "embedding.word_embeddings.weight");
+}
+
+/// fsdp_dtensor and torch_dcp keep the nested state's keys in the names, and torch_dist does not.
+bool is_nested(const fs::path& folder) {
+  return distcp::mentions(folder, "model.embedding.word_embeddings.weight") ||
+         distcp::mentions(folder, "model.module.");
+}
+
+/// Returns whether an item of a save cannot be carried, and accounts for it if so.
+bool passes_over(Gatherer& gatherer, const std::string& name) {
+  const std::string key = name.substr(0, name.find('/'));
+  if (contains(name, "_extra_state")) {
+    gatherer.leave_out(key, "a layer's scaling history for FP8 training, which training builds anew");
+  } else if (name.starts_with("rng_state") || name.starts_with("rerun_state")) {
+    gatherer.leave_out(key.substr(0, key.find('.')), why_random_state);
+  } else if (contains(name, "optimizer.distributed.")) {
+    gatherer.leave_out(key,
+                       "the optimizer's state cannot be carried over, since it lies in dp_reshardable buckets: save "
+                       "with --dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
+  } else {
+    return false;
+  }
+  return true;
+}
+
+/// Gives `use` the value of an item that DCP stores as bytes.
+void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use) {
+  if (item.pieces.empty()) return;
+  const Piece& piece = item.pieces.front();
+  torch::reading(gatherer.path_of(piece.file), [&] {
+    const torch::Archive archive(gatherer.path_of(piece.file),
+                                 Range{piece.offset_bytes, piece.offset_bytes + count(piece.region)});
+    use(archive.root());
+  });
+}
+
+/// --ckpt-format fsdp_dtensor and torch_dcp: the whole state, as torch's DCP flattens it.
+class NestedDcp final : public Format {
  public:
   int recognise(const fs::path& path) const override {
-    if (!fs::is_regular_file(path / "metadata.json")) return 0;
+    const fs::path folder = dcp_folder(path);
+    return has_megatrons_names(folder) && is_nested(folder) && !fs::exists(folder / "metadata.json")
+               ? surer_than_general
+               : 0;
+  }
+
+  Checkpoint read(const fs::path& path) const override {
+    Gatherer gatherer(dcp_folder(path), naming_name);
+    distcp::read(gatherer, [&](const std::string& name, StatePath recorded) -> std::optional<StatePath> {
+      if (passes_over(gatherer, name)) return std::nullopt;
+      if (recorded.size() == 1 && name.starts_with("model."))
+        return StatePath{"model", name.substr(name.find('.') + 1)};
+      return recorded;
+    });
+    Data& arguments = gatherer.provenance().arguments;
+    for (const StoredTensor& item : gatherer.checkpoint().tensors) {
+      // A namespace is one item, and a dict one for each key.
+      if (item.name == "args") {
+        open_item(gatherer, item, [&](const Value& value) { arguments = pickle::to_data(value); });
+      } else if (item.name.starts_with("args.") && item.dtype == DType::u8) {
+        open_item(gatherer, item, [&](const Value& value) {
+          arguments.set(item.name.substr(item.name.find('.') + 1), pickle::to_data(value));
+        });
+      }
+    }
+    if (!arguments.is_table()) arguments = {};
+    return gatherer.finish();
+  }
+};
+
+class TorchDist final : public Format {
+ public:
+  int recognise(const fs::path& given) const override {
+    const fs::path path = dcp_folder(given);
+    if (!fs::is_regular_file(path / "metadata.json"))
+      return has_megatrons_names(path) && !is_nested(path) ? surer_than_general : 0;
     try {
-      return read_json_file(path / "metadata.json").has("sharded_backend") ? 2 : 0;
+      return read_json_file(path / "metadata.json").has("sharded_backend") ? surer_than_general : 0;
     } catch (const Error&) {
       return 0;
     }
   }
 
-  Checkpoint read(const fs::path& folder) const override {
-    if (const Data backend = read_json_file(folder / "metadata.json")["sharded_backend"];
-        backend != Data("torch_dist")) {
+  Checkpoint read(const fs::path& path) const override {
+    const fs::path folder = dcp_folder(path);
+    const Data metadata = fs::exists(folder / "metadata.json") ? read_json_file(folder / "metadata.json") : Data();
+    if (const Data& backend = metadata["sharded_backend"]; !backend.is_null() && backend != Data("torch_dist")) {
       throw Error("cannot read the backend " + backend.json(),
                   {.where = backend.origin(), .works = "Megatron's --ckpt-convert-format torch_dist"});
     }
@@ -46,17 +131,7 @@ class TorchDist final : public Format {
     gatherer.claim({"metadata.json"});
     bool has_moments = false;
     distcp::read(gatherer, [&](const std::string& name, const StatePath&) -> std::optional<StatePath> {
-      if (contains(name, "_extra_state")) return std::nullopt;
-      if (name.starts_with("rng_state") || name.starts_with("rerun_state")) {
-        gatherer.note(random_state_note);
-        return std::nullopt;
-      }
-      if (contains(name, "optimizer.distributed.")) {
-        gatherer.note(
-            "the optimizer's state cannot be carried over, since it lies in dp_reshardable buckets: save with "
-            "--dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
-        return std::nullopt;
-      }
+      if (passes_over(gatherer, name)) return std::nullopt;
       const std::size_t dot = name.find('.');
       if (!name.starts_with("optimizer.") && !name.starts_with("chained_")) return StatePath(1, name);
       has_moments = true;
@@ -124,12 +199,11 @@ class TorchDist final : public Format {
       return tensor.name == common_file || tensor.name == common_item;
     };
     for (const StoredTensor& tensor : checkpoint.tensors) {
-      if (!is_common(tensor) || tensor.pieces.empty() || gatherer.provenance().arguments.has("num_layers")) continue;
-      const Piece& piece = tensor.pieces.front();
-      torch::reading(gatherer.path_of(piece.file), [&] {
-        const torch::Archive archive(gatherer.path_of(piece.file),
-                                     Range{piece.offset_bytes, piece.offset_bytes + count(piece.region)});
-        const Value& root = archive.root();
+      if (!is_common(tensor)) continue;
+      if (!has_moments)
+        gatherer.leave_out(tensor.name, "the trainer's arguments and counters, without an optimizer to resume");
+      if (gatherer.provenance().arguments.has("num_layers")) continue;
+      open_item(gatherer, tensor, [&](const Value& root) {
         gatherer.provenance().arguments = arguments_in(root.kind == Value::Kind::list ? root.item(0) : root);
       });
     }
@@ -254,12 +328,22 @@ class LegacyReader {
     mesh_ = Mesh({{"pp", pp}, {"ep", ep}, {"tp", tp}});
     is_folded_ = ep > 1 && arguments.integer("expert_tensor_parallel_size", tp) != tp;
     if (ep > 1) local_experts_ = arguments.at("num_experts").as_count() / ep;
-    if (!state["rng_state"].is_none()) gatherer_.note(random_state_note);
+    if (!arguments.has("tensor_model_parallel_size"))
+      gatherer_.provenance().doubt = "no stored arguments say how many ranks there were";
+    account_for_rest(state);
+  }
+
+  void account_for_rest(const Value& state) {
+    if (!state["rng_state"].is_none()) gatherer_.leave_out("rng_state", why_random_state);
     if (!state["optimizer"].is_none()) {
-      gatherer_.note(
-          "the optimizer's state cannot be carried over, since it does not name its parameters: save with "
+      gatherer_.leave_out(
+          "optimizer",
+          "its state cannot be carried over, since it does not name its parameters: save with "
           "--ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
     }
+    account_for_other_keys(gatherer_, state, [](const std::string& key) {
+      return key == "args" || key == "rng_state" || key == "optimizer" || key == "model" || numbers_in(key, "model#");
+    });
   }
 
   std::string name_of(std::int64_t rank) const {
@@ -277,8 +361,7 @@ class LegacyReader {
     for (std::int64_t chunk = 0; chunk == 0 || !state["model" + std::to_string(chunk)].is_none(); ++chunk) {
       for_each_leaf(state.at(is_virtual ? "model" + std::to_string(chunk) : "model"), {},
                     [&](const StatePath& path, const Value& leaf) {
-                      if (torch::is_tensor(leaf) && !contains(flat_name(path), "_extra_state"))
-                        visit(chunk, flat_name(path), leaf);
+                      if (torch::is_tensor(leaf)) visit(chunk, flat_name(path), leaf);
                     });
     }
   }
@@ -312,7 +395,7 @@ class LegacyReader {
       }
       name = NumberInName::of_layer(name).shifted(name, first_layers_[{chunk, mesh_.coordinate(rank, "pp")}]);
       name = NumberInName::of_expert(name).shifted(name, local_experts_ * mesh_.coordinate(rank, "ep"));
-      gatherer_.add_leaf(StatePath(1, name), leaf, archive, file);
+      if (!passes_over(gatherer_, name)) gatherer_.add_leaf(StatePath(1, name), leaf, archive, file);
     });
   }
 
@@ -327,13 +410,25 @@ class LegacyReader {
 
 class Legacy final : public Format {
  public:
-  int recognise(const fs::path& path) const override { return rank_folders(path).empty() ? 0 : 2; }
-  Checkpoint read(const fs::path& path) const override { return LegacyReader(path).read(); }
+  int recognise(const fs::path& path) const override {
+    return rank_folders(step_folder(path)).empty() ? 0 : surer_than_general;
+  }
+  Checkpoint read(const fs::path& path) const override { return LegacyReader(step_folder(path)).read(); }
+
+ private:
+  /// One rank's file or folder stands for its step, since alone it would pass for the whole model.
+  static fs::path step_folder(const fs::path& path) {
+    const fs::path file = path.filename() == rank_file ? path : path / rank_file;
+    const fs::path folder = fs::absolute(file).lexically_normal().parent_path();
+    return fs::is_regular_file(file) && folder.filename().native().starts_with("mp_rank_") ? folder.parent_path()
+                                                                                           : path;
+  }
 };
 
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("megatron", registry) {
   registry.add<TorchDist>("megatron");
+  registry.add<NestedDcp>("megatron-dcp");
   registry.add<Legacy>("megatron-legacy");
 }

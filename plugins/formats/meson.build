@@ -5,6 +5,7 @@ format_support = static_library(
     'support/archive.cpp',
     'support/distcp.cpp',
     'support/gatherer.cpp',
+    'support/leftovers.cpp',
     'support/machine.cpp',
     'support/opcodes.cpp',
     'support/pickle.cpp',
@@ -26,7 +27,7 @@ foreach name : ['dcp', 'deepspeed', 'fsdp', 'megatron', 'meta', 'sat', 'sharded_
   )
 endforeach
 
-foreach name : ['megatron', 'meta', 'sat', 'sglang', 'sizes', 'torchtitan', 'transformers', 'vllm']
+foreach name : ['decoder', 'megatron', 'megatron-arguments', 'meta', 'sat', 'sglang', 'sizes', 'torchtitan', 'transformers', 'vllm']
   shipped_plugins += import('fs').copyfile('namings' / name + '.naming.toml', name + '.naming.toml')
   install_data('namings' / name + '.naming.toml', install_dir: plugin_folder)
 endforeach

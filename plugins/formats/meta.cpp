@@ -33,6 +33,8 @@ class Meta final : public Format {
       });
     }
     gatherer.provenance().unplaced = mesh;
+    if (gatherer.provenance().arguments.is_null())
+      gatherer.provenance().doubt = "only params.json shows how many ranks there were, and it is not here";
     return gatherer.finish();
   }
 };

@@ -2,7 +2,7 @@
 #include <shardwright/files.hpp>
 #include <shardwright/plugin.hpp>
 
-#include "support/gatherer.hpp"
+#include "support/leftovers.hpp"
 
 namespace {
 using namespace shardwright;
@@ -38,6 +38,16 @@ void lay_out(Checkpoint& output, const Format::Emit* emit) {
   }
 }
 
+void account_for_rest(Gatherer& gatherer, const pickle::Value& state) {
+  const auto is_random = [](const std::string& key) { return key.ends_with("_rng_state"); };
+  account_for_other_keys(gatherer, state, [&](const std::string& key) { return key == "module" || is_random(key); });
+  for (const auto& entry : state.entries()) {
+    if (const std::string key(entry.first->text); is_random(key)) {
+      gatherer.leave_out(key, "each rank's random state cannot be carried over: resume with --no-load-rng");
+    }
+  }
+}
+
 class Sat final : public Format {
  public:
   int recognise(const fs::path& path) const override {
@@ -60,11 +70,12 @@ class Sat final : public Format {
       torch::reading(gatherer.path_of(*file), [&] {
         const torch::Archive archive(gatherer.path_of(*file));
         gatherer.add_state({}, archive.root().at("module"), archive, *file);
-        if (!archive.root()["torch_rng_state"].is_none())
-          gatherer.note("each rank's random state cannot be carried over: resume with --no-load-rng");
+        if (rank == 0) account_for_rest(gatherer, archive.root());
       });
     }
     gatherer.provenance().unplaced = mesh;
+    if (!arguments.has("model_parallel_size"))
+      gatherer.provenance().doubt = "no model_config.json says how many ranks there were";
     return gatherer.finish();
   }
 

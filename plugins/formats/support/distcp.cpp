@@ -13,6 +13,7 @@ using pickle::Value;
 
 constexpr std::string_view own_metadata_pattern = "__#.metadata";
 constexpr std::size_t max_chunks_compared = 4096;
+constexpr std::int64_t search_bytes = 1 << 20;
 
 class Reader {
  public:
@@ -255,6 +256,17 @@ bool has_metadata(const fs::path& folder) {
   return fs::is_regular_file(folder / metadata_name) || !numbered_files(folder, own_metadata_pattern).empty();
 }
 
+bool mentions(const fs::path& folder, std::string_view text) {
+  const fs::path path = folder / metadata_name;
+  if (!fs::is_regular_file(path)) return false;
+  const auto size = static_cast<std::int64_t>(fs::file_size(path));
+  for (std::int64_t at = 0; at < size; at += search_bytes) {
+    if (read_bytes(path, at, std::min(size - at, search_bytes + std::ssize(text))).find(text) != std::string::npos)
+      return true;
+  }
+  return false;
+}
+
 void read(Gatherer& gatherer, const Select& select) {
   const fs::path folder = gatherer.checkpoint().folder;
   if (!has_metadata(folder)) {
@@ -266,6 +278,12 @@ void read(Gatherer& gatherer, const Select& select) {
   if (fs::is_regular_file(folder / metadata_name)) files.assign(1, {metadata_name, {}});
   Reader reader(gatherer, select);
   for (const auto& file : files) torch::reading(folder / file.first, [&] { reader.read(file.first); });
+  // A tensor that is cut has its whole size recorded, and so shows a missing rank.
+  const auto is_cut = [](const StoredTensor& tensor) {
+    return !tensor.pieces.empty() && tensor.pieces.front().region != whole(tensor.shape);
+  };
+  if (files.front().first != metadata_name && std::ranges::none_of(gatherer.checkpoint().tensors, is_cut))
+    gatherer.provenance().doubt = "each rank saved metadata of its own, and none says how many ranks there were";
 }
 
 std::vector<Piece> disjoint_boxes(const Plan& plan, const PlannedTensor& tensor) {

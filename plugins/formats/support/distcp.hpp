@@ -10,6 +10,9 @@ inline constexpr const char* metadata_name = ".metadata";
 /// Whether a folder has the metadata of a coordinated save, or of its ranks' own saves.
 bool has_metadata(const std::filesystem::path& folder);
 
+/// Whether the metadata has `text` in it, as part of an item's name for one. It is searched, and not parsed.
+bool mentions(const std::filesystem::path& folder, std::string_view text);
+
 /// Given an item's name and the path recorded for it, returns the path to list it under, or nothing to pass it over.
 using Select = std::function<std::optional<StatePath>(const std::string& name, StatePath recorded)>;
 
