@@ -49,6 +49,10 @@ foreach name : families
   install_data('families' / name + '.toml', install_dir: plugin_folder)
 endforeach
 
+conventions = 'huggingface.conventions.toml'
+shipped_plugins += import('fs').copyfile('huggingface' / conventions, conventions)
+install_data('huggingface' / conventions, install_dir: plugin_folder)
+
 subdir('schedules')
 
 alias_target('shipped_plugins', shipped_plugins)

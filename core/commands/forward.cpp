@@ -7,6 +7,7 @@
 #include "base/checked.hpp"
 #include "base/text.hpp"
 #include "commands/commands.hpp"
+#include "job/runnable.hpp"
 #include "job/samples.hpp"
 #include "job/weights.hpp"
 #include "output/guard.hpp"
@@ -77,6 +78,7 @@ Result forward_command(const Context& context) {
                        .sequence_parallel = settings.flag("sequence_parallel"),
                        .capacity = tokens > 0 ? checked_add(prompt.shape[1], tokens) : 0};
   const Program program = trace(planned, context.registry, options);
+  require_runnable(context, planned, program, false);
   if (tokens > 0 && (program.effects.empty() || inputs.size() != 1)) {
     throw Error("this model cannot generate",
                 {.where = settings["generate"].origin(), .cause = "it is not a decoder with one input and a cache"});

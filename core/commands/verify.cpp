@@ -10,6 +10,7 @@
 #include "execute/comparison.hpp"
 #include "formats/safetensors.hpp"
 #include "job/adapters.hpp"
+#include "job/runnable.hpp"
 #include "job/samples.hpp"
 #include "job/weights.hpp"
 #include "model/tree.hpp"
@@ -28,7 +29,9 @@ struct Runner {
       : weights(input, planned.plan, context.work, looks_for_nan),
         program(trace(planned, context.registry, options)),
         cluster(planned.plan.mesh, team, pool, memory),
-        executor(cluster, weights.reader(), false) {}
+        executor(cluster, weights.reader(), false) {
+    require_runnable(context, planned, program, context.settings.has("expect"));
+  }
 
   Weights weights;
   Program program;
@@ -116,8 +119,8 @@ class Verification {
       context_.work.note(
           fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));
     }
-    report_.reference = original ? "the whole of " + original->label() : "the whole model";
     report_.against_itself = !original && input_.checkpoint().plan.has_value();
+    report_.reference = whole_reference(original ? original->label() : "", report_.against_itself);
     Team alone;
     Runner whole(context_, source, planned, options_, alone, pool_, memory_, false);
     context_.work.begin("verifying",

@@ -51,6 +51,11 @@ std::string difference_text(const Comparison& found) {
 
 }  // namespace
 
+std::string whole_reference(const std::string& original, bool is_own_shards) {
+  if (is_own_shards) return "its own shards, put together";
+  return original.empty() ? "the whole model" : "the whole of " + original;
+}
+
 Result to_result(const VerifyReport& report) {
   std::vector<std::string> problems = report.problems;
   for (const auto& [tensor, rank] : report.non_finite)
@@ -72,11 +77,17 @@ Result to_result(const VerifyReport& report) {
   for (std::size_t p = 0; p < std::min(problems.size(), max_problems_in_verdict); ++p) verdict += problems[p] + "\n";
 
   const bool ok = verdict.empty();
-  verdict = fmt::format("{} {} {}, on inputs of shape {}\n", report.subject, ok ? "agrees with" : "differs from",
-                        report.reference, bracketed(report.input_shape)) +
-            verdict;
-  if (report.against_itself)
-    verdict += "A split folder alone can only agree with itself. To check its weights too, add --against ORIGINAL.\n";
+  // The first line is the one that people read and scripts search.
+  const bool is_layout_only = ok && report.against_itself && report.reference == whole_reference({}, true);
+  if (is_layout_only) {
+    verdict = fmt::format(
+        "{}: the layout is consistent, on inputs of shape {}; the weights were compared with nothing\n"
+        "A split folder alone can only agree with itself. To check its weights too, add --against ORIGINAL.\n",
+        report.subject, bracketed(report.input_shape));
+  } else {
+    verdict = fmt::format("{} {} {}, on inputs of shape {}\n{}", report.subject, ok ? "agrees with" : "differs from",
+                          report.reference, bracketed(report.input_shape), verdict);
+  }
   return {ok,
           {{"ok", ok},
            {"first_difference", first},

@@ -28,6 +28,9 @@ struct VerifyReport {
   std::vector<std::string> problems{};
 };
 
+/// What the verdict calls the model that ran on one rank. `original` is the label of another checkpoint, or empty.
+std::string whole_reference(const std::string& original, bool is_own_shards);
+
 Result to_result(const VerifyReport& report);
 
 }  // namespace shardwright

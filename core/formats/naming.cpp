@@ -92,7 +92,8 @@ Convention::Convention(const Registry& registry, const Data& name, Facts facts)
     : name_(name.as_text()),
       description_(registry.get<Naming>(name_, name.origin()).resolved(registry)),
       ignored_(NamePattern::all_in(description_["ignore"])),
-      facts_(std::move(facts)) {
+      facts_(std::move(facts)),
+      registry_(&registry) {
   for (const Data& entry : description_["tensor"].as_list()) {
     Rule& rule = rules_.emplace_back(Rule{entry, NamePattern::all_in(entry.at("stored")), {}});
     const Data& holds = entry.has("holds") ? entry["holds"] : entry["stored"];
@@ -108,6 +109,7 @@ Convention Convention::with(Facts facts) const {
   Convention other = *this;
   other.facts_ = std::move(facts);
   other.sizes_.clear();
+  other.reading_.reset();
   return other;
 }
 
@@ -119,6 +121,8 @@ Data Convention::lookup(const std::string& name, bool optional, const Data& aske
   if (name == "writing" || name == "derived") return name == "writing" ? facts_.writing : facts_.derived;
   if (name == "own") return facts_.own;
   if (name == "tied" && facts_.untied) return false;
+  if (!reading_) reading_ = std::make_shared<Reading>(*registry_, "", facts_.config);
+  if (first == "family" && keys.size() > 1) return reading_->value(name.substr(first.size() + 1), optional);
   if (description_["shapes"].has(name)) {
     const auto found = facts_.shapes.find(description_["shapes"].text(name));
     if (found == facts_.shapes.end() && !optional)
@@ -132,7 +136,9 @@ Data Convention::lookup(const std::string& name, bool optional, const Data& aske
     const std::unique_ptr<int, void (*)(int*)> leave(&depth_, [](int* depth) { --*depth; });
     sizes_[first] = compute(description_["sizes"][first]);
   }
-  const Data* value = is_size ? &sizes_.at(first) : first == "args" ? &facts_.arguments : &facts_.config[first];
+  const Data* value = is_size           ? &sizes_.at(first)
+                      : first == "args" ? &facts_.arguments
+                                        : &reading_->whole_config()[first];
   for (std::size_t i = 1; i < keys.size(); ++i) value = &(*value)[keys[i]];
   if (!value->is_null() || optional || is_size) return *value;
   throw Error(first == "args" ? fmt::format("the stored arguments have no `{}`", keys.back())

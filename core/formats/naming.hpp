@@ -7,6 +7,7 @@
 #include <shardwright/spec.hpp>
 
 #include "formats/name_pattern.hpp"
+#include "model/reading.hpp"
 #include "transfer/view.hpp"
 
 namespace shardwright {
@@ -108,6 +109,8 @@ class Convention {
   std::vector<Rule> rules_;
   std::vector<NamePattern> ignored_;
   Facts facts_;
+  const Registry* registry_;
+  mutable std::shared_ptr<Reading> reading_;
   mutable std::map<std::string, Data> sizes_;
   mutable int depth_ = 0;
 };

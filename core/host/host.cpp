@@ -10,6 +10,7 @@
 #include "host/library.hpp"
 #include "host/plugin_tag.hpp"
 #include "model/cast.hpp"
+#include "model/conventions.hpp"
 #include "model/family.hpp"
 #include "registry/blame.hpp"
 
@@ -17,7 +18,7 @@ namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
-/// A family, or by its longer ending a naming.
+/// A family, or by its longer ending a naming or conventions.
 bool is_description(const fs::path& path) { return path.extension() == ".toml"; }
 
 /// Libraries, then descriptions.
@@ -46,6 +47,7 @@ void load(Registry& registry, const fs::path& file, const std::optional<std::vec
   if (is_description(file)) {
     plugins.push_back({file.stem(), file});
     return Ledger::run_entry(registry, file, [&](Registry& into) {
+      if (file.native().ends_with(conventions_ending)) return into.add<Conventions>(file.stem().stem(), file);
       file.native().ends_with(naming_ending) ? into.add<Naming>(file.stem().stem(), file)
                                              : into.add<Family>(file.stem(), file);
     });

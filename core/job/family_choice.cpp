@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "model/family.hpp"
 #include "model/tree.hpp"
+#include "model/unread_keys.hpp"
 
 namespace shardwright {
 namespace {
@@ -37,24 +38,6 @@ Forms forms_of(const Registry& registry, const std::string& family, const Data& 
 
 }  // namespace
 
-Data language_config(const Registry& registry, const Data& config) {
-  const auto is_known = [&](const Data& table) {
-    return table.is_table() && table["model_type"].is_text() &&
-           !families_for(registry, table.text("model_type")).empty();
-  };
-  if (config.is_null() || is_known(config)) return config;
-  for (const char* key : {"text_config", "llm_config", "language_config"}) {
-    if (!config[key].is_table() || (!is_known(config[key]) && config.has("num_hidden_layers"))) continue;
-    Data nested = config[key];
-    for (const auto& [name, value] : config.as_table()) {
-      if (!nested.has(name) && (!value.is_table() || name == "quantization_config")) nested.set(name, value);
-    }
-    nested.set(nested_key, true);
-    return nested;
-  }
-  return config;
-}
-
 std::string unknown_type_advice(const Registry& registry, const Data& config, const std::vector<std::string>& stored) {
   Forms forms;
   for (const std::string& name : stored) forms.insert(form_of(name));
@@ -74,12 +57,14 @@ std::string unknown_type_advice(const Registry& registry, const Data& config, co
   const std::string type = config["model_type"].json();
   const std::string start = fmt::format("no family describes the model type {}", type);
   if (closest.empty()) return fmt::format("{}; --family takes one of {}", start, join(registry.names<Family>()));
+  const std::vector<std::string> keys = unread_keys(registry.get<Family>(closest).resolved(registry), config);
   return fmt::format(
       "{}. By its tensors' names the closest is `{}`, {}.\n"
-      "  if it computes the same: --family {}\n"
-      "  if not: --plugin FILE.toml, with the lines `extends = \"{}\"` and `model_types = [{}]`, and what differs",
-      start, closest, differing.empty() ? "which has them all" : "but for " + some_of(differing), closest, closest,
-      type);
+      "  to cut it the same way: --family {}. That may compute something else{}\n"
+      "  to run it: --plugin FILE.toml, with the lines `extends = \"{}\"` and `model_types = [{}]`, and what differs",
+      start, closest, differing.empty() ? "which has them all" : "but for " + some_of(differing), closest,
+      keys.empty() ? ", which `verify --expect FILE` shows" : ": it does not read the config's " + some_of(keys, 6),
+      closest, type);
 }
 
 }  // namespace shardwright

@@ -6,6 +6,7 @@ sources = files(
   'input_plans.cpp',
   'options.cpp',
   'output_naming.cpp',
+  'runnable.cpp',
   'samples.cpp',
   'settings.cpp',
   'stage_plan.cpp',

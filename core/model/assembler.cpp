@@ -69,6 +69,12 @@ class Assembler::Declarer final : public Declaration {
     add(role, name, parameter, names);
   }
 
+  void keep_precision(const std::string& role) override {
+    const auto parameter = std::dynamic_pointer_cast<Parameter>(module_.by_role(role));
+    if (!parameter) throw Error(fmt::format("it declares no parameter `{}`", role));
+    parameter->keeps_precision = true;
+  }
+
   void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) override {
     const std::string name = name_of(role);
     add(role, name, assembler_.build(join_path(path_, name), kind, std::move(attributes), std::move(dims), where_));

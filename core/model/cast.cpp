@@ -2,11 +2,12 @@
 
 #include <fmt/format.h>
 
-#include <atomic>
 #include <shardwright/error.hpp>
+#include <utility>
 
 #include "base/buffer.hpp"
 #include "base/text.hpp"
+#include "model/tree.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {
@@ -14,8 +15,8 @@ namespace {
 
 class CastSource final : public Source {
  public:
-  CastSource(std::shared_ptr<const Source> inner, DType from, DType to)
-      : inner_(std::move(inner)), from_(from), to_(to) {}
+  CastSource(const Parameter& parameter, DType to)
+      : inner_(parameter.source), name_(parameter.name), from_(parameter.dtype), to_(to) {}
 
   void read(const Region& region, std::span<std::byte> out) const override {
     Buffer buffer;
@@ -23,22 +24,18 @@ class CastSource final : public Source {
     const std::span<std::byte> stored =
         size <= std::ssize(out) ? out.last(static_cast<std::size_t>(size)) : buffer.take(size);
     inner_->read(region, stored);
-    overflowed_ += convert(from_, stored, to_, out);
-  }
-
-  std::vector<std::string> remarks() const override {
-    std::vector<std::string> all = inner_->remarks();
-    if (overflowed_ > 0)
-      all.push_back(
-          fmt::format("{} overflowed {} and became infinite", plural(overflowed_, "value"), lower(name_of(to_))));
-    return all;
+    if (convert(from_, stored, to_, out) == 0) return;
+    throw Error(fmt::format("cannot convert {} to {}", name_, lower(name_of(to_))),
+                {.cause = fmt::format("it has a value beyond {}, which would become infinite",
+                                      to_ == DType::f16 ? "65,504" : "3.39e38"),
+                 .works = to_ == DType::f16 ? "--dtype bf16, which has the range of f32" : "--dtype f32"});
   }
 
  private:
   std::shared_ptr<const Source> inner_;
+  std::string name_;
   DType from_;
   DType to_;
-  mutable std::atomic<std::int64_t> overflowed_ = 0;
 };
 
 }  // namespace
@@ -56,8 +53,7 @@ std::shared_ptr<Parameter> cast(const Parameter& parameter, DType dtype) {
         fmt::format("cannot convert {} from {} to {}", parameter.name, name_of(parameter.dtype), name_of(dtype)));
   auto result = std::make_shared<Parameter>(parameter);
   result->dtype = dtype;
-  if (parameter.source && dtype != parameter.dtype)
-    result->source = std::make_shared<CastSource>(parameter.source, parameter.dtype, dtype);
+  if (parameter.source && dtype != parameter.dtype) result->source = std::make_shared<CastSource>(parameter, dtype);
   return result;
 }
 
@@ -65,9 +61,26 @@ Cast::Cast(const Data& options) : dtype_(float_dtype_from(options.at("dtype"))),
   options.allow_only({"dtype", "match"});
 }
 
+bool Cast::chooses(const std::string& path, const Parameter& parameter) const {
+  return is_convertible(parameter.dtype) && !parameter.encoded &&
+         (path_matches(match_, path) || path_matches(match_ + ".**", path));
+}
+
+NodePtr Cast::visit_module(const std::string& path, const std::shared_ptr<Module>& node) {
+  if (std::exchange(is_first_, false) && match_ != "**") {
+    names_precise_ = true;
+    walk(path, *node, [&](const std::string& below, const NodePtr& child) {
+      const auto* parameter = node_as<Parameter>(*child);
+      if (parameter != nullptr && !parameter->keeps_precision && chooses(below, *parameter)) names_precise_ = false;
+      return names_precise_;
+    });
+  }
+  return visit_children(path, node);
+}
+
 NodePtr Cast::visit_parameter(const std::string& path, const std::shared_ptr<Parameter>& node) {
-  const bool chosen = path_matches(match_, path) || path_matches(match_ + ".**", path);
-  return chosen && is_convertible(node->dtype) && !node->encoded ? cast(*node, dtype_) : node;
+  const bool is_spared = node->keeps_precision && dtype_ != DType::f32 && !names_precise_;
+  return !is_spared && chooses(path, *node) ? cast(*node, dtype_) : node;
 }
 
 }  // namespace shardwright

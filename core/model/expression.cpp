@@ -6,6 +6,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/checked.hpp"
+#include "base/tables.hpp"
 #include "base/text.hpp"
 
 namespace shardwright {
@@ -25,7 +26,11 @@ std::int64_t bytes_held(const Data& value) {
   return bytes;
 }
 
-bool is_true(const Data& value) { return value.is_bool() ? value.as_bool() : !value.is_null(); }
+bool is_true(const Data& value) {
+  if (value.is_list()) return !value.as_list().empty();
+  if (value.is_table()) return !value.as_table().empty();
+  return value.is_bool() ? value.as_bool() : !value.is_null();
+}
 
 Data arithmetic(char symbol, const Data& a, const Data& b) {
   if ((symbol == '/' || symbol == '%') && b.as_real() == 0)
@@ -85,12 +90,14 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
     return std::sqrt(operand(0).as_real());
   if (expression.kind == Kind::call && text == "contains" && expression.operands.size() == 2)
     return has_within(operand(0, true), operand(1));
+  if (expression.kind == Kind::call && text == "merged" && expression.operands.size() == 2)
+    return overlaid(operand(0, true).as_table(), operand(1, true).as_table());
   if (expression.kind == Kind::call && expression.operands.size() == 1 && ask) {
     if (Data answer = ask(text, operand(0).as_text()); !answer.is_null()) return answer;
   }
   if (expression.kind != Kind::operation)
     throw Error(fmt::format("`{}` cannot be computed from the config", text),
-                {.works = "operators, sqrt(x), contains(list, x), has('key') and stored('path')"});
+                {.works = "operators, sqrt(x), contains(list, x), merged(a, b), has('key') and stored('path')"});
 
   if (text == "list") {
     Data::List items;

@@ -8,8 +8,11 @@
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
+#include "model/conventions.hpp"
 #include "model/prefix.hpp"
+#include "model/reading.hpp"
 #include "model/tree.hpp"
+#include "model/unread_keys.hpp"
 #include "model/variables.hpp"
 
 namespace shardwright {
@@ -70,11 +73,9 @@ class TreeBuilder {
   std::shared_ptr<Module> root() {
     Variables variables = variables_at({});
     std::shared_ptr<Module> module = block(description_["model"], {});
-    Data::List reasons;
-    for (const auto& [reason, condition] : description_["unsupported"].as_table()) {
-      if (variables.compute(condition) == Data(true)) reasons.emplace_back(reason);
-    }
-    module->attributes.set("unsupported", std::move(reasons));
+    for (const char* table : {"unsupported", "leftovers", "leftovers_if_zero"})
+      module->attributes.set(table, variables.holding(description_[table]));
+    module->attributes.set("spare_blocks", spare_lists_);
     for (const auto& entry : description_["inputs"].as_table())
       entry.second.allow_only({"vocab", "max_length", "default"});
     module->attributes.set("limits", variables.compute(description_["inputs"]));
@@ -95,7 +96,7 @@ class TreeBuilder {
   }
 
   Variables variables_at(const Place& place) const {
-    return {description_["config"], config_, place.index, [this, place](const std::string& path) {
+    return {description_, config_, place.index, [this, place](const std::string& path) {
               return assembler_.stores(join_path(place.path, below(place, path)));
             }};
   }
@@ -113,13 +114,9 @@ class TreeBuilder {
 
     // Running order is what pipeline stages follow. Modules that no step calls come last.
     const Data& modules = description["modules"];
-    std::vector<std::string> roles = mentions.calls;
-    for (const auto& entry : modules.as_table()) {
-      if (!contains(roles, entry.first)) roles.push_back(entry.first);
-    }
+    std::vector<std::string> roles = roles_in(description);
     std::erase_if(roles, [&](const std::string& role) {
-      return !modules.has(role) ||
-             (modules[role].has("when") && variables.compute(modules[role]["when"]) != Data(true));
+      return modules[role].has("when") && variables.compute(modules[role]["when"]) != Data(true);
     });
     for (const std::string& role : roles) {
       const auto is_stored = [&](const std::string& path) {
@@ -164,6 +161,7 @@ class TreeBuilder {
     if (!entry.has("count")) return single(entry, place, variables);
     const Data copies = variables.compute(entry["count"]);
     if (copies.as_count(0) > max_blocks) throw too_many(copies);
+    if (entry.flag("spare")) spare_lists_.push_back(place.path);
     auto list = std::make_shared<ModuleList>();
     assembler_.repeat(copies.as_int(), [&](std::int64_t i) {
       const Place own{join_path(place.path, std::to_string(i)), i, place.path, place.depth};
@@ -177,7 +175,7 @@ class TreeBuilder {
 
   std::shared_ptr<Module> single(const Data& entry, const Place& place, Variables& variables) {
     const Data& kind = entry.at("kind");
-    std::vector<std::string> keys{"kind", "path", "count", "tie", "when", "from_first"};
+    std::vector<std::string> keys{"kind", "path", "count", "spare", "tie", "when", "from_first"};
     for (const std::string& name : entry["from_first"].as_texts()) {
       const std::string in_first =
           join_path(place.list, "0") + place.path.substr(join_path(place.list, std::to_string(place.index)).size());
@@ -208,13 +206,15 @@ class TreeBuilder {
   Assembler& assembler_;
   Prefix prefix_;
   std::int64_t blocks_ = 0;
+  std::vector<std::string> spare_lists_;
 };
 
 }  // namespace
 
 Family::Family(const std::filesystem::path& file) : name_(file.stem()), description_(read_toml_file(file)) {
-  description_.allow_only(
-      {"extends", "model_types", "prefix", "config", "nested_defaults", "unsupported", "inputs", "model", "blocks"});
+  description_.allow_only({"extends", "model_types", "prefix", "config", "defaults", "nested_defaults", "unsupported",
+                           "keep_precision", "leftovers", "leftovers_if_zero", "harmless", "inputs", "model",
+                           "blocks"});
   if (!description_.has("extends")) description_.at("model").as_table();
 }
 
@@ -224,7 +224,7 @@ std::vector<std::string> Family::model_types() const {
 
 Data Family::resolved(const Registry& registry, int depth) const {
   const Data& parent = description_["extends"];
-  if (parent.is_null()) return description_;
+  if (parent.is_null()) return overlaid(Conventions::all_in(registry), description_);
   if (depth > max_nesting_of_blocks)
     throw Error(fmt::format("the family `{}` extends itself", name_), {.where = parent.origin()});
   return overlaid(registry.get<Family>(parent.as_text(), parent.origin()).resolved(registry, depth + 1), description_,
@@ -232,12 +232,13 @@ Data Family::resolved(const Registry& registry, int depth) const {
 }
 
 std::shared_ptr<Module> Family::build(const Data& config, Assembler& assembler) const {
-  const Data description = resolved(assembler.registry(), 0);
-  Data filled = config;
-  for (const auto& [key, value] : description["nested_defaults"].as_table()) {
-    if (config.flag(nested_key) && !config.has(key)) filled.set(key, value);
+  const Data description = resolved(assembler.registry());
+  std::shared_ptr<Module> root = TreeBuilder(description, config, assembler).root();
+  if (const Data& type = config["model_type"]; !type.is_text() || !contains(model_types(), type.as_text())) {
+    root->attributes.set("borrowed_for", type.json());
+    root->attributes.set("unread_keys", unread_keys(description, config));
   }
-  return TreeBuilder(description, filled, assembler).root();
+  return root;
 }
 
 std::shared_ptr<Module> Family::sketch(const Registry& registry, const Data& config) const {
@@ -250,6 +251,34 @@ std::shared_ptr<Module> Family::sketch(const Registry& registry, const Data& con
       if (filled.has(missing.key)) throw;
       filled.set(missing.key, 2);
     }
+  }
+}
+
+std::vector<std::string> roles_in(const Data& block) {
+  const Data& modules = block["modules"];
+  std::vector<std::string> roles = mentions_in(block).calls;
+  std::erase_if(roles, [&](const std::string& role) { return !modules.has(role); });
+  for (const auto& entry : modules.as_table()) {
+    if (!contains(roles, entry.first)) roles.push_back(entry.first);
+  }
+  return roles;
+}
+
+std::shared_ptr<Module> outline(const Registry& registry, const std::string& family, const Data& config,
+                                const StoredParameters& stored) {
+  if (family.empty()) return nullptr;
+  StoredParameters copies;
+  for (const auto& [name, parameter] : stored) {
+    auto copy = std::make_shared<Parameter>(*parameter);
+    copy->name = name;
+    copies.emplace_hint(copies.end(), name, std::move(copy));
+  }
+  Assembler assembler(registry, std::move(copies), DType::f32);
+  try {
+    return registry.get<Family>(family).build(language_config(registry, config), assembler);
+  } catch (const Error&) {
+    // Whatever needs the whole tree says what is wrong.
+    return nullptr;
   }
 }
 

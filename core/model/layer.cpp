@@ -14,6 +14,7 @@ struct DimNames final : Declaration {
   void parameter(const std::string& /*role*/, const std::vector<std::string>& dims) override {
     of_parameters.push_back(dims);
   }
+  void keep_precision(const std::string& /*role*/) override {}
   void child(const std::string& /*role*/, const std::string& /*kind*/, Data /*attributes*/, Dims /*dims*/) override {}
   void stack(const std::string& /*role*/, const std::string& /*dim*/, const std::string& /*kind*/,
              Data /*attributes*/) override {}

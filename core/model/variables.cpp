@@ -14,8 +14,12 @@ MissingKey::MissingKey(std::string name, const Data& config, const Data& asked_b
             {.where = asked_by.origin(), .cause = "the family needs that key"}),
       key(std::move(name)) {}
 
-Variables::Variables(const Data& definitions, const Data& config, std::int64_t index, IsStored is_stored)
-    : definitions_(definitions), config_(config), index_(index), is_stored_(std::move(is_stored)) {}
+Variables::Variables(const Data& family, const Data& config, std::int64_t index, IsStored is_stored)
+    : family_(family),
+      definitions_(family["config"]),
+      config_(config),
+      index_(index),
+      is_stored_(std::move(is_stored)) {}
 
 Data Variables::compute(const Data& source) {
   if (source.is_table()) {
@@ -30,8 +34,8 @@ Data Variables::compute(const Expression& expression, const Data& source) {
   Data value = evaluate(
       expression, [&](const std::string& name, bool optional) { return lookup(name, optional, source); },
       [&](const std::string& question, const std::string& name) -> Data {
-        if (question == "stored") return is_stored_(name);
-        if (question == "has") return std::ranges::count(config_.as_table(), name, &Data::Entry::first) > 0;
+        if (question == "stored") return is_stored_ && is_stored_(name);
+        if (question == "has") return is_written(name);
         return {};
       });
   if (value.origin().empty()) value.set_origin(source.origin());
@@ -43,10 +47,39 @@ Data Variables::lookup(const std::string& name, bool optional, const Data& asked
   const std::vector<std::string> keys = split(name, '.');
   // Within its own definition, a name means the config's key.
   const bool is_defined = definitions_.has(keys.front()) && !computing_.contains(keys.front());
-  const Data* value = is_defined ? &defined(keys.front()) : &config_[keys.front()];
+  const Data written = is_defined ? Data() : setting(keys.front());
+  const Data* value = is_defined ? &defined(keys.front()) : &written;
   for (std::size_t i = 1; i < keys.size(); ++i) value = &(*value)[keys[i]];
   if (!value->is_null() || optional || is_defined) return *value;
   throw MissingKey(name, config_, asked_by);
+}
+
+bool Variables::holds(const Data& condition) {
+  if (!condition.is_text()) return condition.as_bool();
+  const Expression choice{.kind = Expression::Kind::operation,
+                          .text = "?:",
+                          .operands = {parse_expression(condition), {.value = true}, {.value = false}}};
+  return compute(choice, condition).as_bool();
+}
+
+std::vector<std::string> Variables::holding(const Data& conditions) {
+  std::vector<std::string> keys;
+  for (const auto& [key, condition] : conditions.as_table()) {
+    if (holds(condition)) keys.push_back(key);
+  }
+  return keys;
+}
+
+bool Variables::is_written(const std::string& key) const {
+  return std::ranges::count(config_.as_table(), key, &Data::Entry::first) > 0;
+}
+
+Data Variables::setting(const std::string& key) {
+  if (is_written(key)) return config_[key];
+  if (config_.has(nested_key) && family_["nested_defaults"].has(key)) return family_["nested_defaults"][key];
+  // TOML has no null, and a family may need to take back a default of the one that it extends.
+  const Data& usual = family_["defaults"][key];
+  return usual == Data("null") ? Data() : usual;
 }
 
 const Data& Variables::defined(const std::string& name) {

@@ -1,4 +1,4 @@
-// The names that a family's expressions may use: its [config] table, then the keys of config.json.
+// The names that a family's expressions may use: its [config] table, then the keys of config.json, then its defaults.
 #pragma once
 
 #include <map>
@@ -8,6 +8,10 @@
 #include "model/expression.hpp"
 
 namespace shardwright {
+
+/// Set in a config that was taken from inside another. transformers leaves out the keys of those that have their
+/// defaults.
+inline constexpr std::string_view nested_key = "shardwright.nested";
 
 struct MissingKey final : Error {
   MissingKey(std::string name, const Data& config, const Data& asked_by);
@@ -19,16 +23,24 @@ class Variables {
   using IsStored = std::function<bool(const std::string& path)>;
 
   /// For one block: `index` is its number, and `is_stored` looks below it.
-  Variables(const Data& definitions, const Data& config, std::int64_t index, IsStored is_stored);
+  Variables(const Data& family, const Data& config, std::int64_t index = 0, IsStored is_stored = {});
 
   /// Text is an expression, also inside tables.
   Data compute(const Data& source);
   Data compute(const Expression& expression, const Data& source);
   Data lookup(const std::string& name, bool optional, const Data& asked_by);
+  /// A key that is absent counts as false.
+  bool holds(const Data& condition);
+  /// The keys of a table whose conditions hold.
+  std::vector<std::string> holding(const Data& conditions);
 
  private:
+  bool is_written(const std::string& key) const;
+  /// A key that is written as null has no default.
+  Data setting(const std::string& key);
   const Data& defined(const std::string& name);
 
+  const Data& family_;
   const Data& definitions_;
   const Data& config_;
   std::int64_t index_;

@@ -24,6 +24,9 @@ class SHARDWRIGHT_API Declaration {
   virtual void dim(const std::string& name, Dim dim) = 0;
   /// `dims` names the parameter's dims, in stored order.
   virtual void parameter(const std::string& role, const std::vector<std::string>& dims) = 0;
+  /// Says of a parameter that is already declared that rounding it changes what the model does, so a cast passes it
+  /// over.
+  virtual void keep_precision(const std::string& role) = 0;
   /// A module of another kind. Handing it dims is how all children come to share one cut.
   virtual void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) = 0;
   /// As many modules of one kind as the dim `dim` is long, named by their numbers. A pattern deals them out by cutting

@@ -26,8 +26,9 @@ struct Sizes {
   Dim by_head(std::int64_t width) const { return Dim::of_units(heads, width, "query heads"); }
 };
 
-double score_scale(const Data& scaling, std::int64_t width) {
-  const double magnitude = scaling_type(scaling) == "default"
+double score_scale(const Data& rotary, std::int64_t width) {
+  const Data& scaling = rotary["scaling"];
+  const double magnitude = scaling_type(rotary) == "default"
                                ? 1
                                : yarn_magnitude(scaling.real("factor", 1), scaling.real("mscale_all_dim", 0));
   return magnitude * magnitude / std::sqrt(static_cast<double>(width));
@@ -76,9 +77,8 @@ class LatentAttention final : public Layer {
     rotation.set("head_dim", width);
     rotation.set("start", sizes.key);
     const Value q = g.has("q") ? g.call("q", {x}) : g.call("q_up", {g.call("q_norm", {g.call("q_down", {x})})});
-    return g.call("o",
-                  {g.op("attention", {g.op("rotary", {q}, rotation), kv[0], kv[1]},
-                        {{"head_dim", width}, {"scale", score_scale(rotary["scaling"], width)}, {"causal", true}})});
+    return g.call("o", {g.op("attention", {g.op("rotary", {q}, rotation), kv[0], kv[1]},
+                             {{"head_dim", width}, {"scale", score_scale(rotary, width)}, {"causal", true}})});
   }
 
   Example example(const Pick& pick) const override {

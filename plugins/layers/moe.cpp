@@ -33,6 +33,8 @@ class Router final : public Layer {
     for (const char* role : {"bias", "correction"}) {
       if (attributes.flag(role)) holds.parameter(role, {"experts"});
     }
+    // Its values lie close together, and their differences choose the experts.
+    if (attributes.flag("correction")) holds.keep_precision("correction");
   }
 
   Value forward(Graph& g, Value x) const override {

@@ -11,8 +11,8 @@
 namespace shardwright {
 
 /// How much of its original speed each frequency keeps: 1 is all, and 0 is slowed by the whole factor.
-inline double llama3_share(const Data& scaling, double frequency) {
-  const double turns = scaling.at("original_max_position_embeddings").as_real() * frequency / (2 * std::numbers::pi);
+inline double llama3_share(const Data& scaling, double length, double frequency) {
+  const double turns = length * frequency / (2 * std::numbers::pi);
   const double low = scaling.at("low_freq_factor").as_real();
   return std::clamp((turns - low) / (scaling.at("high_freq_factor").as_real() - low), 0.0, 1.0);
 }
@@ -21,9 +21,14 @@ inline double yarn_share(const Data& scaling, double length, double base, double
   const auto index_at = [&](double turns) {
     return width * std::log(length / (2 * std::numbers::pi * turns)) / (2 * std::log(base));
   };
-  const bool whole = scaling.flag("truncate", true);
-  const double fast = index_at(scaling.real("beta_fast", 32));
-  const double slow = index_at(scaling.real("beta_slow", 1));
+  // As Python tests them: 0 means the default, and a `truncate` that is null is false.
+  const auto beta = [&](const char* key, double usual) {
+    return scaling.real(key, 0) == 0 ? usual : scaling.real(key, 0);
+  };
+  const bool whole =
+      scaling.flag("truncate", std::ranges::count(scaling.as_table(), "truncate", &Data::Entry::first) == 0);
+  const double fast = index_at(beta("beta_fast", 32));
+  const double slow = index_at(beta("beta_slow", 1));
   const double low = std::max(whole ? std::floor(fast) : fast, 0.0);
   const double high = std::min(whole ? std::ceil(slow) : slow, width - 1);
   return 1 - std::clamp((index - low) / (high == low ? 0.001 : high - low), 0.0, 1.0);
@@ -52,9 +57,11 @@ inline std::vector<double> slowed(std::vector<double> frequencies, const Data& s
   return frequencies;
 }
 
-inline std::string scaling_type(const Data& scaling) {
-  std::string type = scaling.text("rope_type", scaling.text("type", "default"));
-  for (const char* key : {"mrope_section", "llama_4_scaling_beta", "short_mscale", "full_attention"}) {
+inline std::string scaling_type(const Data& rotary) {
+  const Data& scaling = rotary["scaling"];
+  std::string type = rotary.text("type", scaling.text("rope_type", scaling.text("type", "default")));
+  for (const char* key :
+       {"mrope_section", "llama_4_scaling_beta", "short_mscale", "full_attention", "sliding_attention"}) {
     if (scaling.has(key))
       throw Error("`" + std::string(key) + "` in the rotary scaling is not implemented",
                   {.where = scaling[key].origin()});
@@ -65,18 +72,19 @@ inline std::string scaling_type(const Data& scaling) {
 }
 
 /// The attributes of the op `rotary`, from a layer's: `base`, `share` of a head, `interleaved`, `scaling`,
-/// `max_length`, and `trained_length` for a scaling that does not give its own.
+/// `max_length`; and `type` and `trained_length`, which override the scaling's own.
 inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
-  rotary.allow_only({"base", "share", "interleaved", "scaling", "max_length", "trained_length"});
+  rotary.allow_only({"base", "share", "interleaved", "scaling", "type", "max_length", "trained_length"});
   const Data& scaling = rotary["scaling"];
-  const std::string type = scaling_type(scaling);
+  const std::string type = scaling_type(rotary);
   const double base = rotary.real("base", 10000);
   const double width = std::floor(static_cast<double>(head_dim) * rotary.real("share", 1));
   if (!(width >= 0 && width <= 65536)) throw Error("the part of a head that is turned must have 0 to 65,536 elements");
   const double length = rotary.real("max_length", 0);
   const double trained = rotary.real("trained_length", scaling.real("original_max_position_embeddings", length));
   std::vector<double> frequencies;
-  for (int i = 0; 2 * i + 1 < width; ++i) frequencies.push_back(std::pow(base, -2 * i / width));
+  // An odd width is rounded up to whole pairs.
+  for (int i = 0; 2 * i < width && 2 * i + 1 < head_dim; ++i) frequencies.push_back(std::pow(base, -2 * i / width));
   Data attributes{{"head_dim", head_dim}, {"interleaved", rotary.flag("interleaved")}};
   if (type == "longrope") {
     const double factor = scaling.real("factor", length / trained);
@@ -86,11 +94,11 @@ inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
     attributes.set("long_frequencies", slowed(frequencies, scaling, "long_factor"));
     frequencies = slowed(frequencies, scaling, "short_factor");
   } else if (type != "default") {
-    const double factor = scaling.at("factor").as_real();
+    const double factor = type == "yarn" ? scaling.real("factor", length / trained) : scaling.at("factor").as_real();
     if (type == "yarn") attributes.set("gain", yarn_gain(scaling, factor));
     for (std::size_t i = 0; i < frequencies.size(); ++i) {
       double kept = 0;
-      if (type == "llama3") kept = llama3_share(scaling, frequencies[i]);
+      if (type == "llama3") kept = llama3_share(scaling, trained, frequencies[i]);
       if (type == "yarn") kept = yarn_share(scaling, trained, base, width, static_cast<double>(i));
       frequencies[i] *= kept + (1 - kept) / factor;
     }

@@ -1,12 +1,10 @@
 """A job that was killed or preempted goes on from where it was, if nothing has changed."""
 
-import json
 import os
 import shutil
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 from faulting import KILL, NFS, TERM, calls_of, finish, leftovers, start
 from support import ROOT, contents, flip, llama, load, refused, save, sw, sw_json, write
@@ -142,16 +140,6 @@ def test_leftovers_are_trusted_only_as_far_as_they_are_sound(name, damage):
     assert resumed_bytes(*JOBS[name]) > 0
     assert contents("out") == contents("expected")
     assert damage != "linked" or Path("mine").read_bytes() == bytes(size)
-
-
-def test_an_overflow_in_the_part_that_is_kept_is_still_reported():
-    tensors = {name: np.ones_like(values) for name, values in load("model/model.safetensors").items()}
-    tensors["model.embed_tokens.weight"][7, 7] = 1e9
-    save("model/model.safetensors", tensors)
-    interrupt(JOBS["cast"])
-    done = sw(*JOBS["cast"], "-o", "out", "--json")
-    assert json.loads(done.stdout)["resumed_bytes"] > tensors["model.embed_tokens.weight"].nbytes // 2
-    assert "model.embed_tokens.weight: 1 " in done.stderr
 
 
 def test_ctrl_c_keeps_nothing():

@@ -1,0 +1,139 @@
+#include "job/runnable.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+#include "model/conventions.hpp"
+#include "model/encoded.hpp"
+#include "model/tree.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr std::size_t most_named = 8;
+
+bool is_all_zero(const Parameter& parameter) {
+  if (!parameter.source || parameter.dims.size() != 1) return false;
+  std::vector<std::byte> bytes(static_cast<std::size_t>(bytes_of(parameter.dtype, count(parameter.shape()))));
+  parameter.source->read(whole(parameter.shape()), bytes);
+  return std::ranges::all_of(bytes, [](std::byte byte) { return byte == std::byte{}; });
+}
+
+class UnreadTensors {
+ public:
+  UnreadTensors(const Module& root, const Program& program, std::vector<std::string> allowed)
+      : passed_over_(std::move(allowed)),
+        if_zero_(root.attributes["leftovers_if_zero"].as_texts()),
+        is_borrowed_(root.attributes.has("borrowed_for")) {
+    for (std::string& pattern : root.attributes["leftovers"].as_texts()) passed_over_.push_back(std::move(pattern));
+    for (const Instruction& instruction : program.instructions) {
+      if (instruction.kind != Instruction::Kind::load) continue;
+      read_.insert(instruction.parameter->name);
+      for (const auto& member : instruction.members) read_.insert(member->name);
+    }
+    for (std::string& path : root.attributes["spare_blocks"].as_texts()) spare_lists_.insert(std::move(path));
+  }
+
+  /// `must_run` says that `branch` lies in a block, or in a layer that runs.
+  void collect(const std::string& path, const Branch& branch, bool must_run, std::vector<std::string>& names) const {
+    for (const auto& [name, node] : branch.children()) {
+      const auto* parameter = node_as<Parameter>(*node);
+      if (parameter != nullptr && must_run && !is_settled(*parameter)) names.push_back(parameter->name);
+      const auto* below = node_as<Branch>(*node);
+      if (below == nullptr || (spare_lists_.contains(path) && !is_block(*node))) continue;
+      collect(join_path(path, name), *below, must_run || runs_whole(*below), names);
+    }
+  }
+
+ private:
+  static bool is_block(Node& node) {
+    const auto* module = node_as<Module>(node);
+    return module != nullptr && module->is_block;
+  }
+
+  /// A list of blocks, or a layer that runs. Beside those, a model of the family's own type may have parts that the
+  /// family knows it can leave, such as a vision tower. Of another type it knows nothing.
+  bool runs_whole(const Branch& branch) const {
+    const auto* module = dynamic_cast<const Module*>(&branch);
+    if (module == nullptr)
+      return std::ranges::any_of(branch.children(), [](const Branch::Child& child) { return is_block(*child.node); });
+    const bool is_described = !module->kind.empty() || module->attributes.has("steps");
+    return std::ranges::any_of(branch.children(), [&](const Branch::Child& child) {
+      const auto* layer = node_as<Module>(*child.node);
+      return (is_described || (is_borrowed_ && layer != nullptr && !layer->kind.empty())) && reads_any(*child.node);
+    });
+  }
+
+  bool reads_any(Node& node) const {
+    if (const auto* parameter = node_as<Parameter>(node)) return read_.contains(parameter->name);
+    const auto* branch = node_as<Branch>(node);
+    return branch != nullptr &&
+           std::ranges::any_of(branch->children(), [&](const Branch::Child& child) { return reads_any(*child.node); });
+  }
+
+  bool is_settled(const Parameter& parameter) const {
+    return read_.contains(parameter.name) || (parameter.encoded && parameter.encoded->is_for_activations) ||
+           ends_like_any(passed_over_, parameter.name) ||
+           (ends_like_any(if_zero_, parameter.name) && is_all_zero(parameter));
+  }
+
+  std::set<std::string> read_;
+  std::set<std::string> spare_lists_;
+  std::vector<std::string> passed_over_;
+  std::vector<std::string> if_zero_;
+  bool is_borrowed_;
+};
+
+std::string allowing(const std::set<std::string>& patterns) {
+  std::vector<std::string> flags;
+  flags.reserve(patterns.size());
+  for (const std::string& pattern : patterns)
+    flags.push_back(pattern.find('*') == std::string::npos ? "--allow-key " + pattern
+                                                           : fmt::format("--allow-key '{}'", pattern));
+  return join(flags, " ");
+}
+
+void require_read_tensors(const Context& context, const PlannedModel& planned, const Program& program) {
+  const std::string path = context.settings.text("module");
+  const auto start = path.empty() ? planned.root : planned.root->find_as<Module>(path);
+  if (!start) return;
+  std::vector<std::string> names;
+  UnreadTensors(*planned.root, program, context.settings["allow_key"].as_texts())
+      .collect(path, *start, !path.empty(), names);
+  if (names.empty()) return;
+  std::set<std::string> forms;
+  for (const std::string& name : names) forms.insert(without_numbers(name));
+  throw Error(fmt::format("the model cannot be run: no step of the family `{}` reads {}", planned.plan.family,
+                          some_of(fold_numbered(names), most_named)),
+              {.cause = "a result that leaves out part of a block or a layer is not this model's",
+               .works = fmt::format("the config.json that belongs to these weights; a family that reads them, with "
+                                    "--plugin FILE.toml; or, if they change nothing, {}",
+                                    allowing(forms))});
+}
+
+void require_read_keys(const Context& context, const PlannedModel& planned) {
+  const Data& attributes = planned.root->attributes;
+  const std::vector<std::string> allowed = context.settings["allow_key"].as_texts();
+  std::vector<std::string> keys = attributes["unread_keys"].as_texts();
+  std::erase_if(keys, [&](const std::string& key) { return ends_like_any(allowed, key); });
+  if (keys.empty()) return;
+  throw Error(fmt::format("the model cannot be run: the family `{}` does not read the config's {}", planned.plan.family,
+                          join(keys)),
+              {.cause = fmt::format("it does not describe the model type {}, so these may change what is computed",
+                                    attributes.text("borrowed_for")),
+               .works = fmt::format("a family that reads them, with --plugin FILE.toml; `verify --expect FILE`, with "
+                                    "the real model's outputs; or, if they change nothing, {}",
+                                    allowing({keys.begin(), keys.end()}))});
+}
+
+}  // namespace
+
+void require_runnable(const Context& context, const PlannedModel& planned, const Program& program, bool is_judged) {
+  require_read_tensors(context, planned, program);
+  if (!is_judged) require_read_keys(context, planned);
+}
+
+}  // namespace shardwright

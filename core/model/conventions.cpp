@@ -1,0 +1,31 @@
+#include "model/conventions.hpp"
+
+#include "base/parse.hpp"
+#include "base/tables.hpp"
+
+namespace shardwright {
+
+Conventions::Conventions(const std::filesystem::path& file) : description_(read_toml_file(file)) {
+  description_.allow_only({"counts", "config", "nested", "untied", "vocabulary", "unsupported", "keep_precision",
+                           "leftovers", "leftovers_if_zero", "harmless"});
+}
+
+Data Conventions::all_in(const Registry& registry) {
+  Data all = Data::Table{};
+  for (const std::string& name : registry.names<Conventions>())
+    all = overlaid(std::move(all), registry.get<Conventions>(name).description_);
+  return all;
+}
+
+bool ends_like(std::string_view pattern, std::string_view name) {
+  // The first test settles nearly all of a large model's names, and allocates nothing.
+  const std::size_t star = pattern.rfind('*');
+  return name.ends_with(star == std::string_view::npos ? pattern : pattern.substr(star + 1)) &&
+         path_matches(join_path("**", pattern), name);
+}
+
+bool ends_like_any(const std::vector<std::string>& patterns, std::string_view name) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return ends_like(pattern, name); });
+}
+
+}  // namespace shardwright

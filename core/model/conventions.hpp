@@ -1,0 +1,29 @@
+// What holds for a library's models whatever their family (docs/families.md).
+#pragma once
+
+#include <filesystem>
+#include <shardwright/extension.hpp>
+#include <shardwright/registry.hpp>
+
+namespace shardwright {
+
+inline constexpr std::string_view conventions_ending = ".conventions.toml";
+
+class Conventions final : public Extension {
+ public:
+  static constexpr std::string_view category = "conventions";
+
+  explicit Conventions(const std::filesystem::path& file);
+
+  /// All that are loaded, as one table. Every family starts from it.
+  static Data all_in(const Registry& registry);
+
+ private:
+  Data description_;
+};
+
+/// Whether the last words of a dotted name fit a pattern, as `gate.weight` fits every router's weight.
+bool ends_like(std::string_view pattern, std::string_view name);
+bool ends_like_any(const std::vector<std::string>& patterns, std::string_view name);
+
+}  // namespace shardwright

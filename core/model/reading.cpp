@@ -1,0 +1,106 @@
+#include "model/reading.hpp"
+
+#include <cmath>
+
+#include "base/limits.hpp"
+#include "base/tables.hpp"
+#include "model/conventions.hpp"
+#include "model/family.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Empty if none does.
+std::string claimant_of(const Registry& registry, const Data& config) {
+  const Data& type = config["model_type"];
+  const auto names = type.is_text() ? families_for(registry, type.as_text()) : std::vector<std::string>{};
+  return names.empty() ? "" : names.front();
+}
+
+Data description_for(const Registry& registry, const std::string& family, const Data& config) {
+  const std::string name = family.empty() ? claimant_of(registry, config) : family;
+  return name.empty() ? Conventions::all_in(registry) : registry.get<Family>(name).resolved(registry);
+}
+
+Data with_whole_counts(const Data& config, const std::vector<std::string>& counts) {
+  constexpr double largest_exact = 0x1p53;
+  Data result = config;
+  for (const auto& [key, value] : config.as_table()) {
+    if (value.is_table()) result.set(key, with_whole_counts(value, counts));
+    if (!value.is_number() || value.is_int() || !ends_like_any(counts, key)) continue;
+    if (const double number = value.as_real(); number == std::floor(number) && std::abs(number) < largest_exact)
+      result.set(key, std::llround(number)).set_origin(value.origin());
+  }
+  return result;
+}
+
+void set_values(Data& table, const Data& values) {
+  for (const auto& [key, value] : values.as_table()) {
+    if (!value.is_null()) table.set(key, value);
+  }
+}
+
+/// The key under which a config holds its language model's, and that config. The key is empty if it holds none.
+std::pair<std::string, Data> nested_config(const Registry& registry, const Data& conventions, const Data& config) {
+  if (!claimant_of(registry, config).empty()) return {};
+  const Data& nested = conventions["nested"];
+  const Data description{{"config", overlaid(conventions["config"], nested["config"].as_table())}};
+  for (const std::string& key : nested["keys"].as_texts()) {
+    if (!config[key].is_table()) continue;
+    Data inner = config[key];
+    Data outer = config;
+    outer.set("inner", inner);
+    Variables variables(description, outer);
+    set_values(inner, variables.compute(nested["values"]));
+    if (claimant_of(registry, inner).empty() && variables.compute(nested["unless"]) == Data(true)) continue;
+    inner.set(nested_key, true);
+    return {key, inner};
+  }
+  return {};
+}
+
+}  // namespace
+
+Reading::Reading(const Registry& registry, const std::string& family, const Data& config)
+    : whole_(with_whole_counts(config, Conventions::all_in(registry)["counts"].as_texts())),
+      config_(language_config(registry, whole_)),
+      description_(description_for(registry, family, config_)),
+      variables_(description_, config_) {}
+
+Data Reading::value(const std::string& name, bool optional) {
+  constexpr std::string_view each = "each.";
+  if (!name.starts_with(each)) return variables_.lookup(name, optional, {});
+  Data blocks = variables_.lookup("block_count", optional, {});
+  if (blocks.is_null()) return blocks;
+  Data::List values;
+  for (std::int64_t index = 0; index < std::min<std::int64_t>(blocks.as_count(0), max_blocks); ++index)
+    values.push_back(Variables(description_, config_, index).lookup(name.substr(each.size()), true, {}));
+  return values;
+}
+
+Data language_config(const Registry& registry, const Data& config) {
+  if (config.is_null() || config.has(nested_key)) return config;
+  const Data conventions = Conventions::all_in(registry);
+  const Data whole = with_whole_counts(config, conventions["counts"].as_texts());
+  const auto [key, inner] = nested_config(registry, conventions, whole);
+  return key.empty() ? whole : inner;
+}
+
+bool is_tied(const Registry& registry, const Data& config) {
+  return Reading(registry, {}, config).value("tied", true) == Data(true);
+}
+
+Data untied(const Registry& registry, const Data& config) {
+  const Data conventions = Conventions::all_in(registry);
+  const auto untie = [&](const Data& table) {
+    Data result = table;
+    set_values(result, Variables(conventions, table).compute(conventions["untied"]));
+    return result;
+  };
+  Data result = untie(config);
+  if (const std::string key = nested_config(registry, conventions, config).first; !key.empty())
+    result.set(key, untie(config[key]));
+  return result;
+}
+
+}  // namespace shardwright

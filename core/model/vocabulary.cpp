@@ -1,0 +1,85 @@
+#include "model/vocabulary.hpp"
+
+#include <set>
+
+#include "base/text.hpp"
+#include "model/conventions.hpp"
+#include "model/family.hpp"
+
+namespace shardwright {
+namespace {
+
+/// The model's own modules that are sized by the limit on its first input's ids, in running order. The first is the
+/// table, and the last of another kind the head.
+Vocabulary by_family(const Data& description, const Module& root, const StoredParameters& stored) {
+  Vocabulary found;
+  const Data& size = description["inputs"][root.attributes["inputs"].as_texts().at(0)]["vocab"];
+  std::string table_kind;
+  for (const std::string& role : roles_in(description["model"])) {
+    const auto module = std::dynamic_pointer_cast<Module>(root.by_role(role));
+    const Data::Table& attributes = description["model"]["modules"][role].as_table();
+    const auto sized = std::ranges::find(attributes, size, &Data::Entry::second);
+    if (!module || sized == attributes.end()) continue;
+    if (table_kind.empty()) table_kind = module->kind;
+    for (const auto& [part, declared] : module->roles) {
+      const auto dim = std::ranges::find(declared.dims, sized->first);
+      if (dim == declared.dims.end()) continue;
+      const std::string name = join_path(root.roles.at(role).path, declared.path);
+      if (stored.contains(name) && stored.at(name)->dims.size() == declared.dims.size())
+        found.tensors[name] = static_cast<std::size_t>(dim - declared.dims.begin());
+      if (declared.dims.size() < 2) continue;
+      if (module->kind != table_kind) found.head = name;
+      if (found.table.empty()) found.table = name;
+    }
+  }
+  return found;
+}
+
+/// Of the matrices that fit the first pattern that any does, the one with the shortest name: an extra layer deep
+/// inside may have one of the same ending.
+std::string outermost_matrix(const Data& patterns, const StoredParameters& stored, std::int64_t least_rows) {
+  std::string found;
+  for (const std::string& pattern : patterns.as_texts()) {
+    for (const auto& [name, parameter] : stored) {
+      if (parameter->dims.size() == 2 && parameter->dims[0].size >= least_rows &&
+          (found.empty() || name.size() < found.size()) && ends_like(pattern, name) && without_numbers(name) == name)
+        found = name;
+    }
+    if (!found.empty()) break;
+  }
+  return found;
+}
+
+Vocabulary by_names(const Data& names, const StoredParameters& stored) {
+  Vocabulary found{.table = outermost_matrix(names["tables"], stored, 1), .head = {}, .tensors = {}};
+  if (found.table.empty()) return found;
+  // Padding and added tokens aside, a head is as long as the table. A classifier of the same name is not.
+  found.head = outermost_matrix(names["heads"], stored, stored.at(found.table)->dims[0].size / 2);
+  found.tensors[found.table] = 0;
+  if (!found.head.empty()) found.tensors[found.head] = 0;
+  return found;
+}
+
+}  // namespace
+
+Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const Data& config,
+                         const StoredParameters& stored) {
+  const Data names = Conventions::all_in(registry)["vocabulary"];
+  Vocabulary found;
+  if (const auto root = outline(registry, family, config, stored))
+    found = by_family(registry.get<Family>(family).resolved(registry), *root, stored);
+  if (found.tensors.empty()) found = by_names(names, stored);
+
+  std::set<std::int64_t> rows;
+  for (const auto& [name, dim] : found.tensors) rows.insert(stored.at(name)->dims[dim].size);
+  for (const char* kind : {"tables", "others"}) {
+    const std::vector<std::string> patterns = names[kind].as_texts();
+    for (const auto& [name, parameter] : stored) {
+      if (!parameter->dims.empty() && rows.contains(parameter->dims[0].size) && ends_like_any(patterns, name))
+        found.tensors.emplace(name, 0);
+    }
+  }
+  return found;
+}
+
+}  // namespace shardwright
