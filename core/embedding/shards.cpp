@@ -126,7 +126,7 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   Account account;
   const Context context{state_->context.registry, state_->settings, work, alone, originals, account};
   Payload payload = payload_of(context, state_->input, native_format, converted(context, state_->input, held), plan());
-  payload.finish = [] {};
+  payload.finish = [](bool /*is_resumed*/) {};
   write_payload(context, payload, destination);
 }
 

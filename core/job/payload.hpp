@@ -20,8 +20,8 @@ struct Payload {
   /// The input as the user wrote it, and the folder that it lies in.
   std::string label{};
   std::filesystem::path folder{};
-  /// Called once the tensors are read. Throws if the input was damaged.
-  std::function<void()> finish{};
+  /// Called once the tensors are read. Throws if the input was damaged. An earlier run read some if `is_resumed`.
+  std::function<void(bool is_resumed)> finish{};
 };
 
 }  // namespace shardwright

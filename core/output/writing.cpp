@@ -219,7 +219,7 @@ class Writing {
     const auto sources = own_sources();
     const WriteReport report =
         write_tensors(output_, sources, {wanted_, sync, journal, context_.team.index()}, context_.work);
-    payload_.finish();
+    payload_.finish(report.resumed_bytes > 0);
     // The first process's own sync does not reach what another machine has cached.
     if (sync && !context_.team.is_first()) {
       for (const StoredFile& file : files_) File(output_.folder / file.name, File::Mode::write).sync();

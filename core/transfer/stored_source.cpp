@@ -14,6 +14,7 @@ namespace {
 constexpr std::int64_t least_read_bytes = 256;
 constexpr std::int64_t max_read_bytes = 1 << 20;
 constexpr std::int64_t max_turned_bytes = 8 << 20;
+constexpr std::size_t max_problems_told = 8;
 
 /// The dim of `what` whose indices lie farthest apart in the piece.
 std::size_t outermost_dim(const Region& what, const Piece& piece) {
@@ -62,18 +63,28 @@ bool is_extent(const Checkpoint& checkpoint, const Piece& piece, DType dtype) {
   return piece.strides.empty() && !extents.empty() && extents.front().bytes == place.bytes;
 }
 
-std::string remedy_for_damage(const Checkpoint& checkpoint) {
+Error damage_in(const Checkpoint& checkpoint, std::vector<std::string> problems, std::string works = {}) {
   const bool has_crcs = std::ranges::any_of(checkpoint.files, [](const StoredFile& file) {
     return !file.extents.empty() && file.extents.front().kind == ChecksumKind::crc32;
   });
-  return std::string("copy or write the checkpoint again") +
-         (has_crcs ? "; if it was edited in place on purpose, load it and save it with the program that wrote it" : "");
+  if (works.empty()) {
+    works = "copy or write the checkpoint again";
+    if (has_crcs) works += "; if it was edited in place on purpose, load it and save it with the program that wrote it";
+  }
+  problems.resize(std::min(problems.size(), max_problems_told));
+  return Error(fmt::format("{} is damaged", checkpoint.folder.string()),
+               {.cause = join(problems, "\n         "), .works = works});
 }
 
 }  // namespace
 
 OpenCheckpoint::OpenCheckpoint(Checkpoint contents)
     : checkpoint(std::move(contents)), files(checkpoint, File::Mode::read), verifier(checkpoint, files) {}
+
+void OpenCheckpoint::finish(bool is_resumed, Work& work) const {
+  if (auto problems = verifier.finish(is_resumed, work); !problems.empty())
+    throw damage_in(checkpoint, std::move(problems));
+}
 
 bool has_checksums(const Checkpoint& checkpoint) {
   return std::ranges::all_of(checkpoint.tensors, [&](const StoredTensor& tensor) {
@@ -89,8 +100,13 @@ StoredSource::StoredSource(std::shared_ptr<const OpenCheckpoint> from, const Sto
       tensor_(tensor),
       options_(options),
       coverage_(coverage_of(tensor)),
-      is_read_(tensor.pieces.size()),
-      is_inconsistent_(coverage_.gap.has_value()) {}
+      is_inconsistent_(coverage_.gap.has_value()) {
+  if (!options.defers_checksums) return;
+  // A piece that is an extent by itself is judged as its last byte is read, and so before its tensor counts as done.
+  for (const Piece& piece : tensor.pieces) {
+    if (!is_extent(from_->checkpoint, piece, tensor.dtype)) from_->verifier.mark_shared(place_of(piece, tensor.dtype));
+  }
+}
 
 void StoredSource::read(const Region& region, std::span<std::byte> out) const {
   const std::size_t pieces = tensor_.pieces.size();
@@ -111,10 +127,7 @@ void StoredSource::read(const Region& region, std::span<std::byte> out) const {
 bool StoredSource::read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const {
   for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
     if (from_->checkpoint.files[tensor_.pieces[p].file].rank != rank || tensor_.pieces[p].region != region) continue;
-    if (fill_from(p, region, out) && !passes(p, false)) {
-      throw Error(fmt::format("{} is damaged", from_->checkpoint.folder.string()),
-                  {.cause = checksum_problem(p), .works = remedy_for_damage(from_->checkpoint)});
-    }
+    if (fill_from(p, region, out) && !passes(p, false)) throw damage_in(from_->checkpoint, {checksum_problem(p)});
     return true;
   }
   return false;
@@ -122,17 +135,16 @@ bool StoredSource::read_from_rank(std::int64_t rank, const Region& region, std::
 
 /// Of a piece that has been read from. With `may_defer`, it passes until its extents are complete.
 bool StoredSource::passes(std::size_t piece, bool may_defer) const {
-  is_read_[piece] = true;
   const FileRange place = place_of(tensor_.pieces[piece], tensor_.dtype);
-  if (!may_defer) from_->verifier.complete(place);
+  may_defer ? from_->verifier.defer(place) : from_->verifier.complete(place);
   return !from_->verifier.fails(place);
 }
 
 std::string StoredSource::checksum_problem(std::size_t piece) const {
   const FileRange place = place_of(tensor_.pieces[piece], tensor_.dtype);
   const bool is_shared = extents_at(from_->checkpoint, place).front().bytes.size() > place.bytes.size();
-  return fmt::format("{}: the checksum fails in {}, whose bytes changed after it was written{}", tensor_.name,
-                     from_->files.path(place.file).string(), is_shared ? " (it covers other values too)" : "");
+  return fmt::format("{}: {}{}", tensor_.name, failure_in(from_->files.path(place.file)),
+                     is_shared ? " (the checksum covers other values too)" : "");
 }
 
 void StoredSource::fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const {
@@ -207,16 +219,6 @@ void StoredSource::stream(std::size_t piece, const Region& what, const Region& r
   }
 }
 
-void StoredSource::finish(bool is_resumed) const {
-  bool is_sound = true;
-  for (std::size_t p = 0; p < is_read_.size(); ++p) {
-    // A piece that is an extent by itself was verified as its last byte was read, before the tensor counted as done.
-    const bool is_in_doubt = is_resumed && !is_extent(from_->checkpoint, tensor_.pieces[p], tensor_.dtype);
-    if (is_read_[p] || is_in_doubt) is_sound = passes(p, false) && is_sound;
-  }
-  if (!is_sound || is_inconsistent_) report_damage();
-}
-
 bool StoredSource::are_first_copies_sound() const {
   for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
     if (coverage_.roles[p].adds && from_->verifier.fails(place_of(tensor_.pieces[p], tensor_.dtype))) return false;
@@ -239,8 +241,8 @@ std::vector<std::string> StoredSource::problems() const {
     found.push_back(fmt::format("{}: no file holds the element {}{}", tensor_.name, bracketed(*coverage_.gap),
                                 files.empty() ? "" : ", a gap between its pieces in " + some_of(files, 8)));
   }
-  for (std::size_t p = 0; p < is_read_.size(); ++p) {
-    if (!is_read_[p] || passes(p, false)) continue;
+  for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
+    if (!from_->verifier.is_begun(place_of(tensor_.pieces[p], tensor_.dtype)) || passes(p, false)) continue;
     // A view has many pieces in one file.
     if (std::string problem = checksum_problem(p); found.empty() || found.back() != problem)
       found.push_back(std::move(problem));
@@ -265,12 +267,9 @@ void StoredSource::report_damage() const {
     audit.read(bands[b], buffer.take(bytes_of(tensor_.dtype, count(bands[b]))));
   std::vector<std::string> found = audit.problems();
   if (found.empty()) found = problems();
-  found.resize(std::min<std::size_t>(found.size(), 8));
-  throw Error(fmt::format("{} is damaged", from_->checkpoint.folder.string()),
-              {.cause = join(found, "\n         "),
-               .works = audit.differences_.empty() || !are_first_copies_sound()
-                            ? remedy_for_damage(from_->checkpoint)
-                            : "--replicas first takes the lowest rank's copy and ignores the others"});
+  const bool is_in_replicas = !audit.differences_.empty() && are_first_copies_sound();
+  throw damage_in(from_->checkpoint, std::move(found),
+                  is_in_replicas ? "--replicas first takes the lowest rank's copy and ignores the others" : "");
 }
 
 }  // namespace shardwright

@@ -23,13 +23,16 @@ struct ReadOptions {
   /// If false, damage is only collected, for problems() to return.
   bool throw_on_damage = true;
   /// If false, a read of part of an extent reads the rest too, so that no value is handed out before it is verified.
-  /// If true, the rest is left to later reads and to finish(), which must be called before any result is shown.
+  /// If true, the rest is left to later reads and to OpenCheckpoint::finish, which must come before any result.
   bool defers_checksums = false;
 };
 
 /// A checkpoint and its open files, shared by the sources that read it.
 struct OpenCheckpoint {
   explicit OpenCheckpoint(Checkpoint contents);
+
+  /// Verifies all that its sources have deferred, and throws if any of it is damaged. See Verifier::finish.
+  void finish(bool is_resumed, Work& work) const;
 
   Checkpoint checkpoint;
   FilePool files;
@@ -49,9 +52,6 @@ class StoredSource final : public Source {
   /// Reads a region from one rank's file and no other. Returns false unless that file holds just that region.
   bool read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const;
 
-  /// Verifies what deferred reads have left. `is_resumed` says that an earlier run may have read the tensor, and been
-  /// killed before it got here.
-  void finish(bool is_resumed = false) const;
   /// What is wrong with the tensor, as far as it has been read. It verifies what deferred reads have left.
   std::vector<std::string> problems() const;
 
@@ -72,8 +72,6 @@ class StoredSource final : public Source {
   const StoredTensor& tensor_;
   ReadOptions options_;
   Coverage coverage_;
-  /// For each piece.
-  mutable std::vector<std::atomic<bool>> is_read_;
   /// It has a gap, or replicas that differ.
   mutable std::atomic<bool> is_inconsistent_;
   mutable std::mutex mutex_;

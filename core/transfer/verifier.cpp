@@ -6,12 +6,14 @@
 
 #include "base/buffer.hpp"
 #include "base/parallel.hpp"
+#include "base/text.hpp"
 
 namespace shardwright {
 namespace {
 
 /// It stays in the L2 cache between being read and being hashed.
 constexpr std::int64_t completing_step_bytes = 256 << 10;
+constexpr std::size_t max_described = 32;
 
 void put_in_order(std::vector<Extent>& extents) {
   std::ranges::stable_sort(extents, {}, &Extent::bytes);
@@ -53,28 +55,37 @@ std::span<const Extent> extents_at(const Checkpoint& checkpoint, FileRange place
           std::partition_point(first, all.end(), [&](const Extent& one) { return one.bytes.begin < place.bytes.end; })};
 }
 
-Verifier::Verifier(const Checkpoint& checkpoint, const FilePool& files) : checkpoint_(checkpoint), files_(files) {
-  verdicts_.reserve(checkpoint.files.size());
-  for (const StoredFile& file : checkpoint.files) verdicts_.emplace_back(file.extents.size());
+std::string failure_in(const std::filesystem::path& file) {
+  return fmt::format("the checksum fails in {}, whose bytes changed after it was written", file.string());
 }
 
-std::atomic<Verifier::Verdict>& Verifier::verdict(std::size_t file, const Extent& extent) const {
-  return verdicts_[file][&extent - checkpoint_.files[file].extents.data()];
+Verifier::Verifier(const Checkpoint& checkpoint, const FilePool& files) : checkpoint_(checkpoint), files_(files) {
+  stages_.reserve(checkpoint.files.size());
+  for (const StoredFile& file : checkpoint.files) stages_.emplace_back(file.extents.size());
+}
+
+std::atomic<Verifier::Stage>& Verifier::stage(std::size_t file, const Extent& extent) const {
+  return stages_[file][&extent - checkpoint_.files[file].extents.data()];
 }
 
 std::shared_ptr<Verifier::Partial> Verifier::partial(std::size_t file, const Extent& extent) const {
-  if (verdict(file, extent) != Verdict::open) return nullptr;
+  if (stage(file, extent) >= Stage::sound) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (verdict(file, extent) != Verdict::open) return nullptr;
+  if (stage(file, extent) >= Stage::sound) return nullptr;
   std::shared_ptr<Partial>& found = partials_[&extent];
   if (!found) found = std::make_shared<Partial>(extent);
   return found;
 }
 
+void Verifier::advance(std::size_t file, const Extent& extent, Stage to) const {
+  std::atomic<Stage>& now = stage(file, extent);
+  for (Stage seen = now; seen < to && !now.compare_exchange_weak(seen, to);) {
+  }
+}
+
 void Verifier::judge(std::size_t file, const Extent& extent, std::uint64_t found) const {
   const std::lock_guard lock(mutex_);
-  if (verdict(file, extent) != Verdict::damaged)
-    verdict(file, extent) = found == extent.checksum ? Verdict::sound : Verdict::damaged;
+  advance(file, extent, found == extent.checksum ? Stage::sound : Stage::damaged);
   partials_.erase(&extent);
 }
 
@@ -111,34 +122,67 @@ void Verifier::complete(FileRange place) const {
   }
 }
 
-bool Verifier::fails(FileRange place) const {
-  return std::ranges::any_of(extents_at(checkpoint_, place),
-                             [&](const Extent& extent) { return verdict(place.file, extent) == Verdict::damaged; });
+void Verifier::defer(FileRange place) const {
+  for (const Extent& extent : extents_at(checkpoint_, place)) advance(place.file, extent, Stage::begun);
 }
 
-std::vector<std::string> Verifier::audit_rest(Work& work) const {
-  std::vector<FileRange> rest;
+void Verifier::mark_shared(FileRange place) const {
+  for (const Extent& extent : extents_at(checkpoint_, place)) advance(place.file, extent, Stage::shared);
+}
+
+bool Verifier::is_begun(FileRange place) const {
+  return std::ranges::any_of(extents_at(checkpoint_, place),
+                             [&](const Extent& extent) { return stage(place.file, extent) >= Stage::begun; });
+}
+
+bool Verifier::fails(FileRange place) const {
+  return std::ranges::any_of(extents_at(checkpoint_, place),
+                             [&](const Extent& extent) { return stage(place.file, extent) == Stage::damaged; });
+}
+
+std::vector<std::string> Verifier::finish(bool is_resumed, Work& work) const {
+  return judge_all(is_resumed ? Stage::shared : Stage::begun, work);
+}
+
+std::vector<std::string> Verifier::audit_rest(Work& work) const { return judge_all(Stage::unread, work); }
+
+std::vector<std::string> Verifier::judge_all(Stage least, Work& work) const {
+  std::vector<FileRange> open;
   std::int64_t total_bytes = 0;
-  for (std::size_t file = 0; file < verdicts_.size(); ++file) {
+  for (std::size_t file = 0; file < stages_.size(); ++file) {
     for (const Extent& extent : checkpoint_.files[file].extents) {
-      if (verdict(file, extent) != Verdict::open) continue;
-      rest.push_back({file, extent.bytes});
+      if (stage(file, extent) < least || stage(file, extent) >= Stage::sound) continue;
+      open.push_back({file, extent.bytes});
       total_bytes += extent.bytes.size();
     }
   }
-  if (rest.empty()) return {};
+  if (open.empty()) return {};
   work.begin("checking", total_bytes);
-  parallel_for(rest.size(), work.threads(), [&](std::size_t item, std::size_t /*thread*/) {
-    complete(rest[item]);
-    work.advance(rest[item].bytes.size());
+  parallel_for(open.size(), work.threads(), [&](std::size_t item, std::size_t /*thread*/) {
+    complete(open[item]);
+    work.advance(open[item].bytes.size());
   });
   std::vector<std::string> problems;
-  for (const FileRange& place : rest) {
+  for (const FileRange& place : open) {
     if (!fails(place)) continue;
-    problems.push_back(fmt::format("the checksum fails in {}, whose bytes {} to {} changed after it was written",
-                                   files_.path(place.file).string(), place.bytes.begin, place.bytes.end));
+    // Each description goes through all the tensors.
+    problems.push_back(problems.size() < max_described ? describe_damage(place) : failure_in(files_.path(place.file)));
   }
   return problems;
+}
+
+std::string Verifier::describe_damage(FileRange place) const {
+  std::vector<std::string> names;
+  for (const StoredTensor& tensor : checkpoint_.tensors) {
+    const auto is_there = [&](const Piece& piece) {
+      const Range bytes = piece.file == place.file ? place_of(piece, tensor.dtype).bytes : Range{};
+      return std::max(bytes.begin, place.bytes.begin) < std::min(bytes.end, place.bytes.end);
+    };
+    if (std::ranges::any_of(tensor.pieces, is_there)) names.push_back(tensor.name);
+  }
+  return fmt::format("{}: {}",
+                     names.empty() ? fmt::format("bytes {} to {}", place.bytes.begin, place.bytes.end) : some_of(names),
+                     failure_in(files_.path(place.file)));
 }
 
 }  // namespace shardwright

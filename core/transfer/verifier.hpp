@@ -32,6 +32,9 @@ FileRange place_of(const Piece& piece, DType dtype);
 /// Those that have any of the bytes.
 std::span<const Extent> extents_at(const Checkpoint& checkpoint, FileRange place);
 
+/// The words for a checksum that fails.
+std::string failure_in(const std::filesystem::path& file);
+
 /// Thread-safe. Each byte is hashed once, and only extents that are read in part take memory.
 class Verifier {
  public:
@@ -42,13 +45,23 @@ class Verifier {
   void read(std::size_t file, std::int64_t offset, std::span<std::byte> out) const;
   /// Reads what is missing of the extents at a place, so that all are judged when it returns.
   void complete(FileRange place) const;
+  /// Leaves that to finish(), since later reads may bring the rest.
+  void defer(FileRange place) const;
+  /// Says that the extents at a place may stay open after a tensor in them has been read whole.
+  void mark_shared(FileRange place) const;
+  bool is_begun(FileRange place) const;
   /// Whether an extent at a place has been judged, and is damaged.
   bool fails(FileRange place) const;
-  /// Judges the extents that no read has led to, such as those of tensors that are left out. Says which are damaged.
+
+  /// Judges what was deferred, and says what is damaged. `is_resumed` means that an earlier run did part of the work,
+  /// and may have been killed with checksums still open.
+  std::vector<std::string> finish(bool is_resumed, Work& work) const;
+  /// Judges all that is not yet, such as the extents of tensors that are left out. Says which of those are damaged.
   std::vector<std::string> audit_rest(Work& work) const;
 
  private:
-  enum class Verdict : std::uint8_t { open, sound, damaged };
+  /// It only ever moves on.
+  enum class Stage : std::uint8_t { unread, shared, begun, sound, damaged };
 
   struct Partial {
     explicit Partial(const Extent& extent) : checksum(extent.bytes.size(), extent.kind) {}
@@ -58,14 +71,18 @@ class Verifier {
     std::mutex completing;
   };
 
-  std::atomic<Verdict>& verdict(std::size_t file, const Extent& extent) const;
+  std::atomic<Stage>& stage(std::size_t file, const Extent& extent) const;
+  void advance(std::size_t file, const Extent& extent, Stage to) const;
+  /// Completes the open extents that have reached `least`, and describes those that fail.
+  std::vector<std::string> judge_all(Stage least, Work& work) const;
+  std::string describe_damage(FileRange place) const;
   /// Null once the extent is judged.
   std::shared_ptr<Partial> partial(std::size_t file, const Extent& extent) const;
   void judge(std::size_t file, const Extent& extent, std::uint64_t found) const;
 
   const Checkpoint& checkpoint_;
   const FilePool& files_;
-  mutable std::vector<std::vector<std::atomic<Verdict>>> verdicts_;
+  mutable std::vector<std::vector<std::atomic<Stage>>> stages_;
   mutable std::mutex mutex_;
   mutable std::map<const Extent*, std::shared_ptr<Partial>> partials_;
 };

@@ -27,6 +27,15 @@ TEST_CASE("a checksum does not depend on the order or the size of what it is fed
   CHECK(checksum.value() != checksum_of(text));
 }
 
+TEST_CASE("a CRC-32 that is fed out of order is the standard one") {
+  const std::string text = "123456789";
+  Checksum checksum(9, ChecksumKind::crc32);
+  for (const Range part : {Range{7, 9}, Range{2, 4}, Range{0, 8}})
+    checksum.add(part.begin, slice(bytes_in(text), part.begin, part.size()));
+  CHECK(checksum.is_complete());
+  CHECK(checksum.value() == 0xCBF43926);
+}
+
 TEST_CASE("bands run through a tensor in order, whatever its shape") {
   for (const Shape& shape : {Shape{}, Shape{0, 5}, Shape{1000}, Shape{7, 9}, Shape{3, 100, 2}, Shape{2, 3, 50}}) {
     const Bands bands(shape, DType::f32, 64);

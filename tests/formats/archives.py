@@ -85,11 +85,7 @@ def torch_load(path):
     archive = zipfile.ZipFile(path)
 
     def record(name):
-        # zipfile would insist on a CRC, which torch does not.
-        info = next(info for info in archive.infolist() if info.filename.partition("/")[2] == name)
-        with archive.open(info) as file:
-            file._expected_crc = None
-            return file.read()
+        return archive.read(next(info for info in archive.infolist() if info.filename.partition("/")[2] == name))
 
     def rebuild(storage, offset, shape, strides, *_):
         return np.lib.stride_tricks.as_strided(storage[offset:], shape, [4 * stride for stride in strides])

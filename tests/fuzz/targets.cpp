@@ -142,6 +142,8 @@ void trainers(const std::string& input) {
   if (!fs::exists(copy)) fs::copy(original, copy, fs::copy_options::recursive);
   std::string bytes = read(original / file);
   const std::size_t end = std::min(bytes.find("PK\3\4", 1), bytes.size());
+  // The pickle comes first in a zip's directory. With no CRC there, the changes get past the door.
+  if (const std::size_t entry = bytes.find("PK\1\2"); entry != std::string::npos) bytes.replace(entry + 16, 4, 4, '\0');
   for (std::size_t at = 1; at + 3 < input.size(); at += 4)
     bytes[(byte(at) | byte(at + 1) << 8 | byte(at + 2) << 16) % end] = input[at + 3];
   write(copy / file, bytes);
