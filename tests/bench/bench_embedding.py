@@ -61,8 +61,12 @@ def main():
     with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
         model = make_big((arguments.folder or Path(scratch)) / "2gb", 2)
 
-        def load(whose):
-            return [float(word) for word in run(sys.executable, __file__, "--child", whose, model).output.split()]
+        native = {tp: Path(scratch) / f"tp{tp}" for tp in (8, 2)}
+        for tp, folder in native.items():
+            run(SHARDWRIGHT, "split", model, "--tp", tp, "-o", folder, "--no-sync")
+
+        def load(whose, source=model):
+            return [float(word) for word in run(sys.executable, __file__, "--child", whose, source).output.split()]
 
         config = SHARED / "zoo/real/Llama-3.1-405B/config.json"
         jobs = {
@@ -71,11 +75,16 @@ def main():
             "plan": lambda: run(SHARDWRIGHT, "plan", config, "--tp", 8, "--pp", 16).seconds,
             "torch": lambda: run(sys.executable, "-c", "import torch").seconds,
         }
+        jobs |= {tp: lambda folder=folder: load("ours", folder)[0] for tp, folder in native.items()}
         s = interleaved(jobs, arguments.rounds)
         _, size, grown = load("ours")
     report(
         "load rank 0 of 8 / safetensors", f"{s['ours']:.3f} s / {s['theirs']:.3f} s", s["ours"] / s["theirs"], at_most=1
     )
+    for tp in native:
+        # Verifying a shard takes all of it, so a rank reads 8 / tp times what it keeps.
+        detail = f"{s[tp]:.3f} s / {s['theirs']:.3f} s"
+        report(f"the same from tp {tp}, verified / safetensors", detail, s[tp] / s["theirs"], at_most=8 / tp)
     report(
         "memory for that",
         f"the rank has {size / 2**20:.0f} MiB",

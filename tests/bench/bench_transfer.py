@@ -60,6 +60,19 @@ class Bench:
         cast, plain = s["cast"], s["split to tp 8"]
         report("split with bf16 to f16 / plain split", f"{cast:.2f} s / {plain:.2f} s", cast / plain, at_most=1.3)
 
+    def zips(self):
+        """torch's zips, whose CRC-32s take the place of the native checksums."""
+        zipped = self.folder / "dcp"
+        split = ("split", self.whole, "--tp", 8, "--format", "dcp", "--no-sync")
+        run(SHARDWRIGHT, *split, "-o", zipped, "--force")
+        jobs = {"split to tp 8 as DCP": split, "merge from DCP": ("merge", zipped, "--no-sync")}
+        timed = {name: lambda job=job: self.ours(*job).seconds for name, job in jobs.items()}
+        timed["cp"] = lambda: self.fresh("cp", "-r", "--reflink=never", self.whole, self.out).seconds
+        s = interleaved(timed, self.rounds)
+        shutil.rmtree(zipped)
+        for name in jobs:
+            report(f"{name} / cp", f"{s[name]:.2f} s / {s['cp']:.2f} s", s[name] / s["cp"], at_most=1)
+
     def against_peer(self):
         def peer(*arguments):
             output = self.fresh(sys.executable, PEER, *arguments, self.out).output
@@ -142,5 +155,5 @@ class Bench:
 
 
 if __name__ == "__main__":
-    parts = [Bench.against_cp, Bench.cold, Bench.against_peer, Bench.many_ranks, Bench.scale]
+    parts = [Bench.against_cp, Bench.zips, Bench.cold, Bench.against_peer, Bench.many_ranks, Bench.scale]
     run_parts(__doc__, Bench, parts, rounds=7, gb=50)

@@ -116,3 +116,23 @@ def test_several_processes_go_on_from_a_killed_job(out):
     result = json.loads(mpirun(3, *job, "--json").stdout)
     assert result["resumed_bytes"] == sum(tensor.nbytes for tensor in load(DATA / "gpt2/model.safetensors").values())
     assert contents("again") == contents(out)
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [(("verify", "--expect", REFERENCE), 1), (("forward", "--input", REFERENCE, "-o", "r.safetensors"), 2)],
+    ids=["verify", "forward"],
+)
+def test_a_damaged_shard_is_found_though_no_process_needs_all_of_it(command, status):
+    sw("split", DATA / "gpt2", "-o", "one", "--no-sync")
+    name = next(name for name in load("one/rank-00000.safetensors") if name.endswith("h.0.mlp.c_fc.weight"))
+    flip("one/rank-00000.safetensors", offset_of("one/rank-00000.safetensors", name))
+    done = mpirun(2, command[0], "one", "--tp", 2, *command[1:], "--runtime", "mpi", status=status)
+    assert f"{name}: the checksum fails" in done.stdout + done.stderr
+
+
+def test_processes_write_the_same_zips_as_one():
+    job = ("split", DATA / "llama", "--tp", 2, "--format", "dcp", "--no-sync")
+    sw(*job, "-o", "alone")
+    mpirun(3, *job, "-o", "together", "--runtime", "mpi")
+    assert contents("together") == contents("alone")
