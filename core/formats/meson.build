@@ -12,6 +12,7 @@ sources = files(
   'manifest.cpp',
   'name_pattern.cpp',
   'naming.cpp',
+  'naming_demands.cpp',
   'naming_read.cpp',
   'naming_write.cpp',
   'native.cpp',

@@ -58,10 +58,10 @@ double scaled_frequency(double frequency, const Data& scaling) {
 }  // namespace
 
 Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(file)) {
-  description_.allow_only({"extends",  "detect", "applies",   "needs",   "axes",        "stacks",
-                           "numbered", "ignore", "sizes",     "shapes",  "unsupported", "underivable",
-                           "caveats",  "config", "arguments", "layout",  "tensor",      "null_keys",
-                           "settings", "stated", "refused",   "harmless"});
+  description_.allow_only({"extends",  "detect", "applies",   "needs",    "axes",        "stacks",
+                           "numbered", "ignore", "sizes",     "shapes",   "unsupported", "underivable",
+                           "caveats",  "config", "arguments", "layout",   "tensor",      "null_keys",
+                           "settings", "stated", "refused",   "harmless", "counts"});
   for (const auto& setting : description_["settings"].as_table())
     setting.second.allow_only({"value", "keys", "set", "yields"});
   for (const auto& [name, statement] : description_["stated"].as_table()) {
@@ -69,7 +69,7 @@ Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(
   }
   for (const Data& rule : description_["tensor"].as_list()) {
     rule.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
-                     "padded", "cut", "stride", "units", "repeats", "constant"});
+                     "padded", "cut", "stride", "units", "repeats", "constant", "bias", "required"});
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
+#include "formats/naming_demands.hpp"
 #include "formats/training_state.hpp"
 #include "transfer/runs.hpp"
 
@@ -99,7 +100,7 @@ class Storer {
   std::optional<Match> spelled(const Convention::Rule& rule, const Captures& captures) const {
     if (!convention_.holds(rule.entry["when"])) return std::nullopt;
     if (options_.spellings.empty()) {
-      if (!convention_.holds(rule.entry["written"])) return std::nullopt;
+      if (!is_written(convention_, rule, captures)) return std::nullopt;
       // A model with unlike layers cannot stack them, and takes the first name that numbers them.
       const std::vector<std::string> numbered = convention_.compute(convention_["numbered"]).as_texts();
       for (const NamePattern& pattern : rule.stored) {
@@ -256,12 +257,15 @@ StateDict apply_views(const Convention& convention, const StateDict& logical, co
     unknown.push_back(tensor.name);
     stored.tensors.push_back(tensor);
   }
-  if (!unknown.empty() && !options.keeps_unknown) {
+  if (!unknown.empty() && (!options.keeps_unknown || takes_known_tensors_only(convention))) {
     throw Error(fmt::format("`{}` has no place for {}", convention.name(), plural(std::ssize(unknown), "tensor")),
                 {.cause = some_of(fold_numbered(unknown), 6),
                  .works = "another format; --drop PATTERN, to leave them out; or a naming that extends this one, with "
                           "--plugin and --output-names"});
   }
+  std::set<std::string> names;
+  for (const Storer::Stored& one : storer.stored()) names.insert(one.match.name);
+  require_demanded(convention, names);
   for (const Storer::Stored& one : storer.stored()) {
     stored.tensors.push_back(storer.build(one));
     if (!one.match.rule->entry.has("padded")) continue;

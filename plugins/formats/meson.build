@@ -27,7 +27,8 @@ foreach name : ['dcp', 'deepspeed', 'fsdp', 'megatron', 'meta', 'sat', 'sharded_
   )
 endforeach
 
-foreach name : ['decoder', 'megatron', 'megatron-arguments', 'meta', 'sat', 'sglang', 'sizes', 'torchtitan', 'transformers', 'vllm']
+namings = ['decoder', 'engine', 'megatron', 'megatron-arguments', 'meta', 'sat', 'sglang', 'sizes', 'torchtitan']
+foreach name : namings + ['transformers', 'vllm', 'vllm-legacy']
   shipped_plugins += import('fs').copyfile('namings' / name + '.naming.toml', name + '.naming.toml')
   install_data('namings' / name + '.naming.toml', install_dir: plugin_folder)
 endforeach

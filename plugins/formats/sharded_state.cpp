@@ -1,4 +1,5 @@
 // The sharded_state of vLLM and SGLang: safetensors for each rank. Only their namings differ.
+#include <algorithm>
 #include <shardwright/plugin.hpp>
 #include <shardwright/safetensors.hpp>
 
@@ -10,6 +11,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view rank_pattern = "model-rank-#-part-#.safetensors";
 constexpr std::string_view staged_pattern = "model-pp-#-tp-#-part-#.safetensors";
+/// In the metadata of the files that are written here.
+constexpr const char* naming_key = "shardwright_naming";
 
 std::string file_name(const Mesh& mesh, std::int64_t rank, std::int64_t part) {
   const std::string stage =
@@ -18,31 +21,78 @@ std::string file_name(const Mesh& mesh, std::int64_t rank, std::int64_t part) {
          ".safetensors";
 }
 
-/// The stage, the tp rank and the part of each file.
-std::vector<Shape> numbers_of_files(const fs::path& folder) {
-  std::vector<Shape> all;
-  for (const auto& file : numbered_files(folder, staged_pattern)) all.push_back(file.second);
-  if (!all.empty()) return all;
-  for (const auto& file : numbered_files(folder, rank_pattern)) all.push_back({0, file.second[0], file.second[1]});
-  return all;
+/// A file's name, and its stage, tp rank and part.
+using NumberedFile = std::pair<std::string, Shape>;
+
+std::vector<NumberedFile> files_in(const fs::path& folder) {
+  std::vector<NumberedFile> files = numbered_files(folder, staged_pattern);
+  if (!files.empty()) return files;
+  files = numbered_files(folder, rank_pattern);
+  for (NumberedFile& file : files) file.second.insert(file.second.begin(), 0);
+  return files;
+}
+
+struct Origin {
+  std::string engine = "sglang";
+  std::string naming;
+};
+
+/// The engines' files have the same names, and may be cut differently. Only vLLM saves the scales of its KV cache.
+/// Neither engine writes any metadata, so a header that has some but no naming is from Shardwright 0.1.
+Origin origin_of(const fs::path& folder, const std::vector<NumberedFile>& files) {
+  Origin origin;
+  Data metadata;
+  for (const auto& [name, numbers] : files) {
+    if (numbers[0] != files.front().second[0] || numbers[1] != files.front().second[1]) break;
+    const Checkpoint header = read_safetensors(folder / name);
+    metadata = header.metadata;
+    if (std::ranges::any_of(header.tensors, [](const StoredTensor& one) { return one.name.ends_with("._k_scale"); }))
+      origin.engine = "vllm";
+  }
+  origin.naming = origin.engine == "vllm" && metadata.has("format") ? "vllm-legacy" : origin.engine;
+  if (metadata.has(naming_key)) origin.naming = metadata.text(naming_key);
+  return origin;
+}
+
+/// SGLang numbers the ranks of all stages in one row. A rank of the second stage has other layers than the first rank:
+/// it has tensors that the first lacks, and lacks some that it has. A lost part does only one of these.
+Mesh with_stages(const Mesh& row, const Checkpoint& checkpoint) {
+  std::map<std::int64_t, std::set<std::string_view>> held;
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    for (const Piece& piece : tensor.pieces) held[checkpoint.files[piece.file].rank.value_or(0)].insert(tensor.name);
+  }
+  const auto second = std::ranges::find_if(held, [&](const auto& rank) {
+    const auto& first = held.begin()->second;
+    return !std::ranges::includes(first, rank.second) && !std::ranges::includes(rank.second, first);
+  });
+  if (second == held.end() || row.ranks() % second->first != 0) return row;
+  return Mesh({{"pp", row.ranks() / second->first}, {"tp", second->first}});
 }
 
 class ShardedState final : public Format {
  public:
-  /// Either engine's files can be read by the first.
-  ShardedState(std::string naming, bool reads) : naming_(std::move(naming)), reads_(reads) {}
+  explicit ShardedState(std::string engine) : engine_(std::move(engine)) {}
 
-  int recognise(const fs::path& path) const override { return numbers_of_files(path).empty() ? 0 : reads_ ? 2 : 1; }
+  int recognise(const fs::path& path) const override {
+    const std::vector<NumberedFile> files = files_in(path);
+    if (files.empty()) return 0;
+    try {
+      return origin_of(path, files).engine == engine_ ? 2 : 1;
+    } catch (const Error&) {
+      return engine_ == "vllm" ? 2 : 1;  // Either one will report the damage.
+    }
+  }
 
   Checkpoint read(const fs::path& folder) const override {
+    const std::vector<NumberedFile> files = files_in(folder);
     Shape most{0, 0};
     std::map<Shape, std::int64_t> last_parts;
-    for (const Shape& numbers : numbers_of_files(folder)) {
+    for (const auto& [name, numbers] : files) {
       most = {std::max(most[0], numbers[0]), std::max(most[1], numbers[1])};
       last_parts[{numbers[0], numbers[1]}] = numbers[2];
     }
     const Mesh mesh({{"pp", most[0] + 1}, {"tp", most[1] + 1}});
-    Gatherer gatherer(folder, naming_);
+    Gatherer gatherer(folder, origin_of(folder, files).naming);
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
       for (std::int64_t part = 0; part <= last_parts[{mesh.coordinate(rank, "pp"), mesh.coordinate(rank, "tp")}];
            ++part) {
@@ -55,7 +105,8 @@ class ShardedState final : public Format {
         });
       }
     }
-    gatherer.provenance().unplaced = mesh;
+    gatherer.provenance().unplaced = mesh.size("pp") > 1 ? mesh : with_stages(mesh, gatherer.checkpoint());
+    gatherer.provenance().doubt = "its files do not say how many ranks there are";
     return gatherer.finish();
   }
 
@@ -70,21 +121,21 @@ class ShardedState final : public Format {
     describe_safetensors(output, metadata_of(output), emit);
   }
 
-  std::string naming() const override { return naming_; }
+  std::string naming() const override { return engine_; }
 
  private:
   static std::vector<Data> metadata_of(const Checkpoint& output) {
-    std::vector<Data> metadata(output.files.size(), Data{{"format", "pt"}});
+    const std::string naming = output.provenance.value_or(Provenance()).naming;
+    std::vector<Data> metadata(output.files.size(), Data{{"format", "pt"}, {naming_key, naming}});
     return metadata;
   }
 
-  std::string naming_;
-  bool reads_;
+  std::string engine_;
 };
 
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("sharded_state", registry) {
-  registry.add<ShardedState>("vllm", "vllm", true);
-  registry.add<ShardedState>("sglang", "sglang", false);
+  registry.add<ShardedState>("vllm", "vllm");
+  registry.add<ShardedState>("sglang", "sglang");
 }

@@ -19,13 +19,19 @@ SCRATCH = tempfile.TemporaryDirectory()
 kept_and_fresh = pytest.mark.parametrize("age", ["kept", "fresh"])
 
 
-def judge(name, *arguments):
+def python_for(name):
+    """The interpreter that has a judge's program. Skips the test if there is none."""
     if not os.environ.get("SHARDWRIGHT_TEST_PEERS"):
         pytest.skip(f"needs {name} itself: ./dev test --peers")
-    python = sys.executable if name == "torch" else os.environ.get("SHARDWRIGHT_TEST_TRAINERS")
+    kind, variable = ("ENGINES", name.upper()) if name in ("vllm", "sglang") else ("TRAINERS", "TRAINERS")
+    python = sys.executable if name == "torch" else os.environ.get(f"SHARDWRIGHT_TEST_{variable}")
     if not python:
-        pytest.skip(f"needs {name} itself: ./dev test --peers, without SHARDWRIGHT_NO_TRAINERS")
-    command = [python, JUDGES / f"by_{name}.py", *map(str, arguments)]
+        pytest.skip(f"needs {name} itself: ./dev test --peers, without SHARDWRIGHT_NO_{kind}")
+    return python
+
+
+def judge(name, *arguments):
+    command = [python_for(name), JUDGES / f"by_{name}.py", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
 

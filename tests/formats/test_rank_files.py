@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from archives import as_views, torch_load, torch_save
 from judging import computes, copy_of, judge, kept_and_fresh, merged, written_by
-from support import DATA, all_raw, llama, load, load_raw, refused, same, save, shared, sw, write
+from support import DATA, all_raw, llama, load, load_raw, refused, same, shared, sw, write
 
 
 def sat_ranks(folder):
@@ -80,52 +80,6 @@ def test_metas_missing_files():
     refused("merge", folder, "-o", "out", says=["tok_embeddings.weight", "a last rank's file may be missing"])
     (folder / "consolidated.02.pth").rename(folder / "consolidated.03.pth")
     refused("merge", folder, "-o", "out", says=["consolidated.02.pth is missing"])
-
-
-def engine_rank(tensors, tp, rank, tied, scales):
-    """A rank's state_dict(), by the rules of vLLM 0.35's Llama, linear layers and sharded_state loader."""
-
-    def share(values, dim=0):
-        return np.split(values, tp, dim)[rank]
-
-    def table(values):
-        return share(np.pad(values, ((0, -len(values) % 64), (0, 0))))
-
-    embedding = tensors["model.embed_tokens.weight"]
-    state = {"lm_head.weight": table(embedding if tied else tensors["lm_head.weight"])}
-    if not tied:
-        state["model.embed_tokens.weight"] = table(embedding)
-    state |= {name: values for name, values in tensors.items() if "norm" in name}
-    for at in ("model.layers.0.", "model.layers.1."):
-        for kind in ("weight", "bias"):
-            q, k, v = (tensors[f"{at}self_attn.{part}_proj.{kind}"] for part in "qkv")
-            kv = [np.split(part, 2)[rank * 2 // tp] if tp > 2 else share(part) for part in (k, v)]
-            state[f"{at}self_attn.qkv_proj.{kind}"] = np.concatenate([share(q), *kv])
-            state[f"{at}mlp.gate_up_proj.{kind}"] = np.concatenate(
-                [share(tensors[f"{at}mlp.{p}_proj.{kind}"]) for p in ("gate", "up")]
-            )
-        for name in (f"{at}self_attn.o_proj", f"{at}mlp.down_proj"):
-            state |= {f"{name}.weight": share(tensors[f"{name}.weight"], 1), f"{name}.bias": tensors[f"{name}.bias"]}
-        state |= {
-            f"{at}self_attn.attn._{part}_scale": np.ones((), np.float32) for part in ("k", "v", "q", "prob") if scales
-        }
-    return state
-
-
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-@pytest.mark.parametrize(("tp", "tied"), [(1, False), (2, True), (4, False)])
-def test_sharded_state(engine, tp, tied):
-    tensors = llama(vocab=65, tied=tied, bias=True)
-    sw("split", "model", "--tp", tp, "--format", engine, "-o", "ours")
-    for rank in range(tp):
-        ours, state = (
-            load(f"ours/model-rank-{rank}-part-0.safetensors"),
-            engine_rank(tensors, tp, rank, tied, engine == "vllm"),
-        )
-        assert ours.keys() == state.keys() and all(same(ours[name], state[name]) for name in state)
-        for part in (0, 1):
-            save(f"theirs/model-rank-{rank}-part-{part}.safetensors", dict(list(state.items())[part::2]))
-    assert merged("theirs", "--base", "model")[0] == all_raw("model")
 
 
 def test_sharded_state_refusals():
