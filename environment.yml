@@ -14,4 +14,6 @@ dependencies:
   - cli11
   - xxhash
   - yaml-cpp
+  - zlib
+  - libdeflate
   - openblas
