@@ -113,8 +113,12 @@ Copies::Overlap Copies::overlap_with(const Checkpoint& other) {
   // torch.save stores a tied tensor under each of its names, and safetensors under one.
   std::set<std::pair<std::size_t, std::int64_t>> known_places;
   std::vector<const StoredTensor*> unknown;
+  bool is_resized = false;
   for (const StoredTensor& tensor : other.tensors) {
     if (is_of_training(other, tensor) || tensor.pieces.empty()) continue;
+    // Of a trainer's tensors, the shapes may be a rank's.
+    const auto namesake = own_ ? tensors_.find(tensor.name) : tensors_.end();
+    is_resized = is_resized || (namesake != tensors_.end() && namesake->second->shape != tensor.shape);
     if (knows(tensor.name)) {
       known_places.emplace(tensor.pieces.front().file, tensor.pieces.front().offset_bytes);
     } else if (!is_computed_buffer(tensor)) {
@@ -125,7 +129,7 @@ Copies::Overlap Copies::overlap_with(const Checkpoint& other) {
     return known_places.contains({tensor->pieces.front().file, tensor->pieces.front().offset_bytes}) ||
            (name_fits(tensor->name, {"lm_head.weight"}) && embeddings_.contains(tensor->shape));
   };
-  return {.shares = !known_places.empty(), .adds = !std::ranges::all_of(unknown, is_tied)};
+  return {.shares = !known_places.empty(), .adds = is_resized || !std::ranges::all_of(unknown, is_tied)};
 }
 
 /// Either side may have a prefix that the other lacks.

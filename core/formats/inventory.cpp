@@ -293,7 +293,7 @@ class Inventory {
     if (entry.reach == Reach::passing)
       return object(entry.name, "it holds further weights, among the checkpoint's own files", keeping(entry));
     // Engines load every safetensors file of a folder, so the older values could win.
-    const bool competes = kind == Copies::Kind::mixed && name.ending == "safetensors";
+    const bool competes = kind == Copies::Kind::mixed && name.ending == "safetensors" && name.precision.empty();
     if (entry.reach == Reach::top && (competes || is_loaded_first(entry.name)))
       return object(entry.name, "it is named as the model's weights, and holds tensors that the model lacks",
                     as_model());
@@ -302,7 +302,8 @@ class Inventory {
 
   void add_weights_beside_file(const FolderEntry& entry, const WeightsName& name) {
     const auto lone = weights_name(given_.filename().native());
-    if (!lone || lone->shards == 0 || !name.goes_with(*lone)) return leave(entry, stays::beside_file);
+    if (checkpoint_.files.empty() || !lone || lone->shards == 0 || !name.goes_with(*lone))
+      return leave(entry, stays::beside_file);
     object(entry.name, fmt::format("it holds more of the model that {} is a part of", given_.filename().string()),
            fmt::format("the folder {} as the model", root_.string()));
   }

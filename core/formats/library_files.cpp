@@ -167,10 +167,13 @@ LibraryFiles library_files_for(const Plan& plan, const Checkpoint& output) {
     return std::ranges::count(output.side_files, name, &SideFile::name) > 0;
   };
 
-  // PEFT takes the adapter's own name, `default`, out of what it saves.
-  if (all_fit({"base_model.*", "prompt_*", "prefix_task_*"}) && !any_fits({"*.default.*"}) &&
-      ((has(adapter_config_name) && !has("adapter_model.safetensors")) || any_fits({"*.lora_*"})))
-    return {.stem = "adapter_model", .is_one_file = true};
+  // A whole model may have an adapter's files beside it. PEFT takes the name `default` out of what it saves.
+  const bool awaits_adapter =
+      has(adapter_config_name) && !has("adapter_model.safetensors") && !has("adapter_model.bin");
+  const bool has_pefts_names = all_fit({"base_model.*", "prompt_*", "prefix_task_*"});
+  const bool is_adapter =
+      awaits_adapter ? has_pefts_names || all_fit({"*.lora_*"}) : has_pefts_names && any_fits({"*.lora_*"});
+  if (is_adapter && !any_fits({"*.default.*"})) return {.stem = "adapter_model", .is_one_file = true};
 
   const std::string place = component_to_fill(output);
   const Data found = side_config(output, place + std::string(config_name));

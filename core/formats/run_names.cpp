@@ -73,8 +73,9 @@ bool is_trainer_state(const fs::path& path) {
 }
 
 bool is_bookkeeping(const fs::path& path) {
-  return is_tracker(path) || name_fits(path.filename().native(), {"events.out.tfevents.*", "*.log", "slurm-*.out",
-                                                                  "nohup.out", "zero_to_fp32.py", "latest_*.txt"});
+  return is_tracker(path) ||
+         name_fits(path.filename().native(), {"events.out.tfevents.*", "*.log", "slurm-*.out", "nohup.out",
+                                              "zero_to_fp32.py", "latest_*.txt", "latest_universal"});
 }
 
 bool is_working_folder(const fs::path& path) {

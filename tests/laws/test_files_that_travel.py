@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from formats.archives import tensor, torch_save
+from formats.judging import judge, written_by
 from laws.folders import HEAD, convert, halved, is_accounted_for, pickled, put
 from support import all_raw, contents, llama, load, load_raw, refused, save, sw
 
@@ -114,6 +115,11 @@ def test_a_file_that_is_named_as_a_copy_and_holds_more_is_not_dropped():
     refused("merge", "model", "-o", "again", says=["-of-00002.safetensors", "tensors that the model lacks"])
     convert("model/model.safetensors.index.json", out="again")
     assert load("again/model.safetensors").keys() == (tensors | HEAD).keys()
+
+
+def test_a_file_that_is_named_as_a_copy_and_has_more_rows_is_not_dropped():
+    pickled("model/pytorch_model.bin", llama() | {"lm_head.weight": np.ones((65, 32), "f4")})
+    assert "pytorch_model.bin" in convert("model")[0]
 
 
 def test_an_index_that_lists_the_single_file_with_another_is_followed():
@@ -290,3 +296,12 @@ def test_sentence_transformers_first_module_may_have_a_folder():
     )
     assert convert("model")[0].keys() == contents("model").keys()
     assert all_raw("out/0_Transformer") == all_raw("model/0_Transformer")
+
+
+def test_the_libraries_load_what_their_folders_become():
+    saved = written_by("libraries", "fresh")
+    for name in ("sentences", "pipeline", "adapted"):
+        convert(saved / name, out=f"direct/{name}")
+        sw("split", saved / name, *(["--tp", 2] if name == "adapted" else []), "-o", f"cut/{name}", "--no-sync")
+        convert(f"cut/{name}", "--max-file-size", "100kB", out=f"back/{name}")
+    judge("libraries", "compare", saved, "direct", "back")
