@@ -23,6 +23,7 @@ constexpr std::ptrdiff_t max_folder_depth = 16;
 /// Links to folders can make a small tree unfold without end.
 constexpr std::size_t max_linked_folders = 1000;
 constexpr std::string_view job_marker_name = ".shardwright-job";
+constexpr const char* trusting = "--follow-links, if you trust what it leads to";
 
 namespace stays {
 constexpr const char* hidden = "hidden";
@@ -121,6 +122,26 @@ class Inventory {
       std::error_code absent;
       if (!side.literal.empty() || !fs::exists(path, absent) || is_permitted(path, side.name))
         checkpoint_.side_files.push_back(std::move(side));
+    }
+  }
+
+  /// Tensors must parse as such, so their files may lie anywhere. Opaque values and arguments are copied unseen.
+  void guard_own() {
+    std::set<std::size_t> copied;
+    for (const StoredTensor& tensor : checkpoint_.tensors) {
+      const auto entry = checkpoint_.entries.find(tensor.name);
+      if (entry == checkpoint_.entries.end() || !entry->second.is_opaque) continue;
+      for (const Piece& piece : tensor.pieces) {
+        if (piece.literal.empty()) copied.insert(piece.file);
+      }
+    }
+    for (std::size_t f = 0; f < checkpoint_.files.size(); ++f) {
+      const std::string& name = checkpoint_.files[f].name;
+      const fs::path path = checkpoint_.folder / name;
+      if (!copied.contains(f) && !name.ends_with(".json")) continue;
+      // `--drop` would not keep its bytes out, so this is no objection.
+      if (const std::string breach = breach_by(path); !breach.empty())
+        throw Error(fmt::format("cannot read {}", path.string()), {.cause = breach, .works = trusting});
     }
   }
 
@@ -353,12 +374,15 @@ class Inventory {
                                       .source = is_in_place ? fs::path() : entry.path});
   }
 
+  /// A format that points outside the folder does so knowingly.
+  std::string breach_by(const fs::path& path) const {
+    return follows_links_ || !is_spelt_within(path, root_) ? "" : bounds_.breach_by(path);
+  }
+
   /// Objects to what may not be copied. Returns whether to list it: a job that only reads still needs the configs.
   bool is_permitted(const fs::path& path, const std::string& name) {
-    // A format that points outside the folder does so knowingly.
-    const std::string breach = follows_links_ || !is_spelt_within(path, root_) ? "" : bounds_.breach_by(path);
-    if (!breach.empty()) {
-      object(name, breach, "--follow-links, if you trust what it leads to");
+    if (const std::string breach = breach_by(path); !breach.empty()) {
+      object(name, breach, trusting);
     } else if (::faccessat(AT_FDCWD, path.c_str(), name.ends_with('/') ? R_OK | X_OK : R_OK, AT_EACCESS) != 0) {
       object(name, "you may not read it", "get the right to read it");
     } else {
@@ -403,6 +427,7 @@ class Inventory {
 void take_inventory(Checkpoint& checkpoint, const Premises& premises, const FileChoices& choices,
                     const HeaderReader& read) {
   Inventory inventory(checkpoint, premises.given, choices, read);
+  inventory.guard_own();
   inventory.admit_listed();
   for (const auto& [folder, scope] : premises.folders) inventory.add_folder(folder, scope);
 }

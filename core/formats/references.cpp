@@ -41,20 +41,27 @@ bool names_no_part(const std::string& key) {
   return is_history || is_data || is_word;
 }
 
+/// The config of a training run names its data.
+bool is_models_config(const std::string& name, bool is_whole_folder) {
+  if (loader_reads(name)) return name_fits(name, {"*config*.json", "*_path.json"});
+  return is_whole_folder && name_fits(name, {"*_config.json"}) &&
+         !name_fits(name, {"*train*", "*run_*", "*eval*", "*data*", "*sweep*", "*wandb*", "*job*", "exp*", "*sft*"});
+}
+
 class ReferenceFinder {
  public:
   explicit ReferenceFinder(fs::path folder) : folder_(std::move(folder)) {}
 
-  References find(bool is_pipeline_read) {
+  References find(bool is_whole_folder) {
     for (const fs::path& path : list_folder(folder_)) {
       const std::string name = path.filename();
       if (name_fits(name, {"*tokenizer", "tokenizer_[0-9]", "additional_chat_templates", "custom_generate"}))
         found_.names.insert(name);
-      if (loader_reads(name) && name_fits(name, {"*config*.json", "*_path.json"})) add_values(config_if_readable(path));
+      if (is_models_config(name, is_whole_folder)) add_values(config_if_readable(path));
     }
     if (exists("alphabet.json")) found_.names.insert("language_model");
     add_modules();
-    if (is_pipeline_read) add_components();
+    if (is_whole_folder) add_components();
     while (!unread_code_.empty()) {
       const std::string name = std::move(unread_code_.back());
       unread_code_.pop_back();
@@ -195,8 +202,8 @@ bool References::has_below(const std::string& folder) const {
   return next != names.end() && next->starts_with(folder + "/");
 }
 
-References references_in(const fs::path& folder, bool is_pipeline_read) {
-  return ReferenceFinder(folder).find(is_pipeline_read);
+References references_in(const fs::path& folder, bool is_whole_folder) {
+  return ReferenceFinder(folder).find(is_whole_folder);
 }
 
 Data config_if_readable(const fs::path& path) {

@@ -22,8 +22,8 @@ struct References {
   bool has_below(const std::string& folder) const;
 };
 
-/// With `is_pipeline_read`, also the components that a diffusers pipeline lists.
-References references_in(const std::filesystem::path& folder, bool is_pipeline_read);
+/// Without `is_whole_folder`, only what is named by the files that come with one file of weights.
+References references_in(const std::filesystem::path& folder, bool is_whole_folder);
 
 /// A config, or null if it is absent or unreadable: whoever needs it will say so.
 Data config_if_readable(const std::filesystem::path& path);

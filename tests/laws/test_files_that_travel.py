@@ -166,7 +166,15 @@ def test_what_configs_and_code_name_is_carried_and_no_more():
           train_file="data/train.jsonl", id2label={"0": "images"}, logger="wandb")  # fmt: skip
     code = 'from .ops import norm\nimport wandb\nx = batch["images"]\ny = os.path.join(folder, "vocoder")\n'
     put("model", {"modeling_x.py": code, "ops/norm.py": "from ..shared.maths import f", "train.py": 'load("notes")'})
-    named = ["ops/kernel.cu", "shared/maths.py", "vocoder/g.pt", "tower/config.json", "assets/prompts.txt"]
+    put("model", {"speech_config.json": {"codec": "codec"}, "train_config.json": {"corpus": "notes"}})
+    named = [
+        "codec/c.pt",
+        "ops/kernel.cu",
+        "shared/maths.py",
+        "vocoder/g.pt",
+        "tower/config.json",
+        "assets/prompts.txt",
+    ]
     loaded = ["tokenizer/vocab.json", "qformer_tokenizer/vocab.txt", "additional_chat_templates/tools.jinja"]
     unnamed = [*PRIVATE, "assets/logo.png", "base/config.json", "images/1.png", "tower/.env", "ops/__pycache__/n.pyc"]
     put("model", named + loaded + unnamed)

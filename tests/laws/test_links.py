@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from laws.folders import convert, link, pickled, put
-from support import DATA, contents, llama, refused, sw, write
+from support import DATA, all_raw, contents, llama, refused, sw, write
 
 SECRET = b"a private key"
 
@@ -53,6 +53,22 @@ def test_a_link_out_of_the_folder_stops_the_job(kind, secret):
     assert not Path("out").exists()
     assert SECRET not in convert(*arguments, "--drop", "tokenizer.model")[0].values()
     assert convert(*arguments, "--follow-links", out="trusted")[0]["tokenizer.model"] == SECRET
+
+
+@pytest.mark.parametrize(("saved", "ending"), [("samples/dcp_nested", ".distcp"), ("sat/llama", ".json")])
+def test_a_trainers_file_whose_bytes_are_carried_over_may_not_lead_out(saved, ending):
+    shutil.copytree(DATA / "formats" / saved, "saved")
+    for path in list(Path("saved").glob(f"*{ending}")):
+        link(path, path.rename(path.name).resolve())
+    refused("split", "saved", "-o", "out", says=[ending, "outside", "--follow-links"])
+    sw("split", "saved", "--follow-links", "-o", "out", "--no-sync")
+
+
+def test_weights_may_lie_on_another_disk():
+    llama()
+    link("model/model.safetensors", Path(shutil.move("model/model.safetensors", "big")).resolve())
+    convert("model")
+    assert all_raw("out") == all_raw("model")
 
 
 def test_a_linked_config_is_read_and_not_copied():
