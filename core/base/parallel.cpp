@@ -1,12 +1,12 @@
 #include "base/parallel.hpp"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <exception>
 #include <mutex>
 #include <optional>
-#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -61,8 +61,19 @@ std::size_t available_cores() {
   return std::max(1U, std::thread::hardware_concurrency());
 }
 
+std::size_t affordable_threads(std::size_t wanted) {
+  // A stack of 8 MiB and a malloc arena of 64 MiB each, in a quarter of the space. A thread that finds no room even for
+  // its own variables ends the program.
+  constexpr rlim_t share_bytes = 4 * (rlim_t{72} << 20);
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0)
+      wanted = std::min<rlim_t>(wanted, limit.rlim_cur / share_bytes);
+  }
+  return std::max<std::size_t>(1, wanted);
+}
+
 void parallel_for(std::size_t items, std::size_t threads, const std::function<void(std::size_t, std::size_t)>& work) {
-  threads = std::max<std::size_t>(1, std::min(threads, items));
+  threads = affordable_threads(std::min(threads, items));
   Stretches stretches(items, threads);
   const auto run = [&](std::size_t thread) {
     try {
@@ -75,7 +86,7 @@ void parallel_for(std::size_t items, std::size_t threads, const std::function<vo
     std::vector<std::jthread> others;
     try {
       for (std::size_t t = 1; t < threads; ++t) others.emplace_back(run, t);
-    } catch (const std::system_error&) {
+    } catch (const std::exception&) {
       // The threads that did start take over the others' stretches.
     }
     run(0);

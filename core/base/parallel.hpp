@@ -9,6 +9,9 @@ namespace shardwright {
 /// The cores that this process may use.
 std::size_t available_cores();
 
+/// As many of `wanted` threads as leave most of a limited address space (`ulimit -v`) to the work itself. At least one.
+std::size_t affordable_threads(std::size_t wanted);
+
 /// Calls `work(item, thread)` for each item below `items`, on up to `threads` threads, the caller's among them.
 /// Each thread works through its own stretch of the list in order, and takes half of another's when done.
 /// So reads stay sequential, and threads seldom meet in one file. The first exception stops all and is rethrown.

@@ -7,25 +7,13 @@
 #include "base/tables.hpp"
 #include "base/text.hpp"
 #include "commands/commands.hpp"
+#include "execute/joining.hpp"
 #include "job/settings.hpp"
 #include "sharding/axes.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
-
-/// The runtime that the job names. Else its launcher's if it asks for "auto", else one that needs no launcher.
-std::unique_ptr<World> join_world(const Registry& registry, const Data& chosen) {
-  const bool detects = chosen == Data("auto");
-  if (!chosen.is_null() && !detects) return registry.get<Runtime>(chosen.as_text(), chosen.origin()).join();
-  for (const auto wanted : {Runtime::Readiness::launched, Runtime::Readiness::always}) {
-    if (wanted == Runtime::Readiness::launched && !detects) continue;
-    for (const std::string& name : registry.names<Runtime>()) {
-      if (const auto& runtime = registry.get<Runtime>(name); runtime.readiness() == wanted) return runtime.join();
-    }
-  }
-  return nullptr;
-}
 
 /// Processes that were given different jobs would exchange nonsense.
 void require_same_job(Team& team, const Command& command, const Data& settings) {
@@ -50,7 +38,8 @@ Result run_together(const Command& command, const Context& context) {
 
 Result run_command(const Host& host, const Command& command, const Data& settings, Callbacks callbacks,
                    Originals& originals) {
-  Team team(join_world(host.registry(), settings["runtime"]));
+  const bool may_work_alone = !contains(command.options, "runtime") || settings["output"].has("only_ranks");
+  Team team(join_world(host.registry(), settings["runtime"], may_work_alone));
   if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
   Work work(thread_count(settings, team.size()), callbacks);
   Account account;

@@ -67,8 +67,13 @@ Block Memory::take(std::int64_t bytes) {
 void Memory::give_back(std::byte* block, std::size_t size) {
   const std::lock_guard lock(mutex_);
   if (spare_bytes_ + size > max_spare_bytes) return release(block, size);
-  spare_.emplace(size, block);
-  spare_bytes_ += size;
+  try {
+    spare_.emplace(size, block);
+    spare_bytes_ += size;
+  } catch (const std::bad_alloc&) {
+    // This runs in a deleter, from which an exception would end the program.
+    release(block, size);
+  }
 }
 
 std::int64_t available_memory_bytes() {

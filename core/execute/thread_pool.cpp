@@ -3,19 +3,24 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/parallel.hpp"
+
 namespace shardwright {
 namespace {
 
 /// Waking a sleeping thread takes longer than most ops, so an idle one watches for this long first.
 constexpr std::chrono::microseconds patience{2000};
+constexpr std::size_t always_granted = 16;
 
 }  // namespace
 
 ThreadPool::ThreadPool(std::size_t threads) {
+  // Ranks never wait for each other on a thread, so more threads than cores would only take turns.
+  threads = affordable_threads(std::min(threads, std::max(available_cores(), always_granted)));
   try {
     while (workers_.size() + 1 < threads)
       workers_.emplace_back([this] { work_until([this] { return stopping_; }, nullptr); });
-  } catch (const std::system_error&) {
+  } catch (const std::exception&) {
     // Fewer threads do the same work.
   }
 }

@@ -8,6 +8,8 @@
 #include <limits>
 #include <shardwright/error.hpp>
 
+#include "blas_room.hpp"
+
 namespace shardwright::ops {
 
 /// Row-major, with `stride` elements from one stored row to the next.
@@ -16,11 +18,32 @@ struct Matrix {
   std::int64_t stride;
   bool transposed = false;
 
+  float at(std::int64_t row, std::int64_t column) const {
+    return transposed ? data[column * stride + row] : data[row * stride + column];
+  }
   Matrix flipped() const { return {data, stride, !transposed}; }
   Matrix from_column(std::int64_t column) const {
     return {data + (transposed ? column * stride : column), stride, transposed};
   }
 };
+
+/// Adds one row of a product to `c`. It is slower than OpenBLAS, but needs no memory.
+inline void add_product_row(std::int64_t row, std::int64_t n, std::int64_t k, Matrix a, Matrix b, float* c,
+                            float scale) {
+  if (!b.transposed) {
+    for (std::int64_t inner = 0; inner < k; ++inner) {
+      const float factor = scale * a.at(row, inner);
+      for (std::int64_t column = 0; column < n; ++column) c[column] += factor * b.data[inner * b.stride + column];
+    }
+    return;
+  }
+  for (std::int64_t column = 0; column < n; ++column) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (std::int64_t inner = 0; inner < k; ++inner) sum += a.at(row, inner) * b.data[column * b.stride + inner];
+    c[column] += scale * sum;
+  }
+}
 
 /// c [m, n] = scale × a [m, k] × b [k, n], added to c if `accumulates`.
 inline void multiply(std::int64_t m, std::int64_t n, std::int64_t k, Matrix a, Matrix b, float* c,
@@ -32,11 +55,16 @@ inline void multiply(std::int64_t m, std::int64_t n, std::int64_t k, Matrix a, M
     return static_cast<blasint>(size);
   };
   if (m == 0 || n == 0) return;
+  const BlasTurn turn;
+  const bool is_plain = k == 0 || !turn.has_room();
   // Clearing here also keeps old NaNs out: some BLAS kernels multiply by a beta of 0 instead of storing.
-  if (!accumulates && (k == 0 || m == 1)) {
+  if (!accumulates && (is_plain || m == 1)) {
     for (std::int64_t row = 0; row < m; ++row) std::fill_n(c + row * c_stride, n, 0.0F);
   }
-  if (k == 0) return;
+  if (is_plain) {
+    for (std::int64_t row = 0; row < m; ++row) add_product_row(row, n, k, a, b, c + row * c_stride, scale);
+    return;
+  }
   if (m == 1) {
     cblas_sgemv(CblasRowMajor, b.transposed ? CblasNoTrans : CblasTrans, narrow(b.transposed ? n : k),
                 narrow(b.transposed ? k : n), scale, b.data, narrow(b.stride), a.data,

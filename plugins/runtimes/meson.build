@@ -6,7 +6,7 @@ if mpi.found()
     'mpi',
     'mpi.cpp',
     cpp_args: '-DOMPI_SKIP_MPICXX',
-    dependencies: [shardwright_dep, mpi],
+    dependencies: [shardwright_dep, mpi, dependency('threads')],
     kwargs: plugin_options,
   )
 endif
