@@ -17,7 +17,7 @@ constexpr std::chrono::milliseconds redraw_every{100};
 /// The code of a character that a terminal obeys instead of showing, or that reverses the text around it; else -1.
 int control_code(std::string_view character) {
   const int last = static_cast<unsigned char>(character.back());
-  if (character.size() == 1) return (last < 0x20 && last != '\n') || last == 0x7F ? last : -1;
+  if (character.size() == 1) return (last < 0x20 && last != '\n' && last != '\t') || last == 0x7F ? last : -1;
   if (character.starts_with("\xC2") && last < 0xA0) return last;
   if (character.starts_with("\xE2\x80") && last >= 0xA8 && last <= 0xAE) return 0x2000 + (last & 0x3F);
   if (character.starts_with("\xE2\x81") && last >= 0xA6 && last <= 0xA9) return 0x2040 + (last & 0x3F);

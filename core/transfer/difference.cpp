@@ -28,13 +28,19 @@ Difference Difference::between(DType a_dtype, std::span<const std::byte> a, DTyp
       continue;
     const double x = number_at(a_dtype, a.data(), i).value_or(nan);
     const double y = number_at(b_dtype, b.data(), i).value_or(nan);
-    if (same_dtype || (x != y && !(std::isnan(x) && std::isnan(y)))) difference += {1, std::fabs(x - y)};
+    if (x == 0 && y == 0 && std::signbit(x) != std::signbit(y)) {
+      ++difference.zero_signs;
+    } else if (same_dtype || (x != y && !(std::isnan(x) && std::isnan(y)))) {
+      // Two 64-bit integers may differ and still be one double.
+      difference += {1, x == y ? 1 : std::fabs(x - y)};
+    }
   }
   return difference;
 }
 
 Difference& Difference::operator+=(const Difference& other) {
   elements += other.elements;
+  zero_signs += other.zero_signs;
   if (std::isnan(other.largest) || other.largest > largest) largest = other.largest;
   return *this;
 }

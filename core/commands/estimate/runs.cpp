@@ -64,12 +64,17 @@ Result estimate_table(const Context& context) {
   const std::array places{place("fits"), place("est_step_s"), place("est_peak_gib")};
   std::string text = csv.line_of(header);
   Data::List rows;
-  for (const Run& run : table.runs()) {
+  for (const Csv::Row& row : csv.rows()) {
     context.work.advance(0);
+    std::vector<std::string> cells = row.cells;
+    cells.resize(header.size());
+    if (rows.size() == table.runs().size() || table.runs()[rows.size()].row != &row) {
+      text += csv.line_of(cells);
+      continue;
+    }
+    const Run& run = table.runs()[rows.size()];
     const Estimate estimate = run.estimator->estimate(run.placed, run.training);
     const bool fits = estimate.verdict != Verdict::overflows;
-    std::vector<std::string> cells = csv.rows()[rows.size()].cells;
-    cells.resize(header.size());
     cells[places[0]] = fits ? "1" : "0";
     cells[places[1]] = csv.decimal(estimate.time.total());
     cells[places[2]] = csv.decimal(estimate.allocated() / gib);

@@ -37,7 +37,7 @@ std::vector<Observation> observations_in(const RunTable& table) {
   std::map<std::pair<std::string, std::int64_t>, std::size_t> groups;
   std::vector<Observation> all;
   for (const Run& run : table.runs()) {
-    const Csv::Row& row = csv.rows()[all.size()];
+    const Csv::Row& row = *run.row;
     if (run.stack->file() != table.runs().front().stack->file()) {
       throw Error(
           fmt::format("the runs are of two stacks, {} and {}", table.runs().front().stack->name(), run.stack->name()),

@@ -20,6 +20,17 @@ bool is_switched_on(const Data& cell) {
   throw Error(fmt::format("`{}` is neither on nor off", cell.as_text()), {.where = cell.origin(), .works = "0 or 1"});
 }
 
+/// Such as "Total", "Grand total:" or "Mean (H100)".
+bool is_summary_label(const std::string& cell) {
+  std::string text = lower(cell);
+  std::erase_if(text, [](char c) { return c == ':' || c == '.' || c == '*'; });
+  return std::ranges::any_of(split(text, ' '), [](const std::string& word) {
+    return contains(std::array{"total", "totals", "subtotal", "sum", "mean", "average", "avg", "median", "min", "max",
+                               "minimum", "maximum", "overall"},
+                    word);
+  });
+}
+
 /// Recomputes only as many of each cell's first blocks as it takes to fit.
 void recompute_less(Run& run) {
   const Layout layout = run.placed.layout;
@@ -54,10 +65,16 @@ RunTable::RunTable(const std::filesystem::path& file, const Registry& registry, 
       work_(work),
       models_(read_toml_file(shipped_folder() / "runs" / "models.toml")),
       schedules_(registry) {
+  std::vector<std::int64_t> passed_over;
   for (const Csv::Row& row : csv_.rows()) {
     work.advance(0);
+    if (!is_run(row)) {
+      passed_over.push_back(static_cast<std::int64_t>(row.line));
+      continue;
+    }
     try {
       runs_.push_back(read(row));
+      runs_.back().row = &row;
     } catch (const Cancelled&) {
       throw;
     } catch (const Error& problem) {
@@ -65,6 +82,19 @@ RunTable::RunTable(const std::filesystem::path& file, const Registry& registry, 
       throw Error(fmt::format("{}: {}", csv_.place(row), problem.what()));
     }
   }
+  if (!passed_over.empty())
+    work.note(fmt::format("{}:{}: units, totals or remarks, and no runs", file.string(), number_ranges(passed_over)));
+}
+
+/// A row that names a GPU is a run, and so is any other that has a model's sizes: a slip in one must not hide it.
+bool RunTable::is_run(const Csv::Row& row) const {
+  const Data gpu = csv_.text(row, "gpu");
+  if (!gpu.is_null() && (gpus_.contains(gpu.as_text()) || !gpu_shelf.find(gpu.as_text(), folder_).empty())) return true;
+  if (gpu.is_null() ? std::ranges::any_of(row.cells, is_summary_label) : is_summary_label(gpu.as_text())) return false;
+  return std::ranges::any_of(std::array{"layers", "hidden", "seq"}, [&](const char* column) {
+    const Data cell = csv_.text(row, column);
+    return !cell.is_null() && is_digits(cell.as_text().substr(0, 1));
+  });
 }
 
 std::vector<std::string> RunTable::flags(const Csv::Row& row) const {

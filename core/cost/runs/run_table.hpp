@@ -17,6 +17,7 @@ struct Run {
   std::vector<std::string> variants;
   Training training;
   Case placed;
+  const Csv::Row* row = nullptr;
 };
 
 class RunTable {
@@ -32,13 +33,14 @@ class RunTable {
   RunTable(const std::filesystem::path& file, const Registry& registry, Defaults defaults, Work& work);
 
   const Csv& csv() const { return csv_; }
-  /// One for each row.
+  /// One for each row, but for those that give units, totals or remarks.
   const std::vector<Run>& runs() const { return runs_; }
 
   /// A row's words and `key=value` pairs.
   std::vector<std::string> flags(const Csv::Row& row) const;
 
  private:
+  bool is_run(const Csv::Row& row) const;
   Run read(const Csv::Row& row);
   Data required(const Data& cell) const;
   const Stack& stack_of(const Csv::Row& row);
