@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <fmt/format.h>
 
+#include <cctype>
 #include <climits>
 #include <cstdlib>
 #include <memory>
@@ -12,6 +13,19 @@
 
 namespace shardwright {
 namespace fs = std::filesystem;
+namespace {
+
+/// Such as `s3` in s3://bucket; empty if there is none. Python's Path leaves only one of the two slashes.
+std::string scheme_of(const std::string& text) {
+  const std::string scheme = text.substr(0, text.find(":/"));
+  const auto is_allowed = [](unsigned char c) { return std::isalnum(c) != 0 || c == '+' || c == '-' || c == '.'; };
+  const bool is_scheme = scheme != text && scheme.size() > 1 &&
+                         std::isalpha(static_cast<unsigned char>(scheme[0])) != 0 &&
+                         std::ranges::all_of(scheme, is_allowed);
+  return is_scheme ? scheme : "";
+}
+
+}  // namespace
 
 void require_inside_folder(const std::string& name, const fs::path& listed_in) {
   const std::vector<std::string> steps = split(name.size() < PATH_MAX ? name : "", '/');
@@ -50,6 +64,11 @@ bool lies_within(const fs::path& inner, const fs::path& outer) {
 }
 
 fs::path typed_path(const std::string& text, const fs::path& base) {
+  if (const std::string scheme = scheme_of(text); !scheme.empty()) {
+    throw Error(fmt::format("cannot use {}", text),
+                {.cause = fmt::format("no plugin serves the scheme `{}`", scheme),
+                 .works = "a plain path on this machine; copy the files from or to there with another tool"});
+  }
   const char* home = std::getenv("HOME");
   if (home != nullptr && (text == "~" || text.starts_with("~/"))) return home + text.substr(1);
   return base / text;

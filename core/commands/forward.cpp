@@ -11,7 +11,7 @@
 #include "job/samples.hpp"
 #include "job/weights.hpp"
 #include "output/guard.hpp"
-#include "transfer/staging.hpp"
+#include "output/single_files.hpp"
 
 namespace shardwright {
 namespace {
@@ -61,14 +61,9 @@ Result forward_command(const Context& context) {
     throw Error("no input is given", {.works = "--input FILE: safetensors with input_ids of shape [batch, sequence]"});
   if (!settings["output"].has("path")) throw Error("no output is given", {.works = "-o FILE"});
   const std::filesystem::path target = settings["output"].text("path");
-  if (std::filesystem::is_directory(target) || lies_within(settings.text("input"), target)) {
-    throw Error(fmt::format("cannot write to {}", target.string()),
-                {.cause = "it is a folder, or the input", .works = "another file"});
-  }
   const PlannedModel planned = input.plan_or_stored();
-  guard_output(context, target);
-  if (is_occupied(target) && !settings["output"].flag("force") && !is_saved_result(target))
-    throw already_exists(target);
+  guard_sources(context, target);
+  guard_files(context, Data::List(1, settings["output"]["path"]));
 
   Weights weights(input, planned.plan, context.work);
   const std::int64_t tokens = settings.integer("generate", 0);
@@ -117,7 +112,9 @@ Result forward_command(const Context& context) {
         fmt::format("generated {} at {:.1f} tokens per second\n", plural(tokens * prompt.shape[0], "token"), rate);
   }
   if (!context.team.is_first()) return result;
-  save_tensors(outputs, target, settings["output"].flag("sync", true));
+  std::int64_t size_bytes = 0;
+  for (const auto& [name, tensor] : outputs) size_bytes += std::ssize(tensor.bytes);
+  write_file(context, settings["output"]["path"], size_bytes, [&](const File& file) { save_tensors(outputs, file); });
   std::vector<std::string> written;
   Data& shapes = result.data.set("tensors", {});
   for (const auto& [name, tensor] : outputs) {

@@ -182,8 +182,8 @@ std::string page_of(const std::string& title, const Data& plan) {
 
 Result plan_command(const Context& context) {
   const Data& report = context.settings["report"];
-  guard_files(context, Data::List(1, report));
   const Input input(context, "model");
+  guard_files(context, Data::List(1, report));
   const PlannedModel planned = input.plan_or_stored();
   for (const std::string& note : planned.notes) context.work.note(note);
   const Plan& plan = planned.plan;

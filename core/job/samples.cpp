@@ -7,14 +7,12 @@
 #include "base/text.hpp"
 #include "formats/safetensors.hpp"
 #include "transfer/convert.hpp"
-#include "transfer/staging.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
 constexpr std::int64_t max_sample_tokens = std::int64_t{1} << 32;
-constexpr const char* result_mark = "shardwright_result";
 
 bool is_integer(DType dtype) {
   return dtype == DType::boolean || name_of(dtype).starts_with('I') || name_of(dtype).starts_with('U');
@@ -160,33 +158,20 @@ std::vector<ProgramInput> shapes_of(const Inputs& inputs) {
   return shapes;
 }
 
-bool is_saved_result(const fs::path& path) {
-  try {
-    return safetensors::read_header(path).metadata.has(result_mark);
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-void save_tensors(const Inputs& tensors, const fs::path& path, bool sync) {
-  const std::vector metadata(1, Data{{"format", "pt"}, {result_mark, "forward"}});
+void save_tensors(const Inputs& tensors, const File& file) {
+  const std::vector metadata(1, Data{{"format", "pt"}});
   Checkpoint contents;
   contents.files = {{"result"}};
   for (const auto& [name, tensor] : tensors)
     contents.tensors.push_back({name, tensor.dtype, tensor.shape, {{whole(tensor.shape)}}});
   arrange_safetensors(contents, metadata);
 
-  Staging staging(path, {.sync = sync});
-  staging.start(contents.files, contents.files[0].size_bytes);
-  const File file(staging.folder() / contents.files[0].name, File::Mode::write);
   describe_safetensors(contents, metadata,
                        [&](const std::string& /*name*/, std::int64_t offset, std::string_view bytes) {
                          file.write(offset, bytes_in(bytes));
                        });
   for (const StoredTensor& tensor : contents.tensors)
     file.write(tensor.pieces[0].offset_bytes, tensors.at(tensor.name).bytes);
-  file.flush();
-  staging.publish_as_file(contents.files[0].name);
 }
 
 }  // namespace shardwright

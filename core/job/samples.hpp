@@ -3,6 +3,7 @@
 
 #include <filesystem>
 
+#include "base/file.hpp"
 #include "execute/executor.hpp"
 #include "job/input.hpp"
 #include "spmd/trace.hpp"
@@ -23,8 +24,7 @@ Inputs random_inputs(const PlannedModel& model, const std::vector<ProgramInput>&
 
 std::vector<ProgramInput> shapes_of(const Inputs& inputs);
 
-/// Whether save_tensors() wrote this file.
-bool is_saved_result(const std::filesystem::path& path);
-void save_tensors(const Inputs& tensors, const std::filesystem::path& path, bool sync);
+/// As safetensors, into an empty file.
+void save_tensors(const Inputs& tensors, const File& file);
 
 }  // namespace shardwright

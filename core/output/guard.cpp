@@ -4,40 +4,131 @@
 #include <fmt/format.h>
 #include <sys/stat.h>
 
+#include "base/text.hpp"
 #include "transfer/staging.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
+constexpr std::size_t max_losses_listed = 20;
+
 bool is_mount_point(const fs::path& path) {
   struct statx status {};
   return ::statx(AT_FDCWD, path.c_str(), 0, 0, &status) == 0 && (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
 }
 
+[[noreturn]] void refuse_output(const Context& context, const fs::path& target, const std::string& cause,
+                                const std::string& works) {
+  throw Error(fmt::format("cannot write to {}", target.string()),
+              {.where = context.settings["output"]["path"].origin(), .cause = cause, .works = works});
+}
+
+/// A name that is free: beside a checkpoint or a file, and inside any other folder.
+std::string another_output(const fs::path& target, bool holds_checkpoint) {
+  const bool is_inside = !holds_checkpoint && fs::is_directory(target);
+  const std::string stem = is_inside ? target / "model" : fs::weakly_canonical(target);
+  std::string name = stem;
+  for (int number = 2; fs::exists(fs::symlink_status(name)); ++number) name = fmt::format("{}-{}", stem, number);
+  return "another output, such as " + name;
+}
+
+std::string listed(std::vector<std::string> names) {
+  for (std::string& name : names) name = one_line(name);
+  return some_of(names, max_losses_listed);
+}
+
+/// What the settings name to be read.
+std::vector<fs::path> inputs_of(const Data& settings) {
+  const Data& balance = settings["balance"];
+  Data::List named = balance["average"].as_list();
+  std::ranges::copy(settings["plugins"]["paths"].as_list(), std::back_inserter(named));
+  named.insert(named.end(), {balance["layers"], balance["score"], balance["calibrate"], settings["estimate"]["table"],
+                             settings["estimate"]["calibrate"], settings["pipeline"]["plan"], settings["expect"],
+                             settings["job_file"]});
+  std::vector<fs::path> inputs;
+  for (const Data& path : named) {
+    if (!path.is_null()) inputs.emplace_back(path.as_text());
+  }
+  for (const Data& one : {settings["model"], settings["base"], settings["adapter"], settings["against"],
+                          settings["cluster"]["gpu"], settings["training"]["stack"]}) {
+    if (!one.is_null()) inputs.push_back(typed_path(one.text("name"), one.text("base")));
+  }
+  return inputs;
+}
+
+/// Any file in a model's folder may be part of the model, but for an earlier report.
+bool is_read_by(const Context& context, const fs::path& file) {
+  const bool is_report = file.extension() == ".html";
+  std::error_code absent;
+  for (const fs::path& input : inputs_of(context.settings)) {
+    if (fs::equivalent(input, file, absent)) return true;
+    if (!is_report && fs::equivalent(input, fs::absolute(file).parent_path(), absent)) return true;
+  }
+  return !is_report && !context.originals.harm_of_writing(file).empty();
+}
+
 }  // namespace
 
-void guard_output(const Context& context, const fs::path& target, bool is_shared) {
-  const Data& options = context.settings["output"];
-  const auto refuse_for = [&](const std::string& cause) {
-    if (cause.empty()) return;
-    throw Error(fmt::format("cannot write to {}", target.string()),
-                {.where = options["path"].origin(), .cause = cause, .works = "another output"});
-  };
-  refuse_for(context.originals.harm_of_writing(target));
-  if (!context.originals.harm_of_writing(staging_folder(target)).empty())
-    refuse_for(fmt::format("the source is in {}, which writing clears", staging_folder(target).string()));
-  if (is_shared) return;
-  if (is_mount_point(target)) {
-    throw Error(fmt::format("cannot write to {}", target.string()),
-                {.where = options["path"].origin(),
-                 .cause = "it is a mount point, so nothing can be renamed into its place",
-                 .works = fmt::format("a folder inside it, such as {}", (target / "model").string())});
+void guard_sources(const Context& context, const fs::path& target) {
+  if (const std::string harm = context.originals.harm_of_writing(target); !harm.empty())
+    refuse_output(context, target, harm, "another output");
+  if (const fs::path staging = staging_folder(target); !context.originals.harm_of_writing(staging).empty()) {
+    refuse_output(context, target, fmt::format("the source is in {}, which writing clears", staging.string()),
+                  "another output");
   }
-  if (!is_occupied(target)) return;
-  if (lies_within(fs::current_path(), target)) refuse_for("replacing it would delete the current folder");
+}
+
+void guard_renaming(const Context& context, const fs::path& target) {
+  if (is_mount_point(target)) {
+    refuse_output(context, target, "it is a mount point, so nothing can be renamed into its place",
+                  "a folder inside it: " + another_output(target, false));
+  }
+}
+
+void guard_replacing(const Context& context, const fs::path& target, const Occupant& occupant, bool is_forced) {
+  const bool has_checkpoint = !occupant.own.empty();
+  const std::string another = another_output(target, has_checkpoint);
+  if (!occupant.others.empty()) {
+    const std::string losses = listed(occupant.others);
+    const std::string cause =
+        has_checkpoint ? fmt::format("it holds more than a checkpoint, and replacing it would delete {}", losses)
+                       : fmt::format("it is not one checkpoint, and replacing it would delete {}", losses);
+    throw Error(is_forced ? "cannot replace " + target.string() : target.string() + " already exists",
+                {.where = context.settings["output"]["path"].origin(),
+                 .cause = cause,
+                 .works = has_checkpoint && is_forced ? another + "; or move those out of it" : another});
+  }
+  if (lies_within(fs::current_path(), target))
+    refuse_output(context, target, "replacing it would delete the current folder", another);
   if (context.settings.has("job_file") && lies_within(context.settings.text("job_file"), target))
-    refuse_for("replacing it would delete the job file");
+    refuse_output(context, target, "replacing it would delete the job file", another);
+  if (!is_forced) throw already_exists(target);
+}
+
+void guard_replacing_files(const fs::path& target, const Occupant& occupant, bool is_forced, const Error& unforced) {
+  if (occupant.is_among_steps()) {
+    throw Error(
+        fmt::format("cannot write to {}", target.string()),
+        {.cause = fmt::format("it is a training run, with more than one checkpoint: {}", listed(occupant.others)),
+         .works = another_output(target, true)});
+  }
+  if (!is_forced) throw Error(unforced.headline(), unforced.explanation());
+}
+
+void guard_file(const Context& context, const Data& path) {
+  const fs::path file = path.as_text();
+  if (!fs::exists(fs::symlink_status(file))) return;
+  const auto refuse = [&](const std::string& cause, const std::string& works) {
+    throw Error(fmt::format("cannot write to {}", file.string()),
+                {.where = path.origin(), .cause = cause, .works = works});
+  };
+  if (!fs::is_regular_file(file))
+    refuse(fs::is_directory(file) ? "it is a folder, and no plain file" : "it is no plain file", "the name of a file");
+  if (std::error_code absent; fs::equivalent(context.settings.text("input"), file, absent))
+    refuse("it is the input", "another name");
+  if (is_read_by(context, file)) refuse("it is an input of this job", "another name");
+  if (!context.settings["output"].flag("force")) refuse("it already exists", "--force to replace it, or another name");
 }
 
 Error already_exists(const fs::path& path) {

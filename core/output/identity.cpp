@@ -49,4 +49,17 @@ std::uint64_t identity_of(const Context& context, const std::string& format, con
                                  plugins_text(context.registry), layout_text(output)));
 }
 
+std::uint64_t job_of(const std::string& format, const Checkpoint& output) {
+  std::string text = fmt::format("{}\n{}\n{}\n", format, layout_text(output),
+                                 output.provenance ? output.provenance->arguments.json() : "");
+  for (const SideFile& side : output.side_files) text += side.name + to_hex(side.checksum.value_or(0));
+  if (output.tag) return checksum_of(text + *output.tag);
+  for (const StoredTensor& tensor : output.tensors) {
+    std::string of_tensor;
+    for (const Piece& piece : tensor.pieces) of_tensor += to_hex(piece.checksum.value_or(0));
+    text += to_hex(checksum_of(of_tensor));
+  }
+  return checksum_of(text);
+}
+
 }  // namespace shardwright

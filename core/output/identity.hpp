@@ -11,4 +11,8 @@ namespace shardwright {
 /// the code, and where each piece goes. Paths, threads and the machine are no part of it.
 std::uint64_t identity_of(const Context& context, const std::string& format, const Checkpoint& output);
 
+/// A checksum of a written output, all ranks and side files included. Machines that would write the same bytes agree
+/// on it, whichever copy of the source they read.
+std::uint64_t job_of(const std::string& format, const Checkpoint& output);
+
 }  // namespace shardwright

@@ -1,6 +1,8 @@
 sources = files(
   'guard.cpp',
   'identity.cpp',
+  'occupant.cpp',
+  'shared_folder.cpp',
   'single_files.cpp',
   'writing.cpp',
 )

@@ -1,8 +1,11 @@
 #include "output/writing.hpp"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <map>
+#include <set>
 #include <utility>
 
 #include "base/checked.hpp"
@@ -13,7 +16,10 @@
 #include "formats/side_files.hpp"
 #include "output/guard.hpp"
 #include "output/identity.hpp"
+#include "output/shared_folder.hpp"
 #include "registry/blame.hpp"
+#include "transfer/access.hpp"
+#include "transfer/checksum.hpp"
 #include "transfer/journal.hpp"
 #include "transfer/staging.hpp"
 #include "transfer/writer.hpp"
@@ -25,6 +31,12 @@ namespace {
 constexpr std::size_t max_remarks = 8;
 
 constexpr std::int64_t max_shards = 100'000'000;
+
+void ask_for_checksums(Checkpoint& output) {
+  for (StoredTensor& tensor : output.tensors) {
+    for (Piece& piece : tensor.pieces) piece.checksum = 0;
+  }
+}
 
 /// Before a format spends memory on each.
 void require_few_enough(const Plan& plan) {
@@ -39,6 +51,19 @@ void require_few_enough(const Plan& plan) {
                                     with_commas(max_shards))});
 }
 
+/// The share of a job that publishes all its files one by one.
+constexpr std::string_view all_ranks = "ranks-all";
+
+/// An empty folder is not renamed over if that would leave the user's shell in a deleted one, take it from its owner,
+/// or be forbidden.
+bool must_be_filled_in_place(const fs::path& target) {
+  struct stat status {};
+  if (::stat(target.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return false;
+  if (fs::exists(target / fmt::format(".{}.partial", all_ranks))) return true;
+  return !is_occupied(target) &&
+         (fs::equivalent(target, ".") || status.st_uid != ::geteuid() || ::access((target / "..").c_str(), W_OK) != 0);
+}
+
 /// One output on its way to disk.
 class Writing {
  public:
@@ -49,6 +74,7 @@ class Writing {
         plan_(payload.plan),
         format_(payload.format),
         target_(destination.path),
+        sync_(destination.sync || (destination.force && is_occupied(target_))),
         output_(payload.start) {
     require_few_enough(plan_);
     output_.tag = destination.tag;
@@ -57,7 +83,10 @@ class Writing {
     call_plugin<Format>(context.registry, format_,
                         [&](const Format& chosen) { chosen.arrange(plan_, context.settings["output"], output_); });
     output_.side_files.clear();
+    for (const auto& [name, why, works] : output_.account.objections)
+      throw Error(fmt::format("`{}` cannot hold {}", format_, name), {.cause = why, .works = works});
     context.account.add(output_.account);
+    if (needs_job_file()) ask_for_checksums(output_);
     wanted_.assign(output_.files.size(), true);
     if (!destination.only_ranks.is_null()) choose_ranks(destination.only_ranks);
     for (std::size_t f = 0; f < wanted_.size(); ++f) {
@@ -76,9 +105,12 @@ class Writing {
       copy_tensors(context_.team.broadcast({}));
       return written_;
     }
-    Staging staging(target_, {identity_of(context_, format_, output_), share_, destination_.sync});
-    const bool is_own = staging.owns_target();
-    if (!is_own && !destination_.force) refuse_existing();
+    guard_sources(context_, target_);
+    if (share_.empty() && must_be_filled_in_place(target_)) share_ = all_ranks;
+    if (share_.empty()) guard_renaming(context_, target_);
+    Staging staging(target_, {identity_of(context_, format_, output_), share_, sync_,
+                              context_.originals.common_mode() & mode_of_folder(payload_.folder)});
+    admit(staging);
     try {
       fill(staging);
     } catch (...) {
@@ -87,13 +119,7 @@ class Writing {
                                        staging.keep().string()));
       throw;
     }
-    if (share_.empty()) {
-      staging.publish(is_own || destination_.force);
-    } else {
-      // Machines that fill one folder write the same indexes, so those come first and tell two jobs apart.
-      for (const StoredFile& file : files_) names_.push_back(file.name);
-      staging.publish_files(names_, destination_.force);
-    }
+    publish(staging);
     return written_;
   }
 
@@ -113,11 +139,62 @@ class Writing {
     context_.work.advance(0);  // The last moment at which to stop.
   }
 
-  void refuse_existing() const {
-    if (share_.empty() && is_occupied(target_)) throw already_exists(target_);
-    for (const StoredFile& file : files_) {
-      if (fs::exists(target_ / file.name)) throw already_exists(target_ / file.name);
+  /// Throws if what is at the target is in the way. Returns whether the output will replace it as a whole.
+  bool admit(const Staging& staging) const {
+    if (staging.owns_target()) return true;
+    const auto occupant = [&] { return occupant_of(context_.registry, target_, incoming()); };
+    if (share_.empty()) {
+      if (!is_occupied(target_)) return false;
+      guard_replacing(context_, target_, occupant(), destination_.force);
+      return true;
     }
+    if (share_ == all_ranks) {
+      if (list_folder(target_).size() == 1) return false;
+      throw Error(fmt::format("{} is not empty", target_.string()), {.works = "another output"});
+    }
+    const auto there =
+        std::ranges::find_if(files_, [&](const StoredFile& file) { return fs::exists(target_ / file.name); });
+    if (there != files_.end() && !destination_.force)
+      guard_replacing_files(target_, occupant(), false, already_exists(target_ / there->name));
+    return false;
+  }
+
+  void publish(Staging& staging) {
+    // No reader takes a folder for a model before its weights are there, so those come last.
+    for (const StoredFile& file : files_) names_.push_back(file.name);
+    mark_as_written(staging.folder(), names_);
+    if (share_.empty()) {
+      // Files may have been put there while the job ran.
+      staging.publish(admit(staging));
+    } else if (share_ == all_ranks) {
+      staging.publish_files(names_, false);
+    } else {
+      publish_share(context_, staging, names_, incoming(), destination_.force);
+    }
+  }
+
+  Incoming incoming() const {
+    Incoming incoming;
+    for (const StoredFile& file : output_.files) incoming.weights.push_back(file.name);
+    for (const SideFile& side : payload_.side_files) incoming.side_files.push_back(side.name);
+    incoming.indexes = [this] {
+      std::set<std::string> names;
+      describe(
+          [&](const std::string& name, std::int64_t /*offset*/, std::string_view /*bytes*/) { names.insert(name); });
+      return std::vector(names.begin(), names.end());
+    };
+    return incoming;
+  }
+
+  /// The native format's manifest names the job already, and a format without ranks has none to mix.
+  bool needs_job_file() const {
+    return format_ != native_format &&
+           std::ranges::any_of(output_.files, [](const StoredFile& file) { return file.rank.has_value(); });
+  }
+
+  void describe(const Format::Emit& emit) const {
+    call_plugin<Format>(context_.registry, format_,
+                        [&](const Format& format) { format.describe(plan_, output_, emit); });
   }
 
   void choose_ranks(const Data& only) {
@@ -127,23 +204,6 @@ class Writing {
       const StoredFile& file = output_.files[f];
       if (!file.rank) throw Error("this format has no files for each rank", {.where = only.origin()});
       wanted_[f] = std::ranges::binary_search(ranks, *file.rank);
-    }
-    const auto& own = context_.registry.get<Format>(format_);
-    for (const std::string& name : context_.registry.names<Format>()) {
-      const auto& other = context_.registry.get<Format>(name);
-      if (fs::is_directory(target_) && other.recognise(target_) > own.recognise(target_) && holds_weights(other)) {
-        throw Error(fmt::format("{} holds a checkpoint in the format `{}`", target_.string(), name),
-                    {.works = "another folder: --only-ranks never removes files"});
-      }
-    }
-  }
-
-  bool holds_weights(const Format& format) const {
-    try {
-      return !format.read(target_).files.empty();
-    } catch (const Error&) {
-      // Another machine has got as far as its first files.
-      return false;
     }
   }
 
@@ -155,7 +215,7 @@ class Writing {
     for (const SideFile& side : sides) {
       if (std::ranges::count(output_.files, side.name, &StoredFile::name) > 0)
         throw Error(fmt::format("{} has a file named {}, and so would its weights", payload_.label, side.name));
-      const File copy = staging.create(side.name);
+      const File copy = staging.create(side.name, side.source);
       names_.push_back(side.name);
       const std::uint64_t checksum =
           stream_side_file(source, side, [&](std::int64_t offset, std::span<const std::byte> bytes) {
@@ -215,7 +275,7 @@ class Writing {
   }
 
   void copy_tensors(const fs::path& journal) {
-    const bool sync = destination_.sync;
+    const bool sync = sync_;
     const auto sources = own_sources();
     const WriteReport report =
         write_tensors(output_, sources, {wanted_, sync, journal, context_.team.index()}, context_.work);
@@ -243,14 +303,15 @@ class Writing {
       }
       file->write(offset, bytes_in(bytes));
     };
-    call_plugin<Format>(context_.registry, format_,
-                        [&](const Format& format) { format.describe(plan_, output_, emit); });
+    const std::optional<std::uint64_t> job = needs_job_file() ? std::optional(job_of(format_, output_)) : std::nullopt;
+    for (StoredFile& one : output_.files) one.job = job;
+    describe(emit);
+    if (job) emit(std::string(job_file_name), 0, to_hex(*job) + "\n");
     if (file) file->flush();
   }
 
   void start_index(const Staging& staging, const std::string& name) {
-    if (std::erase(names_, name) > 0)
-      context_.work.note(fmt::format("the source's {} is left out, since `{}` writes its own", name, format_));
+    if (std::erase(names_, name) > 0) context_.account.leave_out(name, fmt::format("`{}` writes its own", format_));
     staging.create(name);
     names_.insert(names_.begin(), name);
   }
@@ -261,13 +322,14 @@ class Writing {
   const Plan& plan_;
   std::string format_;
   fs::path target_;
+  bool sync_;
   Checkpoint output_;
   std::vector<bool> wanted_;
-  /// Not empty if only some ranks are written.
+  /// Not empty if the files are published one by one, as they are when only some ranks are written.
   std::string share_;
   /// The wanted ones.
   std::vector<StoredFile> files_;
-  /// The indexes, then the side files.
+  /// The index that names the job, the other indexes, then the side files.
   std::vector<std::string> names_;
   Written written_;
 };
@@ -285,7 +347,6 @@ Destination Destination::from(const Data& output) {
 }
 
 Written write_payload(const Context& context, const Payload& payload, const Destination& destination) {
-  guard_output(context, destination.path, !destination.only_ranks.is_null());
   return Writing(context, payload, destination).run();
 }
 

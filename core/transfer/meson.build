@@ -1,4 +1,5 @@
 sources = files(
+  'access.cpp',
   'bands.cpp',
   'checksum.cpp',
   'convert.cpp',
@@ -7,6 +8,7 @@ sources = files(
   'difference.cpp',
   'file_pool.cpp',
   'journal.cpp',
+  'one_job.cpp',
   'originals.cpp',
   'renames.cpp',
   'runs.cpp',

@@ -4,6 +4,8 @@
 
 #include <shardwright/error.hpp>
 
+#include "transfer/access.hpp"
+
 namespace shardwright {
 namespace fs = std::filesystem;
 
@@ -25,6 +27,13 @@ std::string Originals::harm_of_writing(const fs::path& target) const {
     if (lies_within(file, target)) return fmt::format("it contains {}, or what that links to", file.string());
   }
   return {};
+}
+
+fs::perms Originals::common_mode() const {
+  fs::perms mode = fs::perms::all;
+  for (const fs::path& place : places_)
+    mode &= mode_of_folder(fs::is_regular_file(place) ? fs::absolute(place).parent_path() : place);
+  return mode;
 }
 
 std::string Originals::identity() const {

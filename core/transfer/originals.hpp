@@ -21,6 +21,8 @@ class Originals {
 
   /// How replacing `target` would harm an original; empty if it would not.
   std::string harm_of_writing(const std::filesystem::path& target) const;
+  /// The bits that the folders of all the places have.
+  std::filesystem::perms common_mode() const;
   /// Differs once a watched file has been written to or replaced, and depends on no path and no machine.
   std::string identity() const;
   void require_unchanged() const;

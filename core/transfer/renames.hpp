@@ -1,9 +1,16 @@
-// The renames that publishing needs, on file systems that offer only the plain one.
+// The renames and removals that publishing needs, also on file systems that offer only the plain rename.
 #pragma once
 
 #include <filesystem>
+#include <vector>
 
 namespace shardwright {
+
+/// Folders come after what they hold. Links are not followed.
+std::vector<std::filesystem::path> all_below(const std::filesystem::path& folder);
+
+/// Removes a file or a tree. What cannot be removed is in nobody's way, and is tried again by the next job.
+void discard(const std::filesystem::path& path);
 
 void move(const std::filesystem::path& from, const std::filesystem::path& to);
 

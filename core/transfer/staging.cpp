@@ -10,6 +10,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "transfer/access.hpp"
 #include "transfer/checksum.hpp"
 #include "transfer/renames.hpp"
 
@@ -42,30 +43,6 @@ std::vector<fs::path> runs_in(const fs::path& root) {
 
 /// Once the new output has left, the old one may be half deleted.
 bool holds_displaced(const fs::path& run) { return fs::exists(run / "old") && fs::exists(run / "files"); }
-
-/// Folders come after what they hold. Links are not followed.
-std::vector<fs::path> all_below(const fs::path& folder) {
-  std::vector<fs::path> all;
-  for (const fs::path& path : list_folder(folder)) {
-    if (fs::is_directory(fs::symlink_status(path))) std::ranges::move(all_below(path), std::back_inserter(all));
-    all.push_back(path);
-  }
-  return all;
-}
-
-/// What cannot be removed is in nobody's way, and is tried again by the next job.
-void discard(const fs::path& path) {
-  std::error_code ignored;
-  if (fs::is_directory(fs::symlink_status(path, ignored))) {
-    fs::permissions(path, fs::perms::owner_all, fs::perm_options::add, ignored);
-    try {
-      std::ranges::for_each(list_folder(path), discard);
-    } catch (const Error&) {
-      return;
-    }
-  }
-  fs::remove(path, ignored);
-}
 
 bool is_still_there(const File& file) {
   struct stat opened {};
@@ -112,13 +89,19 @@ Staging::Staging(Options options, fs::path target)
       own_(root_ / run_name(options_.job)),
       anchor_(root_.parent_path()) {
   while (!fs::exists(anchor_)) anchor_ = anchor_.parent_path();
+  if (fs::is_directory(target_)) options_.allowed = mode_of_folder(target_);
 }
 
 // Delegating makes the destructor run if the rest throws.
 Staging::Staging(const fs::path& target, Options options) : Staging(std::move(options), resolved(target)) {
   lock();
   take_over();
-  for (const fs::path& below : {folder(), journal()}) make_folders(below);
+  for (const fs::path& below : {own_, folder(), journal()}) make_folder(below, options_.allowed);
+  // An earlier run may have had a source that was more open.
+  std::error_code fixed;
+  if (is_kept_)
+    fs::permissions(folder(), ~options_.allowed & (fs::perms::group_all | fs::perms::others_all),
+                    fs::perm_options::remove, fixed);
 }
 
 Staging::~Staging() {
@@ -132,7 +115,9 @@ Staging::~Staging() {
 
 void Staging::lock() {
   if (fs::is_symlink(root_)) throw Error(fmt::format("cannot write in {}", root_.string()), {.cause = "it is a link"});
-  make_folders(root_);
+  make_folders(target_.parent_path());
+  if (!options_.share.empty()) make_folder(target_, options_.allowed);
+  make_folder(root_, options_.allowed);
   auto file = std::make_unique<File>(root_ / "lock", File::Mode::create);
   // A file system that has no locks fails in another way, and is used without.
   if ((::flock(file->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || !is_still_there(*file)) {
@@ -151,6 +136,8 @@ void Staging::take_over() {
       move(run, own_);
       is_kept_ = true;
     } else {
+      // The run may have died between putting a new output in place and syncing that, and hold the old one.
+      if (!fs::exists(run / "journal")) File(root_.parent_path(), File::Mode::folder).sync();
       // A job that still runs must lose the whole folder at once, or it could publish what is left.
       const fs::path doomed = root_ / run_name(0);
       move(run, doomed);
@@ -213,6 +200,8 @@ void Staging::start(const std::vector<StoredFile>& files, std::int64_t total_byt
                                       human_bytes(static_cast<std::int64_t>(space.available))),
                  .works = "another output folder, a smaller --dtype, or --only-ranks on several machines"});
   }
+  // New files take their group from their folder, so this cannot wait until they are written.
+  if (options_.share.empty() && fs::is_directory(target_)) inherit_access(target_, folder(), fs::perms::owner_all);
   is_kept_ = false;
   for (const StoredFile& file : files) {
     const fs::path path = folder() / file.name;
@@ -220,11 +209,18 @@ void Staging::start(const std::vector<StoredFile>& files, std::int64_t total_byt
   }
 }
 
-File Staging::create(const std::string& name) const {
-  fs::path path = folder();
-  require_inside_folder(name, path / "");
+void Staging::make_subfolders(const fs::path& below, const fs::path& source) const {
+  if (below.empty() || fs::is_directory(folder() / below)) return;
   // One at a time, so that a staging folder that has been taken away is not made again.
-  for (const fs::path& step : fs::path(name).parent_path()) fs::create_directory(path /= step);
+  make_subfolders(below.parent_path(), source.parent_path());
+  make_folder(folder() / below, options_.allowed & mode_of_folder(source));
+  if (options_.share.empty() && fs::is_directory(fs::symlink_status(target_ / below)))
+    inherit_access(target_ / below, folder() / below, fs::perms::owner_all);
+}
+
+File Staging::create(const std::string& name, const fs::path& source) const {
+  require_inside_folder(name, folder() / "");
+  make_subfolders(fs::path(name).parent_path(), source.parent_path());
   fs::remove(folder() / name);
   return {folder() / name, File::Mode::create};
 }
@@ -249,10 +245,12 @@ void Staging::sync_folders(fs::path innermost) const {
 }
 
 void Staging::publish(bool replace) {
+  const bool has_old = replace && is_occupied(target_);
+  if (has_old) insist_on_sync();
+  if (fs::is_directory(target_)) inherit_access(target_, folder());
   sync_files();
   lock_->write(0, bytes_in(seal_of(folder())));
   discard(journal());
-  const bool has_old = replace && is_occupied(target_);
   const bool is_exchanged = has_old && exchange(folder(), target_);
   if (has_old && !is_exchanged) move(target_, own_ / "old");
   // This fails if something has taken the place meanwhile.
@@ -268,12 +266,22 @@ void Staging::publish(bool replace) {
   }
 }
 
+bool Staging::is_in_target(const std::string& name) const {
+  const Stamp before = stamp_of(target_ / name);
+  try {
+    return fs::is_regular_file(target_ / name) && have_same_bytes(folder() / name, target_ / name);
+  } catch (const Error&) {
+    // Another machine may have moved it meanwhile.
+    if (stamp_of(target_ / name) == before) throw;
+    return is_in_target(name);
+  }
+}
+
 void Staging::publish_files(const std::vector<std::string>& names, bool replace) {
   const auto require_same = [&](const std::string& name) {
-    if (have_same_bytes(folder() / name, target_ / name)) return;
+    if (is_in_target(name)) return;
     throw Error(fmt::format("{} holds another job's files", target_.string()),
-                {.cause = fmt::format("its {} differs from this job's", name),
-                 .works = "another folder, or --force on every machine"});
+                {.cause = fmt::format("its {} differs from this job's", name), .works = "another folder"});
   };
   for (const std::string& name : names) {
     if (!replace && fs::exists(target_ / name)) require_same(name);
@@ -283,8 +291,14 @@ void Staging::publish_files(const std::vector<std::string>& names, bool replace)
   lock_->write(0, bytes_in(seal_of(folder())));
   std::set<fs::path> folders;
   for (const std::string& name : names) {
-    make_folders(*folders.insert((target_ / name).parent_path()).first);
-    if (replace) {
+    fs::path below;
+    for (const fs::path& step : fs::path(name).parent_path()) {
+      below /= step;
+      make_folder(target_ / below, mode_of_folder(folder() / below));
+    }
+    folders.insert((target_ / name).parent_path());
+    // The first file settles which of two jobs has the folder.
+    if (replace && name != names.front()) {
       move(folder() / name, target_ / name);
     } else if (!move_if_absent(folder() / name, target_ / name)) {
       require_same(name);
@@ -295,9 +309,16 @@ void Staging::publish_files(const std::vector<std::string>& names, bool replace)
   is_kept_ = false;
 }
 
-void Staging::publish_as_file(const std::string& name) {
+void Staging::publish_as_file(const std::string& name, bool replace) {
+  const bool has_old = replace && fs::exists(target_);
+  if (has_old) insist_on_sync();
   sync_files();
-  move(folder() / name, target_);
+  if (has_old) {
+    inherit_access(target_, folder() / name);
+    move(folder() / name, target_);
+  } else if (!move_if_absent(folder() / name, target_)) {
+    throw Error(fmt::format("{} already exists", target_.string()), {.works = "another name"});
+  }
   sync_folders(target_.parent_path());
 }
 

@@ -28,7 +28,10 @@ class Staging {
     std::uint64_t job = 0;
     /// Not empty if the files are published one by one. Jobs with different shares may stage for one target at once.
     std::string share{};
+    /// Whatever this says, an output that replaces another is on disk before the other is deleted.
     bool sync = true;
+    /// The most that group and others may do in a new folder. One that exists keeps its mode and its group.
+    std::filesystem::perms allowed = std::filesystem::perms::all;
   };
 
   Staging(const std::filesystem::path& target, Options options);
@@ -36,6 +39,7 @@ class Staging {
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
+  const std::filesystem::path& target() const { return target_; }
   std::filesystem::path folder() const { return own_ / "files"; }
   std::filesystem::path journal() const { return own_ / "journal"; }
   /// Whether what is in the target is there because an earlier run of this job was cut short while publishing.
@@ -44,17 +48,22 @@ class Staging {
   /// Makes `files` at their sizes, and removes all others. Those of an earlier run keep their contents.
   /// Throws first if there is no room for `total_bytes`. Until this call, an earlier run's work outlasts an error.
   void start(const std::vector<StoredFile>& files, std::int64_t total_bytes);
-  /// A new, empty file.
-  File create(const std::string& name) const;
+  /// A new, empty file. The subfolders made for it are no more open than those around `source`, which it is to copy.
+  File create(const std::string& name, const std::filesystem::path& source = {}) const;
   /// Leaves the folder for the next run, and returns where it is.
   const std::filesystem::path& keep();
 
+  void insist_on_sync() { options_.sync = true; }
+  /// Whether the target has a staged file already, with the same bytes.
+  bool is_in_target(const std::string& name) const;
+
   /// Makes the folder the target. An old target is removed only once the new one is in its place.
   void publish(bool replace);
-  /// Moves the named files into the target folder, in order. Without `replace`, one that is there must be the same.
+  /// Moves the named files into the target folder, in order. One that is there must be the same, unless it is not
+  /// the first and `replace` is given.
   void publish_files(const std::vector<std::string>& names, bool replace);
   /// Makes one staged file the target.
-  void publish_as_file(const std::string& name);
+  void publish_as_file(const std::string& name, bool replace);
 
  private:
   Staging(Options options, std::filesystem::path target);
@@ -62,6 +71,7 @@ class Staging {
   void lock();
   void take_over();
   void clear();
+  void make_subfolders(const std::filesystem::path& below, const std::filesystem::path& source) const;
   std::string seal_of(const std::filesystem::path& output) const;
   void sync_files() const;
   void sync_folders(std::filesystem::path innermost) const;

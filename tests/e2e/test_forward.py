@@ -139,12 +139,13 @@ def test_a_bad_input_is_named(tensors, flags, says):
     assert not Path("out.safetensors").exists()
 
 
-def test_forward_replaces_only_its_own_results():
+def test_forward_replaces_a_file_only_if_forced():
     command = ("forward", DATA / "gpt2", "--input", save("in.safetensors", {"input_ids": IDS}), "-o")
     refused(*command, write("notes.txt", "mine"), says=["already exists"])
     refused(*command, "in.safetensors", "--force", says=["the input"])
     sw(*command, "out.safetensors")
-    sw(*command, "out.safetensors")
+    refused(*command, "out.safetensors", says=["already exists", "--force"])
+    sw(*command, "out.safetensors", "--force")
     assert sorted(os.listdir()) == ["in.safetensors", "notes.txt", "out.safetensors"]
 
 

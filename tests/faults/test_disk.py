@@ -133,9 +133,9 @@ def test_a_read_only_folder(name):
 
 def test_a_read_only_source_and_an_old_output_with_read_only_parts():
     job = Job("overwrite")
-    Path("out/notes").mkdir()
-    Path("out/notes/old.txt").touch()
-    for path in (*Path("ranks").iterdir(), Path("ranks"), Path("out/notes")):
+    Path("out/__pycache__").mkdir()
+    Path("out/__pycache__/modeling_llama.pyc").touch()
+    for path in (*Path("ranks").iterdir(), Path("ranks"), Path("out/__pycache__")):
         path.chmod(0o555)
     assert as_ordinary_user(*job.command).returncode == 0
     assert contents("out") == job.new

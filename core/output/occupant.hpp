@@ -1,0 +1,46 @@
+// What is at an output's place already: the one checkpoint that a job may replace, and all else.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <shardwright/registry.hpp>
+#include <string>
+#include <vector>
+
+#include "base/file.hpp"
+
+namespace shardwright {
+
+/// Of a folder that the files of an earlier job wait in, until those that replace them have all arrived.
+inline constexpr std::string_view aside_prefix = ".replaced-";
+
+/// The names that a job writes, below its output.
+struct Incoming {
+  /// Of all ranks.
+  std::vector<std::string> weights;
+  std::vector<std::string> side_files;
+  /// They take work to find out, so this is called only if it matters.
+  std::function<std::vector<std::string>()> indexes;
+};
+
+struct Occupant {
+  /// The checkpoint's weights, indexes and side files, as they were found. Empty if there is no checkpoint.
+  std::map<std::string, Stamp> own{};
+  /// Its model card, a trainer's state and the like. They go if the folder is replaced, but not if only its files are.
+  std::vector<std::string> papers{};
+  /// All other files. A folder that has only such files is given as a whole, with a closing slash.
+  std::vector<std::string> others{};
+
+  /// Whether the checkpoint is one step of a training run, and there are folders beside it.
+  bool is_among_steps() const;
+};
+
+/// What it cannot show to be the checkpoint's is among the others. A damaged checkpoint is still one.
+Occupant occupant_of(const Registry& registry, const std::filesystem::path& target, const Incoming& incoming);
+
+/// Lets occupant_of() know these files again, whatever their names, for as long as they keep their place in the folder.
+/// It does nothing on a file system without extended attributes.
+void mark_as_written(const std::filesystem::path& folder, const std::vector<std::string>& names);
+
+}  // namespace shardwright
