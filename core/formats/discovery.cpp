@@ -10,6 +10,7 @@
 #include "formats/inventory.hpp"
 #include "formats/run_names.hpp"
 #include "registry/blame.hpp"
+#include "transfer/one_job.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -188,6 +189,7 @@ Discovered discover(const Registry& registry, const fs::path& path, const FileCh
   std::optional<Route> route = explorer.follow(path, 0);
   if (!route) refuse_unknown(registry, path);
   Checkpoint& checkpoint = route->checkpoint;
+  require_one_job(checkpoint);
   take_inventory(checkpoint, premises_of(*route, path), choices,
                  [&](const fs::path& file) { return explorer.headers_of(file); });
   if (checkpoint.files.empty() && checkpoint.absent.empty()) note_unread_weights(checkpoint);

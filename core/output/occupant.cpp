@@ -19,10 +19,9 @@ constexpr const char* written_attribute = "user.shardwright";
 /// After so many, a subfolder is taken to be none of the checkpoint's. It might be a data set of millions.
 constexpr std::size_t max_others_sought = 256;
 
-/// These show a checkpoint even if it is too damaged to read.
-constexpr std::array weight_names{"model.safetensors",       "model-[0-9]*-of-[0-9]*.safetensors",
-                                  "pytorch_model.bin",       "pytorch_model-[0-9]*-of-[0-9]*.bin",
-                                  "rank-[0-9]*.safetensors", "shardwright.json",
+/// These show a checkpoint even if it is too damaged to read. `#` is a number.
+constexpr std::array weight_names{"model.safetensors",        "model-#-of-#.safetensors", "pytorch_model.bin",
+                                  "pytorch_model-#-of-#.bin", "rank-#.safetensors",       "shardwright.json",
                                   ".shardwright-job"};
 
 /// What a model's or a step's folder has beside the files that a loader reads, and what tools leave in it.
@@ -32,11 +31,20 @@ constexpr std::array paper_names{"README.md",          "LICENSE*",          "NOT
 constexpr std::array paper_folders{"__pycache__/", ".cache/huggingface/"};
 
 /// The small file by which a run names its last step.
-constexpr std::array tracker_names{"latest", "latest*.txt"};
+constexpr std::array tracker_names{"latest", "latest_*iteration.txt"};
 
 bool is_one_of(std::span<const char* const> patterns, const std::string& name) {
   return std::ranges::any_of(patterns,
                              [&](const char* pattern) { return ::fnmatch(pattern, name.c_str(), FNM_PATHNAME) == 0; });
+}
+
+bool is_named_as_weights(const std::string& name) {
+  std::string shape;
+  for (const char c : name) {
+    const bool is_digit = c >= '0' && c <= '9';
+    if (!is_digit || !shape.ends_with('#')) shape += is_digit ? '#' : c;
+  }
+  return contains(weight_names, shape);
 }
 
 bool is_paper(const std::string& name) {
@@ -44,11 +52,12 @@ bool is_paper(const std::string& name) {
          std::ranges::any_of(paper_folders, [&](const char* folder) { return name.starts_with(folder); });
 }
 
-/// A project's own tokenizer.py or preprocessing_data.py must not pass for the code that comes with a model.
+/// Stricter than for copying, where a wrong guess loses nothing: tokenizer.py or best.model may be the user's own.
 bool is_loaded(const std::string& name) {
   constexpr std::array code_names{"modeling_*", "configuration_*", "tokenization_*", "processing_*",
                                   "image_processing_*"};
   if (name.ends_with(".py") && !is_one_of(code_names, name)) return false;
+  if (name.ends_with(".model") && !is_one_of(std::array{"*token*", "*piece*", "*spm*"}, name)) return false;
   return loader_reads(name) || is_one_of(std::array{"*.safetensors.index.json", "*.bin.index.json"}, name);
 }
 
@@ -134,8 +143,7 @@ class Survey {
   }
 
   void add_file(const std::string& name) {
-    const bool is_proof =
-        weights_.contains(name) || is_one_of(weight_names, name) || was_written_as(folder_ / name, name);
+    const bool is_proof = weights_.contains(name) || is_named_as_weights(name) || was_written_as(folder_ / name, name);
     has_checkpoint_ = has_checkpoint_ || is_proof;
     if (is_proof || companions_.contains(name) || is_loaded(name) || is_one_of(tracker_names, name)) {
       // A link may lead nowhere, or in a circle.

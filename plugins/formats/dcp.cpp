@@ -112,6 +112,7 @@ class ShardedSafetensors final : public Format {
       const std::size_t file =
           gatherer.add_file(path.filename(), numbers ? std::optional(numbers->front() - 1) : std::nullopt).value_or(0);
       const Checkpoint shard = read_safetensors(path);
+      gatherer.checkpoint().files[file].job = shard.files.front().job;
       torch::reading(path, [&] { add_pieces(shard, file, tensors); });
       last_files[numbers ? (*numbers)[1] : 1] = file;
       names_last_file = names_last_file || shard.metadata.has(last_file_key);

@@ -2,6 +2,7 @@
 #include <shardwright/files.hpp>
 #include <shardwright/plugin.hpp>
 
+#include "support/job_label.hpp"
 #include "support/leftovers.hpp"
 
 namespace {
@@ -33,14 +34,17 @@ void lay_out(Checkpoint& output, const Format::Emit* emit) {
       items[piece.file] += opcodes::text(tensor.name) + layouts[piece.file].add(tensor.dtype, piece);
   }
   for (std::size_t f = 0; f < layouts.size(); ++f) {
-    output.files[f].size_bytes = layouts[f].finish(opcodes::dict(opcodes::text("module") + opcodes::dict(items[f])));
+    const opcodes::Code job = opcodes::text(job_key) + opcodes::text(job_label(output.files[f]));
+    output.files[f].size_bytes =
+        layouts[f].finish(opcodes::dict(opcodes::text("module") + opcodes::dict(items[f]) + job));
     if (emit != nullptr) layouts[f].emit(output.files[f].name, *emit);
   }
 }
 
 void account_for_rest(Gatherer& gatherer, const pickle::Value& state) {
   const auto is_random = [](const std::string& key) { return key.ends_with("_rng_state"); };
-  account_for_other_keys(gatherer, state, [&](const std::string& key) { return key == "module" || is_random(key); });
+  account_for_other_keys(gatherer, state,
+                         [&](const std::string& key) { return key == "module" || key == job_key || is_random(key); });
   for (const auto& entry : state.entries()) {
     if (const std::string key(entry.first->text); is_random(key)) {
       gatherer.leave_out(key, "each rank's random state cannot be carried over: resume with --no-load-rng");
@@ -70,6 +74,7 @@ class Sat final : public Format {
       torch::reading(gatherer.path_of(*file), [&] {
         const torch::Archive archive(gatherer.path_of(*file));
         gatherer.add_state({}, archive.root().at("module"), archive, *file);
+        gatherer.checkpoint().files[*file].job = job_in_label(archive.root()[job_key].text);
         if (rank == 0) account_for_rest(gatherer, archive.root());
       });
     }

@@ -99,7 +99,9 @@ class ShardedState final : public Format {
         const auto file = gatherer.add_file(file_name(mesh, rank, part), rank);
         if (!file) continue;
         torch::reading(gatherer.path_of(*file), [&] {
-          for (const StoredTensor& tensor : read_safetensors(gatherer.path_of(*file)).tensors)
+          const Checkpoint header = read_safetensors(gatherer.path_of(*file));
+          gatherer.checkpoint().files[*file].job = header.files.front().job;
+          for (const StoredTensor& tensor : header.tensors)
             gatherer.add_whole(StatePath(1, tensor.name),
                                {tensor.dtype, tensor.shape, {}, tensor.pieces[0].offset_bytes}, *file);
         });

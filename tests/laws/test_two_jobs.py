@@ -34,6 +34,17 @@ def test_a_second_jobs_ranks_are_refused_and_a_second_machines_are_not(name):
     assert contents("out") == contents("whole")
 
 
+@pytest.mark.parametrize("name", [*FORMATS, "sat"])
+def test_a_mix_that_was_copied_together_is_found(name):
+    sw(*split("model", name))
+    sw(*split("other", name, 1, out="second"))
+    for path in Path("second").rglob("*"):
+        if path.suffix in (".safetensors", ".distcp", ".pt") and path.name != "common.pt":
+            shutil.copy(path, "out" / path.relative_to("second"))
+    refused("check", "out", says=["another job wrote"])
+    refused("merge", "out", "-o", "mixed", says=["another job wrote"])
+
+
 def test_ranks_that_no_index_vouches_for_are_another_jobs():
     sw(*split("model", "vllm", 0))
     os.remove("out/.shardwright-job")

@@ -4,6 +4,8 @@
 #include <shardwright/files.hpp>
 #include <utility>
 
+#include "job_label.hpp"
+
 namespace shardwright::distcp {
 namespace fs = std::filesystem;
 namespace {
@@ -66,6 +68,7 @@ class Reader {
       require_inside_folder(file, path_);
       const auto numbers = numbers_in(file, "__#_#.distcp");
       files_[file] = gatherer_.add_file(file, numbers ? std::optional(numbers->front()) : std::nullopt);
+      if (files_[file]) read_job(*files_[file]);
     }
     if (!files_[file]) return std::nullopt;
     const std::int64_t offset = place.at("offset").as_int();
@@ -74,6 +77,12 @@ class Reader {
       throw Error(gatherer_.path_of(*files_[file]).string() +
                   " is cut off (truncated): it ends before this chunk does");
     return Place{*files_[file], {offset, offset + length}};
+  }
+
+  void read_job(std::size_t number) {
+    StoredFile& file = gatherer_.checkpoint().files[number];
+    if (file.size_bytes >= job_label_bytes)
+      file.job = job_in_label(read_bytes(gatherer_.path_of(number), 0, job_label_bytes));
   }
 
   void add_bytes(const std::string& name, const StatePath& path) {
@@ -316,7 +325,7 @@ Shape offsets_of(const Region& box) {
 
 void arrange(const Plan& plan, const std::string& below, Checkpoint& output) {
   for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank)
-    output.files.push_back({below + "__" + std::to_string(rank) + "_0.distcp", 0, rank});
+    output.files.push_back({below + "__" + std::to_string(rank) + "_0.distcp", job_label_bytes, rank});
   for (const PlannedTensor& planned : plan.tensors) {
     StoredTensor tensor{planned.name, planned.dtype, planned.shape, disjoint_boxes(plan, planned)};
     for (Piece& piece : tensor.pieces) place_chunk(output, tensor, piece, output.files[piece.file].size_bytes, nullptr);
@@ -326,7 +335,11 @@ void arrange(const Plan& plan, const std::string& below, Checkpoint& output) {
 
 void describe(const Checkpoint& output, const std::string& below, const Extras& extras, const Format::Emit& emit) {
   Metadata metadata;
-  Shape ends(output.files.size());
+  // Readers go to each chunk by its offset, so a label before the first is in nobody's way.
+  for (const StoredFile& file : output.files) {
+    if (file.name.ends_with(".distcp")) emit(file.name, 0, job_label(file));
+  }
+  Shape ends(output.files.size(), job_label_bytes);
   std::multimap<std::string, std::string> other_names;
   for (const auto& [alias, name] : extras.aliases) other_names.emplace(name, alias);
   for (const StoredTensor& tensor : output.tensors) {
