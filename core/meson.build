@@ -9,6 +9,7 @@ core_order = [
   'model',
   'plan',
   'formats',
+  'checkpoint',
   'spmd',
   'execute',
   'host',

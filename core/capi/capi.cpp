@@ -2,6 +2,7 @@
 #include <cstring>
 #include <shardwright/shards.hpp>
 
+#include "base/account_text.hpp"
 #include "base/parse.hpp"
 #include "capi/binding.hpp"
 #include "capi/guard.hpp"
@@ -161,6 +162,14 @@ void sw_shards_destroy(sw_shards* shards) { delete shards; }
 
 sw_error* sw_shards_ranks(const sw_shards* shards, int64_t* ranks) {
   return guarded([&] { *given(ranks, "ranks") = given(shards, "shards")->shards.plan().mesh.ranks(); });
+}
+
+sw_error* sw_shards_account(const sw_shards* shards, char** json) {
+  return guarded([&] {
+    char*& made = result(json, "json");
+    const Shards& all = given(shards, "shards")->shards;
+    made = text_of({{"account", to_data(all.account())}, {"notes", all.notes()}});
+  });
 }
 
 sw_error* sw_shards_list(const sw_shards* shards, int64_t rank, char** json) {

@@ -6,6 +6,7 @@
 #include <shardwright/error.hpp>
 #include <utility>
 
+#include "base/account_text.hpp"
 #include "cli/arguments.hpp"
 #include "cli/terminal.hpp"
 
@@ -42,6 +43,12 @@ int run(Invocation invocation, Terminal& terminal) {
   bool printed_steps = false;
   Callbacks callbacks{.cancelled = [] { return received_signal == SIGINT; },
                       .preempted = [] { return received_signal == SIGTERM || received_signal == SIGHUP; }};
+  callbacks.account = [&](const Account& account) {
+    for (const std::string& line : account_lines(account.changed)) {
+      if (!settings.flag("quiet")) terminal.message("changed", line);
+    }
+    for (const std::string& line : account_lines(account.left_out)) terminal.message("left out", line);
+  };
   if (!settings.flag("quiet")) {
     callbacks.note = [&](const std::string& text) { terminal.message("note", text); };
     callbacks.progress = [&](const std::string& task, std::int64_t done, std::int64_t total) {

@@ -5,6 +5,8 @@
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "checkpoint/description.hpp"
+#include "commands/audit.hpp"
 #include "commands/commands.hpp"
 #include "commands/verify_report.hpp"
 #include "execute/comparison.hpp"
@@ -13,6 +15,7 @@
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
 #include "job/weights.hpp"
+#include "model/conventions.hpp"
 #include "model/tree.hpp"
 #include "transfer/convert.hpp"
 
@@ -39,8 +42,10 @@ struct Runner {
   Executor executor;
 };
 
-/// Rounds the whole model's weights as the shards' were, so that a cast needs no looser tolerance.
-std::int64_t round_alike(const PlannedModel& whole, const Plan& sharded) {
+/// Rounds the whole model's weights as the shards' were, so that a cast needs no looser tolerance. A few tokens may not
+/// show what rounding a `precise` one does, so that is a problem in itself.
+std::int64_t round_alike(const PlannedModel& whole, const Plan& sharded, const std::set<std::string>& precise,
+                         std::vector<std::string>& problems) {
   std::map<std::string_view, DType> dtypes;
   for (const PlannedTensor& tensor : sharded.tensors) dtypes[tensor.name] = tensor.dtype;
   std::int64_t rounded = 0;
@@ -48,6 +53,11 @@ std::int64_t round_alike(const PlannedModel& whole, const Plan& sharded) {
     const auto theirs = dtypes.find(parameter.name);
     if (theirs == dtypes.end() || theirs->second == parameter.dtype || theirs->second == DType::f32) return;
     if (!is_convertible(theirs->second) || !is_convertible(parameter.dtype)) return;
+    if (precise.contains(parameter.name)) {
+      problems.push_back(fmt::format("{}: it is rounded to {}, and must keep its precision", parameter.name,
+                                     lower(name_of(theirs->second))));
+      return;
+    }
     parameter = *cast(parameter, theirs->second);
     parameter.encoded = nullptr;
     ++rounded;
@@ -115,10 +125,12 @@ class Verification {
     const bool runs_adapter = is_adapter(input_) || (settings_.has("adapter") && !input_.is_output());
     const PlannedModel planned = source.plan_uncut(planned_.plan.family, !original || !input_.checkpoint().plan,
                                                    runs_adapter ? Joining::attach : Joining::fold);
-    if (const std::int64_t rounded = round_alike(planned, planned_.plan); rounded > 0) {
+    if (const std::int64_t rounded = round_alike(planned, planned_.plan, source.precise_tensors(), report_.problems);
+        rounded > 0) {
       context_.work.note(
           fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));
     }
+    if (original) audit(*original, !runs_adapter);
     report_.against_itself = !original && input_.checkpoint().plan.has_value();
     report_.reference = whole_reference(original ? original->label() : "", report_.against_itself);
     Team alone;
@@ -145,6 +157,25 @@ class Verification {
       whole.executor.overwrite(twin->inputs[0], assemble(std::move(parts), type.shape, type.dtype));
     }
     whole.weights.finish();
+  }
+
+  /// Running shows nothing of files, of tensors that no step reads, or of keys that matter only for longer inputs.
+  void audit(const Input& original, bool is_folded) {
+    if (settings_.has("module") || is_adapter(input_) != is_adapter(original)) return;
+    Findings findings;
+    audit_files_and_config(context_, input_, original, is_folded, findings);
+    report_.problems.insert(report_.problems.end(), findings.problems.begin(), findings.problems.end());
+    if (is_adapter(original)) return;
+    if (says_quantised(original.config()) != says_quantised(input_.config())) return;  // Dequantising renames.
+    const std::set<std::string> ours = input_.model(planned_.plan.family, {}).undescribed;
+    const Model theirs = original.model(original.family().empty() ? planned_.plan.family : original.family(), {});
+    const std::vector<std::string> leftovers = theirs.root->attributes["leftovers"].as_texts();
+    for (const std::string& name : theirs.undescribed) {
+      // One side may leave a prefix off.
+      const auto is_it = [&](const std::string& own) { return own.ends_with(name) || name.ends_with(own); };
+      if (!ours.contains(name) && !ends_like_any(leftovers, name) && std::ranges::none_of(ours, is_it))
+        report_.problems.push_back(fmt::format("{}: it is missing from {}", name, input_.label()));
+    }
   }
 
   void against_expected(Runner& sharded) {

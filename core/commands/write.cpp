@@ -6,6 +6,9 @@
 #include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "formats/builtin.hpp"
+#include "formats/side_files.hpp"
+#include "job/adapters.hpp"
+#include "job/completeness.hpp"
 #include "job/output_naming.hpp"
 #include "job/storing.hpp"
 #include "output/writing.hpp"
@@ -14,38 +17,17 @@
 namespace shardwright {
 namespace {
 
-/// Most files of ranks cannot show that the last rank or the last layers are lost. Only the config can.
-void require_whole_model(const Context& context, const Input& input) {
-  const Checkpoint& checkpoint = input.checkpoint();
-  const bool has_ranks =
-      std::ranges::any_of(checkpoint.files, [](const StoredFile& file) { return file.rank.has_value(); });
-  const Translation& translation = input.translation();
-  if (!checkpoint.provenance || context.settings["names"] == Data(stored_names) ||
-      (translation.renames && !translation.is_applied) || (!has_ranks && !context.settings.has("base")))
-    return;
-  try {
-    if (const std::string family = input.family(); !family.empty()) input.model(family, {});
-  } catch (const Error& problem) {
-    throw Error(fmt::format("{}\n  if no rank's file is missing, --names stored writes the tensors as they are",
-                            problem.what()));
-  }
-}
-
-void note_missing_side_files(const Context& context, const Input& input) {
-  const auto& sides = input.checkpoint().side_files;
+void note_missing_side_files(const Context& context, const Payload& payload) {
   std::vector<std::string> missing;
-  for (const char* start : {"config.json", "tokenizer", "generation_config.json"}) {
-    if (std::ranges::none_of(sides, [&](const SideFile& side) { return side.name.starts_with(start); }))
-      missing.emplace_back(start);
-  }
-  if (input.translation().is_derived) context.work.note("config.json is derived from the stored arguments");
-  if (missing.empty() || (missing.size() == 1 && missing[0].starts_with("generation"))) return;
+  if (std::ranges::count(payload.side_files, config_name, &SideFile::name) == 0) missing.emplace_back(config_name);
+  if (std::ranges::none_of(payload.side_files, is_tokenizer_file, &SideFile::name)) missing.emplace_back("tokenizer");
+  if (missing.empty()) return;
   context.work.note(fmt::format("to be served, the output still needs: {}; --base MODEL supplies what that model has",
                                 join(missing)));
 }
 
-PlannedModel plan_output(const Context& context, const Input& input, const std::string& format, bool is_cut) {
-  const bool has_naming = !output_naming(context, input, format).empty();
+PlannedModel plan_output(const Context& context, const Input& input, const std::string& format, bool is_cut,
+                         bool has_naming) {
   if (is_cut && !has_naming) return input.plan();
   require_whole_model(context, input);
   PlannedModel planned = input.plan_whole();
@@ -57,12 +39,6 @@ PlannedModel plan_output(const Context& context, const Input& input, const std::
   return planned;
 }
 
-Data::List listed(const std::vector<Account::Entry>& entries) {
-  Data::List list;
-  for (const auto& [name, why] : entries) list.push_back({{"name", name}, {"why", why}});
-  return list;
-}
-
 Result write(const Context& context, bool is_cut, const std::string& usual_format) {
   const auto start = std::chrono::steady_clock::now();
   const Data& options = context.settings["output"];
@@ -70,22 +46,22 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   if (!options.has("path"))
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
   input.require_weights();
-  if (const std::string& refusal = input.translation().refusal; !refusal.empty()) {
-    throw Error(fmt::format("cannot convert {}", input.label()),
-                {.cause = refusal, .works = input.translation().remedy});
-  }
+  require_convertible(input);
   if (is_cut) require_storable(mesh_in(context.settings["mesh"]));
   const std::string format = options.text("format", usual_format);
-  PlannedModel planned = plan_output(context, input, format, is_cut);
+  const bool has_naming = !output_naming(context, input, format).empty();
+  if (context.settings.has("family")) input.family();
+  if (format == huggingface_format && context.settings["names"] != Data(stored_names)) refuse_live_adapter(input);
+  require_complete(context, input);
+  PlannedModel planned = plan_output(context, input, format, is_cut, has_naming);
   for (const std::string& note : planned.notes) context.work.note(note);
   const std::size_t tensor_count = planned.plan.tensors.size();
-  StateDict state = converted(context, input, planned);
+  StateDict state = converted(context, input, planned, has_naming ? HeadCopy::drop : HeadCopy::keep);
   add_training_state(context, input, format, state, planned.plan);
-  const Written written = write_payload(context, payload_of(context, input, format, std::move(state), planned.plan),
-                                        Destination::from(options));
-  for (const auto& [name, why] : context.account.left_out) context.work.note(name + " is left out: " + why);
-  for (const auto& [name, why] : context.account.changed) context.work.note(name + " is changed: " + why);
-  if (input.checkpoint().provenance && format == huggingface_format) note_missing_side_files(context, input);
+  const Payload payload = payload_of(context, input, format, std::move(state), planned.plan);
+  const Written written = write_payload(context, payload, Destination::from(options));
+  if (input.checkpoint().provenance && format == huggingface_format && !is_adapter(input))
+    note_missing_side_files(context, payload);
 
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const Mesh mesh = planned.plan.mesh.stored();
@@ -96,9 +72,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
                    {"tensor_count", tensor_count},
                    {"file_count", written.files},
                    {"bytes", written.bytes},
-                   {"resumed_bytes", written.resumed_bytes},
-                   {"account",
-                    {{"changed", listed(context.account.changed)}, {"left_out", listed(context.account.left_out)}}}},
+                   {"resumed_bytes", written.resumed_bytes}},
           .text = fmt::format("wrote {}: {}, {} in {} ({:.2f} s)\n", options.text("path"),
                               mesh.ranks() > 1 ? to_string(mesh) : "whole", human_bytes(written.bytes),
                               plural(written.files, "file"), seconds)};

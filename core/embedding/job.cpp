@@ -2,11 +2,13 @@
 
 #include <shardwright/job.hpp>
 
+#include "base/account_text.hpp"
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
 #include "commands/commands.hpp"
+#include "embedding/hearing.hpp"
 #include "execute/joining.hpp"
 #include "job/settings.hpp"
 #include "sharding/axes.hpp"
@@ -41,10 +43,18 @@ Result run_command(const Host& host, const Command& command, const Data& setting
   const bool may_work_alone = !contains(command.options, "runtime") || settings["output"].has("only_ranks");
   Team team(join_world(host.registry(), settings["runtime"], may_work_alone));
   if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
-  Work work(thread_count(settings, team.size()), callbacks);
+  Hearing hearing(std::move(callbacks));
+  Work work(thread_count(settings, team.size()), hearing.callbacks());
   Account account;
   try {
-    return run_together(command, {host.registry(), settings, work, team, originals, account});
+    Result result = run_together(command, {host.registry(), settings, work, team, originals, account});
+    if (!result.data.is_table()) return result;
+    if (command.chaining == Chaining::writes) {
+      result.data.set("account", to_data(account));
+      hearing.tell(account);
+    }
+    result.data.set("notes", hearing.notes());
+    return result;
   } catch (const Cancelled& problem) {
     team.fail(problem.what());
     throw;
@@ -149,6 +159,7 @@ Result Job::run(const Host& host, const std::string& command_name, const Callbac
     return run_command(host, chosen, settings(), callbacks, sources);
   Result all;
   Data results;
+  Data::List notes;
   for (const Step& step : steps_of(state_->from_file, state_->overrides, state_->from_file.text("job_file"))) {
     // No step may replace what the job started from, though it reads only an earlier step's output.
     Originals originals = sources.unwatched();
@@ -158,11 +169,12 @@ Result Job::run(const Host& host, const std::string& command_name, const Callbac
     all.text += result.text;
     if (!result.data.is_null()) {
       if (callbacks.step) callbacks.step(std::string(step.command->name), result);
+      for (const Data& note : result.data["notes"].as_list()) notes.push_back(note);
       results.push({{"command", step.command->name}, {"result", std::move(result.data)}});
     }
     if (!all.ok) break;
   }
-  if (!results.is_null()) all.data = {{"ok", all.ok}, {"steps", std::move(results)}};
+  if (!results.is_null()) all.data = {{"ok", all.ok}, {"steps", std::move(results)}, {"notes", std::move(notes)}};
   return all;
 }
 

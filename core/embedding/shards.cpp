@@ -5,7 +5,10 @@
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
+#include "checkpoint/dropping.hpp"
+#include "embedding/hearing.hpp"
 #include "formats/builtin.hpp"
+#include "job/completeness.hpp"
 #include "job/settings.hpp"
 #include "job/storing.hpp"
 #include "job/weights.hpp"
@@ -37,20 +40,31 @@ void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t g
                           name_of(tensor.dtype), bracketed(shape), needed));
 }
 
+PlannedModel planned_for_shards(const Context& context, const Input& input) {
+  require_convertible(input);
+  require_complete(context, input);
+  return input.plan_or_stored();
+}
+
 }  // namespace
 
 struct Shards::State {
   State(const Host& host, const Job& job)
       : settings(job.settings()),
-        work(thread_count(settings, 1), silent),
+        work(thread_count(settings, 1), hearing.callbacks()),
         context{host.registry(), settings, work, alone, originals, account},
         input(context, "model", {.compare_replicas = false}),
-        planned(input.plan_or_stored()) {
+        planned(planned_for_shards(context, input)),
+        described(converted(context, input, planned, HeadCopy::keep)) {
+    for (const std::string& note : planned.notes) work.note(note);
+    described.account.add(account);
+    leave_out_training_state(input, "which Shards does not hold", described.account);
+    drop_files(described, settings["drop"].as_texts());
     for (const PlannedTensor& tensor : planned.plan.tensors) numbers.emplace(tensor.name, numbers.size());
   }
 
   Data settings;
-  Callbacks silent;
+  Hearing hearing{Callbacks()};
   Work work;
   Team alone;
   Originals originals;
@@ -58,6 +72,8 @@ struct Shards::State {
   Context context;
   Input input;
   PlannedModel planned;
+  /// All that a save writes, but for the values.
+  StateDict described;
   std::map<std::string, std::size_t> numbers;
 };
 
@@ -65,6 +81,9 @@ Shards::Shards(const Host& host, const Job& job) : state_(std::make_unique<State
 Shards::~Shards() = default;
 
 const Plan& Shards::plan() const { return state_->planned.plan; }
+
+const Account& Shards::account() const { return state_->described.account; }
+const std::vector<std::string>& Shards::notes() const { return state_->hearing.notes(); }
 
 const PlannedTensor& Shards::tensor(const std::string& name) const {
   if (state_->numbers.contains(name)) return plan().tensors[state_->numbers.at(name)];
@@ -105,15 +124,14 @@ void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Cal
 void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, const std::filesystem::path& folder,
                   const std::string& tag, const Callbacks& callbacks) const {
   for (const auto& [name, buffer] : shards) require_size(tensor(name), shape_of(region(name, rank)), buffer.size());
-  PlannedModel held = state_->planned;
-  for (std::size_t t = 0; t < held.parameters.size(); ++t) {
+  StateDict held = state_->described;
+  for (std::size_t t = 0; t < held.tensors.size(); ++t) {
     const PlannedTensor& tensor = plan().tensors[t];
     const std::optional<Region> own = plan().region(tensor, rank);
     if (own && !shards.contains(tensor.name))
       throw Error(fmt::format("rank {} cannot be saved without its shard of {}", rank, tensor.name));
-    held.parameters[t] = std::make_shared<Parameter>(*held.parameters[t]);
-    held.parameters[t]->source = std::make_shared<HeldShard>(
-        tensor.dtype, own.value_or(Region{}), own ? shards.at(tensor.name) : std::span<const std::byte>{});
+    held.tensors[t].source = std::make_shared<HeldShard>(tensor.dtype, own.value_or(Region{}),
+                                                         own ? shards.at(tensor.name) : std::span<const std::byte>{});
   }
   Destination destination = Destination::from(state_->settings["output"]);
   destination.path = typed_path(folder, {});
@@ -125,7 +143,7 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   Originals originals = state_->originals.unwatched();
   Account account;
   const Context context{state_->context.registry, state_->settings, work, alone, originals, account};
-  Payload payload = payload_of(context, state_->input, native_format, converted(context, state_->input, held), plan());
+  Payload payload = payload_of(context, state_->input, native_format, std::move(held), plan());
   payload.finish = [](bool /*is_resumed*/) {};
   write_payload(context, payload, destination);
 }

@@ -247,9 +247,10 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
   const bool is_stacked = entry.flag("stacked");
   const Shape stack(shape.begin(), shape.begin() + std::int64_t(std::min(shape.size(), match.stacked.size())));
   Shape rows = part_rows(match, dim < shape.size() ? shape[dim] : 0);
-  // Whether the rows past the config's are padding or added tokens is not for a naming to say.
+  // Whether other rows than the config's are padding, added tokens or a loss is not for a naming to say.
   if (entry.has("padded") && !facts_.writing && dim < shape.size())
-    rows.back() += std::max<std::int64_t>(0, shape[dim] - (is_stacked ? rows.front() : sum_of(rows)));
+    rows.back() += std::max<std::int64_t>(parts == 1 ? 1 - rows.back() : 0,
+                                          shape[dim] - (is_stacked ? rows.front() : sum_of(rows)));
   const std::int64_t wanted = is_stacked ? rows.front() : sum_of(rows);
   const Data given_groups = compute(entry["groups"]);
   const std::int64_t groups = given_groups.is_null() ? 1 : given_groups.as_count();

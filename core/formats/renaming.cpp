@@ -4,6 +4,7 @@
 
 #include <array>
 #include <shardwright/error.hpp>
+#include <utility>
 
 #include "base/text.hpp"
 #include "formats/name_pattern.hpp"
@@ -11,34 +12,110 @@
 namespace shardwright {
 namespace {
 
-constexpr std::array wrappers{"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module",
-                              "_forward_module"};
+/// No model's author would give a module one of these names, as they do `module`.
+constexpr std::array plain_wrappers{"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module",
+                                    "_forward_module", "pretrained_model"};
+constexpr std::string_view doubtful_wrapper = "module";
 
-std::string unwrapped(const std::string& name, std::set<std::string>& removed) {
-  std::vector<std::string> parts = split(name, '.');
-  for (std::size_t p = parts.size() - std::min<std::size_t>(parts.size(), 1); p-- > 0;) {
-    if (!contains(wrappers, parts[p])) continue;
-    removed.insert("`" + parts[p] + ".`");
-    parts.erase(parts.begin() + static_cast<std::ptrdiff_t>(p));
+bool is_wrapper(const std::string& part) { return part == doubtful_wrapper || contains(plain_wrappers, part); }
+
+using Parts = std::vector<std::string>;
+
+/// `goes` is asked about each wrapper, with its position.
+std::string unwrapped(const Parts& parts, const std::function<bool(std::size_t)>& goes) {
+  Parts kept;
+  for (std::size_t p = 0; p < parts.size(); ++p) {
+    if (p + 1 == parts.size() || !is_wrapper(parts[p]) || !goes(p)) kept.push_back(parts[p]);
   }
-  return join(parts, ".");
+  return join(kept, ".");
+}
+
+/// How many parts all the names start with.
+std::size_t shared_parts(const std::vector<Parts>& names) {
+  std::size_t shared = names.front().size();
+  for (const Parts& name : names) {
+    const auto end = std::ranges::mismatch(name, names.front()).in1;
+    shared = std::min(shared, static_cast<std::size_t>(end - name.begin()));
+  }
+  return shared;
+}
+
+/// Gives each tensor its name in `names`, and its training state the same. Returns false, and does nothing, if two
+/// meet.
+bool take_names(const std::vector<std::string>& names, Checkpoint& checkpoint, TrainingState& state,
+                const std::string& why) {
+  if (std::set(names.begin(), names.end()).size() < names.size()) return false;
+  std::map<std::string, std::string> new_names;
+  for (std::size_t t = 0; t < names.size(); ++t) {
+    std::string& name = checkpoint.tensors[t].name;
+    if (name == names[t]) continue;
+    checkpoint.account.change(name, why);
+    new_names.emplace(std::exchange(name, names[t]), names[t]);
+  }
+  for (TrainingState::Item& item : state.items) {
+    if (item.owner && new_names.contains(item.owner->parameter)) item = item.moved(new_names[item.owner->parameter]);
+  }
+  return true;
 }
 
 }  // namespace
 
-std::string strip_wrappers(Checkpoint& checkpoint, TrainingState& state) {
-  std::set<std::string> removed;
-  std::set<std::string> names;
+void strip_wrappers(Checkpoint& checkpoint, TrainingState& state, const ExpectedNames& expected) {
+  std::vector<Parts> all;
+  std::set<std::string> seen;
   for (const StoredTensor& tensor : checkpoint.tensors) {
-    if (!names.insert(unwrapped(tensor.name, removed)).second)
-      return fmt::format("wrappers stay in the names, since {} would take another tensor's", tensor.name);
+    for (const std::string& part : all.emplace_back(split(tensor.name, '.'))) {
+      if (is_wrapper(part)) seen.insert("`" + part + ".`");
+    }
   }
-  for (StoredTensor& tensor : checkpoint.tensors) tensor.name = unwrapped(tensor.name, removed);
-  for (auto& [tensor, entry, owner] : state.items) {
-    for (Data& key : entry.path) key = key.is_text() ? Data(unwrapped(key.as_text(), removed)) : key;
-    tensor.name = dotted(entry.path);
+  if (seen.empty()) return;
+  const std::vector<std::string> listed = expected();
+  const std::set known(listed.begin(), listed.end());
+  const bool is_trainers = checkpoint.provenance.has_value();
+  std::size_t outer = all.size() > 1 || is_trainers ? shared_parts(all) : 0;
+  // In a finished folder, only what wraps the whole model is surely no part of it.
+  if (!is_trainers)
+    outer = std::min<std::size_t>(outer, std::ranges::find_if_not(all.front(), is_wrapper) - all.front().begin());
+  std::vector<std::string> names;
+  for (const Parts& parts : all) {
+    std::string bare = unwrapped(parts, [](std::size_t /*position*/) { return true; });
+    names.push_back(known.contains(bare) ? std::move(bare) : unwrapped(parts, [&](std::size_t p) {
+      return p < outer || (is_trainers && parts[p] != doubtful_wrapper && (p == 0 || parts[p].starts_with('_')));
+    }));
   }
-  return removed.empty() ? "" : fmt::format("stripped {} from the names", join({removed.begin(), removed.end()}));
+  if (!take_names(names, checkpoint, state, "renamed without the trainer's " + join({seen.begin(), seen.end()})))
+    checkpoint.notes.emplace_back("the trainer's wrappers stay in the names, since two tensors would have the same");
+  // An optimizer may know its parameters by names with other wrappers than the state dict's.
+  for (TrainingState::Item& item : state.items) {
+    if (item.owner || item.is_weight) continue;
+    for (Data& key : item.entry.path) {
+      if (key.is_text()) key = unwrapped(split(key.as_text(), '.'), [](std::size_t /*position*/) { return true; });
+    }
+    item.tensor.name = dotted(item.entry.path);
+  }
+  find_owners(checkpoint, state);
+}
+
+bool strip_outer_model(Checkpoint& checkpoint, TrainingState& state, const ExpectedNames& expected) {
+  const std::vector<std::string> known = expected();
+  if (known.empty() || std::ranges::count(checkpoint.tensors, known.front(), &StoredTensor::name) > 0) return false;
+  std::vector<std::string> outers;
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    if (tensor.name.ends_with("." + known.front()))
+      outers.push_back(tensor.name.substr(0, tensor.name.size() - known.front().size()));
+  }
+  if (outers.empty() || outers.front().starts_with(adapter_prefix)) return false;
+  if (outers.size() > 1) {
+    for (std::string& outer : outers) outer = join_path(dotted(state.model_path), outer.substr(0, outer.size() - 1));
+    throw Error(fmt::format("{} holds several models", checkpoint.folder.string()),
+                {.works = fmt::format("--state with one of {}; or --names stored, to keep all under their names",
+                                      join(outers))});
+  }
+  std::vector<std::string> names;
+  for (const StoredTensor& tensor : checkpoint.tensors)
+    names.push_back(tensor.name.substr(tensor.name.starts_with(outers.front()) ? outers.front().size() : 0));
+  return take_names(names, checkpoint, state,
+                    fmt::format("renamed without `{}`, as its library loads it", outers.front()));
 }
 
 void rename_tensors(Checkpoint& checkpoint, TrainingState& state, const Data& entries, bool is_required) {
@@ -68,6 +145,7 @@ void rename_tensors(Checkpoint& checkpoint, TrainingState& state, const Data& en
       new_names[old_names.back()] = tensor.name;
       if (!taken.insert(tensor.name).second)
         throw Error(fmt::format("two tensors would have the name {}", tensor.name), {.where = entry.origin()});
+      if (tensor.name != old_names.back()) checkpoint.account.change(old_names.back(), "renamed by [[rename]]");
     }
     if (!matches && is_required) {
       throw Error(fmt::format("no tensor's name matches {}", entry["from"].json()),

@@ -8,6 +8,7 @@
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
+#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {
@@ -92,6 +93,56 @@ void restore_entries(Checkpoint& checkpoint, TrainingState& state) {
   }
 }
 
+/// By the words that trainers use for the keys above a tensor, or for a lone tensor's own.
+bool is_bookkeeping(const Data::List& path) {
+  constexpr std::array starts{"optim", "chained", "sched",   "rng",     "random",     "scaler", "loop", "callback",
+                              "loss",  "metric",  "history", "sampler", "dataloader", "rerun",  "amp"};
+  constexpr std::array words{"opt", "ema", "swa", "lr", "step", "epoch", "state", "best", "args"};
+  const Data::List above(path.begin(), path.end() - (path.size() > 1 ? 1 : 0));
+  for (const Data& key : above) {
+    std::string text = lower(text_of(key));
+    if (text.ends_with("state_dict")) text.resize(text.size() - std::string_view("state_dict").size());
+    if (std::ranges::any_of(split(text, '_'), [&](const std::string& word) {
+          return contains(words, word) &&
+                 (word != "state" || text == word || text == "train_state" || text == "extra_state");
+        }))
+      return true;
+  }
+  return std::ranges::any_of(starts, [&](const char* start) { return mentions(above, start); });
+}
+
+/// Marks the states that hold floats and are neither bookkeeping nor the model's tensors again.
+void find_weights(const Checkpoint& checkpoint, TrainingState& state) {
+  std::map<std::string, Shape> model;
+  for (const StoredTensor& tensor : checkpoint.tensors) model[tensor.name] = tensor.shape;
+  struct Signs {
+    bool has_new_floats = false;
+    bool is_optimizer = false;
+  };
+  std::map<std::string, Signs> by_top_key;
+  const auto is_candidate = [](const TrainingState::Item& item) {
+    return !item.entry.is_opaque && !is_bookkeeping(item.entry.path);
+  };
+  for (const TrainingState::Item& item : state.items) {
+    Signs& signs = by_top_key[text_of(item.entry.path.front())];
+    const std::string last = text_of(item.entry.path.back());
+    signs.is_optimizer |= contains(item.entry.path, Data("param_groups")) || last.ends_with("exp_avg");
+    const bool is_float = is_convertible(item.tensor.dtype) || item.tensor.dtype == DType::f64;
+    const bool is_copy = model.contains(last) && model[last] == item.tensor.shape && item.entry.path.size() > 1;
+    // One layer's `weight` says nothing of whose copy it is.
+    signs.has_new_floats |=
+        is_candidate(item) && is_float && !item.tensor.shape.empty() && !(is_copy && contains(last, '.'));
+  }
+  for (TrainingState::Item& item : state.items) {
+    const Signs& signs = by_top_key[text_of(item.entry.path.front())];
+    item.is_weight = signs.has_new_floats && !signs.is_optimizer && is_candidate(item);
+    if (item.is_weight && model.contains(item.tensor.name)) {
+      throw Error(fmt::format("the model and a state beside it both have {}", item.tensor.name),
+                  {.works = fmt::format("--state {}, to take the model alone", dotted(state.model_path))});
+    }
+  }
+}
+
 std::optional<StateKey> parameter_in(const std::string& name, const std::set<std::string>& parameters) {
   std::vector<std::size_t> starts{0};
   for (std::size_t i = 0; i <= name.size() && starts.size() <= max_parts_of_name; ++i) {
@@ -158,6 +209,7 @@ TrainingState take_training_state(Checkpoint& checkpoint, const Data& chosen, bo
   }
   checkpoint.tensors = std::move(model);
   checkpoint.entries.clear();
+  if (!chosen.is_text()) find_weights(checkpoint, state);
   return state;
 }
 
@@ -175,15 +227,6 @@ void record_entries(Checkpoint& output) {
     if (!paths.empty()) recorded.set(is_opaque ? "values" : "tensors", std::move(paths));
   }
   if (!recorded.is_null()) output.metadata.set(entries_key, recorded.json());
-}
-
-std::string top_keys(const TrainingState& state) {
-  std::vector<std::string> keys;
-  for (const TrainingState::Item& item : state.items) {
-    if (std::string key = text_of(item.entry.path.front()); keys.size() < 100 && !contains(keys, key))
-      keys.push_back(std::move(key));
-  }
-  return some_of(keys, 6);
 }
 
 StateEntry moved_entry(StateEntry entry, const StateKey& key, const std::string& parameter) {
@@ -208,7 +251,12 @@ void find_owners(const Checkpoint& checkpoint, TrainingState& state) {
   if (checkpoint.plan) {
     for (const auto& tie : checkpoint.plan->ties) parameters.insert(tie.first);
   }
-  for (TrainingState::Item& item : state.items) item.owner = parameter_in(item.tensor.name, parameters);
+  for (TrainingState::Item& item : state.items) {
+    if (item.is_weight) parameters.insert(item.tensor.name);
+  }
+  for (TrainingState::Item& item : state.items) {
+    if (!item.is_weight) item.owner = parameter_in(item.tensor.name, parameters);
+  }
 }
 
 }  // namespace shardwright

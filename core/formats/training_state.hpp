@@ -11,6 +11,8 @@ struct TrainingState {
     StoredTensor tensor;
     StateEntry entry;
     std::optional<StateKey> owner{};
+    /// It is trained beside the model, as a projector is, and so goes wherever the model does.
+    bool is_weight = false;
 
     /// The same item of another parameter.
     Item moved(const std::string& parameter) const;
@@ -29,8 +31,6 @@ TrainingState take_training_state(Checkpoint& checkpoint, const Data& chosen, bo
 void record_entries(Checkpoint& output);
 
 std::string dotted(const Data::List& path);
-/// "model, optimizer and lr_scheduler"
-std::string top_keys(const TrainingState& state);
 
 /// Gives each item the longest of the model's names that is part of its own.
 void find_owners(const Checkpoint& checkpoint, TrainingState& state);

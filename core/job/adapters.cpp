@@ -4,12 +4,17 @@
 
 #include <shardwright/adapter.hpp>
 
+#include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "checkpoint/tensors.hpp"
+#include "formats/hub_cache.hpp"
+#include "formats/renaming.hpp"
 #include "formats/side_files.hpp"
 #include "model/adapting.hpp"
 
 namespace shardwright {
+namespace fs = std::filesystem;
 namespace {
 
 Data adapter_config(const Input& adapter) {
@@ -19,14 +24,53 @@ Data adapter_config(const Input& adapter) {
   return read_json_file(adapter.checkpoint().folder / adapter_config_name);
 }
 
+/// A revision means nothing to a local folder, here as in transformers.
+std::string base_name(const Data& config, const Input& adapter) {
+  const Data& name = config["base_model_name_or_path"];
+  if (!name.is_text()) return {};
+  const bool is_local =
+      fs::exists(typed_path(name.as_text(), adapter.checkpoint().folder)) || fs::exists(name.as_text());
+  return is_local || !config["revision"].is_text() || config.text("revision").empty()
+             ? name.as_text()
+             : name.as_text() + "@" + config.text("revision");
+}
+
 }  // namespace
 
-bool is_adapter(const Input& input) {
+bool is_adapter(const Checkpoint& checkpoint) {
   // A whole model may have been saved with its adapter's files beside it.
-  const Checkpoint& checkpoint = input.checkpoint();
   return std::ranges::count(checkpoint.side_files, adapter_config_name, &SideFile::name) > 0 &&
          std::ranges::any_of(checkpoint.tensors,
-                             [](const StoredTensor& tensor) { return tensor.name.starts_with("base_model."); });
+                             [](const StoredTensor& tensor) { return tensor.name.starts_with(adapter_prefix); });
+}
+
+void refuse_live_adapter(const Input& input) {
+  const bool has_config = is_adapter(input);
+  const auto is_live = [&](const StateDict::Tensor& tensor) {
+    // Some published models keep their adapters' modules, but none keeps PEFT's outer one.
+    if (tensor.is_training_state || (!input.checkpoint().provenance && !tensor.name.starts_with(adapter_prefix)))
+      return false;
+    const std::vector<std::string> parts = split(tensor.name, '.');
+    const auto lora = std::ranges::find_if(
+        parts, [](const std::string& part) { return part == "lora_A" || part == "lora_embedding_A"; });
+    if (lora == parts.end()) return !has_config && contains(parts, "base_layer");
+    // In memory the adapter's own name follows, such as `default`.
+    return lora + 1 != parts.end() && lora[1] != "weight" && lora[1] != "bias";
+  };
+  const auto& tensors = input.state().tensors;
+  const auto live = std::ranges::find_if(tensors, is_live);
+  if (live == tensors.end()) return;
+  std::string folder = "FOLDER";
+  for (const fs::path& entry : fs::is_directory(input.path()) ? list_folder(input.path()) : std::vector<fs::path>()) {
+    std::error_code unreadable;
+    if (fs::exists(entry / adapter_config_name, unreadable)) folder = entry.string();
+  }
+  throw Error(
+      fmt::format("{} holds a LoRA adapter as PEFT has it while training, which cannot be read yet", input.label()),
+      {.cause = fmt::format("it has {}, and no library loads a model from such names", live->name),
+       .works = fmt::format("`merge BASE --adapter {}`, with the model that it started from and the adapter as "
+                            "PEFT's save_pretrained writes it; or `merge --names stored`, which keeps these names",
+                            folder)});
 }
 
 Data with_base(const Context& context, const Input& adapter) {
@@ -41,33 +85,29 @@ Data with_base(const Context& context, const Input& adapter) {
   if (!name.is_text() || name.as_text().empty())
     throw Error(fmt::format("{} is an adapter, and does not name its base model", adapter.label()),
                 {.works = "--base MODEL"});
-  Data base{{"name", name}, {"base", adapter.checkpoint().folder.string()}};
+  Data base{{"name", base_name(adapter_config(adapter), adapter)}, {"base", adapter.checkpoint().folder.string()}};
   base.set_origin(name.origin());
   settings.set("base", std::move(base));
   return settings;
 }
 
-StoredParameters stored_parameters(const Input& input) {
-  StoredParameters stored;
-  for (std::size_t t = 0; t < input.sources().size(); ++t) {
-    const StoredTensor& tensor = input.checkpoint().tensors[t];
-    const auto parameter = stored[tensor.name] = std::make_shared<Parameter>();
-    parameter->name = tensor.name;
-    parameter->dtype = tensor.dtype;
-    parameter->source = input.sources()[t];
-    for (const std::int64_t size : tensor.shape) parameter->dims.push_back({size});
-  }
-  return stored;
+void require_revision(const Data& model, const Input& opened, const Input& adapter) {
+  const Data config = adapter_config(adapter);
+  const std::string wanted = base_name(config, adapter);
+  if (config["base_model_name_or_path"] != model["name"] || wanted == model.text("name")) return;
+  if (locate_model(wanted, {}, config["revision"].origin()) == opened.path()) return;
+  throw Error(fmt::format("the adapter was trained on the revision {} of {}", config.text("revision"), opened.label()),
+              {.works = fmt::format("{} as the model; or {}@main, to use that all the same", wanted, opened.label())});
 }
 
-void join_adapter(Model& model, const Registry& registry, const Input& adapter, Joining how) {
+void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how) {
   const Data config = adapter_config(adapter);
   Adapter::Tensors tensors;
-  for (auto& [name, parameter] : stored_parameters(adapter)) {
+  for (auto& [name, parameter] : parameters_of(adapter.state())) {
     model.added.insert(name);
     tensors.push_back(std::move(parameter));
   }
-  adapt(model.root, registry, config, tensors, how == Joining::fold, {});
+  adapt(model.root, context.registry, config, tensors, how == Joining::fold, context.settings["allow_key"].as_texts());
 }
 
 }  // namespace shardwright

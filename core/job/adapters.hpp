@@ -5,14 +5,18 @@
 
 namespace shardwright {
 
-bool is_adapter(const Input& input);
+bool is_adapter(const Checkpoint& checkpoint);
+inline bool is_adapter(const Input& input) { return is_adapter(input.checkpoint()); }
+
+/// Throws for an adapter's tensors as they lay in memory while it was trained, which no library loads.
+void refuse_live_adapter(const Input& input);
 
 /// The job's settings, with `base` filled in from the adapter's own config if the job gives none.
 Data with_base(const Context& context, const Input& adapter);
 
-void join_adapter(Model& model, const Registry& registry, const Input& adapter, Joining how);
+void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how);
 
-/// A checkpoint's tensors by name, with plain dims.
-StoredParameters stored_parameters(const Input& input);
+/// Throws if the adapter was trained on another revision of the model that `model` names.
+void require_revision(const Data& model, const Input& opened, const Input& adapter);
 
 }  // namespace shardwright

@@ -4,10 +4,24 @@
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "checkpoint/config_keys.hpp"
+#include "checkpoint/description.hpp"
+#include "checkpoint/dropping.hpp"
+#include "checkpoint/filling.hpp"
+#include "checkpoint/json_files.hpp"
+#include "checkpoint/tensors.hpp"
+#include "checkpoint/tokenizer.hpp"
 #include "formats/discovery.hpp"
 #include "formats/hub_cache.hpp"
 #include "formats/renaming.hpp"
 #include "formats/side_files.hpp"
+#include "job/adapters.hpp"
+#include "job/completeness.hpp"
+#include "model/encoder.hpp"
+#include "model/family.hpp"
+#include "model/precision.hpp"
+#include "model/reading.hpp"
+#include "model/tree.hpp"
 #include "transfer/staging.hpp"
 
 namespace shardwright {
@@ -33,43 +47,42 @@ fs::path locate(const Data& model) {
   return locate_model(model.text("name"), model.text("base"), model.origin());
 }
 
-const SideFile* side_file(const Checkpoint& checkpoint, std::string_view name) {
-  const auto found = std::ranges::find(checkpoint.side_files, name, &SideFile::name);
-  return found == checkpoint.side_files.end() ? nullptr : &*found;
-}
-
-void add_files(const Checkpoint& checkpoint, Originals& originals) {
-  for (const StoredFile& file : checkpoint.files) originals.add_watched(checkpoint.folder / file.name);
-  for (const SideFile& side : checkpoint.side_files) {
+void add_files(const StateDict& state, Originals& originals) {
+  for (const SideFile& side : state.files) {
     const bool is_config = side.name == config_name || side.name == adapter_config_name;
-    if (side.literal.empty())
-      is_config ? originals.add_watched(path_of(checkpoint, side)) : originals.add_copied(path_of(checkpoint, side));
+    if (side.literal.empty()) is_config ? originals.add_watched(side.source) : originals.add_copied(side.source);
   }
-}
-
-Data config_of(const Checkpoint& checkpoint) {
-  const SideFile* side = side_file(checkpoint, config_name);
-  if (side == nullptr) return {};
-  Data config =
-      side->literal.empty() ? read_json_file(path_of(checkpoint, *side)) : parse_json(side->literal, side->name);
-  if (!side->literal.empty()) config.set_origin("the config derived from the stored arguments");
-  config.as_table();
-  return config;
 }
 
 /// The base's weights are never opened, so a config and a tokenizer alone will do.
-void take_side_files(const Data& model, const FileChoices& choices, Checkpoint& checkpoint) {
+StateDict base_files(const Data& model, const FileChoices& choices, bool needs_config) {
   const fs::path path = locate(model);
-  const Checkpoint base = discover_base(path, choices);
-  if (side_file(base, config_name) == nullptr) {
+  StateDict base = files_of(discover_base(path, choices));
+  base.config = read_json(base, config_name);
+  if (base.config.is_null() && needs_config) {
     throw Error(fmt::format("the base {} has no {}", path.string(), config_name),
                 {.where = model.origin(), .works = "a Hugging Face folder or name, or a config.json"});
   }
-  std::erase_if(checkpoint.side_files, [&](const SideFile& own) { return side_file(base, own.name) != nullptr; });
-  for (SideFile side : base.side_files) {
-    side.source = path_of(base, side);
-    checkpoint.side_files.push_back(std::move(side));
+  return base;
+}
+
+/// The names that a family gives a model's tensors, in its order. Empty if it cannot tell.
+std::vector<std::string> names_in_family(const Registry& registry, const std::string& family, const Data& config) {
+  std::vector<std::string> names;
+  try {
+    if (family.empty() || config.is_null()) return names;
+    const Data language = language_config(registry, config);
+    // The family knows only the language model, and not where in the larger one that lies.
+    if (language.flag(nested_key)) return names;
+    walk("", *registry.get<Family>(family).sketch(registry, language),
+         [&](const std::string& path, const NodePtr& node) {
+           if (node_as<Parameter>(*node) != nullptr) names.push_back(path);
+           return true;
+         });
+  } catch (const Error&) {
+    names.clear();
   }
+  return names;
 }
 
 /// A comparison can do with the config of what it compares with.
@@ -81,8 +94,7 @@ Data config_beside(const Data& other) {
 
 }  // namespace
 
-Input::Input(const Context& context, std::string_view key, ReadOptions options)
-    : context_(context), options_(options), state_(std::make_shared<TrainingState>()) {
+Input::Input(const Context& context, std::string_view key, ReadOptions options) : context_(context), key_(key) {
   const Data& model = context.settings[key];
   if (model.is_null())
     throw Error("no model is given", {.works = "name one after the command, or set `model` in the job file"});
@@ -95,76 +107,188 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options)
   if (!found.note.empty()) context.work.note(found.note);
   // A lone file may have its output beside it.
   context.originals.add_place(found.checkpoint.plan ? found.checkpoint.folder : path_);
-  add_files(found.checkpoint, context.originals);
-  prepare(key, found.checkpoint);
-  add_files(found.checkpoint, context.originals);
+  for (const StoredFile& file : found.checkpoint.files)
+    context.originals.add_watched(found.checkpoint.folder / file.name);
+  open_files(found.checkpoint, options);
+  name_tensors(found.checkpoint);
   open_ = std::make_shared<const OpenCheckpoint>(std::move(found.checkpoint));
-  if (!compares_replicas(context.settings["replicas"])) options_.compare_replicas = false;
-  for (const StoredTensor& tensor : checkpoint().tensors)
-    sources_.push_back(std::make_shared<const StoredSource>(open_, tensor, options_));
+  if (!compares_replicas(context.settings["replicas"])) options.compare_replicas = false;
+  open_tensors(options);
+  take_steps();
 }
 
-void Input::prepare(std::string_view key, Checkpoint& checkpoint) {
-  const Data& settings = context_.settings;
-  const auto say = [&](const std::string& note) {
-    if (!note.empty()) context_.work.note(note);
-  };
-  // The settings that say how to read are for the job's own models, and not for what one of its steps wrote.
-  const bool is_subject = (key == "model" || key == "against") && !is_output_;
-  const auto setting = [&](const char* name) { return is_subject ? settings[name] : Data(); };
-  const bool is_alone = !settings.has("against") && !settings.has("steps");
+const Data& Input::setting(std::string_view name) const {
+  static const Data none;
+  return (key_ == "model" || key_ == "against") && !is_output_ ? context_.settings[name] : none;
+}
 
-  *state_ = take_training_state(checkpoint, setting("state"), is_alone);
-  if (!state_->model_path.empty() && !checkpoint.plan)
-    say(fmt::format("the model is the state `{}`", dotted(state_->model_path)));
-  if (!checkpoint.plan) say(strip_wrappers(checkpoint, *state_));
-  find_owners(checkpoint, *state_);
+void Input::open_files(const Checkpoint& checkpoint, const ReadOptions& options) {
+  // These two are parsed, and may be written anew, so copying would not find their damage.
+  for (const SideFile& side : checkpoint.side_files) {
+    if (!options.throw_on_damage || !side.checksum || (side.name != config_name && side.name != adapter_config_name))
+      continue;
+    const std::uint64_t checksum = stream_side_file(checkpoint, side, [](auto... /*stretch*/) {});
+    if (const std::string problem = side_file_problem(checkpoint, side, checksum); !problem.empty())
+      throw Error(problem);
+  }
+  opened_ = files_of(checkpoint);
+  add_files(opened_, context_.originals);
   // An adapter's base is the weights that it goes with.
-  const bool has_base = !setting("base").is_null() && side_file(checkpoint, adapter_config_name) == nullptr;
-  const Data own_config = checkpoint.provenance || has_base || settings.has("names") ? config_of(checkpoint) : Data();
-  if (has_base) take_side_files(setting("base"), file_choices(settings), checkpoint);
+  has_base_ = !setting("base").is_null() && !is_adapter(checkpoint);
+  try {
+    const bool is_lone_config = checkpoint.files.empty() && !checkpoint.plan && fs::is_regular_file(path_);
+    own_config_ = is_lone_config ? read_json_file(path_) : read_json(opened_, config_name);
+    own_config_.as_table();
+  } catch (const Error&) {
+    if (checkpoint.provenance || has_base_ || !setting("set").is_null() || !setting("names").is_null()) throw;
+    config_problem_ = std::current_exception();
+    own_config_ = {};
+  }
+  opened_.config = own_config_;
+  if (has_base_) {
+    const StateDict base = base_files(setting("base"), file_choices(context_.settings), own_config_.is_null());
+    add_files(base, context_.originals);
+    has_base_config_ = fill_from_base(opened_, base);
+  }
+  if (!opened_.config.is_null()) replace_config(opened_, overridden(opened_.config, setting("set")), "as --set says");
+}
+
+void Input::name_tensors(Checkpoint& checkpoint) {
+  const Data& settings = context_.settings;
+  const bool is_alone = !settings.has("against") && !settings.has("steps");
+  checkpoint.account = {};
+  training_ = take_training_state(checkpoint, setting("state"), is_alone);
+  if (!training_.model_path.empty() && !checkpoint.plan)
+    context_.work.note(fmt::format("the model is the state `{}`", dotted(training_.model_path)));
+  find_owners(checkpoint, training_);
+  const auto expected = [&] {
+    return names_in_family(context_.registry, likely_family(opened_.config, checkpoint), opened_.config);
+  };
+  if (!checkpoint.plan) strip_wrappers(checkpoint, training_, expected);
 
   const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
   const auto apply_naming = [&] {
-    if (checkpoint.plan || (!checkpoint.provenance && !has_base && names.is_null())) return;
+    if (checkpoint.plan || (!checkpoint.provenance && !has_base_ && names.is_null())) return;
     translation_ =
         translate(context_.registry,
                   {.chosen = names,
-                   .own_config = own_config,
-                   .base_config = has_base ? config_of(checkpoint) : Data(),
-                   .spare_config = [&] { return config_beside(settings[key == "model" ? "against" : "model"]); },
+                   .own_config = has_base_config_ ? Data() : opened_.config,
+                   .base_config = has_base_config_ ? opened_.config : Data(),
+                   .overrides = setting("set"),
+                   .spare_config = [&] { return config_beside(settings[key_ == "model" ? "against" : "model"]); },
                    .allowed_keys = settings["allow_key"].as_texts()},
-                  checkpoint, *state_);
+                  checkpoint, training_);
   };
   apply_naming();
-  rename_tensors(checkpoint, *state_, setting("rename"), !settings.has("against") && key == "model");
-  if (translation_.naming.empty() && settings.has("rename")) apply_naming();
-  for (const std::string& note : translation_.notes) say(note);
+  rename_tensors(checkpoint, training_, setting("rename"), !settings.has("against") && key_ == "model");
+  const bool is_moved = checkpoint.provenance && translation_.naming.empty() && names != Data(stored_names) &&
+                        !settings.has("rename") && strip_outer_model(checkpoint, training_, expected);
+  if (translation_.naming.empty() && (is_moved || settings.has("rename"))) apply_naming();
+  for (const std::string& note : translation_.notes) context_.work.note(note);
+  opened_.account.add(checkpoint.account);
+
   if (!translation_.derived_config.is_null()) {
-    const std::string text = translation_.derived_config.json(2) + "\n";
-    std::erase_if(checkpoint.side_files, [](const SideFile& side) { return side.name == config_name; });
-    checkpoint.side_files.push_back(
-        {.name = std::string(config_name), .size_bytes = std::ssize(text), .literal = text});
+    Data config = overridden(translation_.derived_config, setting("set"));
+    if (opened_.config.is_null()) {
+      opened_.account.change(std::string(config_name), "derived from the stored arguments");
+      opened_.config = std::move(config);
+      opened_.config.set_origin("the config derived from the stored arguments");
+    } else {
+      // The naming has already listed each key.
+      config.set_origin(opened_.config.origin());
+      opened_.config = std::move(config);
+      remove_file(opened_, config_name);
+    }
   }
+  if (opened_.config.is_null() && !setting("set").is_null() && is_alone)
+    throw Error(fmt::format("{} has no {} whose keys --set could change", label_, config_name),
+                {.works = "--base MODEL"});
 }
 
-std::vector<std::shared_ptr<const StoredSource>> Input::training_sources() const {
-  std::vector<std::shared_ptr<const StoredSource>> sources;
-  for (const auto& [tensor, entry, owner] : state_->items) {
-    if (!entry.problem.empty()) {
-      throw Error(fmt::format("cannot read the training state {}", tensor.name),
-                  {.cause = entry.problem, .works = "--weights-only leaves it out"});
+void Input::open_tensors(ReadOptions options) {
+  opened_.metadata = checkpoint().metadata;
+  const auto source_of = [&](const StoredTensor& tensor) {
+    return sources_.emplace_back(std::make_shared<const StoredSource>(open_, tensor, options));
+  };
+  for (const StoredTensor& tensor : checkpoint().tensors)
+    opened_.tensors.push_back({tensor.name, tensor.dtype, tensor.shape, source_of(tensor)});
+  for (const TrainingState::Item& item : training_.items) {
+    StateDict::Tensor& tensor = opened_.tensors.emplace_back(StateDict::Tensor{
+        item.tensor.name, item.tensor.dtype, item.tensor.shape, nullptr, item.entry, !item.is_weight, item.owner});
+    try {
+      if (item.entry.problem.empty()) tensor.source = source_of(item.tensor);
+    } catch (const Error& problem) {
+      tensor.entry->problem = problem.what();  // Only work that needs it fails.
     }
-    sources.push_back(std::make_shared<const StoredSource>(open_, tensor, options_));
+    if (item.is_weight && !tensor.source && !is_dropped(setting("drop").as_texts(), tensor.name)) {
+      throw Error(fmt::format("cannot read {}", tensor.name),
+                  {.cause = tensor.entry->problem, .works = "--drop " + tensor.name});
+    }
   }
-  return sources;
+  drop_tensors(opened_, setting("drop").as_texts());
+}
+
+void Input::take_steps() {
+  state_ = opened_;
+  const Registry& registry = context_.registry;
+  const Data& overrides = setting("set");
+  const Data& rows = setting("trim_vocab");
+  // A Hugging Face folder is carried as it is. Any other config was written before the tensors, or for others.
+  const bool is_foreign = (checkpoint().provenance || has_base_config_) && setting("names") != Data(stored_names);
+  if (checkpoint().tensors.empty() || (!is_foreign && rows.is_null() && overrides.is_null())) return;
+  if (!rows.is_null()) config();
+
+  const bool is_readable = checkpoint().absent.empty();
+  const Vocabulary tokens = vocabulary(state_);
+  if (rows.is_null()) {
+    trim_padding(state_, registry, {translation_.padded, has_base_config_, is_readable, overrides});
+  } else {
+    trim_vocabulary(state_, tokens, rows);
+  }
+  if (state_.config.is_null()) return;
+  if ((is_foreign && is_readable) || !rows.is_null() || !override_of(overrides, "vocab_size").is_null()) {
+    // Fewer rows may also mean that a rank's file is lost, or that the config is another model's.
+    const StateDict::Tensor* table = state_.find(tokens.table);
+    const bool may_shrink = !rows.is_null() || (table != nullptr && !table->shape.empty() &&
+                                                table->shape.front() < configured_rows(registry, state_.config) &&
+                                                checkpoint().provenance.value_or(Provenance()).doubt.empty() &&
+                                                token_count(state_) > 0 && token_count(state_) <= table->shape.front());
+    count_rows_in_config(state_, registry, tokens, may_shrink, overrides);
+  }
+  if (!is_foreign) return;
+  if (translation_.is_applied && is_readable && is_tied(registry, state_.config))
+    settle_tie(state_, registry, tokens, HeadCopy::drop, overrides, context_.work);
+  describe_task(state_, tokens);
+  if (!packed_tensor_in(registry, parameters_of(state_)).empty()) return;
+  // A trainer's own folder may also keep the quantisation of the model that it loaded.
+  forget_quantisation(state_, registry);
+  const bool is_set = !override_of(overrides, "dtype").is_null() || !override_of(overrides, "torch_dtype").is_null();
+  if (const auto dtype = main_dtype(state_); dtype && !is_set) describe_dtype(state_, *dtype, false);
 }
 
 Data Input::config() const {
-  if (!checkpoint().files.empty() || checkpoint().plan || !fs::is_regular_file(path_)) return config_of(checkpoint());
-  Data config = read_json_file(path_);
-  config.as_table();
-  return config;
+  if (config_problem_) std::rethrow_exception(config_problem_);
+  return state_.config;
+}
+
+Vocabulary Input::vocabulary(const StateDict& state) const {
+  return vocabulary_of(context_.registry, likely_family(state.config, checkpoint()), state.config,
+                       parameters_of(state));
+}
+
+std::set<std::string> Input::precise_tensors() const {
+  return shardwright::precise_tensors(context_.registry, likely_family(state_.config, checkpoint()), state_.config,
+                                      parameters_of(state_));
+}
+
+const Input* Input::adapter() const {
+  if (adapter_ || !context_.settings.has("adapter") || is_output_) return adapter_.get();
+  auto opened = std::make_unique<const Input>(context_, "adapter");
+  if (!opened->checkpoint().tensors.empty()) opened->require_weights();
+  refuse_live_adapter(*opened);
+  require_revision(context_.settings[key_], *this, *opened);
+  adapter_ = std::move(opened);
+  return adapter_.get();
 }
 
 std::string Input::absence() const {
@@ -192,7 +316,7 @@ void Input::require_weights() const {
                  .works = checkpoint().plan ? "copy the files here, or write them again with --only-ranks"
                                             : "copy the files here"});
   }
-  if (!checkpoint().tensors.empty()) return;
+  if (!checkpoint().tensors.empty()) return require_gathered(*this);
   const std::string download = download_command_for(checkpoint().folder);
   throw Error(fmt::format("{} has no weights that a loaded plugin reads", label_),
               {.cause = join(checkpoint().notes, "; "),

@@ -1,10 +1,13 @@
-// The checkpoint that a command works on.
+// The checkpoint that a command works on: opened, made a state dict, and taken through the steps that need no plan.
 #pragma once
 
+#include <exception>
 #include <filesystem>
 #include <memory>
+#include <shardwright/state_dict.hpp>
 #include <string>
 
+#include "checkpoint/vocabulary_rows.hpp"
 #include "formats/translation.hpp"
 #include "job/context.hpp"
 #include "plan/planner.hpp"
@@ -26,21 +29,33 @@ class Input {
   bool is_output() const { return is_output_; }
   const std::filesystem::path& path() const { return path_; }
   const std::string& format() const { return format_; }
+  /// Its own files, and the model's tensors as they lie in them.
   const Checkpoint& checkpoint() const { return open_->checkpoint; }
   const std::shared_ptr<const OpenCheckpoint>& open() const { return open_; }
-  /// One for each of the checkpoint's tensors.
+  /// All that reads those files, and so can find damage.
   const std::vector<std::shared_ptr<const StoredSource>>& sources() const { return sources_; }
-
-  /// What the checkpoint holds besides the model. None of it is among the checkpoint's tensors.
-  const TrainingState& training_state() const { return *state_; }
-  /// One for each of its items, valid as long as this is. Throws if one cannot be read.
-  std::vector<std::shared_ptr<const StoredSource>> training_sources() const;
   const Translation& translation() const { return translation_; }
+  /// Where the model's tensors lay in a trainer's nested state; empty at the top.
+  const Data::List& model_path() const { return training_.model_path; }
+  bool has_training_state() const { return !training_.items.empty(); }
 
-  /// Null if there is none.
+  /// Every row that is stored, under the model's names, with what the user named: the base, keys, tensors to drop.
+  const StateDict& opened() const { return opened_; }
+  /// The same without padding or a copy of a tied table, and with a config that describes it.
+  const StateDict& state() const { return state_; }
+  /// The config.json that lies with it, as it is. Null if there is none.
+  const Data& own_config() const { return own_config_; }
+  /// That of state(). Throws if it cannot be read.
   Data config() const;
   /// The job's, else config.json's, else the one that it was split by. Empty if none is known.
   std::string family() const;
+  /// Of this model, or of what a job makes of it.
+  Vocabulary vocabulary(const StateDict& state) const;
+  /// The tensors that a cast must leave alone.
+  std::set<std::string> precise_tensors() const;
+  /// The job's adapter; null if it has none, or if an earlier step has folded it in.
+  const Input* adapter() const;
+
   /// Says which files are missing; empty if none is.
   std::string absence() const;
   void require_weights() const;
@@ -60,19 +75,34 @@ class Input {
   PlannedModel plan_whole() const;
 
  private:
-  /// Makes a Hugging Face model of what the format found, as far as the job asks and the config allows.
-  void prepare(std::string_view key, Checkpoint& checkpoint);
+  /// A setting that says how to read. Those are for the job's own models, and not for what one of its steps wrote.
+  const Data& setting(std::string_view name) const;
+  std::string family_for(const Data& config, const Checkpoint& checkpoint) const;
+  /// Empty where family() would throw. Steps that only take its advice must not fail for it.
+  std::string likely_family(const Data& config, const Checkpoint& checkpoint) const;
+  void open_files(const Checkpoint& checkpoint, const ReadOptions& options);
+  void name_tensors(Checkpoint& checkpoint);
+  void open_tensors(ReadOptions options);
+  void take_steps();
 
   const Context& context_;
-  ReadOptions options_;
-  std::shared_ptr<TrainingState> state_;
-  Translation translation_;
+  std::string key_;
   std::string label_;
   bool is_output_ = false;
   std::filesystem::path path_;
   std::string format_;
+  TrainingState training_;
+  Translation translation_;
   std::shared_ptr<const OpenCheckpoint> open_;
   std::vector<std::shared_ptr<const StoredSource>> sources_;
+  Data own_config_;
+  /// Why the config cannot be read. Whole tensors can be moved about without it.
+  std::exception_ptr config_problem_;
+  bool has_base_ = false;
+  bool has_base_config_ = false;
+  StateDict opened_;
+  StateDict state_;
+  mutable std::unique_ptr<const Input> adapter_;
 };
 
 }  // namespace shardwright

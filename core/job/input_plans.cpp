@@ -3,11 +3,16 @@
 #include <fmt/format.h>
 
 #include "base/text.hpp"
+#include "checkpoint/description.hpp"
+#include "checkpoint/json_files.hpp"
+#include "checkpoint/tensors.hpp"
+#include "checkpoint/tree_watch.hpp"
 #include "formats/side_files.hpp"
 #include "job/adapters.hpp"
 #include "job/family_choice.hpp"
 #include "job/input.hpp"
 #include "job/stage_plan.hpp"
+#include "model/cast.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/tree.hpp"
@@ -41,18 +46,42 @@ Model describe_own(const Input& input, const Recipe& recipe) {
   return model;
 }
 
+/// By path too, since a fold may give a tied head a tensor of its own.
 std::map<std::string, DType> dtypes_in(const Module& root) {
   std::map<std::string, DType> dtypes;
-  for_each_node<Parameter>(root, [&](const Parameter& parameter) { dtypes[parameter.name] = parameter.dtype; });
+  walk("", root, [&](const std::string& path, const NodePtr& node) {
+    if (const auto* parameter = node_as<Parameter>(*node)) dtypes[path] = dtypes[parameter->name] = parameter->dtype;
+    return true;
+  });
   return dtypes;
 }
 
-void note_uncast(const Module& root, Work& work) {
+void note_uncast(const Module& root, DType dtype, Work& work) {
   std::int64_t weights = 0;
-  for_each_node<Parameter>(root, [&](const Parameter& parameter) { weights += parameter.encoded ? 1 : 0; });
+  std::vector<std::string> precise;
+  for_each_node<Parameter>(root, [&](const Parameter& parameter) {
+    weights += parameter.encoded ? 1 : 0;
+    if (parameter.keeps_precision && parameter.dtype != dtype) precise.push_back(parameter.name);
+  });
   if (weights > 0)
     work.note(fmt::format("{} and their scales are not cast; --dequantise makes them plain",
                           plural(weights, "quantised weight")));
+  if (!precise.empty())
+    work.note("not cast, since rounding would change what the model does: " + some_of(fold_numbered(precise)));
+}
+
+void run_job_mutators(Model& model, const Context& context) {
+  const Data& dtype = context.settings["output"]["dtype"];
+  if (context.settings.has("mutator")) {
+    const TreeWatch watch(*model.root);
+    run_mutators(model, context.registry, {{"mutator", context.settings["mutator"]}});
+    watch.account_for(*model.root, "changed by the job's mutators", "removed by the job's mutators", context.account);
+  }
+  if (dtype.is_null()) return;
+  const TreeWatch watch(*model.root);
+  run_mutators(model, context.registry, {{"output", context.settings["output"]}});
+  watch.account_for(*model.root, "cast to " + lower(name_of(float_dtype_from(dtype))), "", context.account);
+  note_uncast(*model.root, float_dtype_from(dtype), context.work);
 }
 
 /// Dequantises, joins the adapter, runs the job's mutators, and only then rounds.
@@ -62,17 +91,42 @@ void change(Model& model, const Context& context, const Input& base, const Input
   std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
   if (output.flag("dequantise") || (folds && recipe.is_exact)) {
     const DType usual = config_dtype(language_config(context.registry, base.config()));
+    const TreeWatch watch(*model.root);
     for (const std::string& name : dequantise(*model.root)) dtypes[name] = usual;
+    watch.account_for(*model.root, "dequantised", "it served the quantisation, which --dequantise undoes",
+                      context.account);
   }
-  if (adapter != nullptr) join_adapter(model, context.registry, *adapter, recipe.joining);
-  if (recipe.with_mutators) run_mutators(model, context.registry, context.settings);
-  if (output.has("dtype")) note_uncast(*model.root, context.work);
+  if (adapter != nullptr) {
+    const TreeWatch watch(*model.root);
+    join_adapter(model, context, *adapter, recipe.joining);
+    if (folds) watch.account_for(*model.root, "the adapter is folded in", "the adapter replaces it", context.account);
+  }
+  if (recipe.with_mutators) run_job_mutators(model, context);
   if (dtypes.empty() || output.has("dtype") || recipe.is_exact) return;
   for_each_node<Parameter>(*model.root, [&](Parameter& parameter) {
     const auto dtype = dtypes.find(parameter.name);
     if (dtype != dtypes.end() && parameter.dtype == DType::f32 && dtype->second != DType::f32)
       parameter = *cast(parameter, dtype->second);
   });
+}
+
+/// The config by which the tensors are decoded. Some quantisers keep theirs in a file of its own.
+Data decoding_config(const Context& context, const Input& input, const StoredParameters& stored) {
+  const Registry& registry = context.registry;
+  Data config = language_config(registry, input.config());
+  const std::string packed = packed_tensor_in(registry, stored);
+  Data scheme = config[quantisation_key];
+  if (!packed.empty())
+    scheme = quantisation_from(
+        registry, [&](const std::string& file) { return read_json(input.state(), file); }, scheme);
+  if (!scheme.is_null()) {
+    config.set(quantisation_key, without_keys(registry, scheme, context.settings["allow_key"].as_texts()));
+  } else if (!packed.empty() && context.settings["output"].flag("dequantise")) {
+    throw Error(fmt::format("cannot dequantise {}", input.label()),
+                {.cause = fmt::format("{} is quantised, and no config says how", packed),
+                 .works = fmt::format("a {} with the `{}` that it was written with", config_name, quantisation_key)});
+  }
+  return config;
 }
 
 struct NoBase final : Error {
@@ -97,6 +151,7 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   const Input base = open_base(own, adapter);
   if (!context.settings.has("base"))
     context.work.note(fmt::format("the adapter's base model is {}", base.path().string()));
+  require_revision(settings["base"], base, adapter);
   Model model = describe_own(base, recipe);
   change(model, own, base, &adapter, recipe);
   if (recipe.joining == Joining::fold) return model;
@@ -106,14 +161,10 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   return model;
 }
 
-std::unique_ptr<Input> adapter_for(const Context& context, const Input& model) {
-  return context.settings.has("adapter") && !model.is_output() ? std::make_unique<Input>(context, "adapter") : nullptr;
-}
-
 Model prepared(const Context& context, const Input& input, const Recipe& recipe) {
   if (is_adapter(input)) return adapter_model(context, input, recipe);
   Model model = describe_own(input, recipe);
-  change(model, context, input, adapter_for(context, input).get(), recipe);
+  change(model, context, input, input.adapter(), recipe);
   return model;
 }
 
@@ -141,16 +192,23 @@ void Input::note_unknown_type() const {
 }
 
 std::string Input::family() const {
+  const bool needs_config =
+      !context_.settings.has("family") && !is_adapter(*this) &&
+      !(checkpoint().plan && contains(context_.registry.names<Family>(), checkpoint().plan->family));
+  return family_for(needs_config ? config() : Data(), checkpoint());
+}
+
+std::string Input::family_for(const Data& config, const Checkpoint& checkpoint) const {
   const Registry& registry = context_.registry;
   if (const Data& chosen = context_.settings["family"]; !chosen.is_null()) {
     if (chosen.as_text() == no_family) return {};
     registry.get<Family>(chosen.as_text(), chosen.origin());
     return chosen.as_text();
   }
-  if (is_adapter(*this)) return {};
-  const auto& stored = checkpoint().plan;
+  if (is_adapter(checkpoint)) return {};
+  const auto& stored = checkpoint.plan;
   if (stored && contains(registry.names<Family>(), stored->family)) return stored->family;
-  const Data type = language_config(registry, config())["model_type"];
+  const Data type = language_config(registry, config)["model_type"];
   const std::vector<std::string> names =
       type.is_text() ? families_for(registry, type.as_text()) : std::vector<std::string>{};
   if (names.size() > 1) {
@@ -160,19 +218,31 @@ std::string Input::family() const {
   return names.empty() ? "" : names.front();
 }
 
+std::string Input::likely_family(const Data& config, const Checkpoint& checkpoint) const {
+  try {
+    return family_for(config, checkpoint);
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 Model Input::model(const std::string& family, const std::vector<Rule>& rules) const {
-  const Registry& registry = context_.registry;
   const Data& output = context_.settings["output"];
+  const bool may_cast = output.has("dtype") || context_.settings.has("mutator");
   // Whole tensors can be moved about in ignorance of how they are packed.
-  const bool needs_config = !family.empty() || !rules.empty() || output.has("dtype") || output.flag("dequantise") ||
-                            context_.settings.has("mutator") || context_.settings.has("adapter");
-  const Data settings = needs_config ? language_config(registry, config()) : Data();
-  if (!family.empty() && settings.is_null())
+  const bool needs_config =
+      !family.empty() || !rules.empty() || may_cast || output.flag("dequantise") || context_.settings.has("adapter");
+  if (!family.empty()) refuse_live_adapter(*this);
+  if (!family.empty() && config().is_null())
     throw Error(fmt::format("{} has no {}", label_, config_name),
                 {.cause = fmt::format("the family `{}` takes its sizes from it", family)});
   if (family.empty() && checkpoint().tensors.empty())
     throw Error(fmt::format("{} has no weights, and {}", label_, advice_for(context_, *this)));
-  return describe(registry, stored_parameters(*this), settings, family, rules);
+  StoredParameters stored = parameters_of(state_);
+  const Data settings = needs_config ? decoding_config(context_, *this, stored) : Data();
+  for (const std::string& name : may_cast ? precise_tensors() : std::set<std::string>())
+    stored.at(name)->keeps_precision = true;
+  return describe(context_.registry, std::move(stored), settings, family, rules);
 }
 
 PlannedModel Input::plan() const {
@@ -184,7 +254,7 @@ PlannedModel Input::plan() const {
   context_.work.note(
       "the adapter's base model is not found, so its tensors are cut as they were; --base MODEL names it");
   Model alone = model({}, {});
-  run_mutators(alone, context_.registry, context_.settings);
+  run_job_mutators(alone, context_);
   return make_plan(alone, context_.registry, with_stage_plan(context_.settings, context_.registry), {},
                    &*checkpoint().plan);
 }
@@ -210,7 +280,7 @@ PlannedModel Input::plan_whole() const {
   // Only a family knows which way round a layer keeps its matrix.
   const bool needs_family = settings.has("adapter") || settings["output"].flag("dequantise");
   Model whole = model(needs_family ? family() : "", {});
-  change(whole, context_, *this, adapter_for(context_, *this).get(), {.rules = {}, .joining = Joining::fold});
+  change(whole, context_, *this, adapter(), {.rules = {}, .joining = Joining::fold});
   return make_plan(whole, context_.registry, {}, {}, nullptr);
 }
 

@@ -1,6 +1,6 @@
 sources = files(
   'adapters.cpp',
-  'config_update.cpp',
+  'completeness.cpp',
   'family_choice.cpp',
   'input.cpp',
   'input_plans.cpp',

@@ -16,7 +16,7 @@ const Format& format_of(const Context& context, const std::string& name) {
 /// A run is resumed under the names that it was saved with.
 bool keeps_spellings(const Context& context, const Input& input, const std::string& format) {
   const Translation& translation = input.translation();
-  return format == input.format() && translation.is_applied && !input.training_state().items.empty() &&
+  return format == input.format() && translation.is_applied && input.has_training_state() &&
          keeps_training_state(context, format) && !context.settings["output"].has("names") &&
          (translation.renames || input.family().empty());
 }

@@ -6,6 +6,7 @@
 
 #include "base/file.hpp"
 #include "base/parallel.hpp"
+#include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
 #include "job/options.hpp"
@@ -53,6 +54,49 @@ Data count_option(const Data& value) {
   return count;
 }
 
+/// A value is JSON, or else text. Python's spellings are taken too.
+Data assigned_value(const std::string& text) {
+  if (text == "True" || text == "False") return text == "True";
+  if (text == "None") return {};
+  try {
+    return parse_json(text, "the value");
+  } catch (const Error&) {
+    if (text.starts_with('{') || text.starts_with('[') || text.starts_with('"')) throw;
+    return text;
+  }
+}
+
+void add_assignments(const std::string& path, const Data& table, Data& flat) {
+  for (const auto& [key, value] : table.as_table()) {
+    const std::string name = path.empty() ? key : path + "." + key;
+    if (value.is_table()) {
+      add_assignments(name, value, flat);
+    } else {
+      flat.set(name, value);
+    }
+  }
+}
+
+/// From a table, or from texts such as KEY=VALUE, to values by dotted path.
+Data checked_assignments(const Data& value) {
+  Data flat = at_origin_of(value, Data::Table{});
+  if (value.is_table()) add_assignments("", value, flat);
+  for (const Data& item : value.is_table() ? Data::List() : items_of(value)) {
+    const std::string& text = item.as_text();
+    const std::size_t sign = text.find('=');
+    if (sign == 0 || sign == std::string::npos || sign + 1 == text.size()) {
+      throw Error(fmt::format("expected KEY=VALUE, found `{}`", text),
+                  {.where = value.origin(), .works = "such as rope_theta=500000, or sliding_window=null"});
+    }
+    flat.set(text.substr(0, sign), at_origin_of(value, assigned_value(text.substr(sign + 1))));
+  }
+  for (const auto& entry : flat.as_table()) {
+    if (std::ssize(split(entry.first, '.')) > max_nesting)
+      throw Error(fmt::format("a key has more than {} parts", max_nesting), {.where = value.origin()});
+  }
+  return flat;
+}
+
 Data checked_value(const Data& value, OptionType type, const fs::path& base) {
   Data list = at_origin_of(value, Data::List{});
   switch (type) {
@@ -79,6 +123,7 @@ Data checked_value(const Data& value, OptionType type, const fs::path& base) {
       for (const Data& item : items_of(value)) list.push(path_from(item, base));
       return list;
     case OptionType::assignments:
+      return checked_assignments(value);
     case OptionType::other:
       break;
   }

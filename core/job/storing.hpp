@@ -8,9 +8,12 @@
 
 namespace shardwright {
 
-/// The planned model's tensors, in the plan's order, with a config and files that describe them. Its account has
-/// all that the job has done so far.
-StateDict converted(const Context& context, const Input& input, const PlannedModel& planned);
+/// The planned model's tensors, with a config and files that describe them. Unless a copy of a tied table is dropped,
+/// they are in the plan's order.
+StateDict converted(const Context& context, const Input& input, const PlannedModel& planned, HeadCopy copy);
+
+/// `why` follows a comma.
+void leave_out_training_state(const Input& input, const std::string& why, Account& account);
 
 /// Adds the input's training state to both, or to the account if the format does not take it.
 void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state,

@@ -8,6 +8,7 @@
 #include <shardwright/plan.hpp>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace shardwright {
 
@@ -25,11 +26,14 @@ class SHARDWRIGHT_API Shards {
   Shards& operator=(const Shards&) = delete;
 
   const Plan& plan() const;
+  /// What the job changes and leaves out between the checkpoint and these tensors, as `split` would list it.
+  const Account& account() const;
+  const std::vector<std::string>& notes() const;
   const PlannedTensor& tensor(const std::string& name) const;
   /// What `rank` holds of a tensor. Throws if the tensor is on other stages.
   Region region(const std::string& name, std::int64_t rank) const;
 
-  /// Fills the buffers with a rank's shards, from a checkpoint in any layout, reading only the bytes that they need.
+  /// Fills the buffers with a rank's shards, from a checkpoint in any layout. What is read is verified first.
   void load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks = {}) const;
 
   /// Writes all of one rank's shards into `folder`. Once every rank has, it is a native checkpoint. All must give the

@@ -55,6 +55,8 @@ SW_API sw_error* sw_run(const sw_host* host, const sw_job* job, const char* comm
 SW_API sw_error* sw_shards_create(const sw_host* host, const sw_job* job, sw_shards** shards);
 SW_API void sw_shards_destroy(sw_shards* shards);
 SW_API sw_error* sw_shards_ranks(const sw_shards* shards, int64_t* ranks);
+/* "account" and "notes", as in the result of a command that writes. */
+SW_API sw_error* sw_shards_account(const sw_shards* shards, char** json);
 /* For each tensor that the rank holds: "dtype", "shape", "bytes", "global_shape", "global_bytes" and "ranges". */
 SW_API sw_error* sw_shards_list(const sw_shards* shards, int64_t rank, char** json);
 SW_API sw_error* sw_shards_bytes(const sw_shards* shards, const char* name, int64_t rank, size_t* bytes);

@@ -36,6 +36,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "run": [c_void_p, c_void_p, c_char_p, c_void_p, _OUT],
     "shards_create": [c_void_p, c_void_p, _OUT],
     "shards_ranks": [c_void_p, POINTER(c_int64)],
+    "shards_account": [c_void_p, _OUT],
     "shards_list": [c_void_p, c_int64, _OUT],
     "shards_bytes": [c_void_p, c_char_p, c_int64, POINTER(c_size_t)],
     "shards_load": [c_void_p, c_int64, POINTER(Buffer), c_size_t, c_void_p],

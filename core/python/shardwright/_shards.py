@@ -27,7 +27,8 @@ class Shard:
 class Shards:
     """A model cut as the keywords say (`tp=`, `pp=`, `dtype=`, ...), or with none, as its checkpoint is.
 
-    Tensors are taken from NumPy, torch, or anything with the buffer protocol or DLPack.
+    Tensors are taken from NumPy, torch, or anything with the buffer protocol or DLPack. `account` lists what was
+    changed or left out on the way from the checkpoint, and `notes` has what a command would say.
     """
 
     def __init__(self, model: StrPath, **options: Any) -> None:
@@ -39,6 +40,9 @@ class Shards:
         ranks = c_int64()
         call("shards_ranks", handle, byref(ranks))
         self.ranks = ranks.value
+        told = call_for_json("shards_account", handle)
+        self.account: dict[str, list[dict[str, str]]] = told["account"]
+        self.notes: list[str] = told["notes"]
 
     def of(self, rank: int) -> dict[str, Shard]:
         """The rank's shards, by tensor name."""

@@ -1,0 +1,192 @@
+#include "commands/check/pairs.hpp"
+
+#include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "checkpoint/tensors.hpp"
+#include "checkpoint/tokenizer.hpp"
+#include "model/cast.hpp"
+#include "model/conventions.hpp"
+#include "model/reading.hpp"
+#include "transfer/convert.hpp"
+
+namespace shardwright {
+namespace {
+
+/// One checkpoint's tensors, with every row that it stores.
+class Side {
+ public:
+  Side(const Context& context, const Input& input) : context_(context), input_(input) {
+    for (const StateDict::Tensor& tensor : input.opened().tensors) {
+      if (!tensor.is_training_state) add(tensor);
+    }
+  }
+
+  /// Takes the model as the job asks for it, dequantised or with its adapter folded in, but not yet rounded.
+  void change() {
+    const std::map<std::string, std::size_t> before = std::exchange(numbers_, {});
+    const std::vector<StateDict::Tensor> stored = std::exchange(tensors_, {});
+    for (const auto& parameter : input_.plan_uncut({}, false, Joining::fold).parameters) {
+      add({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
+      if (!before.contains(parameter->name) || stored[before.at(parameter->name)].source != parameter->source)
+        changed_.insert(parameter->name);
+    }
+  }
+
+  /// Returns whether there is any.
+  bool find_training_state(Findings& findings) {
+    for (const StateDict::Tensor& tensor : input_.state().tensors) {
+      if (!tensor.is_training_state) continue;
+      if (!tensor.source) {
+        findings.problems.push_back(fmt::format("cannot read the training state {}: {}; --weights-only leaves it out",
+                                                tensor.name, tensor.entry->problem));
+        training_.clear();
+        break;
+      }
+      training_.push_back(tensor);
+    }
+    return !training_.empty();
+  }
+
+  void add_training_state() {
+    for (const StateDict::Tensor& tensor : training_) add(tensor);
+  }
+
+  const std::vector<StateDict::Tensor>& tensors() const { return tensors_; }
+  const std::string& label() const { return input_.label(); }
+  bool stores(const std::string& name) const { return numbers_.contains(name); }
+  bool is_changed(const std::string& name) const { return changed_.contains(name); }
+
+  /// One side may store a tied tensor under both its names and the other under one.
+  const StateDict::Tensor* find(const std::string& name) {
+    if (stores(name)) return &tensors_[numbers_[name]];
+    if (const auto tied = tree().find_as<Parameter>(name); tied && stores(tied->name)) return find(tied->name);
+    const bool is_tied_head = name == vocabulary().head && !input_.state().config.is_null() &&
+                              is_tied(context_.registry, input_.state().config) && stores(vocabulary().table);
+    return is_tied_head ? find(vocabulary().table) : nullptr;
+  }
+
+  /// The row from which a tensor has only what its format pads with; else its length. A row is no padding if the
+  /// config counts it, or if the tokenizer has an id for it and it holds anything.
+  std::int64_t end_of_tokens(const StateDict::Tensor& tensor) const {
+    const std::int64_t rows = tensor.shape.front();
+    if (!input_.translation().padded.contains(tensor.name)) return rows;
+    const std::int64_t configured = configured_rows(context_.registry, input_.state().config);
+    if (configured == 0 || configured >= rows) return rows;
+    StateDict::Tensor counted = tensor;
+    counted.shape.front() = std::clamp(token_count(input_.opened()), configured, rows);
+    return start_of_zero_rows(counted, configured);
+  }
+
+  bool is_leftover(const std::string& name) { return ends_like_any(tree().attributes["leftovers"].as_texts(), name); }
+
+  const Vocabulary& vocabulary() {
+    if (!vocabulary_) vocabulary_ = input_.vocabulary(input_.opened());
+    return *vocabulary_;
+  }
+
+ private:
+  void add(StateDict::Tensor tensor) {
+    numbers_[tensor.name] = tensors_.size();
+    tensors_.push_back(std::move(tensor));
+  }
+
+  const Module& tree() {
+    try {
+      if (!tree_) tree_ = input_.model(input_.family(), {}).root;
+    } catch (const Error&) {
+      tree_ = std::make_shared<Module>();  // What does not fit its family has no ties to go by.
+    }
+    return *tree_;
+  }
+
+  const Context& context_;
+  const Input& input_;
+  std::vector<StateDict::Tensor> tensors_;
+  std::vector<StateDict::Tensor> training_;
+  std::map<std::string, std::size_t> numbers_;
+  std::set<std::string> changed_;
+  std::shared_ptr<Module> tree_;
+  std::optional<Vocabulary> vocabulary_;
+};
+
+/// Shortens a tensor by its padding, and by the rows that the user asked to go without.
+void excuse_rows(const Data& trimmed, Side& side, StateDict::Tensor& tensor, Findings& findings) {
+  if (tensor.shape.empty() || tensor.is_training_state) return;
+  const auto keep = [&](std::size_t dim, std::int64_t rows, const char* why) {
+    if (rows >= tensor.shape[dim]) return;
+    findings.accepted.push_back(
+        {fmt::format("{}[{}:{}] of {}", tensor.name, rows, tensor.shape[dim], side.label()), why});
+    tensor.shape[dim] = rows;
+  };
+  if (!trimmed.is_null() && side.vocabulary().tensors.contains(tensor.name))
+    return keep(side.vocabulary().tensors.at(tensor.name), trimmed.as_int(), "past --trim-vocab");
+  keep(0, side.end_of_tokens(tensor), "padding that the format added");
+}
+
+}  // namespace
+
+bool Pair::is_comparable() const {
+  return theirs && theirs->shape == ours.shape &&
+         (theirs->dtype == ours.dtype || (is_convertible(theirs->dtype) && is_convertible(ours.dtype)));
+}
+
+std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const Input* theirs, Findings& findings) {
+  const Data& settings = context.settings;
+  const bool with_state = !settings.flag("weights_only");
+  Side a(context, ours);
+  const bool has_state = with_state && a.find_training_state(findings);
+  std::vector<Pair> pairs;
+  if (theirs == nullptr) {
+    a.add_training_state();
+    for (const StateDict::Tensor& tensor : a.tensors()) pairs.push_back({tensor});
+    return pairs;
+  }
+  Side b(context, *theirs);
+  if (settings.has("adapter") || settings["output"].flag("dequantise")) b.change();
+  if (has_state != (with_state && b.find_training_state(findings))) {
+    context.work.note("only one of the two has training state, so only the models are compared");
+  } else {
+    for (Side* side : {&a, &b}) side->add_training_state();
+  }
+
+  const Data& cast = settings["output"]["dtype"];
+  const std::set<std::string> precise = cast.is_null() ? std::set<std::string>() : theirs->precise_tensors();
+  const auto add = [&](const StateDict::Tensor& mine, const StateDict::Tensor& other) {
+    Pair& pair = pairs.emplace_back(Pair{mine, other});
+    excuse_rows(settings["trim_vocab"], a, pair.ours, findings);
+    excuse_rows(settings["trim_vocab"], b, *pair.theirs, findings);
+    // Rows that one side has as padding, the other may have kept.
+    if (!mine.shape.empty() && !other.shape.empty() && !settings.has("trim_vocab")) {
+      const std::int64_t rows = std::max(pair.ours.shape.front(), pair.theirs->shape.front());
+      if (rows <= std::min(mine.shape.front(), other.shape.front()))
+        pair.ours.shape.front() = pair.theirs->shape.front() = rows;
+    }
+    pair.keeps_precision = precise.contains(other.name);
+    pair.may_be_rounded = !pair.keeps_precision && mine.dtype != other.dtype &&
+                          (cast.is_null() ? b.is_changed(other.name) : mine.dtype == float_dtype_from(cast));
+  };
+  for (const StateDict::Tensor& mine : a.tensors()) {
+    if (const StateDict::Tensor* other = b.find(mine.name)) {
+      add(mine, *other);
+    } else {
+      pairs.push_back({mine});
+      findings.problems.push_back(fmt::format("{}: it is missing from {}", mine.name, b.label()));
+    }
+  }
+  for (const StateDict::Tensor& other : b.tensors()) {
+    if (a.stores(other.name)) continue;
+    if (const StateDict::Tensor* mine = a.find(other.name)) {
+      add(*mine, other);
+      pairs.back().ours.name = other.name;
+    } else if (ours.translation().renames && b.is_leftover(other.name)) {
+      findings.accepted.push_back({other.name, "the model computes it, and this format has no place for it"});
+    } else {
+      findings.problems.push_back(fmt::format("{}: it is missing from {}", other.name, a.label()));
+    }
+  }
+  for (const Account::Entry& entry : theirs->opened().account.left_out) findings.accepted.push_back(entry);
+  return pairs;
+}
+
+}  // namespace shardwright

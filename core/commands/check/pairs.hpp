@@ -1,0 +1,24 @@
+// Which tensor of one checkpoint answers to which of another, and in how many rows.
+#pragma once
+
+#include "commands/audit.hpp"
+#include "transfer/difference.hpp"
+
+namespace shardwright {
+
+/// A tensor to read, and the one to compare it with, if any. Their shapes leave out the rows that need not be equal.
+struct Pair {
+  StateDict::Tensor ours;
+  std::optional<StateDict::Tensor> theirs{};
+  /// The job asked for a change that rounds `theirs`, which is exact, to our dtype.
+  bool may_be_rounded = false;
+  bool keeps_precision = false;
+  Difference difference{};
+
+  bool is_comparable() const;
+};
+
+/// With no `theirs`, each of our tensors alone. Tensors that only one side has are problems.
+std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const Input* theirs, Findings& findings);
+
+}  // namespace shardwright

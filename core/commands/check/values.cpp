@@ -1,0 +1,123 @@
+#include "commands/check/values.hpp"
+
+#include <fmt/format.h>
+
+#include <bit>
+#include <cmath>
+#include <deque>
+#include <mutex>
+
+#include "base/buffer.hpp"
+#include "base/text.hpp"
+#include "transfer/bands.hpp"
+#include "transfer/convert.hpp"
+#include "transfer/diagnosis.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Finding a cause reads a tensor several times more.
+constexpr std::size_t max_diagnosed = 64;
+
+std::span<const float> widened(DType dtype, std::span<const std::byte> bytes, std::int64_t elements, Buffer& buffer) {
+  if (dtype != DType::f32) {
+    const std::span<std::byte> wide = buffer.take(bytes_of(DType::f32, elements));
+    convert(dtype, bytes, DType::f32, wide);
+    bytes = wide;
+  }
+  return {reinterpret_cast<const float*>(bytes.data()), static_cast<std::size_t>(elements)};
+}
+
+/// The elements that lie more than half a step of `dtype` from the exact ones. One that overflowed does.
+Difference beyond_rounding(DType dtype, std::span<const float> rounded, std::span<const float> exact) {
+  const float half_step = dtype == DType::bf16 ? 0x1p-8F : dtype == DType::f16 ? 0x1p-11F : 0.0F;
+  const float among_smallest = dtype == DType::bf16 ? 0x1p-134F : dtype == DType::f16 ? 0x1p-25F : 0.0F;
+  constexpr std::uint32_t exponent_bits = 0x7F800000U;
+  Difference difference;
+  for (std::size_t i = 0; i < exact.size(); ++i) {
+    const auto power = std::bit_cast<float>(std::bit_cast<std::uint32_t>(exact[i]) & exponent_bits);
+    const float distance = std::fabs(rounded[i] - exact[i]);
+    if (std::isfinite(distance) && distance <= std::max(power * half_step, among_smallest)) continue;
+    if (rounded[i] == exact[i] || (std::isnan(rounded[i]) && std::isnan(exact[i]))) continue;
+    difference += {1, distance};
+  }
+  return difference;
+}
+
+std::string how_it_differs(const Pair& pair) {
+  const StateDict::Tensor& ours = pair.ours;
+  const StateDict::Tensor& theirs = *pair.theirs;
+  if (ours.shape != theirs.shape)
+    return fmt::format("its shape is {}, against {}", bracketed(ours.shape), bracketed(theirs.shape));
+  if (!pair.is_comparable())
+    return fmt::format("its dtype is {}, against {}", name_of(ours.dtype), name_of(theirs.dtype));
+  if (ours.dtype == theirs.dtype) return to_string(pair.difference);
+  return fmt::format("{} ({} against {}){}", to_string(pair.difference), name_of(ours.dtype), name_of(theirs.dtype),
+                     pair.keeps_precision  ? ", and it must keep its precision"
+                     : pair.may_be_rounded ? ", which is more than rounding"
+                                           : "");
+}
+
+}  // namespace
+
+void compare_values(std::vector<Pair>& pairs, Work& work) {
+  std::vector<Bands> bands;
+  bands.reserve(pairs.size());
+  for (const Pair& pair : pairs) bands.emplace_back(pair.ours.shape, pair.ours.dtype);
+  std::vector<std::array<Buffer, 4>> scratch(work.threads());
+  std::mutex mutex;
+  for_each_band(bands, "checking", work, [&](std::size_t t, const Region& band, std::size_t thread) {
+    Pair& pair = pairs[t];
+    auto& buffers = scratch[thread];
+    const DType dtype = pair.ours.dtype;
+    const std::int64_t elements = count(band);
+    const std::span<std::byte> ours = buffers[0].take(bytes_of(dtype, elements));
+    pair.ours.source->read(band, ours);
+    if (!pair.is_comparable()) return;
+    const DType other_dtype = pair.theirs->dtype;
+    const std::span<std::byte> theirs = buffers[1].take(bytes_of(other_dtype, elements));
+    pair.theirs->source->read(band, theirs);
+    const Difference difference = pair.may_be_rounded
+                                      ? beyond_rounding(dtype, widened(dtype, ours, elements, buffers[2]),
+                                                        widened(other_dtype, theirs, elements, buffers[3]))
+                                      : Difference::between(dtype, ours, other_dtype, theirs);
+    const std::lock_guard lock(mutex);
+    pair.difference += difference;
+  });
+}
+
+Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Findings& findings,
+                           std::vector<std::string>& explained) {
+  std::vector<const Pair*> unequal;
+  std::vector<Mismatch> mismatches;
+  std::deque<StoredTensor> described;
+  const auto side_of = [&](const StateDict::Tensor& tensor) {
+    return Mismatch::Side{&described.emplace_back(StoredTensor{tensor.name, tensor.dtype, tensor.shape}),
+                          tensor.source.get()};
+  };
+  for (const Pair& pair : pairs) {
+    if (!pair.theirs) continue;
+    if (pair.is_comparable() && pair.difference.elements == 0) {
+      if (pair.may_be_rounded)
+        findings.accepted.push_back({pair.ours.name, "rounded to " + lower(name_of(pair.ours.dtype))});
+      continue;
+    }
+    unequal.push_back(&pair);
+    if (mismatches.size() < max_diagnosed) mismatches.push_back({side_of(pair.ours), side_of(*pair.theirs)});
+  }
+  std::vector<std::string> causes = likely_causes(mismatches, work);
+  causes.resize(unequal.size());
+  Data::List differences;
+  for (const Pair* pair : unequal) {
+    const std::string& cause = causes[differences.size()];
+    findings.problems.push_back(fmt::format("{}: {}", pair->ours.name, how_it_differs(*pair)));
+    explained.push_back(findings.problems.back() + (cause.empty() ? "" : "; likely cause: " + cause));
+    const bool has_size = pair->is_comparable() && std::isfinite(pair->difference.largest);
+    differences.push_back({{"tensor", pair->ours.name},
+                           {"largest", has_size ? Data(pair->difference.largest) : Data()},
+                           {"cause", cause.empty() ? Data() : Data(cause.substr(0, cause.find(" (")))}});
+  }
+  return differences;
+}
+
+}  // namespace shardwright
