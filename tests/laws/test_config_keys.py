@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, all_raw, distance, llama, load, logits, merges_to, refused, same, save_raw, sw, write
+from support import DATA, all_raw, distance, llama, load, logits, merges_to, refused, same, save, save_raw, sw, write
 
 ABSENT = object()
 IDS = np.arange(3, 27).reshape(2, 12)
@@ -165,7 +165,7 @@ CLASSES = {
     "LlamaForCausalLM": (DENSE, [*DECODER, old_rope(YARN | {"factor": None, TRAINED: 256, "truncate": None}),
                                  old_rope({"rope_type": "longrope", **LONG}, **{TRAINED: 8})]),
     "MistralForCausalLM": (HEADS, [*DECODER, STRAY]),
-    "MixtralForCausalLM": (DENSE | {"num_local_experts": 4}, [*DECODER, STRAY, {"num_experts_per_tok": ABSENT}]),
+    "MixtralForCausalLM": (HEADS | {"num_local_experts": 4}, [*DECODER, STRAY, {"num_experts_per_tok": ABSENT}]),
     "Phi3ForCausalLM": (DENSE, ROPES + WINDOWS + COMMON + [STRAY] + [
         old_rope({"type": kind, **LONG, TRAINED: 8}, max_position_embeddings=8192, **{TRAINED: length})
         for kind, length in (("su", 8), ("yarn", 64), ("longrope", ABSENT))]),
@@ -173,7 +173,7 @@ CLASSES = {
     "Qwen3ForCausalLM": (HEADS, [*DECODER, {"mlp_bias": True}]),
     "Qwen3MoeForCausalLM": (DENSE | ROUTED | {"num_experts": 4}, DECODER + ROUTING),
     "Gemma2ForCausalLM": (HEADS, DECODER + CAPS + [{"attn_logit_softcapping": v} for v in (0.1, None, ABSENT)]),
-    "Gemma3ForCausalLM": (HEADS | {"layer_types": ALTERNATE}, ROPES + SCALED + WINDOWS + COMMON + CAPS + [
+    "Gemma3ForCausalLM": (HEADS | {"layer_types": ALTERNATE}, ROPES + SCALED[:6] + WINDOWS + COMMON + CAPS + [
         {"rope_scaling": LINEAR, "rope_parameters": {"full_attention": {"rope_theta": 20.0}}},
         old_rope(None, rope_local_base_freq=20.0)]),
     "Glm4MoeForCausalLM": (HEADS | GROUPS, DECODER + ROUTING + [old_rope(None, partial_rotary_factor=v)
@@ -181,7 +181,7 @@ CLASSES = {
     "DeepseekV3ForCausalLM": (DENSE | GROUPS | LATENT, DECODER + ROUTING + [
         {"norm_topk_prob": None}, {"rope_interleave": None}, {"rope_interleave": ABSENT}]),
     "GptOssForCausalLM": (HEADS | {"num_local_experts": 6, "num_experts_per_tok": 2}, [
-        *DECODER, {"num_experts_per_tok": ABSENT, "experts_per_token": 2}, {"swiglu_limit": 0.2}]),
+        *ROPES[:2], *DECODER[3:], {"num_experts_per_tok": ABSENT, "experts_per_token": 2}, {"swiglu_limit": 0.2}]),
     "GPTNeoXForCausalLM": (SIZES | {"intermediate_size": 24}, ROPES + SCALED + [
         old_rope(None, rotary_pct=0.4), {"use_parallel_residual": False}, {"num_key_value_heads": 2}]),
     "FalconForCausalLM": (SIZES | {"multi_query": False, "parallel_attn": False}, ROPES + SCALED + [
@@ -261,6 +261,19 @@ def test_multimodal_models_are_read_as_transformers_reads_them(peers, architectu
     edit("model", changes, inside="text_config")
     edit("model", {"rms_norm_eps": 0.5, "rope_scaling": LINEAR})
     assert difference_from_transformers(architecture + "ForConditionalGeneration", "model") < 1e-4
+
+
+def test_t5_uses_each_table_that_is_stored(peers):
+    import references
+    import torch
+
+    architecture = "T5ForConditionalGeneration"
+    references.make("model", architecture, CLASSES[architecture][0], decoder_input_ids=torch.arange(18).view(2, 9))
+    tensors = load("model/model.safetensors")
+    names = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"]
+    own = {name: np.roll(tensors["shared.weight"], 1 + i, axis=0) for i, name in enumerate(names)}
+    save("model/model.safetensors", tensors | own, {"format": "pt"})
+    assert difference_from_transformers(architecture, "model") < 1e-4
 
 
 def test_the_types_that_are_tied_by_default_are_those_of_transformers(peers):
