@@ -19,7 +19,7 @@ constexpr int max_depth = 16;
 /// Of the logical tensors in one stored tensor, of the segments of one, and of a constant's elements.
 constexpr std::int64_t max_parts = 200'000;
 /// Of a list with an item for each layer.
-constexpr std::int64_t max_list_items = 10'000;
+constexpr std::int64_t max_list_items = 2048;
 
 /// One value where a list is expected stands for each part.
 const Data& for_part(const Data& value, std::size_t part) {
@@ -58,10 +58,10 @@ double scaled_frequency(double frequency, const Data& scaling) {
 }  // namespace
 
 Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(file)) {
-  description_.allow_only({"extends",  "detect", "applies",   "needs",    "axes",        "stacks",
-                           "numbered", "ignore", "sizes",     "shapes",   "unsupported", "underivable",
-                           "caveats",  "config", "arguments", "layout",   "tensor",      "null_keys",
-                           "settings", "stated", "refused",   "harmless", "counts"});
+  description_.allow_only({"extends",   "detect",   "applies",   "needs",   "axes",        "stacks",
+                           "numbered",  "ignore",   "sizes",     "shapes",  "unsupported", "underivable",
+                           "caveats",   "config",   "arguments", "layout",  "tensor",      "blocks",
+                           "null_keys", "settings", "stated",    "refused", "harmless",    "counts"});
   for (const auto& setting : description_["settings"].as_table())
     setting.second.allow_only({"value", "keys", "set", "yields"});
   for (const auto& [name, statement] : description_["stated"].as_table()) {

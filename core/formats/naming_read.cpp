@@ -85,6 +85,14 @@ void account_for_constant(const Convention& convention, const std::string& name,
   account.object(name, why, "--base with the model that was trained, or --names stored");
 }
 
+/// Under the trainer's name no loader would read it, and the block would compute something else.
+void object_if_in_block(const Convention& convention, const std::vector<NamePattern>& blocks, const std::string& name,
+                        Account& account) {
+  if (std::ranges::none_of(blocks, [&](const NamePattern& block) { return block.match(name).has_value(); })) return;
+  account.object(name, fmt::format("it is part of a block, and the naming `{}` does not know it", convention.name()),
+                 "--names stored, which keeps the trainer's tensors; or a naming that extends this one");
+}
+
 /// Under a tie, the head's rule holds the table. That is right only if the head is the one copy.
 Convention untied_if_both_are_stored(const Convention& convention, const Checkpoint& checkpoint) {
   Facts facts = convention.facts();
@@ -144,6 +152,7 @@ Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, Trainin
   std::vector<StoredTensor> tensors;
   std::map<std::string, std::size_t> numbers;
   std::map<std::string, std::pair<Shape, std::vector<View>>> by_parameter;
+  const std::vector<NamePattern> blocks = NamePattern::all_in(reader["blocks"]);
   Viewed viewed;
   for (const StoredTensor& stored : checkpoint.tensors) {
     if (reader.ignores(stored.name)) {
@@ -153,6 +162,7 @@ Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, Trainin
     const auto match = reader.match(stored.name);
     if (!match) {
       viewed.unknown.push_back(stored.name);
+      object_if_in_block(reader, blocks, stored.name, checkpoint.account);
       add_view(unchanged(stored), stored.name, stored, tensors, numbers);
     } else if (match->rule->entry.has("constant")) {
       account_for_constant(reader, stored.name, is_as_configured(reader, *match, files, stored), checkpoint.account);

@@ -21,6 +21,20 @@ bool keeps_spellings(const Context& context, const Input& input, const std::stri
          (translation.renames || input.family().empty());
 }
 
+/// Beside an optimizer's state, a format may carry the trainer's own record of its arguments, which is not rewritten.
+void require_unchanged_model(const Convention& convention, const Input& input, const ArgumentChoices& choices) {
+  const auto& provenance = input.checkpoint().provenance;
+  if (!provenance) return;
+  Account ignored;
+  try {
+    reconcile(convention.with({.config = convention.facts().config, .arguments = provenance->arguments, .own = true}),
+              choices, ignored);
+  } catch (const Error& problem) {
+    throw Error(fmt::format("the training state of {} comes with arguments that describe another model", input.label()),
+                {.cause = problem.explanation().cause, .works = "--weights-only, which writes new arguments"});
+  }
+}
+
 }  // namespace
 
 bool keeps_training_state(const Context& context, const std::string& format) {
@@ -64,8 +78,9 @@ Provenance apply_naming(const Context& context, const Input& input, const std::s
     state = apply_views(convention, state,
                         {.spellings = is_resumed ? translation.spellings : std::set<std::string>(),
                          .keeps_unknown = is_same || convention["needs"].is_null()});
-    if (!is_resumed)
-      require_described(convention, {.allowed = context.settings["allow_key"].as_texts()}, state.account);
+    const ArgumentChoices choices{.allowed = context.settings["allow_key"].as_texts()};
+    is_resumed ? require_unchanged_model(convention, input, choices)
+               : require_described(convention, choices, state.account);
     for (const std::string& note : convention.reasons("caveats")) context.work.note(note);
   }
   Plan cut = plan_cuts(convention, state, plan.mesh);

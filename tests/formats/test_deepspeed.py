@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from judging import copy_of, kept_and_fresh, merged, native_state, written_by
 from support import load, load_raw, refused, same, sw
@@ -13,6 +14,12 @@ def test_masters_and_moments(age, stage):
     folder = written_by("deepspeed", age)
     tensors, notes = merged(folder / f"zero{stage}")
     expected = load_raw(folder / f"zero{stage}.safetensors")
+    if stage == 1:
+        # zero_to_fp32 loses stage 1's frozen layer, which only the module has. Training left it as stage 2's.
+        frozen = {name: values for name, values in load(folder / "zero2.safetensors").items() if "frozen" in name}
+        for name, values in frozen.items():
+            bits = np.frombuffer(tensors.pop(name)[2], np.uint16).astype(np.uint32) << 16
+            assert np.allclose(bits.view(np.float32), values.ravel(), rtol=2**-8, atol=0)
     assert tensors == expected and "global_step2, the latest step" in notes and "left out and not read" in notes
 
     sw("reshard", folder / f"zero{stage}", "--fsdp", 4, "--format", "dcp", "-o", "dcp")

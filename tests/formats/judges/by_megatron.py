@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import multiprocessing
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,17 +17,25 @@ run_uncompiled()
 torch.cuda.current_device = lambda: "cpu"
 torch.cuda.synchronize = lambda *_: None
 torch.Tensor.cuda = lambda tensor: tensor
+ones = torch.ones
+torch.ones = lambda *sizes, device=None, **options: ones(*sizes, **options)
 
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor  # noqa: E402
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor  # noqa: E402
 from megatron.core.dist_checkpointing.strategies import filesystem_async  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
-from megatron.core.transformer import TransformerConfig  # noqa: E402
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec  # noqa: E402
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention  # noqa: E402
+from megatron.core.transformer.dot_product_attention import DotProductAttention  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 
-moe_utils.te_general_gemm = None  # Undefined without Transformer Engine.
+# Undefined without Transformer Engine.
+moe_utils.te_general_gemm = None
+multi_latent_attention.TELinear = type("TELinear", (), {})
+# Only Transformer Engine's attention takes the sizes that latent attention passes. This one finds them in the tensors.
+set_up = DotProductAttention.__init__
+DotProductAttention.__init__ = lambda *given, k_channels=None, v_channels=None, **options: set_up(*given, **options)
 tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 # Each rank would otherwise start a second interpreter, and import torch again, to hold this queue.
 filesystem_async._get_write_results_queue = lambda: multiprocessing.get_context("fork").Manager().Queue()
@@ -54,32 +64,55 @@ LAYOUTS = {
 }
 
 
+def config_of(args, **layout):
+    """As Megatron-LM's training script makes it: each field from the argument of its name, then a few from others."""
+    is_latent = args.get("multi_latent_attention", False)
+    assert is_latent or args.get("rope_type", "rope") == "rope", "only latent attention has another rope_type"
+    kind = MLATransformerConfig if is_latent else TransformerConfig
+    fields = {field.name: args[field.name] for field in dataclasses.fields(kind) if field.name in args}
+    gelu = partial(torch.nn.functional.gelu, approximate="tanh" if args.get("bias_gelu_fusion") else "none")
+    fields |= layout | {
+        "num_query_groups": args["num_query_groups"] if args["group_query_attention"] else None,
+        "layernorm_epsilon": args["norm_epsilon"], "gated_linear_unit": args["swiglu"],
+        "activation_func": torch.nn.functional.silu if args["swiglu"] else gelu,
+        "num_moe_experts": args.get("num_experts"), "pipeline_dtype": torch.float32, "bf16": False, "fp16": False,
+        "use_cpu_initialization": True, "perform_initialization": False,
+        "hidden_dropout": 0.0, "attention_dropout": 0.0,
+    }  # fmt: skip
+    config = kind(**fields)
+    if args["position_embedding_type"] == "yarn":
+        vars(config).update({f"yarn_{key}": args[key] for key in ("rotary_scaling_factor", "mscale", "mscale_all_dim")})
+        vars(config).update({key: value for key, value in args.items() if key.startswith("yarn_")})
+    return config
+
+
+def spec_of(config, vp_stage):
+    spec = get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=vp_stage)
+    # The usual spec, Transformer Engine's, stores the latent norms with the projections that follow them.
+    fused = {f"self_attention.{part}_layernorm.": f"self_attention.linear_{part}_up_proj.layer_norm_"
+             for part in ("q", "kv")}  # fmt: skip
+    for layer in spec.layer_specs if config.multi_latent_attention else []:
+        layer.submodules.sharded_state_dict_keys_map = fused
+    return spec
+
+
 def build(args, tp=1, pp=1, vpp=None, ep=1):
-    """This rank's chunks of the model, set up from the arguments as Megatron-LM's training script does."""
+    """This rank's chunks of the model."""
     parallel_state.initialize_model_parallel(tp, pp, vpp, expert_model_parallel_size=ep)
-    config = TransformerConfig(
-        **{key: args[key] for key in ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads",
-                                      "kv_channels", "normalization", "add_bias_linear")},
-        **{key: args.get(key, False) for key in ("add_qkv_bias", "rotary_interleaved")},
-        num_query_groups=args["num_query_groups"] if args["group_query_attention"] else None,
-        layernorm_epsilon=args["norm_epsilon"], gated_linear_unit=args["swiglu"],
-        activation_func=torch.nn.functional.silu if args["swiglu"] else torch.nn.functional.gelu,
-        num_moe_experts=args.get("num_experts"), moe_router_topk=args.get("moe_router_topk", 2),
-        tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, virtual_pipeline_model_parallel_size=vpp,
-        expert_model_parallel_size=ep, pipeline_dtype=torch.float32, use_cpu_initialization=True,
-        perform_initialization=False, hidden_dropout=0.0, attention_dropout=0.0,
-    )  # fmt: skip
+    config = config_of(args, tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp,
+                       virtual_pipeline_model_parallel_size=vpp, expert_model_parallel_size=ep)  # fmt: skip
     multiple = args["make_vocab_size_divisible_by"] * tp
-    spec = get_gpt_layer_local_spec(args.get("num_experts"), normalization=args["normalization"])
     stage = parallel_state.get_pipeline_model_parallel_rank()
     return [
         GPTModel(
-            config, spec, -(-args["vocab_size"] // multiple) * multiple, args["max_position_embeddings"],
+            config, spec_of(config, chunk if vpp else None),
+            -(-args["vocab_size"] // multiple) * multiple, args["max_position_embeddings"],
             pre_process=stage == 0 and chunk == 0, post_process=stage == pp - 1 and chunk == (vpp or 1) - 1,
             parallel_output=False, share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],
             position_embedding_type=args["position_embedding_type"], rotary_base=args["rotary_base"],
             rope_scaling=args.get("use_rope_scaling", False), rope_scaling_factor=args.get("rope_scaling_factor", 8.0),
-            vp_stage=chunk if vpp else None,
+            rotary_percent=args.get("rotary_percent", 1.0), vp_stage=chunk if vpp else None,
+            seq_len_interpolation_factor=args.get("rotary_seq_len_interpolation_factor"),
         ).eval()
         for chunk in range(vpp or 1)
     ]  # fmt: skip
@@ -178,5 +211,12 @@ def run(layout, *steps):
         on_ranks(layout.get("tp", 1), ran, step)
 
 
+def fields(path):
+    """Each field of the configs, with its default if that is a plain value."""
+    defaults = {field.name: field.default for kind in (MLATransformerConfig, TransformerConfig)
+                for field in dataclasses.fields(kind)}  # fmt: skip
+    Path(path).write_text(json.dumps(defaults, default=lambda _: None))
+
+
 if __name__ == "__main__":
-    main(write, run)
+    main(write, run, fields)

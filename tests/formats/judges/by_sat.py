@@ -1,5 +1,6 @@
 """SwissArmyTransformer as the judge: its layers partition and merge, and its model loads our files."""
 
+import argparse
 import json
 import sys
 import types
@@ -23,10 +24,12 @@ official = sys.modules["sat.model.official"] = types.ModuleType("sat.model.offic
 official.__path__ = [str(Path(find_spec("sat").origin).parent / "model/official")]
 
 from sat import mpu  # noqa: E402
+from sat.arguments import add_model_config_args  # noqa: E402
 from sat.model import BaseModel  # noqa: E402
 from sat.model.official.llama_model import LLaMAModel  # noqa: E402
 from sat.mpu.operation import mp_merge_model_rank0, mp_merge_model_send  # noqa: E402
 from sat.training.model_io import extract_model_specific_args_to_dump, load_checkpoint  # noqa: E402
+from sat.transformer_defaults import ARGS_DEFAULT  # noqa: E402
 
 SIZES = {
     "num_layers": 1,
@@ -97,5 +100,11 @@ def merge(*folders):
         on_ranks(sizes["model_parallel_size"], merged, folder, sizes)
 
 
+def fields(path):
+    """Each argument that can reach model_config.json or shapes the model, with its default."""
+    parser = LLaMAModel.add_model_specific_args(add_model_config_args(argparse.ArgumentParser()))
+    Path(path).write_text(json.dumps(dict(ARGS_DEFAULT.values()) | vars(parser.parse_args([]))))
+
+
 if __name__ == "__main__":
-    main(write, merge)
+    main(write, merge, fields)
