@@ -122,7 +122,7 @@ void require_read_keys(const Context& context, const PlannedModel& planned) {
   if (keys.empty()) return;
   throw Error(fmt::format("the model cannot be run: the family `{}` does not read the config's {}", planned.plan.family,
                           join(keys)),
-              {.cause = fmt::format("it does not describe the model type {}, so these may change what is computed",
+              {.cause = fmt::format("it was not written for the model type {}, so these may change what is computed",
                                     attributes.text("borrowed_for")),
                .works = fmt::format("a family that reads them, with --plugin FILE.toml; `verify --expect FILE`, with "
                                     "the real model's outputs; or, if they change nothing, {}",

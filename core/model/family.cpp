@@ -234,7 +234,10 @@ Data Family::resolved(const Registry& registry, int depth) const {
 std::shared_ptr<Module> Family::build(const Data& config, Assembler& assembler) const {
   const Data description = resolved(assembler.registry());
   std::shared_ptr<Module> root = TreeBuilder(description, config, assembler).root();
-  if (const Data& type = config["model_type"]; !type.is_text() || !contains(model_types(), type.as_text())) {
+  // A file that only lends another family's description to a new model type has said no more than --family does.
+  const bool is_alias = without(description_, {"extends", "model_types"}).as_table().empty();
+  const Data& type = config["model_type"];
+  if (is_alias || !type.is_text() || !contains(model_types(), type.as_text())) {
     root->attributes.set("borrowed_for", type.json());
     root->attributes.set("unread_keys", unread_keys(description, config));
   }

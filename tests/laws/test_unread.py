@@ -6,7 +6,7 @@ import shlex
 
 import numpy as np
 import pytest
-from support import DATA, all_raw, distance, merges_to, refused, save_raw, sw, write
+from support import DATA, all_raw, distance, load, logits, merges_to, refused, save_raw, sw, write
 
 LLAMA = DATA / "llama"
 REFERENCE = LLAMA / "expected/reference.safetensors"
@@ -86,6 +86,16 @@ def test_a_borrowed_family_splits_but_does_not_run_past_keys_that_it_does_not_re
     message = refused("verify", "out", says=says)
     assert distance("out", LLAMA, *remedy_in(message)) < 1e-4
     sw("verify", "out", "--expect", REFERENCE)
+
+
+def test_a_family_file_must_say_what_differs():
+    upload(model_type="novel", logits_scaling=8.0)
+    alias = 'extends = "llama"\nmodel_types = ["novel"]\n'
+    refused("verify", "model", "--plugin", write("novel.toml", alias), says=["logits_scaling"])
+    steps = '["x = norm(layers(embed(input_ids)))", "logits = head(x) / logits_scaling"]'
+    reference = load(REFERENCE)
+    result = logits("model", reference["input_ids"], "--plugin", write("novel.toml", f"{alias}model.steps = {steps}"))
+    assert np.abs(result - reference["logits"] / 8).max() < 1e-4
 
 
 @pytest.mark.parametrize(
