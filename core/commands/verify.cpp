@@ -11,6 +11,7 @@
 #include "commands/verify_report.hpp"
 #include "execute/comparison.hpp"
 #include "formats/safetensors.hpp"
+#include "formats/side_files.hpp"
 #include "job/adapters.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
@@ -222,10 +223,31 @@ class Verification {
       for (const Data& entry : found.as_list())
         report_.non_finite.emplace_back(entry.text("tensor"), entry["rank"].as_int());
     }
-    if (!input_.checkpoint().absent.empty()) return;
-    for (const auto& source : input_.sources()) {
-      for (std::string& problem : source->problems()) report_.problems.push_back(std::move(problem));
+    // Each process knows only of the damage in what it has read.
+    std::set<std::string> told;
+    for (const std::string& message : context_.team.gather(Data(own_damage()).json())) {
+      const Data found = message.empty() ? Data() : parse_json(message, "a process's findings");
+      for (std::string& problem : found.as_texts()) {
+        if (told.insert(problem).second) report_.problems.push_back(std::move(problem));
+      }
     }
+  }
+
+  std::vector<std::string> own_damage() const {
+    const Checkpoint& checkpoint = input_.checkpoint();
+    std::vector<std::string> problems;
+    for (const SideFile& side : checkpoint.side_files) {
+      if (!side.checksum || (side.name != config_name && side.name != adapter_config_name)) continue;
+      const std::uint64_t checksum = stream_side_file(checkpoint, side, [](auto... /*stretch*/) {});
+      if (std::string problem = side_file_problem(checkpoint, side, checksum); !problem.empty())
+        problems.push_back(std::move(problem));
+    }
+    // With a file absent every tensor has gaps, and each rank has verified its own file as it read.
+    if (!checkpoint.absent.empty()) return problems;
+    for (const auto& source : input_.sources()) {
+      for (std::string& problem : source->problems()) problems.push_back(std::move(problem));
+    }
+    return problems;
   }
 
   const Context& context_;

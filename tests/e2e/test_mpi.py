@@ -136,3 +136,11 @@ def test_processes_write_the_same_zips_as_one():
     sw(*job, "-o", "alone")
     mpirun(3, *job, "-o", "together", "--runtime", "mpi")
     assert contents("together") == contents("alone")
+
+
+def test_verify_reports_damage_that_only_another_process_reads():
+    sw("split", DATA / "gpt2", "--tp", 4, "-o", "four", "--no-sync")
+    name = next(name for name in load("four/rank-00003.safetensors") if name.endswith("h.0.mlp.c_fc.weight"))
+    flip("four/rank-00003.safetensors", offset_of("four/rank-00003.safetensors", name))
+    done = mpirun(2, "verify", "four", "--tp", 2, "--expect", REFERENCE, "--runtime", "mpi", status=1)
+    assert f"{name}: the checksum fails in four/rank-00003" in done.stdout

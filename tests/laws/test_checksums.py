@@ -153,6 +153,7 @@ def test_a_damaged_config_is_neither_used_nor_written_anew(command):
     sw("split", "model", "--tp", 2, "-o", "out", "--no-sync")
     flip("out/config.json", Path("out/config.json").read_text().index("10000.0"), 0x02)
     refused(command[0], "out", *command[1:], says=["config.json", "the checksum fails"])
+    assert "config.json: the checksum fails" in sw("verify", "out", "--seq", 4, status=1).stdout
 
 
 @pytest.mark.parametrize(
