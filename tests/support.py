@@ -1,7 +1,9 @@
 """Running the command, and reading and writing checkpoints with numpy alone, independently of the product."""
 
+import functools
 import json
 import os
+import re
 import struct
 import subprocess
 from pathlib import Path
@@ -50,7 +52,20 @@ def refused(*arguments, says, **options):
     message = sw(*arguments, status=2, **options).stderr
     for phrase in says:
         assert phrase in message, message
+    require_usable_advice(arguments[0], message)
     return message
+
+
+@functools.cache
+def flags_of(command):
+    return frozenset(re.findall(r"--[a-z-]+", sw(command, "--help").stdout))
+
+
+def require_usable_advice(command, message):
+    """A remedy may name a flag for reading or writing models only if this command takes it, or with another command."""
+    advice = re.sub(r"`[a-z]+ [^`]*`|`?shardwright [^;\n]*", "", message.partition("works:")[2])
+    named = set(re.findall(r"(?<![\w-])--[a-z-]+", advice)) & (flags_of("split") | flags_of("verify"))
+    assert not named or named <= flags_of(command), f"`{command}` cannot follow this advice: {message}"
 
 
 def write(path, text):
