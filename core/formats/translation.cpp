@@ -88,6 +88,7 @@ void apply_naming(const Convention& convention, Checkpoint& checkpoint, Training
   for (const StoredTensor& tensor : checkpoint.tensors) result.spellings.insert(tensor.name);
   Viewed viewed = apply_views(convention, checkpoint, state);
   result.padded = std::move(viewed.padded);
+  result.knows_tokens = convention.holds("knows_tokens");
   if (!viewed.unknown.empty() && result.renames) {
     result.notes.push_back(fmt::format("the naming `{}` does not know {}, so kept as stored: {}", convention.name(),
                                        plural(std::ssize(viewed.unknown), "tensor"),

@@ -26,6 +26,8 @@ struct Translation {
   /// The tensors that the format pads, and the multiple that it padded their rows to; 0 if the files do not say.
   /// They still have all their rows.
   std::map<std::string, std::int64_t> padded;
+  /// The stored arguments count the tokens, so the vocabulary is no base's guess.
+  bool knows_tokens = false;
   /// The names that the tensors had.
   std::set<std::string> spellings;
   /// Why a naming that the format calls for cannot be applied, and what would work.

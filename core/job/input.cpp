@@ -241,7 +241,8 @@ void Input::take_steps() {
   const bool is_readable = checkpoint().absent.empty();
   const Vocabulary tokens = vocabulary(state_);
   if (rows.is_null()) {
-    trim_padding(state_, registry, {translation_.padded, has_base_config_, is_readable, overrides});
+    const bool is_bases_vocabulary = has_base_config_ && !translation_.knows_tokens;
+    trim_padding(state_, registry, {translation_.padded, is_bases_vocabulary, is_readable, overrides});
   } else {
     trim_vocabulary(state_, tokens, rows);
   }

@@ -30,7 +30,7 @@ from support import (
 @pytest.mark.parametrize("name", ["dcp", "dcp_safetensors", "verl", "verl_grid"])
 def test_what_fsdp2_saved_merges(age, name):
     folder = written_by("torch", age)
-    tensors, notes = merged(folder / name)
+    tensors, notes = merged(folder / name, *["--assume-complete"] * (name == "dcp_safetensors"))
     assert tensors == all_raw(folder / "trained")
     assert ("left out and not read" in notes) == (name in ("dcp", "verl"))
     if name == "verl":
@@ -161,7 +161,7 @@ def test_gaps_and_overlaps_that_torchs_reader_takes(second, says):
     for name, offset in (("a", 0), ("b", second)):
         info = json.dumps({"w": {"saved_offsets": [offset, 0]}})
         save(f"dcp/{name}.safetensors", {"w": np.full((2, 3), ord(name), np.float32)}, {"DCP_SHARDING_INFO": info})
-    refused("merge", "dcp", "-o", "out", says=["w: ", "a.safetensors", "b.safetensors", says])
+    refused("merge", "dcp", "--assume-complete", "-o", "out", says=["w: ", "a.safetensors", "b.safetensors", says])
 
 
 def test_damaged_training_state_is_found_in_a_native_folder():

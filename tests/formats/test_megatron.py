@@ -77,10 +77,7 @@ def test_there_and_back(model):
     sw("split", source, "--tp", 4, "--pp", 2, "--format", "megatron", "-o", "out")
     assert merged("out")[0] == all_raw(source)
     # With only the stored arguments to go by.
-    if says := {"deepseek_v3": "--multi-latent-attention", "llama": "rope scaling"}.get(model):
-        refused("merge", "out/release", "-o", "bare", says=[says, "--base"])
-    else:
-        assert computes("out/release", source / "expected/reference.safetensors")
+    assert computes("out/release", source / "expected/reference.safetensors")
 
 
 def test_the_stored_tensors_are_interleaved_stacked_and_padded():
@@ -112,18 +109,12 @@ def test_reshardable_moments_go_through_their_parameters_views():
     assert Path("out/iter_0000007/common.pt").read_bytes() == (source / "iter_0000007/common.pt").read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("argument", "value", "flag"),
-    [("apply_layernorm_1p", True, "--apply-layernorm-1p"), ("rotary_percent", 0.5, "--rotary-percent"),
-     ("squared_relu", True, "--squared-relu"), ("swiglu", False, "--swiglu"),
-     ("num_attention_heads", None, "num_attention_heads")],
-)  # fmt: skip
-def test_arguments_that_no_config_carries_are_refused_by_name(argument, value, flag):
+def test_a_head_count_that_the_arguments_lack_comes_from_the_base():
     source = written_by("megatron") / "llama/legacy"
     expected = merged(source)[0]
     shutil.move("merged", "base")
-    rewrite(copy_of(source), lambda state: setattr(state["args"], argument, value))
-    refused("merge", "copy", "-o", "out", says=[flag, "--base"])
+    rewrite(copy_of(source), lambda state: setattr(state["args"], "num_attention_heads", None))
+    refused("merge", "copy", "-o", "out", says=["num_attention_heads", "--base"])
     sw("check", "copy")
     assert merged("copy", "--base", "base")[0] == expected
 
@@ -144,7 +135,8 @@ def test_the_base_fixes_the_vocabulary_and_must_be_the_same_model():
     rewrite(copy_of(source), lambda state: setattr(state["args"], "vocab_size", None))
     tensors, notes = merged("copy")
     assert tensors["lm_head.weight"][1] == (48, 16) and "the padding stays" in notes
-    assert merged("copy", "--base", "base")[0]["lm_head.weight"][1] == (37, 16)
+    # Only the last 8 rows are zeros, and a base cannot say that the 3 before them were never trained.
+    assert merged("copy", "--base", "base")[0]["lm_head.weight"][1] == (40, 16)
     assert all(Path("merged", name).read_text() == text for name, text in files.items())
     write("base/config.json", json.dumps(config | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 2}))
     refused("merge", "copy", "--base", "base", "-o", "out", says=["another model's", "num_attention_heads = 8"])

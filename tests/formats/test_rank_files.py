@@ -77,7 +77,7 @@ def test_metas_missing_files():
     refused("merge", folder, "-o", "out", says=["never guessed", "--base"])
     os.rename("params.json", folder / "params.json")
     (folder / "consolidated.03.pth").unlink()
-    refused("merge", folder, "-o", "out", says=["tok_embeddings.weight", "a last rank's file may be missing"])
+    refused("merge", folder, "-o", "out", says=["attention.wq.weight", "a last rank's file may be missing"])
     (folder / "consolidated.02.pth").rename(folder / "consolidated.03.pth")
     refused("merge", folder, "-o", "out", says=["consolidated.02.pth is missing"])
 

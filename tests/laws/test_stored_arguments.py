@@ -117,7 +117,8 @@ def test_the_rows_of_a_tokenizers_own_tokens_are_kept(arguments, rows):
 
 
 def test_rows_that_no_padding_of_the_bases_vocabulary_explains_are_kept():
-    assert converted(megatron(vocab_size=None), "--base", base(vocab_size=32))[0]["vocab_size"] == 48
+    # The judge filled 40 rows. Megatron added zeros when it cut them.
+    assert converted(megatron(vocab_size=None), "--base", base(vocab_size=32))[0]["vocab_size"] == 40
 
 
 def test_a_last_stages_head_that_left_its_table_is_kept():

@@ -22,7 +22,7 @@ def test_torch_dist_without_its_metadata_json_is_known_by_its_names():
     assert any(name.startswith("optimizer.distributed") for name in left_out)
     (folder / "iter_0000007/common.pt").unlink()
     refused("merge", folder, "-o", "out", says=["--base"])
-    converted(folder, "--base", base())
+    converted(folder, "--base", base(), "--trim-vocab", 37)
     assert computes("merged", LOGITS)
 
 
