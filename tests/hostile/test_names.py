@@ -108,6 +108,6 @@ def test_a_tensor_name_that_would_make_an_unreadable_file_is_refused(name, words
 def test_a_file_that_a_format_writes_itself_is_not_mixed_with_the_sources():
     shutil.copytree(DATA / "llama", "model")
     tracker = write("model/latest_checkpointed_iteration.txt", "1234567890" * 9).name
-    assert f"{tracker} is left out" in sw("split", "model", "--format", "megatron", "-o", "out").stderr
+    assert f"left out: {tracker}" in sw("split", "model", "--format", "megatron", "-o", "out").stderr
     assert Path("out", tracker).read_text().strip() == "release"
     sw("check", "out", "--against", "model")
