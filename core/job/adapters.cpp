@@ -100,6 +100,12 @@ void require_revision(const Data& model, const Input& opened, const Input& adapt
               {.works = fmt::format("{} as the model; or {}@main, to use that all the same", wanted, opened.label())});
 }
 
+void show_tied_head(Model& model, const Registry& registry, const Input& base, const Input& adapter) {
+  if (!model.family.empty() || base.config().is_null()) return;
+  if (const Vocabulary tokens = base.vocabulary(base.state()); !tokens.table.empty() && tokens.head.empty())
+    add_implied_head(*model.root, registry, base.config(), tokens.table, parameters_of(adapter.state()));
+}
+
 void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how) {
   const Data config = adapter_config(adapter);
   Adapter::Tensors tensors;

@@ -14,6 +14,9 @@ void refuse_live_adapter(const Input& input);
 /// The job's settings, with `base` filled in from the adapter's own config if the job gives none.
 Data with_base(const Context& context, const Input& adapter);
 
+/// Lets an adapter reach the tied head of a model that no family describes.
+void show_tied_head(Model& model, const Registry& registry, const Input& base, const Input& adapter);
+
 void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how);
 
 /// Throws if the adapter was trained on another revision of the model that `model` names.

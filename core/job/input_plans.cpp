@@ -60,7 +60,7 @@ void note_uncast(const Module& root, DType dtype, Work& work) {
   std::int64_t weights = 0;
   std::vector<std::string> precise;
   for_each_node<Parameter>(root, [&](const Parameter& parameter) {
-    weights += parameter.encoded ? 1 : 0;
+    weights += parameter.encoded && !parameter.encoded->is_for_activations ? 1 : 0;
     if (parameter.keeps_precision && parameter.dtype != dtype) precise.push_back(parameter.name);
   });
   if (weights > 0)
@@ -88,6 +88,7 @@ void run_job_mutators(Model& model, const Context& context) {
 void change(Model& model, const Context& context, const Input& base, const Input* adapter, const Recipe& recipe) {
   const Data& output = context.settings["output"];
   const bool folds = adapter != nullptr && recipe.joining == Joining::fold;
+  if (adapter != nullptr) show_tied_head(model, context.registry, base, *adapter);
   std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
   if (output.flag("dequantise") || (folds && recipe.is_exact)) {
     const DType usual = config_dtype(language_config(context.registry, base.config()));
@@ -121,8 +122,9 @@ Data decoding_config(const Context& context, const Input& input, const StoredPar
         registry, [&](const std::string& file) { return read_json(input.state(), file); }, scheme);
   if (!scheme.is_null()) {
     config.set(quantisation_key, without_keys(registry, scheme, context.settings["allow_key"].as_texts()));
-  } else if (!packed.empty() && context.settings["output"].flag("dequantise")) {
-    throw Error(fmt::format("cannot dequantise {}", input.label()),
+  } else if (const bool dequantises = context.settings["output"].flag("dequantise");
+             !packed.empty() && (dequantises || has_weight_scales(registry, stored))) {
+    throw Error(fmt::format("cannot {} {}", dequantises ? "dequantise" : "cast, cut or run", input.label()),
                 {.cause = fmt::format("{} is quantised, and no config says how", packed),
                  .works = fmt::format("a {} with the `{}` that it was written with", config_name, quantisation_key)});
   }

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "model/encoded.hpp"
+#include "model/reading.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"
 
@@ -39,7 +40,19 @@ std::vector<ScaledInput> scaled_inputs_in(const Module& root) {
 
 }  // namespace
 
-std::optional<KnownKeys> Adapter::known_keys() const { return std::nullopt; }
+void add_implied_head(Module& root, const Registry& registry, const Data& config, const std::string& table,
+                      const StoredParameters& tensors) {
+  const Data head = Reading(registry, {}, config).value("implied_head", true);
+  const auto shared = root.find_as<Parameter>(table);
+  if (!head.is_text() || !shared || root.find(head.as_text())) return;
+  const auto is_adapted = [&](const std::string& weight) {
+    const std::vector<std::string> path = split(weight, '.');
+    return path.size() > 1 && std::ranges::any_of(tensors, [&](const auto& tensor) {
+             return contains(split(tensor.first, '.'), path[path.size() - 2]);
+           });
+  };
+  if (is_adapted(table) || is_adapted(head.as_text())) insert(root, head.as_text(), shared);
+}
 
 void adapt(const std::shared_ptr<Module>& root, const Registry& registry, const Data& config,
            const Adapter::Tensors& tensors, bool folds, const std::vector<std::string>& allowed_keys) {

@@ -95,6 +95,17 @@ std::shared_ptr<Parameter> carried_whole(const std::shared_ptr<Parameter>& scale
   return carrier;
 }
 
+std::string first_holding(Encoding::Holds wanted, const Registry& registry, const StoredParameters& stored) {
+  for (const std::string& method : registry.names<Encoding>()) {
+    const auto found = call_plugin<Encoding>(registry, method, [&](const Encoding& encoding) {
+      return std::ranges::find_if(
+          stored, [&](const auto& entry) { return encoding.holds(header_of(*entry.second)) == wanted; });
+    });
+    if (found != stored.end()) return found->first;
+  }
+  return {};
+}
+
 /// An empty module takes the place of each.
 void remove_activation_scales(Branch& branch) {
   for (const auto& [name, node] : std::vector(branch.children())) {
@@ -251,15 +262,11 @@ Data quantisation_from(const Registry& registry, const std::function<Data(const 
 }
 
 std::string packed_tensor_in(const Registry& registry, const StoredParameters& stored) {
-  for (const std::string& method : registry.names<Encoding>()) {
-    const auto found = call_plugin<Encoding>(registry, method, [&](const Encoding& encoding) {
-      return std::ranges::find_if(stored, [&](const auto& entry) {
-        return encoding.holds(header_of(*entry.second)) == Encoding::Holds::values;
-      });
-    });
-    if (found != stored.end()) return found->first;
-  }
-  return {};
+  return first_holding(Encoding::Holds::values, registry, stored);
+}
+
+bool has_weight_scales(const Registry& registry, const StoredParameters& stored) {
+  return !first_holding(Encoding::Holds::weight_scales, registry, stored).empty();
 }
 
 }  // namespace shardwright

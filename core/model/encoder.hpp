@@ -45,5 +45,7 @@ Data quantisation_from(const Registry& registry, const std::function<Data(const 
 
 /// The name of a tensor that holds quantised values, in any encoding. Empty if there is none.
 std::string packed_tensor_in(const Registry& registry, const StoredParameters& stored);
+/// Whether there is a tensor that some encoding takes for a weight's scales.
+bool has_weight_scales(const Registry& registry, const StoredParameters& stored);
 
 }  // namespace shardwright

@@ -10,6 +10,7 @@ namespace shardwright {
 
 Extension::~Extension() = default;
 Adapter::~Adapter() = default;
+std::optional<KnownKeys> Adapter::known_keys() const { return std::nullopt; }
 MutatorFactory::~MutatorFactory() = default;
 Schedule::~Schedule() = default;
 World::~World() = default;

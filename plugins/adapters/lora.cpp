@@ -238,7 +238,8 @@ class Fold final : public Joining {
   /// A table and a head become two tensors, each named by its place. No config can part any other shared tensor.
   void untie(const Place& place, const std::vector<Place>& others) override {
     require_plain(*place.held());
-    if (others.size() > 1 || others.front().module->kind == place.module->kind) {
+    const std::string& kind = place.module->kind;
+    if (others.size() > 1 || (!kind.empty() && others.front().module->kind == kind)) {
       throw Error("cannot fold the adapter into " + place.path(),
                   {.cause = others.front().path() + " is the same tensor, and the adapter treats them apart",
                    .works = "keep the adapter beside the model: split it on its own, with --base"});

@@ -9,7 +9,11 @@ namespace shardwright::encodings {
 inline KnownKeys fp8_keys() {
   const Data::List types{"fp8",         "e4m3",          "e5m2",        "e4m3fnuz",
                          "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"};
+  // auto-round lists the modules that it leaves plain, and a head that it does not.
+  const KnownKeys of_one_module =
+      common_keys().only("bits", {8, 16, 32}).only("sym", {true}).harmless({"data_type", "group_size"});
   return common_keys()
+      .tables("extra_config", of_one_module)
       .implemented({"weight_block_size"})
       .only("weight_scale_method", {"tensor", "row", "block"})
       .only("weight_scale_semantics", {"inverse"})
