@@ -76,6 +76,11 @@ def both(words):
 
 GEMMA = {"hidden_act": "gelu_pytorch_tanh"}
 BIASED = {"attention_bias": True}
+# Scaled rotations bring buffers of their own.
+LLAMA3 = {"rope_scaling": {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+                           "original_max_position_embeddings": 8}}  # fmt: skip
+LONGROPE = {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 8, "sliding_window": 4,
+            "rope_scaling": {"type": "longrope", "short_factor": [1.0], "long_factor": [2.0]}}  # fmt: skip
 NEXT_LAYER = {f"model.layers.1.{name}": shape for name, shape in Case("llama").layer().items()}
 CASES = {
     "llama": Case("llama", tp=1),
@@ -87,6 +92,7 @@ CASES = {
     "llama_relu": Case("llama", config={"hidden_act": "relu"}, refusals={"sglang": "hidden_act"}),
     "llama_gelu_new": Case("llama", biases=MLP, config={"hidden_act": "gelu_new", "mlp_bias": True},
                            refusals={"sglang": "hidden_act"}),
+    "llama_long_context": Case("llama", heads=(2, 2), config=LLAMA3),
     "llama_stages": Case("llama", pp=2),
     "llama_undeclared_bias": Case("llama", biases=QKV, refusals=both("q_proj.bias")),
     "llama_absent_bias": Case("llama", biases=QKV, config=BIASED, refusals=both("o_proj.bias")),
@@ -111,6 +117,7 @@ CASES = {
     "qwen3_bias": Case("qwen3", biases=ATTENTION, config=BIASED, refusals={"vllm": "o_proj.bias"}),
     "phi3": Case("phi3"),
     "phi3_tied": Case("phi3", tp=4, tied=True),
+    "phi3_long_context": Case("phi3", heads=(2, 2), config=LONGROPE),
     "phi3_relu": Case("phi3", config={"hidden_act": "relu"}, refusals={"sglang": "hidden_act"}),
     "phi3_bias": Case("phi3", biases=("self_attn.qkv_proj", "self_attn.o_proj"), config=BIASED,
                       refusals={"vllm": "o_proj.bias"}),

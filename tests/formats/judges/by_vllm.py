@@ -16,13 +16,13 @@ from vllm.platforms.cpu import CpuPlatform
 CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
 torch.accelerator.empty_cache = lambda: None
 
-import vllm.model_executor.models.transformers  # noqa: E402
 import vllm.v1.worker.cpu.shm  # noqa: E402, F401
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.model_executor.model_loader import ShardedStateLoader, get_model  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
+from vllm.model_executor.models.transformers.fuser import get_fusers  # noqa: E402
 
 # It would import torch again for each architecture.
 registry._run_in_subprocess = lambda function: function()
@@ -37,6 +37,8 @@ def engine(first, tp, pp):
         return arguments.create_engine_config()
 
     def load(folder, load_format):
+        # A server loads one model. vLLM remembers that one's sizes, and would cut a second Phi-3 differently.
+        get_fusers.cache.clear()
         config = configured(folder, load_format)
         with set_current_vllm_config(config):
             return get_model(vllm_config=config)
