@@ -16,7 +16,7 @@ JOBS = {
     "merge": ("merge", "model", "--max-file-size", "4MB"),
     "dcp": (*SPLIT, "--format", "dcp"),
     "megatron": (*SPLIT, "--format", "megatron"),
-    "cast": (*SPLIT, "--dtype", "f16"),
+    "cast": (*SPLIT, "--dtype", "bf16"),
 }
 
 
@@ -91,6 +91,11 @@ def test_a_newer_checkpoint_with_the_same_shapes_and_date_is_another(how):
     sw("check", "out", "--against", "model")
 
 
+def within_f16(tensors):
+    for values in tensors.values():
+        values /= 1024
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -102,6 +107,7 @@ def test_a_newer_checkpoint_with_the_same_shapes_and_date_is_another(how):
     ids=["layout", "dtype", "modes", "mutator"],
 )
 def test_another_plan_starts_over(first, second):
+    llama(layers=6, hidden=256, head_dim=64, width=512, vocab=4500, change=within_f16)
     write("columns.toml", '[patterns]\nembedding = "col"')
     write("mutator.toml", '[[mutator]]\nname = "cast"\ndtype = "bf16"')
     interrupt(first)
