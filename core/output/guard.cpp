@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "base/text.hpp"
+#include "formats/hub_cache.hpp"
 #include "transfer/staging.hpp"
 
 namespace shardwright {
@@ -22,15 +23,6 @@ bool is_mount_point(const fs::path& path) {
                                 const std::string& works) {
   throw Error(fmt::format("cannot write to {}", target.string()),
               {.where = context.settings["output"]["path"].origin(), .cause = cause, .works = works});
-}
-
-/// A name that is free: beside a checkpoint or a file, and inside any other folder.
-std::string another_output(const fs::path& target, bool holds_checkpoint) {
-  const bool is_inside = !holds_checkpoint && fs::is_directory(target);
-  const std::string stem = is_inside ? target / "model" : fs::weakly_canonical(target);
-  std::string name = stem;
-  for (int number = 2; fs::exists(fs::symlink_status(name)); ++number) name = fmt::format("{}-{}", stem, number);
-  return "another output, such as " + name;
 }
 
 std::string listed(std::vector<std::string> names) {
@@ -79,6 +71,12 @@ void guard_sources(const Context& context, const fs::path& target) {
   }
 }
 
+void guard_cache(const Context& context, const fs::path& target) {
+  if (!is_occupied(target) || repository_around(fs::weakly_canonical(target)).empty()) return;
+  refuse_output(context, target, "it is a download in the Hugging Face cache, which libraries take for the Hub's files",
+                "an output outside the cache");
+}
+
 void guard_renaming(const Context& context, const fs::path& target) {
   if (is_mount_point(target)) {
     refuse_output(context, target, "it is a mount point, so nothing can be renamed into its place",
@@ -107,13 +105,21 @@ void guard_replacing(const Context& context, const fs::path& target, const Occup
 }
 
 void guard_replacing_files(const fs::path& target, const Occupant& occupant, bool is_forced, const Error& unforced) {
-  if (occupant.is_among_steps()) {
-    throw Error(
-        fmt::format("cannot write to {}", target.string()),
-        {.cause = fmt::format("it is a training run, with more than one checkpoint: {}", listed(occupant.others)),
-         .works = another_output(target, true)});
+  if (const std::vector<std::string> steps = steps_beside(target, occupant); !steps.empty()) {
+    throw Error(fmt::format("cannot write to {}", target.string()),
+                {.cause = fmt::format("it is a training run, with more than one checkpoint: {}", listed(steps)),
+                 .works = another_output(target, true)});
   }
   if (!is_forced) throw Error(unforced.headline(), unforced.explanation());
+}
+
+void guard_leftovers(const fs::path& target, const Occupant& occupant) {
+  const std::vector<std::string> weights = weights_beside(occupant);
+  if (weights.empty()) return;
+  throw Error(
+      fmt::format("cannot replace {}", target.string()),
+      {.cause = fmt::format("it has further weights, which would pass for the new model's: {}", listed(weights)),
+       .works = another_output(target, true) + "; or move those out of it"});
 }
 
 void guard_file(const Context& context, const Data& path) {
@@ -129,6 +135,14 @@ void guard_file(const Context& context, const Data& path) {
     refuse("it is the input", "another name");
   if (is_read_by(context, file)) refuse("it is an input of this job", "another name");
   if (!context.settings["output"].flag("force")) refuse("it already exists", "--force to replace it, or another name");
+}
+
+std::string another_output(const fs::path& target, bool holds_checkpoint) {
+  const bool is_inside = !holds_checkpoint && fs::is_directory(target);
+  const std::string stem = is_inside ? target / "model" : fs::weakly_canonical(target);
+  std::string name = stem;
+  for (int number = 2; fs::exists(fs::symlink_status(name)); ++number) name = fmt::format("{}-{}", stem, number);
+  return "another output, such as " + name;
 }
 
 Error already_exists(const fs::path& path) {

@@ -1,4 +1,5 @@
 sources = files(
+  'adapter_guard.cpp',
   'guard.cpp',
   'identity.cpp',
   'occupant.cpp',

@@ -8,7 +8,10 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "formats/descent.hpp"
 #include "formats/discovery.hpp"
+#include "formats/run_names.hpp"
+#include "formats/weight_names.hpp"
 #include "transfer/checksum.hpp"
 
 namespace shardwright {
@@ -20,9 +23,9 @@ constexpr const char* written_attribute = "user.shardwright";
 constexpr std::size_t max_others_sought = 256;
 
 /// These show a checkpoint even if it is too damaged to read. `#` is a number.
-constexpr std::array weight_names{"model.safetensors",        "model-#-of-#.safetensors", "pytorch_model.bin",
-                                  "pytorch_model-#-of-#.bin", "rank-#.safetensors",       "shardwright.json",
-                                  ".shardwright-job"};
+constexpr std::array own_names{"rank-#.safetensors", "shardwright.json", ".shardwright-job"};
+constexpr std::array library_names{"model.safetensors", "model-#-of-#.safetensors", "pytorch_model.bin",
+                                   "pytorch_model-#-of-#.bin"};
 
 /// What a model's or a step's folder has beside the files that a loader reads, and what tools leave in it.
 constexpr std::array paper_names{"README.md",          "LICENSE*",          "NOTICE*",        "USE_POLICY.md",
@@ -38,13 +41,13 @@ bool is_one_of(std::span<const char* const> patterns, const std::string& name) {
                              [&](const char* pattern) { return ::fnmatch(pattern, name.c_str(), FNM_PATHNAME) == 0; });
 }
 
-bool is_named_as_weights(const std::string& name) {
+std::string without_numbers(const std::string& name) {
   std::string shape;
   for (const char c : name) {
     const bool is_digit = c >= '0' && c <= '9';
     if (!is_digit || !shape.ends_with('#')) shape += is_digit ? '#' : c;
   }
-  return contains(weight_names, shape);
+  return shape;
 }
 
 bool is_paper(const std::string& name) {
@@ -52,13 +55,25 @@ bool is_paper(const std::string& name) {
          std::ranges::any_of(paper_folders, [&](const char* folder) { return name.starts_with(folder); });
 }
 
+std::string file_name_in(const std::string& name) { return name.substr(name.rfind('/') + 1); }
+
 /// Stricter than for copying, where a wrong guess loses nothing: tokenizer.py or best.model may be the user's own.
-bool is_loaded(const std::string& name) {
+bool is_loaded(std::string name) {
+  if (name_fits(name, {"tokenizer/*"})) name = file_name_in(name);
+  if (contains(name, '/')) return name_fits(name, {"additional_chat_templates/*.jinja"});
   constexpr std::array code_names{"modeling_*", "configuration_*", "tokenization_*", "processing_*",
                                   "image_processing_*"};
   if (name.ends_with(".py") && !is_one_of(code_names, name)) return false;
   if (name.ends_with(".model") && !is_one_of(std::array{"*token*", "*piece*", "*spm*"}, name)) return false;
   return loader_reads(name) || is_one_of(std::array{"*.safetensors.index.json", "*.bin.index.json"}, name);
+}
+
+/// For a file in a subfolder that the model names. Any word in a config may name one, and anything may be put there.
+bool is_of_component(const std::string& name) {
+  const std::string file = file_name_in(name);
+  const auto weights = weights_name(file);
+  return weights ? weights->role() != WeightsName::Role::none
+                 : is_loaded(file) || is_paper(file) || name_fits(file, {"*_config.json"});
 }
 
 /// It is of the name, so that an output which was renamed to keep it, or moved into a subfolder, does not pass.
@@ -70,10 +85,26 @@ bool was_written_as(const fs::path& file, const std::string& name) {
   return ::lgetxattr(file.c_str(), written_attribute, mark.data(), mark.size()) > 0 && mark == wanted;
 }
 
+bool has_marks(const fs::path& folder) {
+  return std::ranges::any_of(list_folder(folder),
+                             [](const fs::path& file) { return was_written_as(file, file.filename()); });
+}
+
+/// Whether a folder has a file whose name passes `test`, at most `depth` subfolders down.
+bool has_file(const fs::path& folder, bool (*test)(std::string_view), int depth) {
+  std::error_code unreadable;
+  for (fs::directory_iterator entry(folder, unreadable); entry != fs::directory_iterator();
+       entry.increment(unreadable)) {
+    if (test(entry->path().filename().native()) || (depth > 0 && has_file(entry->path(), test, depth - 1))) return true;
+  }
+  return false;
+}
+
 class Survey {
  public:
   Survey(fs::path folder, const Incoming& incoming)
       : folder_(std::move(folder)),
+        is_marked_(has_marks(folder_)),
         weights_(incoming.weights.begin(), incoming.weights.end()),
         companions_(incoming.side_files.begin(), incoming.side_files.end()) {}
 
@@ -93,11 +124,13 @@ class Survey {
   /// Adds what a format says of the folder. The first look has shown what else is there.
   void add_checkpoint(const Checkpoint& checkpoint) {
     const std::string step = name_of(checkpoint.folder / "");
-    if (step != "." && !is_only_step(step)) return;
+    if (step != "." && !is_only_step(step) && !is_main_component(step)) return;
+    weights_folder_ = step;
     for (const StoredFile& file : checkpoint.files) weights_.insert(name_of(checkpoint.folder / file.name));
-    // Reading takes along whatever lies beside the weights, notes and all, but only the subfolders that the model uses.
+    // Reading takes along whatever lies beside the weights, notes and all.
     for (const SideFile& side : checkpoint.side_files) {
-      if (side.checksum || contains(side.name, '/') || is_loaded(side.name))
+      const bool is_component = !is_marked_ && contains(side.name, '/') && is_of_component(side.name);
+      if (side.checksum || is_component || is_own_by_name(side.name))
         companions_.insert(name_of(path_of(checkpoint, side)));
     }
   }
@@ -105,6 +138,23 @@ class Survey {
  private:
   std::string name_of(const fs::path& path) const {
     return fs::absolute(path).lexically_normal().lexically_relative(folder_);
+  }
+
+  /// Where the marks show what was written, a name vouches only for a config or a tokenizer: editors and libraries save
+  /// those anew.
+  bool is_own_by_name(const std::string& name) const {
+    if (is_marked_) return is_loaded(name) && !contains(name, '/') && !name.ends_with(".py");
+    return is_loaded(name) || (name == weights_folder_ + file_name_in(name) && is_loaded(file_name_in(name)));
+  }
+
+  bool is_named_as_weights(const std::string& name) const {
+    const std::string shape = without_numbers(name);
+    return contains(own_names, shape) || (!is_marked_ && contains(library_names, shape));
+  }
+
+  bool is_main_component(const std::string& step) const {
+    const fs::path component = component_of(folder_);
+    return !component.empty() && name_of(component / "") == step;
   }
 
   /// A folder with a step in it is a run. It is that step's checkpoint only if it names it, and has no other.
@@ -145,7 +195,7 @@ class Survey {
   void add_file(const std::string& name) {
     const bool is_proof = weights_.contains(name) || is_named_as_weights(name) || was_written_as(folder_ / name, name);
     has_checkpoint_ = has_checkpoint_ || is_proof;
-    if (is_proof || companions_.contains(name) || is_loaded(name) || is_one_of(tracker_names, name)) {
+    if (is_proof || companions_.contains(name) || is_own_by_name(name) || is_one_of(tracker_names, name)) {
       // A link may lead nowhere, or in a circle.
       found_.own[name] = fs::is_symlink(folder_ / name) ? Stamp{} : stamp_of(folder_ / name);
     } else if (is_paper(name)) {
@@ -157,6 +207,9 @@ class Survey {
   }
 
   fs::path folder_;
+  bool is_marked_;
+  /// With a closing slash, if the weights are in a subfolder.
+  std::string weights_folder_;
   std::set<std::string> weights_;
   std::set<std::string> companions_;
   Occupant found_;
@@ -165,7 +218,8 @@ class Survey {
   std::size_t others_seen_ = 0;
 };
 
-/// No files if it is none, or cannot be read.
+}  // namespace
+
 Checkpoint checkpoint_at(const Registry& registry, const fs::path& path) {
   try {
     return discover(registry, path, {}).checkpoint;
@@ -176,11 +230,25 @@ Checkpoint checkpoint_at(const Registry& registry, const fs::path& path) {
   }
 }
 
-}  // namespace
+std::vector<std::string> steps_beside(const fs::path& target, const Occupant& occupant) {
+  std::vector<std::string> steps;
+  std::ranges::copy_if(occupant.others, std::back_inserter(steps), [&](const std::string& name) {
+    if (occupant.own.empty() || !name.ends_with('/')) return false;
+    const fs::path folder = (target / name).parent_path();
+    // A trainer may give a step any name.
+    return has_file(folder, step_in(folder) || finality_of(folder) > 0 ? is_weights_file : is_rank_file, 1);
+  });
+  return steps;
+}
 
-bool Occupant::is_among_steps() const {
-  return std::ranges::any_of(own, [](const auto& file) { return is_one_of(tracker_names, file.first); }) &&
-         std::ranges::any_of(others, [](const std::string& name) { return name.ends_with('/'); });
+std::vector<std::string> weights_beside(const Occupant& occupant) {
+  std::vector<std::string> names;
+  std::ranges::copy_if(occupant.others, std::back_inserter(names), [](const std::string& name) {
+    const auto weights = weights_name(name);
+    return weights && !contains(name, '/') && !is_rank_file(name) &&
+           (weights->role() != WeightsName::Role::none || name_fits(name, {"model[-_]*.safetensors"}));
+  });
+  return names;
 }
 
 Occupant occupant_of(const Registry& registry, const fs::path& target, const Incoming& incoming) {

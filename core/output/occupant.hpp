@@ -31,10 +31,16 @@ struct Occupant {
   std::vector<std::string> papers{};
   /// All other files. A folder that has only such files is given as a whole, with a closing slash.
   std::vector<std::string> others{};
-
-  /// Whether the checkpoint is one step of a training run, and there are folders beside it.
-  bool is_among_steps() const;
 };
+
+/// No files if it is none, or cannot be read.
+Checkpoint checkpoint_at(const Registry& registry, const std::filesystem::path& path);
+
+/// Those of the others that are steps of a training run.
+std::vector<std::string> steps_beside(const std::filesystem::path& target, const Occupant& occupant);
+
+/// Those of the others that are named as weights of the checkpoint's model, and would pass for its successor's.
+std::vector<std::string> weights_beside(const Occupant& occupant);
 
 /// What it cannot show to be the checkpoint's is among the others. A damaged checkpoint is still one.
 Occupant occupant_of(const Registry& registry, const std::filesystem::path& target, const Incoming& incoming);

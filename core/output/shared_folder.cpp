@@ -88,6 +88,7 @@ bool make_room(const Context& context, const Staging& staging, const std::vector
   // Each machine puts the index first. So if it is still not ours, none of the files that were just found is.
   const bool is_ours = staging.is_in_target(index);
   if (is_ours && !was_ours) return is_forced;
+  if (!is_ours) guard_leftovers(target, occupant);
   guard_replacing_files(
       target, occupant, is_forced,
       another_jobs_files(target, clash == names.end() ? fmt::format("it has a checkpoint, but no {}", index)

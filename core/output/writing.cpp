@@ -14,6 +14,7 @@
 #include "base/text.hpp"
 #include "formats/builtin.hpp"
 #include "formats/side_files.hpp"
+#include "output/adapter_guard.hpp"
 #include "output/guard.hpp"
 #include "output/identity.hpp"
 #include "output/shared_folder.hpp"
@@ -106,6 +107,8 @@ class Writing {
       return written_;
     }
     guard_sources(context_, target_);
+    guard_cache(context_, target_);
+    guard_adapters_base(context_, payload_, target_);
     if (share_.empty() && must_be_filled_in_place(target_)) share_ = all_ranks;
     if (share_.empty()) guard_renaming(context_, target_);
     Staging staging(target_, {identity_of(context_, format_, output_), share_, sync_,
@@ -142,6 +145,7 @@ class Writing {
   /// Throws if what is at the target is in the way. Returns whether the output will replace it as a whole.
   bool admit(const Staging& staging) const {
     if (staging.owns_target()) return true;
+    guard_whole_model(context_, payload_, target_);
     const auto occupant = [&] { return occupant_of(context_.registry, target_, incoming()); };
     if (share_.empty()) {
       if (!is_occupied(target_)) return false;

@@ -16,6 +16,8 @@ using pickle::Value;
 constexpr const char* naming_name = "megatron";
 constexpr const char* common_file = "common.pt";
 constexpr const char* common_item = "common_state/shard_0_1";
+/// Where describe() puts the layers' empty extra states.
+constexpr const char* filler_file = "__0_1.distcp";
 constexpr const char* why_random_state = "each rank's random state cannot be carried over: resume with --no-load-rng";
 /// These formats lie in files that a general format also takes for its own.
 constexpr int surer_than_general = 3;
@@ -138,6 +140,7 @@ class TorchDist final : public Format {
       return dot == std::string::npos ? StatePath(1, name) : StatePath{name.substr(0, dot), name.substr(dot + 1)};
     });
     read_common(gatherer, has_moments);
+    require_written_files(gatherer);
     return gatherer.finish();
   }
 
@@ -208,6 +211,21 @@ class TorchDist final : public Format {
       });
     }
     if (!has_moments) std::erase_if(checkpoint.tensors, is_common);
+  }
+
+  /// A trainer's save may have been stripped to its weights. One of ours lacks a file only if it was lost.
+  static void require_written_files(Gatherer& gatherer) {
+    const fs::path folder = gatherer.checkpoint().folder;
+    const auto is_labelled = [](const StoredFile& file) { return file.job.has_value(); };
+    if (std::ranges::none_of(gatherer.checkpoint().files, is_labelled) || !distcp::mentions(folder, filler_file))
+      return;
+    if (const auto file = gatherer.add_file(filler_file)) {
+      const fs::path path = gatherer.path_of(*file);
+      torch::reading(path, [&] { const torch::Archive opened(path); });
+    }
+    if (!fs::is_regular_file(folder / "metadata.json")) gatherer.add_file("metadata.json");
+    if (!fs::is_regular_file(folder / common_file) && !distcp::mentions(folder, common_item))
+      gatherer.add_file(common_file);
   }
 
   static bool resumes(const Checkpoint& output) {

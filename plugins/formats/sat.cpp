@@ -17,12 +17,13 @@ constexpr const char* written_step = "1";
 
 std::string rank_name(std::int64_t rank) { return "mp_rank_" + padded(rank, 2) + "_model_states.pt"; }
 
-/// Relative to a step's folder; empty if there is none.
+/// Relative to a step's folder; empty if there is none. In an output of ours there must be one, even if it is missing.
 std::string arguments_file(const fs::path& folder) {
   for (const std::string place : {"", "../"}) {
     if (fs::is_regular_file(folder / (place + arguments_name))) return place + arguments_name;
   }
-  return {};
+  const bool is_written = folder.filename() == written_step && fs::exists(folder / "../.shardwright-job");
+  return is_written ? std::string("../") + arguments_name : "";
 }
 
 /// Lays out each rank's archive, and puts the offsets of its tensors in their pieces. Emits the rest if asked to.
@@ -62,10 +63,8 @@ class Sat final : public Format {
   Checkpoint read(const fs::path& folder) const override {
     Gatherer gatherer(folder, naming_name);
     Data& arguments = gatherer.provenance().arguments;
-    if (const std::string name = arguments_file(folder); !name.empty()) {
+    if (const std::string name = arguments_file(folder); !name.empty() && gatherer.add_file(name))
       arguments = read_json_file(folder / name);
-      gatherer.claim({name});
-    }
     const std::int64_t present = numbered_files(folder, rank_pattern).back().second[0] + 1;
     const Mesh mesh({{"tp", std::max(present, arguments.integer("model_parallel_size", 1))}});
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {

@@ -1,5 +1,6 @@
 """What is at an output's place is the user's: --force replaces one checkpoint, and nothing is opened up or lost."""
 
+import json
 import os
 import re
 import shutil
@@ -111,16 +112,151 @@ def test_force_replaces_an_earlier_output_with_all_that_it_carried(name):
     assert contents("out") == contents("fresh")
 
 
-def test_force_replaces_the_output_of_a_model_with_other_side_files():
+def needs_attributes():
     try:
         os.setxattr(write("probe", ""), "user.probe", b"")
     except OSError:
         pytest.skip("needs a file system with extended attributes")
+
+
+def test_force_replaces_the_output_of_a_model_with_other_side_files():
+    needs_attributes()
     llama()
     put("model/odd name.cfg")
     sw("merge", "model", "-o", "out", "--no-sync")
     sw("merge", DATA / "gpt2", "-o", "out", "--force")
     assert "odd name.cfg" not in contents("out")
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "sat"])
+def test_a_copy_of_an_output_is_replaced_by_another_model(name):
+    llama()
+    sw(*job(name), "-o", "first", "--no-sync")
+    copy_without_attributes("first", "out")
+    sw("merge", DATA / "gpt2", "-o", "out", "--force")
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+
+
+def pipeline():
+    parts = {"unet": ["diffusers", "UNet2DConditionModel"], "vae": ["diffusers", "AutoencoderKL"]}
+    for name, (_, kind) in parts.items():
+        save(f"pipeline/{name}/diffusion_pytorch_model.safetensors", {"conv.weight": np.ones((2, 2), np.float32)})
+        write(f"pipeline/{name}/config.json", json.dumps({"_class_name": kind}))
+    put("pipeline/scheduler/scheduler_config.json", "pipeline/tokenizer/vocab.json")
+    parts |= {"scheduler": ["diffusers", "PNDMScheduler"], "tokenizer": ["transformers", "CLIPTokenizer"]}
+    write("pipeline/model_index.json", json.dumps({"_class_name": "StableDiffusionPipeline", **parts}))
+    return "pipeline"
+
+
+@pytest.mark.parametrize("copy", [shutil.copytree, copy_without_attributes])
+@pytest.mark.parametrize("extra", ["vae/thesis.tex", "unet/best.pt", "tokenizer/my_notes.txt"])
+def test_a_models_subfolders_are_replaced_but_not_what_was_put_in_them(copy, extra):
+    llama()
+    sw("merge", pipeline(), "-o", "first", "--no-sync")
+    copy("first", "out")
+    put(f"out/{extra}")
+    stays("out", "merge", "model", lost=[extra])
+    os.remove(f"out/{extra}")
+    sw("merge", "model", "-o", "out", "--force")
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("extra", ["src/main.py", "src/config.json", "modeling_mine.py", "pytorch_model.bin"])
+def test_no_name_makes_a_file_part_of_an_output(extra):
+    needs_attributes()
+    llama(note="src")
+    sw("merge", "model", "-o", "out", "--no-sync")
+    put(f"out/{extra}")
+    stays("out", "merge", "model", lost=[extra.split("/")[0]])
+
+
+def test_an_output_whose_config_and_tokenizer_were_saved_anew_is_replaced():
+    llama()
+    sw("merge", "model", "-o", "out", "--no-sync")
+    os.replace(shutil.copyfile("out/config.json", "edited"), "out/config.json")
+    put("out/tokenizer.json", "out/generation_config.json")
+    sw("merge", DATA / "gpt2", "-o", "out", "--force")
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+
+
+def lora(base):
+    shutil.copytree(DATA / "llama_lora", "lora")
+    config = json.loads(Path("lora/adapter_config.json").read_text())
+    write("lora/adapter_config.json", json.dumps(config | {"base_model_name_or_path": base}))
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "damaged"])
+def test_an_adapter_never_replaces_a_whole_model(name):
+    llama()
+    lora(str(DATA / "llama"))
+    sw(*job(name.replace("damaged", "huggingface")), "-o", "out", "--no-sync")
+    if name == "damaged":
+        os.truncate("out/model.safetensors", 20)
+    sw("split", "lora", "--tp", 2, "-o", "cut", "--no-sync")
+    before = contents("out")
+    for command in (
+        ("merge", "lora"),
+        ("merge", "cut"),
+        ("merge", "lora/adapter_model.safetensors"),
+        ("split", "lora", "--tp", 2, "--only-ranks", "0-1"),
+    ):
+        for flags in ((), ("--force",)):
+            assert "--force" not in refused(*command, "-o", "out", *flags, says=["a whole model"])
+    assert contents("out") == before
+
+
+@pytest.mark.parametrize("base", ["../base", "base"])
+@pytest.mark.parametrize("output", ["base", "base/inside"])
+def test_the_base_that_an_adapter_names_is_a_source(base, output):
+    shutil.copytree(DATA / "llama", "base")
+    lora(base)
+    before = contents("base")
+    message = refused("merge", "lora", "-o", output, "--force", says=["the source", "its base"])
+    sw(*re.search(r"`(.+)`", message)[1].split(), "-o", re.search(r"such as ([^;\n]+)", message)[1])
+    assert contents("base") == before and all_raw("base-2").keys() == all_raw("base").keys()
+
+
+def test_an_adapter_or_a_model_replaces_an_adapter():
+    lora(str(DATA / "llama"))
+    for command in (("merge", "lora"), ("merge", "lora"), ("split", "lora", "--tp", 2), ("merge", "lora")):
+        sw(*command, "-o", "out", "--force")
+    assert all_raw("out") == all_raw("lora")
+    sw("merge", DATA / "llama", "-o", "out", "--force")
+    assert all_raw("out") == all_raw(DATA / "llama")
+
+
+def test_a_download_in_the_cache_is_not_replaced():
+    snapshot = f"hub/models--org--name/snapshots/{'b' * 40}"
+    llama(snapshot)
+    before = contents(snapshot)
+    for command in (("merge", DATA / "gpt2"), ("split", DATA / "gpt2", "--only-ranks", 0)):
+        refused(*command, "-o", snapshot, "--force", says=["Hugging Face cache"])
+    assert contents(snapshot) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "file"),
+    [
+        *[("megatron", 2, f"release/{file}") for file in ("common.pt", "metadata.json", "__0_1.distcp")],
+        *[("sat", tp, "model_config.json") for tp in (1, 2)],
+    ],
+)
+def test_an_output_needs_each_file_that_its_trainer_reads(name, tp, file):
+    llama()
+    sw(*job(name, tp), "-o", "out", "--no-sync")
+    assert file not in sw("merge", "out", "-o", "merged", "--no-sync").stderr.replace("release/common.pt", "")
+    os.remove(f"out/{file}")
+    for flags in ((), ("--against", "model")):
+        assert f"{Path(file).name} is missing" in sw("check", "out", *flags, status=1).stdout
+    sw(*job(name, tp), "-o", "out", "--force")
+    sw("check", "out", "--against", "model")
+
+
+def test_megatrons_file_of_extra_states_may_not_be_empty():
+    llama()
+    sw(*job("megatron"), "-o", "out", "--no-sync")
+    write("out/release/__0_1.distcp", "")
+    refused("check", "out", says=["__0_1.distcp"])
 
 
 def test_force_replaces_a_damaged_checkpoint_and_a_trainers_step():

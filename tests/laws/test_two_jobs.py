@@ -4,9 +4,10 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from faulting import KILL, NFS, calls_of, each_of, finish, start
-from support import all_raw, contents, llama, merges_to, refused, sw, write
+from support import all_raw, contents, llama, merges_to, refused, save, sw, write
 
 FORMATS = ["native", "vllm", "sglang", "dcp", "dcp-safetensors", "megatron"]
 
@@ -74,6 +75,40 @@ def test_forcing_one_rank_of_the_same_job_keeps_the_others_and_the_users_files()
     write("out/optimizer.pt", "the trainer's")
     sw(*split("other", "vllm", "0-1", "--force"))
     assert contents("out").keys() == {*before, "optimizer.pt"}
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "sat"])
+def test_the_users_files_and_folders_make_no_training_run(name):
+    sw(*split("model", name))
+    for file in ("mine.safetensors", "expected/reference.safetensors"):
+        save(f"out/{file}", {"mine": np.ones(2, np.float32)})
+    os.mkdir("out/2024")
+    write("out/2024/notes.txt", "mine")
+    before = contents("out")
+    sw(*split("model", name, 1, "--force"))
+    assert contents("out") == before
+    sw(*split("other", name, "0-1", "--force"))
+    assert contents("out").keys() == before.keys() and contents("out") != before
+
+
+def test_forcing_rank_by_rank_does_not_replace_a_runs_final_model():
+    llama("out")
+    llama("out/checkpoint-5")
+    before = contents("out")
+    refused(*split("model", "native", "0-1", "--force"), says=["training run", "checkpoint-5/"])
+    assert contents("out") == before
+
+
+@pytest.mark.parametrize("extra", ["adapter_model.safetensors", "model-mtp.safetensors", "consolidated.safetensors"])
+def test_no_weights_of_the_old_model_stay_beside_the_new(extra):
+    llama("out")
+    save(f"out/{extra}", {"further.weight": np.ones(2, np.float32)})
+    before = contents("out")
+    refused(*split("other", "vllm", "0-1", "--force"), says=[extra, "move those out"])
+    assert contents("out") == before
+    os.rename(f"out/{extra}", extra)
+    sw(*split("other", "vllm", "0-1", "--force"))
+    assert merges_to("out", "other")
 
 
 def test_a_machine_that_keeps_its_own_ranks_keeps_no_old_ones():
