@@ -1,5 +1,6 @@
 #include "formats/copies.hpp"
 
+#include <numeric>
 #include <shardwright/files.hpp>
 
 #include "base/text.hpp"
@@ -65,8 +66,10 @@ Copies::Kind Copies::judge(const fs::path& path, const WeightsName& name) {
   // These have other names for the same tensors, or cannot be looked into.
   const bool is_mistrals = name.stem.starts_with("consolidated") && !(own_ && own_->stem.starts_with("consolidated"));
   const bool is_adapter = own_ && own_->role() == WeightsName::Role::adapter;
-  if (!is_adapter && (name.is_export() || is_mistrals)) return Kind::copy;
+  if (!is_adapter && name.is_export()) return Kind::copy;
   const std::optional<Checkpoint> other = read_(path);
+  if (!is_adapter && is_mistrals)
+    return !other || has_same_sizes(*other, name.shards > 0) ? Kind::copy : Kind::distinct;
   if (is_named_as_copy(name)) return judge_named_copy(other, name);
   if (!other) {
     const bool is_in_series = step_in(path) && series_of(path) == series_of(model_.files.front().name);
@@ -130,6 +133,25 @@ Copies::Overlap Copies::overlap_with(const Checkpoint& other) {
            (name_fits(tensor->name, {"lm_head.weight"}) && embeddings_.contains(tensor->shape));
   };
   return {.shares = !known_places.empty(), .adds = is_resized || !std::ranges::all_of(unknown, is_tied)};
+}
+
+/// Under other names, and perhaps fused otherwise, only the numbers of elements can show a copy.
+bool Copies::has_same_sizes(const Checkpoint& other, bool is_shard) const {
+  const auto sizes_in = [](const Checkpoint& checkpoint) {
+    std::multiset<std::int64_t> sizes;
+    for (const StoredTensor& tensor : checkpoint.tensors) {
+      if (!is_of_training(checkpoint, tensor) && !is_computed_buffer(tensor) && !name_fits(tensor.name, {"*scale*"}))
+        sizes.insert(count(tensor.shape));
+    }
+    return sizes;
+  };
+  const std::multiset<std::int64_t> ours = sizes_in(model_);
+  const std::multiset<std::int64_t> theirs = sizes_in(other);
+  const double our_total = std::accumulate(ours.begin(), ours.end(), 0.0);
+  const double their_total = std::accumulate(theirs.begin(), theirs.end(), 0.0);
+  const auto is_ours = [&](std::int64_t size) { return ours.contains(size); };
+  if (std::ranges::none_of(theirs, is_ours) || (!is_shard && 2 * their_total < our_total)) return false;
+  return their_total <= our_total || std::ranges::all_of(theirs, is_ours);
 }
 
 /// Either side may have a prefix that the other lacks.

@@ -42,6 +42,7 @@ class Copies {
   bool is_named_as_copy(const WeightsName& name) const;
   Kind judge_named_copy(const std::optional<Checkpoint>& other, const WeightsName& name);
   Overlap overlap_with(const Checkpoint& other);
+  bool has_same_sizes(const Checkpoint& other, bool is_shard) const;
   bool knows(std::string_view name) const;
   bool has_same_bytes(const Checkpoint& other) const;
 

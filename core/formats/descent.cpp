@@ -60,6 +60,12 @@ bool may_be_model_file(const fs::path& path) {
          (name->ending != "bin" || name_fits(name->stem, {"*model*", "*weight*"}) || step_in(path));
 }
 
+/// A link to nothing that is named as a save still says which one is meant.
+bool is_lost_save(const fs::path& path) {
+  if (!is_dangling_link(path)) return false;
+  return path.has_extension() ? may_be_model_file(path) : step_in(path) || finality_of(path) > 0;
+}
+
 bool gathers_steps(const fs::path& folder) {
   return name_fits(folder.filename().native(), {"checkpoint", "checkpoints", "ckpt", "ckpts"});
 }
@@ -97,7 +103,7 @@ Contenders contenders_in(const fs::path& folder, const Paths& entries, const Pro
         references.names.contains(name))
       continue;
     const bool is_folder = is_directory_quietly(entry);
-    if (!is_folder && (!may_be_model_file(entry) || probes.sureness(entry) == 0)) continue;
+    if (!is_folder && !is_lost_save(entry) && (!may_be_model_file(entry) || probes.sureness(entry) == 0)) continue;
     if (step_in(entry)) {
       latest[series_of(entry)] = entry;  // The entries are in natural order.
     } else if (finality_of(entry) > 0) {
@@ -128,6 +134,11 @@ void thin_out(Paths& rivals, const Probes& probes) {
 }
 
 }  // namespace
+
+bool is_dangling_link(const fs::path& path) {
+  std::error_code unreadable;
+  return fs::is_symlink(path, unreadable) && !fs::exists(path, unreadable);
+}
 
 Descent descent_from(const fs::path& folder, bool is_step, const Probes& probes) {
   const Paths entries = list_folder(folder);
@@ -173,7 +184,7 @@ bool defers_to_steps(const fs::path& folder) {
     return !step.empty() && !(usual && step.filename().native().starts_with("global_step"));
   }
   return !usual && !fs::exists(folder / config_name) && std::ranges::any_of(entries, [](const fs::path& entry) {
-    return is_directory_quietly(entry) && (step_in(entry) || finality_of(entry) > 0);
+    return (is_directory_quietly(entry) || is_lost_save(entry)) && (step_in(entry) || finality_of(entry) > 0);
   });
 }
 

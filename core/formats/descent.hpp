@@ -27,6 +27,8 @@ struct Probes {
 /// `is_step` tells of the folder itself. Throws if several entries could be meant.
 Descent descent_from(const std::filesystem::path& folder, bool is_step, const Probes& probes);
 
+bool is_dangling_link(const std::filesystem::path& path);
+
 /// Whether the model lies in a step although the folder has files of weights, which are then further parts of it.
 bool defers_to_steps(const std::filesystem::path& folder);
 

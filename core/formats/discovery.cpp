@@ -8,6 +8,9 @@
 #include "formats/builtin.hpp"
 #include "formats/descent.hpp"
 #include "formats/inventory.hpp"
+#include "formats/library_files.hpp"
+#include "formats/lifting.hpp"
+#include "formats/references.hpp"
 #include "formats/run_names.hpp"
 #include "registry/blame.hpp"
 #include "transfer/one_job.hpp"
@@ -28,6 +31,13 @@ struct Route {
   std::vector<fs::path> folders{};
   std::string why{};
 };
+
+[[noreturn]] void refuse_lost(const Descent& descent) {
+  throw Error(fmt::format("{} is {}, and cannot be read", descent.entry.string(),
+                          descent.why.empty() ? "the model" : descent.why),
+              {.cause = fmt::format("it is a link to {}, which is not there", fs::read_symlink(descent.entry).string()),
+               .works = "repair the link, or give an earlier step as the model"});
+}
 
 class Explorer {
  public:
@@ -98,10 +108,12 @@ class Explorer {
                         }};
     const Descent descent = descent_from(folder, descents > 0 || step_in(spelt_out(folder)), probes);
     if (descent.entry.empty()) return std::nullopt;
-    std::optional<Route> inner = follow(descent.entry, descents + 1);
+    const bool is_lost = is_dangling_link(descent.entry);
+    std::optional<Route> inner = is_lost ? std::nullopt : follow(descent.entry, descents + 1);
     if (!inner || inner->checkpoint.files.empty()) {
       // A folder with a config still serves where no weights are needed.
-      if (!descent.is_binding || fs::exists(folder / config_name)) return std::nullopt;
+      if ((!descent.is_binding && !is_lost) || fs::exists(folder / config_name)) return std::nullopt;
+      if (is_lost) refuse_lost(descent);
       throw Error(fmt::format("{} is {}, and holds no checkpoint that a loaded plugin reads", descent.entry.string(),
                               descent.why),
                   {.cause = "its save may not have finished", .works = "the folder of an earlier step as the model"});
@@ -167,6 +179,58 @@ void note_unread_weights(Checkpoint& checkpoint) {
   if (!names.empty()) checkpoint.notes.push_back("no loaded format reads these as the model: " + some_of(names, 6));
 }
 
+/// Neither a folder that a library saved or an upload of one, nor an output of ours, whose layout is already settled.
+bool is_trainers_save(const Route& route, const Premises& premises) {
+  const Checkpoint& checkpoint = route.checkpoint;
+  const auto is_ours = [](const auto& folder) { return fs::exists(folder.first / job_marker_name); };
+  if (checkpoint.plan || checkpoint.files.empty() || std::ranges::any_of(premises.folders, is_ours)) return false;
+  const auto name = weights_name(fs::path(checkpoint.files.front().name).filename().native());
+  const bool is_librarys = route.format == huggingface_format || (name && name->role() == WeightsName::Role::model);
+  return !is_librarys || route.folders.size() > 1 || !fs::exists(checkpoint.folder / config_name) ||
+         std::ranges::any_of(list_folder(checkpoint.folder), is_trainer_state);
+}
+
+/// Whether a config, a list of parts or the model's code looks for the tokenizer in its subfolder.
+bool names_tokenizer_folder(const Premises& premises) {
+  const std::string name = fs::path(tokenizer_folder).parent_path();
+  return std::ranges::any_of(premises.folders, [&](const auto& folder) {
+    const References references = references_in(folder.first, true);
+    return references.names.contains(name) && !references.by_convention.contains(name);
+  });
+}
+
+bool has_tokenizer_folder(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.side_files,
+                             [](const SideFile& side) { return side.name.starts_with(tokenizer_folder); });
+}
+
+/// Such a model is converted all the same, since its user may load the missing parts from elsewhere.
+std::vector<std::string> missing_parts(const Checkpoint& checkpoint) {
+  std::vector<std::string> notes;
+  for (const auto& [part, list] : needed_parts([&](std::string_view name) { return side_config(checkpoint, name); })) {
+    const std::string& folder = part;
+    const auto is_inside = [&](const auto& thing) { return (thing.name + "/").starts_with(folder); };
+    if (std::ranges::none_of(checkpoint.side_files, is_inside) &&
+        std::ranges::none_of(checkpoint.account.objections, is_inside) &&
+        !spelt_out(checkpoint.folder).native().ends_with("/" + folder.substr(0, folder.size() - 1)))
+      notes.push_back(fmt::format("{} names the part {}, which is missing", list, part));
+  }
+  return notes;
+}
+
+/// A base's first module is its model, wherever that lies.
+void leave_first_modules_weights(Checkpoint& base) {
+  const std::string module =
+      main_component([&](std::string_view name) { return name == modules_name ? side_config(base, name) : Data(); });
+  std::erase_if(base.side_files, [&](const SideFile& side) {
+    const auto name = weights_name(fs::path(side.name).filename().native());
+    const bool goes = !module.empty() && fs::path(side.name).parent_path() == module && name &&
+                      name->role() == WeightsName::Role::model;
+    if (goes) base.account.leave_out(side.name, replaced_by_checkpoint);
+    return goes;
+  });
+}
+
 }  // namespace
 
 Checkpoint discover_base(const fs::path& path, const FileChoices& choices) {
@@ -180,6 +244,8 @@ Checkpoint discover_base(const fs::path& path, const FileChoices& choices) {
     premises.folders.emplace_back(base.folder, fs::is_directory(path) ? Scope::base : Scope::lone_file);
   }
   take_inventory(base, premises, choices, [](const fs::path&) { return std::optional<Checkpoint>(); });
+  leave_first_modules_weights(base);
+  lift_first_module(base);
   for (SideFile& side : base.side_files) side.source = path_of(base, side);
   return base;
 }
@@ -190,13 +256,18 @@ Discovered discover(const Registry& registry, const fs::path& path, const FileCh
   if (!route) refuse_unknown(registry, path);
   Checkpoint& checkpoint = route->checkpoint;
   require_one_job(checkpoint);
-  take_inventory(checkpoint, premises_of(*route, path), choices,
-                 [&](const fs::path& file) { return explorer.headers_of(file); });
+  const Premises premises = premises_of(*route, path);
+  take_inventory(checkpoint, premises, choices, [&](const fs::path& file) { return explorer.headers_of(file); });
   if (checkpoint.files.empty() && checkpoint.absent.empty()) note_unread_weights(checkpoint);
-  const std::string note = route->end == path ? ""
-                                              : fmt::format("reading {}{}{}", route->end.string(),
-                                                            route->why.empty() ? "" : ", ", route->why);
-  return {route->format, std::move(checkpoint), note};
+  if (!checkpoint.plan) lift_first_module(checkpoint);
+  if (has_tokenizer_folder(checkpoint) && is_trainers_save(*route, premises) && !names_tokenizer_folder(premises))
+    lift_tokenizer(checkpoint);
+  std::vector<std::string> notes = missing_parts(checkpoint);
+  if (route->end != path) {
+    notes.insert(notes.begin(),
+                 fmt::format("reading {}{}{}", route->end.string(), route->why.empty() ? "" : ", ", route->why));
+  }
+  return {route->format, std::move(checkpoint), join(notes, "; ")};
 }
 
 }  // namespace shardwright

@@ -12,7 +12,7 @@ struct Discovered {
   std::string format;
   /// With its side files.
   Checkpoint checkpoint;
-  /// Says which step was taken; empty if the path itself is the checkpoint.
+  /// Says which step was taken, and which of its parts are missing; may be empty.
   std::string note;
 };
 

@@ -27,6 +27,21 @@ bool is_tokenizer_file(std::string_view name) {
   return is_settings || is_pieces || is_words || is_rare || is_template || name_fits(name, {"tokenizer/*"});
 }
 
+TokenizerSet tokenizer_set_of(std::string_view name) {
+  if (name.starts_with(tokenizer_folder) && is_tokenizer_file(name.substr(tokenizer_folder.size())))
+    name.remove_prefix(tokenizer_folder.size());
+  if (!is_tokenizer_file(name) || name.ends_with(".py")) return TokenizerSet::none;
+  if (name.find("chat_template") != std::string_view::npos) return TokenizerSet::chat_template;
+  return name_fits(name, {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"})
+             ? TokenizerSet::settings
+             : TokenizerSet::vocabulary;
+}
+
+bool is_card_or_licence(std::string_view name) {
+  return name_fits(name, {"readme", "readme.*", "licen[cs]e", "licen[cs]e[-.]*", "model_licen[cs]e*", "copying",
+                          "notice", "notice.*", "use_policy.*"});
+}
+
 bool loader_reads(std::string_view name) {
   const bool is_transformers =
       name_fits(name, {"config.json", "generation_config.json", "adapter_config.json", "*processor_config.json",

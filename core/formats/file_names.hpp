@@ -1,6 +1,7 @@
 // What a file's name says of it, by the conventions of the libraries that load models' folders.
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 #include <string_view>
 
@@ -12,6 +13,17 @@ bool name_fits(std::string_view name, std::initializer_list<const char*> pattern
 /// One of the files that make up a tokenizer and its chat templates. They fit only each other, so they travel as a set.
 /// `name` is relative to the model's folder.
 bool is_tokenizer_file(std::string_view name);
+
+inline constexpr std::string_view tokenizer_folder = "tokenizer/";
+
+/// The files of each set fit only each other, so a set comes whole from one folder.
+enum class TokenizerSet : std::uint8_t { none, vocabulary, settings, chat_template };
+
+/// A tokenizer's code is of no set.
+TokenizerSet tokenizer_set_of(std::string_view name);
+
+/// A model card or a licence.
+bool is_card_or_licence(std::string_view name);
 
 /// Whether a library opens this file as it loads the model: configs, the tokenizer, the model's own code.
 /// `name` is relative to the model's folder.

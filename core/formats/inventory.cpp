@@ -14,6 +14,7 @@
 #include "formats/library_files.hpp"
 #include "formats/references.hpp"
 #include "formats/run_names.hpp"
+#include "formats/safetensors.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -22,7 +23,6 @@ namespace {
 constexpr std::ptrdiff_t max_folder_depth = 16;
 /// Links to folders can make a small tree unfold without end.
 constexpr std::size_t max_linked_folders = 1000;
-constexpr std::string_view job_marker_name = ".shardwright-job";
 constexpr const char* trusting = "--follow-links, if you trust what it leads to";
 
 namespace stays {
@@ -34,9 +34,13 @@ constexpr const char* bookkeeping = "a trainer's bookkeeping";
 constexpr const char* copy = "another copy of the weights";
 constexpr const char* unused_rank = "a rank's file that the checkpoint does not use";
 constexpr const char* index = "the index of files that are not carried";
-constexpr const char* of_base = "the base's weights are not used";
+constexpr const char* of_base = "the base's weights are not used, and these are not its main ones; --keep carries them";
+constexpr const char* of_bases_adapter = "it describes an adapter that is not carried";
+constexpr const char* of_run = "it lies outside the step that is read, and no loader reads it";
 constexpr const char* beside_file = "one file was named, and brings only what a loader reads with it";
 constexpr const char* replaced = "the step that is read has its own";
+constexpr const char* other_tokenizer = "the step that is read has its own tokenizer";
+constexpr const char* other_template = "the step that is read has its own chat template";
 constexpr const char* special = "no regular file";
 constexpr const char* empty = "an empty folder";
 }  // namespace stays
@@ -94,7 +98,22 @@ struct FolderEntry {
   bool is_hidden() const { return file_name().starts_with('.'); }
 };
 
-bool is_template_name(const std::string& name) { return name.find("chat_template") != std::string::npos; }
+/// What the start of a file shows to be wrong with it, if the model does not load without it; else empty.
+std::string damage_of(const FolderEntry& entry) {
+  const auto weights = weights_name(entry.file_name());
+  const bool is_parts = entry.reach == Reach::named && weights && weights->role() == WeightsName::Role::model;
+  if (!is_parts && !loader_reads(entry.name)) return {};
+  try {
+    const File file(entry.path, File::Mode::read);
+    refuse_lfs_pointer(entry.path, file.read_text(0, std::min<std::int64_t>(file.size(), 64)));
+    if (is_parts && weights->ending == "safetensors" && !weights->is_index) safetensors::read_header(entry.path);
+  } catch (const Cancelled&) {
+    throw;
+  } catch (const Error& problem) {
+    return problem.explanation().cause.empty() ? problem.headline() : problem.explanation().cause;
+  }
+  return {};
+}
 
 class Inventory {
  public:
@@ -149,9 +168,11 @@ class Inventory {
     scope_ = scope;
     inner_ = is_first_folder_ ? std::set<std::string>() : taken_;
     is_first_folder_ = false;
+    settled_ = settled_sets(folder);
     references_ = references_in(folder, scope != Scope::lone_file);
     for (const Account::Objection& objection : references_.objections)
       checkpoint_.account.objections.push_back(objection);
+    if (scope == Scope::lone_file && !checkpoint_.files.empty()) object_to_other_ranks();
     visit(folder, "", Reach::top);
     own_.insert(spelt_out(folder));
   }
@@ -161,6 +182,17 @@ class Inventory {
     const fs::path file = spelt_out(path);
     own_.insert(file);
     for (fs::path above = file.parent_path(); own_folders_.insert(above).second;) above = above.parent_path();
+  }
+
+  /// Read alone, a rank's file looks like a smaller model.
+  void object_to_other_ranks() {
+    const std::string name = given_.filename();
+    if (!is_rank_file(name)) return;
+    for (const fs::path& other : list_folder(root_)) {
+      if (series_of(other) != series_of(given_) || !own_.insert(spelt_out(other)).second) continue;
+      object(other.filename(), fmt::format("it holds more of the model that {} is one rank's part of", name),
+             fmt::format("the folder {} as the model", root_.string()));
+    }
   }
 
   void visit(const fs::path& folder, const std::string& below, Reach reach) {
@@ -233,13 +265,36 @@ class Inventory {
     return (entry.reach == Reach::kept && !entry.is_hidden()) || wishes_.name(entry.name) || wishes_.name(shown(entry));
   }
 
-  bool is_replaced(const std::string& name) const {
-    const auto next = inner_.lower_bound(name + "/");
-    if (inner_.contains(name) || (next != inner_.end() && next->starts_with(name + "/"))) return true;
-    return is_tokenizer_file(name) && std::ranges::any_of(inner_, [](const std::string& inner) {
-             return is_tokenizer_file(inner) && !is_template_name(inner);
-           });
+  /// The sets of a tokenizer's files that `folder` may not add to.
+  std::set<TokenizerSet> settled_sets(const fs::path& folder) const {
+    std::set<TokenizerSet> sets;
+    for (const std::string& name : inner_) {
+      sets.insert(tokenizer_set_of(name));
+      const Data settings =
+          name.ends_with("tokenizer_config.json") && is_tokenizer_file(name) ? side_config(checkpoint_, name) : Data();
+      if (settings.is_table() && settings.has("chat_template")) sets.insert(TokenizerSet::chat_template);
+    }
+    sets.erase(TokenizerSet::none);
+    // Settings that lie with another vocabulary are that one's.
+    const auto is_vocabulary = [](const fs::path& path) {
+      return path.filename() / "" == tokenizer_folder ||
+             tokenizer_set_of(path.filename().native()) == TokenizerSet::vocabulary;
+    };
+    if (sets.contains(TokenizerSet::vocabulary) && std::ranges::any_of(list_folder(folder), is_vocabulary))
+      sets.insert(TokenizerSet::settings);
+    return sets;
   }
+
+  /// Null unless an earlier folder has something in its place.
+  const char* why_replaced(const std::string& name) const {
+    const auto next = inner_.lower_bound(name + "/");
+    if (inner_.contains(name) || (next != inner_.end() && next->starts_with(name + "/"))) return stays::replaced;
+    const TokenizerSet set = tokenizer_set_of(name);
+    if (!settled_.contains(set)) return nullptr;
+    return set == TokenizerSet::chat_template ? stays::other_template : stays::other_tokenizer;
+  }
+
+  bool is_replaced(const std::string& name) const { return why_replaced(name) != nullptr; }
 
   void add_subfolder(const FolderEntry& entry) {
     const char* why = why_folder_stays(entry);
@@ -281,7 +336,7 @@ class Inventory {
 
   const char* why_stays_by_name(const FolderEntry& entry) const {
     if (entry.is_hidden()) return stays::hidden;
-    if (is_replaced(entry.name)) return stays::replaced;
+    if (const char* why = why_replaced(entry.name)) return why;
     if (is_trainer_state(entry.path)) return stays::trainer_state;
     if (is_bookkeeping(entry.path)) return stays::bookkeeping;
     if (entry.name == manifest_name) return stays::index;
@@ -292,18 +347,23 @@ class Inventory {
     if (entry.reach == Reach::passing) return stays::unnamed;
     if (entry.reach != Reach::top) return nullptr;
     // These send a loader to weights that do not come along.
-    if (scope_ == Scope::base && entry.name == adapter_config_name) return stays::of_base;
+    if (scope_ == Scope::base && entry.name == adapter_config_name) return stays::of_bases_adapter;
     if (scope_ == Scope::lone_file) {
       const auto lone = weights_name(given_.filename().native());
       const bool is_whole = lone && lone->role() == WeightsName::Role::model;
       const bool misleads = entry.name == pipeline_index_name || (entry.name == adapter_config_name && is_whole);
-      return loader_reads(entry.name) && !misleads ? nullptr : stays::beside_file;
+      // Code is read only if a config names it, and then it does not get here.
+      return loader_reads(entry.name) && !misleads && !entry.name.ends_with(".py") ? nullptr : stays::beside_file;
     }
-    return scope_ == Scope::run && !loader_reads(entry.name) ? stays::bookkeeping : nullptr;
+    return scope_ == Scope::run && !loader_reads(entry.name) && !is_card_or_licence(entry.name) ? stays::of_run
+                                                                                                : nullptr;
   }
 
   void add_weights(const FolderEntry& entry, const WeightsName& name, Copies& copies) {
-    if (entry.reach != Reach::named && scope_ == Scope::base) return leave(entry, stays::of_base);
+    if (entry.reach != Reach::named && scope_ == Scope::base) {
+      const bool is_main = name.role() == WeightsName::Role::model || name.is_export();
+      return leave(entry, is_main ? replaced_by_checkpoint : stays::of_base);
+    }
     if (entry.reach != Reach::named && scope_ == Scope::lone_file) return add_weights_beside_file(entry, name);
     if (entry.reach == Reach::passing && !holds_own_weights(entry.path.parent_path()))
       return leave(entry, stays::unnamed);
@@ -368,6 +428,8 @@ class Inventory {
                                       : leave(entry, stays::special);
     }
     if (!is_permitted(entry.path, entry.name)) return;
+    if (const std::string damage = damage_of(entry); !damage.empty())
+      object(entry.name, damage, "download or copy it again");
     const bool is_in_place = spelt_out(entry.path) == spelt_out(checkpoint_.folder / entry.name);
     checkpoint_.side_files.push_back({.name = entry.name,
                                       .size_bytes = static_cast<std::int64_t>(fs::file_size(entry.path)),
@@ -415,6 +477,7 @@ class Inventory {
   /// The names that are carried or objected to, and those of them that came from earlier folders.
   std::set<std::string> taken_;
   std::set<std::string> inner_;
+  std::set<TokenizerSet> settled_;
   bool is_first_folder_ = true;
   std::size_t linked_folders_ = 0;
 

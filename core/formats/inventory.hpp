@@ -7,6 +7,11 @@
 
 namespace shardwright {
 
+/// Shows that a folder is an output of ours.
+inline constexpr std::string_view job_marker_name = ".shardwright-job";
+/// Why the weights of a base's model stay behind. The reason for its further weights starts with "the base's weights".
+inline constexpr const char* replaced_by_checkpoint = "the checkpoint takes the place of these weights";
+
 /// How much of a folder goes with the weights.
 enum class Scope : std::uint8_t {
   /// The model's own folder.

@@ -94,23 +94,22 @@ std::string chosen_weights(const Data& config) {
   return name.ends_with(single_ending) || name.ends_with(index_ending) ? name : "";
 }
 
-Data side_config(const Checkpoint& output, std::string_view name) {
-  const auto side = std::ranges::find(output.side_files, name, &SideFile::name);
-  if (side == output.side_files.end()) return {};
-  return side->literal.empty() ? config_if_readable(path_of(output, *side)) : parse_json(side->literal, side->name);
+}  // namespace
+
+Data side_config(const Checkpoint& checkpoint, std::string_view name) {
+  const auto side = std::ranges::find(checkpoint.side_files, name, &SideFile::name);
+  if (side == checkpoint.side_files.end()) return {};
+  return side->literal.empty() ? config_if_readable(path_of(checkpoint, *side)) : parse_json(side->literal, side->name);
 }
 
-/// The subfolder whose weights are the ones being written, with a closing slash; empty for the folder itself.
-std::string component_to_fill(const Checkpoint& output) {
-  const std::string component = main_component([&](std::string_view name) { return side_config(output, name); });
+std::string component_to_fill(const Checkpoint& checkpoint) {
+  const std::string component = main_component([&](std::string_view name) { return side_config(checkpoint, name); });
   std::vector<fs::path> files;
-  for (const SideFile& side : output.side_files) {
+  for (const SideFile& side : checkpoint.side_files) {
     if (!component.empty() && fs::path(side.name).parent_path() == component) files.emplace_back(side.name);
   }
   return files.empty() || preferred_among(files) ? "" : component + "/";
 }
-
-}  // namespace
 
 std::optional<WeightsName> preferred_among(const std::vector<fs::path>& files) {
   std::optional<WeightsName> best;

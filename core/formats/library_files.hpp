@@ -16,6 +16,12 @@ bool is_loaded_first(std::string_view name);
 /// A folder's safetensors that are the model: one index, or the files themselves. Some of those may be missing.
 std::vector<std::string> model_files_in(const std::filesystem::path& folder);
 
+/// A side file as JSON; null if it is absent or unreadable.
+Data side_config(const Checkpoint& checkpoint, std::string_view name);
+
+/// The subfolder that the checkpoint's own weights belong in, with a closing slash; empty for the folder itself.
+std::string component_to_fill(const Checkpoint& checkpoint);
+
 /// How an output's files of weights are named.
 struct LibraryFiles {
   /// What comes before `.safetensors`, with any subfolder.

@@ -9,6 +9,7 @@ sources = files(
   'huggingface.cpp',
   'inventory.cpp',
   'library_files.cpp',
+  'lifting.cpp',
   'manifest.cpp',
   'name_pattern.cpp',
   'naming.cpp',

@@ -56,7 +56,7 @@ class ReferenceFinder {
     for (const fs::path& path : list_folder(folder_)) {
       const std::string name = path.filename();
       if (name_fits(name, {"*tokenizer", "tokenizer_[0-9]", "additional_chat_templates", "custom_generate"}))
-        found_.names.insert(name);
+        found_.by_convention.insert(name);
       if (is_models_config(name, is_whole_folder)) add_values(config_if_readable(path));
     }
     if (exists("alphabet.json")) found_.names.insert("language_model");
@@ -67,6 +67,8 @@ class ReferenceFinder {
       unread_code_.pop_back();
       read_code(name);
     }
+    std::erase_if(found_.by_convention,
+                  [&](const std::string& name) { return !found_.names.insert(name).second || found_.has_below(name); });
     return std::move(found_);
   }
 
@@ -212,6 +214,28 @@ Data config_if_readable(const fs::path& path) {
   } catch (const Error&) {
     return {};
   }
+}
+
+std::vector<std::pair<std::string, std::string_view>> needed_parts(
+    const std::function<Data(std::string_view)>& config) {
+  std::vector<std::pair<std::string, std::string_view>> parts;
+  const auto add = [&](const std::string& text, std::string_view list) {
+    if (const auto name = plain_name(text); name && !name->empty()) parts.emplace_back(*name + "/", list);
+  };
+  if (const Data index = config(pipeline_index_name); index.is_table()) {
+    for (const auto& [key, value] : index.as_table()) {
+      if (!key.starts_with('_') && value.is_list() && value.as_list().size() == 2 && value.as_list().front().is_text())
+        add(key, pipeline_index_name);
+    }
+  }
+  if (const Data modules = config(modules_name); modules.is_list()) {
+    for (const Data& module : modules.as_list()) {
+      // Normalize saves nothing, and git keeps no empty folder.
+      if (module.is_table() && module["path"].is_text() && !name_fits(module.text("path"), {"*normalize*"}))
+        add(module.text("path"), modules_name);
+    }
+  }
+  return parts;
 }
 
 std::string main_component(const std::function<Data(std::string_view)>& config) {

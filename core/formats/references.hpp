@@ -16,6 +16,8 @@ inline constexpr std::string_view modules_name = "modules.json";
 struct References {
   /// Relative to the folder, with no closing slash. None is hidden, and none leads out by its spelling.
   std::set<std::string> names;
+  /// Those of them that only a loader's convention names.
+  std::set<std::string> by_convention;
   /// For the parts that a list of them puts where nothing is taken from.
   std::vector<Account::Objection> objections;
 
@@ -27,6 +29,9 @@ References references_in(const std::filesystem::path& folder, bool is_whole_fold
 
 /// A config, or null if it is absent or unreadable: whoever needs it will say so.
 Data config_if_readable(const std::filesystem::path& path);
+
+/// The subfolders that a list of parts names and that must have files, each with its list's name.
+std::vector<std::pair<std::string, std::string_view>> needed_parts(const std::function<Data(std::string_view)>& config);
 
 /// The subfolder with the main model of a diffusers pipeline or a sentence-transformers model; empty if the folder
 /// itself has it. `config` gives a file by its name, or null.

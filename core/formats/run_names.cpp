@@ -48,7 +48,8 @@ int finality_of(const fs::path& path) {
       finality = 2;
     } else if (word == "last" || word == "latest") {
       finality = std::max(finality, 1);
-    } else if (!contains(std::array{"model", "checkpoint", "ckpt", "step", "weights", "adapter", "hf"}, word)) {
+    } else if (!contains(std::array{"model", "checkpoint", "ckpt", "step", "weights", "adapter", "hf"}, word) &&
+               !name_fits(word, {"v[0-9]", "v[0-9][0-9]"})) {
       return 0;
     }
   }

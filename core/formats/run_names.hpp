@@ -14,7 +14,8 @@ std::optional<std::int64_t> step_in(const std::filesystem::path& path);
 /// What the names of one run's steps have in common: all but their digits.
 std::string series_of(const std::filesystem::path& step);
 
-/// 2 for a name such as `final` or `model_final.pt`, 1 for one such as `last.ckpt`, and else 0.
+/// 2 for a name such as `final` or `model_final.pt`, 1 for one such as `last.ckpt` or Lightning's `last-v1.ckpt`, and
+/// else 0.
 int finality_of(const std::filesystem::path& path);
 
 /// The small file in which a trainer names its last complete save.

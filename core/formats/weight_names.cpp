@@ -66,9 +66,15 @@ WeightsName::Role WeightsName::role() const {
 }
 
 bool WeightsName::is_export() const {
-  if (contains(std::array{"gguf", "ggml", "tflite", "mlmodel", "nemo"}, ending)) return true;
+  // These are named after the model, with a word for the part if they hold only that.
+  if (contains(std::array{"gguf", "ggml", "nemo"}, ending)) {
+    return !name_fits(stem, {"*mmproj*", "*projector*", "*lora*", "*adapter*", "*vocoder*", "*codec*", "*tokenizer*",
+                             "*imatrix*", "*draft*", "mtp*", "*[-_.]mtp", "vae*", "*[-_.]vae"});
+  }
+  // The Hub's conversions to TensorFlow Lite are named for their sequence length.
+  if (ending == "tflite" && name_fits(stem, {"[0-9]*"})) return true;
   // A speech model's vad.onnx is a part of it, not a conversion.
-  return ending.starts_with("onnx") &&
+  return (ending.starts_with("onnx") || ending == "tflite" || ending == "mlmodel") &&
          name_fits(stem, {"model*", "encoder_model*", "decoder_model*", "decoder_with_past_model*"});
 }
 

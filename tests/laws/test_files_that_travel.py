@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from formats.archives import tensor, torch_save
 from formats.judging import judge, written_by
 from laws.folders import HEAD, convert, halved, is_accounted_for, pickled, put
-from support import all_raw, contents, llama, load, load_raw, refused, save, sw
+from support import all_raw, contents, llama, load, load_raw, refused, save, sw, sw_json
 
 COPY = "another copy of the weights"
 PRIVATE = [".env", ".netrc", ".git/config", "wandb/run-1/config.yaml", "data/train.jsonl", "notes/plan.md"]
@@ -296,14 +297,138 @@ def test_diffusers_index_has_its_name(model, place):
     assert convert("out", out="again")[1] == {}
 
 
-def test_sentence_transformers_first_module_may_have_a_folder():
-    llama("model/0_Transformer")
+def older_sentence_model():
+    tensors = llama("model/0_Transformer")
     save("model/2_Dense/model.safetensors", HEAD)
     put(
         "model", {"modules.json": [{"path": "0_Transformer"}, {"path": "2_Dense"}], "config.json": {"__version__": "1"}}
     )
-    assert convert("model")[0].keys() == contents("model").keys()
-    assert all_raw("out/0_Transformer") == all_raw("model/0_Transformer")
+    put("model", ["0_Transformer/tokenizer.json", "0_Transformer/sentence_bert_config.json", "README.md"])
+    return tensors
+
+
+SENTENCE_FILES = {"config.json", "model.safetensors", "tokenizer.json", "sentence_bert_config.json", "modules.json",
+                  "README.md", "2_Dense/model.safetensors"}  # fmt: skip
+
+
+@pytest.mark.parametrize("through", [None, "native", "vllm"])
+def test_a_first_module_in_a_subfolder_is_read_with_its_config(through):
+    older_sentence_model()
+    if through:
+        sw("split", "model", "--tp", 2, "--format", through, "-o", "between", "--no-sync")
+    carried = convert("between" if through else "model")[0]
+    assert carried.keys() == SENTENCE_FILES
+    assert json.loads(carried["modules.json"]) == [{"path": ""}, {"path": "2_Dense"}]
+    assert carried["config.json"] == Path("model/0_Transformer/config.json").read_bytes()
+    assert load_raw("out/model.safetensors") == load_raw("model/0_Transformer/model.safetensors")
+    sw("check", "out", "--against", "model")
+
+
+def test_a_base_may_have_its_first_module_in_a_subfolder():
+    pickled("run/trained.pt", older_sentence_model())
+    assert convert("run/trained.pt", "--base", "model")[0].keys() == SENTENCE_FILES
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"), [("vllm", "model-rank-1-*"), ("sglang", "model-rank-0-*"), ("sat", "*/mp_rank_00*")]
+)
+def test_one_ranks_file_is_not_written_as_the_model(form, pattern):
+    llama()
+    sw("split", "model", "--tp", 2, "--format", form, "-o", "cut", "--no-sync")
+    message = refused("merge", next(Path("cut").glob(pattern)), "-o", "out", says=["one rank's part"])
+    convert(re.search(r"the folder (\S+) as the model", message)[1], "--base", "model")
+    assert all_raw("out") == all_raw("model")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "2_Dense/pytorch_model.bin", "2_Dense/model.safetensors"])
+def test_a_needed_file_that_was_not_fetched_whole_stops_the_job(name):
+    llama()
+    put("model", {"modules.json": MODULES, name: "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"})
+    if name.endswith(".safetensors"):
+        save(f"model/{name}", HEAD)
+        os.truncate(f"model/{name}", os.path.getsize(f"model/{name}") - 1)
+    refused("merge", "model", "-o", "out", says=[name, "again"])
+    assert name not in convert("model", "--drop", name)[0]
+
+
+def test_a_missing_part_is_named():
+    llama("sentences")
+    put("sentences", {"modules.json": MODULES, "1_Pooling/config.json": {}})
+    said = sw("merge", "sentences", "-o", "out", "--no-sync").stderr
+    assert "modules.json names the part 2_Dense/, which is missing" in said and said.count("is missing") == 1
+    pipeline()
+    assert "missing" not in sw("check", "model").stderr
+    shutil.rmtree("model/vae")
+    assert "model_index.json names the part vae/, which is missing" in sw("check", "model").stderr
+
+
+def test_one_file_brings_only_the_code_that_its_configs_name():
+    pickled("run/trained.pt", llama("downloads", auto_map={"AutoModel": "modeling_x.X"}))
+    put("downloads", {"modeling_x.py": "from .configuration_x import C", "configuration_x.py": "pass"})
+    put("downloads", ["configuration_vpn.py", "modeling_ideas.py", "tokenization_homework.py"])
+    expected = {"config.json", "model.safetensors", "modeling_x.py", "configuration_x.py"}
+    assert convert("downloads/model.safetensors")[0].keys() == expected
+    assert convert("run/trained.pt", "--base", "downloads/model.safetensors", out="based")[0].keys() == expected
+
+
+@pytest.mark.parametrize("through", [None, "dcp"])
+@pytest.mark.parametrize("size", [3, 32, None])
+def test_a_part_under_the_name_of_an_export_is_carried(size, through):
+    tensors = llama()
+    renamed = {f"layers.{n}.w": values for n, values in enumerate(tensors.values())}
+    vision = {"vision.w": np.ones(size or 7, "f4")}
+    save("model/consolidated.safetensors", vision if size else renamed | vision)
+    put("model", ["mmproj.gguf", "Llama-3.2-mmproj-f16.gguf", "style-lora.gguf", "vad.tflite"])
+    if through:
+        sw("split", "model", "--format", through, "-o", "between", "--no-sync")
+    assert convert("between" if through else "model")[0].keys() == contents("model").keys()
+
+
+def test_a_bases_further_weights_are_listed_and_can_be_kept():
+    pickled("run/trained.pt", llama("base"))
+    save("base/model-mtp.safetensors", HEAD)
+    carried, left_out = convert("run/trained.pt", "--base", "base")
+    assert carried.keys() == {"config.json", "model.safetensors"}
+    assert [name.split()[-1] for name in left_out] == ["model-mtp.safetensors"]
+    carried = convert("run/trained.pt", "--base", "base", "--keep", "model-mtp.safetensors", out="kept")[0]
+    assert carried["model-mtp.safetensors"] == Path("base/model-mtp.safetensors").read_bytes()
+
+
+TRAINED_TOKENIZER = {
+    "tokenizer/tokenizer.json": {"model": {"vocab": {"</s>": 2, "<end>": 9}}},
+    "tokenizer/tokenizer_config.json": {"eos_token": "<end>"},
+    "tokenizer/chat_template.jinja": "trained",
+}
+
+
+@pytest.mark.parametrize("weights", ["model.pt", "checkpoint-5/model.pt", "model.safetensors"])
+def test_a_trainers_tokenizer_is_moved_to_where_loaders_look(weights):
+    (pickled if weights.endswith(".pt") else save)(f"run/{weights}", llama("base"))
+    put("run", TRAINED_TOKENIZER)
+    put("base", {"tokenizer_config.json": {"eos_token": "</s>"}, "generation_config.json": {"eos_token_id": 2}})
+    put("base", ["tokenizer.json", "chat_template.jinja"])
+    changed = sw_json("merge", "run", "--base", "base", "-o", "out", "--no-sync")["account"]["changed"]
+    assert TRAINED_TOKENIZER.keys() <= {entry["name"] for entry in changed}
+    assert all(contents("out")[Path(name).name] == contents("run")[name] for name in TRAINED_TOKENIZER)
+    assert 9 in json.loads(Path("out/generation_config.json").read_text())["eos_token_id"]
+    assert not Path("out/tokenizer").exists()
+    sw("check", "out", "--against", "run", "--base", "base")
+
+
+@pytest.mark.parametrize("files", [{"tokenizer.model": "own"}, {"config.json": {"tokenizer_path": "tokenizer"}}])
+def test_a_trainers_second_or_named_tokenizer_stays_in_its_subfolder(files):
+    pickled("run/model.pt", TWO)
+    put("run", TRAINED_TOKENIZER | files)
+    assert convert("run")[0].keys() == {"model.safetensors", *TRAINED_TOKENIZER, *files}
+
+
+@pytest.mark.parametrize("through", [None, "native", "dcp", "dcp-safetensors", "megatron", "vllm"])
+def test_a_plain_folders_tokenizer_stays_in_its_subfolder(through):
+    llama()
+    put("model", TRAINED_TOKENIZER)
+    if through:
+        sw("split", "model", "--format", through, "-o", "between", "--no-sync")
+    assert convert("between" if through else "model")[0].keys() == contents("model").keys()
 
 
 def test_the_libraries_load_what_their_folders_become():

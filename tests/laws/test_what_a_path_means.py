@@ -87,6 +87,54 @@ def test_a_steps_tokenizer_is_not_mixed_with_the_runs():
     assert convert("run")[0].keys() == {"model.safetensors", "tokenizer.model"}
 
 
+@pytest.mark.parametrize(
+    ("own", "filled"),
+    [
+        ({"tokenizer.json": {}, "tokenizer_config.json": {}}, {"chat_template.jinja"}),
+        ({"tokenizer.json": {}, "tokenizer_config.json": {"chat_template": "own"}}, set()),
+        ({"tokenizer.json": {}, "chat_template.json": {}}, set()),
+        ({"tokenizer_config.json": {}}, {"chat_template.jinja", "tokenizer.model"}),
+    ],
+)
+def test_a_run_gives_the_sets_of_a_tokenizers_files_that_its_step_lacks(own, filled):
+    step("run/checkpoint-5", 1)
+    put("run/checkpoint-5", own)
+    put("run", ["chat_template.jinja", "special_tokens_map.json", "tokenizer.model"])
+    carried, left_out = convert("run")
+    assert carried.keys() == {"model.safetensors", *own, *filled}
+    assert left_out["special_tokens_map.json"] == "the step that is read has its own tokenizer"
+
+
+def test_a_runs_card_and_licence_fill_gaps():
+    llama("run/checkpoint-5")
+    put("run", ["LICENSE", "NOTICE.txt", "README.md", "checkpoint-5/README.md", "LICENSE_KEY.txt", "plan.txt"])
+    carried, left_out = convert("run")
+    assert carried.keys() == {"config.json", "model.safetensors", "LICENSE", "NOTICE.txt", "README.md"}
+    assert carried["README.md"] == b"checkpoint-5/README.md"
+    assert "no loader reads it" in left_out["plan.txt"]
+
+
+@pytest.mark.parametrize("name", ["final", "last", "latest", "checkpoint-1000", "model_final.pt", "model.pt"])
+def test_a_link_to_a_lost_save_is_not_replaced_by_an_earlier_step(name):
+    step("run/checkpoint-500", 1)
+    link(f"run/{name}", "../gone")
+    refused("merge", "run", "-o", "out", says=[f"run/{name}", "../gone, which is not there"])
+    assert taken("run/checkpoint-500") == 1
+
+
+def test_a_link_to_a_lost_earlier_step_is_no_obstacle():
+    step("run/checkpoint-500", 1)
+    link("run/checkpoint-100", "../gone")
+    assert taken("run") == 1
+
+
+def test_the_last_saves_of_two_runs_are_rivals():
+    step("run/last.ckpt", 1)
+    step("run/last-v1.ckpt", 2)
+    refused("merge", "run", "-o", "out", says=["several checkpoints", "last.ckpt", "last-v1.ckpt"])
+    assert taken("run/last-v1.ckpt") == 2
+
+
 def test_steps_are_ordered_by_their_first_number():
     step("run/epoch=1-loss=0.90.ckpt", 1)
     step("run/epoch=2-loss=0.31.ckpt", 2)
