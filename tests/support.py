@@ -52,7 +52,8 @@ def refused(*arguments, says, **options):
     message = sw(*arguments, status=2, **options).stderr
     for phrase in says:
         assert phrase in message, message
-    require_usable_advice(arguments[0], message)
+    if arguments:
+        require_usable_advice(arguments[0], message)
     return message
 
 

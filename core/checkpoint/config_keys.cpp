@@ -6,6 +6,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "checkpoint/description.hpp"
 #include "checkpoint/json_files.hpp"
 #include "formats/side_files.hpp"
 
@@ -42,6 +43,8 @@ std::vector<std::string> places_for(const Data& config, const std::string& key) 
   constexpr std::string_view older = "rope_scaling.";
   if (key.starts_with(older) && config.has("rope_parameters") && !config.has("rope_scaling"))
     return {"rope_parameters." + key.substr(older.size())};
+  if (is_dtype_key(key) && config.has("dtype") && (key != "dtype" || config.has("torch_dtype")))
+    return {"dtype", "torch_dtype"};
   std::vector<std::string> nested;
   std::vector<Data> values;
   for (const auto& [path, value] : leaves_of(config)) {
@@ -105,7 +108,7 @@ Data with_key(const Data& config, const std::string& key, const Data& from, cons
   bool is_there = false;
   for (const auto& [path, value] : leaves_of(config)) {
     const bool is_same = value.is_number() && from.is_number() ? value.as_real() == from.as_real() : value == from;
-    if (last_key(path) != key || !is_same) continue;
+    if (!last_key(path).ends_with(key) || !is_same) continue;
     put(result, path, to);
     is_there = true;
   }

@@ -21,7 +21,7 @@ Data overridden(Data config, const Data& overrides);
 /// The user's value for a key at any depth; null if there is none.
 const Data& override_of(const Data& overrides, std::string_view key);
 
-/// The config with `to` wherever `key` had the value `from`, and at the top if it had it nowhere.
+/// The config with `to` wherever a key that ends in `key` had the value `from`, and at the top if it had it nowhere.
 Data with_key(const Data& config, const std::string& key, const Data& from, const Data& to);
 
 }  // namespace shardwright

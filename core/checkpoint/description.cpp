@@ -35,6 +35,19 @@ Data without_quantisation(const Data& config) {
   return rest;
 }
 
+/// A head for whole sequences has no bias in a decoder, and a layer before it in an encoder.
+std::string task_of(const StateDict& state, const std::string& head) {
+  if (head.starts_with("qa_outputs")) return "ForQuestionAnswering";
+  const auto pools = [](const StateDict::Tensor& tensor) {
+    return tensor.name.find("pooler.") != std::string::npos || tensor.name.starts_with("pre_classifier.") ||
+           tensor.name.starts_with("head.dense.");
+  };
+  const bool by_token = head == "score.weight"
+                            ? state.find("score.bias") != nullptr
+                            : head == "classifier.weight" && std::ranges::none_of(state.tensors, pools);
+  return by_token ? "ForTokenClassification" : "ForSequenceClassification";
+}
+
 }  // namespace
 
 bool is_dtype_key(std::string_view key) { return contains(dtype_keys, key); }
@@ -65,30 +78,43 @@ void forget_quantisation(StateDict& state, const Registry& registry) {
 }
 
 void describe_task(StateDict& state, const Vocabulary& vocabulary) {
-  const StateDict::Tensor* score = state.find("score.weight");
-  const Data& classes = state.config["architectures"];
-  if (score == nullptr || score->shape.size() != 2 || state.find(vocabulary.head) != nullptr || !classes.is_list() ||
-      classes.as_list().size() != 1 || !classes.as_list().front().is_text())
-    return;
-  const std::string name = classes.as_list().front().as_text();
-  const std::size_t task = std::min(name.rfind("ForCausalLM"), name.rfind("LMHeadModel"));
   constexpr std::int64_t max_labels = 100'000;
-  if (task == std::string::npos || score->shape.front() > max_labels) return;
-  Data config = state.config;
-  const bool by_token = state.find("score.bias") != nullptr;
-  config.set("architectures",
-             std::vector{name.substr(0, task) + (by_token ? "ForTokenClassification" : "ForSequenceClassification")});
-  Data::Table labels;
-  Data::Table numbers;
-  for (std::int64_t label = 0; label < score->shape.front(); ++label) {
-    labels.emplace_back(std::to_string(label), fmt::format("LABEL_{}", label));
-    numbers.emplace_back(fmt::format("LABEL_{}", label), label);
+  const StateDict::Tensor* head = nullptr;
+  for (const char* name : {"qa_outputs.weight", "classifier.weight", "classifier.out_proj.weight",
+                           "classification_head.out_proj.weight", "score.weight"}) {
+    if (const StateDict::Tensor* found = state.find(name)) head = found;
   }
-  if (!config["id2label"].is_table() || config["id2label"].as_table().size() != labels.size()) {
+  if (head == nullptr || head->shape.size() != 2 || head->shape.front() > max_labels ||
+      state.find(vocabulary.head) != nullptr)
+    return;
+  Data config = state.config;
+  const Data& classes = state.config["architectures"];
+  if (classes.is_list() && classes.as_list().size() == 1 && classes.as_list().front().is_text()) {
+    const std::string& name = classes.as_list().front().as_text();
+    for (const std::string_view ending :
+         {"ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForConditionalGeneration", "LMHeadModel", "Model"}) {
+      if (!name.ends_with(ending)) continue;
+      config.set("architectures",
+                 std::vector{name.substr(0, name.size() - ending.size()) + task_of(state, head->name)});
+      break;
+    }
+  }
+  const Data& counted = config["num_labels"];
+  const std::int64_t before = config["id2label"].is_table() ? std::ssize(config["id2label"].as_table())
+                              : counted.is_int()            ? counted.as_int()
+                                                            : 2;
+  if (before != head->shape.front()) {
+    Data::Table labels;
+    Data::Table numbers;
+    for (std::int64_t label = 0; label < head->shape.front(); ++label) {
+      labels.emplace_back(std::to_string(label), fmt::format("LABEL_{}", label));
+      numbers.emplace_back(fmt::format("LABEL_{}", label), label);
+    }
+    if (counted.is_int()) config.set("num_labels", head->shape.front());
     config.set("id2label", std::move(labels));
     config.set("label2id", std::move(numbers));
   }
-  replace_config(state, config, "since a classifier takes the head's place");
+  replace_config(state, config, fmt::format("since {} is the head", head->name));
 }
 
 }  // namespace shardwright

@@ -7,6 +7,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "formats/file_names.hpp"
 
 namespace shardwright {
 namespace {
@@ -14,12 +15,26 @@ namespace {
 constexpr const char* on_request = "--drop names it";
 constexpr std::size_t max_objections_named = 8;
 
-bool names(std::string pattern, std::string name) {
+bool names_tensor(const std::string& pattern, const std::string& name) {
+  return pattern == name || path_matches(pattern, name) || path_matches(pattern + ".**", name);
+}
+
+/// A dot means nothing in a file's name, so `tokenizer` is only the folder.
+bool names_file(std::string pattern, std::string name) {
   for (std::string* text : {&pattern, &name}) {
     if (text->ends_with('/')) text->pop_back();
   }
-  if (pattern == name || path_matches(pattern, name) || path_matches(pattern + ".**", name)) return true;
-  return contains(name, '/') && ::fnmatch(pattern.c_str(), name.c_str(), FNM_PATHNAME | FNM_LEADING_DIR) == 0;
+  const int flags = FNM_LEADING_DIR | (pattern.find("**") == std::string::npos ? FNM_PATHNAME : 0);
+  return pattern == name || ::fnmatch(pattern.c_str(), name.c_str(), flags) == 0;
+}
+
+bool names_either(const std::string& pattern, const std::string& name) {
+  return names_file(pattern, name) || (!loader_reads(name) && names_tensor(pattern, name));
+}
+
+template <class Names>
+bool any_names(const std::vector<std::string>& patterns, const std::string& name, Names names) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return names(pattern, name); });
 }
 
 /// As a shell needs it.
@@ -31,26 +46,26 @@ std::string quoted_word(const std::string& word) {
 }  // namespace
 
 bool is_dropped(const std::vector<std::string>& patterns, const std::string& name) {
-  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return names(pattern, name); });
+  return any_names(patterns, name, names_either);
 }
 
 void drop_tensors(StateDict& state, const std::vector<std::string>& patterns) {
   std::erase_if(state.tensors, [&](const StateDict::Tensor& tensor) {
-    const bool goes =
-        is_dropped(patterns, tensor.name) || (tensor.owner && is_dropped(patterns, tensor.owner->parameter));
+    const bool goes = any_names(patterns, tensor.name, names_tensor) ||
+                      (tensor.owner && any_names(patterns, tensor.owner->parameter, names_tensor));
     if (goes) state.account.leave_out(tensor.name, on_request);
     return goes;
   });
 }
 
 void drop_files(StateDict& state, const std::vector<std::string>& patterns) {
-  const auto goes = [&](const auto& thing) {
-    if (!is_dropped(patterns, thing.name)) return false;
-    state.account.leave_out(thing.name, on_request);
+  const auto goes = [&](const std::string& name, auto names) {
+    if (!any_names(patterns, name, names)) return false;
+    if (!contains(state.account.left_out, Account::Entry{name, on_request})) state.account.leave_out(name, on_request);
     return true;
   };
-  std::erase_if(state.files, goes);
-  std::erase_if(state.account.objections, goes);
+  std::erase_if(state.files, [&](const SideFile& side) { return goes(side.name, names_file); });
+  std::erase_if(state.account.objections, [&](const Account::Objection& one) { return goes(one.name, names_either); });
 }
 
 void require_settled(const Account& account, const Data& patterns) {
@@ -70,7 +85,7 @@ void require_settled(const Account& account, const Data& patterns) {
   }
   for (const Data& pattern : patterns.as_list()) {
     if (std::ranges::none_of(account.left_out,
-                             [&](const Account::Entry& one) { return names(pattern.as_text(), one.name); })) {
+                             [&](const Account::Entry& one) { return names_either(pattern.as_text(), one.name); })) {
       throw Error(fmt::format("no tensor or file matches `{}`", pattern.as_text()),
                   {.where = pattern.origin().empty() ? "--drop" : pattern.origin(),
                    .works = "a name that `inspect` shows, or a file's; `*` is one name or part of one, and `**` many"});

@@ -23,6 +23,7 @@ enum class TokenizerPart : std::uint8_t { none, vocabulary, settings, chat_templ
 TokenizerPart part_of(const std::string& name) {
   if (!is_tokenizer_file(name) || name.ends_with(".py")) return TokenizerPart::none;
   if (name.find("chat_template") != std::string::npos) return TokenizerPart::chat_template;
+  if (contains(name, '/')) return TokenizerPart::none;
   constexpr std::array settings{"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"};
   return contains(settings, name) ? TokenizerPart::settings : TokenizerPart::vocabulary;
 }
@@ -92,6 +93,31 @@ bool is_whole_config(const Data& own, const Data& base) {
   return balance >= 0;
 }
 
+/// A key of the config beside an adapter that the model's does not bear out; empty if there is none.
+std::string changed_key(const Data& trained, const Data& model) {
+  constexpr std::array incidental{"transformers_version", "_name_or_path", "use_cache",    "dtype",       "torch_dtype",
+                                  "architectures",        "bos_token_id",  "eos_token_id", "pad_token_id"};
+  const Data::Table given = leaves_of(model);
+  for (const auto& leaf : leaves_of(trained)) {
+    const std::string_view key = last_key(leaf.first);
+    if (contains(incidental, key) || leaf.first.starts_with("quantization_config") || leaf.second.is_null() ||
+        leaf.second == Data("default"))
+      continue;
+    const auto has_key = [&](const Data::Entry& other) { return last_key(other.first) == key; };
+    const auto has_value = [&](const Data::Entry& other) {
+      return has_key(other) &&
+             (other.second.is_number() && leaf.second.is_number() ? other.second.as_real() == leaf.second.as_real()
+                                                                  : other.second == leaf.second);
+    };
+    // A later version spells out defaults, but none for scaling positions.
+    if (std::ranges::none_of(given, has_value) &&
+        (std::ranges::any_of(given, has_key) ||
+         (leaf.first.starts_with("rope_") && key != "rope_theta" && key != "type")))
+      return leaf.first;
+  }
+  return {};
+}
+
 }  // namespace
 
 bool fill_from_base(StateDict& state, const StateDict& base) {
@@ -103,6 +129,9 @@ bool fill_from_base(StateDict& state, const StateDict& base) {
   }
   for (const Account::Objection& objection : base.account.objections) {
     if (own.file(objection.name) == nullptr) state.account.objections.push_back(objection);
+  }
+  for (const auto& [name, why] : base.account.left_out) {
+    if (why.starts_with("the base's weights")) state.account.leave_out("the base's " + name, why);
   }
   const bool has_base_config = !is_whole_config(own.config, base.config) && !base.config.is_null();
   if (own.config.is_null()) {
@@ -130,7 +159,17 @@ void take_adapter_files(StateDict& state, const StateDict& adapter) {
     const bool is_its_own =
         side.name == adapter_config_name || side.name == config_name ||
         (!loader_reads(side.name) && !is_weights_file(side.name) && state.file(side.name) != nullptr);
-    if (is_its_own) {
+    if (side.name == config_name && !changed_key(adapter.config, state.config).empty()) {
+      const std::string key = changed_key(adapter.config, state.config);
+      state.account.object(
+          "adapter/config.json",
+          fmt::format("it has another {} than the model's, so the adapter may have been trained with that", key),
+          fmt::format("--set {}=VALUE, with its value", key));
+    } else if (side.name.find("trainable") != std::string::npos && is_weights_file(side.name)) {
+      state.account.object(
+          side.name, "it holds tensors of the model that were trained with the adapter, and they are not folded in",
+          "a model that has those tensors, as the trainer's own script makes it");
+    } else if (is_its_own) {
       state.account.leave_out("the adapter's " + side.name, "it describes the adapter, which is folded in");
     } else {
       own.files.push_back(side);

@@ -41,7 +41,8 @@ std::int64_t token_rows(const StateDict::Tensor& tensor, std::int64_t multiple, 
   // Some tokenizers have a few ids that the model never had rows for. Those were then padded with zeros.
   const std::int64_t end = start_of_zero_rows(tensor, configured);
   if (end == configured) return configured;
-  return facts.has_base_config && end < stored ? std::max(end, counted) : counted;
+  const bool is_padding_edge = end == stored || (facts.padding_unit > 0 && end % facts.padding_unit == 0);
+  return facts.has_base_config && !is_padding_edge ? std::max(end, counted) : counted;
 }
 
 }  // namespace

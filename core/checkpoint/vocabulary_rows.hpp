@@ -16,6 +16,8 @@ struct RowFacts {
   std::map<std::string, std::int64_t> padded{};
   /// The config was written for another checkpoint, and knows nothing of tokens that were added since.
   bool has_base_config = false;
+  /// See Translation.
+  std::int64_t padding_unit = 0;
   /// False if some of its files are missing.
   bool is_readable = true;
   /// The user's keys of the config.

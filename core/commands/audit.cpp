@@ -17,6 +17,7 @@
 #include "model/family.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
+#include "output/shared_folder.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {
@@ -112,9 +113,13 @@ class Audit {
 
   /// Its own alone: the base must not stand in for one that is lost.
   void files() {
-    const StateDict own = files_of(ours_.checkpoint());
+    StateDict own = files_of(ours_.checkpoint());
     for (const SideFile& side : expected_.files) {
       if (side.name == config_name) continue;
+      // It may be there, and be one that travels only on request.
+      if (const auto place = ours_.path() / side.name;
+          own.file(side.name) == nullptr && is_regular_file(symlink_status(place)))
+        own.files.push_back({.name = side.name, .size_bytes = std::int64_t(file_size(place)), .source = place});
       if (own.file(side.name) == nullptr) {
         missing(side.name);
       } else if (!says_the_same(own, expected_, side)) {
@@ -202,11 +207,12 @@ class Audit {
       return value.is_null() && (is_plain_ || value_in(telling_leaves(expected_.config), path).is_null());
     if (is_dtype_key(key))
       return value.is_null() || !is_plain_ || value == Data(torch_name(main_dtype(state).value_or(DType::f32)));
-    if (key != "vocab_size" && key != "tie_word_embeddings") return false;
+    const bool counts_rows = key.ends_with("vocab_size");
+    if (!counts_rows && key != "tie_word_embeddings") return false;
     const Vocabulary vocabulary = ours_.vocabulary(state);
     const StateDict::Tensor* table = state.find(vocabulary.table);
     if (table == nullptr || table->shape.empty()) return false;
-    if (key == "vocab_size") return is_same_value(value, table->shape.front());
+    if (counts_rows) return is_same_value(value, table->shape.front());
     return is_tied(context_.registry, own) == (state.find(vocabulary.head) == nullptr) ||
            is_tied(context_.registry, own) == is_tied(context_.registry, expected_.config);
   }
@@ -227,7 +233,8 @@ void audit_files_and_config(const Context& context, const Input& ours, const Inp
   if (is_adapter(ours) != is_adapter(theirs)) return;
   Audit audit(context, ours, theirs, is_folded, findings);
   // A trainer's own save, or one file, never had the others.
-  const bool is_bare = ours.checkpoint().provenance && ours.own_config().is_null();
+  const bool is_bare = ours.checkpoint().provenance && ours.own_config().is_null() &&
+                       !std::filesystem::exists(ours.path() / job_file_name);
   if (is_bare || !std::filesystem::is_directory(ours.path())) {
     if (!theirs.state().files.empty())
       context.work.note(fmt::format("{} is no model's folder, so the other files are not compared", ours.label()));

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <shardwright/dtype.hpp>
 #include <shardwright/job.hpp>
 
 #include "base/account_text.hpp"
@@ -70,6 +71,25 @@ struct Step {
   Data settings;
 };
 
+/// Adds the changes that a step asked for, so that a comparison with the job's model allows for them.
+Data with_changes_of(const Data& step, Data settings) {
+  for (const char* key : {"drop", "keep", "allow_key"}) {
+    for (const Data& item : step[key].as_list()) settings.set(key, Data(settings[key])).push(item);
+  }
+  Data changes;
+  for (const char* key : {"set", "trim_vocab"}) {
+    if (step.has(key)) changes.set(key, step[key]);
+  }
+  Data output;
+  if (step["output"].flag("dequantise")) output.set("dequantise", true);
+  // Widening does not undo an earlier rounding.
+  if (const Data& dtype = step["output"]["dtype"];
+      !dtype.is_null() && (parse_dtype(dtype.as_text()) != DType::f32 || !settings["output"].has("dtype")))
+    output.set("dtype", dtype);
+  if (!output.is_null()) changes.set("output", std::move(output));
+  return merged_settings(std::move(settings), changes);
+}
+
 /// Works out every step's settings before any step runs, so that a slip in the last is not found an hour in.
 std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const fs::path& file) {
   const Data listed = overrides.has("steps") ? overrides["steps"] : from_file["steps"];
@@ -77,6 +97,7 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
     throw Error("the job lists no steps", {.where = file.string(), .works = R"(steps = ["plan", "split", "check"])"});
   std::vector<Step> steps;
   Data last_output;
+  Data asked;
   for (const Data& step : listed.as_list()) {
     const Command& chosen = command(step["command"]);
     if (chosen.run == nullptr) throw Error("`run` cannot be a step", {.where = step.origin()});
@@ -86,9 +107,10 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
         merged_settings(own.has("mesh") ? without(from_file, {"mesh", "pipeline"}) : from_file, own), overrides);
     if (!last_output.is_null() && !own.has("model")) {
       if (chosen.chaining == Chaining::compares && !settings.has("against")) settings.set("against", settings["model"]);
-      settings.set("model", {{"name", last_output}, {"base", ""}, {"is_output", true}});
+      settings.set("model", {{"name", last_output}, {"base", ""}, {"is_output", true}, {"settings", own}});
       // That output is already cut and changed as the job says.
-      if (!own.has("mutator")) settings = without(settings, {"mutator"});
+      if (!own.has("mutator") && chosen.name != "check") settings = without(settings, {"mutator"});
+      if (chosen.chaining == Chaining::compares) settings = with_changes_of(asked, std::move(settings));
       if (chosen.chaining != Chaining::writes && !own.has("mesh")) {
         Data::Table sizes = settings["mesh"].as_table();
         std::erase_if(sizes, [](const Data::Entry& axis) { return !cuts_no_weights(axis.first); });
@@ -106,6 +128,8 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
                          chosen.name)});
       }
       last_output = path;
+      if (own.has("model")) asked = {};
+      asked = with_changes_of(own, std::move(asked));
     }
     steps.push_back({&chosen, std::move(settings)});
   }

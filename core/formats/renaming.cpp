@@ -96,15 +96,34 @@ void strip_wrappers(Checkpoint& checkpoint, TrainingState& state, const Expected
   find_owners(checkpoint, state);
 }
 
-bool strip_outer_model(Checkpoint& checkpoint, TrainingState& state, const ExpectedNames& expected) {
+bool strip_outer_model(Checkpoint& checkpoint, TrainingState& state, const ExpectedNames& expected,
+                       const std::vector<std::string>& bodies) {
   const std::vector<std::string> known = expected();
-  if (known.empty() || std::ranges::count(checkpoint.tensors, known.front(), &StoredTensor::name) > 0) return false;
+  if (known.empty()) return false;
+  const std::string& first = known.front();
+  const bool has_body = contains(bodies, split(first, '.').front());
   std::vector<std::string> outers;
   for (const StoredTensor& tensor : checkpoint.tensors) {
-    if (tensor.name.ends_with("." + known.front()))
-      outers.push_back(tensor.name.substr(0, tensor.name.size() - known.front().size()));
+    if (!("." + tensor.name).ends_with("." + first)) continue;
+    Parts outer = split(tensor.name.substr(0, tensor.name.size() - first.size()), '.');
+    std::erase(outer, "");
+    // `model` is also what most wrappers call the whole, so it is a body only if something lies beside it.
+    const auto is_beside = [&](const StoredTensor& other) { return !other.name.starts_with(join(outer, ".") + "."); };
+    if (!has_body && !outer.empty() && contains(bodies, outer.back()) &&
+        (outer.back() != "model" || std::ranges::any_of(checkpoint.tensors, is_beside)))
+      outer.pop_back();
+    if (outer.empty()) return false;
+    outers.push_back(join(outer, ".") + ".");
   }
-  if (outers.empty() || outers.front().starts_with(adapter_prefix)) return false;
+  const auto is_adapters = [](const StoredTensor& tensor) {
+    return std::ranges::any_of(split(tensor.name, '.'), [](const std::string& part) {
+      return part == "base_layer" || part == "default" || part.starts_with("lora_");
+    });
+  };
+  // PEFT's prefix is what shows later that these are not yet a model's tensors.
+  if (outers.empty() ||
+      (outers.front().starts_with(adapter_prefix) && std::ranges::any_of(checkpoint.tensors, is_adapters)))
+    return false;
   if (outers.size() > 1) {
     for (std::string& outer : outers) outer = join_path(dotted(state.model_path), outer.substr(0, outer.size() - 1));
     throw Error(fmt::format("{} holds several models", checkpoint.folder.string()),

@@ -18,8 +18,9 @@ using ExpectedNames = std::function<std::vector<std::string>()>;
 void strip_wrappers(Checkpoint& checkpoint, TrainingState& state, const ExpectedNames& expected);
 
 /// For a model that was saved as part of a larger module, such as one that adds a value head: removes the path that
-/// leads to it. Returns whether there was one.
-bool strip_outer_model(Checkpoint& checkpoint, TrainingState& state, const ExpectedNames& expected);
+/// leads to it. Returns whether there was one. The expected names may leave off one of `bodies`, which stays.
+bool strip_outer_model(Checkpoint& checkpoint, TrainingState& state, const ExpectedNames& expected,
+                       const std::vector<std::string>& bodies);
 
 /// Applies a job's [[rename]] entries in turn. One that matches nothing is an error if `is_required`.
 void rename_tensors(Checkpoint& checkpoint, TrainingState& state, const Data& entries, bool is_required);

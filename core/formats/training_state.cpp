@@ -8,7 +8,6 @@
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {
@@ -95,28 +94,38 @@ void restore_entries(Checkpoint& checkpoint, TrainingState& state) {
 
 /// By the words that trainers use for the keys above a tensor, or for a lone tensor's own.
 bool is_bookkeeping(const Data::List& path) {
-  constexpr std::array starts{"optim", "chained", "sched",   "rng",     "random",     "scaler", "loop", "callback",
-                              "loss",  "metric",  "history", "sampler", "dataloader", "rerun",  "amp"};
-  constexpr std::array words{"opt", "ema", "swa", "lr", "step", "epoch", "state", "best", "args"};
+  constexpr std::array sure_starts{"optim", "chained", "callback", "loop"};
+  constexpr std::array sure_words{"opt", "ema", "swa", "best"};
+  constexpr std::array starts{"sched",   "rng",        "random", "scaler", "loss",  "metric", "history",
+                              "sampler", "dataloader", "rerun",  "step",   "epoch", "iter",   "seed"};
+  constexpr std::array keys{"state", "train_state", "extra_state", "args", "lr", "amp"};
   const Data::List above(path.begin(), path.end() - (path.size() > 1 ? 1 : 0));
-  for (const Data& key : above) {
-    std::string text = lower(text_of(key));
-    if (text.ends_with("state_dict")) text.resize(text.size() - std::string_view("state_dict").size());
-    if (std::ranges::any_of(split(text, '_'), [&](const std::string& word) {
-          return contains(words, word) &&
-                 (word != "state" || text == word || text == "train_state" || text == "extra_state");
-        }))
-      return true;
-  }
-  return std::ranges::any_of(starts, [&](const char* start) { return mentions(above, start); });
+  const auto is_mentioned = [&](const char* start) { return mentions(above, start); };
+  const auto has_sure_word = [&](const Data& key) {
+    return std::ranges::any_of(split(lower(text_of(key)), '_'),
+                               [&](const std::string& word) { return contains(sure_words, word); });
+  };
+  if (std::ranges::any_of(sure_starts, is_mentioned) || std::ranges::any_of(above, has_sure_word)) return true;
+  // A layer is trained, even if it is called `step_embedding`.
+  if (const std::string last = split(text_of(path.back()), '.').back(); last == "weight" || last == "bias")
+    return false;
+  return std::ranges::any_of(starts, is_mentioned) ||
+         std::ranges::any_of(above, [&](const Data& key) { return contains(keys, lower(text_of(key))); });
 }
 
-/// Marks the states that hold floats and are neither bookkeeping nor the model's tensors again.
+bool says_copy(const Data::List& path) {
+  constexpr std::array starts{"master", "fp32", "avg", "average", "ref", "backup", "copy", "shadow"};
+  const Data::List top(1, path.front());
+  return contains(usual_keys, text_of(path.front())) ||
+         std::ranges::any_of(starts, [&](const char* start) { return mentions(top, start); });
+}
+
+/// Marks the states that hold arrays of numbers and are neither bookkeeping nor the model's tensors again.
 void find_weights(const Checkpoint& checkpoint, TrainingState& state) {
   std::map<std::string, Shape> model;
   for (const StoredTensor& tensor : checkpoint.tensors) model[tensor.name] = tensor.shape;
   struct Signs {
-    bool has_new_floats = false;
+    bool has_new_values = false;
     bool is_optimizer = false;
   };
   std::map<std::string, Signs> by_top_key;
@@ -127,15 +136,14 @@ void find_weights(const Checkpoint& checkpoint, TrainingState& state) {
     Signs& signs = by_top_key[text_of(item.entry.path.front())];
     const std::string last = text_of(item.entry.path.back());
     signs.is_optimizer |= contains(item.entry.path, Data("param_groups")) || last.ends_with("exp_avg");
-    const bool is_float = is_convertible(item.tensor.dtype) || item.tensor.dtype == DType::f64;
-    const bool is_copy = model.contains(last) && model[last] == item.tensor.shape && item.entry.path.size() > 1;
-    // One layer's `weight` says nothing of whose copy it is.
-    signs.has_new_floats |=
-        is_candidate(item) && is_float && !item.tensor.shape.empty() && !(is_copy && contains(last, '.'));
+    const bool is_bytes = item.tensor.dtype == DType::u8;
+    // A critic or a teacher has the model's names too, and values of its own.
+    const bool is_copy = model.contains(last) && model[last] == item.tensor.shape && says_copy(item.entry.path);
+    signs.has_new_values |= is_candidate(item) && !is_bytes && !item.tensor.shape.empty() && !is_copy;
   }
   for (TrainingState::Item& item : state.items) {
     const Signs& signs = by_top_key[text_of(item.entry.path.front())];
-    item.is_weight = signs.has_new_floats && !signs.is_optimizer && is_candidate(item);
+    item.is_weight = signs.has_new_values && !signs.is_optimizer && is_candidate(item);
     if (item.is_weight && model.contains(item.tensor.name)) {
       throw Error(fmt::format("the model and a state beside it both have {}", item.tensor.name),
                   {.works = fmt::format("--state {}, to take the model alone", dotted(state.model_path))});

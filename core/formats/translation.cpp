@@ -89,6 +89,7 @@ void apply_naming(const Convention& convention, Checkpoint& checkpoint, Training
   Viewed viewed = apply_views(convention, checkpoint, state);
   result.padded = std::move(viewed.padded);
   result.knows_tokens = convention.holds("knows_tokens");
+  result.padding_unit = convention.compute("padding_unit ?? 0").as_count(0);
   if (!viewed.unknown.empty() && result.renames) {
     result.notes.push_back(fmt::format("the naming `{}` does not know {}, so kept as stored: {}", convention.name(),
                                        plural(std::ssize(viewed.unknown), "tensor"),

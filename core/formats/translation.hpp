@@ -28,6 +28,8 @@ struct Translation {
   std::map<std::string, std::int64_t> padded;
   /// The stored arguments count the tokens, so the vocabulary is no base's guess.
   bool knows_tokens = false;
+  /// If not 0, the padding is not zeros, and under another layout it ended at a multiple of this.
+  std::int64_t padding_unit = 0;
   /// The names that the tensors had.
   std::set<std::string> spellings;
   /// Why a naming that the format calls for cannot be applied, and what would work.

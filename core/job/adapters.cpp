@@ -12,6 +12,8 @@
 #include "formats/renaming.hpp"
 #include "formats/side_files.hpp"
 #include "model/adapting.hpp"
+#include "model/reading.hpp"
+#include "model/tree.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -20,7 +22,10 @@ namespace {
 Data adapter_config(const Input& adapter) {
   if (!is_adapter(adapter))
     throw Error(fmt::format("{} is no adapter", adapter.label()),
-                {.cause = fmt::format("it has no {}", adapter_config_name)});
+                {.cause = adapter.state().file(adapter_config_name) == nullptr
+                              ? fmt::format("it has no {}", adapter_config_name)
+                              : "its weights are a whole model's",
+                 .works = "a folder with only an adapter's files, as PEFT's save_pretrained writes them"});
   return read_json_file(adapter.checkpoint().folder / adapter_config_name);
 }
 
@@ -46,6 +51,12 @@ bool is_adapter(const Checkpoint& checkpoint) {
 
 void refuse_live_adapter(const Input& input) {
   const bool has_config = is_adapter(input);
+  const auto& tensors = input.state().tensors;
+  const auto any_name = [&](std::string_view part) {
+    return std::ranges::any_of(tensors,
+                               [&](const StateDict::Tensor& one) { return one.name.find(part) != std::string::npos; });
+  };
+  const bool is_wrapped = any_name(adapter_prefix);
   const auto is_live = [&](const StateDict::Tensor& tensor) {
     // Some published models keep their adapters' modules, but none keeps PEFT's outer one.
     if (tensor.is_training_state || (!input.checkpoint().provenance && !tensor.name.starts_with(adapter_prefix)))
@@ -53,11 +64,11 @@ void refuse_live_adapter(const Input& input) {
     const std::vector<std::string> parts = split(tensor.name, '.');
     const auto lora = std::ranges::find_if(
         parts, [](const std::string& part) { return part == "lora_A" || part == "lora_embedding_A"; });
-    if (lora == parts.end()) return !has_config && contains(parts, "base_layer");
+    if (lora == parts.end())
+      return (!has_config && contains(parts, "base_layer")) || (is_wrapped && contains(parts, "default"));
     // In memory the adapter's own name follows, such as `default`.
     return lora + 1 != parts.end() && lora[1] != "weight" && lora[1] != "bias";
   };
-  const auto& tensors = input.state().tensors;
   const auto live = std::ranges::find_if(tensors, is_live);
   if (live == tensors.end()) return;
   std::string folder = "FOLDER";
@@ -65,12 +76,16 @@ void refuse_live_adapter(const Input& input) {
     std::error_code unreadable;
     if (fs::exists(entry / adapter_config_name, unreadable)) folder = entry.string();
   }
-  throw Error(
-      fmt::format("{} holds a LoRA adapter as PEFT has it while training, which cannot be read yet", input.label()),
-      {.cause = fmt::format("it has {}, and no library loads a model from such names", live->name),
-       .works = fmt::format("`merge BASE --adapter {}`, with the model that it started from and the adapter as "
-                            "PEFT's save_pretrained writes it; or `merge --names stored`, which keeps these names",
-                            folder)});
+  const bool is_lora = any_name(".lora_");
+  const std::string fold = is_lora ? fmt::format(
+                                         "`merge BASE --adapter {}`, with the model that it started from and the "
+                                         "adapter as PEFT's save_pretrained writes it",
+                                         folder)
+                                   : "the model as PEFT's merge_and_unload leaves it";
+  throw Error(fmt::format("{} holds {} adapter as PEFT has it while training, which cannot be read yet", input.label(),
+                          is_lora ? "a LoRA" : "an"),
+              {.cause = fmt::format("it has {}, and no library loads a model from such names", live->name),
+               .works = fold + "; or `merge --names stored`, which keeps these names"});
 }
 
 Data with_base(const Context& context, const Input& adapter) {
@@ -104,6 +119,33 @@ void show_tied_head(Model& model, const Registry& registry, const Input& base, c
   if (!model.family.empty() || base.config().is_null()) return;
   if (const Vocabulary tokens = base.vocabulary(base.state()); !tokens.table.empty() && tokens.head.empty())
     add_implied_head(*model.root, registry, base.config(), tokens.table, parameters_of(adapter.state()));
+}
+
+void refuse_unseen_tie(const Model& model, const Registry& registry, const Input& base, const Input& adapter) {
+  const Data config = adapter_config(adapter);
+  const Vocabulary tokens = base.vocabulary(base.state());
+  const std::vector<std::string> path = split(tokens.table, '.');
+  if (path.size() < 2 || base.state().find(tokens.head) != nullptr || config["ensure_weight_tying"] == Data(true))
+    return;
+  const std::string& module = path[path.size() - 2];
+  const bool is_copied = config["modules_to_save"].is_list() &&
+                         std::ranges::any_of(config["modules_to_save"].as_texts(), [&](const std::string& saved) {
+                           return ("." + tokens.table).find(saved + ".") != std::string::npos;
+                         });
+  const bool is_changed =
+      is_copied || std::ranges::any_of(adapter.state().tensors, [&](const StateDict::Tensor& tensor) {
+        return tensor.name.find("." + module + ".lora_") != std::string::npos;
+      });
+  std::int64_t places = 0;
+  for_each_node<Parameter>(*model.root,
+                           [&](const Parameter& parameter) { places += parameter.name == tokens.table ? 1 : 0; });
+  if (!is_changed || places != 1 || base.config().is_null() ||
+      Reading(registry, {}, base.config()).value("shares_table", true) != Data(true))
+    return;
+  throw Error(
+      fmt::format("cannot fold the adapter into {}", tokens.table),
+      {.cause = "the head shares that tensor and would change with it, and nothing gives the name of a head of its own",
+       .works = "keep the adapter beside the model: split it on its own, with --base"});
 }
 
 void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how) {

@@ -17,6 +17,9 @@ Data with_base(const Context& context, const Input& adapter);
 /// Lets an adapter reach the tied head of a model that no family describes.
 void show_tied_head(Model& model, const Registry& registry, const Input& base, const Input& adapter);
 
+/// Throws if folding would change a table that is tied to a head which the tree does not show.
+void refuse_unseen_tie(const Model& model, const Registry& registry, const Input& base, const Input& adapter);
+
 void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how);
 
 /// Throws if the adapter was trained on another revision of the model that `model` names.

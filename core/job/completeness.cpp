@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "job/adapters.hpp"
+#include "job/base_fit.hpp"
 #include "model/reading.hpp"
 
 namespace shardwright {
@@ -67,6 +68,7 @@ void require_gathered(const Input& input) {
 }
 
 void require_complete(const Context& context, const Input& input) {
+  require_base_fit(context, input);
   const auto& provenance = input.checkpoint().provenance;
   if (!provenance || provenance->doubt.empty() || context.settings.flag("assume_complete")) return;
   if (!input.state().config.is_null() && !has_trainers_names(context, input)) {

@@ -17,6 +17,7 @@
 #include "formats/side_files.hpp"
 #include "job/adapters.hpp"
 #include "job/completeness.hpp"
+#include "model/conventions.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/precision.hpp"
@@ -85,6 +86,13 @@ std::vector<std::string> names_in_family(const Registry& registry, const std::st
   return names;
 }
 
+/// What the library may call the body of a model, beside its head.
+std::vector<std::string> body_names(const Registry& registry, const Data& config) {
+  std::vector<std::string> names = Conventions::all_in(registry)["bodies"].as_texts();
+  if (config["model_type"].is_text()) names.push_back(config.text("model_type"));
+  return names;
+}
+
 /// A comparison can do with the config of what it compares with.
 Data config_beside(const Data& other) {
   if (other.is_null()) return {};
@@ -119,7 +127,8 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options) 
 
 const Data& Input::setting(std::string_view name) const {
   static const Data none;
-  return (key_ == "model" || key_ == "against") && !is_output_ ? context_.settings[name] : none;
+  if (is_output_) return context_.settings[key_]["settings"][name];
+  return key_ == "model" || key_ == "against" ? context_.settings[name] : none;
 }
 
 void Input::open_files(const Checkpoint& checkpoint, const ReadOptions& options) {
@@ -153,6 +162,40 @@ void Input::open_files(const Checkpoint& checkpoint, const ReadOptions& options)
   if (!opened_.config.is_null()) replace_config(opened_, overridden(opened_.config, setting("set")), "as --set says");
 }
 
+StoredParameters Input::base_tensors() const {
+  if (!has_base_) return {};
+  StateDict base;
+  try {
+    for (StoredTensor& tensor : discover(context_.registry, locate(setting("base")), {}).checkpoint.tensors)
+      base.tensors.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape)});
+  } catch (const Error&) {
+    return {};  // A base need not have weights, and its clone may have only pointers to them.
+  }
+  return parameters_of(base);
+}
+
+std::vector<std::string> Input::expected_names(const Checkpoint& checkpoint) const {
+  const Registry& registry = context_.registry;
+  std::vector<std::string> names = names_in_family(registry, likely_family(opened_.config, checkpoint), opened_.config);
+  if (!names.empty()) return names;
+  const StoredParameters base = base_tensors();
+  if (const std::string table = vocabulary_of(registry, {}, opened_.config, base).table; !table.empty())
+    names.push_back(table);
+  for (const auto& entry : base) names.push_back(entry.first);
+  if (!names.empty() || training_.model_path != Data::List(1, "state_dict")) return names;
+  // Lightning saves its own module, of which the model is one member.
+  StateDict own;
+  for (const StoredTensor& tensor : checkpoint.tensors)
+    own.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
+  const std::vector<std::string> table =
+      split(vocabulary_of(registry, {}, opened_.config, parameters_of(own)).table, '.');
+  const auto is_inside = [&](const StateDict::Tensor& tensor) { return tensor.name.starts_with(table[0] + "."); };
+  if (table.size() > 3 && contains(body_names(registry, opened_.config), table[1]) &&
+      std::ranges::all_of(own.tensors, is_inside))
+    names.push_back(join({table.begin() + 1, table.end()}, "."));
+  return names;
+}
+
 void Input::name_tensors(Checkpoint& checkpoint) {
   const Data& settings = context_.settings;
   const bool is_alone = !settings.has("against") && !settings.has("steps");
@@ -161,9 +204,7 @@ void Input::name_tensors(Checkpoint& checkpoint) {
   if (!training_.model_path.empty() && !checkpoint.plan)
     context_.work.note(fmt::format("the model is the state `{}`", dotted(training_.model_path)));
   find_owners(checkpoint, training_);
-  const auto expected = [&] {
-    return names_in_family(context_.registry, likely_family(opened_.config, checkpoint), opened_.config);
-  };
+  const auto expected = [&] { return expected_names(checkpoint); };
   if (!checkpoint.plan) strip_wrappers(checkpoint, training_, expected);
 
   const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
@@ -181,8 +222,9 @@ void Input::name_tensors(Checkpoint& checkpoint) {
   };
   apply_naming();
   rename_tensors(checkpoint, training_, setting("rename"), !settings.has("against") && key_ == "model");
-  const bool is_moved = checkpoint.provenance && translation_.naming.empty() && names != Data(stored_names) &&
-                        !settings.has("rename") && strip_outer_model(checkpoint, training_, expected);
+  const bool is_moved =
+      checkpoint.provenance && translation_.naming.empty() && names != Data(stored_names) && !settings.has("rename") &&
+      strip_outer_model(checkpoint, training_, expected, body_names(context_.registry, opened_.config));
   if (translation_.naming.empty() && (is_moved || settings.has("rename"))) apply_naming();
   for (const std::string& note : translation_.notes) context_.work.note(note);
   opened_.account.add(checkpoint.account);
@@ -242,7 +284,8 @@ void Input::take_steps() {
   const Vocabulary tokens = vocabulary(state_);
   if (rows.is_null()) {
     const bool is_bases_vocabulary = has_base_config_ && !translation_.knows_tokens;
-    trim_padding(state_, registry, {translation_.padded, is_bases_vocabulary, is_readable, overrides});
+    trim_padding(state_, registry,
+                 {translation_.padded, is_bases_vocabulary, translation_.padding_unit, is_readable, overrides});
   } else {
     trim_vocabulary(state_, tokens, rows);
   }
@@ -256,10 +299,15 @@ void Input::take_steps() {
                                                 token_count(state_) > 0 && token_count(state_) <= table->shape.front());
     count_rows_in_config(state_, registry, tokens, may_shrink, overrides);
   }
+  if (override_of(overrides, "tie_word_embeddings") == Data(false) && state_.find(tokens.table) != nullptr &&
+      state_.find(tokens.head) == nullptr) {
+    throw Error(fmt::format("{} cannot be untied", label_),
+                {.cause = "it stores no head, so a loader would make one up", .works = "no --set tie_word_embeddings"});
+  }
   if (!is_foreign) return;
   if (translation_.is_applied && is_readable && is_tied(registry, state_.config))
     settle_tie(state_, registry, tokens, HeadCopy::drop, overrides, context_.work);
-  describe_task(state_, tokens);
+  if (has_base_config_) describe_task(state_, tokens);
   if (!packed_tensor_in(registry, parameters_of(state_)).empty()) return;
   // A trainer's own folder may also keep the quantisation of the model that it loaded.
   forget_quantisation(state_, registry);
@@ -314,7 +362,7 @@ void Input::require_weights() const {
   if (const std::string missing = absence(); !missing.empty()) {
     throw Error(fmt::format("{} is incomplete", label_),
                 {.cause = missing,
-                 .works = checkpoint().plan ? "copy the files here, or write them again with --only-ranks"
+                 .works = checkpoint().plan ? "copy the files here, or write them again with `split --only-ranks`"
                                             : "copy the files here"});
   }
   if (!checkpoint().tensors.empty()) return require_gathered(*this);

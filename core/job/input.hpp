@@ -27,6 +27,9 @@ class Input {
   const std::string& label() const { return label_; }
   /// Whether an earlier step of this job wrote it, and so has already made the job's changes.
   bool is_output() const { return is_output_; }
+  /// A setting that says how to read. The job's are for its own models. What a step wrote gets only the next step's
+  /// own.
+  const Data& setting(std::string_view name) const;
   const std::filesystem::path& path() const { return path_; }
   const std::string& format() const { return format_; }
   /// Its own files, and the model's tensors as they lie in them.
@@ -45,6 +48,9 @@ class Input {
   const StateDict& state() const { return state_; }
   /// The config.json that lies with it, as it is. Null if there is none.
   const Data& own_config() const { return own_config_; }
+  bool has_base_config() const { return has_base_config_; }
+  /// The names and shapes in the base's headers, without sources. Empty if it has no weights that can be read.
+  StoredParameters base_tensors() const;
   /// That of state(). Throws if it cannot be read.
   Data config() const;
   /// The job's, else config.json's, else the one that it was split by. Empty if none is known.
@@ -75,11 +81,10 @@ class Input {
   PlannedModel plan_whole() const;
 
  private:
-  /// A setting that says how to read. Those are for the job's own models, and not for what one of its steps wrote.
-  const Data& setting(std::string_view name) const;
   std::string family_for(const Data& config, const Checkpoint& checkpoint) const;
   /// Empty where family() would throw. Steps that only take its advice must not fail for it.
   std::string likely_family(const Data& config, const Checkpoint& checkpoint) const;
+  std::vector<std::string> expected_names(const Checkpoint& checkpoint) const;
   void open_files(const Checkpoint& checkpoint, const ReadOptions& options);
   void name_tensors(Checkpoint& checkpoint);
   void open_tensors(ReadOptions options);

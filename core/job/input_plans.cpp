@@ -89,6 +89,7 @@ void change(Model& model, const Context& context, const Input& base, const Input
   const Data& output = context.settings["output"];
   const bool folds = adapter != nullptr && recipe.joining == Joining::fold;
   if (adapter != nullptr) show_tied_head(model, context.registry, base, *adapter);
+  if (folds) refuse_unseen_tie(model, context.registry, base, *adapter);
   std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
   if (output.flag("dequantise") || (folds && recipe.is_exact)) {
     const DType usual = config_dtype(language_config(context.registry, base.config()));

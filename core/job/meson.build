@@ -1,5 +1,6 @@
 sources = files(
   'adapters.cpp',
+  'base_fit.cpp',
   'completeness.cpp',
   'family_choice.cpp',
   'input.cpp',

@@ -46,6 +46,13 @@ void follow_dtype(const Context& context, const Input& input, StateDict& state) 
   const std::optional<DType> dtype = main_dtype(state);
   const bool is_other = dtype != main_dtype(input.state());
   if (!dtype || (!is_other && !options.has("dtype"))) return;
+  // A loader casts all to the config's dtype, also what a mutator was told to leave.
+  const auto is_wide = [](const StateDict::Tensor& tensor) {
+    return tensor.dtype == DType::f32 && tensor.shape.size() > 1;
+  };
+  if (context.settings.has("mutator") && !options.has("dtype") && main_dtype(input.state()) == DType::f32 &&
+      std::ranges::any_of(state.tensors, is_wide))
+    return;
   // Scales keep their dtype, and may well outnumber the plain weights.
   const bool has_scales = options.has("dtype") && says_quantised(state.config);
   describe_dtype(state, has_scales ? float_dtype_from(options["dtype"]) : *dtype, is_other);
@@ -137,7 +144,7 @@ Payload payload_of(const Context& context, const Input& input, const std::string
   if (!output_naming(context, input, format).empty())
     payload.start.provenance = apply_naming(context, input, format, state, plan);
   drop_files(state, context.settings["drop"].as_texts());
-  require_settled(state.account, input.is_output() ? Data() : context.settings["drop"]);
+  require_settled(state.account, input.setting("drop"));
   context.account.add(state.account);
 
   const Data::List model_path = keeps_training_state(context, format) ? input.model_path() : Data::List();

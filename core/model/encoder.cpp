@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t max_shared_packings = 256;
 constexpr const char* method_key = "quant_method";
 constexpr const char* moving_whole =
-    "`merge`, or --family none with --pp or --fsdp, which need no knowledge of the packing";
+    "a plain `merge`, or `split --family none` over pp or fsdp, which need no knowledge of the packing";
 
 std::string method_in(const Data& config) { return config[method_key].is_text() ? lower(config.text(method_key)) : ""; }
 

@@ -147,10 +147,10 @@ class Joining : public Mutator {
     const std::vector<Place> others = ties.others(place);
     for (const Place& other : others) {
       if (!config_.flag("ensure_weight_tying") || changes.contains(other.module_path)) continue;
-      throw Error(
-          "`ensure_weight_tying` gives " + other.module_path + " the update of " + place.module_path +
-              ", but the adapter has no tensors for it",
-          {.where = config_["ensure_weight_tying"].origin(), .works = "the adapter as PEFT saves it, with both"});
+      throw Error("`ensure_weight_tying` gives " + other.module_path + " the update of " + place.module_path +
+                      ", but the adapter has no tensors for it",
+                  {.where = config_["ensure_weight_tying"].origin(),
+                   .works = "an adapter with both; or PEFT's own merge_and_unload"});
     }
     if (!others.empty()) untie(place, others);
     update(*place.module, *place.held(), pair, out_dim);

@@ -79,6 +79,12 @@ void list_modules(const std::string& path, const Branch& branch, std::vector<std
 /// The base may have been saved with a longer or a shorter prefix than the adapter was trained with.
 std::string locate(const std::string& module, const Branch& root, const std::string& tensor, const Data& config) {
   if (root.find_as<Module>(module)) return module;
+  // transformers saves a multimodal model's language model under the names that it had in version 4.
+  if (constexpr std::string_view in_memory = "model.language_model."; module.starts_with(in_memory)) {
+    for (const char* in_files : {"language_model.model.", "model."}) {
+      if (std::string path = in_files + module.substr(in_memory.size()); root.find_as<Module>(path)) return path;
+    }
+  }
   std::vector<std::string> fitting;
   list_modules("", root, fitting);
   std::erase_if(fitting, [&](const std::string& path) {
@@ -94,7 +100,8 @@ std::string locate(const std::string& module, const Branch& root, const std::str
   }
   throw Error(
       "the adapter's " + tensor + " fits " + (fitting.empty() ? "no module" : "several modules") + " of the model",
-      {.works = "the model that the adapter was trained on"});
+      {.cause = "the model is another, or its files name that module otherwise or tie it to another",
+       .works = "the model that the adapter was trained on; if it is, PEFT's own merge_and_unload"});
 }
 
 void add_whole(Change& change, const std::string& part, std::shared_ptr<Parameter> tensor) {

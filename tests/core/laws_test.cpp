@@ -29,7 +29,8 @@ struct RandomLlama {
   std::int64_t layers = pick(1, 4);
   Contents tensors;
 
-  explicit RandomLlama(const std::string& folder) {
+  /// Its values have any bits, unless they must be below 2, where no cast overflows.
+  explicit RandomLlama(const std::string& folder, bool is_below_two = false) {
     const std::int64_t head_dim = pick(1, 5);
     const std::int64_t hidden = pick(1, 40);
     const std::int64_t width = pick(1, 70);
@@ -56,7 +57,8 @@ struct RandomLlama {
     std::string data;
     for (const auto& [name, shape] : shapes) {
       const std::int64_t begin = std::ssize(data);
-      for (std::int64_t i = 0; i < 4 * count(shape); ++i) data += static_cast<char>(random());
+      for (std::int64_t i = 0; i < 4 * count(shape); ++i)
+        data += static_cast<char>(random() & (is_below_two && i % 4 == 3 ? 0xBFU : 0xFFU));
       header.set(name, {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", Shape{begin, std::ssize(data)}}});
       tensors[name] = data.substr(begin);
     }
@@ -180,7 +182,7 @@ TEST_CASE("law: neither the thread count nor the source's layout changes a byte"
 TEST_CASE("law: a job file and the same flags give the same result") {
   CHECK(rc::check([] {
     const TemporaryFolder folder;
-    const RandomLlama llama(folder / "model");
+    const RandomLlama llama(folder / "model", true);
     const std::string dtype = *rc::gen::element<std::string>("f32", "bf16", "f16");
     std::string job = fmt::format(
         "model = 'model'\nsteps = ['split']\noutput = {{ path = 'file', dtype = '{}', sync = false }}\n[mesh]\n",

@@ -125,7 +125,7 @@ def test_a_family_of_ones_own_is_estimated():
 
 
 def test_a_strangers_layer_is_estimated():
-    config(model_type="gpt2", n_embd=H, n_layer=2, n_head=32, adapter_width=512, n_positions=SEQ)
+    config(model_type="gpt2", n_embd=H, num_hidden_layers=2, n_head=32, adapter_width=512, n_positions=SEQ)
     plugins = f"{BUILD}/tests/adapter.so", ROOT / "docs/examples/layer/gpt2_adapter.toml"
     write("job.toml", f"plugins.paths = {list(map(str, plugins))}")
     adapted, usual = plain(config="job.toml", family="gpt2_adapter"), plain()

@@ -58,7 +58,7 @@ def test_pins_hold_and_each_row_is_what_estimate_gives():
         assert one["layout"].items() >= (pins | {"sequence_parallel": False}).items()
         words = flags(**{key: value for key, value in one["layout"].items() if key != "sequence_parallel"})
         alone = sw_json("estimate", "model", *words, *flags(gpu="H100-80GB", seq=4096, global_batch=8))
-        assert one.items() >= alone.items()
+        assert (one | {"notes": []}).items() >= alone.items()
 
 
 def test_the_balancer_takes_blocks_off_the_stage_with_a_heavy_head():

@@ -99,7 +99,7 @@ def test_a_rank_that_fails_ends_the_job_with_its_error(out):
 def test_a_kernel_that_throws_on_one_rank():
     family = 'extends = "gpt2"\n[model]\nsteps = ["logits = fragile(head(embed(input_ids)))"]'
     flags = ("--family", "mine", "--plugin", write("mine.toml", family), "--plugin", BUILD / "tests/extras.so")
-    job = ("verify", DATA / "gpt2", "--tp", 2, *flags)
+    job = ("verify", DATA / "gpt2", "--tp", 2, "--allow-key", "*", *flags)
     for done in (sw(*job, status=2), mpirun(2, *job, status=2)):
         assert "rank 1 failed in the model (op `fragile`, from extras.so): the device caught fire" in done.stderr
 

@@ -32,7 +32,7 @@ def test_what_fsdp2_saved_merges(age, name):
     folder = written_by("torch", age)
     tensors, notes = merged(folder / name, *["--assume-complete"] * (name == "dcp_safetensors"))
     assert tensors == all_raw(folder / "trained")
-    assert ("left out and not read" in notes) == (name in ("dcp", "verl"))
+    assert ("optimizer (training state" in notes) == (name in ("dcp", "verl"))
     if name == "verl":
         assert "global_step_3/actor, the latest step" in notes and "random state" in notes
         assert sorted(os.listdir("merged")) == ["config.json", "model.safetensors"]
@@ -124,7 +124,7 @@ def test_a_missing_rank_is_named_with_a_tensor(name, file):
 def test_a_lost_last_shard_shows_against_the_config_or_in_our_own_files():
     folder = written_by("torch")
     (copy_of(folder / "dcp_safetensors") / "shard-00002-model-00001-of-00001.safetensors").unlink()
-    refused("merge", "copy", "--base", folder / "trained", "-o", "out", says=["lm_head.weight has the shape [19, 16]"])
+    refused("merge", "copy", "--base", folder / "trained", "-o", "out", says=["lm_head.weight has 19 rows"])
     sw("split", KEPT / "samples/truth.safetensors", "--fsdp", 3, "--format", "dcp-safetensors", "-o", "ours")
     os.remove(last := "ours/shard-00003-model-00001-of-00001.safetensors")
     refused("merge", "ours", "-o", "out", says=[Path(last).name, "missing"])

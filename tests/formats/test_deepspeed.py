@@ -20,7 +20,7 @@ def test_masters_and_moments(age, stage):
         for name, values in frozen.items():
             bits = np.frombuffer(tensors.pop(name)[2], np.uint16).astype(np.uint32) << 16
             assert np.allclose(bits.view(np.float32), values.ravel(), rtol=2**-8, atol=0)
-    assert tensors == expected and "global_step2, the latest step" in notes and "left out and not read" in notes
+    assert tensors == expected and "global_step2, the latest step" in notes and "training state" in notes
 
     sw("reshard", folder / f"zero{stage}", "--fsdp", 4, "--format", "dcp", "-o", "dcp")
     state = native_state("dcp")

@@ -135,9 +135,8 @@ def test_the_base_fixes_the_vocabulary_and_must_be_the_same_model():
     rewrite(copy_of(source), lambda state: setattr(state["args"], "vocab_size", None))
     tensors, notes = merged("copy")
     assert tensors["lm_head.weight"][1] == (48, 16) and "the padding stays" in notes
-    # Only the last 8 rows are zeros, and a base cannot say that the 3 before them were never trained.
-    assert merged("copy", "--base", "base")[0]["lm_head.weight"][1] == (40, 16)
-    assert all(Path("merged", name).read_text() == text for name, text in files.items() if name != "config.json")
+    assert merged("copy", "--base", "base")[0]["lm_head.weight"][1] == (37, 16)
+    assert all(Path("merged", name).read_text() == text for name, text in files.items())
     write("base/config.json", json.dumps(config | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 2}))
     refused("merge", "copy", "--base", "base", "-o", "out", says=["another model's", "num_attention_heads = 8"])
 

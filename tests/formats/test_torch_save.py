@@ -37,7 +37,7 @@ def test_wrappers_are_stripped_and_a_flag_chooses_the_state(age):
     folder = written_by("torch", age)
     tensors, notes = merged(folder / "nested.pt")
     assert tensors == all_raw(folder / "trained")
-    for phrase in ("`module.`", "`_orig_mod.`", "`_checkpoint_wrapped_module.`", "left out and not read", "ema"):
+    for phrase in ("`module.`", "`_orig_mod.`", "`_checkpoint_wrapped_module.`", "training state", "ema"):
         assert phrase in notes
     merged(folder / "nested.pt", "--state", "ema")
     for name, values in load(folder / "trained/model.safetensors").items():
@@ -59,8 +59,7 @@ def test_a_flat_name_that_starts_with_model_is_no_state():
 
 def test_wrappers_stay_if_names_would_meet():
     torch_save("x.pt", {"module.a.weight": tensor(VALUES), "a.weight": tensor(VALUES)})
-    tensors, notes = merged("x.pt")
-    assert len(tensors) == 2 and "wrappers stay" in notes
+    assert merged("x.pt")[0].keys() == {"module.a.weight", "a.weight"}
 
 
 def test_a_job_renames_tensors_and_their_moments():

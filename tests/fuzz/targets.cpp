@@ -156,7 +156,9 @@ void family(const std::string& input) {
     fs::create_directory("few");
     for (const auto& entry : fs::directory_iterator(shipped)) {
       const fs::path name = entry.path().filename();
-      if (name == "llama.toml" || name == "ops" || name.extension() == ".so") fs::create_symlink(entry, "few" / name);
+      if (name == "llama.toml" || name == "ops" || name.extension() == ".so" ||
+          name.native().ends_with(".conventions.toml"))
+        fs::create_symlink(entry, "few" / name);
     }
   }
   const std::vector<std::string> parts = parts_of(input);
@@ -226,7 +228,12 @@ void layers(const std::string& input) {
 /// `load` names nothing, so the tag is read and no code runs.
 void plugin_tag(const std::string& input) {
   write("plugins/fuzzed.so", input);
-  const Host own({.load = std::vector<std::string>{}, .shipped = "plugins"});
+  try {
+    const Host own({.load = std::vector<std::string>{}, .shipped = "plugins"});
+  } catch (const Error& problem) {
+    // A stored plugin is always of other headers. To learn that, its tag was read.
+    if (std::string_view(problem.what()).find("other headers") == std::string_view::npos) throw;
+  }
 }
 
 }  // namespace

@@ -146,7 +146,7 @@ def shards():
 @case
 def ranks_in_a_file_name():
     os.mkdir("m")
-    Path("m/model-rank-999999-part-999999.safetensors").touch()
+    Path("m/model-rank-999999-part-999999.safetensors").write_bytes(b"\2\0\0\0\0\0\0\0{}")
     return ("inspect", "m"), "lacks more than 65536"
 
 

@@ -182,9 +182,10 @@ def test_what_is_trained_beside_the_model_is_carried(format):
     sw("check", "out", "--against", "run", "--base", "base")
 
 
-@pytest.mark.parametrize("prefix", ["pretrained_model.", "module.policy.", "model.", "_orig_mod.module."])
-def test_a_model_inside_a_wrapper_gets_its_own_names(prefix):
-    base()
+@pytest.mark.parametrize("prefix", ["pretrained_model.", "module.policy.", "model.", "base_model.model.", "_orig_mod."])
+@pytest.mark.parametrize("model_type", ["llama", "unknown"])
+def test_a_model_inside_a_wrapper_gets_its_own_names(prefix, model_type):
+    base(model_type=model_type)
     tensors = trained(prefix=prefix)
     assert all_same(merged("run", "--base", "base")[0], tensors)
 
@@ -274,3 +275,84 @@ def test_files_that_cannot_show_that_they_are_complete():
     for remedy in (["--base", model], ["--assume-complete"]):
         sw("merge", "bare", *remedy, "-o", "out", "--force", "--no-sync")
         assert all_raw("out") == all_raw(model)
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_a_body_that_the_family_leaves_off_keeps_its_name(prefix):
+    tensors = load(DATA / "roberta/model.safetensors")
+    tensors = {
+        ("" if name.startswith(("roberta.", "lm_head.")) else "roberta.") + name: v for name, v in tensors.items()
+    }
+    torch_save("run.pt", as_views({"state_dict": {prefix + name: values for name, values in tensors.items()}}))
+    assert merged("run.pt", "--base", DATA / "roberta")[0].keys() == tensors.keys()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "unknown"])
+@pytest.mark.parametrize(
+    ("change", "keys"),
+    [({"layers": 3}, ["num_hidden_layers=3"]), ({"layers": 1}, ["num_hidden_layers=1"]),
+     ({"bias": True}, ["attention_bias=true", "mlp_bias=true"]), ({"width": 32}, ["intermediate_size=32"])],
+)  # fmt: skip
+def test_a_base_that_is_not_the_model_any_more(model_type, change, keys):
+    base(model_type=model_type)
+    tensors = trained(**change)
+    refused("merge", "run", "--base", "base", "-o", "out", says=["config"])
+    assert all_same(merged("run", "--base", "base", *(f"--set={key}" for key in keys))[0], tensors)
+
+
+def test_a_save_of_only_what_was_trained():
+    base(model_type="unknown")
+    trained(change=lambda tensors: [tensors.pop(name) for name in list(tensors) if ".mlp." in name])
+    refused("merge", "run", "--base", "base", "-o", "out", says=["layers.0.mlp", "--assume-complete"])
+    merged("run", "--base", "base", "--assume-complete")
+
+
+def test_a_tied_head_of_no_family():
+    base(tied=True, model_type="unknown")
+    trained(change=lambda tensors: tensors.update({HEAD: tensors[TABLE]}))
+    assert HEAD not in merged("run", "--base", "base")[0]
+    sw("check", "out", "--against", "run", "--base", "base")
+    refused("merge", "out", "--set", "tie_word_embeddings=false", "-o", "other", says=["stores no head"])
+
+
+def test_trimming_takes_a_bias_of_any_name():
+    llama(vocab=52, change=lambda tensors: tensors.update({"final_logits_bias": np.ones((1, 52), np.float32)}))
+    assert merged("model", "--trim-vocab", 48)[0]["final_logits_bias"].shape == (1, 48)
+
+
+def test_a_classifier_gets_its_labels():
+    base(tied=True, model_type="unknown", architectures=["UnknownForMaskedLM"])
+    head = {"pooler.dense.weight": np.ones((32, 32), np.float32), "classifier.weight": np.ones((3, 32), np.float32)}
+    trained(tied=True, change=lambda tensors: tensors.update(head))
+    config = merged("run", "--base", "base")[1]
+    assert config["architectures"] == ["UnknownForSequenceClassification"] and len(config["id2label"]) == 3
+
+
+@pytest.mark.parametrize("key", ["step_embedding", "metric_head", "teacher", "noise_scheduler"])
+def test_a_layer_is_no_bookkeeping_whatever_its_name(key):
+    base()
+    trained(beside={key: {"weight": np.ones((4, 32), np.float32)}, "losses": np.ones(9, np.float32)})
+    written = merged("run", "--base", "base")[0]
+    assert f"{key}.weight" in written and "losses" not in written
+
+
+def test_an_update_of_a_table_whose_head_has_no_name():
+    llama(tied=True, model_type="unknown", architectures=["UnknownForMaskedLM"])
+    module = "base_model.model.model.embed_tokens.lora_embedding"
+    save(
+        "lora/adapter_model.safetensors", {f"{module}_A": np.ones((2, 64), "f4"), f"{module}_B": np.ones((32, 2), "f4")}
+    )
+    dump("lora/adapter_config.json", {"peft_type": "LORA", "r": 2, "lora_alpha": 2})
+    refused("merge", "model", "--adapter", "lora", "-o", "out", says=["the head shares"])
+
+
+def test_what_else_an_adapter_was_trained_with():
+    shutil.copytree(DATA / "llama_lora", "adapter")
+    dump(
+        "adapter/config.json", read(DATA / "llama/config.json") | {"max_position_embeddings": 9999, "use_cache": False}
+    )
+    job = [DATA / "llama", "--adapter", "adapter"]
+    refused("merge", *job, "-o", "out", says=["--set max_position_embeddings="])
+    assert merged(*job, "--set", "max_position_embeddings=9999")[1]["max_position_embeddings"] == 9999
+    torch_save("adapter/non_lora_trainables.bin", as_views({"model.norm.weight": np.ones(4, np.float32)}))
+    refused("merge", *job, "--drop", "adapter/config.json", "-o", "other", says=["non_lora_trainables.bin"])

@@ -115,3 +115,19 @@ def test_another_spelling_of_a_config_is_no_difference():
     llama(rope_theta=500000, rope_scaling=None, transformers_version="4.40.0")
     llama("out", rope_parameters={"rope_type": "default", "rope_theta": 5e5}, hidden_act="silu")
     sw("check", "out", "--against", "model")
+
+
+@pytest.mark.parametrize("format", ["dcp", "megatron"])
+def test_losing_the_config_too_hides_nothing(format):
+    base()
+    sw("split", "base", "--format", format, "-o", "ranks", "--no-sync")
+    for name in ("config.json", "tokenizer.json"):
+        Path("ranks", name).unlink()
+    assert "tokenizer.json: it is missing" in sw("check", "ranks", "--against", "base", status=1).stdout
+
+
+def test_an_empty_config():
+    llama()
+    llama("out")
+    write("out/config.json", "")
+    assert "config.json" in sw("check", "out", "--against", "model", status=1).stdout

@@ -60,3 +60,27 @@ def test_tensors_and_files_go_on_request():
         load("out/model.safetensors").keys() == tensors.keys() - {"mtp.0.weight"} and not Path("out/notes.txt").exists()
     )
     sw("check", "out", "--against", "model", *flags)
+
+
+def test_a_folders_name_drops_no_file_that_starts_like_it():
+    base()
+    Path("base/tokenizer").mkdir()
+    write("base/tokenizer/vocab.txt", "a")
+    assert account("merge", "base", "--drop", "tokenizer", "-o", "out")[1].keys() == {"tokenizer/vocab.txt"}
+
+
+def test_a_steps_own_changes_are_made_and_allowed_for():
+    base()
+    write(
+        "job.toml",
+        """model = "base"
+        steps = [{ command = "split", output.dtype = "bf16", output.path = "ranks", mesh.tp = 2 },
+          { command = "merge", output.path = "out", output.dtype = "f32", trim_vocab = 40 },
+          { command = "merge", output.path = "last", set.pad_token_id = 3, drop = "generation*" },
+          "check"]""",
+    )
+    sw("run", "job.toml", "--no-sync")
+    assert (
+        len(load("last/model.safetensors")["lm_head.weight"]) == 40 and not Path("last/generation_config.json").exists()
+    )
+    assert '"pad_token_id": 3' in Path("last/config.json").read_text()

@@ -90,7 +90,8 @@ def test_the_manual_has_every_flag_and_no_other():
     written = set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", MANUAL))
     others = {"--peers", "--rounds", "--prefix", "--libdir", "--build", "--master-addr", "--nproc-per-node"}
     others |= {"--recompute-", "--apply-layernorm-1p", "--pipeline-model-parallel-layout"}
-    others |= {"--dist-ckpt-optim-fully-reshardable"}
+    others |= {"--dist-ckpt-optim-fully-reshardable", "--use-checkpoint-args", "--attn-logit-softcapping"}
+    others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base"}
     assert written - others == ours | {"--version"}
 
 

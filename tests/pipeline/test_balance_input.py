@@ -98,4 +98,4 @@ def test_an_output_is_replaced_only_by_force():
     write("plan.json", "mine")
     refused("balance", layers(), "-o", "plan.json", says=["--force"])
     printed = sw_json("balance", "layers.json", "-o", "plan.json", "--force")
-    assert json.loads(Path("plan.json").read_text()) == printed
+    assert json.loads(Path("plan.json").read_text()) | {"notes": ["wrote plan.json"]} == printed

@@ -5,6 +5,7 @@
 #include "commands/check/values.hpp"
 #include "commands/commands.hpp"
 #include "formats/side_files.hpp"
+#include "job/base_fit.hpp"
 #include "job/completeness.hpp"
 
 namespace shardwright {
@@ -23,12 +24,14 @@ void check_files(const Context& context, const Input& input, Problems& problems)
     input.require_weights();
   } else {
     try {
+      input.config();
       require_gathered(input);
       // Tensors that are lost from one side show in the comparison.
-      if (!context.settings.has("against")) require_complete(context, input);
+      context.settings.has("against") ? require_base_fit(context, input) : require_complete(context, input);
     } catch (const Error& problem) {
       const Explanation& more = problem.explanation();
-      problems.push_back(fmt::format("{}: {}; works: {}", problem.headline(), more.cause, more.works));
+      problems.push_back(problem.headline() + (more.cause.empty() ? "" : ": " + more.cause) +
+                         (more.works.empty() ? "" : "; works: " + more.works));
     }
   }
   for (const SideFile& side : checkpoint.side_files) {

@@ -22,11 +22,11 @@ class Side {
     }
   }
 
-  /// Takes the model as the job asks for it, dequantised or with its adapter folded in, but not yet rounded.
+  /// Takes the model as the job asks for it, dequantised, folded or mutated, but not yet rounded.
   void change() {
     const std::map<std::string, std::size_t> before = std::exchange(numbers_, {});
     const std::vector<StateDict::Tensor> stored = std::exchange(tensors_, {});
-    for (const auto& parameter : input_.plan_uncut({}, false, Joining::fold).parameters) {
+    for (const auto& parameter : input_.plan_uncut({}, context_.settings.has("mutator"), Joining::fold).parameters) {
       add({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
       if (!before.contains(parameter->name) || stored[before.at(parameter->name)].source != parameter->source)
         changed_.insert(parameter->name);
@@ -58,12 +58,15 @@ class Side {
   bool is_changed(const std::string& name) const { return changed_.contains(name); }
 
   /// One side may store a tied tensor under both its names and the other under one.
-  const StateDict::Tensor* find(const std::string& name) {
+  const StateDict::Tensor* find(const std::string& name, Side& other) {
     if (stores(name)) return &tensors_[numbers_[name]];
-    if (const auto tied = tree().find_as<Parameter>(name); tied && stores(tied->name)) return find(tied->name);
-    const bool is_tied_head = name == vocabulary().head && !input_.state().config.is_null() &&
-                              is_tied(context_.registry, input_.state().config) && stores(vocabulary().table);
-    return is_tied_head ? find(vocabulary().table) : nullptr;
+    if (const auto tied = tree().find_as<Parameter>(name); tied && stores(tied->name))
+      return &tensors_[numbers_[tied->name]];
+    const Data& config = input_.state().config;
+    const bool is_tied_token_tensor = other.vocabulary().tensors.contains(name) && !name.ends_with("bias") &&
+                                      stores(vocabulary().table) && !config.is_null() &&
+                                      is_tied(context_.registry, config);
+    return is_tied_token_tensor ? &tensors_[numbers_[vocabulary().table]] : nullptr;
   }
 
   /// The row from which a tensor has only what its format pads with; else its length. A row is no padding if the
@@ -143,7 +146,7 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
     return pairs;
   }
   Side b(context, *theirs);
-  if (settings.has("adapter") || settings["output"].flag("dequantise")) b.change();
+  if (settings.has("adapter") || settings.has("mutator") || settings["output"].flag("dequantise")) b.change();
   if (has_state != (with_state && b.find_training_state(findings))) {
     context.work.note("only one of the two has training state, so only the models are compared");
   } else {
@@ -163,11 +166,13 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
         pair.ours.shape.front() = pair.theirs->shape.front() = rows;
     }
     pair.keeps_precision = precise.contains(other.name);
-    pair.may_be_rounded = !pair.keeps_precision && mine.dtype != other.dtype &&
-                          (cast.is_null() ? b.is_changed(other.name) : mine.dtype == float_dtype_from(cast));
+    const DType rounding = cast.is_null() ? mine.dtype : float_dtype_from(cast);
+    if (!pair.keeps_precision && rounding != other.dtype && is_convertible(other.dtype) && is_convertible(mine.dtype) &&
+        !mine.is_training_state && (!cast.is_null() || b.is_changed(other.name)))
+      pair.rounded_to = rounding;
   };
   for (const StateDict::Tensor& mine : a.tensors()) {
-    if (const StateDict::Tensor* other = b.find(mine.name)) {
+    if (const StateDict::Tensor* other = b.find(mine.name, a)) {
       add(mine, *other);
     } else {
       pairs.push_back({mine});
@@ -176,7 +181,7 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
   }
   for (const StateDict::Tensor& other : b.tensors()) {
     if (a.stores(other.name)) continue;
-    if (const StateDict::Tensor* mine = a.find(other.name)) {
+    if (const StateDict::Tensor* mine = a.find(other.name, b)) {
       add(*mine, other);
       pairs.back().ours.name = other.name;
     } else if (ours.translation().renames && b.is_leftover(other.name)) {

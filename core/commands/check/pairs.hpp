@@ -10,8 +10,8 @@ namespace shardwright {
 struct Pair {
   StateDict::Tensor ours;
   std::optional<StateDict::Tensor> theirs{};
-  /// The job asked for a change that rounds `theirs`, which is exact, to our dtype.
-  bool may_be_rounded = false;
+  /// Set if the job asked for a change that rounds `theirs`, which is exact.
+  std::optional<DType> rounded_to{};
   bool keeps_precision = false;
   Difference difference{};
 

@@ -53,9 +53,9 @@ std::string how_it_differs(const Pair& pair) {
     return fmt::format("its dtype is {}, against {}", name_of(ours.dtype), name_of(theirs.dtype));
   if (ours.dtype == theirs.dtype) return to_string(pair.difference);
   return fmt::format("{} ({} against {}){}", to_string(pair.difference), name_of(ours.dtype), name_of(theirs.dtype),
-                     pair.keeps_precision  ? ", and it must keep its precision"
-                     : pair.may_be_rounded ? ", which is more than rounding"
-                                           : "");
+                     pair.keeps_precision ? ", and it must keep its precision"
+                     : pair.rounded_to    ? ", which is more than rounding"
+                                          : "");
 }
 
 }  // namespace
@@ -77,8 +77,8 @@ void compare_values(std::vector<Pair>& pairs, Work& work) {
     const DType other_dtype = pair.theirs->dtype;
     const std::span<std::byte> theirs = buffers[1].take(bytes_of(other_dtype, elements));
     pair.theirs->source->read(band, theirs);
-    const Difference difference = pair.may_be_rounded
-                                      ? beyond_rounding(dtype, widened(dtype, ours, elements, buffers[2]),
+    const Difference difference = pair.rounded_to
+                                      ? beyond_rounding(*pair.rounded_to, widened(dtype, ours, elements, buffers[2]),
                                                         widened(other_dtype, theirs, elements, buffers[3]))
                                       : Difference::between(dtype, ours, other_dtype, theirs);
     const std::lock_guard lock(mutex);
@@ -98,8 +98,8 @@ Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Findings&
   for (const Pair& pair : pairs) {
     if (!pair.theirs) continue;
     if (pair.is_comparable() && pair.difference.elements == 0) {
-      if (pair.may_be_rounded)
-        findings.accepted.push_back({pair.ours.name, "rounded to " + lower(name_of(pair.ours.dtype))});
+      if (pair.rounded_to)
+        findings.accepted.push_back({pair.ours.name, "rounded to " + lower(name_of(*pair.rounded_to))});
       continue;
     }
     unequal.push_back(&pair);
