@@ -72,6 +72,13 @@ void trim_vocabulary(StateDict& state, const Vocabulary& vocabulary, const Data&
   if (vocabulary.tensors.empty())
     throw Error("cannot tell which tensors have a row for each token",
                 {.where = rows.origin(), .works = "--family NAME"});
+  for (const auto& [path, id] : leaves_of(state.config)) {
+    if (!path.ends_with("_token_id") || !id.is_int() || id.as_int() < rows.as_int()) continue;
+    throw Error(fmt::format("cannot keep only {}", plural(rows.as_int(), "row")),
+                {.where = rows.origin(),
+                 .cause = fmt::format("the config's {} is {}", path, id.as_int()),
+                 .works = fmt::format("--set {}=null, or another token's id", path)});
+  }
   for (const auto& [name, dim] : vocabulary.tensors) {
     if (const std::int64_t stored = state.find(name)->shape[dim]; stored < rows.as_int()) {
       throw Error(fmt::format("cannot keep {} of {}", plural(rows.as_int(), "row"), name),

@@ -8,6 +8,7 @@
 
 #include "base/text.hpp"
 #include "formats/name_pattern.hpp"
+#include "formats/side_files.hpp"
 
 namespace shardwright {
 namespace {
@@ -73,9 +74,13 @@ void strip_wrappers(Checkpoint& checkpoint, TrainingState& state, const Expected
   const std::set known(listed.begin(), listed.end());
   const bool is_trainers = checkpoint.provenance.has_value();
   std::size_t outer = all.size() > 1 || is_trainers ? shared_parts(all) : 0;
-  // In a finished folder, only what wraps the whole model is surely no part of it.
+  // In a finished folder, only what wraps the whole model is surely no part of it. Beside a config, not even `module`.
+  const bool has_config = std::ranges::count(checkpoint.side_files, config_name, &SideFile::name) > 0;
+  const auto is_sure = [&](const std::string& part) {
+    return is_wrapper(part) && (!has_config || part.starts_with('_'));
+  };
   if (!is_trainers)
-    outer = std::min<std::size_t>(outer, std::ranges::find_if_not(all.front(), is_wrapper) - all.front().begin());
+    outer = std::min<std::size_t>(outer, std::ranges::find_if_not(all.front(), is_sure) - all.front().begin());
   std::vector<std::string> names;
   for (const Parts& parts : all) {
     std::string bare = unwrapped(parts, [](std::size_t /*position*/) { return true; });

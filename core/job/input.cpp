@@ -205,7 +205,11 @@ void Input::name_tensors(Checkpoint& checkpoint) {
     context_.work.note(fmt::format("the model is the state `{}`", dotted(training_.model_path)));
   find_owners(checkpoint, training_);
   const auto expected = [&] { return expected_names(checkpoint); };
-  if (!checkpoint.plan) strip_wrappers(checkpoint, training_, expected);
+  // What Shardwright wrote has had its wrappers removed, so any that is left is the model's own.
+  const bool is_our_output = checkpoint.plan || std::ranges::any_of(checkpoint.files, [](const StoredFile& file) {
+                               return file.job.has_value();
+                             });
+  if (!is_our_output) strip_wrappers(checkpoint, training_, expected);
 
   const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
   const auto apply_naming = [&] {
@@ -223,7 +227,8 @@ void Input::name_tensors(Checkpoint& checkpoint) {
   apply_naming();
   rename_tensors(checkpoint, training_, setting("rename"), !settings.has("against") && key_ == "model");
   const bool is_moved =
-      checkpoint.provenance && translation_.naming.empty() && names != Data(stored_names) && !settings.has("rename") &&
+      checkpoint.provenance && !is_our_output && translation_.naming.empty() && names != Data(stored_names) &&
+      !settings.has("rename") &&
       strip_outer_model(checkpoint, training_, expected, body_names(context_.registry, opened_.config));
   if (translation_.naming.empty() && (is_moved || settings.has("rename"))) apply_naming();
   for (const std::string& note : translation_.notes) context_.work.note(note);

@@ -356,3 +356,26 @@ def test_what_else_an_adapter_was_trained_with():
     assert merged(*job, "--set", "max_position_embeddings=9999")[1]["max_position_embeddings"] == 9999
     torch_save("adapter/non_lora_trainables.bin", as_views({"model.norm.weight": np.ones(4, np.float32)}))
     refused("merge", *job, "--drop", "adapter/config.json", "-o", "other", says=["non_lora_trainables.bin"])
+
+
+def test_trimming_keeps_the_tokens_that_the_config_names():
+    llama(vocab=52, pad_token_id=51)
+    refused("merge", "model", "--trim-vocab", 48, "-o", "out", says=["--set pad_token_id=null"])
+    assert merged("model", "--trim-vocab", 48, "--set", "pad_token_id=null")[1]["pad_token_id"] is None
+
+
+def test_a_trained_head_beside_a_table_of_another_name():
+    tensors = {"transformer.wte.weight": np.ones((8, 4), np.float32), HEAD: np.zeros((8, 4), np.float32)}
+    torch_save("run.pt", as_views(tensors))
+    dump("base/config.json", {"model_type": "gpt_bigcode", "vocab_size": 8})
+    written, config = merged("run.pt", "--base", "base")
+    assert all_same(written, tensors) and config["tie_word_embeddings"] is False
+
+
+@pytest.mark.parametrize("format", ["native", "dcp", "dcp-safetensors"])
+@pytest.mark.parametrize("names", [["module.a.weight", "module.b.weight"], ["pretrained_model.a.weight", "v.weight"]])
+def test_a_round_trip_keeps_the_names_of_a_model_of_no_family(format, names):
+    save("model/model.safetensors", dict.fromkeys(names, np.ones(2, np.float32)))
+    dump("model/config.json", {"model_type": "unknown"})
+    sw("split", "model", "--format", format, "-o", "ranks", "--no-sync")
+    assert sorted(merged("ranks")[0]) == names

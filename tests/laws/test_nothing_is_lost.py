@@ -27,7 +27,7 @@ LAYOUTS = {
 }
 HAS_PLACE_FOR_ALL = ("native", "huggingface", "dcp", "dcp-safetensors")
 BUFFER = "model.layers.0.self_attn.rotary_emb.inv_freq"
-EXTRAS = {"v_head.weight": (1, 32), "model.layers.2.eh_proj.weight": (32, 64), "tower.module.weight": (5,)}
+EXTRAS = {"v_head.weight": (1, 32), "mtp.0.eh_proj.weight": (32, 64), "tower.module.weight": (5,)}
 FILES = {
     "LICENSE": "terms",
     "chat_template.jinja": "{{ x }}",

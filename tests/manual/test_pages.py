@@ -91,7 +91,7 @@ def test_the_manual_has_every_flag_and_no_other():
     others = {"--peers", "--rounds", "--prefix", "--libdir", "--build", "--master-addr", "--nproc-per-node"}
     others |= {"--recompute-", "--apply-layernorm-1p", "--pipeline-model-parallel-layout"}
     others |= {"--dist-ckpt-optim-fully-reshardable", "--use-checkpoint-args", "--attn-logit-softcapping"}
-    others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base"}
+    others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base", "--mpi"}
     assert written - others == ours | {"--version"}
 
 
