@@ -63,6 +63,8 @@ void File::read(std::int64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
     const ssize_t got = ::pread(descriptor_, out.data(), out.size(), offset);
     if (got < 0 && errno == EINTR) continue;
+    // No Error, since code that passes over a file that it cannot parse must not pass over a failing disk.
+    if (got < 0 && errno != EISDIR) throw fs::filesystem_error("cannot read", path_, {errno, std::generic_category()});
     if (got < 0) fail_with_errno("read", path_);
     if (got == 0) {
       throw Error(

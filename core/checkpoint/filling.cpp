@@ -16,34 +16,24 @@ namespace {
 constexpr std::string_view generation_name = "generation_config.json";
 constexpr const char* end_key = "eos_token_id";
 
-/// The files of each part fit only each other, and a loader prefers some of them to others. So one that is left from
-/// the base would override the trained ones.
-enum class TokenizerPart : std::uint8_t { none, vocabulary, settings, chat_template };
-
-TokenizerPart part_of(const std::string& name) {
-  if (!is_tokenizer_file(name) || name.ends_with(".py")) return TokenizerPart::none;
-  if (name.find("chat_template") != std::string::npos) return TokenizerPart::chat_template;
-  if (contains(name, '/')) return TokenizerPart::none;
-  constexpr std::array settings{"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"};
-  return contains(settings, name) ? TokenizerPart::settings : TokenizerPart::vocabulary;
-}
-
-/// Whether `own` has files of this part that are not just the base's again.
-bool has_own(TokenizerPart part, const StateDict& own, const StateDict& base) {
+/// Whether `own` has files of this set that are not just the base's again. One that is left from the base would
+/// override them.
+bool has_own(TokenizerSet part, const StateDict& own, const StateDict& base) {
   return std::ranges::any_of(own.files, [&](const SideFile& side) {
-    return part_of(side.name) == part && (base.file(side.name) == nullptr || !same_bytes(side, *base.file(side.name)));
+    return tokenizer_set_of(side.name) == part &&
+           (base.file(side.name) == nullptr || !same_bytes(side, *base.file(side.name)));
   });
 }
 
 std::vector<SideFile> gap_fillers(const StateDict& own, const StateDict& base) {
-  std::vector<TokenizerPart> taken;
-  for (const TokenizerPart part : {TokenizerPart::vocabulary, TokenizerPart::settings}) {
+  std::vector<TokenizerSet> taken;
+  for (const TokenizerSet part : {TokenizerSet::vocabulary, TokenizerSet::settings}) {
     if (has_own(part, own, base)) taken.push_back(part);
   }
-  if (has_chat_template(own)) taken.push_back(TokenizerPart::chat_template);
+  if (has_chat_template(own)) taken.push_back(TokenizerSet::chat_template);
   std::vector<SideFile> files = base.files;
   std::erase_if(files, [&](const SideFile& side) {
-    return own.file(side.name) != nullptr || contains(taken, part_of(side.name));
+    return own.file(side.name) != nullptr || contains(taken, tokenizer_set_of(side.name));
   });
   return files;
 }

@@ -9,6 +9,7 @@
 #include "base/tables.hpp"
 #include "base/text.hpp"
 #include "commands/commands.hpp"
+#include "embedding/disk_errors.hpp"
 #include "embedding/hearing.hpp"
 #include "execute/joining.hpp"
 #include "job/settings.hpp"
@@ -35,7 +36,7 @@ Result run_together(const Command& command, const Context& context) {
     const bool ok = context.team.broadcast(result.ok ? "yes" : "no") == "yes";
     return context.team.is_first() ? result : Result{.ok = ok};
   } catch (const fs::filesystem_error& problem) {
-    throw Error(fmt::format("cannot use {}", problem.path1().string()), {.cause = problem.code().message()});
+    throw as_error(problem);
   }
 }
 

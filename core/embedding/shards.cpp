@@ -6,6 +6,7 @@
 #include "base/parallel.hpp"
 #include "base/text.hpp"
 #include "checkpoint/dropping.hpp"
+#include "embedding/disk_errors.hpp"
 #include "embedding/hearing.hpp"
 #include "formats/builtin.hpp"
 #include "job/completeness.hpp"
@@ -77,7 +78,10 @@ struct Shards::State {
   std::map<std::string, std::size_t> numbers;
 };
 
-Shards::Shards(const Host& host, const Job& job) : state_(std::make_unique<State>(host, job)) {}
+Shards::Shards(const Host& host, const Job& job) try : state_(std::make_unique<State>(host, job)) {
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
+}
 Shards::~Shards() = default;
 
 const Plan& Shards::plan() const { return state_->planned.plan; }
@@ -103,7 +107,7 @@ Region Shards::region(const std::string& name, std::int64_t rank) const {
                                           shardwright::join(tensor(name).member.axes, " × "))});
 }
 
-void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks) const {
+void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks) const try {
   const std::vector<std::pair<std::string, std::span<std::byte>>> wanted(shards.begin(), shards.end());
   std::int64_t total_bytes = 0;
   for (const auto& [name, buffer] : wanted) {
@@ -119,10 +123,12 @@ void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Cal
     work.advance(std::ssize(buffer));
   });
   state_->input.require_unchanged();
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
 }
 
 void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, const std::filesystem::path& folder,
-                  const std::string& tag, const Callbacks& callbacks) const {
+                  const std::string& tag, const Callbacks& callbacks) const try {
   for (const auto& [name, buffer] : shards) require_size(tensor(name), shape_of(region(name, rank)), buffer.size());
   StateDict held = state_->described;
   for (std::size_t t = 0; t < held.tensors.size(); ++t) {
@@ -146,6 +152,8 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   Payload payload = payload_of(context, state_->input, native_format, std::move(held), plan());
   payload.finish = [](bool /*is_resumed*/) {};
   write_payload(context, payload, destination);
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
 }
 
 void Shards::cut(const std::string& name, std::int64_t rank, std::span<const std::byte> whole,

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "base/account_text.hpp"
+#include "checkpoint/dropping.hpp"
 #include "commands/check/values.hpp"
 #include "commands/commands.hpp"
 #include "formats/side_files.hpp"
@@ -33,6 +34,11 @@ void check_files(const Context& context, const Input& input, Problems& problems)
       problems.push_back(problem.headline() + (more.cause.empty() ? "" : ": " + more.cause) +
                          (more.works.empty() ? "" : "; works: " + more.works));
     }
+  }
+  // With two checkpoints, what cannot be carried shows as missing from the other.
+  for (const Account::Objection& objection : input.opened().account.objections) {
+    if (!context.settings.has("against") && !is_dropped(context.settings["drop"].as_texts(), objection.name))
+      context.work.note(fmt::format("a conversion would stop at {}: {}", objection.name, objection.why));
   }
   for (const SideFile& side : checkpoint.side_files) {
     if (!side.checksum) continue;
