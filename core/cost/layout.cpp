@@ -12,7 +12,7 @@ namespace {
 std::int64_t count_up_to(const Data& value, std::int64_t most) {
   if (value.as_count() <= most) return value.as_int();
   throw Error(fmt::format("{} is too large", with_commas(value.as_int())),
-              {.where = value.origin(), .works = fmt::format("up to {}", with_commas(most))});
+              {.where = value.origin(), .works = fmt::format("up to {}", most)});
 }
 
 std::int64_t size_or_one(const Data& pin) { return pin.is_null() ? 1 : count_up_to(pin, max_gpus); }

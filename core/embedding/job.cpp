@@ -122,11 +122,11 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
     if (chosen.chaining == Chaining::writes) {
       const Data& path = settings["output"]["path"];
       if (path.is_null() || path == last_output) {
-        throw Error(fmt::format("the step `{}` needs an output of its own", chosen.name),
-                    {.where = step.origin(),
-                     .works = fmt::format(
-                         R"(`path` under [output], or the step as {{ command = "{}", output.path = "out/next" }})",
-                         chosen.name)});
+        throw Error(
+            fmt::format("the step `{}` needs an output of its own", chosen.name),
+            {.where = step.origin(),
+             .works = fmt::format(R"({}the step as {{ command = "{}", output.path = "step-{}" }})",
+                                  path.is_null() ? "`path` under [output], or " : "", chosen.name, steps.size() + 1)});
       }
       last_output = path;
       if (own.has("model")) asked = {};

@@ -212,7 +212,7 @@ void require_same_sizes(const Convention& convention) {
                 {.where = config[key].origin(),
                  .cause = fmt::format("the config has {} = {}, and the stored arguments give {}", key,
                                       config[key].json(), stored.json()),
-                 .works = "--base with the model that was trained"});
+                 .works = "the trained model's config.json; or none beside the weights, and --base with that model"});
   }
 }
 

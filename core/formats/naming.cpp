@@ -261,7 +261,7 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
                 {.where = entry.origin(),
                  .cause = fmt::format("dim {} should hold {} rows{}; a last rank's file may be missing", dim,
                                       bracketed(rows), groups > 1 ? fmt::format(" in {} groups", groups) : ""),
-                 .works = "all the files, and the config that belongs to these weights, which --base MODEL gives"});
+                 .works = "all the files, with the config.json that belongs to them; or with none, and --base MODEL"});
   }
 
   const Data rotary = compute(entry["rotary"]);

@@ -39,7 +39,7 @@ void place(const Convention& convention, const Convention::Match& match, const C
                             (checkpoint.folder / file.name).string()),
                 {.cause = fmt::format("on {} ranks, the config gives {}; a last rank's file may be missing",
                                       mesh.size("tp"), bracketed(shape_of(piece.region))),
-                 .works = "all the files, and the config that belongs to these weights, which --base MODEL gives"});
+                 .works = "all the files, with the config.json that belongs to them; or with none, and --base MODEL"});
   }
 }
 

@@ -76,7 +76,8 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
   if (!family.empty()) {
     model.root = registry.get<Family>(family).build(config, assembler);
     assembler.report(fmt::format("{} as the family `{}` reads it", config.origin(), family),
-                     "the config.json that belongs to these weights; or --family none, with [[rule]] entries");
+                     "the config.json that belongs to these weights; or, to convert them without running them, "
+                     "--family none, with [[rule]] entries");
   }
   Placed rest = build_by_rules(*model.root, rules, assembler);
   for (const auto& [name, parameter] : assembler.unclaimed()) {

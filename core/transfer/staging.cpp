@@ -198,7 +198,7 @@ void Staging::start(const std::vector<StoredFile>& files, std::int64_t total_byt
     throw Error(fmt::format("there is not enough free space for {}", target_.string()),
                 {.cause = fmt::format("it needs {}, and its file system has {} free", human_bytes(total_bytes),
                                       human_bytes(static_cast<std::int64_t>(space.available))),
-                 .works = "another output folder, a smaller --dtype, or --only-ranks on several machines"});
+                 .works = "another output folder, a smaller --dtype, or `split --only-ranks` on several machines"});
   }
   // New files take their group from their folder, so this cannot wait until they are written.
   if (options_.share.empty() && fs::is_directory(target_)) inherit_access(target_, folder(), fs::perms::owner_all);

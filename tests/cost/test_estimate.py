@@ -183,7 +183,7 @@ def test_a_job_file_and_python_say_the_same():
         ((*H100, "--tp", 64), ["32 query heads"]),
         ((*H100, "--zero", 4), ["unknown ZeRO stage `4`", "0, 1, 2, 3"]),
         ((*H100, "--stack", "torchtitan+compiled"), ["no option `compiled`", "did you mean `compile`"]),
-        ((*H100, "--seq", 10**12), ["too large", "16,777,216"]),
+        ((*H100, "--seq", 10**12), ["too large", "up to 16777216"]),
         ((*H100, "--memory", 80), ["80GB or 80GiB"]),
         ((*H100, "--serve", "--zero", 3), ["--serve takes no --zero"]),
         (("--gpu", "A100-80GB", "--precision", "fp8"), ["A100-80GB has no fp8"]),

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
@@ -12,8 +13,12 @@ namespace {
 
 void require_schedule(std::string_view target, const TaskGraph& graph, const std::vector<std::string>& runs) {
   if (contains(runs, graph.name())) return;
+  const std::int64_t chunks = std::max<std::int64_t>(2, graph.shape().chunks);
+  std::vector<std::string> ways;
+  for (const std::string& name : runs)
+    ways.push_back(fmt::format("--schedule {} --vpp {}", name, name.starts_with("interleaved") ? chunks : 1));
   throw Error(fmt::format("a plan for `{}` cannot be exported to {}", graph.name(), target),
-              {.works = "--schedule with one of " + join(runs)});
+              {.works = join(ways, ", or ")});
 }
 
 /// Each key covers a cell's first layers, so recomputation can only fall off along a cell.
