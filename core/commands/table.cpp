@@ -132,14 +132,14 @@ std::vector<Command> all_commands() {
        {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128 "
         "--sequence-parallel",
         "estimate meta-llama/Llama-3.1-70B --serve --gpu H200 --tp 2", "estimate --calibrate runs.csv -o ours.toml"},
-       Keys{"model"} + training + Keys{"pipeline.layers", "pipeline.plan", "cluster.memory"} + keys_below("estimate") +
-           reporting,
+       Keys{"model", "base", "state"} + training + Keys{"pipeline.layers", "pipeline.plan", "cluster.memory"} +
+           keys_below("estimate") + reporting,
        estimate_command},
       {"search",
        "List the layouts that fit, fastest first; a layout flag pins that choice",
        {"search meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --seq 8192 --global-batch 128",
         "search config.json --gpu B200 --gpus 16 --seq 32k --global-batch 32 --export torchtitan -o train.toml"},
-       Keys{"model"} + training + Keys{"cluster.memory"} + keys_below("search") + reporting,
+       Keys{"model", "base", "state"} + training + Keys{"cluster.memory"} + keys_below("search") + reporting,
        search_command},
       {"plugins",
        "List what is loaded, from where, and what each registers",
