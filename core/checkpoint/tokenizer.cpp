@@ -5,21 +5,24 @@
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "checkpoint/json_files.hpp"
 
 namespace shardwright {
 namespace {
 
 constexpr std::size_t max_id_digits = 12;
+constexpr std::int64_t max_settings_bytes = 200'000;
 
 using TokenVisitor = std::function<void(const std::string& token, std::int64_t id)>;
 
-/// Without origins, which a vocabulary has too many values for. A file that is no table says nothing.
+/// A file that is no table says nothing.
 Data tokenizer_table(const StateDict& state, std::string_view name) {
   const SideFile* side = state.file(name);
   if (side == nullptr) return {};
   try {
-    Data contents = parse_json(side->literal.empty() ? read_text_file(side->source, max_json_bytes) : side->literal,
-                               side->source.string());
+    // A vocabulary has too many values to give each its origin. Settings may hold Python's Infinity.
+    if (side->size_bytes <= max_settings_bytes || !side->literal.empty()) return read_json(state, name);
+    Data contents = parse_json(read_text_file(side->source, max_json_bytes), side->source.string());
     return contents.is_table() ? contents : Data();
   } catch (const Error&) {
     return {};  // It is carried as it is, and its own library will say what is wrong with it.

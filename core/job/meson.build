@@ -5,6 +5,7 @@ sources = files(
   'family_choice.cpp',
   'input.cpp',
   'input_plans.cpp',
+  'input_steps.cpp',
   'options.cpp',
   'output_naming.cpp',
   'runnable.cpp',

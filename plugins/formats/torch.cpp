@@ -36,7 +36,7 @@ fs::path file_in(const fs::path& folder) {
   const bool has_safe_adapter = fs::exists(folder / "adapter_model.safetensors");
   const fs::path adapter = folder / (has_safe_adapter ? "adapter_model.safetensors" : "adapter_model.bin");
   for (const char* name : model_names) {
-    const fs::path model = folder / name;
+    fs::path model = folder / name;
     if (!fs::exists(fs::symlink_status(model))) continue;
     // Beside an adapter, TRL saves a value head under the name of a whole model.
     if (!fs::is_regular_file(adapter) ||

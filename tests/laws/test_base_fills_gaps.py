@@ -213,7 +213,7 @@ def test_an_adapters_tokenizer_is_the_outputs():
     dump("base/generation_config.json", {"eos_token_id": 1})
     tokenizer("base", 40)
     dump("base/special_tokens_map.json", {"eos_token": "w1"})
-    tokenizer("adapter", 40, ["<end>"], eos_token="<end>")
+    tokenizer("adapter", 40, ["<end>"], eos_token="<end>", model_max_length=float("inf"))
     write("adapter/chat_template.jinja", "{{ messages }}")
     _, left_out = account("merge", "base", "--adapter", "adapter", "-o", "out")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
