@@ -115,7 +115,10 @@ class Audit {
   void files() {
     StateDict own = files_of(ours_.checkpoint());
     for (const SideFile& side : expected_.files) {
-      if (side.name == config_name) continue;
+      // One that cannot be parsed is compared like any file.
+      if (side.name == config_name &&
+          (own.file(side.name) == nullptr || (!expected_.config.is_null() && !ours_.own_config().is_null())))
+        continue;
       // It may be there, and be one that travels only on request.
       if (const auto place = ours_.path() / side.name;
           own.file(side.name) == nullptr && is_regular_file(symlink_status(place)))

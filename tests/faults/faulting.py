@@ -50,9 +50,12 @@ def calls_of(command, **settings):
     return [(kind, int(size)) for kind, size in map(str.split, lines)]
 
 
+IS_THOROUGH = bool(os.environ.get("SHARDWRIGHT_TEST_PEERS"))
+
+
 def each_of(count, first=1):
-    """The numbers of the calls to fault. Under a sanitizer a run is slow, so there a sample serves."""
-    return range(first, count + 1, 7 if SANITIZED else 1)
+    """The numbers of the calls to fault. The quick run takes a sample, and so does a sanitizer's slow one."""
+    return range(first, count + 1, 7 if SANITIZED else 1 if IS_THOROUGH else 3)
 
 
 def leftovers():

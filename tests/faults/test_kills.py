@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 import pytest
-from faulting import KILL, NFS, Job, calls_of, each_of, finish, start
+from faulting import IS_THOROUGH, KILL, NFS, Job, calls_of, each_of, finish, start
 from support import SANITIZED
 
-KILLS = 10 if SANITIZED else 200
+KILLS = 10 if SANITIZED else 200 if IS_THOROUGH else 40
 
 
 def wait_for_writing(process):

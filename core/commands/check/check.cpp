@@ -25,7 +25,7 @@ void check_files(const Context& context, const Input& input, Problems& problems)
     input.require_weights();
   } else {
     try {
-      input.config();
+      if (!context.settings.has("against")) input.config();
       require_gathered(input);
       // Tensors that are lost from one side show in the comparison.
       context.settings.has("against") ? require_base_fit(context, input) : require_complete(context, input);
