@@ -10,7 +10,7 @@ core_order = [
   'plan',
   'formats',
   'checkpoint',
-  'spmd',
+  'program',
   'execute',
   'host',
   'pipeline',
@@ -19,8 +19,7 @@ core_order = [
   'job',
   'output',
   'commands',
-  'embedding',
-  'capi',
+  'api',
 ]
 
 configure_file(input: 'packaging/places.hpp.in', output: '@BASENAME@', configuration: {'lib_to_data': lib_to_data})

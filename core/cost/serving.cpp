@@ -5,7 +5,7 @@
 
 #include "cost/workload.hpp"
 #include "plan/load.hpp"
-#include "spmd/trace.hpp"
+#include "program/trace.hpp"
 
 namespace shardwright::cost {
 namespace {

@@ -6,8 +6,8 @@
 #include "model/tree.hpp"
 #include "plan/feasibility.hpp"
 #include "plan/stages.hpp"
+#include "program/trace.hpp"
 #include "sharding/spec_data.hpp"
-#include "spmd/trace.hpp"
 
 namespace shardwright::cost {
 namespace {

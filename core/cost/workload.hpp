@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "spmd/program.hpp"
+#include "program/program.hpp"
 
 namespace shardwright::cost {
 

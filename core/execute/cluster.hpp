@@ -7,7 +7,7 @@
 #include "base/team.hpp"
 #include "execute/memory.hpp"
 #include "execute/thread_pool.hpp"
-#include "spmd/program.hpp"
+#include "program/program.hpp"
 
 namespace shardwright {
 

@@ -8,9 +8,9 @@
 #include "model/layer.hpp"
 #include "plan/apply_patterns.hpp"
 #include "plan/feasibility.hpp"
+#include "program/trace.hpp"
 #include "registry/blame.hpp"
 #include "sharding/spec_data.hpp"
-#include "spmd/trace.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {

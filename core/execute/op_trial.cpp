@@ -7,8 +7,8 @@
 
 #include "base/text.hpp"
 #include "execute/cluster.hpp"
+#include "program/engine.hpp"
 #include "registry/blame.hpp"
-#include "spmd/engine.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {

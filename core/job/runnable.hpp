@@ -3,7 +3,7 @@
 
 #include "job/context.hpp"
 #include "plan/planner.hpp"
-#include "spmd/program.hpp"
+#include "program/program.hpp"
 
 namespace shardwright {
 

@@ -6,7 +6,7 @@
 #include "base/file.hpp"
 #include "execute/executor.hpp"
 #include "job/input.hpp"
-#include "spmd/trace.hpp"
+#include "program/trace.hpp"
 
 namespace shardwright {
 

@@ -13,5 +13,5 @@ endforeach
 install_data('../../CHANGELOG.md', '../../LICENSE', install_dir: folders['data'] / 'shardwright')
 
 if get_option('wheel')
-  install_subdir('../python/shardwright', install_dir: python.get_install_dir(), exclude_directories: '__pycache__')
+  install_subdir('../api/python/shardwright', install_dir: python.get_install_dir(), exclude_directories: '__pycache__')
 endif

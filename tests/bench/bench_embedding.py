@@ -14,7 +14,7 @@ THREADS = 2
 
 
 def load_ours(model):
-    sys.path.insert(0, str(ROOT / "core/python"))
+    sys.path.insert(0, str(ROOT / "core/api/python"))
     os.environ["SHARDWRIGHT_LIBRARY"] = str(BUILD / "libshardwright.so.2")
     import shardwright
 

@@ -3,14 +3,14 @@
 #include <shardwright/dtype.hpp>
 #include <shardwright/job.hpp>
 
+#include "api/cpp/disk_errors.hpp"
+#include "api/cpp/hearing.hpp"
 #include "base/account_text.hpp"
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
 #include "commands/commands.hpp"
-#include "embedding/disk_errors.hpp"
-#include "embedding/hearing.hpp"
 #include "execute/joining.hpp"
 #include "job/settings.hpp"
 #include "sharding/axes.hpp"

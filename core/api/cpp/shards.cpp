@@ -3,11 +3,11 @@
 #include <shardwright/shards.hpp>
 #include <utility>
 
+#include "api/cpp/disk_errors.hpp"
+#include "api/cpp/hearing.hpp"
 #include "base/parallel.hpp"
 #include "base/text.hpp"
 #include "checkpoint/dropping.hpp"
-#include "embedding/disk_errors.hpp"
-#include "embedding/hearing.hpp"
 #include "formats/builtin.hpp"
 #include "job/completeness.hpp"
 #include "job/settings.hpp"

@@ -2,10 +2,10 @@
 #include <cstring>
 #include <shardwright/shards.hpp>
 
+#include "api/c/binding.hpp"
+#include "api/c/guard.hpp"
 #include "base/account_text.hpp"
 #include "base/parse.hpp"
-#include "capi/binding.hpp"
-#include "capi/guard.hpp"
 #include "commands/describe.hpp"
 #include "sharding/spec_data.hpp"
 

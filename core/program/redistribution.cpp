@@ -1,4 +1,4 @@
-#include "spmd/redistribution.hpp"
+#include "program/redistribution.hpp"
 
 #include <algorithm>
 #include <array>

@@ -5,7 +5,7 @@
 #include <shardwright/graph.hpp>
 #include <shardwright/registry.hpp>
 
-#include "spmd/program.hpp"
+#include "program/program.hpp"
 
 namespace shardwright {
 

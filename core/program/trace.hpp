@@ -4,7 +4,7 @@
 #include <shardwright/registry.hpp>
 
 #include "plan/planner.hpp"
-#include "spmd/program.hpp"
+#include "program/program.hpp"
 
 namespace shardwright {
 

@@ -4,8 +4,8 @@
 #include <shardwright/error.hpp>
 #include <shardwright/op.hpp>
 
-#include "spmd/engine.hpp"
-#include "spmd/rule_text.hpp"
+#include "program/engine.hpp"
+#include "program/rule_text.hpp"
 
 namespace shardwright {
 Op::Op(std::string rule) : rule_(std::move(rule)) {

@@ -1,4 +1,4 @@
-#include "spmd/engine.hpp"
+#include "program/engine.hpp"
 
 #include <fmt/format.h>
 

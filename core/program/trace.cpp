@@ -1,4 +1,4 @@
-#include "spmd/trace.hpp"
+#include "program/trace.hpp"
 
 #include <fmt/format.h>
 
@@ -7,8 +7,8 @@
 
 #include "base/text.hpp"
 #include "model/expression.hpp"
+#include "program/builder.hpp"
 #include "registry/blame.hpp"
-#include "spmd/builder.hpp"
 
 namespace shardwright {
 namespace {

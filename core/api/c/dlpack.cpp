@@ -4,9 +4,9 @@
 #include <shardwright/region.hpp>
 #include <utility>
 
+#include "api/c/binding.hpp"
+#include "api/c/guard.hpp"
 #include "base/checked.hpp"
-#include "capi/binding.hpp"
-#include "capi/guard.hpp"
 #include "execute/memory.hpp"
 
 using namespace shardwright;

@@ -4,7 +4,7 @@
 #include <shardwright/signature.hpp>
 
 #include "base/text.hpp"
-#include "spmd/rule_text.hpp"
+#include "program/rule_text.hpp"
 
 namespace shardwright {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "spmd/redistribution.hpp"
+#include "program/redistribution.hpp"
 
 namespace shardwright {
 

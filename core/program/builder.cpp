@@ -1,13 +1,13 @@
-#include "spmd/builder.hpp"
+#include "program/builder.hpp"
 
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "program/engine.hpp"
 #include "registry/blame.hpp"
 #include "sharding/axes.hpp"
-#include "spmd/engine.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {

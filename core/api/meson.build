@@ -1,0 +1,7 @@
+sources = files(
+  'c/capi.cpp',
+  'c/dlpack.cpp',
+  'cpp/job.cpp',
+  'cpp/shards.cpp',
+  'cpp/trees.cpp',
+)

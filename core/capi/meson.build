@@ -1,4 +1,0 @@
-sources = files(
-  'capi.cpp',
-  'dlpack.cpp',
-)

@@ -1,5 +1,0 @@
-sources = files(
-  'job.cpp',
-  'shards.cpp',
-  'trees.cpp',
-)
