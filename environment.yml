@@ -10,7 +10,9 @@ dependencies:
   - libboost-headers
   - tomlplusplus
   - fmt
-  - nlohmann_json
+  - rapidjson
+  - utfcpp
+  - eigen
   - cli11
   - xxhash
   - yaml-cpp

@@ -5,6 +5,7 @@ core_order = [
   'base',
   'sharding',
   'registry',
+  'settings',
   'transfer',
   'model',
   'plan',
@@ -12,13 +13,10 @@ core_order = [
   'checkpoint',
   'program',
   'execute',
-  'host',
-  'pipeline',
-  'cost',
-  'report',
   'job',
   'output',
   'commands',
+  'host',
   'api',
 ]
 
@@ -26,7 +24,7 @@ configure_file(input: 'packaging/places.hpp.in', output: '@BASENAME@', configura
 # A build tree reads GPUs and stacks from the sources, so a file that is added there needs no build.
 run_command('ln', '-sfn', meson.project_source_root() / 'configs', meson.project_build_root() / 'configs', check: true)
 
-cli_sources = files('base/text.cpp', 'cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
+cli_sources = files('cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
 
 xxhash = dependency('libxxhash', include_type: 'system')
 zlib = dependency('zlib', include_type: 'system')
@@ -35,6 +33,7 @@ libdeflate = dependency('libdeflate', include_type: 'system', required: false)
 # Meson does not look in a conda environment, where Boost's headers lie beside fmt's.
 boost = dependency('boost', include_type: 'system', required: false)
 cpp.has_header('boost/dll/shared_library.hpp', dependencies: [boost, fmt], required: true)
+cpp.has_header('utf8.h', dependencies: fmt, required: true)
 core_dependencies = [
   fmt,
   xxhash,
@@ -42,10 +41,9 @@ core_dependencies = [
   libdeflate,
   boost,
   dependency('dl'),
-  dependency('nlohmann_json', include_type: 'system'),
+  dependency('RapidJSON', include_type: 'system'),
   dependency('threads'),
   dependency('tomlplusplus', include_type: 'system'),
-  dependency('yaml-cpp', include_type: 'system'),
 ]
 
 # With std::filesystem, Boost.DLL is headers only.

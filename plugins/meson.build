@@ -7,6 +7,10 @@ stranger_options = {
   'link_args': get_option('b_lundef') ? ['-Wl,-z,defs'] : [],
 }
 plugin_options = stranger_options + {'install': true, 'install_dir': plugin_folder, 'install_rpath': '$ORIGIN/../..'}
+# A part of the host, which a job's `load` cannot leave out.
+builtin_options = plugin_options + {'name_suffix': 'builtin.so'}
+# Loaded by a plugin once a job needs it: see lazy.hpp.
+lazy_options = plugin_options + {'name_suffix': 'lazy.so'}
 
 shipped_plugins = []
 foreach name : ['attention', 'embedding', 'experts', 'latent_attention', 'linear', 'mlp', 'moe', 'norm']
@@ -54,5 +58,6 @@ shipped_plugins += import('fs').copyfile('huggingface' / conventions, convention
 install_data('huggingface' / conventions, install_dir: plugin_folder)
 
 subdir('schedules')
+subdir('exporters')
 
 alias_target('shipped_plugins', shipped_plugins)

@@ -7,7 +7,7 @@ subdir('fuzz')
 # The unit tests reach into the core, so they link its folders. The tests in e2e/ use the real library.
 with_internals = {
   'link_whole': core_folders,
-  'include_directories': [public_headers, core_headers],
+  'include_directories': [public_headers, core_headers, planning_headers],
   'cpp_args': test_folders,
   'export_dynamic': true,
 }
@@ -41,9 +41,10 @@ executable('allocations', 'faults/allocations.cpp', dependencies: [shardwright_d
 shared_module('disk', 'faults/disk.cpp', name_prefix: '', dependencies: dependency('dl'), override_options: ['b_sanitize=none'])
 
 # What a stranger might hand the host, good and bad.
-foreach name : ['extras', 'faulty', 'stale']
+foreach name : ['commands', 'extras', 'faulty', 'stale']
   shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 endforeach
 shared_module('adapter', '../docs/examples/layer/adapter.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
+shared_module('deepspeed', '../docs/examples/exporter/deepspeed.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 shared_module('untagged', 'plugins/stale.cpp', cpp_args: '-DUNTAGGED', dependencies: shardwright_dep, kwargs: stranger_options)
 shared_module('every_interface', 'data/release-1/plugin.cpp', dependencies: shardwright_dep, kwargs: stranger_options)

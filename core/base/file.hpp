@@ -59,7 +59,7 @@ Stamp stamp_of(const std::filesystem::path& path);
 /// Throws for the failure that errno holds.
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
 
-/// A whole text file as UTF-8, from UTF-8 or UTF-16, with or without a byte-order mark.
+/// A whole text file, without its byte-order mark. Throws unless it is UTF-8.
 std::string read_text_file(const std::filesystem::path& path, std::int64_t max_bytes);
 
 /// Throws if a file that starts with `start` is a Git LFS pointer.

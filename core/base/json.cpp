@@ -1,8 +1,9 @@
 #include <fmt/format.h>
+#include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/reader.h>
 
-#include <limits>
-#include <nlohmann/json.hpp>
-#include <optional>
+#include <charconv>
 #include <shardwright/error.hpp>
 
 #include "base/file.hpp"
@@ -61,66 +62,49 @@ void require_within(const JsonLimits& limits, std::string_view text, const std::
   }
 }
 
-/// Stands in for NaN and Infinity while the strict parser reads them: a string that no file holds.
-constexpr std::string_view marker_escaped = "\\u0000\\u0001";
-constexpr std::string_view marker{"\0\1", 2};
-
-std::string quote_non_finite(std::string_view text) {
-  std::string out;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto word_here = [&]() -> std::string_view {
-      for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-        if (text.substr(i).starts_with(word)) return word;
-      }
-      return {};
-    };
-    if (const std::string_view word = in_string ? "" : word_here(); !word.empty()) {
-      out += fmt::format("\"{}{}\"", marker_escaped, word);
-      i += word.size() - 1;
-      continue;
-    }
-    out += text[i];
-    if (text[i] == '"') in_string = !in_string;
-    if (text[i] == '\\' && i + 1 < text.size()) out += text[++i];
-  }
-  return out;
-}
-
-/// Builds Data from nlohmann's events, which keeps the order of keys and shows repeated ones.
-class Builder {
+/// Builds Data from RapidJSON's events, which keeps the order of keys and shows repeated ones.
+class Builder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> {
  public:
   Builder(const std::string& name, bool by_hand) : name_(name), by_hand_(by_hand) {}
 
   Data parse(std::string_view text) {
-    nlohmann::json::sax_parse(text, this);
-    return std::move(result_);
+    using namespace rapidjson;
+    // Numbers come as text, because its own conversion is not exact.
+    constexpr unsigned strict = kParseValidateEncodingFlag | kParseNumbersAsStringsFlag;
+    MemoryStream stream(text.data(), text.size());
+    ParseResult outcome =
+        by_hand_ ? Reader().Parse<strict | kParseNanAndInfFlag>(stream, *this) : Reader().Parse<strict>(stream, *this);
+    // It takes a zero byte for the end.
+    if (outcome && stream.Tell() < text.size()) outcome.Set(kParseErrorDocumentRootNotSingular, stream.Tell());
+    if (outcome) return std::move(result_);
+    const std::string_view before = text.substr(0, outcome.Offset());
+    fail(fmt::format("at line {}, column {}: {}", 1 + std::ranges::count(before, '\n'),
+                     before.size() - before.rfind('\n'), GetParseError_En(outcome.Code())));
   }
 
-  bool null() { return add({}); }
-  bool boolean(bool value) { return add(value); }
-  bool number_integer(std::int64_t value) { return add(value); }
-  bool number_unsigned(std::uint64_t value) {
-    return value > std::numeric_limits<std::int64_t>::max() ? add(static_cast<double>(value)) : add(value);
+  bool Null() { return add({}); }
+  bool Bool(bool value) { return add(value); }
+  bool RawNumber(const char* text, rapidjson::SizeType size, bool /*copy*/) {
+    const auto reads_as = [&](auto& number) {
+      return std::from_chars(text, text + size, number) == std::from_chars_result{text + size, {}};
+    };
+    if (std::int64_t whole = 0; reads_as(whole)) return add(whole);
+    if (double real = 0; reads_as(real)) return add(real);
+    fail(fmt::format("the number {} is out of range", std::string_view(text, size).substr(0, max_path_bytes)));
   }
-  bool number_float(double value, const std::string& /*text*/) { return add(value); }
-  bool string(std::string& value) {
-    return by_hand_ && value.starts_with(marker) ? add(std::strtod(value.c_str() + marker.size(), nullptr))
-                                                 : add(std::move(value));
-  }
-  static bool binary(nlohmann::json::binary_t& /*value*/) { return false; }
-  bool start_object(std::size_t /*size*/) { return open(true); }
-  bool start_array(std::size_t /*size*/) { return open(false); }
-  bool key(std::string& key) {
-    open_.back().table.emplace_back(key, Data());
+  bool String(const char* text, rapidjson::SizeType size, bool /*copy*/) { return add(std::string(text, size)); }
+  bool StartObject() { return open(true); }
+  bool StartArray() { return open(false); }
+  bool Key(const char* text, rapidjson::SizeType size, bool /*copy*/) {
+    open_.back().table.emplace_back(std::string(text, size), Data());
     return true;
   }
-  bool end_array() {
+  bool EndArray(rapidjson::SizeType /*size*/) {
     Data::List list = std::move(open_.back().list);
     open_.pop_back();
     return add(std::move(list));
   }
-  bool end_object() {
+  bool EndObject(rapidjson::SizeType /*size*/) {
     Data::Table table = std::move(open_.back().table);
     open_.pop_back();
     keys_.clear();
@@ -130,10 +114,6 @@ class Builder {
       fail(fmt::format("the key \"{}\" appears twice", twice->substr(0, max_path_bytes)));
     }
     return add(std::move(table));
-  }
-  bool parse_error(std::size_t /*position*/, const std::string& /*token*/, const std::exception& problem) {
-    const std::string_view what = problem.what();
-    fail(std::string(what.substr(what.find("] ") + 2, 300)));
   }
 
  private:
@@ -193,7 +173,7 @@ Data parse_json(std::string_view text, const std::string& name) { return parse_j
 Data read_json_file(const std::filesystem::path& path) {
   const std::string text = read_text_file(path, max_json_bytes);
   require_within({.values = max_values_with_origins}, text, path.native());
-  return Builder(path.native(), true).parse(quote_non_finite(text));
+  return Builder(path.native(), true).parse(text);
 }
 
 }  // namespace shardwright

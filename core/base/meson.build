@@ -10,6 +10,7 @@ sources = files(
   'team.cpp',
   'text.cpp',
   'text_file.cpp',
+  'thread_pool.cpp',
   'toml.cpp',
   'toml_text.cpp',
 )

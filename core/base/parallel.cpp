@@ -1,15 +1,13 @@
-#include "base/parallel.hpp"
-
-#include <sched.h>
-#include <sys/resource.h>
-
+// Sharing a list of work between threads.
 #include <algorithm>
 #include <exception>
 #include <mutex>
 #include <optional>
-#include <thread>
+#include <shardwright/work.hpp>
 #include <utility>
 #include <vector>
+
+#include "base/thread_pool.hpp"
 
 namespace shardwright {
 namespace {
@@ -55,42 +53,16 @@ class Stretches {
 
 }  // namespace
 
-std::size_t available_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return static_cast<std::size_t>(CPU_COUNT(&cores));
-  return std::max(1U, std::thread::hardware_concurrency());
-}
-
-std::size_t affordable_threads(std::size_t wanted) {
-  // A stack of 8 MiB and a malloc arena of 64 MiB each, in a quarter of the space. A thread that finds no room even for
-  // its own variables ends the program.
-  constexpr rlim_t share_bytes = 4 * (rlim_t{72} << 20);
-  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
-    if (rlimit limit{}; getrlimit(resource, &limit) == 0)
-      wanted = std::min<rlim_t>(wanted, limit.rlim_cur / share_bytes);
-  }
-  return std::max<std::size_t>(1, wanted);
-}
-
 void parallel_for(std::size_t items, std::size_t threads, const std::function<void(std::size_t, std::size_t)>& work) {
-  threads = affordable_threads(std::min(threads, items));
-  Stretches stretches(items, threads);
-  const auto run = [&](std::size_t thread) {
+  ThreadPool pool(std::min(threads, items), ThreadPool::Load::waiting);
+  Stretches stretches(items, static_cast<std::size_t>(pool.threads()));
+  pool.run(pool.threads(), [&](std::int64_t thread) {
     try {
       while (const auto item = stretches.take(thread)) work(*item, thread);
     } catch (...) {
       stretches.fail(std::current_exception());
     }
-  };
-  {
-    std::vector<std::jthread> others;
-    try {
-      for (std::size_t t = 1; t < threads; ++t) others.emplace_back(run, t);
-    } catch (const std::exception&) {
-      // The threads that did start take over the others' stretches.
-    }
-    run(0);
-  }
+  });
   stretches.rethrow();
 }
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <shardwright/data.hpp>
 #include <shardwright/files.hpp>
+#include <shardwright/toml.hpp>
 #include <string>
 #include <string_view>
 
@@ -22,8 +23,5 @@ struct JsonLimits {
 };
 
 Data parse_json(std::string_view text, const std::string& name, const JsonLimits& limits);
-
-/// Tables come in the order of the file, and values know their line.
-Data read_toml_file(const std::filesystem::path& path);
 
 }  // namespace shardwright

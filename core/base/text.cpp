@@ -1,16 +1,15 @@
-#include "base/text.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <utf8.h>
 
 #include <array>
-#include <bit>
 #include <charconv>
 #include <cmath>
 #include <map>
 #include <numeric>
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {
@@ -72,27 +71,7 @@ std::string lower(std::string_view text) {
 
 bool is_digits(std::string_view text) { return !text.empty() && std::ranges::all_of(text, is_digit); }
 
-std::size_t character_length(std::string_view text) {
-  const auto first = static_cast<unsigned char>(text.front());
-  const auto length = static_cast<std::size_t>(std::countl_one(first));
-  if (length == 0) return 1;
-  if (length == 1 || length > 4 || length > text.size()) return 0;
-  char32_t code = first & (0x7FU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    if ((next & 0xC0) != 0x80) return 0;
-    code = code << 6U | (next & 0x3FU);
-  }
-  constexpr std::array<char32_t, 5> least{0, 0, 0x80, 0x800, 0x10000};
-  return code >= least.at(length) && code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF) ? length : 0;
-}
-
-bool is_utf8(std::string_view text) {
-  for (std::size_t length = 0; !text.empty(); text.remove_prefix(length)) {
-    length = character_length(text);
-    if (length == 0) return false;
-  }
-  return true;
-}
+bool is_utf8(std::string_view text) { return utf8::is_valid(text.begin(), text.end()); }
 
 std::string one_line(std::string_view name) {
   return contains(name, '\n') ? join(split(name, '\n'), "\\n") : std::string(name);

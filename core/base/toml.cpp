@@ -91,7 +91,6 @@ Data read_toml_file(const std::filesystem::path& path) {
     const std::string cause(problem.description());
     std::string works;
     if (cause.find("escape") != std::string::npos) works = "in a path, write / for \\, or use 'single quotes'";
-    if (cause.find("utf-8") != std::string::npos) works = "save the file as UTF-8";
     if (works.empty() && text.find("“") != std::string::npos) works = "plain \"quotes\" in place of “curly” ones";
     throw Error(
         fmt::format("{} is not valid TOML", path.string()),

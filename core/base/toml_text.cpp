@@ -1,6 +1,6 @@
-#include "base/toml_text.hpp"
-
 #include <fmt/format.h>
+
+#include <shardwright/toml.hpp>
 
 #include "base/text.hpp"
 

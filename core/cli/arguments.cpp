@@ -25,6 +25,14 @@ Data integer(const std::string& text, const std::string& flag) {
   return data;
 }
 
+Data real(const std::string& text, const std::string& flag) {
+  double value = 0;
+  const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (status != std::errc{} || *end != 0)
+    throw Error(fmt::format("expected a number, found `{}`", text), {.where = flag});
+  return value;
+}
+
 Data value_of(const Data& option, const std::vector<std::string>& words) {
   const std::string type = option.text("type");
   const std::string flag = long_name(option);
@@ -33,6 +41,7 @@ Data value_of(const Data& option, const std::vector<std::string>& words) {
   if (type == "toggle") value = words.back() != "false";
   // The job reads a count such as 8k.
   if (type == "count" && !lower(words.back()).ends_with('k')) value = integer(words.back(), flag);
+  if (type == "real") value = real(words.back(), flag);
   if (type == "paths" || type == "texts") value = words;
   if (type == "numbers") {
     value = Data::List{};
@@ -42,24 +51,28 @@ Data value_of(const Data& option, const std::vector<std::string>& words) {
   return value;
 }
 
-void add_command(CLI::App& app, const std::string& name, const Data& description) {
-  CLI::App* command = app.add_subcommand(name, description.text("summary"));
-  command->allow_extras();
-  command->get_formatter()->column_width(26);
-  if (name == "run") command->add_option("JOB", "a job file (TOML)")->type_name("");
+void add_options(CLI::App& command, const Data& description) {
+  command.allow_extras();
+  command.get_formatter()->column_width(26);
+  if (command.get_name() == "run") command.add_option("JOB", "a job file (TOML)")->type_name("");
   for (const Data& option : description["options"].as_list()) {
     const std::string flag = option.text("flag");
     const std::string help = option.text("help");
     if (const std::string type = option.text("type"); type == "flag" || type == "toggle") {
-      command->add_flag(type == "flag" ? flag : fmt::format("{},!--no-{}", flag, flag.substr(2)), help)
+      command.add_flag(type == "flag" ? flag : fmt::format("{},!--no-{}", flag, flag.substr(2)), help)
           ->disable_flag_override();
       continue;
     }
-    CLI::Option* added = command->add_option(flag, help)->type_name(option.text("value_name"));
+    CLI::Option* added = command.add_option(flag, help)->type_name(option.text("value_name"));
     if (flag.starts_with('-')) added->take_all();
   }
-  command->add_option("--config", "take settings from this job file; flags win")->type_name("FILE");
-  std::string footer = "Example:";
+  command.add_option("--config", "take settings from this job file; flags win")->type_name("FILE");
+}
+
+void add_command(CLI::App& app, const std::string& name, const Data& description) {
+  CLI::App* command = app.add_subcommand(name, description.text("summary"));
+  add_options(*command, description);
+  std::string footer = description["examples"].as_list().empty() ? "" : "Example:";
   for (const std::string& example : description["examples"].as_texts()) footer += "\n  shardwright " + example;
   command->footer(footer);
 }
@@ -78,15 +91,11 @@ void refuse_extras(const CLI::App& command, const Data& description) {
 
 Job job_from(const CLI::App& command, const Data& description) {
   Job job;
-  bool has_file = false;
   for (const char* name : {"--config", "JOB"}) {
     const CLI::Option* file = command.get_option_no_throw(name);
     if (file == nullptr || file->count() == 0) continue;
     job.load(file->results().back());
-    has_file = true;
   }
-  if (command.get_name() == "run" && !has_file)
-    throw Error("no job file is given", {.works = "shardwright run JOB.toml"});
   for (const Data& option : description["options"].as_list()) {
     const CLI::Option* given = command.get_option(long_name(option));
     if (given->count() == 0) continue;
@@ -100,14 +109,36 @@ Job job_from(const CLI::App& command, const Data& description) {
 
 }  // namespace
 
-Invocation parse_arguments(int argc, const char* const* argv) {
-  const Data commands = internal::describe_commands();
+HostOptions plugins_asked_for(int argc, const char* const* argv) {
+  CLI::App app;
+  app.allow_extras()->set_help_flag();
+  const bool is_run = argc > 1 && std::string_view(argv[1]) == "run";
+  // Only the flags of `run` show which of its words is the job file. A plugin's command has flags not yet known.
+  Data description = internal::describe_run();
+  Data::List options = description["options"].as_list();
+  if (!is_run) std::erase_if(options, [](const Data& option) { return option.text("key") != "plugins.paths"; });
+  description.set("options", std::move(options));
+  CLI::App& command = is_run ? *app.add_subcommand("run") : app;
+  command.set_help_flag();
+  add_options(command, description);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError&) {
+    // The full parse says what is wrong.
+    return {};
+  }
+  return job_from(command, description).host_options();
+}
+
+Invocation parse_arguments(int argc, const char* const* argv, const Host& host) {
+  const Data commands = internal::describe_commands(host.registry());
   CLI::App app("Cuts a neural network's checkpoint across devices, and puts it back together.", "shardwright");
   app.set_version_flag("--version", fmt::format("shardwright {}", version()));
   app.footer(
       "`shardwright COMMAND --help` has each command's flags and an example.\nExit status: 0 done, 1 the answer is no, "
       "2 an error.");
   app.require_subcommand(0, 1);
+  app.add_option("--plugin", "with --help: also list the commands of this library")->type_name("FILE")->take_all();
   std::vector<std::string> names;
   for (const auto& [name, description] : commands.as_table()) {
     add_command(app, name, description);
@@ -116,12 +147,13 @@ Invocation parse_arguments(int argc, const char* const* argv) {
   app.add_subcommand("completion", "Print the completion script for bash, zsh or fish")
       ->footer("Example:\n  source <(shardwright completion bash)");
   if (argc >= 2 && std::string_view(argv[1]) == "completion" && (argc == 2 || argv[2][0] != '-')) {
-    return {.message = completion_script(argc == 3 ? argv[2] : "", commands)};
+    return {.message = completion_script(argc >= 3 ? argv[2] : "", commands)};
   }
   names.emplace_back("completion");
   if (argc < 2) throw Error("no command is given\n\n" + app.help());
   if (const std::string first = argv[1]; !first.starts_with('-') && !contains(names, first)) {
-    throw Error(fmt::format("unknown command `{}`", first), {.works = suggest(first, names)});
+    throw Error(fmt::format("unknown command `{}`", first),
+                {.works = suggest(first, names) + "; or load the plugin that has it"});
   }
   try {
     app.parse(argc, argv);
@@ -135,6 +167,8 @@ Invocation parse_arguments(int argc, const char* const* argv) {
   if (app.get_subcommands().empty()) throw Error("no command is given", {.works = join(names)});
   const CLI::App& command = *app.get_subcommands().front();
   refuse_extras(command, commands[command.get_name()]);
+  if (command.get_name() == "run" && command.count("JOB") + command.count("--config") == 0)
+    throw Error("no job file is given", {.works = "shardwright run JOB.toml"});
   return {command.get_name(), job_from(command, commands[command.get_name()])};
 }
 

@@ -13,7 +13,10 @@ struct Invocation {
   std::string message{};
 };
 
+/// Read first, since plugins bring commands and flags of their own.
+HostOptions plugins_asked_for(int argc, const char* const* argv);
+
 /// Throws Error for arguments that make no sense.
-Invocation parse_arguments(int argc, const char* const* argv);
+Invocation parse_arguments(int argc, const char* const* argv, const Host& host);
 
 }  // namespace shardwright::cli

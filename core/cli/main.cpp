@@ -33,12 +33,16 @@ void catch_signals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-int run(Invocation invocation, Terminal& terminal) {
+int run(int argc, char** argv, Terminal& terminal) {
+  // Otherwise OpenBLAS starts a spinning thread on every core as it loads, though the kernels never use them.
+  setenv("OPENBLAS_NUM_THREADS", "1", 1);
+  const Host host(plugins_asked_for(argc, argv));
+  Invocation invocation = parse_arguments(argc, argv, host);
   if (invocation.command.empty()) {
     terminal.result(invocation.message);
     return 0;
   }
-  const Data settings = invocation.job.settings();
+  const Data settings = invocation.job.settings(host, invocation.command);
   const bool as_json = settings.flag("json");
   bool printed_steps = false;
   Callbacks callbacks{.cancelled = [] { return received_signal == SIGINT; },
@@ -68,9 +72,6 @@ int run(Invocation invocation, Terminal& terminal) {
   };
   callbacks.write_line = [&](const std::string& line) { terminal.result(line + "\n"); };
   if (!settings.has("runtime")) invocation.job.set({{"runtime", "auto"}});
-  // Otherwise OpenBLAS starts a spinning thread on every core as it loads, though the kernels never use them.
-  setenv("OPENBLAS_NUM_THREADS", "1", 1);
-  const Host host(invocation.job.host_options());
   catch_signals();
   const Result result = invocation.job.run(host, invocation.command, callbacks);
   if (!printed_steps && !result.data.is_null()) terminal.result(as_json ? result.data.json(2) + "\n" : result.text);
@@ -84,7 +85,7 @@ int main(int argc, char** argv) {
   using namespace shardwright;
   cli::Terminal terminal;
   try {
-    return cli::run(cli::parse_arguments(argc, argv), terminal);
+    return cli::run(argc, argv, terminal);
   } catch (const Cancelled&) {
     terminal.message("interrupted", "no half-written output was put in place");
     // Dying of the signal is what tells a calling script to stop too.

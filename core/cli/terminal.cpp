@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
+#include <utf8.h>
 
 #include <cstdio>
 #include <shardwright/error.hpp>
@@ -14,28 +15,23 @@ namespace {
 
 constexpr std::chrono::milliseconds redraw_every{100};
 
-/// The code of a character that a terminal obeys instead of showing, or that reverses the text around it; else -1.
-int control_code(std::string_view character) {
-  const int last = static_cast<unsigned char>(character.back());
-  if (character.size() == 1) return (last < 0x20 && last != '\n' && last != '\t') || last == 0x7F ? last : -1;
-  if (character.starts_with("\xC2") && last < 0xA0) return last;
-  if (character.starts_with("\xE2\x80") && last >= 0xA8 && last <= 0xAE) return 0x2000 + (last & 0x3F);
-  if (character.starts_with("\xE2\x81") && last >= 0xA6 && last <= 0xA9) return 0x2040 + (last & 0x3F);
-  return -1;
+/// Whether a terminal obeys the character instead of showing it, or it reverses the text around it.
+bool is_control(std::uint32_t code) {
+  return (code < 0x20 && code != '\n' && code != '\t') || (code >= 0x7F && code < 0xA0) ||
+         (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
 }
 
 /// The escapes are JSON's, so JSON stays JSON.
 std::string printable(std::string_view text) {
+  const std::string valid = utf8::replace_invalid(text);
   std::string out;
-  while (!text.empty()) {
-    const std::size_t length = character_length(text);
-    const std::string_view character = length == 0 ? "\uFFFD" : text.substr(0, length);
-    if (const int code = control_code(character); code >= 0) {
+  for (auto next = valid.begin(); next != valid.end();) {
+    const auto start = next;
+    if (const std::uint32_t code = utf8::unchecked::next(next); is_control(code)) {
       out += fmt::format("\\u{:04x}", code);
     } else {
-      out += character;
+      out.append(start, next);
     }
-    text.remove_prefix(std::max<std::size_t>(1, length));
   }
   return out;
 }

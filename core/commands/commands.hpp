@@ -1,7 +1,7 @@
 // The commands.
 #pragma once
 
-#include <shardwright/job.hpp>
+#include <shardwright/command.hpp>
 #include <string_view>
 #include <vector>
 
@@ -18,19 +18,8 @@ enum class Chaining : std::uint8_t {
   compares,
 };
 
-struct Command {
-  std::string_view name;
-  std::string_view summary;
-  std::vector<std::string_view> examples;
-  /// The keys of the options that it takes, besides those that all do.
-  std::vector<std::string_view> options;
-  Result (*run)(const Context&);
-  Chaining chaining = Chaining::reads;
-};
-
-const std::vector<Command>& commands();
-/// Throws for an unknown name, suggesting the nearest.
-const Command& command(const Data& name);
+Chaining chaining_of(const Command& command);
+void register_commands(Registry& registry);
 
 Result inspect_command(const Context& context);
 Result plan_command(const Context& context);
@@ -40,13 +29,7 @@ Result check_command(const Context& context);
 Result forward_command(const Context& context);
 Result verify_command(const Context& context);
 Result propagate_command(const Context& context);
-Result balance_command(const Context& context);
-Result estimate_command(const Context& context);
-Result search_command(const Context& context);
 Result plugins_command(const Context& context);
 Result test_plugins(const Context& context);
-
-/// The keys that say what is trained on what, and how, besides pp and vpp.
-std::vector<std::string_view> training_keys();
 
 }  // namespace shardwright

@@ -13,7 +13,6 @@
 #include "output/single_files.hpp"
 #include "plan/feasibility.hpp"
 #include "plan/load.hpp"
-#include "report/sections.hpp"
 #include "sharding/spec_data.hpp"
 
 namespace shardwright {
@@ -170,14 +169,6 @@ void add_collectives(const Context& context, const PlannedModel& planned, Result
   result.data.set("collectives", std::move(collectives));
 }
 
-std::string page_of(const std::string& title, const Data& plan) {
-  report::Page page(title);
-  report::add_weights_by_stage(page, plan);
-  report::add_tensor_cuts(page, plan);
-  report::add_collectives(page, plan);
-  return page.html();
-}
-
 }  // namespace
 
 Result plan_command(const Context& context) {
@@ -197,7 +188,7 @@ Result plan_command(const Context& context) {
   if (!even.empty()) result.text += fmt::format("tp = {} cut the blocks evenly\n", fmt::join(even, ", "));
   result.data.set("collectives", {});
   if (!plan.family.empty()) add_collectives(context, planned, result);
-  if (!report.is_null()) write_file(context, report, page_of(title, result.data));
+  if (!report.is_null()) write_file(context, report, context.registry.get<Report>("plan").page(title, result.data));
   return result;
 }
 

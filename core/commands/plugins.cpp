@@ -70,7 +70,13 @@ Result plugins_command(const Context& context) {
   }
   Data layers = Data::Table{};
   for (const std::string& kind : registry.names<Layer>()) layers.set(kind, layer_data(registry, kind));
-  return {.data = {{"plugins", std::move(plugins)}, {"layers", std::move(layers)}}, .text = std::move(text)};
+  const Ledger& ledger = Ledger::of(registry);
+  return {.data = {{"plugins", std::move(plugins)},
+                   {"layers", std::move(layers)},
+                   {"commands", ledger.names("command")},
+                   {"strategies", ledger.names("strategy")},
+                   {"exporters", ledger.names("exporter")}},
+          .text = std::move(text)};
 }
 
 }  // namespace shardwright

@@ -4,24 +4,17 @@
 #include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "commands/describe.hpp"
-#include "job/options.hpp"
+#include "registry/ledger.hpp"
+#include "settings/options.hpp"
 
 namespace shardwright {
 namespace {
 
-using Keys = std::vector<std::string_view>;
+using Keys = std::vector<std::string>;
 
 Keys operator+(Keys a, const Keys& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
-}
-
-Keys keys_below(std::string_view table) {
-  Keys keys;
-  for (const Option& row : options()) {
-    if (row.key.starts_with(std::string(table) + '.')) keys.push_back(row.key);
-  }
-  return keys;
 }
 
 std::string_view type_name(OptionType type) {
@@ -30,11 +23,14 @@ std::string_view type_name(OptionType type) {
       return "count";
     case OptionType::numbers:
       return "numbers";
+    case OptionType::real:
+      return "real";
     case OptionType::flag:
       return "flag";
     case OptionType::toggle:
       return "toggle";
     case OptionType::path:
+    case OptionType::output:
     case OptionType::model:
       return "path";
     case OptionType::paths:
@@ -47,17 +43,48 @@ std::string_view type_name(OptionType type) {
   }
 }
 
-std::vector<Command> all_commands() {
-  const Keys model{"model",      "base", "state", "names",     "weights_only", "set",
-                   "trim_vocab", "drop", "keep",  "allow_key", "follow_links", "assume_complete"};
-  const Keys layout{"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep", "mesh.fsdp",
-                    "mesh.dp", "pipeline.layers", "pipeline.plan", "family"};
+Keys model_keys() {
+  return {"model",      "base", "state", "names",     "weights_only", "set",
+          "trim_vocab", "drop", "keep",  "allow_key", "follow_links", "assume_complete"};
+}
+
+Keys layout_keys() {
+  return {"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep", "mesh.fsdp",
+          "mesh.dp", "pipeline.layers", "pipeline.plan", "family"};
+}
+
+struct CommandRow {
+  std::string name;
+  std::string summary;
+  std::vector<std::string> examples;
+  Keys takes;
+  /// Null for `run`, which is the Job's own work.
+  Result (*run)(const Context&);
+  Chaining chaining = Chaining::reads;
+};
+
+class HostCommand final : public Command {
+ public:
+  explicit HostCommand(CommandRow row) : row_(std::move(row)) {}
+
+  Usage usage() const override { return {row_.summary, row_.examples, row_.takes}; }
+  Result run(const Session& session) const override {
+    if (row_.run == nullptr) throw Error("`run` cannot be a step");
+    return row_.run(session.context());
+  }
+  Chaining chaining() const { return row_.chaining; }
+
+ private:
+  CommandRow row_;
+};
+
+std::vector<CommandRow> all_commands() {
+  const Keys model = model_keys();
+  const Keys layout = layout_keys();
   const Keys writing{"output.path", "output.format",        "output.names", "output.dtype", "output.dequantise",
                      "adapter",     "output.max_file_size", "output.force", "output.sync",  "replicas",
                      "runtime"};
   const Keys activations{"mesh.cp", "sequence_parallel"};
-  const Keys training = Keys{"mesh.pp", "mesh.vpp"} + training_keys();
-  const Keys reporting{"report", "output.path", "output.force"};
   const Keys splitting = model + layout + writing + Keys{"output.only_ranks"};
   return {
       {"run",
@@ -118,29 +145,6 @@ std::vector<Command> all_commands() {
        {"propagate < requests.jsonl"},
        {},
        propagate_command},
-      {"balance",
-       "Choose each pipeline stage's layers, and which of them to recompute",
-       {"balance configs/balance-layers.json --pp 4 --vpp 2 --micro-batches 8 --memory 40GB -o plan.json",
-        "balance configs/balance-layers.json --pp 4 --micro-batches 8 --memory 58GiB --score train.yaml --export "
-        "mindformers --svg step.svg",
-        "balance meta-llama/Llama-3.1-70B --gpu H100-80GB --tp 8 --pp 4 --seq 8k --micro-batches 16",
-        "balance --calibrate dry-runs.yaml -o layers.json"},
-       keys_below("balance") + training + reporting,
-       balance_command},
-      {"estimate",
-       "Say whether a layout fits, and how long a training step takes",
-       {"estimate meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --tp 8 --pp 4 --seq 8k --global-batch 128 "
-        "--sequence-parallel",
-        "estimate meta-llama/Llama-3.1-70B --serve --gpu H200 --tp 2", "estimate --calibrate runs.csv -o ours.toml"},
-       Keys{"model", "base", "state"} + training + Keys{"pipeline.layers", "pipeline.plan", "cluster.memory"} +
-           keys_below("estimate") + reporting,
-       estimate_command},
-      {"search",
-       "List the layouts that fit, fastest first; a layout flag pins that choice",
-       {"search meta-llama/Llama-3.1-70B --gpu H100-80GB --gpus 64 --seq 8192 --global-batch 128",
-        "search config.json --gpu B200 --gpus 16 --seq 32k --global-batch 32 --export torchtitan -o train.toml"},
-       Keys{"model", "base", "state"} + training + Keys{"cluster.memory"} + keys_below("search") + reporting,
-       search_command},
       {"plugins",
        "List what is loaded, from where, and what each registers",
        {"plugins --test --plugin build/libmy_layer.so"},
@@ -151,57 +155,44 @@ std::vector<Command> all_commands() {
 
 }  // namespace
 
-std::vector<std::string_view> training_keys() {
-  return {"cluster.gpu",
-          "cluster.gpus",
-          "seq",
-          "training.global_batch",
-          "training.micro_batch",
-          "mesh.tp",
-          "mesh.dp",
-          "mesh.fsdp",
-          "mesh.cp",
-          "mesh.ep",
-          "sequence_parallel",
-          "training.zero",
-          "training.recompute",
-          "training.precision",
-          "training.attention",
-          "training.stack",
-          "family"};
+std::vector<std::string> model_and_layout_keys() { return model_keys() + layout_keys(); }
+
+Chaining chaining_of(const Command& command) {
+  const auto* own = dynamic_cast<const HostCommand*>(&command);
+  return own != nullptr ? own->chaining() : Chaining::reads;
 }
 
-const std::vector<Command>& commands() {
-  static const std::vector<Command> all = all_commands();
-  return all;
+void register_commands(Registry& registry) {
+  for (const CommandRow& row : all_commands()) registry.add<HostCommand>(row.name, row);
 }
 
-const Command& command(const Data& name) {
-  std::vector<std::string> names;
-  for (const Command& command : commands()) {
-    if (command.name == name.as_text()) return command;
-    names.emplace_back(command.name);
-  }
-  throw Error(fmt::format("unknown command `{}`", name.as_text()),
-              {.where = name.origin(), .works = suggest(name.as_text(), names)});
-}
-
-Data internal::describe_commands() {
+Data internal::describe_commands(const Registry& registry) {
   Data all;
-  for (const Command& command : commands()) {
-    Data described;
-    for (const std::string_view key : command.options + Keys{"plugins.paths", "threads", "quiet", "json"}) {
-      const Option& row = option(key);
-      described.push({{"key", key},
-                      {"flag", row.flag},
-                      {"type", type_name(row.type)},
-                      {"value_name", row.value_name},
-                      {"help", row.help}});
+  const std::vector<std::string> names = registry.names<Command>();
+  // In the order in which they were registered.
+  for (const Ledger::Claim& claim : Ledger::of(registry).claims()) {
+    if (claim.category != Command::category || !contains(names, claim.name)) continue;
+    const Usage usage = checked_usage(registry, claim.name);
+    Data options;
+    for (const Option& row : usage.options) {
+      if (row.flag.empty()) continue;
+      options.push({{"key", row.key},
+                    {"flag", row.flag},
+                    {"type", type_name(row.type)},
+                    {"value_name", row.value_name},
+                    {"help", row.help}});
     }
-    all.set(command.name,
-            {{"summary", command.summary}, {"examples", command.examples}, {"options", std::move(described)}});
+    all.set(claim.name, {{"summary", usage.summary}, {"examples", usage.examples}, {"options", std::move(options)}});
   }
   return all;
+}
+
+Data internal::describe_run() {
+  Registry registry;
+  const CommandRow row = all_commands().front();
+  registry.add<HostCommand>(row.name, row);
+  Ledger::of(registry).end_shipped();
+  return describe_commands(registry)[row.name];
 }
 
 }  // namespace shardwright

@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include "base/team.hpp"
+#include "base/thread_pool.hpp"
 #include "execute/memory.hpp"
-#include "execute/thread_pool.hpp"
 #include "program/program.hpp"
 
 namespace shardwright {

@@ -6,5 +6,4 @@ sources = files(
   'layer_trial.cpp',
   'memory.cpp',
   'op_trial.cpp',
-  'thread_pool.cpp',
 )

@@ -5,6 +5,7 @@
 
 #include "base/file.hpp"
 #include "base/text.hpp"
+#include "commands/commands.hpp"
 #include "formats/builtin.hpp"
 #include "formats/naming.hpp"
 #include "host/library.hpp"
@@ -12,11 +13,16 @@
 #include "model/cast.hpp"
 #include "model/conventions.hpp"
 #include "model/family.hpp"
+#include "places.hpp"
 #include "registry/blame.hpp"
+
+extern "C" void register_planning(shardwright::Registry& registry);
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
+
+constexpr std::string_view builtin_ending = ".builtin.so";
 
 /// A family, or by its longer ending a naming or conventions.
 bool is_description(const fs::path& path) { return path.extension() == ".toml"; }
@@ -25,7 +31,9 @@ bool is_description(const fs::path& path) { return path.extension() == ".toml"; 
 std::vector<fs::path> plugin_files(const fs::path& path) {
   if (!fs::is_directory(path)) return {path};
   std::vector<fs::path> files = list_folder(path);
-  std::erase_if(files, [](const fs::path& file) { return file.extension() != ".so" && !is_description(file); });
+  std::erase_if(files, [](const fs::path& file) {
+    return (file.extension() != ".so" && !is_description(file)) || file.native().ends_with(lazy_ending);
+  });
   std::ranges::stable_sort(files, {}, is_description);
   return files;
 }
@@ -53,7 +61,8 @@ void load(Registry& registry, const fs::path& file, const std::optional<std::vec
     });
   }
   Ledger::Plugin& plugin = plugins.emplace_back(Ledger::Plugin{read_plugin_name(file), file});
-  if (wanted && !contains(*wanted, plugin.name)) {
+  plugin.is_builtin = is_shipped && file.native().ends_with(builtin_ending);
+  if (wanted && !plugin.is_builtin && !contains(*wanted, plugin.name)) {
     plugin.skipped = "the job's `load` leaves it out";
     return;
   }
@@ -61,10 +70,9 @@ void load(Registry& registry, const fs::path& file, const std::optional<std::vec
   try {
     entry = open_plugin(file);
   } catch (const Error& problem) {
-    // A shipped plugin may need a library that this machine lacks, such as MPI.
-    if (!is_shipped) throw;
-    const std::string_view message = problem.what();
-    plugin.skipped = message.substr(message.find("cause: ") + std::string_view("cause: ").size());
+    // A shipped plugin may need a library that this machine lacks.
+    if (!is_shipped || plugin.is_builtin) throw;
+    plugin.skipped = problem.explanation().cause;
     return;
   }
   try {
@@ -100,19 +108,27 @@ std::vector<fs::path> paths_in_environment() {
 
 std::string_view version() { return SHARDWRIGHT_VERSION; }
 
+fs::path shipped_data_folder() {
+  const fs::path in_build_tree = library_folder() / "configs";
+  return fs::exists(in_build_tree / "demo.toml") ? in_build_tree : library_folder() / lib_to_data / "shardwright";
+}
+
 struct Host::State {
   Registry registry;
 };
 
 Host::Host(const HostOptions& options) : state_(std::make_unique<State>()) {
   std::vector<Ledger::Plugin>& plugins = Ledger::of(registry()).plugins;
-  plugins.push_back({"core", library_file()});
+  plugins.push_back({.name = "core", .path = library_file(), .is_builtin = true});
   Ledger::run_entry(registry(), library_file(), [](Registry& into) {
     register_native_format(into);
     register_huggingface_format(into);
     into.add_mutator<Cast>("cast");
+    register_commands(into);
+    register_planning(into);
   });
   load_shipped(registry(), options);
+  Ledger::of(registry()).end_shipped();
   for (const std::vector<fs::path>& paths : {paths_in_environment(), options.paths}) {
     for (const fs::path& path : paths) {
       for (const fs::path& file : plugin_files(path)) load(registry(), file, std::nullopt, false);

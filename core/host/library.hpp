@@ -6,6 +6,8 @@
 
 namespace shardwright {
 
+inline constexpr const char* lazy_ending = ".lazy.so";
+
 using PluginEntry = void (*)(Registry&);
 
 /// Loads a plugin for good: objects that it made may outlive any host.

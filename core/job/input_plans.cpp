@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <shardwright/stage_plan.hpp>
+
 #include "base/text.hpp"
 #include "checkpoint/description.hpp"
 #include "checkpoint/json_files.hpp"
@@ -11,7 +13,6 @@
 #include "job/adapters.hpp"
 #include "job/family_choice.hpp"
 #include "job/input.hpp"
-#include "job/stage_plan.hpp"
 #include "model/cast.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"

@@ -1,16 +1,35 @@
-#include "job/stage_plan.hpp"
-
 #include <fmt/format.h>
 
-#include <shardwright/error.hpp>
-
-#include "base/parse.hpp"
-#include "pipeline/files/figures.hpp"
-#include "pipeline/files/plan_file.hpp"
+#include <cmath>
+#include <map>
+#include <set>
+#include <shardwright/files.hpp>
+#include <shardwright/recompute.hpp>
+#include <shardwright/stage_plan.hpp>
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {
-using namespace pipeline;
+
+constexpr double max_whole = 1e9;
+
+CellGrid cell_sizes_from_layers(const Data& layers) {
+  CellGrid sizes;
+  for (const auto& body : layers.as_table()) {
+    for (const auto& [kind, rows] : grids_of(body.second)) {
+      if (sizes.empty()) {
+        const std::size_t stages = rows.as_list().empty() ? 1 : rows.as_list().front().as_list().size();
+        sizes.assign(std::clamp<std::size_t>(rows.as_list().size(), 1, max_chunks),
+                     std::vector<std::int64_t>(std::clamp<std::size_t>(stages, 1, max_stages)));
+      }
+      const CellGrid grid = grid_from(rows, std::ssize(sizes), std::ssize(sizes.front()), 0);
+      for (std::size_t c = 0; c < grid.size(); ++c)
+        std::ranges::transform(sizes[c], grid[c], sizes[c].begin(), std::plus<>());
+    }
+  }
+  if (sizes.empty()) throw Error("the plan places no layers", {.where = layers.origin()});
+  return sizes;
+}
 
 /// For each cell in running order, chunk × pp + stage. Without a schedule, the model loops over the stages.
 std::vector<std::int64_t> places_of_cells(const Data& run, PipelineShape shape, const Registry& registry) {
@@ -20,14 +39,74 @@ std::vector<std::int64_t> places_of_cells(const Data& run, PipelineShape shape, 
     return places;
   }
   shape.micro_batches = run.has("micro_batches") ? count_from(run["micro_batches"], 1) : 2 * shape.stages;
-  const std::string name = run.text("schedule");
-  const TaskGraph graph(registry.get<Schedule>(name, run["schedule"].origin()), name, shape);
-  for (std::size_t k = 0; k < graph.cells(); ++k)
-    places.push_back(static_cast<std::int64_t>(graph.chunk_of(k) * graph.stages().size() + graph.stage_of(k)));
-  return places;
+  require_within_limits(shape);
+  const auto& schedule = registry.get<Schedule>(run.text("schedule"), run["schedule"].origin());
+  std::multimap<std::int64_t, std::int64_t> by_cell;
+  bool is_sound = true;
+  for (std::int64_t stage = 0; stage < shape.stages; ++stage) {
+    std::set<std::int64_t> cells;
+    for (const Task& task : schedule.order(shape, stage)) cells.insert(task.cell);
+    is_sound &= std::ssize(cells) == shape.chunks;
+    for (std::int64_t chunk = 0; const std::int64_t cell : cells) by_cell.emplace(cell, chunk++ * shape.stages + stage);
+  }
+  for (const auto& [cell, place] : by_cell) {
+    is_sound &= cell == std::ssize(places);
+    places.push_back(place);
+  }
+  if (is_sound) return places;
+  throw Error(fmt::format("the schedule `{}` does not put {} on each stage", run.text("schedule"),
+                          plural(shape.chunks, "cell")),
+              {.where = run["schedule"].origin()});
 }
 
 }  // namespace
+
+void require_within_limits(const PipelineShape& shape) {
+  const auto [stages, chunks, batches] = shape;
+  if (std::min({stages, chunks, batches}) >= 1 && stages <= max_stages && chunks <= max_chunks &&
+      batches <= max_forwards / (stages * chunks)) {
+    return;
+  }
+  throw Error(fmt::format("cannot simulate pp = {}, vpp = {} with {} micro-batches", stages, chunks, batches),
+              {.works = fmt::format("pp up to {}, vpp up to {}, and pp × vpp × micro-batches up to {}", max_stages,
+                                    max_chunks, with_commas(max_forwards))});
+}
+
+std::int64_t whole_from(const Data& value) {
+  const double number = value.as_real();
+  if (number == std::floor(number) && std::abs(number) <= max_whole) return static_cast<std::int64_t>(number);
+  throw Error(fmt::format("expected a whole number up to a billion, found {}", value.json()),
+              {.where = value.origin()});
+}
+
+std::int64_t count_from(const Data& value, std::int64_t least) {
+  Data whole = whole_from(value);
+  whole.set_origin(value.origin());
+  return whole.as_count(least);
+}
+
+CellGrid grid_from(const Data& rows, std::int64_t chunks, std::int64_t stages, std::int64_t least) {
+  const auto is_row = [&](const Data& row) { return row.is_list() && std::ssize(row.as_list()) == stages; };
+  if (!rows.is_list() || std::ssize(rows.as_list()) != chunks || !std::ranges::all_of(rows.as_list(), is_row)) {
+    throw Error(fmt::format("expected {} of {}", plural(chunks, "list"), plural(stages, "number")),
+                {.where = rows.origin(),
+                 .cause = fmt::format("vpp is {} and pp is {}", chunks, stages),
+                 .works = "a list for each chunk, with a number for each stage"});
+  }
+  CellGrid grid;
+  for (const Data& row : rows.as_list()) {
+    grid.emplace_back();
+    for (const Data& count : row.as_list()) grid.back().push_back(count_from(count, least));
+  }
+  return grid;
+}
+
+const Data::Table& grids_of(const Data& body) {
+  std::vector<std::string> names;
+  for (const Recompute kind : recompute_kinds) names.emplace_back(name_of(kind));
+  body.allow_only(names);
+  return body.as_table();
+}
 
 Data with_stage_plan(const Data& settings, const Registry& registry) {
   const Data& path = settings["pipeline"]["plan"];
@@ -41,7 +120,7 @@ Data with_stage_plan(const Data& settings, const Registry& registry) {
     throw Error("the stage plan does not fit its memory limit",
                 {.where = file["fits"].origin(), .works = "run `balance` again with more --memory"});
   }
-  const Grid sizes = cell_sizes_from_layers(file.at("layers"));
+  const CellGrid sizes = cell_sizes_from_layers(file.at("layers"));
   const PipelineShape shape{std::ssize(sizes.front()), std::ssize(sizes)};
 
   Data mesh = settings["mesh"];

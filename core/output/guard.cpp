@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "formats/hub_cache.hpp"
+#include "settings/settings.hpp"
 #include "transfer/staging.hpp"
 
 namespace shardwright {
@@ -30,30 +31,11 @@ std::string listed(std::vector<std::string> names) {
   return some_of(names, max_losses_listed);
 }
 
-/// What the settings name to be read.
-std::vector<fs::path> inputs_of(const Data& settings) {
-  const Data& balance = settings["balance"];
-  Data::List named = balance["average"].as_list();
-  std::ranges::copy(settings["plugins"]["paths"].as_list(), std::back_inserter(named));
-  named.insert(named.end(), {balance["layers"], balance["score"], balance["calibrate"], settings["estimate"]["table"],
-                             settings["estimate"]["calibrate"], settings["pipeline"]["plan"], settings["expect"],
-                             settings["job_file"]});
-  std::vector<fs::path> inputs;
-  for (const Data& path : named) {
-    if (!path.is_null()) inputs.emplace_back(path.as_text());
-  }
-  for (const Data& one : {settings["model"], settings["base"], settings["adapter"], settings["against"],
-                          settings["cluster"]["gpu"], settings["training"]["stack"]}) {
-    if (!one.is_null()) inputs.push_back(typed_path(one.text("name"), one.text("base")));
-  }
-  return inputs;
-}
-
 /// Any file in a model's folder may be part of the model, but for an earlier report.
 bool is_read_by(const Context& context, const fs::path& file) {
   const bool is_report = file.extension() == ".html";
   std::error_code absent;
-  for (const fs::path& input : inputs_of(context.settings)) {
+  for (const fs::path& input : paths_read(context.settings, Options(context.registry))) {
     if (fs::equivalent(input, file, absent)) return true;
     if (!is_report && fs::equivalent(input, fs::absolute(file).parent_path(), absent)) return true;
   }

@@ -31,15 +31,14 @@ inline std::string current_failure() {
   }
 }
 
-/// Returns `call(extension)`. What the core's own extensions throw needs no label.
+/// Returns `call(extension)`. What the host's own extensions throw needs no label.
 template <class T, class Call>
 auto call_plugin(const Registry& registry, const std::string& name, Call call) {
   const T& extension = registry.get<T>(name);
   try {
     return call(extension);
   } catch (...) {
-    const Ledger& ledger = Ledger::of(registry);
-    if (ledger.owner(T::category, name) == ledger.claims().front().owner) throw;
+    if (Ledger::of(registry).is_builtin(T::category, name)) throw;
     throw Error(credit<T>(registry, name) + ": " + current_failure());
   }
 }

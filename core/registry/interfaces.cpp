@@ -1,6 +1,8 @@
 // Each interface's destructor is defined here, in the core, so that all plugins share one type for it.
 #include <shardwright/adapter.hpp>
+#include <shardwright/command.hpp>
 #include <shardwright/error.hpp>
+#include <shardwright/exporter.hpp>
 #include <shardwright/format.hpp>
 #include <shardwright/mutator.hpp>
 #include <shardwright/runtime.hpp>
@@ -11,6 +13,9 @@ namespace shardwright {
 Extension::~Extension() = default;
 Adapter::~Adapter() = default;
 std::optional<KnownKeys> Adapter::known_keys() const { return std::nullopt; }
+Command::~Command() = default;
+Exporter::~Exporter() = default;
+Report::~Report() = default;
 MutatorFactory::~MutatorFactory() = default;
 Schedule::~Schedule() = default;
 World::~World() = default;

@@ -26,8 +26,50 @@ void Ledger::run_entry(Registry& registry, const std::string& owner, const std::
   ledger.running_ = outer;
 }
 
+std::vector<std::string> Ledger::names(std::string_view category, bool with_replaced) const {
+  std::vector<std::string> names;
+  for (auto at = numbers_.lower_bound({std::string(category), ""}); at != numbers_.end() && at->first.first == category;
+       ++at) {
+    if (with_replaced || !at->first.second.starts_with(shipped_prefix)) names.push_back(at->first.second);
+  }
+  return names;
+}
+
 const std::string& Ledger::owner(std::string_view category, const std::string& name) const {
-  return owners_.at({std::string(category), name});
+  return claims_[numbers_.at({std::string(category), claimed_as(category, name)})].owner;
+}
+
+bool Ledger::is_builtin(std::string_view category, const std::string& name) const {
+  const std::string& file = owner(category, name);
+  return std::ranges::any_of(plugins, [&](const Plugin& one) { return one.is_builtin && one.path.native() == file; });
+}
+
+bool Ledger::is_shipped(std::string_view category, const std::string& name) const {
+  const auto found = numbers_.find({std::string(category), claimed_as(category, name)});
+  return found != numbers_.end() && found->second < shipped_claims_;
+}
+
+bool Ledger::is_replaced(std::string_view category, const std::string& name) const {
+  return has_replaced_ && numbers_.contains({std::string(category), shipped_prefix + name});
+}
+
+std::string Ledger::claimed_as(std::string_view category, const std::string& name) const {
+  if (!name.starts_with(shipped_prefix)) return name;
+  std::string plain = name.substr(std::string_view(shipped_prefix).size());
+  return is_shipped(category, plain) ? plain : name;
+}
+
+void Ledger::replace(std::string_view category, const std::string& name) {
+  if (!is_shipped(category, name)) throw clash(category, name);
+  has_replaced_ = true;
+  for (Claim& one : claims_) {
+    const bool is_its_mode =
+        category == Layer::category && one.category == mode_category && one.name.starts_with(name + "/");
+    if (!is_its_mode && (one.category != category || one.name != name)) continue;
+    const std::size_t number = numbers_.extract({one.category, one.name}).mapped();
+    one.name.insert(0, shipped_prefix);
+    numbers_[{one.category, one.name}] = number;
+  }
 }
 
 std::string Ledger::fingerprint(const std::function<std::string(const std::filesystem::path&)>& of_file) const {
@@ -39,7 +81,7 @@ std::string Ledger::fingerprint(const std::function<std::string(const std::files
 }
 
 void Ledger::claim(std::string_view category, const std::string& name) {
-  if (owners_.try_emplace({std::string(category), name}, running_).second)
+  if (numbers_.try_emplace({std::string(category), name}, claims_.size()).second)
     claims_.push_back({std::string(category), name, running_});
 }
 
@@ -50,7 +92,7 @@ Error Ledger::clash(std::string_view category, const std::string& name) const {
 }
 
 void Ledger::claim_new_modes(const Registry& registry) {
-  for (const std::string& kind : registry.names<Layer>()) {
+  for (const std::string& kind : registry.all_names<Layer>()) {
     const Patterns& table = registry.patterns(kind);
     for (const std::string& pattern : table.patterns()) {
       for (const std::string& mode : table.modes(pattern)) claim(mode_category, mode_claim(kind, pattern, mode));

@@ -12,6 +12,8 @@
 
 namespace shardwright {
 
+inline constexpr const char* shipped_prefix = "shipped:";
+
 class Ledger {
  public:
   struct Plugin {
@@ -19,6 +21,8 @@ class Ledger {
     std::filesystem::path path;
     /// Why it is not loaded; empty if it is.
     std::string skipped{};
+    /// A part of the host: no job can leave it out, and its errors need no label.
+    bool is_builtin = false;
   };
 
   struct Claim {
@@ -37,7 +41,19 @@ class Ledger {
   std::vector<Plugin> plugins;
   /// In the order made.
   const std::vector<Claim>& claims() const { return claims_; }
+  /// Sorted.
+  std::vector<std::string> names(std::string_view category, bool with_replaced = false) const;
   const std::string& owner(std::string_view category, const std::string& name) const;
+  bool is_builtin(std::string_view category, const std::string& name) const;
+
+  /// What is registered from here on is a user's.
+  void end_shipped() { shipped_claims_ = claims_.size(); }
+  bool is_shipped(std::string_view category, const std::string& name) const;
+  bool is_replaced(std::string_view category, const std::string& name) const;
+  /// `shipped:NAME` is plain NAME where nothing has replaced it.
+  std::string claimed_as(std::string_view category, const std::string& name) const;
+  /// Frees a name for a user's plugin. Throws unless a shipped one has it.
+  void replace(std::string_view category, const std::string& name);
 
   /// What `of_file` gives for each loaded plugin, joined. The first job to ask works it out for all later ones.
   std::string fingerprint(const std::function<std::string(const std::filesystem::path&)>& of_file) const;
@@ -50,8 +66,11 @@ class Ledger {
  private:
   void claim_new_modes(const Registry& registry);
 
-  std::map<std::pair<std::string, std::string>, std::string> owners_;
+  /// Each claim's number, by category and name.
+  std::map<std::pair<std::string, std::string>, std::size_t> numbers_;
   std::vector<Claim> claims_;
+  std::size_t shipped_claims_ = 0;
+  bool has_replaced_ = false;
   mutable std::mutex mutex_;
   mutable std::string fingerprint_;
   std::string running_ = "the embedding program";

@@ -2,5 +2,6 @@ sources = files(
   'interfaces.cpp',
   'ledger.cpp',
   'pattern.cpp',
+  'recompute.cpp',
   'registry.cpp',
 )

@@ -9,6 +9,16 @@
 #include "registry/ledger.hpp"
 
 namespace shardwright {
+namespace {
+
+template <class Map>
+void rename(Map& map, const typename Map::key_type& from, typename Map::key_type to) {
+  auto entry = map.extract(from);
+  entry.key() = std::move(to);
+  map.insert(std::move(entry));
+}
+
+}  // namespace
 
 struct Registry::State {
   std::map<std::pair<std::string, std::string>, std::unique_ptr<Extension>> extensions;
@@ -24,8 +34,13 @@ Registry::~Registry() = default;
 
 void Registry::insert(std::string_view category, const std::string& name, std::unique_ptr<Extension> extension) {
   if (name.empty()) throw Error(fmt::format("a {} needs a name", category));
-  if (!state_->extensions.try_emplace({std::string(category), name}, std::move(extension)).second)
-    throw state_->ledger.clash(category, name);
+  if (name.starts_with(shipped_prefix)) throw Error(fmt::format("a name cannot start with `{}`", shipped_prefix));
+  if (auto taken = state_->extensions.find({std::string(category), name}); taken != state_->extensions.end()) {
+    state_->ledger.replace(category, name);
+    rename(state_->extensions, taken->first, {std::string(category), shipped_prefix + name});
+    if (category == Layer::category) rename(state_->patterns, name, shipped_prefix + name);
+  }
+  state_->extensions[{std::string(category), name}] = std::move(extension);
   state_->ledger.claim(category, name);
   if (category == Layer::category) open_patterns(name, {});
 }
@@ -37,31 +52,35 @@ Patterns& Registry::open_patterns(const std::string& kind, std::vector<std::stri
 }
 
 const Extension& Registry::lookup(std::string_view category, const std::string& name, const std::string& where) const {
-  const auto found = state_->extensions.find({std::string(category), name});
+  const auto found = state_->extensions.find({std::string(category), state_->ledger.claimed_as(category, name)});
   if (found != state_->extensions.end()) return *found->second;
-  const std::string others = suggest(name, names_in(category));
+  const std::string others = suggest(name, names_in(category, false));
   throw Error(
       fmt::format("no loaded plugin has the {} `{}`", category, name),
       {.where = where,
        .works = others + (others.empty() ? "" : "; or ") + "load its plugin, with --plugin or under [plugins]"});
 }
 
-std::vector<std::string> Registry::names_in(std::string_view category) const {
-  std::vector<std::string> names;
-  for (const auto& entry : state_->extensions) {
-    if (entry.first.first == category) names.push_back(entry.first.second);
-  }
-  return names;
+std::vector<std::string> Registry::names_in(std::string_view category, bool with_replaced) const {
+  return state_->ledger.names(category, with_replaced);
+}
+
+bool Registry::is_shipped_in(std::string_view category, const std::string& name) const {
+  return state_->ledger.is_shipped(category, name);
+}
+
+std::string Registry::shipped_name_in(std::string_view category, const std::string& name) const {
+  return state_->ledger.is_replaced(category, name) ? shipped_prefix + name : name;
 }
 
 Patterns& Registry::patterns(const std::string& kind) {
   get<Layer>(kind);
-  return state_->patterns.at(kind);
+  return state_->patterns.at(state_->ledger.claimed_as(Layer::category, kind));
 }
 
 const Patterns& Registry::patterns(const std::string& kind) const {
   get<Layer>(kind);
-  return state_->patterns.at(kind);
+  return state_->patterns.at(state_->ledger.claimed_as(Layer::category, kind));
 }
 
 }  // namespace shardwright

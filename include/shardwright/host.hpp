@@ -45,4 +45,7 @@ class SHARDWRIGHT_API Host {
 
 SHARDWRIGHT_API std::string_view version();
 
+/// Where the shipped data files are, such as those of GPUs.
+SHARDWRIGHT_API std::filesystem::path shipped_data_folder();
+
 }  // namespace shardwright

@@ -49,13 +49,16 @@ class SHARDWRIGHT_API Job {
   Job& operator=(const Job& other);
   ~Job();
 
-  /// Adds a job file's settings. Its paths are relative to the file.
+  /// Adds a job file's settings. Its paths are relative to the file. Its keys are checked when they are asked for.
   void load(const std::filesystem::path& file);
-  /// Adds settings, which win over any file's and any earlier ones. Unknown keys throw.
+  /// Adds settings, which win over any file's and any earlier ones. Unknown keys throw; but a whole table that is
+  /// unknown may be a plugin's, and throws only when the job meets a host.
   void set(const Data& settings);
 
   /// All settings together.
   Data settings() const;
+  /// The same, with the tables of the host's plugins checked too: as `command` defines them, if it does.
+  Data settings(const Host& host, const std::string& command = {}) const;
   /// The plugins that the job asks for.
   HostOptions host_options() const;
   /// Runs one command; "run" runs the job's steps.

@@ -13,7 +13,10 @@ namespace shardwright {
 
 class Ledger;
 
-/// Fill it from one thread; after that any number may read it. Claiming a taken name throws, naming both.
+/// Fill it from one thread; after that any number may read it.
+///
+/// A user's extension takes the name of a shipped one, which stays as `shipped:NAME` for the shipped code that needs
+/// it. Claiming any other taken name throws, naming both plugins.
 class SHARDWRIGHT_API Registry {
  public:
   Registry();
@@ -63,7 +66,22 @@ class SHARDWRIGHT_API Registry {
   /// Sorted.
   template <class T>
   std::vector<std::string> names() const {
-    return names_in(T::category);
+    return names_in(T::category, false);
+  }
+  /// Also the shipped ones that a user's has replaced.
+  template <class T>
+  std::vector<std::string> all_names() const {
+    return names_in(T::category, true);
+  }
+
+  template <class T>
+  bool is_shipped(const std::string& name) const {
+    return is_shipped_in(T::category, name);
+  }
+  /// The name by which shipped code reaches what it calls `name`.
+  template <class T>
+  std::string shipped_name(const std::string& name) const {
+    return shipped_name_in(T::category, name);
   }
 
  private:
@@ -72,7 +90,9 @@ class SHARDWRIGHT_API Registry {
   Patterns& open_patterns(const std::string& kind, std::vector<std::string> parameters);
   void insert(std::string_view category, const std::string& name, std::unique_ptr<Extension> extension);
   const Extension& lookup(std::string_view category, const std::string& name, const std::string& where) const;
-  std::vector<std::string> names_in(std::string_view category) const;
+  std::vector<std::string> names_in(std::string_view category, bool with_replaced) const;
+  bool is_shipped_in(std::string_view category, const std::string& name) const;
+  std::string shipped_name_in(std::string_view category, const std::string& name) const;
 
   struct State;
   std::unique_ptr<State> state_;

@@ -51,8 +51,8 @@ class BlasTurn {
     std::condition_variable ended{};
   };
 
-  /// The table has twice as many places as the threads that OpenBLAS was built for, and at least 50. Each of the two
-  /// plugins that multiply may have its own count, so each takes half.
+  /// The table has twice as many places as the threads that OpenBLAS was built for, and at least 50. Half are left to
+  /// the program that embeds the host.
   static std::size_t most_calls() {
     const char* key = "MAX_THREADS=";
     const char* found = std::strstr(openblas_get_config(), key);

@@ -7,7 +7,15 @@ foreach name : ['attend', 'elementwise', 'lookup', 'matmul', 'normalise', 'rearr
     name,
     name + '.cpp',
     cpp_args: op_arguments,
-    dependencies: [shardwright_dep, openblas],
+    dependencies: shardwright_dep,
     kwargs: plugin_options,
   )
 endforeach
+
+shipped_plugins += shared_module(
+  'blas',
+  'blas.cpp',
+  cpp_args: op_arguments,
+  dependencies: [shardwright_dep, openblas],
+  kwargs: lazy_options,
+)

@@ -49,4 +49,7 @@ def test_public_headers_and_plugins_use_nothing_else():
         }, path  # fmt: skip
     for path in (ROOT / "plugins").rglob("*.[ch]pp"):
         for name in re.findall(r'#include "([^"]*)', path.read_text()):
-            assert (path.parent / name).resolve(strict=True).is_relative_to(ROOT / "plugins"), path
+            own = ROOT / "plugins" / path.relative_to(ROOT / "plugins").parts[0]
+            found = [place.resolve() for place in (path.parent / name, own / name) if place.exists()]
+            assert found, (path, name)
+            assert found[0].is_relative_to(ROOT / "plugins"), path

@@ -44,7 +44,7 @@ def test_an_empty_choice_is_the_fastest_that_fits():
     "saved",
     [
         lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
-        lambda text: text.replace(",", "\t").encode("utf-16"),
+        lambda text: text.replace(",", "\t").encode(),
         lambda text: text.replace(",", ";").replace("4096", "4.096").replace("1.5", "1,5").encode(),
         lambda text: f"Our runs, 2026\n,,\n{text}\n,,,\n".encode(),
         lambda text: text.upper().replace("_BATCH", " Batch").replace(",", " , ").encode(),

@@ -98,7 +98,9 @@ def test_the_plugin_tutorial_word_for_word(peers, installed):
 def test_the_wheel_has_its_libraries_inside(wheel):
     venv = wheel.parents[3]
     shell(ROUND_TRIP, PATH=f"{venv}/bin:/usr/bin:/bin")
-    libraries = shell(f"ldd '{wheel}/bin/shardwright' '{wheel}/lib/shardwright/plugins/matmul.so'")
+    libraries = shell(
+        f"ldd '{wheel}/bin/shardwright' '{wheel}'/lib/shardwright/plugins/{{blas.lazy,planning.builtin}}.so"
+    )
     outside = set(re.findall(r"^\s+(\S+?)\.so\S* => (?!" + re.escape(str(venv)) + ")", libraries, re.M))
     assert outside <= {"libstdc++", "libm", "libgcc_s", "libc"}, libraries
 

@@ -63,12 +63,11 @@ def test_a_step_compares_the_last_output_with_the_model():
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_files_as_windows_saves_them(encoding):
+def test_files_as_windows_saves_them():
     llama()
     sw("run", write("job.toml", JOB), "-o", "clean")
     for path in (Path("job.toml"), Path("model/config.json")):
-        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     sw("run", "job.toml")
     assert [r.keys() for r in ranks("out")] == [r.keys() for r in ranks("clean")]
     assert contents("out")["config.json"] == contents("model")["config.json"]

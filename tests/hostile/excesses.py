@@ -112,8 +112,8 @@ def json_values():
 
 
 @case
-def json_values_in_utf16():
-    Path("config.json").write_text('{"a":[' + "0," * (24 * MILLION) + "0]}", encoding="utf-16")
+def json_values_in_a_config():
+    Path("config.json").write_text('{"a":[' + "0," * (24 * MILLION) + "0]}")
     return ("plan", "config.json"), "more than 2,000,000 values"
 
 

@@ -1,5 +1,7 @@
 """Each kind of file that people edit, as their editors save it, reads like the clean one."""
 
+import csv
+import io
 import json
 import re
 from pathlib import Path
@@ -25,11 +27,14 @@ FILES = {
 FORMS = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: ("\n\n" + text.replace("\n", "\n\n")).encode(),
+    "no last line break": lambda text: text.rstrip().encode(),
+}
+OTHER_ENCODINGS = {
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "UTF-16, unmarked": lambda text: text.encode("utf-16-le"),
-    "blank lines": lambda text: ("\n\n" + text.replace("\n", "\n\n")).encode(),
-    "no last line break": lambda text: text.rstrip().encode(),
+    "Windows-1252": lambda text: (text + "\n# café").encode("cp1252"),
 }
 
 
@@ -40,6 +45,24 @@ def test_every_form_of_every_file(name):
     for form, saved in FORMS.items():
         Path(name).write_bytes(saved(text))
         assert sw_json(*command, name) == clean, form
+    for saved in OTHER_ENCODINGS.values():
+        Path(name).write_bytes(saved(text))
+        refused(*command, name, says=[f"{name} is not UTF-8 text", "save it as UTF-8"])
+
+
+def test_a_no_break_space_in_yaml_is_named():
+    pasted = write("score.yaml", "offset: [1, -1]\n\u00a0recompute: [3, 0]\n")
+    refused(*FILES["score.yaml"][1], pasted, says=["no-break space", "score.yaml:2"])
+
+
+def test_quoted_cells_keep_their_text():
+    header, *rows = RUNS.splitlines()
+    remarks = ['a, "b"', "two\nlines", '5" disk', ""]
+    typed = ['"a, ""b"""', '"two\nlines"', '5" disk', '""']
+    text = "\n".join([header + ",remark", *(f"{rows[-1]},{remark}" for remark in typed)])
+    table = csv.DictReader(io.StringIO(sw("estimate", "--table", write("runs.csv", text)).stdout))
+    assert [row["remark"] for row in table] == remarks
+    refused("estimate", "--table", write("runs.csv", text + '\n"open'), says=["never closed", "runs.csv:7"])
 
 
 def test_a_table_from_a_european_spreadsheet():

@@ -9,8 +9,8 @@ import pytest
 from manual.pages import PAGES, blocks_of, furnish
 from support import BUILD, DATA, ROOT, SANITIZED, sw, write
 
-# These two need an installed copy, and e2e/test_installed.py follows them.
-TUTORIALS = ("embedding.md", "extending.md")
+# These need an installed copy, and e2e/test_installed.py follows them.
+TUTORIALS = ("commands.md", "embedding.md", "extending.md")
 HAS_MPI = (BUILD / "plugins/runtimes/mpi.so").exists() and shutil.which("mpirun") and not SANITIZED
 COMMANDS = re.findall(r"^  ([a-z]+)  ", sw("--help").stdout, re.M)
 MANUAL = "".join(page.read_text() for page in PAGES)
@@ -91,7 +91,7 @@ def test_the_manual_has_every_flag_and_no_other():
     others = {"--peers", "--rounds", "--prefix", "--libdir", "--build", "--master-addr", "--nproc-per-node"}
     others |= {"--recompute-", "--apply-layernorm-1p", "--pipeline-model-parallel-layout"}
     others |= {"--dist-ckpt-optim-fully-reshardable", "--use-checkpoint-args", "--attn-logit-softcapping"}
-    others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base", "--mpi"}
+    others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base", "--mpi", "--tokens"}
     assert written - others == ours | {"--version"}
 
 

@@ -1,6 +1,7 @@
 // Kinds of recomputation, and MindFormers' way of writing them down.
 #include <shardwright/recompute.hpp>
 
+#include "../../plugins/exporters/mindformers_keys.hpp"
 #include "../core/support.hpp"
 #include "base/parse.hpp"
 #include "pipeline/files/mindformers.hpp"
@@ -22,6 +23,12 @@ std::vector<KindCounts> cells_in(const Data& counts) {
     }
   }
   return cells;
+}
+
+Data keys_for(const std::vector<KindCounts>& counts, std::int64_t stages) {
+  StagePlan plan;
+  for (const KindCounts& cell : counts) plan.cells.push_back({cell});
+  return exporters::mindformers_keys(cells_of(plan), stages);
 }
 
 TEST_CASE("a profile knows the kinds that it offers") {
@@ -68,13 +75,13 @@ TEST_CASE("MindFormers keys convert both ways as the reference does") {
     if (!example.flag("well_formed")) {
       CHECK_THROWS_AS(read(), Error);
     } else if (example.text("direction") == "counts_to_yaml") {
-      CHECK(mindformers::keys_for(cells_in(example["counts"]), shape.stages) == example["yaml"]);
+      CHECK(keys_for(cells_in(example["counts"]), shape.stages) == example["yaml"]);
       CHECK(read() == cells_in(example["counts_again"]));
     } else if (example.has("counts")) {
       CHECK(read() == cells_in(example["counts"]));
-      CHECK(mindformers::keys_for(read(), shape.stages) == example["yaml_again"]);
+      CHECK(keys_for(read(), shape.stages) == example["yaml_again"]);
     } else {
-      CHECK(mindformers::keys_for(read(), shape.stages)["offset"].as_list().at(0) == example["yaml"]["offset"]);
+      CHECK(keys_for(read(), shape.stages)["offset"].as_list().at(0) == example["yaml"]["offset"]);
     }
   }
 }

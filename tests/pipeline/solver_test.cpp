@@ -5,7 +5,8 @@
 #include <optional>
 
 #include "../core/support.hpp"
-#include "pipeline/files/targets.hpp"
+#include "pipeline/exporting.hpp"
+#include "pipeline/files/mindformers.hpp"
 #include "pipeline/search/random.hpp"
 
 namespace shardwright::pipeline {
@@ -43,21 +44,32 @@ void list_plans(const Problem& problem, std::vector<CellKinds>& cells, std::size
   }
 }
 
+/// MindFormers' keys are also read back, so that the exporter is not its own judge.
+bool is_written_down(const Exporter& exporter, const Problem& problem, const TaskGraph& graph, const StagePlan& plan) {
+  Data data;
+  const Launch launch{pipeline_of(graph, problem.layers()), cells_of(plan)};
+  if (!testing::error_of([&] { data = exporter.write(launch).data; }).empty()) return false;
+  if (data.has("offset")) CHECK(mindformers::plan_from_keys(data, problem, graph.shape()) == plan);
+  return true;
+}
+
 /// The scores of all plans; or of those that the target, if any, writes down without loss.
-std::vector<Score> all_scores(const Problem& problem, const TaskGraph& graph, const Target* target) {
+std::vector<Score> all_scores(const Problem& problem, const TaskGraph& graph, const Exporter* target) {
   std::vector<CellKinds> cells(graph.cells());
   std::vector<StagePlan> plans;
   list_plans(problem, cells, 0, 0, plans);
   std::vector<Score> scores;
   for (const StagePlan& plan : plans) {
-    if (target == nullptr || testing::error_of([&] { target->write(problem, graph, plan); }).empty())
+    if (target == nullptr || is_written_down(*target, problem, graph, plan))
       scores.push_back(simulate(problem, graph, plan));
   }
   return scores;
 }
 
-void check_against_brute_force(const std::string& schedule, const PipelineShape& shape, const Target* target) {
+void check_against_brute_force(const std::string& schedule, const PipelineShape& shape,
+                               const std::string& exporter = {}) {
   static const Host host(testing::shipped_plugins());
+  const Exporter* target = exporter.empty() ? nullptr : &host.registry().get<Exporter>(exporter);
   const TaskGraph graph(host.registry().get<Schedule>(schedule), schedule, shape);
   const Callbacks silent;
   Work work(1, silent);
@@ -69,7 +81,7 @@ void check_against_brute_force(const std::string& schedule, const PipelineShape&
     const std::vector<Score> scores = all_scores(problem, graph, target);
     const double least_mb = std::ranges::min(scores, {}, &Score::peak_mb).peak_mb();
     SolverOptions options;
-    if (target != nullptr) options.rules = target->rules(problem, graph);
+    if (target != nullptr) options.rules = rules_of(*target, problem, graph);
 
     problem.limit_mb = least_mb - 0.01;
     const Solution overflow = solve(problem, graph, options, work);
@@ -88,22 +100,22 @@ void check_against_brute_force(const std::string& schedule, const PipelineShape&
       CHECK(solution.best.score.step_time == doctest::Approx(*fastest).epsilon(1e-12));
       CHECK(solution.lower_bound <= *fastest * (1 + 1e-12));
       CHECK(solution.lower_bound > *fastest / 2);
-      if (target != nullptr) CHECK_NOTHROW(target->write(problem, graph, solution.best.plan));
+      if (target != nullptr) CHECK(is_written_down(*target, problem, graph, solution.best.plan));
     }
   }
 }
 
 TEST_CASE("the solver finds the fastest plan and the least memory under every schedule") {
-  for (const char* schedule : {"1f1b", "gpipe", "zb_h1"}) check_against_brute_force(schedule, {3, 1, 5}, nullptr);
+  for (const char* schedule : {"1f1b", "gpipe", "zb_h1"}) check_against_brute_force(schedule, {3, 1, 5});
   for (const char* schedule : {"interleaved", "interleaved_less_memory", "zb_v", "dualpipe_v"})
-    check_against_brute_force(schedule, {2, 2, 4}, nullptr);
+    check_against_brute_force(schedule, {2, 2, 4});
 }
 
 TEST_CASE("the solver finds the fastest plan that an export target can run") {
   for (const std::string name : {"megatron", "mindformers"}) {
     CAPTURE(name);
-    check_against_brute_force("1f1b", {2, 1, 5}, &target_named(name));
-    check_against_brute_force("interleaved", {2, 2, 4}, &target_named(name));
+    check_against_brute_force("1f1b", {2, 1, 5}, name);
+    check_against_brute_force("interleaved", {2, 2, 4}, name);
   }
 }
 

@@ -57,7 +57,7 @@ def test_a_megatron_export_is_the_plan_that_was_scored(memory, how):
     "text",
     [
         "offset: [0, 1, -1]\nrecompute: [2, 1, 0]\nselect_recompute: True\nselect_comm_recompute: 0",
-        "\ufeffoffset:\r\n- [0, +1, -1]\r\nrecompute: [[2, 1, null]]\r\nselect_recompute:\u00a0yes\r\n",
+        "\ufeffoffset:\r\n- [0, +1, -1]\r\nrecompute: [[2, 1, null]]\r\nselect_recompute: yes\r\n",
         "mine: {offset: [[0, 1, -1]], recompute: [2, 1, false], select_recompute: [4, 5, 3], show: true}",
         "base: &base {recompute: [2, 1, 0], select_recompute: false}\nparallel_config: {pipeline_stage: 3}\n"
         "model: {model_config: {num_layers: 12, offset: [0, 1, -1]}}\n"

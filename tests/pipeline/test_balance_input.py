@@ -19,7 +19,7 @@ def test_flags_win_over_the_job_file_which_wins_over_the_layer_file():
 def test_a_file_as_windows_saves_it():
     clean = sw_json("balance", layers())
     text = json.dumps(instance({"nb_layer": 12.0, "type": "Body"}), indent=2)
-    Path("saved.json").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    Path("saved.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert sw_json("balance", "saved.json") == clean
 
 

@@ -6,7 +6,7 @@
 extern "C" {
 
 /* Every command and its options. */
-SW_API sw_error* sw_internal_commands(char** json);
+SW_API sw_error* sw_internal_commands(const sw_host* host, char** json);
 
 struct sw_memory;
 /* Memory that can be lent to other libraries through DLPack. It is freed when it is destroyed and all are done. */

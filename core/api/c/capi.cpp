@@ -96,8 +96,9 @@ sw_error* capi::current_error() noexcept try {
 const char* sw_version() { return SHARDWRIGHT_VERSION; }
 void sw_text_destroy(char* text) { std::free(text); }
 
-sw_error* sw_internal_commands(char** json) {
-  return guarded([&] { *given(json, "json") = text_of(internal::describe_commands()); });
+sw_error* sw_internal_commands(const sw_host* host, char** json) {
+  return guarded(
+      [&] { *given(json, "json") = text_of(internal::describe_commands(given(host, "host")->host->registry())); });
 }
 
 int sw_error_code(const sw_error* error) { return error != nullptr ? error->code : 0; }

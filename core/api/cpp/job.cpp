@@ -12,26 +12,48 @@
 #include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "execute/joining.hpp"
-#include "job/settings.hpp"
+#include "registry/blame.hpp"
+#include "settings/settings.hpp"
 #include "sharding/axes.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
+
+/// Settings as they were given. What a plugin's mean is known only once there is a host.
+struct Given {
+  Data settings;
+  /// Empty for those set in code, or by flags.
+  fs::path file;
+};
+
 namespace {
 
 /// Processes that were given different jobs would exchange nonsense.
-void require_same_job(Team& team, const Command& command, const Data& settings) {
-  const std::string own =
-      Data{{"command", command.name}, {"mesh", settings["mesh"]}, {"output", settings["output"]}}.json();
+void require_same_job(Team& team, const std::string& command, const Data& settings) {
+  const std::string own = Data{{"command", command}, {"mesh", settings["mesh"]}, {"output", settings["output"]}}.json();
   if (team.broadcast(own) != own)
     throw Error("the processes were given different jobs",
                 {.works = "one command line for all; or --runtime threads, to let each work alone"});
 }
 
-Result run_together(const Command& command, const Context& context) {
+Result result_of(const std::string& command, const Context& context) {
+  try {
+    Result result = context.registry.get<Command>(command).run(Session(std::make_shared<const Context>(context)));
+    if (result.data.is_null() && !result.text.empty()) result.data = Data::Table{};
+    if (result.data.is_null() || result.data.is_table()) return result;
+    throw std::logic_error("its result's data is no table");
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    if (Ledger::of(context.registry).is_builtin(Command::category, command)) throw;
+    throw Error(credit<Command>(context.registry, command) + ": " + current_failure());
+  }
+}
+
+Result run_together(const std::string& command, const Context& context) {
   try {
     require_same_job(context.team, command, context.settings);
-    Result result = command.run(context);
+    Result result = result_of(command, context);
     // This is also where the others learn of a failure after the last exchange.
     const bool ok = context.team.broadcast(result.ok ? "yes" : "no") == "yes";
     return context.team.is_first() ? result : Result{.ok = ok};
@@ -40,9 +62,10 @@ Result run_together(const Command& command, const Context& context) {
   }
 }
 
-Result run_command(const Host& host, const Command& command, const Data& settings, Callbacks callbacks,
+Result run_command(const Host& host, const std::string& command, const Data& settings, Callbacks callbacks,
                    Originals& originals) {
-  const bool may_work_alone = !contains(command.options, "runtime") || settings["output"].has("only_ranks");
+  const auto& chosen = host.registry().get<Command>(command);
+  const bool may_work_alone = !contains(chosen.usage().takes, "runtime") || settings["output"].has("only_ranks");
   Team team(join_world(host.registry(), settings["runtime"], may_work_alone));
   if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
   Hearing hearing(std::move(callbacks));
@@ -51,7 +74,7 @@ Result run_command(const Host& host, const Command& command, const Data& setting
   try {
     Result result = run_together(command, {host.registry(), settings, work, team, originals, account});
     if (!result.data.is_table()) return result;
-    if (command.chaining == Chaining::writes) {
+    if (chaining_of(chosen) == Chaining::writes) {
       result.data.set("account", to_data(account));
       hearing.tell(account);
     }
@@ -67,8 +90,31 @@ Result run_command(const Host& host, const Command& command, const Data& setting
   }
 }
 
+/// Throws for an unknown name, suggesting the nearest.
+const std::string& known_command(const Registry& registry, const Data& name) {
+  const std::vector<std::string> names = registry.names<Command>();
+  if (contains(names, name.as_text())) return name.as_text();
+  throw Error(fmt::format("unknown command `{}`", name.as_text()),
+              {.where = name.origin(), .works = suggest(name.as_text(), names)});
+}
+
+struct Checked {
+  Checked(const std::vector<Given>& all, const Options& options) {
+    for (const auto& [settings, file] : all) {
+      Data& kept = file.empty() ? overrides : from_file;
+      kept = merged_settings(std::move(kept), checked_settings(settings, file.parent_path(), options));
+      // So that --force cannot delete it.
+      if (!file.empty()) kept.set("job_file", file.string());
+    }
+  }
+  Data together() const { return merged_settings(from_file, overrides); }
+
+  Data from_file;
+  Data overrides;
+};
+
 struct Step {
-  const Command* command;
+  std::string command;
   Data settings;
 };
 
@@ -92,47 +138,51 @@ Data with_changes_of(const Data& step, Data settings) {
 }
 
 /// Works out every step's settings before any step runs, so that a slip in the last is not found an hour in.
-std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const fs::path& file) {
-  const Data listed = overrides.has("steps") ? overrides["steps"] : from_file["steps"];
-  if (listed.as_list().empty())
-    throw Error("the job lists no steps", {.where = file.string(), .works = R"(steps = ["plan", "split", "check"])"});
+std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& registry) {
+  const Data whole = Checked(given, Options(registry)).together();
+  const Data::List& listed = whole["steps"].as_list();
+  if (listed.empty())
+    throw Error("the job lists no steps",
+                {.where = whole.text("job_file"), .works = R"(steps = ["plan", "split", "check"])"});
   std::vector<Step> steps;
   Data last_output;
   Data asked;
-  for (const Data& step : listed.as_list()) {
-    const Command& chosen = command(step["command"]);
-    if (chosen.run == nullptr) throw Error("`run` cannot be a step", {.where = step.origin()});
-    const Data& own = step["settings"];
+  for (const Data& step : listed) {
+    const std::string& name = known_command(registry, step["command"]);
+    if (name == "run") throw Error("`run` cannot be a step", {.where = step.origin()});
+    const Chaining chaining = chaining_of(registry.get<Command>(name));
+    const Checked checked(given, Options(registry, name));
+    const auto& [from_file, overrides] = checked;
+    const Data own = checked.together()["steps"].as_list()[steps.size()]["settings"];
     // A step's own mesh is a whole layout, not a change to the job's.
     Data settings = merged_settings(
         merged_settings(own.has("mesh") ? without(from_file, {"mesh", "pipeline"}) : from_file, own), overrides);
     if (!last_output.is_null() && !own.has("model")) {
-      if (chosen.chaining == Chaining::compares && !settings.has("against")) settings.set("against", settings["model"]);
+      if (chaining == Chaining::compares && !settings.has("against")) settings.set("against", settings["model"]);
       settings.set("model", {{"name", last_output}, {"base", ""}, {"is_output", true}, {"settings", own}});
       // That output is already cut and changed as the job says.
-      if (!own.has("mutator") && chosen.name != "check") settings = without(settings, {"mutator"});
-      if (chosen.chaining == Chaining::compares) settings = with_changes_of(asked, std::move(settings));
-      if (chosen.chaining != Chaining::writes && !own.has("mesh")) {
+      if (!own.has("mutator") && name != "check") settings = without(settings, {"mutator"});
+      if (chaining == Chaining::compares) settings = with_changes_of(asked, std::move(settings));
+      if (chaining != Chaining::writes && !own.has("mesh")) {
         Data::Table sizes = settings["mesh"].as_table();
         std::erase_if(sizes, [](const Data::Entry& axis) { return !cuts_no_weights(axis.first); });
         settings = without(settings, {"pipeline", "patterns", "rule"});
         settings.set("mesh", std::move(sizes));
       }
     }
-    if (chosen.chaining == Chaining::writes) {
+    if (chaining == Chaining::writes) {
       const Data& path = settings["output"]["path"];
       if (path.is_null() || path == last_output) {
-        throw Error(
-            fmt::format("the step `{}` needs an output of its own", chosen.name),
-            {.where = step.origin(),
-             .works = fmt::format(R"({}the step as {{ command = "{}", output.path = "step-{}" }})",
-                                  path.is_null() ? "`path` under [output], or " : "", chosen.name, steps.size() + 1)});
+        throw Error(fmt::format("the step `{}` needs an output of its own", name),
+                    {.where = step.origin(),
+                     .works = fmt::format(R"({}the step as {{ command = "{}", output.path = "step-{}" }})",
+                                          path.is_null() ? "`path` under [output], or " : "", name, steps.size() + 1)});
       }
       last_output = path;
       if (own.has("model")) asked = {};
       asked = with_changes_of(own, std::move(asked));
     }
-    steps.push_back({&chosen, std::move(settings)});
+    steps.push_back({name, std::move(settings)});
   }
   return steps;
 }
@@ -140,8 +190,7 @@ std::vector<Step> steps_of(const Data& from_file, const Data& overrides, const f
 }  // namespace
 
 struct Job::State {
-  Data from_file;
-  Data overrides;
+  std::vector<Given> given;
 };
 
 Job::Job() : state_(std::make_unique<State>()) {}
@@ -155,19 +204,25 @@ Job& Job::operator=(const Job& other) {
 
 void Job::load(const fs::path& file) {
   const fs::path path = typed_path(file, {});
-  state_->from_file = merged_settings(state_->from_file, checked_settings(read_toml_file(path), path.parent_path()));
-  // So that --force cannot delete it.
-  state_->from_file.set("job_file", path.string());
+  state_->given.push_back({read_toml_file(path), path});
 }
 
 void Job::set(const Data& settings) {
-  state_->overrides = merged_settings(state_->overrides, checked_settings(settings, {}));
+  checked_settings(settings, {});
+  state_->given.push_back({settings, {}});
 }
 
-Data Job::settings() const { return merged_settings(state_->from_file, state_->overrides); }
+Data Job::settings() const { return Checked(state_->given, {}).together(); }
+
+Data Job::settings(const Host& host, const std::string& command) const {
+  return Checked(state_->given, Options(host.registry(), command)).together();
+}
 
 HostOptions Job::host_options() const {
-  const Data plugins = settings()["plugins"];
+  // The rest is checked once there is a host, which can say where a misplaced key of a plugin belongs.
+  std::vector<Given> given;
+  for (const auto& [settings, file] : state_->given) given.push_back({{{"plugins", settings["plugins"]}}, file});
+  const Data plugins = Checked(given, {}).together()["plugins"];
   HostOptions options;
   for (const Data& path : plugins["paths"].as_list()) {
     if (!fs::exists(path.as_text()))
@@ -180,22 +235,23 @@ HostOptions Job::host_options() const {
 
 Result Job::run(const Host& host, const std::string& command_name, const Callbacks& callbacks) const {
   Originals sources;
-  if (const Command& chosen = command(command_name); chosen.run != nullptr)
-    return run_command(host, chosen, settings(), callbacks, sources);
+  if (known_command(host.registry(), command_name) != "run")
+    return run_command(host, command_name, settings(host, command_name), callbacks, sources);
+
   Result all;
   Data results;
   Data::List notes;
-  for (const Step& step : steps_of(state_->from_file, state_->overrides, state_->from_file.text("job_file"))) {
+  for (const Step& step : steps_of(state_->given, host.registry())) {
     // No step may replace what the job started from, though it reads only an earlier step's output.
     Originals originals = sources.unwatched();
-    Result result = run_command(host, *step.command, step.settings, callbacks, originals);
+    Result result = run_command(host, step.command, step.settings, callbacks, originals);
     if (!step.settings["model"].flag("is_output")) sources = std::move(originals);
     all.ok = result.ok;
     all.text += result.text;
     if (!result.data.is_null()) {
-      if (callbacks.step) callbacks.step(std::string(step.command->name), result);
+      if (callbacks.step) callbacks.step(step.command, result);
       for (const Data& note : result.data["notes"].as_list()) notes.push_back(note);
-      results.push({{"command", step.command->name}, {"result", std::move(result.data)}});
+      results.push({{"command", step.command}, {"result", std::move(result.data)}});
     }
     if (!all.ok) break;
   }

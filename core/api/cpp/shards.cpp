@@ -10,10 +10,10 @@
 #include "checkpoint/dropping.hpp"
 #include "formats/builtin.hpp"
 #include "job/completeness.hpp"
-#include "job/settings.hpp"
 #include "job/storing.hpp"
 #include "job/weights.hpp"
 #include "output/writing.hpp"
+#include "settings/settings.hpp"
 
 namespace shardwright {
 namespace {
@@ -51,7 +51,7 @@ PlannedModel planned_for_shards(const Context& context, const Input& input) {
 
 struct Shards::State {
   State(const Host& host, const Job& job)
-      : settings(job.settings()),
+      : settings(job.settings(host)),
         work(thread_count(settings, 1), hearing.callbacks()),
         context{host.registry(), settings, work, alone, originals, account},
         input(context, "model", {.compare_replicas = false}),

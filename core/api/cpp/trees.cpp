@@ -1,9 +1,9 @@
 // Module trees that an embedding program builds in code.
 #include <shardwright/host.hpp>
 
-#include "job/settings.hpp"
 #include "model/tree.hpp"
 #include "plan/planner.hpp"
+#include "settings/settings.hpp"
 
 namespace shardwright {
 
@@ -21,7 +21,7 @@ std::shared_ptr<Module> Host::make_module(const std::string& kind, const Data& a
 }
 
 Plan Host::plan(const std::shared_ptr<Module>& root, const Data& settings) const {
-  const Data checked = checked_settings(settings, {});
+  const Data checked = checked_settings(settings, {}, Options(registry()));
   Model model{.root = root, .family = {}, .undescribed = {}};
   // The tree may have been planned before.
   walk("", *root, [](const std::string& /*path*/, const NodePtr& node) {

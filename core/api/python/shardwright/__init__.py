@@ -5,9 +5,14 @@ Each command is a function that returns what `--json` prints. Its flags are keyw
 `config=` names a job file, and `progress=` and `note=` take callbacks.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from ._commands import (
     balance,
     check,
+    command,
     estimate,
     forward,
     inspect,
@@ -21,6 +26,7 @@ from ._commands import (
     split,
     verify,
 )
+from ._job import Host as _Host
 from ._library import Error, version
 from ._shards import Shard, Shards
 from ._tensor import Tensor
@@ -33,6 +39,7 @@ __all__ = [
     "Tensor",
     "balance",
     "check",
+    "command",
     "estimate",
     "forward",
     "inspect",
@@ -46,3 +53,11 @@ __all__ = [
     "split",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Callable[..., dict[str, Any]]:
+    """The commands of the plugins in SHARDWRIGHT_PLUGIN_PATH are functions too."""
+    for known in [] if name.startswith("_") else _Host({}).commands:
+        if known.replace("-", "_") == name:
+            return functools.partial(command, known)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,18 +3,25 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._job import StrPath, make_job, positional_key
-from ._library import Handle, call_for_json, watched
+from ._job import Host, StrPath
+from ._library import call_for_json, watched
 
 Result = dict[str, Any]
 
 
-def _run(command: str, options: dict[str, Any], **named: object) -> Result:
+def command(name: str, /, *positional: object, **options: Any) -> Result:
+    """Runs any command by its name, such as one that `plugin=` brings."""
     progress, note = options.pop("progress", None), options.pop("note", None)
-    job = make_job(options | named, command)
-    host = Handle("host", job)
-    result: Result = watched(lambda monitor: call_for_json("run", host, job, command.encode(), monitor), progress, note)
+    host = Host(options)
+    job = host.job(options, name, positional)
+    result: Result = watched(
+        lambda monitor: call_for_json("run", host.handle, job, name.encode(), monitor), progress, note
+    )
     return result
+
+
+def _run(name: str, options: dict[str, Any], **named: object) -> Result:
+    return command(name, **options | named)
 
 
 def run(job: StrPath, **options: Any) -> Result:
@@ -69,7 +76,7 @@ def propagate(requests: Sequence[Mapping[str, Any]], **options: Any) -> list[Res
 
 def balance(layers: StrPath, /, **options: Any) -> Result:
     """Chooses the layers and the recomputation of each pipeline stage."""
-    return _run("balance", options, **{positional_key("balance"): layers})
+    return command("balance", layers, **options)
 
 
 def estimate(model: StrPath | None = None, **options: Any) -> Result:

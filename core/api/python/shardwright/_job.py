@@ -1,9 +1,9 @@
-"""From keywords to a job."""
+"""From keywords to a job, and to the host that it asks for."""
 
-import functools
 import json
 import operator
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from ._library import Handle, call_for_json
@@ -11,37 +11,45 @@ from ._library import Handle, call_for_json
 StrPath = str | os.PathLike[str]
 
 
-@functools.cache
-def _keys_by_keyword(own: str) -> dict[str, list[str]]:
-    """Where commands share a flag, it means what it does to the command `own`."""
-    keys = {}
-    commands = call_for_json("internal_commands")
-    for command in [*commands.values(), commands[own]]:
-        for option in command["options"]:
-            for flag in option["flag"].split(","):
-                if flag.startswith("--"):
-                    keys[flag.removeprefix("--").removeprefix("no-").replace("-", "_")] = option["key"].split(".")
-    return keys
-
-
-@functools.cache
-def positional_key(command: str) -> str:
-    options = call_for_json("internal_commands")[command]["options"]
-    return str(next(option["key"] for option in options if option["flag"].isupper()))
-
-
 def _plain(value: Any) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else operator.index(value)
 
 
-def make_job(options: dict[str, Any], command: str = "run") -> Handle:
-    config = options.pop("config", None)
+def _job(options: dict[str, Any], keys: dict[str, str]) -> Handle:
     settings: dict[str, Any] = {}
     for keyword, value in options.items():
-        *tables, key = _keys_by_keyword(command).get(keyword, keyword.split("."))
+        *tables, key = keys.get(keyword, keyword).split(".")
         table = settings
         for name in tables:
             table = table.setdefault(name, {})
         if value is not None:
             table[key] = table.get(key, {}) | value if isinstance(value, dict) else value
+    config = settings.pop("config", None)
     return Handle("job", config and os.fsencode(config), json.dumps(settings, default=_plain).encode())
+
+
+class Host:
+    """The plugins that the keywords ask for. They come first, since they bring commands and keywords of their own."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        asked = {
+            name: value for name, value in options.items() if name.split(".")[0] in ("config", "plugin", "plugins")
+        }
+        self.handle = Handle("host", _job(asked, {"plugin": "plugins.paths"}))
+        self.commands: dict[str, Any] = call_for_json("internal_commands", self.handle)
+
+    def _options_of(self, command: str) -> list[dict[str, str]]:
+        return list(self.commands[command]["options"]) if command in self.commands else []
+
+    def job(self, options: dict[str, Any], command: str = "run", positional: Sequence[object] = ()) -> Handle:
+        """Where commands share a flag, it means what it does to `command`."""
+        keys = {}
+        for name in [*self.commands, command]:
+            for option in self._options_of(name):
+                for flag in option["flag"].split(","):
+                    if flag.startswith("--"):
+                        keys[flag.removeprefix("--").removeprefix("no-").replace("-", "_")] = option["key"]
+        places = [option["key"] for option in self._options_of(command) if not option["flag"].startswith("-")]
+        if command in self.commands and len(positional) > len(places):
+            raise TypeError(f"{command} takes {len(places)} positional arguments, but {len(positional)} were given")
+        return _job(options | dict(zip(places, positional, strict=False)), keys)

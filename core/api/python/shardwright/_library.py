@@ -29,7 +29,7 @@ _OUT_OF_MEMORY = 3
 
 # The functions that return an error, and their arguments.
 _FALLIBLE: dict[str, list[Any]] = {
-    "internal_commands": [_OUT],
+    "internal_commands": [c_void_p, _OUT],
     "job_create": [c_char_p, c_char_p, _OUT],
     "host_create": [c_void_p, _OUT],
     "monitor_create": [c_void_p, c_void_p, c_void_p, _OUT],

@@ -7,7 +7,7 @@ from ctypes import byref, c_int64, c_size_t
 from dataclasses import dataclass
 from typing import Any
 
-from ._job import StrPath, make_job
+from ._job import Host, StrPath
 from ._library import Buffer, Error, Handle, Progress, call, call_for_json, watched
 from ._tensor import Tensor, borrow
 
@@ -32,8 +32,8 @@ class Shards:
     """
 
     def __init__(self, model: StrPath, **options: Any) -> None:
-        job = make_job(options | {"model": model})
-        handle = self._handle = Handle("shards", Handle("host", job), job)
+        host = Host(options)
+        handle = self._handle = Handle("shards", host.handle, host.job(options | {"model": model}))
         self._listing = functools.cache(
             lambda rank: {k: Shard(**v) for k, v in call_for_json("shards_list", handle, rank).items()}
         )

@@ -1,5 +1,0 @@
-sources = files(
-  'charts.cpp',
-  'page.cpp',
-  'sections.cpp',
-)

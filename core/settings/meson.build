@@ -1,0 +1,4 @@
+sources = files(
+  'options.cpp',
+  'settings.cpp',
+)

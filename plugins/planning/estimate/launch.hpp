@@ -1,0 +1,12 @@
+// Describing a searched layout to an exporter.
+#pragma once
+
+#include "estimate/parts.hpp"
+
+namespace shardwright {
+
+cost::LayoutRule runnable_by(const Exporter& exporter);
+
+Launch launch_of(const Session& session, const TrainingJob& job, const cost::Candidate& candidate);
+
+}  // namespace shardwright

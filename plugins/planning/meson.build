@@ -1,0 +1,86 @@
+# A target for each part, so that a unity build makes one translation unit of it.
+planning_sources = {
+  'pipeline': files(
+    'pipeline/calibration.cpp',
+    'pipeline/exporting.cpp',
+    'pipeline/files/dry_runs.cpp',
+    'pipeline/files/figures.cpp',
+    'pipeline/files/layer_file.cpp',
+    'pipeline/files/mindformers.cpp',
+    'pipeline/files/plan_file.cpp',
+    'pipeline/files/yaml.cpp',
+    'pipeline/lower_bound.cpp',
+    'pipeline/problem.cpp',
+    'pipeline/search/annealer.cpp',
+    'pipeline/search/draft.cpp',
+    'pipeline/search/leanest.cpp',
+    'pipeline/search/menus.cpp',
+    'pipeline/simulator.cpp',
+    'pipeline/solver.cpp',
+    'pipeline/table.cpp',
+    'pipeline/task_graph.cpp',
+  ),
+  'algebra': files('pipeline/least_squares.cpp'),
+  'cost': files(
+    'cost/balancing.cpp',
+    'cost/coverage.cpp',
+    'cost/estimate.cpp',
+    'cost/estimator.cpp',
+    'cost/gpu.cpp',
+    'cost/habits.cpp',
+    'cost/layout.cpp',
+    'cost/layout_space.cpp',
+    'cost/pricing.cpp',
+    'cost/runs/calibration.cpp',
+    'cost/runs/csv.cpp',
+    'cost/runs/fit.cpp',
+    'cost/runs/run_table.cpp',
+    'cost/search.cpp',
+    'cost/serving.cpp',
+    'cost/shipped.cpp',
+    'cost/stack.cpp',
+    'cost/stage_loads.cpp',
+    'cost/traced_model.cpp',
+    'cost/workload.cpp',
+  ),
+  'commands': files(
+    'balance/balance.cpp',
+    'balance/calibrate.cpp',
+    'balance/input.cpp',
+    'balance/model.cpp',
+    'balance/page.cpp',
+    'balance/report.cpp',
+    'estimate/estimate.cpp',
+    'estimate/input.cpp',
+    'estimate/launch.cpp',
+    'estimate/report.cpp',
+    'estimate/runs.cpp',
+    'estimate/search.cpp',
+    'estimate/serve.cpp',
+    'report/charts.cpp',
+    'report/page.cpp',
+    'report/sections.cpp',
+    'report/timeline.cpp',
+  ),
+}
+planning_headers = include_directories('.')
+planning_dependencies = [
+  fmt,
+  boost,
+  dependency('eigen3', include_type: 'system'),
+  dependency('yaml-cpp', include_type: 'system'),
+]
+planning_parts = []
+foreach name, sources : planning_sources + {'entry': files('planning.cpp')}
+  planning_parts += static_library(
+    name,
+    sources,
+    include_directories: [public_headers, planning_headers, core_headers],
+    dependencies: planning_dependencies,
+    cpp_args: ['-Dshardwright_register=register_planning', '-Dshardwright_tag=planning_tag'],
+    gnu_symbol_visibility: 'inlineshidden',
+    pic: true,
+  )
+endforeach
+core_folders += planning_parts
+core_dependencies += planning_dependencies
