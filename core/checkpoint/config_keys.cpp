@@ -8,7 +8,7 @@
 #include "base/text.hpp"
 #include "checkpoint/description.hpp"
 #include "checkpoint/json_files.hpp"
-#include "formats/side_files.hpp"
+#include "checkpoint/side_files.hpp"
 
 namespace shardwright {
 namespace {

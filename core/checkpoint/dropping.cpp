@@ -7,7 +7,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
-#include "formats/file_names.hpp"
+#include "checkpoint/folders/file_names.hpp"
 
 namespace shardwright {
 namespace {

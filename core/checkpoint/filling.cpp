@@ -7,8 +7,8 @@
 #include "base/tables.hpp"
 #include "checkpoint/config_keys.hpp"
 #include "checkpoint/json_files.hpp"
+#include "checkpoint/side_files.hpp"
 #include "checkpoint/tokenizer.hpp"
-#include "formats/side_files.hpp"
 
 namespace shardwright {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
-#include "formats/side_files.hpp"
+#include "checkpoint/side_files.hpp"
 
 namespace shardwright {
 

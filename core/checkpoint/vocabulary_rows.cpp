@@ -9,7 +9,7 @@
 #include "checkpoint/config_keys.hpp"
 #include "checkpoint/tensors.hpp"
 #include "checkpoint/tokenizer.hpp"
-#include "formats/training_state.hpp"
+#include "checkpoint/training_state.hpp"
 #include "model/reading.hpp"
 
 namespace shardwright {

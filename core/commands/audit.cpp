@@ -10,14 +10,14 @@
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/filling.hpp"
 #include "checkpoint/json_files.hpp"
+#include "checkpoint/shared_folder.hpp"
+#include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
-#include "formats/side_files.hpp"
 #include "job/adapters.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
-#include "output/shared_folder.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "job/context.hpp"
+#include "checkpoint/context.hpp"
 
 namespace shardwright {
 

@@ -6,12 +6,12 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
+#include "checkpoint/guard.hpp"
 #include "commands/commands.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
+#include "job/single_files.hpp"
 #include "job/weights.hpp"
-#include "output/guard.hpp"
-#include "output/single_files.hpp"
 
 namespace shardwright {
 namespace {

@@ -1,6 +1,7 @@
 sources = files(
   'audit.cpp',
   'check/check.cpp',
+  'check/diagnosis.cpp',
   'check/pairs.cpp',
   'check/values.cpp',
   'forward.cpp',

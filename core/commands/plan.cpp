@@ -10,7 +10,7 @@
 #include "commands/commands.hpp"
 #include "job/input.hpp"
 #include "job/samples.hpp"
-#include "output/single_files.hpp"
+#include "job/single_files.hpp"
 #include "plan/feasibility.hpp"
 #include "plan/load.hpp"
 #include "sharding/spec_data.hpp"

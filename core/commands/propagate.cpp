@@ -5,8 +5,8 @@
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "checkpoint/safetensors.hpp"
 #include "commands/commands.hpp"
-#include "formats/safetensors.hpp"
 #include "registry/blame.hpp"
 
 namespace shardwright {

@@ -3,8 +3,8 @@
 #include <shardwright/command.hpp>
 #include <shardwright/text.hpp>
 
-#include "job/context.hpp"
-#include "output/single_files.hpp"
+#include "checkpoint/context.hpp"
+#include "job/single_files.hpp"
 #include "settings/settings.hpp"
 
 namespace shardwright {

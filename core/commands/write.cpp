@@ -4,14 +4,14 @@
 #include <chrono>
 
 #include "base/text.hpp"
+#include "checkpoint/builtin.hpp"
+#include "checkpoint/side_files.hpp"
+#include "checkpoint/writing.hpp"
 #include "commands/commands.hpp"
-#include "formats/builtin.hpp"
-#include "formats/side_files.hpp"
 #include "job/adapters.hpp"
 #include "job/completeness.hpp"
 #include "job/output_naming.hpp"
 #include "job/storing.hpp"
-#include "output/writing.hpp"
 #include "sharding/spec_data.hpp"
 
 namespace shardwright {

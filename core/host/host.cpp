@@ -5,9 +5,9 @@
 
 #include "base/file.hpp"
 #include "base/text.hpp"
+#include "checkpoint/builtin.hpp"
+#include "checkpoint/namings/naming.hpp"
 #include "commands/commands.hpp"
-#include "formats/builtin.hpp"
-#include "formats/naming.hpp"
 #include "host/library.hpp"
 #include "host/plugin_tag.hpp"
 #include "model/cast.hpp"

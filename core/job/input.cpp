@@ -7,12 +7,12 @@
 #include "checkpoint/config_keys.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/filling.hpp"
+#include "checkpoint/folders/discovery.hpp"
+#include "checkpoint/folders/hub_cache.hpp"
 #include "checkpoint/json_files.hpp"
+#include "checkpoint/namings/renaming.hpp"
+#include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
-#include "formats/discovery.hpp"
-#include "formats/hub_cache.hpp"
-#include "formats/renaming.hpp"
-#include "formats/side_files.hpp"
 #include "job/adapters.hpp"
 #include "job/completeness.hpp"
 #include "model/conventions.hpp"
@@ -20,7 +20,7 @@
 #include "model/precision.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
-#include "transfer/staging.hpp"
+#include "storage/staging.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;

@@ -7,9 +7,9 @@
 #include <shardwright/state_dict.hpp>
 #include <string>
 
+#include "checkpoint/context.hpp"
+#include "checkpoint/namings/translation.hpp"
 #include "checkpoint/vocabulary_rows.hpp"
-#include "formats/translation.hpp"
-#include "job/context.hpp"
 #include "plan/planner.hpp"
 #include "transfer/stored_source.hpp"
 

@@ -9,6 +9,7 @@ sources = files(
   'output_naming.cpp',
   'runnable.cpp',
   'samples.cpp',
+  'single_files.cpp',
   'stage_plan.cpp',
   'storing.cpp',
   'weights.cpp',

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include "base/text.hpp"
-#include "formats/arguments.hpp"
-#include "formats/naming_write.hpp"
+#include "checkpoint/namings/arguments.hpp"
+#include "checkpoint/namings/naming_write.hpp"
 
 namespace shardwright {
 namespace {

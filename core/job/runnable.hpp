@@ -1,7 +1,7 @@
 // A run that passes over part of its model would compute something else, and still agree with itself.
 #pragma once
 
-#include "job/context.hpp"
+#include "checkpoint/context.hpp"
 #include "plan/planner.hpp"
 #include "program/program.hpp"
 

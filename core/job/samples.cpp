@@ -5,7 +5,7 @@
 #include <random>
 
 #include "base/text.hpp"
-#include "formats/safetensors.hpp"
+#include "checkpoint/safetensors.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {

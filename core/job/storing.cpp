@@ -5,14 +5,14 @@
 #include <numeric>
 
 #include "base/text.hpp"
+#include "checkpoint/builtin.hpp"
 #include "checkpoint/description.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/filling.hpp"
 #include "checkpoint/json_files.hpp"
+#include "checkpoint/safetensors.hpp"
+#include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
-#include "formats/builtin.hpp"
-#include "formats/safetensors.hpp"
-#include "formats/side_files.hpp"
 #include "job/output_naming.hpp"
 #include "model/cast.hpp"
 #include "model/encoder.hpp"

@@ -3,8 +3,8 @@
 
 #include <shardwright/state_dict.hpp>
 
+#include "checkpoint/payload.hpp"
 #include "job/input.hpp"
-#include "job/payload.hpp"
 
 namespace shardwright {
 

@@ -1,17 +1,12 @@
 #include "transfer/checksum.hpp"
 
 #include <fmt/format.h>
-#include <xxhash.h>
-#ifdef SHARDWRIGHT_XXH_DISPATCH
-#include <xxh_x86dispatch.h>
-#endif
 #include <zlib.h>
 #ifdef SHARDWRIGHT_LIBDEFLATE
 #include <libdeflate.h>
 #endif
 
 #include <algorithm>
-#include <charconv>
 #include <shardwright/error.hpp>
 
 #include "base/buffer.hpp"
@@ -19,12 +14,6 @@
 
 namespace shardwright {
 namespace {
-
-constexpr std::int64_t block_bytes = 4096;
-
-std::uint64_t hash_block(std::span<const std::byte> block, std::int64_t number) {
-  return XXH3_64bits_withSeed(block.data(), block.size(), static_cast<std::uint64_t>(number));
-}
 
 std::uint64_t crc32_of(std::span<const std::byte> bytes) {
 #ifdef SHARDWRIGHT_LIBDEFLATE
@@ -69,9 +58,9 @@ void Checksum::add_new(std::int64_t offset, std::span<const std::byte> bytes) {
 
 void Checksum::add_blocks(std::int64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const std::int64_t number = offset / block_bytes;
-    const std::int64_t length = std::min(block_bytes, size_ - number * block_bytes);
-    const std::int64_t within = offset % block_bytes;
+    const std::int64_t number = offset / hashed_block_bytes;
+    const std::int64_t length = std::min(hashed_block_bytes, size_ - number * hashed_block_bytes);
+    const std::int64_t within = offset % hashed_block_bytes;
     const auto here = slice(bytes, 0, std::min(length - within, std::ssize(bytes)));
     if (std::ssize(here) == length) {
       sum_ += hash_block(here, number);
@@ -107,13 +96,8 @@ std::uint64_t Checksum::value() const {
 
 std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind) {
   if (kind == ChecksumKind::crc32) return crc32_of(bytes);
-  std::uint64_t sum = 0;
-  for (std::int64_t at = 0; at < std::ssize(bytes); at += block_bytes)
-    sum += hash_block(slice(bytes, at, std::min(block_bytes, std::ssize(bytes) - at)), at / block_bytes);
-  return sum;
+  return checksum_of(std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
 }
-
-std::uint64_t checksum_of(std::string_view bytes) { return checksum_of(bytes_in(bytes)); }
 
 std::uint64_t stream_file(const std::filesystem::path& path,
                           const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {
@@ -129,20 +113,6 @@ std::uint64_t stream_file(const std::filesystem::path& path,
     use(at, bytes);
   }
   return checksum.value();
-}
-
-std::string to_hex(std::uint64_t checksum) {
-  std::string digits(16, '0');
-  for (auto digit = digits.rbegin(); checksum != 0; checksum /= 16) *digit++ = "0123456789abcdef"[checksum % 16];
-  return digits;
-}
-
-std::uint64_t from_hex(const Data& text) {
-  const std::string& digits = text.as_text();
-  std::uint64_t value = 0;
-  std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
-  if (to_hex(value) != digits) throw Error(fmt::format("{} is not a checksum", text.json()), {.where = text.origin()});
-  return value;
 }
 
 }  // namespace shardwright

@@ -1,5 +1,5 @@
 // Checksums that can be fed in any order, and so depend neither on the thread count nor on the layout that the bytes
-// are read for. The native one is the sum of XXH3 over 4 KiB blocks, each seeded with its number.
+// are read for.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +13,8 @@
 #include <span>
 #include <string>
 #include <vector>
+
+#include "storage/hash.hpp"
 
 namespace shardwright {
 
@@ -48,13 +50,8 @@ class Checksum {
 };
 
 std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind = ChecksumKind::native);
-std::uint64_t checksum_of(std::string_view bytes);
 /// Reads a file, giving each stretch and its offset to `use`. Returns its checksum.
 std::uint64_t stream_file(const std::filesystem::path& path,
                           const std::function<void(std::int64_t, std::span<const std::byte>)>& use);
-
-/// Sixteen digits, so that a header's size does not depend on its checksums.
-std::string to_hex(std::uint64_t checksum);
-std::uint64_t from_hex(const Data& text);
 
 }  // namespace shardwright

@@ -9,9 +9,9 @@
 #include "base/buffer.hpp"
 #include "base/checked.hpp"
 #include "base/parallel.hpp"
+#include "storage/journal.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/checksum.hpp"
-#include "transfer/journal.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/sink.hpp"
 

@@ -10,7 +10,7 @@
 #include <shardwright/job.hpp>
 
 #include "base/file.hpp"
-#include "formats/safetensors.hpp"
+#include "checkpoint/safetensors.hpp"
 #include "support.hpp"
 
 namespace shardwright::testing {

@@ -7,12 +7,12 @@
 #include "api/cpp/hearing.hpp"
 #include "base/parallel.hpp"
 #include "base/text.hpp"
+#include "checkpoint/builtin.hpp"
 #include "checkpoint/dropping.hpp"
-#include "formats/builtin.hpp"
+#include "checkpoint/writing.hpp"
 #include "job/completeness.hpp"
 #include "job/storing.hpp"
 #include "job/weights.hpp"
-#include "output/writing.hpp"
 #include "settings/settings.hpp"
 
 namespace shardwright {

@@ -3,9 +3,9 @@
 
 #include "base/account_text.hpp"
 #include "checkpoint/dropping.hpp"
+#include "checkpoint/side_files.hpp"
 #include "commands/check/values.hpp"
 #include "commands/commands.hpp"
-#include "formats/side_files.hpp"
 #include "job/base_fit.hpp"
 #include "job/completeness.hpp"
 

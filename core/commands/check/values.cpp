@@ -9,9 +9,9 @@
 
 #include "base/buffer.hpp"
 #include "base/text.hpp"
+#include "commands/check/diagnosis.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/convert.hpp"
-#include "transfer/diagnosis.hpp"
 
 namespace shardwright {
 namespace {

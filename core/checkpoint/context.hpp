@@ -1,0 +1,26 @@
+// What a command is given to work with.
+#pragma once
+
+#include <shardwright/registry.hpp>
+
+#include "base/team.hpp"
+#include "base/work.hpp"
+#include "storage/originals.hpp"
+
+namespace shardwright {
+
+struct Context {
+  const Registry& registry;
+  /// Checked, in the shape of a job file.
+  const Data& settings;
+  Work& work;
+  Team& team;
+  /// Every checkpoint that the command has opened.
+  Originals& originals;
+  Account& account;
+
+  /// `other` must outlive the result.
+  Context with(const Data& other) const { return {registry, other, work, team, originals, account}; }
+};
+
+}  // namespace shardwright

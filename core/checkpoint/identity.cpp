@@ -1,0 +1,65 @@
+#include "checkpoint/identity.hpp"
+
+#include <fmt/format.h>
+
+#include "base/tables.hpp"
+#include "registry/ledger.hpp"
+#include "transfer/checksum.hpp"
+
+namespace shardwright {
+namespace {
+
+/// By their contents, since a job that is moved to another machine meets other copies of the same files.
+std::string plugins_text(const Registry& registry) {
+  return Ledger::of(registry).fingerprint([](const std::filesystem::path& file) {
+    return std::filesystem::exists(file) ? to_hex(stream_file(file, [](auto... /*stretch*/) {})) : "";
+  });
+}
+
+std::string settings_text(const Data& settings) {
+  Data decisive = without(
+      settings, {"model", "adapter", "base", "job_file", "plugins", "steps", "threads", "runtime", "quiet", "json"});
+  decisive.set("output", without(settings["output"], {"path", "force", "sync"}));
+  return decisive.json();
+}
+
+std::string layout_text(const Checkpoint& output) {
+  std::string text;
+  for (const StoredFile& file : output.files) text += fmt::format("{} {}\n", file.name, file.size_bytes);
+  Shape numbers;
+  for (const StoredTensor& tensor : output.tensors) {
+    numbers.assign({static_cast<std::int64_t>(tensor.dtype), static_cast<std::int64_t>(checksum_of(tensor.name))});
+    for (const Piece& piece : tensor.pieces) {
+      numbers.insert(numbers.end(), {static_cast<std::int64_t>(piece.file), piece.offset_bytes});
+      for (const Ranges& ranges : piece.region) {
+        for (const Range& range : ranges) numbers.insert(numbers.end(), {range.begin, range.end});
+        numbers.push_back(-1);
+      }
+    }
+    text += to_hex(checksum_of(std::as_bytes(std::span(numbers))));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::uint64_t identity_of(const Context& context, const std::string& format, const Checkpoint& output) {
+  return checksum_of(fmt::format("{}\n{}\n{}\n{}\n{}\n{}", format, output.tag.value_or(""),
+                                 context.originals.identity(), settings_text(context.settings),
+                                 plugins_text(context.registry), layout_text(output)));
+}
+
+std::uint64_t job_of(const std::string& format, const Checkpoint& output) {
+  std::string text = fmt::format("{}\n{}\n{}\n", format, layout_text(output),
+                                 output.provenance ? output.provenance->arguments.json() : "");
+  for (const SideFile& side : output.side_files) text += side.name + to_hex(side.checksum.value_or(0));
+  if (output.tag) return checksum_of(text + *output.tag);
+  for (const StoredTensor& tensor : output.tensors) {
+    std::string of_tensor;
+    for (const Piece& piece : tensor.pieces) of_tensor += to_hex(piece.checksum.value_or(0));
+    text += to_hex(checksum_of(of_tensor));
+  }
+  return checksum_of(text);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,331 @@
+#include "checkpoint/namings/naming.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <numbers>
+#include <numeric>
+#include <shardwright/error.hpp>
+
+#include "base/checked.hpp"
+#include "base/parse.hpp"
+#include "base/text.hpp"
+#include "model/expression.hpp"
+
+namespace shardwright {
+namespace {
+
+constexpr int max_depth = 16;
+/// Of the logical tensors in one stored tensor, of the segments of one, and of a constant's elements.
+constexpr std::int64_t max_parts = 200'000;
+/// Of a list with an item for each layer.
+constexpr std::int64_t max_list_items = 2048;
+
+/// One value where a list is expected stands for each part.
+const Data& for_part(const Data& value, std::size_t part) {
+  if (!value.is_list()) return value;
+  if (part >= value.as_list().size()) throw Error("the list needs an item for each part", {.where = value.origin()});
+  return value.as_list()[part];
+}
+
+std::int64_t sum_of(const Shape& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}, checked_add);
+}
+
+/// In each head, the logical rows j and head / 2 + j are the stored rows 2j and 2j + 1.
+void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_head) {
+  if (rotary_head == 0) return segments.push_back(rows);
+  if (rotary_head % 2 != 0 || rows.size % rotary_head != 0 ||
+      std::ssize(segments) + rows.size / rotary_head > max_parts)
+    throw Error(fmt::format("{} rows do not form rotary heads of {}", rows.size, rotary_head));
+  for (std::int64_t head = 0; head < rows.size; head += rotary_head) {
+    for (const std::int64_t half : {0, 1})
+      segments.push_back({rows.logical + head + half * rotary_head / 2, rows.stored + head + half, rotary_head / 2, 2});
+  }
+}
+
+/// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
+double scaled_frequency(double frequency, const Data& scaling) {
+  const double slowed = frequency / scaling.real("factor", 1);
+  if (scaling.text("rope_type") != "llama3") return slowed;
+  const double turns = scaling.at("original_max_position_embeddings").as_real() * frequency / (2 * std::numbers::pi);
+  const double low = scaling.at("low_freq_factor").as_real();
+  const double high = scaling.at("high_freq_factor").as_real();
+  if (turns <= low || turns >= high) return turns <= low ? slowed : frequency;
+  return std::lerp(slowed, frequency, (turns - low) / (high - low));
+}
+
+}  // namespace
+
+Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(file)) {
+  description_.allow_only({"extends",   "detect",   "applies",   "needs",   "axes",        "stacks",
+                           "numbered",  "ignore",   "sizes",     "shapes",  "unsupported", "underivable",
+                           "caveats",   "config",   "arguments", "layout",  "tensor",      "blocks",
+                           "null_keys", "settings", "stated",    "refused", "harmless",    "counts"});
+  for (const auto& setting : description_["settings"].as_table())
+    setting.second.allow_only({"value", "keys", "set", "yields"});
+  for (const auto& [name, statement] : description_["stated"].as_table()) {
+    if (name != "when") statement.allow_only({"by", "value"});
+  }
+  for (const Data& rule : description_["tensor"].as_list()) {
+    rule.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
+                     "padded", "cut", "stride", "units", "repeats", "constant", "bias", "required"});
+  }
+}
+
+Data Naming::resolved(const Registry& registry, int depth) const {
+  const Data& parent = description_["extends"];
+  if (parent.is_null()) return description_;
+  if (depth > max_depth) throw Error("a naming extends itself", {.where = parent.origin()});
+  Data merged = registry.get<Naming>(parent.as_text(), parent.origin()).resolved(registry, depth + 1);
+  for (const auto& [key, own] : description_.as_table()) {
+    Data value = own.is_table() && merged.has(key) ? merged[key] : own;
+    for (const auto& [name, item] : own.is_table() ? own.as_table() : Data::Table()) value.set(name, item);
+    for (const Data& rule : key == "tensor" || key == "harmless" ? merged[key].as_list() : Data::List())
+      value.push(rule);
+    merged.set(key, std::move(value));
+  }
+  return merged;
+}
+
+Convention::Convention(const Registry& registry, const Data& name, Facts facts)
+    : name_(name.as_text()),
+      description_(registry.get<Naming>(name_, name.origin()).resolved(registry)),
+      ignored_(NamePattern::all_in(description_["ignore"])),
+      facts_(std::move(facts)),
+      registry_(&registry) {
+  for (const Data& entry : description_["tensor"].as_list()) {
+    Rule& rule = rules_.emplace_back(Rule{entry, NamePattern::all_in(entry.at("stored")), {}});
+    const Data& holds = entry.has("holds") ? entry["holds"] : entry["stored"];
+    for (const Data& part : holds.is_text() ? Data::List(1, holds) : holds.as_list())
+      rule.holds.push_back(NamePattern::all_in(part));
+    if (rule.stored.empty() || rule.holds.empty() ||
+        std::ranges::count(rule.holds, 0U, &std::vector<NamePattern>::size) > 0)
+      throw Error("a tensor needs a name", {.where = entry.origin()});
+  }
+}
+
+Convention Convention::with(Facts facts) const {
+  Convention other = *this;
+  other.facts_ = std::move(facts);
+  other.sizes_.clear();
+  other.reading_.reset();
+  return other;
+}
+
+Data Convention::lookup(const std::string& name, bool optional, const Data& asked_by) const {
+  const std::vector<std::string> keys = split(name, '.');
+  const std::string& first = keys.front();
+  if (name == "tp" || name == "pp" || name == "ep") return facts_.mesh.size(name);
+  if (name == "dtype") return facts_.dtype;
+  if (name == "writing" || name == "derived") return name == "writing" ? facts_.writing : facts_.derived;
+  if (name == "own") return facts_.own;
+  if (name == "tied" && facts_.untied) return false;
+  if (!reading_) reading_ = std::make_shared<Reading>(*registry_, "", facts_.config);
+  if (first == "family" && keys.size() > 1) return reading_->value(name.substr(first.size() + 1), optional);
+  if (description_["shapes"].has(name)) {
+    const auto found = facts_.shapes.find(description_["shapes"].text(name));
+    if (found == facts_.shapes.end() && !optional)
+      throw Error(fmt::format("the tensor {} is missing", description_["shapes"].text(name)));
+    return found == facts_.shapes.end() ? Data() : Data(found->second);
+  }
+  const bool is_size = description_["sizes"].has(first);
+  if (is_size && !sizes_.contains(first)) {
+    if (++depth_ > max_depth)
+      throw Error(fmt::format("`{}` is defined by itself", first), {.where = asked_by.origin()});
+    const std::unique_ptr<int, void (*)(int*)> leave(&depth_, [](int* depth) { --*depth; });
+    sizes_[first] = compute(description_["sizes"][first]);
+  }
+  const Data* value = is_size           ? &sizes_.at(first)
+                      : first == "args" ? &facts_.arguments
+                                        : &reading_->whole_config()[first];
+  for (std::size_t i = 1; i < keys.size(); ++i) value = &(*value)[keys[i]];
+  if (!value->is_null() || optional || is_size) return *value;
+  throw Error(first == "args" ? fmt::format("the stored arguments have no `{}`", keys.back())
+                              : fmt::format("no config.json gives `{}`", name));
+}
+
+Data Convention::answer(const std::string& question, const std::string& name, const Data& asked_by) const {
+  if (question == "length") return lookup(name, true, asked_by).as_list().size();
+  if (question == "is_list") return lookup(name, true, asked_by).is_list();
+  if (question != "has") return {};
+  // A key that is null is there, which for some keys means other than their default.
+  const std::string_view prefix = "args.";
+  const bool is_argument = name.starts_with(prefix);
+  return std::ranges::count((is_argument ? facts_.arguments : facts_.config).as_table(),
+                            name.substr(is_argument ? prefix.size() : 0), &Data::Entry::first) > 0;
+}
+
+Data Convention::compute_each(const Data& source, Data locals) const {
+  const std::int64_t size = compute(source["each"], locals).as_count(0);
+  if (size > max_list_items) throw Error("a list is too long", {.where = source.origin()});
+  Data::List list;
+  for (std::int64_t index = 0; index < size; ++index) {
+    locals.set("index", index);
+    if (Data item = compute(source.at("item"), locals); !item.is_null()) list.push_back(std::move(item));
+  }
+  return list;
+}
+
+Data Convention::compute(const Data& source, const Data& locals) const {
+  if (source.is_table()) {
+    if (!holds(source["when"], locals)) return {};
+    if (source.has("each")) return compute_each(source, locals);
+    Data::Table table;
+    for (const auto& [key, item] : source.as_table()) {
+      if (Data value = key == "when" ? Data() : compute(item, locals); !value.is_null())
+        table.emplace_back(key, std::move(value));
+    }
+    return table;
+  }
+  if (source.is_list()) {
+    Data::List list;
+    for (const Data& item : source.as_list()) list.push_back(compute(item, locals));
+    return list;
+  }
+  if (!source.is_text()) return source;
+  Data value = evaluate(
+      parse_expression(source),
+      [&](const std::string& name, bool optional) {
+        return locals.has(name) ? locals[name] : lookup(name, optional, source);
+      },
+      [&](const std::string& question, const std::string& name) { return answer(question, name, source); });
+  if (value.origin().empty()) value.set_origin(source.origin());
+  return value;
+}
+
+bool Convention::holds(const Data& condition, const Data& locals) const {
+  if (!condition.is_text()) return condition.is_null() || condition.as_bool();
+  // As a choice, so that a key that is absent counts as false.
+  Data choice = "(" + condition.as_text() + ") ? true : false";
+  choice.set_origin(condition.origin());
+  return compute(choice, locals).as_bool();
+}
+
+std::vector<std::string> Convention::reasons(std::string_view table) const {
+  std::vector<std::string> found;
+  for (const auto& [reason, condition] : description_[table].as_table()) {
+    if (holds(condition)) found.push_back(reason);
+  }
+  return found;
+}
+
+bool Convention::ignores(const std::string& name) const {
+  return std::ranges::any_of(ignored_, [&](const NamePattern& pattern) { return pattern.match(name).has_value(); });
+}
+
+std::size_t Convention::Match::row_dim() const { return stacked.size() + (rule->entry.flag("stacked") ? 1 : 0); }
+
+Convention::Match Convention::match_of(const Rule& rule, const NamePattern& stored, const Captures& captures) {
+  Match match{&rule, stored.fill(captures), captures, rule.holds.front().front().holes()};
+  std::erase_if(match.stacked, [own = stored.holes()](const std::string& hole) { return contains(own, hole); });
+  return match;
+}
+
+std::optional<Convention::Match> Convention::match(const std::string& stored_name) const {
+  for (const Rule& rule : rules_) {
+    for (const NamePattern& pattern : rule.stored) {
+      if (const auto captures = pattern.match(stored_name); captures && holds(rule.entry["when"]))
+        return match_of(rule, pattern, *captures);
+    }
+  }
+  return std::nullopt;
+}
+
+Shape Convention::part_rows(const Match& match, std::int64_t total) const {
+  const Data given = compute(match.rule->entry["rows"]);
+  const std::size_t parts = match.rule->holds.size();
+  Shape rows(parts, match.rule->entry.flag("stacked") ? total : total / std::int64_t(parts));
+  for (std::size_t p = 0; p < parts && !given.is_null(); ++p) rows[p] = for_part(given, p).as_count();
+  return rows;
+}
+
+std::vector<View> Convention::views(const Match& match, const Shape& shape) const {
+  const Data& entry = match.rule->entry;
+  const std::size_t dim = match.row_dim();
+  const std::size_t parts = match.rule->holds.size();
+  const bool is_stacked = entry.flag("stacked");
+  const Shape stack(shape.begin(), shape.begin() + std::int64_t(std::min(shape.size(), match.stacked.size())));
+  Shape rows = part_rows(match, dim < shape.size() ? shape[dim] : 0);
+  // Whether other rows than the config's are padding, added tokens or a loss is not for a naming to say.
+  if (entry.has("padded") && !facts_.writing && dim < shape.size())
+    rows.back() += std::max<std::int64_t>(parts == 1 ? 1 - rows.back() : 0,
+                                          shape[dim] - (is_stacked ? rows.front() : sum_of(rows)));
+  const std::int64_t wanted = is_stacked ? rows.front() : sum_of(rows);
+  const Data given_groups = compute(entry["groups"]);
+  const std::int64_t groups = given_groups.is_null() ? 1 : given_groups.as_count();
+  if (dim >= shape.size() || (entry.has("padded") ? shape[dim] < wanted : shape[dim] != wanted) ||
+      (is_stacked && shape[dim - 1] != std::int64_t(parts)) || count(stack) > max_parts / groups ||
+      std::ranges::any_of(rows, [&](std::int64_t size) { return size % groups != 0; })) {
+    throw Error(fmt::format("{} has the shape {}, which does not fit the config", match.name, bracketed(shape)),
+                {.where = entry.origin(),
+                 .cause = fmt::format("dim {} should hold {} rows{}; a last rank's file may be missing", dim,
+                                      bracketed(rows), groups > 1 ? fmt::format(" in {} groups", groups) : ""),
+                 .works = "all the files, with the config.json that belongs to them; or with none, and --base MODEL"});
+  }
+
+  const Data rotary = compute(entry["rotary"]);
+  const bool is_transposed = entry.has("transposed") && holds(entry["transposed"]) && shape.size() - dim == 2;
+  std::vector<View> views;
+  Captures captures = match.captures;
+  for (std::int64_t item = 0; item < count(stack); ++item) {
+    Shape place(stack.size());
+    for (std::int64_t d = std::ssize(stack) - 1, rest = item; d >= 0; rest /= stack[d--])
+      captures[match.stacked[d]] = std::to_string(place[d] = rest % stack[d]);
+    const std::size_t first = views.size();
+    std::int64_t before = 0;
+    for (std::size_t p = 0; p < parts; ++p) {
+      // Parts of one name lie end to end in the logical tensor.
+      const std::string name = match.rule->holds[p].front().fill(captures);
+      if (views.size() == first || views.back().name != name) {
+        views.push_back({name, place, {}, Shape(shape.begin() + std::int64_t(dim), shape.end()), is_transposed});
+        views.back().shape.front() = 0;
+        if (is_stacked) views.back().place.push_back(std::int64_t(p));
+      }
+      View& view = views.back();
+      const std::int64_t size = rows[p] / groups;
+      for (std::int64_t group = 0; group < groups; ++group, view.shape.front() += size) {
+        add_rows(view.rows, {view.shape.front(), group * (wanted / groups) + before, size},
+                 for_part(rotary, p).is_null() ? 0 : for_part(rotary, p).as_count(0));
+      }
+      before += is_stacked ? 0 : size;
+    }
+  }
+  return views;
+}
+
+std::optional<std::pair<std::size_t, Grain>> Convention::cut(const Match& match, const Shape& shape) const {
+  const Data& entry = match.rule->entry;
+  const Data given = compute(entry["cut"], {{"shape", shape}});
+  const std::size_t dim =
+      match.row_dim() + (given.is_null() ? shape.size() : static_cast<std::size_t>(given.as_count(0)));
+  // The bias of a row-parallel layer has no such dim.
+  if (dim >= shape.size()) return std::nullopt;
+  const bool is_strided = entry.flag("stride");
+  // Reading takes the ranks as they come, and needs units only to know which were repeated.
+  const bool needs_units = facts_.writing || entry.has("repeats");
+  const Data units = needs_units ? compute(entry["units"]) : Data();
+  const Data leaders = compute(entry["repeats"]);
+  const Shape rows = is_strided ? part_rows(match, std::ssize(match.rule->holds)) : Shape{1};
+  Grain grain{{}, 1};
+  for (std::size_t p = 0; p < rows.size(); ++p) {
+    const std::int64_t own = units.is_null() ? 0 : for_part(units, p).as_count();
+    grain.parts.push_back({rows[p], own, leaders.is_null() || leaders.as_count() == own ? 0 : leaders.as_count()});
+  }
+  return std::pair(dim, std::move(grain));
+}
+
+std::pair<Shape, std::vector<float>> Convention::constant(const Rule& rule) const {
+  const Data given = compute(rule.entry["constant"]);
+  if (given.is_number()) return {{}, {static_cast<float>(given.as_real())}};
+  const std::int64_t size = given.at("size").as_count();
+  if (size > max_parts) throw Error("a constant is too large", {.where = given["size"].origin()});
+  std::vector<float> values;
+  for (std::int64_t i = 0; i < size; ++i) {
+    const double frequency = std::pow(given.at("base").as_real(), -double(i) / double(size));
+    values.push_back(static_cast<float>(scaled_frequency(frequency, given["scaling"])));
+  }
+  return {Shape{size}, std::move(values)};
+}
+
+}  // namespace shardwright

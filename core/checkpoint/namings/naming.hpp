@@ -1,0 +1,118 @@
+// A naming: the description file of how a trainer or an engine names, fuses and cuts tensors (docs/namings.md).
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <shardwright/registry.hpp>
+#include <shardwright/spec.hpp>
+
+#include "checkpoint/namings/name_pattern.hpp"
+#include "checkpoint/namings/view.hpp"
+#include "model/reading.hpp"
+
+namespace shardwright {
+
+inline constexpr std::string_view naming_ending = ".naming.toml";
+
+class Naming final : public Extension {
+ public:
+  static constexpr std::string_view category = "naming";
+
+  explicit Naming(const std::filesystem::path& file);
+
+  /// With all that it extends. Its own rules come first.
+  Data resolved(const Registry& registry, int depth = 0) const;
+  /// The tensors of which any one shows that a checkpoint follows it.
+  std::vector<std::string> telltales() const { return description_["detect"].as_texts(); }
+
+ private:
+  Data description_;
+};
+
+/// What a naming's expressions can see.
+struct Facts {
+  Data config{};
+  Data arguments{};
+  /// The shapes that [shapes] asks for, by stored name.
+  std::map<std::string, Shape> shapes{};
+  Mesh mesh{};
+  /// As torch calls the weights' type.
+  std::string dtype{};
+  bool writing = false;
+  /// The config came from the arguments.
+  bool derived = false;
+  /// The config is the checkpoint's own, and not a base's.
+  bool own = false;
+  /// `tied` is false, whatever the config says.
+  bool untied = false;
+};
+
+/// A naming, applied to one model.
+class Convention {
+ public:
+  /// One [[tensor]] entry.
+  struct Rule {
+    Data entry;
+    std::vector<NamePattern> stored;
+    /// For each part, the ways to name it.
+    std::vector<std::vector<NamePattern>> holds;
+  };
+
+  /// A stored tensor that a rule describes.
+  struct Match {
+    const Rule* rule;
+    std::string name;
+    Captures captures;
+    /// The holes that its name leaves out. It has a dim for each.
+    std::vector<std::string> stacked;
+
+    /// The dim of the rows.
+    std::size_t row_dim() const;
+  };
+
+  Convention(const Registry& registry, const Data& name, Facts facts);
+
+  const std::string& name() const { return name_; }
+  const Data& operator[](std::string_view key) const { return description_[key]; }
+  const std::vector<Rule>& rules() const { return rules_; }
+  const Facts& facts() const { return facts_; }
+  /// The same naming under other facts.
+  Convention with(Facts facts) const;
+
+  /// Text is an expression, also in lists and tables. A table leaves out nulls, and is null if its `when` fails.
+  /// `{ each = N, item = ... }` is a list. `locals` is a table of further names, such as `shape`.
+  Data compute(const Data& source, const Data& locals = {}) const;
+  /// An absent condition holds.
+  bool holds(const Data& condition, const Data& locals = {}) const;
+  /// The keys of a table whose conditions hold.
+  std::vector<std::string> reasons(std::string_view table) const;
+  bool ignores(const std::string& name) const;
+
+  static Match match_of(const Rule& rule, const NamePattern& stored, const Captures& captures);
+  std::optional<Match> match(const std::string& stored_name) const;
+  /// The logical tensors in a stored one. Throws if its shape is not what the config gives. Reading keeps padding.
+  std::vector<View> views(const Match& match, const Shape& shape) const;
+  /// The rows of each part, in a tensor that has `total`.
+  Shape part_rows(const Match& match, std::int64_t total) const;
+  /// The dim that tp cuts, and how; nothing if every rank has it all. `shape` is a rank's when reading.
+  std::optional<std::pair<std::size_t, Grain>> cut(const Match& match, const Shape& shape) const;
+  /// The shape and values of a tensor that holds none of the model's.
+  std::pair<Shape, std::vector<float>> constant(const Rule& rule) const;
+
+ private:
+  Data lookup(const std::string& name, bool optional, const Data& asked_by) const;
+  Data answer(const std::string& question, const std::string& name, const Data& asked_by) const;
+  Data compute_each(const Data& source, Data locals) const;
+
+  std::string name_;
+  Data description_;
+  std::vector<Rule> rules_;
+  std::vector<NamePattern> ignored_;
+  Facts facts_;
+  const Registry* registry_;
+  mutable std::shared_ptr<Reading> reading_;
+  mutable std::map<std::string, Data> sizes_;
+  mutable int depth_ = 0;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,68 @@
+#include "checkpoint/namings/naming_demands.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <shardwright/error.hpp>
+
+#include "base/text.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Every way to fill the holes of a name. No hole counts past `limit`, whatever a config claims.
+std::vector<Captures> fillings_of(const Convention& convention, const NamePattern& name, std::int64_t limit) {
+  std::vector<Captures> all(1);
+  for (const std::string& hole : name.holes()) {
+    std::vector<std::string> values{"weight", "bias"};
+    if (hole != "kind") {
+      values.clear();
+      const std::int64_t count = std::min(convention.compute(convention["counts"].at(hole)).as_count(0), limit);
+      for (std::int64_t number = 0; number < count; ++number) values.push_back(std::to_string(number));
+    }
+    std::vector<Captures> longer;
+    for (Captures& captures : all) {
+      for (const std::string& value : values) {
+        captures[hole] = value;
+        longer.push_back(captures);
+      }
+    }
+    all = std::move(longer);
+  }
+  return all;
+}
+
+}  // namespace
+
+bool takes_known_tensors_only(const Convention& convention) { return convention["counts"].is_table(); }
+
+bool is_written(const Convention& convention, const Convention::Rule& rule, const Captures& captures) {
+  return convention.holds(rule.entry["written"]) && std::ranges::all_of(captures, [&](const auto& capture) {
+           const auto& [hole, value] = capture;
+           if (hole == "kind") return value != "bias" || convention.holds(rule.entry["bias"]);
+           const Data count = convention.compute(convention["counts"][hole]);
+           return count.is_null() || std::stoll(value) < count.as_count(0);
+         });
+}
+
+void require_demanded(const Convention& convention, const std::set<std::string>& stored) {
+  std::vector<std::string> missing;
+  for (const Convention::Rule& rule : convention.rules()) {
+    if (!rule.entry.flag("required") || !convention.holds(rule.entry["when"])) continue;
+    for (const Captures& captures : fillings_of(convention, rule.holds.front().front(), std::ssize(stored) + 1)) {
+      const auto is_stored = [&](const NamePattern& name) { return stored.contains(name.fill(captures)); };
+      if (!is_written(convention, rule, captures) || std::ranges::any_of(rule.stored, is_stored)) continue;
+      for (const auto& part : rule.holds) {
+        const std::string name = part.front().fill(captures);
+        if (missing.empty() || missing.back() != name) missing.push_back(name);
+      }
+    }
+  }
+  if (missing.empty()) return;
+  throw Error(
+      fmt::format("`{}` needs {} that the model lacks", convention.name(), plural(std::ssize(missing), "tensor")),
+      {.cause = "for this config, its loader insists on " + some_of(fold_numbered(missing), 6),
+       .works = "another format; or --set KEY=VALUE, if the config declares what the model does not have"});
+}
+
+}  // namespace shardwright

@@ -1,0 +1,185 @@
+#include "checkpoint/namings/naming_read.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <numeric>
+#include <shardwright/error.hpp>
+
+#include "base/checked.hpp"
+#include "base/text.hpp"
+#include "transfer/convert.hpp"
+#include "transfer/stored_source.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Enough for a constant that was stored in bf16.
+constexpr double constant_tolerance = 0.01;
+
+void place(const Convention& convention, const Convention::Match& match, const Checkpoint& checkpoint,
+           StoredTensor& tensor) {
+  const Mesh& mesh = *checkpoint.provenance->unplaced;
+  const Shape local = tensor.shape;
+  const auto cut = convention.cut(match, local);
+  if (!cut) return;
+  const auto& [dim, grain] = *cut;
+  tensor.shape[dim] = checked_multiply(local[dim], mesh.size("tp"));
+  if (match.rule->entry.has("repeats")) {
+    const Shape rows = convention.part_rows(match, tensor.shape[dim]);
+    tensor.shape[dim] = std::accumulate(rows.begin(), rows.end(), std::int64_t{0}, checked_add);
+  }
+  Spec spec = Spec::replicated(local.size());
+  spec.dims[dim].push_back({{"tp"}, grain});
+  for (Piece& piece : tensor.pieces) {
+    const StoredFile& file = checkpoint.files[piece.file];
+    piece.region = region_of(spec, tensor.shape, mesh, file.rank.value_or(0));
+    if (shape_of(piece.region) == local) continue;
+    throw Error(fmt::format("{} has the shape {} in {}", tensor.name, bracketed(local),
+                            (checkpoint.folder / file.name).string()),
+                {.cause = fmt::format("on {} ranks, the config gives {}; a last rank's file may be missing",
+                                      mesh.size("tp"), bracketed(shape_of(piece.region))),
+                 .works = "all the files, with the config.json that belongs to them; or with none, and --base MODEL"});
+  }
+}
+
+bool is_whole(const View& view, const StoredTensor& stored) {
+  return view.shape == stored.shape && view.rows.size() == 1 && !view.is_transposed;
+}
+
+/// Two stored tensors that hold one logical tensor become its replicas, and so are compared.
+void add_view(const View& view, const std::string& name, const StoredTensor& stored, std::vector<StoredTensor>& tensors,
+              std::map<std::string, std::size_t>& numbers) {
+  const auto [number, is_new] = numbers.emplace(name, tensors.size());
+  if (is_new) tensors.push_back({name, stored.dtype, view.logical_shape()});
+  StoredTensor& logical = tensors[number->second];
+  if (logical.dtype != stored.dtype || logical.shape != view.logical_shape())
+    throw Error(fmt::format("{} should repeat {}, but has another dtype or shape", stored.name, name));
+  for (Piece& piece : is_whole(view, stored) ? std::vector(stored.pieces) : pieces_through(view, stored))
+    logical.pieces.push_back(std::move(piece));
+}
+
+View unchanged(const StoredTensor& stored) { return {stored.name, {}, {Segment{}}, stored.shape}; }
+
+/// A constant is dropped, which is harmless only if the config gives the same values.
+bool is_as_configured(const Convention& convention, const Convention::Match& match,
+                      const std::shared_ptr<const OpenCheckpoint>& files, const StoredTensor& tensor) {
+  const auto [shape, expected] = convention.constant(*match.rule);
+  if (count(tensor.shape) != count(shape) || !is_convertible(tensor.dtype)) return false;
+  std::vector<std::byte> bytes(static_cast<std::size_t>(bytes_of(tensor.dtype, count(shape))));
+  StoredSource(files, tensor, {.compare_replicas = false, .throw_on_damage = false}).read(whole(tensor.shape), bytes);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    const double value = number_at(tensor.dtype, bytes.data(), static_cast<std::int64_t>(i)).value_or(0);
+    if (std::fabs(value - expected[i]) > constant_tolerance * expected[i] + 1e-7) return false;
+  }
+  return true;
+}
+
+void account_for_constant(const Convention& convention, const std::string& name, bool is_expected, Account& account) {
+  if (is_expected) return account.leave_out(name, "a constant whose values the config gives");
+  const std::string why = "it has other values than the config gives, and a Hugging Face model has no place for it";
+  if (convention.facts().derived) {
+    throw Error("no config.json can be derived",
+                {.cause = fmt::format("{}: {}", name, why), .works = "--base MODEL, or --names stored"});
+  }
+  account.object(name, why, "--base with the model that was trained, or --names stored");
+}
+
+/// Under the trainer's name no loader would read it, and the block would compute something else.
+void object_if_in_block(const Convention& convention, const std::vector<NamePattern>& blocks, const std::string& name,
+                        Account& account) {
+  if (std::ranges::none_of(blocks, [&](const NamePattern& block) { return block.match(name).has_value(); })) return;
+  account.object(name, fmt::format("it is part of a block, and the naming `{}` does not know it", convention.name()),
+                 "--names stored, which keeps the trainer's tensors; or a naming that extends this one");
+}
+
+/// Under a tie, the head's rule holds the table. That is right only if the head is the one copy.
+Convention untied_if_both_are_stored(const Convention& convention, const Checkpoint& checkpoint) {
+  Facts facts = convention.facts();
+  facts.untied = true;
+  const Convention untied = convention.with(std::move(facts));
+  const auto held = [](const Convention& by, const StoredTensor& tensor) {
+    const auto match = by.match(tensor.name);
+    return match && match->stacked.empty() ? match->rule->holds.front().front().fill(match->captures) : tensor.name;
+  };
+  if (!convention.holds("tied")) return convention;
+  std::set<std::string> tables;
+  std::set<std::string> others;
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    const std::string name = held(convention, tensor);
+    (name == held(untied, tensor) ? others : tables).insert(name);
+  }
+  return std::ranges::any_of(tables, [&](const std::string& name) { return others.contains(name); }) ? untied
+                                                                                                     : convention;
+}
+
+/// An item with its parameter's shape is viewed as that is. Any other goes to each logical tensor as it is.
+void view_items(const std::map<std::string, std::pair<Shape, std::vector<View>>>& by_parameter, TrainingState& state) {
+  std::vector<TrainingState::Item> items;
+  std::set<std::string> names;
+  for (TrainingState::Item& item : state.items) {
+    if (!item.owner || !by_parameter.contains(item.owner->parameter)) {
+      items.push_back(std::move(item));
+      continue;
+    }
+    const auto& [shape, views] = by_parameter.at(item.owner->parameter);
+    for (const View& view : views) {
+      if (!names.insert(item.owner->with(view.name)).second) continue;
+      StoredTensor& tensor = items.emplace_back(item.moved(view.name)).tensor;
+      if (tensor.shape == shape && !item.entry.is_opaque && !is_whole(view, tensor))
+        tensor = {tensor.name, tensor.dtype, view.logical_shape(), pieces_through(view, tensor)};
+    }
+  }
+  state.items = std::move(items);
+}
+
+}  // namespace
+
+void place_ranks(const Convention& convention, Checkpoint& checkpoint) {
+  if (!checkpoint.provenance || checkpoint.provenance->unplaced.value_or(Mesh()).size("tp") == 1) return;
+  for (StoredTensor& tensor : checkpoint.tensors) {
+    if (const auto match = convention.match(tensor.name)) place(convention, *match, checkpoint, tensor);
+  }
+}
+
+Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, TrainingState& state) {
+  Checkpoint only_files;
+  only_files.folder = checkpoint.folder;
+  only_files.files = checkpoint.files;
+  const auto files = std::make_shared<const OpenCheckpoint>(std::move(only_files));
+  const Convention reader = untied_if_both_are_stored(convention, checkpoint);
+
+  std::vector<StoredTensor> tensors;
+  std::map<std::string, std::size_t> numbers;
+  std::map<std::string, std::pair<Shape, std::vector<View>>> by_parameter;
+  const std::vector<NamePattern> blocks = NamePattern::all_in(reader["blocks"]);
+  Viewed viewed;
+  for (const StoredTensor& stored : checkpoint.tensors) {
+    if (reader.ignores(stored.name)) {
+      checkpoint.account.leave_out(stored.name, "a buffer that the model computes from its config");
+      continue;
+    }
+    const auto match = reader.match(stored.name);
+    if (!match) {
+      viewed.unknown.push_back(stored.name);
+      object_if_in_block(reader, blocks, stored.name, checkpoint.account);
+      add_view(unchanged(stored), stored.name, stored, tensors, numbers);
+    } else if (match->rule->entry.has("constant")) {
+      account_for_constant(reader, stored.name, is_as_configured(reader, *match, files, stored), checkpoint.account);
+    } else {
+      std::vector<View> views = reader.views(*match, stored.shape);
+      for (const View& view : views) add_view(view, view.name, stored, tensors, numbers);
+      // A multiple that is always 1 lets a tensor have more rows than the config counts, and pads nothing.
+      if (const Data& multiple = match->rule->entry["padded"]; !multiple.is_null() && multiple != Data(1)) {
+        const Data known = reader.compute(multiple);
+        for (const View& view : views) viewed.padded[view.name] = known.is_null() ? 0 : known.as_count();
+      }
+      if (!state.items.empty()) by_parameter[stored.name] = {stored.shape, std::move(views)};
+    }
+  }
+  checkpoint.tensors = std::move(tensors);
+  view_items(by_parameter, state);
+  return viewed;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,23 @@
+// From the tensors that a trainer stored to those of a Hugging Face folder. Only pieces are rewritten.
+#pragma once
+
+#include "checkpoint/namings/naming.hpp"
+#include "checkpoint/training_state.hpp"
+
+namespace shardwright {
+
+/// Gives the pieces of a checkpoint with unplaced ranks their regions, and its tensors their whole shapes.
+void place_ranks(const Convention& convention, Checkpoint& checkpoint);
+
+struct Viewed {
+  /// By logical name, the multiple that the format padded its rows to; 0 if unknown.
+  std::map<std::string, std::int64_t> padded;
+  /// The tensors that no rule describes, which keep their names.
+  std::vector<std::string> unknown;
+};
+
+/// Replaces each stored tensor with the logical ones in it, with all their rows. A head that is stored beside the
+/// table stays a tensor of its own, even if the config ties them. What is dropped goes in the checkpoint's account.
+Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, TrainingState& state);
+
+}  // namespace shardwright

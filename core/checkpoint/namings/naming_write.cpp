@@ -1,0 +1,315 @@
+#include "checkpoint/namings/naming_write.hpp"
+
+#include <fmt/format.h>
+
+#include <numeric>
+#include <shardwright/error.hpp>
+
+#include "base/checked.hpp"
+#include "base/text.hpp"
+#include "checkpoint/namings/naming_demands.hpp"
+#include "checkpoint/training_state.hpp"
+#include "transfer/runs.hpp"
+
+namespace shardwright {
+namespace {
+
+using Match = Convention::Match;
+
+constexpr std::int64_t max_tp_listed = 256;
+
+class ConstantSource final : public Source {
+ public:
+  ConstantSource(Shape shape, std::vector<float> values) : shape_(std::move(shape)), values_(std::move(values)) {}
+
+  void read(const Region& region, std::span<std::byte> out) const override {
+    copy_region(region, DType::f32, whole(shape_), std::as_bytes(std::span(values_)), region, out);
+  }
+
+ private:
+  Shape shape_;
+  std::vector<float> values_;
+};
+
+std::int64_t padded_rows(const Convention& convention, const Convention::Rule& rule, std::int64_t rows) {
+  const Data multiple = convention.compute(rule.entry["padded"]);
+  return multiple.is_null() ? rows : ceil_divide(rows, multiple.as_count()) * multiple.as_count();
+}
+
+/// Stores one set of tensors: the model's, or one kind of moment under its parameters' names.
+class Storer {
+ public:
+  Storer(const Convention& convention, const StoringOptions& options, const StateDict& logical)
+      : convention_(convention), options_(options), logical_(logical) {}
+
+  /// Returns false if no rule describes it.
+  bool add(const std::string& name, std::size_t tensor) {
+    bool is_known = false;
+    for (const Convention::Rule& rule : convention_.rules()) {
+      for (const auto& part : rule.holds) {
+        for (const NamePattern& pattern : part) {
+          const auto captures = pattern.match(name);
+          const auto match = captures ? spelled(rule, *captures) : std::nullopt;
+          if (!match) continue;
+          is_known = is_known || !rule.entry.has("constant");
+          tensors_.emplace(part.front().fill(*captures), tensor);
+          grow(*match, tensor);
+          break;
+        }
+      }
+    }
+    return is_known;
+  }
+
+  struct Stored {
+    Match match;
+    /// How far each stacked hole counts.
+    Shape stack;
+    /// A logical tensor in it.
+    std::size_t sample;
+  };
+
+  const std::vector<Stored>& stored() const { return stored_; }
+
+  StateDict::Tensor build(const Stored& stored) const {
+    const Convention::Rule& rule = *stored.match.rule;
+    StateDict::Tensor tensor{stored.match.name, logical_.tensors[stored.sample].dtype, stored.stack};
+    if (rule.entry.has("constant")) {
+      auto [shape, values] = convention_.constant(rule);
+      return {tensor.name, DType::f32, shape, std::make_shared<ConstantSource>(shape, std::move(values))};
+    }
+    if (rule.entry.flag("stacked")) tensor.shape.push_back(std::ssize(rule.holds));
+    for (const std::int64_t size : unstacked_shape(stored)) tensor.shape.push_back(size);
+    const auto source = std::make_shared<ViewedSource>(tensor.dtype);
+    for (View& view : convention_.views(stored.match, tensor.shape)) {
+      const StateDict::Tensor& given = logical_.tensors[find(view.name, stored)];
+      if (given.dtype != tensor.dtype || given.shape != view.logical_shape()) {
+        throw Error(
+            fmt::format("cannot put {} into {}", given.name, tensor.name),
+            {.cause = fmt::format("it is {} {}, and its place there is {} {}", name_of(given.dtype),
+                                  bracketed(given.shape), name_of(tensor.dtype), bracketed(view.logical_shape())),
+             .works = given.dtype == tensor.dtype ? "the config that belongs to these weights" : "--dtype"});
+      }
+      source->add(std::move(view), given.source);
+    }
+    tensor.source = source;
+    return tensor;
+  }
+
+ private:
+  std::optional<Match> spelled(const Convention::Rule& rule, const Captures& captures) const {
+    if (!convention_.holds(rule.entry["when"])) return std::nullopt;
+    if (options_.spellings.empty()) {
+      if (!is_written(convention_, rule, captures)) return std::nullopt;
+      // A model with unlike layers cannot stack them, and takes the first name that numbers them.
+      const std::vector<std::string> numbered = convention_.compute(convention_["numbered"]).as_texts();
+      for (const NamePattern& pattern : rule.stored) {
+        Match match = Convention::match_of(rule, pattern, captures);
+        if (std::ranges::find_first_of(match.stacked, numbered) == match.stacked.end()) return match;
+      }
+    }
+    for (const NamePattern& pattern : rule.stored) {
+      if (options_.spellings.contains(pattern.fill(captures))) return Convention::match_of(rule, pattern, captures);
+    }
+    return std::nullopt;
+  }
+
+  /// Of two rules that give one stored name, the earlier wins.
+  void grow(const Match& match, std::size_t tensor) {
+    const auto [number, is_new] = numbers_.emplace(match.name, stored_.size());
+    if (is_new) stored_.push_back({match, Shape(match.stacked.size()), tensor});
+    Stored& stored = stored_[number->second];
+    if (match.rule < stored.match.rule) stored = {match, Shape(match.stacked.size()), tensor};
+    for (std::size_t d = 0; d < stored.stack.size() && match.rule == stored.match.rule; ++d)
+      stored.stack[d] = std::max<std::int64_t>(stored.stack[d], std::stoll(match.captures.at(match.stacked[d])) + 1);
+  }
+
+  std::size_t find(const std::string& name, const Stored& stored) const {
+    if (tensors_.contains(name)) return tensors_.at(name);
+    throw Error(fmt::format("the tensor {} is missing", name),
+                {.cause = fmt::format("the naming `{}` stores it in {}", convention_.name(), stored.match.name)});
+  }
+
+  Shape unstacked_shape(const Stored& stored) const {
+    const Convention::Rule& rule = *stored.match.rule;
+    const bool is_transposed = rule.entry.has("transposed") && convention_.holds(rule.entry["transposed"]);
+    Shape shape;
+    std::set<std::string> seen;
+    for (const auto& part : rule.holds) {
+      const std::string name = part.front().fill(stored.match.captures);
+      Shape own = logical_.tensors[find(name, stored)].shape;
+      if (own.empty()) throw Error(fmt::format("{} is a scalar, and {} needs rows", name, stored.match.name));
+      if (is_transposed) std::ranges::reverse(own);
+      if (!seen.insert(name).second) continue;
+      if (shape.empty()) {
+        shape = own;
+      } else if (!rule.entry.flag("stacked")) {
+        shape.front() = checked_add(shape.front(), own.front());
+      }
+    }
+    shape.front() = padded_rows(convention_, rule, shape.front());
+    return shape;
+  }
+
+  const Convention& convention_;
+  const StoringOptions& options_;
+  const StateDict& logical_;
+  /// By the first of the ways to name each.
+  std::map<std::string, std::size_t> tensors_;
+  std::vector<Stored> stored_;
+  std::map<std::string, std::size_t> numbers_;
+};
+
+void store_training_state(const Convention& convention, const StoringOptions& options, const StateDict& logical,
+                          StateDict& stored) {
+  std::map<std::string, Shape> shapes;
+  for (const StateDict::Tensor& tensor : logical.tensors) shapes[tensor.name] = tensor.shape;
+  std::map<std::pair<std::string, std::string>, Storer> kinds;
+  for (std::size_t t = 0; t < logical.tensors.size(); ++t) {
+    const StateDict::Tensor& tensor = logical.tensors[t];
+    if (!tensor.is_training_state) continue;
+    const bool follows = tensor.owner && shapes.contains(tensor.owner->parameter) &&
+                         kinds.try_emplace({tensor.owner->before, tensor.owner->after}, convention, options, logical)
+                             .first->second.add(tensor.owner->parameter, t);
+    if (!follows) stored.tensors.push_back(tensor);
+  }
+  for (const auto& kind : kinds) {
+    for (const Storer::Stored& one : kind.second.stored()) {
+      if (one.match.rule->entry.has("constant")) continue;
+      const StateDict::Tensor& sample = logical.tensors[one.sample];
+      const StateKey& key = *sample.owner;
+      const bool has_its_shape = sample.shape == shapes[key.parameter] && !sample.entry->is_opaque;
+      StateDict::Tensor& tensor = stored.tensors.emplace_back(has_its_shape ? kind.second.build(one) : sample);
+      tensor.name = key.with(one.match.name);
+      tensor.entry = moved_entry(*sample.entry, key, one.match.name);
+      tensor.is_training_state = true;
+      tensor.owner = {key.before, one.match.name, key.after};
+    }
+  }
+}
+
+/// Why tp ranks cannot have equal shares; empty if they can.
+std::string unevenness(const Grain& grain, std::int64_t size, std::int64_t tp) {
+  for (std::size_t p = 0; p < grain.parts.size(); ++p) {
+    const Part& part = grain.parts[p];
+    const std::int64_t units = part.units > 0 ? part.units : count(part_ranges(grain, size, p));
+    if (units % tp != 0 && (part.leaders == 0 || tp % units != 0 || part.leaders % tp != 0))
+      return plural(units, part.units > 0 ? "head" : "element");
+  }
+  return {};
+}
+
+struct TpCut {
+  Match match;
+  std::size_t dim;
+  Grain grain;
+  std::int64_t size;
+};
+
+void require_even(const Convention& convention, const std::vector<TpCut>& cuts) {
+  const auto obstacle = [&](std::int64_t tp) -> std::string {
+    Facts facts = convention.facts();
+    facts.mesh = Mesh({{"tp", tp}});
+    for (const auto& [match, dim, grain, size] : cuts) {
+      const bool is_padded = match.rule->entry.has("padded") && tp != convention.facts().mesh.size("tp");
+      const std::int64_t rows =
+          is_padded ? padded_rows(convention.with(facts), *match.rule, convention.part_rows(match, size).front())
+                    : size;
+      if (const std::string units = unevenness(grain, rows, tp); !units.empty())
+        return fmt::format("dim {} of {} has {}", dim, match.name, units);
+    }
+    return {};
+  };
+  const std::string cause = obstacle(convention.facts().mesh.size("tp"));
+  if (cause.empty()) return;
+  std::vector<std::string> sizes;
+  for (std::int64_t tp = 1; tp <= max_tp_listed; ++tp) {
+    if (obstacle(tp).empty()) sizes.push_back(std::to_string(tp));
+  }
+  throw Error(fmt::format("`{}` needs even cuts, and tp = {} gives none", convention.name(),
+                          convention.facts().mesh.size("tp")),
+              {.cause = cause, .works = "tp = " + join(sizes)});
+}
+
+void require_axes(const Convention& convention, const Mesh& mesh) {
+  const std::vector<std::string> axes = convention["axes"].as_texts();
+  for (const auto& [axis, size] : mesh.axes()) {
+    if (size > 1 && !contains(axes, axis)) {
+      throw Error(fmt::format("`{}` cannot be laid out over {}", convention.name(), axis),
+                  {.works = axes.empty() ? "no layout" : "a layout of only " + join(axes)});
+    }
+  }
+}
+
+}  // namespace
+
+StateDict apply_views(const Convention& convention, const StateDict& logical, const StoringOptions& options) {
+  StateDict stored{{}, logical.config, logical.files, logical.metadata, logical.account};
+  Storer storer(convention, options, logical);
+  std::vector<std::string> unknown;
+  for (std::size_t t = 0; t < logical.tensors.size(); ++t) {
+    const StateDict::Tensor& tensor = logical.tensors[t];
+    if (tensor.is_training_state || storer.add(tensor.name, t)) continue;
+    if (convention.ignores(tensor.name)) {
+      stored.account.leave_out(tensor.name, "the model computes it");
+      continue;
+    }
+    unknown.push_back(tensor.name);
+    stored.tensors.push_back(tensor);
+  }
+  if (!unknown.empty() && (!options.keeps_unknown || takes_known_tensors_only(convention))) {
+    throw Error(fmt::format("`{}` has no place for {}", convention.name(), plural(std::ssize(unknown), "tensor")),
+                {.cause = some_of(fold_numbered(unknown), 6),
+                 .works = "another format; --drop PATTERN, to leave them out; or a naming that extends this one, with "
+                          "--plugin and --output-names"});
+  }
+  std::set<std::string> names;
+  for (const Storer::Stored& one : storer.stored()) names.insert(one.match.name);
+  require_demanded(convention, names);
+  for (const Storer::Stored& one : storer.stored()) {
+    stored.tensors.push_back(storer.build(one));
+    if (!one.match.rule->entry.has("padded")) continue;
+    const StateDict::Tensor& given = logical.tensors[one.sample];
+    if (const std::int64_t rows = stored.tensors.back().shape[one.match.row_dim()]; rows > given.shape.front())
+      stored.account.change(given.name, fmt::format("`{}` pads it with zeros to {} rows", convention.name(), rows));
+  }
+  store_training_state(convention, options, logical, stored);
+  return stored;
+}
+
+Plan plan_cuts(const Convention& convention, const StateDict& stored, const Mesh& mesh) {
+  require_axes(convention, mesh);
+  Shape stages(static_cast<std::size_t>(mesh.size("pp")));
+  std::iota(stages.begin(), stages.end(), 0);
+  Plan plan;
+  plan.mesh = mesh;
+  std::vector<TpCut> cuts;
+  std::map<std::string, std::size_t> parameters;
+  for (const StateDict::Tensor& given : stored.tensors) {
+    PlannedTensor& tensor = plan.tensors.emplace_back(
+        PlannedTensor{given.name, given.dtype, given.shape, Spec::replicated(given.shape.size()), stages});
+    if (given.is_training_state) continue;
+    parameters[tensor.name] = plan.tensors.size() - 1;
+    if (const auto match = convention.match(tensor.name); match && !match->rule->entry.has("constant")) {
+      for (std::size_t d = 0; d < std::min(match->stacked.size(), tensor.shape.size()); ++d) {
+        const Data& axis = convention["stacks"][match->stacked[d]];
+        if (axis.is_text()) tensor.spec.dims[d].push_back({{axis.as_text()}, {{Part{1, tensor.shape[d]}}}});
+      }
+      if (const auto cut = mesh.size("tp") > 1 ? convention.cut(*match, tensor.shape) : std::nullopt) {
+        tensor.spec.dims[cut->first].push_back({{"tp"}, cut->second});
+        cuts.push_back({*match, cut->first, cut->second, tensor.shape[cut->first]});
+      }
+    }
+    if (!tensor.shape.empty()) tensor.spec.dims.front().push_back({{"fsdp"}});
+  }
+  require_even(convention, cuts);
+  for (std::size_t t = 0; t < plan.tensors.size(); ++t) {
+    const StateDict::Tensor& item = stored.tensors[t];
+    if (!item.owner || item.entry->is_opaque || !parameters.contains(item.owner->parameter)) continue;
+    if (const PlannedTensor& parameter = plan.tensors[parameters[item.owner->parameter]]; parameter.shape == item.shape)
+      plan.tensors[t].spec = parameter.spec;
+  }
+  return plan;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,25 @@
+// From the tensors of a Hugging Face folder to those that a trainer or an engine stores.
+#pragma once
+
+#include <set>
+#include <shardwright/state_dict.hpp>
+
+#include "checkpoint/namings/naming.hpp"
+
+namespace shardwright {
+
+struct StoringOptions {
+  /// If not empty, the names to prefer among a rule's: those that the source had.
+  std::set<std::string> spellings{};
+  /// A tensor that no rule describes keeps its name. Otherwise it is an error.
+  bool keeps_unknown = false;
+};
+
+/// Renames, fuses, stacks and pads. Moments go as their parameters do. No tensor is cut yet.
+StateDict apply_views(const Convention& convention, const StateDict& logical, const StoringOptions& options);
+
+/// Cuts stored tensors over the mesh as the naming says. Throws, listing the sizes that work, unless every
+/// rank gets the same.
+Plan plan_cuts(const Convention& convention, const StateDict& stored, const Mesh& mesh);
+
+}  // namespace shardwright

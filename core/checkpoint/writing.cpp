@@ -1,0 +1,357 @@
+#include "checkpoint/writing.hpp"
+
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/checked.hpp"
+#include "base/limits.hpp"
+#include "base/parse.hpp"
+#include "base/text.hpp"
+#include "checkpoint/adapter_guard.hpp"
+#include "checkpoint/builtin.hpp"
+#include "checkpoint/guard.hpp"
+#include "checkpoint/identity.hpp"
+#include "checkpoint/shared_folder.hpp"
+#include "checkpoint/side_files.hpp"
+#include "registry/blame.hpp"
+#include "storage/access.hpp"
+#include "storage/journal.hpp"
+#include "storage/staging.hpp"
+#include "transfer/checksum.hpp"
+#include "transfer/writer.hpp"
+
+namespace shardwright {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr std::size_t max_remarks = 8;
+
+constexpr std::int64_t max_shards = 100'000'000;
+
+void ask_for_checksums(Checkpoint& output) {
+  for (StoredTensor& tensor : output.tensors) {
+    for (Piece& piece : tensor.pieces) piece.checksum = 0;
+  }
+}
+
+/// Before a format spends memory on each.
+void require_few_enough(const Plan& plan) {
+  require_storable(plan.mesh);
+  const std::int64_t ranks = plan.mesh.ranks();
+  std::int64_t shards = 0;
+  for (const PlannedTensor& tensor : plan.tensors)
+    shards += std::ssize(tensor.stages) * (ranks / plan.mesh.size("pp") / plan.mesh.size(tensor.member.axes));
+  if (shards <= max_shards && std::ssize(plan.tensors) <= max_tensors) return;
+  throw Error(fmt::format("cannot write {} as {}", plural(std::ssize(plan.tensors), "tensor"), plural(shards, "shard")),
+              {.cause = fmt::format("the limits are {} tensors and {} shards", with_commas(max_tensors),
+                                    with_commas(max_shards))});
+}
+
+/// The share of a job that publishes all its files one by one.
+constexpr std::string_view all_ranks = "ranks-all";
+
+/// An empty folder is not renamed over if that would leave the user's shell in a deleted one, take it from its owner,
+/// or be forbidden.
+bool must_be_filled_in_place(const fs::path& target) {
+  struct stat status {};
+  if (::stat(target.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return false;
+  if (fs::exists(target / fmt::format(".{}.partial", all_ranks))) return true;
+  return !is_occupied(target) &&
+         (fs::equivalent(target, ".") || status.st_uid != ::geteuid() || ::access((target / "..").c_str(), W_OK) != 0);
+}
+
+/// One output on its way to disk.
+class Writing {
+ public:
+  Writing(const Context& context, const Payload& payload, const Destination& destination)
+      : context_(context),
+        payload_(payload),
+        destination_(destination),
+        plan_(payload.plan),
+        format_(payload.format),
+        target_(destination.path),
+        sync_(destination.sync || (destination.force && is_occupied(target_))),
+        output_(payload.start) {
+    require_few_enough(plan_);
+    output_.tag = destination.tag;
+    // A format may name its files by these. They are listed again, with their checksums, as they are copied.
+    output_.side_files = payload.side_files;
+    call_plugin<Format>(context.registry, format_,
+                        [&](const Format& chosen) { chosen.arrange(plan_, context.settings["output"], output_); });
+    output_.side_files.clear();
+    for (const auto& [name, why, works] : output_.account.objections)
+      throw Error(fmt::format("`{}` cannot hold {}", format_, name), {.cause = why, .works = works});
+    context.account.add(output_.account);
+    if (needs_job_file()) ask_for_checksums(output_);
+    wanted_.assign(output_.files.size(), true);
+    if (!destination.only_ranks.is_null()) choose_ranks(destination.only_ranks);
+    for (std::size_t f = 0; f < wanted_.size(); ++f) {
+      if (wanted_[f]) files_.push_back(output_.files[f]);
+    }
+    written_.files = std::ssize(files_);
+    for (const StoredFile& file : files_) written_.bytes = checked_add(written_.bytes, file.size_bytes);
+    for (const SideFile& side : payload.side_files) written_.bytes = checked_add(written_.bytes, side.size_bytes);
+  }
+
+  Written run() {
+    for (const std::string& note : output_.notes) context_.work.note(note);
+    // The first process makes the files and finishes them. In between, all write their own tensors into them.
+    if (!context_.team.is_first()) {
+      output_.folder = context_.team.broadcast({});
+      copy_tensors(context_.team.broadcast({}));
+      return written_;
+    }
+    guard_sources(context_, target_);
+    guard_cache(context_, target_);
+    guard_adapters_base(context_, payload_, target_);
+    if (share_.empty() && must_be_filled_in_place(target_)) share_ = all_ranks;
+    if (share_.empty()) guard_renaming(context_, target_);
+    Staging staging(target_, {identity_of(context_, format_, output_), share_, sync_,
+                              context_.originals.common_mode() & mode_of_folder(payload_.folder)});
+    admit(staging);
+    try {
+      fill(staging);
+    } catch (...) {
+      if (context_.work.is_preempted() && !Journal::is_empty(staging.journal()))
+        context_.work.note(fmt::format("what is finished stays in {}, and the same command goes on from there",
+                                       staging.keep().string()));
+      throw;
+    }
+    publish(staging);
+    return written_;
+  }
+
+ private:
+  void fill(Staging& staging) {
+    output_.folder = staging.folder();
+    staging.start(files_, written_.bytes);
+    copy_side_files(staging);
+    context_.team.broadcast(output_.folder);
+    // A mutator's values may depend on anything, and a caller's memory may be other than last time.
+    const bool is_repeatable = !context_.settings.has("mutator") && !output_.tag;
+    copy_tensors(context_.team.broadcast(is_repeatable ? staging.journal() : fs::path()));
+    if (written_.resumed_bytes > 0)
+      context_.work.note(fmt::format("resumed: an earlier run had finished {}", human_bytes(written_.resumed_bytes)));
+    emit_descriptions(staging);
+    context_.originals.require_unchanged();
+    context_.work.advance(0);  // The last moment at which to stop.
+  }
+
+  /// Throws if what is at the target is in the way. Returns whether the output will replace it as a whole.
+  bool admit(const Staging& staging) const {
+    if (staging.owns_target()) return true;
+    guard_whole_model(context_, payload_, target_);
+    const auto occupant = [&] { return occupant_of(context_.registry, target_, incoming()); };
+    if (share_.empty()) {
+      if (!is_occupied(target_)) return false;
+      guard_replacing(context_, target_, occupant(), destination_.force);
+      return true;
+    }
+    if (share_ == all_ranks) {
+      if (list_folder(target_).size() == 1) return false;
+      throw Error(fmt::format("{} is not empty", target_.string()), {.works = "another output"});
+    }
+    const auto there =
+        std::ranges::find_if(files_, [&](const StoredFile& file) { return fs::exists(target_ / file.name); });
+    if (there != files_.end() && !destination_.force)
+      guard_replacing_files(target_, occupant(), false, already_exists(target_ / there->name));
+    return false;
+  }
+
+  void publish(Staging& staging) {
+    // No reader takes a folder for a model before its weights are there, so those come last.
+    for (const StoredFile& file : files_) names_.push_back(file.name);
+    mark_as_written(staging.folder(), names_);
+    if (share_.empty()) {
+      // Files may have been put there while the job ran.
+      staging.publish(admit(staging));
+    } else if (share_ == all_ranks) {
+      staging.publish_files(names_, false);
+    } else {
+      publish_share(context_, staging, names_, incoming(), destination_.force);
+    }
+  }
+
+  Incoming incoming() const {
+    Incoming incoming;
+    for (const StoredFile& file : output_.files) incoming.weights.push_back(file.name);
+    for (const SideFile& side : payload_.side_files) incoming.side_files.push_back(side.name);
+    incoming.indexes = [this] {
+      std::set<std::string> names;
+      describe(
+          [&](const std::string& name, std::int64_t /*offset*/, std::string_view /*bytes*/) { names.insert(name); });
+      return std::vector(names.begin(), names.end());
+    };
+    return incoming;
+  }
+
+  /// The native format's manifest names the job already, and a format without ranks has none to mix.
+  bool needs_job_file() const {
+    return format_ != native_format &&
+           std::ranges::any_of(output_.files, [](const StoredFile& file) { return file.rank.has_value(); });
+  }
+
+  void describe(const Format::Emit& emit) const {
+    call_plugin<Format>(context_.registry, format_,
+                        [&](const Format& format) { format.describe(plan_, output_, emit); });
+  }
+
+  void choose_ranks(const Data& only) {
+    const Shape ranks = parse_number_ranges(only, plan_.mesh.ranks());
+    share_ = fmt::format("ranks-{}", to_hex(checksum_of(number_ranges(ranks))));
+    for (std::size_t f = 0; f < wanted_.size(); ++f) {
+      const StoredFile& file = output_.files[f];
+      if (!file.rank) throw Error("this format has no files for each rank", {.where = only.origin()});
+      wanted_[f] = std::ranges::binary_search(ranks, *file.rank);
+    }
+  }
+
+  void copy_side_files(const Staging& staging) {
+    Checkpoint source;
+    source.folder = payload_.folder;
+    std::vector<SideFile> sides = payload_.side_files;
+    std::ranges::sort(sides, {}, &SideFile::name);
+    for (const SideFile& side : sides) {
+      if (std::ranges::count(output_.files, side.name, &StoredFile::name) > 0)
+        throw Error(fmt::format("{} has a file named {}, and so would its weights", payload_.label, side.name));
+      const File copy = staging.create(side.name, side.source);
+      names_.push_back(side.name);
+      const std::uint64_t checksum =
+          stream_side_file(source, side, [&](std::int64_t offset, std::span<const std::byte> bytes) {
+            copy.write(offset, bytes);
+            context_.work.advance(0);
+          });
+      if (const std::string problem = side_file_problem(source, side, checksum); !problem.empty()) {
+        throw Error(fmt::format("{} is damaged", payload_.label),
+                    {.cause = problem, .works = "restore the file; to change it, merge first"});
+      }
+      copy.flush();
+      output_.side_files.push_back({side.name, copy.size(), checksum});
+    }
+  }
+
+  /// Each tensor goes to the process that has least so far, so that only one reads it.
+  std::vector<std::shared_ptr<const Source>> own_sources() const {
+    std::vector<std::shared_ptr<const Source>> sources;
+    Shape loads(context_.team.size());
+    for (std::size_t t = 0; t < plan_.tensors.size(); ++t) {
+      const auto least = std::ranges::min_element(loads);
+      *least += bytes_of(plan_.tensors[t].dtype, count(plan_.tensors[t].shape));
+      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? payload_.sources[t] : nullptr);
+    }
+    return sources;
+  }
+
+  /// Hands the first process what the others found. Returns what all the sources have to remark.
+  std::vector<std::string> gather_findings(const std::vector<std::shared_ptr<const Source>>& sources,
+                                           const WriteReport& report) {
+    std::vector<std::string> remarks;
+    Data::List findings;
+    for (std::size_t t = 0; t < sources.size(); ++t) {
+      for (const std::string& remark : report.remarks[t])
+        remarks.push_back(fmt::format("{}: {}", output_.tensors[t].name, remark));
+      if (!sources[t] || context_.team.is_first()) continue;
+      Shape checksums;
+      for (const Piece& piece : output_.tensors[t].pieces)
+        checksums.push_back(static_cast<std::int64_t>(piece.checksum.value_or(0)));
+      findings.push_back({{"tensor", t}, {"checksums", checksums}});
+    }
+    written_.resumed_bytes = report.resumed_bytes;
+    const auto messages = context_.team.gather(
+        Data{{"remarks", remarks}, {"resumed", report.resumed_bytes}, {"tensors", std::move(findings)}}.json());
+    for (std::size_t p = 1; p < messages.size() && context_.team.is_first(); ++p) {
+      const Data theirs = parse_json(messages[p], "a process's findings");
+      written_.resumed_bytes += theirs["resumed"].as_int();
+      for (std::string& remark : theirs["remarks"].as_texts()) remarks.push_back(std::move(remark));
+      for (const Data& finding : theirs["tensors"].as_list()) {
+        std::vector<Piece>& pieces = output_.tensors.at(finding["tensor"].as_int()).pieces;
+        for (std::size_t i = 0; i < pieces.size(); ++i) {
+          if (pieces[i].checksum) pieces[i].checksum = finding["checksums"].as_list().at(i).as_int();
+        }
+      }
+    }
+    return remarks;
+  }
+
+  void copy_tensors(const fs::path& journal) {
+    const bool sync = sync_;
+    const auto sources = own_sources();
+    const WriteReport report =
+        write_tensors(output_, sources, {wanted_, sync, journal, context_.team.index()}, context_.work);
+    payload_.finish(report.resumed_bytes > 0);
+    // The first process's own sync does not reach what another machine has cached.
+    if (sync && !context_.team.is_first()) {
+      for (const StoredFile& file : files_) File(output_.folder / file.name, File::Mode::write).sync();
+    }
+    const std::vector<std::string> remarks = gather_findings(sources, report);
+    for (std::size_t r = 0; r < std::min(remarks.size(), max_remarks); ++r) context_.work.note(remarks[r]);
+    if (remarks.size() > max_remarks)
+      context_.work.note(fmt::format("and the like for {} more tensors", remarks.size() - max_remarks));
+  }
+
+  void emit_descriptions(const Staging& staging) {
+    std::map<std::string, bool> is_written;
+    for (std::size_t f = 0; f < wanted_.size(); ++f) is_written[output_.files[f].name] = wanted_[f];
+    std::optional<File> file;
+    const auto emit = [&](const std::string& name, std::int64_t offset, std::string_view bytes) {
+      if (is_written.emplace(name, true).second) start_index(staging, name);
+      if (!is_written[name]) return;
+      if (const fs::path path = output_.folder / name; !file || file->path() != path) {
+        if (file) file->flush();
+        file.emplace(path, File::Mode::write);
+      }
+      file->write(offset, bytes_in(bytes));
+    };
+    const std::optional<std::uint64_t> job = needs_job_file() ? std::optional(job_of(format_, output_)) : std::nullopt;
+    for (StoredFile& one : output_.files) one.job = job;
+    describe(emit);
+    if (job) emit(std::string(job_file_name), 0, to_hex(*job) + "\n");
+    if (file) file->flush();
+  }
+
+  void start_index(const Staging& staging, const std::string& name) {
+    if (std::erase(names_, name) > 0) context_.account.leave_out(name, fmt::format("`{}` writes its own", format_));
+    staging.create(name);
+    names_.insert(names_.begin(), name);
+  }
+
+  const Context& context_;
+  const Payload& payload_;
+  const Destination& destination_;
+  const Plan& plan_;
+  std::string format_;
+  fs::path target_;
+  bool sync_;
+  Checkpoint output_;
+  std::vector<bool> wanted_;
+  /// Not empty if the files are published one by one, as they are when only some ranks are written.
+  std::string share_;
+  /// The wanted ones.
+  std::vector<StoredFile> files_;
+  /// The index that names the job, the other indexes, then the side files.
+  std::vector<std::string> names_;
+  Written written_;
+};
+
+}  // namespace
+
+void require_storable(const Mesh& mesh) {
+  if (mesh.stored().ranks() <= max_stored_ranks) return;
+  throw Error(fmt::format("cannot write {}", to_string(mesh)),
+              {.cause = fmt::format("a checkpoint has at most {} ranks", with_commas(max_stored_ranks))});
+}
+
+Destination Destination::from(const Data& output) {
+  return {output.text("path"), output.flag("force"), output.flag("sync", true), output["only_ranks"]};
+}
+
+Written write_payload(const Context& context, const Payload& payload, const Destination& destination) {
+  return Writing(context, payload, destination).run();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,8 @@
+sources = files(
+  'access.cpp',
+  'hash.cpp',
+  'journal.cpp',
+  'originals.cpp',
+  'renames.cpp',
+  'staging.cpp',
+)
