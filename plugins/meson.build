@@ -24,6 +24,7 @@ endforeach
 
 subdir('encodings')
 subdir('formats')
+subdir('huggingface')
 subdir('ops')
 subdir('adapters')
 subdir('runtimes')

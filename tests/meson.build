@@ -41,7 +41,7 @@ executable('allocations', 'faults/allocations.cpp', dependencies: [shardwright_d
 shared_module('disk', 'faults/disk.cpp', name_prefix: '', dependencies: dependency('dl'), override_options: ['b_sanitize=none'])
 
 # What a stranger might hand the host, good and bad.
-foreach name : ['commands', 'extras', 'faulty', 'stale']
+foreach name : ['box', 'commands', 'extras', 'faulty', 'stale']
   shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 endforeach
 shared_module('adapter', '../docs/examples/layer/adapter.cpp', dependencies: shardwright_dep, kwargs: stranger_options)

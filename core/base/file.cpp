@@ -8,8 +8,6 @@
 #include <shardwright/error.hpp>
 #include <system_error>
 
-#include "base/text.hpp"
-
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
@@ -127,26 +125,6 @@ Stamp stamp_of(const fs::path& path) {
     return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
   };
   return {status.stx_ino, status.stx_size, nanoseconds(status.stx_mtime), nanoseconds(status.stx_ctime)};
-}
-
-std::string read_bytes(const fs::path& path, std::int64_t offset, std::int64_t size) {
-  const File file(path, File::Mode::read);
-  if (offset < 0 || size < 0 || size > file.size() - offset) {
-    throw Error(fmt::format("cannot read {}", path.string()),
-                {.cause = fmt::format("it is cut off (truncated) or damaged: it has {} bytes, and {} are wanted at {}",
-                                      with_commas(file.size()), with_commas(size), with_commas(offset)),
-                 .works = "download or copy it again"});
-  }
-  std::string bytes = file.read_text(offset, size);
-  if (offset == 0) refuse_lfs_pointer(path, bytes);
-  return bytes;
-}
-
-void refuse_lfs_pointer(const fs::path& path, std::string_view start) {
-  if (!start.starts_with("version https://git-lfs")) return;
-  throw Error(fmt::format("cannot read {}", path.string()),
-              {.cause = "it is a Git LFS pointer, not the file that it points to",
-               .works = "run `git lfs pull` in its repository"});
 }
 
 }  // namespace shardwright

@@ -59,17 +59,11 @@ Stamp stamp_of(const std::filesystem::path& path);
 /// Throws for the failure that errno holds.
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
 
-/// A whole text file, without its byte-order mark. Throws unless it is UTF-8.
-std::string read_text_file(const std::filesystem::path& path, std::int64_t max_bytes);
+/// In no order.
+std::vector<std::string> names_in_folder(const std::filesystem::path& folder);
 
-/// Throws if a file that starts with `start` is a Git LFS pointer.
-void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view start);
-
-/// Whether `inner` is `outer` or lies below it, once links are followed.
-bool lies_within(const std::filesystem::path& inner, const std::filesystem::path& outer);
-
-/// A path as a user typed it: a leading `~` is expanded, and a relative path starts at `base`.
-std::filesystem::path typed_path(const std::string& text, const std::filesystem::path& base);
+/// Such as `s3` in s3://bucket; empty if there is none.
+std::string scheme_of(const std::string& text);
 
 inline std::span<const std::byte> bytes_in(std::string_view text) { return std::as_bytes(std::span(text)); }
 

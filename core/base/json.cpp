@@ -6,7 +6,6 @@
 #include <charconv>
 #include <shardwright/error.hpp>
 
-#include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
 
@@ -170,10 +169,9 @@ Data parse_json(std::string_view text, const std::string& name, const JsonLimits
 
 Data parse_json(std::string_view text, const std::string& name) { return parse_json(text, name, {}); }
 
-Data read_json_file(const std::filesystem::path& path) {
-  const std::string text = read_text_file(path, max_json_bytes);
-  require_within({.values = max_values_with_origins}, text, path.native());
-  return Builder(path.native(), true).parse(text);
+Data parse_edited_json(std::string_view text, const std::string& name) {
+  require_within({.values = max_values_with_origins}, text, name);
+  return Builder(name, true).parse(text);
 }
 
 }  // namespace shardwright

@@ -1,5 +1,4 @@
 sources = files(
-  'account.cpp',
   'data.cpp',
   'dtype.cpp',
   'error.cpp',
@@ -9,7 +8,6 @@ sources = files(
   'paths.cpp',
   'team.cpp',
   'text.cpp',
-  'text_file.cpp',
   'thread_pool.cpp',
   'toml.cpp',
   'toml_text.cpp',

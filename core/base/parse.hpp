@@ -24,4 +24,8 @@ struct JsonLimits {
 
 Data parse_json(std::string_view text, const std::string& name, const JsonLimits& limits);
 
+/// The texts of read_json_file() and read_toml_file(). `name` is the start of each value's origin.
+Data parse_edited_json(std::string_view text, const std::string& name);
+Data parse_toml(const std::string& text, const std::string& name);
+
 }  // namespace shardwright

@@ -3,14 +3,12 @@
 
 #include <shardwright/error.hpp>
 
-#include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
 
 namespace shardwright {
 namespace {
 
-constexpr std::int64_t max_file_bytes = 1'000'000;
 constexpr std::size_t max_keys = 2000;
 constexpr std::size_t max_shown_key_bytes = 200;
 constexpr std::ptrdiff_t max_dots_in_key = 256;
@@ -82,21 +80,19 @@ Data convert(const toml::node& node, const std::string& file, const std::string&
 
 }  // namespace
 
-Data read_toml_file(const std::filesystem::path& path) {
-  const std::string text = read_text_file(path, max_file_bytes);
-  refuse_long_keys(text, path.string());
+Data parse_toml(const std::string& text, const std::string& name) {
+  refuse_long_keys(text, name);
   try {
-    return convert(toml::parse(text), path.string(), "", 0);
+    return convert(toml::parse(text), name, "", 0);
   } catch (const toml::parse_error& problem) {
     const std::string cause(problem.description());
     std::string works;
     if (cause.find("escape") != std::string::npos) works = "in a path, write / for \\, or use 'single quotes'";
     if (works.empty() && text.find("“") != std::string::npos) works = "plain \"quotes\" in place of “curly” ones";
-    throw Error(
-        fmt::format("{} is not valid TOML", path.string()),
-        {.where = fmt::format("{}:{}:{}", path.string(), problem.source().begin.line, problem.source().begin.column),
-         .cause = cause,
-         .works = works});
+    throw Error(fmt::format("{} is not valid TOML", name),
+                {.where = fmt::format("{}:{}:{}", name, problem.source().begin.line, problem.source().begin.column),
+                 .cause = cause,
+                 .works = works});
   }
 }
 

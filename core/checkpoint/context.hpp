@@ -1,6 +1,7 @@
 // What a command is given to work with.
 #pragma once
 
+#include <shardwright/open_model.hpp>
 #include <shardwright/registry.hpp>
 
 #include "base/team.hpp"
@@ -18,6 +19,12 @@ struct Context {
   /// Every checkpoint that the command has opened.
   Originals& originals;
   Account& account;
+
+  /// The one Finder, ModelLibrary, Auditor or AdapterFormat.
+  template <class T>
+  const T& ask() const {
+    return registry.get<T>(default_extension);
+  }
 
   /// `other` must outlive the result.
   Context with(const Data& other) const { return {registry, other, work, team, originals, account}; }

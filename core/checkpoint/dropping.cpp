@@ -5,9 +5,10 @@
 
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/finder.hpp>
+#include <shardwright/open_model.hpp>
 
 #include "base/text.hpp"
-#include "checkpoint/folders/file_names.hpp"
 
 namespace shardwright {
 namespace {
@@ -28,8 +29,11 @@ bool names_file(std::string pattern, std::string name) {
   return pattern == name || ::fnmatch(pattern.c_str(), name.c_str(), flags) == 0;
 }
 
-bool names_either(const std::string& pattern, const std::string& name) {
-  return names_file(pattern, name) || (!loader_reads(name) && names_tensor(pattern, name));
+/// For a name that may be a file's or a tensor's.
+auto names_either(const Registry& registry) {
+  return [&finder = registry.get<Finder>(default_extension)](const std::string& pattern, const std::string& name) {
+    return names_file(pattern, name) || (!finder.loader_reads(name) && names_tensor(pattern, name));
+  };
 }
 
 template <class Names>
@@ -45,8 +49,8 @@ std::string quoted_word(const std::string& word) {
 
 }  // namespace
 
-bool is_dropped(const std::vector<std::string>& patterns, const std::string& name) {
-  return any_names(patterns, name, names_either);
+bool is_dropped(const Registry& registry, const std::vector<std::string>& patterns, const std::string& name) {
+  return any_names(patterns, name, names_either(registry));
 }
 
 void drop_tensors(StateDict& state, const std::vector<std::string>& patterns) {
@@ -58,17 +62,18 @@ void drop_tensors(StateDict& state, const std::vector<std::string>& patterns) {
   });
 }
 
-void drop_files(StateDict& state, const std::vector<std::string>& patterns) {
+void drop_files(const Registry& registry, StateDict& state, const std::vector<std::string>& patterns) {
   const auto goes = [&](const std::string& name, auto names) {
     if (!any_names(patterns, name, names)) return false;
     if (!contains(state.account.left_out, Account::Entry{name, on_request})) state.account.leave_out(name, on_request);
     return true;
   };
   std::erase_if(state.files, [&](const SideFile& side) { return goes(side.name, names_file); });
-  std::erase_if(state.account.objections, [&](const Account::Objection& one) { return goes(one.name, names_either); });
+  std::erase_if(state.account.objections,
+                [&](const Account::Objection& one) { return goes(one.name, names_either(registry)); });
 }
 
-void require_settled(const Account& account, const Data& patterns) {
+void require_settled(const Registry& registry, const Account& account, const Data& patterns) {
   if (!account.objections.empty()) {
     const Account::Objection& first = account.objections.front();
     std::vector<std::string> all;
@@ -84,8 +89,9 @@ void require_settled(const Account& account, const Data& patterns) {
                                       join(flags, " "))});
   }
   for (const Data& pattern : patterns.as_list()) {
-    if (std::ranges::none_of(account.left_out,
-                             [&](const Account::Entry& one) { return names_either(pattern.as_text(), one.name); })) {
+    if (std::ranges::none_of(account.left_out, [&](const Account::Entry& one) {
+          return names_either(registry)(pattern.as_text(), one.name);
+        })) {
       throw Error(fmt::format("no tensor or file matches `{}`", pattern.as_text()),
                   {.where = pattern.origin().empty() ? "--drop" : pattern.origin(),
                    .works = "a name that `inspect` shows, or a file's; `*` is one name or part of one, and `**` many"});

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <shardwright/storage.hpp>
+
 #include "base/tables.hpp"
 #include "registry/ledger.hpp"
 #include "transfer/checksum.hpp"
@@ -43,7 +45,7 @@ std::string layout_text(const Checkpoint& output) {
 
 }  // namespace
 
-std::uint64_t identity_of(const Context& context, const std::string& format, const Checkpoint& output) {
+std::uint64_t run_identity(const Context& context, const std::string& format, const Checkpoint& output) {
   return checksum_of(fmt::format("{}\n{}\n{}\n{}\n{}\n{}", format, output.tag.value_or(""),
                                  context.originals.identity(), settings_text(context.settings),
                                  plugins_text(context.registry), layout_text(output)));

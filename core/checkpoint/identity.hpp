@@ -9,7 +9,7 @@ namespace shardwright {
 
 /// A checksum of all that decides the bytes of an arranged output: the source's files as they are now, the settings,
 /// the code, and where each piece goes. Paths, threads and the machine are no part of it.
-std::uint64_t identity_of(const Context& context, const std::string& format, const Checkpoint& output);
+std::uint64_t run_identity(const Context& context, const std::string& format, const Checkpoint& output);
 
 /// A checksum of a written output, all ranks and side files included. Machines that would write the same bytes agree
 /// on it, whichever copy of the source they read.

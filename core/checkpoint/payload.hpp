@@ -19,7 +19,7 @@ struct Payload {
   std::vector<SideFile> side_files{};
   /// The input as the user wrote it, and the folder that it lies in.
   std::string label{};
-  std::filesystem::path folder{};
+  Location folder{};
   /// Called once the tensors are read. Throws if the input was damaged. An earlier run read some if `is_resumed`.
   std::function<void(bool is_resumed)> finish{};
 };

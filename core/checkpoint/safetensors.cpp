@@ -7,10 +7,10 @@
 #include <shardwright/error.hpp>
 
 #include "base/checked.hpp"
-#include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
-#include "transfer/checksum.hpp"
+#include "storage/hash.hpp"
+#include "storage/reading.hpp"
 
 namespace shardwright::safetensors {
 namespace {
@@ -22,34 +22,33 @@ constexpr std::string_view opening = R"({"__metadata__":)";
 constexpr std::int64_t page_bytes = 4096;
 constexpr std::int64_t most_aligned_bytes = 256 << 10;
 
-Error unreadable(const std::filesystem::path& path, const std::string& cause, const std::string& works = {}) {
+Error unreadable(const Location& path, const std::string& cause, const std::string& works = {}) {
   return Error(fmt::format("cannot read {}", path.string()), {.cause = cause, .works = works});
 }
 
-Error cut_off(const File& file, std::int64_t needed) {
-  return unreadable(file.path(),
+Error cut_off(const Location& path, const ReadableFile& file, std::int64_t needed) {
+  return unreadable(path,
                     fmt::format("it is cut off (truncated): it has {} bytes and needs {}", with_commas(file.size()),
                                 with_commas(needed)),
                     "download or copy it again");
 }
 
-std::string read_text(const File& file) {
+std::string read_text(const Location& path, const ReadableFile& file) {
   const std::string start = file.read_text(0, std::min<std::int64_t>(file.size(), 64));
-  refuse_lfs_pointer(file.path(), start);
-  if (std::ssize(start) < length_bytes) throw cut_off(file, length_bytes);
+  refuse_lfs_pointer(path, start);
+  if (std::ssize(start) < length_bytes) throw cut_off(path, file, length_bytes);
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
   if (length > max_json_bytes) {
     if (start.starts_with("PK\3\4"))
-      throw unreadable(file.path(), "it is a zip archive, as torch.save writes, not safetensors");
-    if (start.starts_with("<")) throw unreadable(file.path(), "it is a web page, not safetensors", "download it again");
+      throw unreadable(path, "it is a zip archive, as torch.save writes, not safetensors");
+    if (start.starts_with("<")) throw unreadable(path, "it is a web page, not safetensors", "download it again");
     throw unreadable(
-        file.path(),
-        fmt::format("it is not safetensors, or is damaged: it claims a header of {} bytes, and the limit is {}", length,
-                    with_commas(max_json_bytes)));
+        path, fmt::format("it is not safetensors, or is damaged: it claims a header of {} bytes, and the limit is {}",
+                          length, with_commas(max_json_bytes)));
   }
   const std::int64_t end = length_bytes + static_cast<std::int64_t>(length);
-  if (end > file.size()) throw cut_off(file, end);
+  if (end > file.size()) throw cut_off(path, file, end);
   return file.read_text(length_bytes, end - length_bytes);
 }
 
@@ -87,9 +86,9 @@ Shape shape_from(const Data& sizes) {
   return shape;
 }
 
-Header read_header(const std::filesystem::path& path) {
-  const File file(path, File::Mode::read);
-  Header header{.entries = {}, .metadata = {}, .text = read_text(file), .file_bytes = file.size()};
+Header read_header(const Location& path) {
+  const auto file = open_file(path);
+  Header header{.entries = {}, .metadata = {}, .text = read_text(path, *file), .file_bytes = file->size()};
   const Data json =
       parse_json(std::string_view(header.text).substr(0, header.text.find_last_not_of(' ') + 1),
                  fmt::format("the header of {}", path.string()),
@@ -119,7 +118,7 @@ Header read_header(const std::filesystem::path& path) {
     }
     reached = checked_add(reached, size_of(entry));
   }
-  if (reached > header.file_bytes) throw cut_off(file, reached);
+  if (reached > header.file_bytes) throw cut_off(path, *file, reached);
   if (reached < header.file_bytes)
     throw unreadable(
         path, fmt::format("its last tensor is followed by {}", plural(header.file_bytes - reached, "stray byte")));
@@ -216,15 +215,19 @@ Data with_job_of(const StoredFile& file, Data metadata) {
 
 }  // namespace
 
-Checkpoint read_safetensors(const std::filesystem::path& path) {
+Checkpoint read_safetensors(const Location& path) {
   safetensors::Header header = safetensors::read_header(path);
   Checkpoint checkpoint;
   checkpoint.folder = path.parent_path();
   checkpoint.files.push_back({path.filename(), header.file_bytes});
   if (header.metadata.has(file_job_key)) checkpoint.files.front().job = from_hex(header.metadata[file_job_key]);
   checkpoint.metadata = std::move(header.metadata);
-  for (const auto& [name, dtype, shape, offset_bytes] : header.entries)
-    checkpoint.tensors.push_back({name, dtype, shape, {{whole(shape), 0, offset_bytes}}});
+  checkpoint.tensors.reserve(header.entries.size());
+  for (safetensors::Entry& entry : header.entries) {
+    Piece piece{whole(entry.shape), 0, entry.offset_bytes};
+    checkpoint.tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape)});
+    checkpoint.tensors.back().pieces.push_back(std::move(piece));
+  }
   return checkpoint;
 }
 

@@ -1,7 +1,6 @@
 // Reading and writing safetensors headers.
 #pragma once
 
-#include <filesystem>
 #include <shardwright/safetensors.hpp>
 #include <string>
 #include <vector>
@@ -12,7 +11,6 @@ namespace shardwright::safetensors {
 
 /// A file starts with the size of its header, in this many bytes.
 inline constexpr std::int64_t length_bytes = 8;
-inline constexpr std::int64_t max_metadata_keys = 10'000;
 
 struct Entry {
   std::string name;
@@ -31,7 +29,7 @@ struct Header {
 };
 
 /// Throws unless the tensors fill the rest of the file exactly.
-Header read_header(const std::filesystem::path& path);
+Header read_header(const Location& path);
 
 DType dtype_from(const Data& name);
 Shape shape_from(const Data& sizes);

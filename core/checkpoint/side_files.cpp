@@ -6,11 +6,6 @@
 #include "transfer/checksum.hpp"
 
 namespace shardwright {
-namespace fs = std::filesystem;
-
-fs::path path_of(const Checkpoint& checkpoint, const SideFile& side) {
-  return side.source.empty() ? checkpoint.folder / side.name : side.source;
-}
 
 std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& side,
                                const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {

@@ -4,23 +4,7 @@
 #include <shardwright/format.hpp>
 #include <string_view>
 
-#include "checkpoint/folders/file_names.hpp"
-
 namespace shardwright {
-
-inline constexpr std::string_view config_name = "config.json";
-inline constexpr std::string_view adapter_config_name = "adapter_config.json";
-inline constexpr std::string_view manifest_name = "shardwright.json";
-
-/// What the user asked for, of the files that would not travel by themselves.
-struct FileChoices {
-  bool follows_links = false;
-  /// Shell patterns for names below the model's folder.
-  std::vector<std::string> keep{};
-};
-
-/// Where a side file is, unless it is a literal.
-std::filesystem::path path_of(const Checkpoint& checkpoint, const SideFile& side);
 
 /// Reads a side file, giving each stretch and its offset to `use`. Returns its checksum.
 std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& side,

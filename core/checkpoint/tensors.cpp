@@ -1,10 +1,10 @@
 #include "checkpoint/tensors.hpp"
 
 #include <atomic>
-#include <map>
 
 #include "base/buffer.hpp"
 #include "base/parallel.hpp"
+#include "base/work.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/convert.hpp"
 #include "transfer/difference.hpp"
@@ -33,16 +33,6 @@ StoredParameters parameters_of(const StateDict& state) {
   return stored;
 }
 
-std::optional<DType> main_dtype(const StateDict& state) {
-  std::map<DType, double> elements;
-  for (const StateDict::Tensor& tensor : state.tensors) {
-    if (!tensor.is_training_state && is_convertible(tensor.dtype))
-      elements[tensor.dtype] += static_cast<double>(count(tensor.shape));
-  }
-  if (elements.empty()) return std::nullopt;
-  return std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; })->first;
-}
-
 bool have_equal_values(const StateDict::Tensor& a, const StateDict::Tensor& b, Work& work) {
   if (a.shape != b.shape || (a.dtype != b.dtype && !(is_convertible(a.dtype) && is_convertible(b.dtype)))) return false;
   const Bands bands(a.shape, a.dtype);
@@ -56,17 +46,6 @@ bool have_equal_values(const StateDict::Tensor& a, const StateDict::Tensor& b, W
     work.advance(0);
   });
   return !differ;
-}
-
-std::int64_t start_of_zero_rows(const StateDict::Tensor& tensor, std::int64_t first) {
-  Buffer buffer;
-  Region row = whole(tensor.shape);
-  std::int64_t end = tensor.shape.front();
-  for (; end > first; --end) {
-    row.front() = {{end - 1, end}};
-    if (std::ranges::any_of(read_into(buffer, tensor, row), [](std::byte one) { return one != std::byte{0}; })) break;
-  }
-  return std::max(end, first);
 }
 
 }  // namespace shardwright

@@ -1,27 +1,25 @@
 #include "checkpoint/writing.hpp"
 
 #include <fmt/format.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <map>
 #include <set>
+#include <shardwright/finder.hpp>
 #include <utility>
 
 #include "base/checked.hpp"
+#include "base/file.hpp"
 #include "base/limits.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
-#include "checkpoint/adapter_guard.hpp"
-#include "checkpoint/builtin.hpp"
-#include "checkpoint/guard.hpp"
 #include "checkpoint/identity.hpp"
-#include "checkpoint/shared_folder.hpp"
+#include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
 #include "registry/blame.hpp"
 #include "storage/access.hpp"
+#include "storage/guard.hpp"
 #include "storage/journal.hpp"
-#include "storage/staging.hpp"
+#include "storage/shared_folder.hpp"
 #include "transfer/checksum.hpp"
 #include "transfer/writer.hpp"
 
@@ -50,19 +48,6 @@ void require_few_enough(const Plan& plan) {
   throw Error(fmt::format("cannot write {} as {}", plural(std::ssize(plan.tensors), "tensor"), plural(shards, "shard")),
               {.cause = fmt::format("the limits are {} tensors and {} shards", with_commas(max_tensors),
                                     with_commas(max_shards))});
-}
-
-/// The share of a job that publishes all its files one by one.
-constexpr std::string_view all_ranks = "ranks-all";
-
-/// An empty folder is not renamed over if that would leave the user's shell in a deleted one, take it from its owner,
-/// or be forbidden.
-bool must_be_filled_in_place(const fs::path& target) {
-  struct stat status {};
-  if (::stat(target.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return false;
-  if (fs::exists(target / fmt::format(".{}.partial", all_ranks))) return true;
-  return !is_occupied(target) &&
-         (fs::equivalent(target, ".") || status.st_uid != ::geteuid() || ::access((target / "..").c_str(), W_OK) != 0);
 }
 
 /// One output on its way to disk.
@@ -102,54 +87,54 @@ class Writing {
     for (const std::string& note : output_.notes) context_.work.note(note);
     // The first process makes the files and finishes them. In between, all write their own tensors into them.
     if (!context_.team.is_first()) {
-      output_.folder = context_.team.broadcast({});
+      output_.folder = target_.with_path(context_.team.broadcast({}));
       copy_tensors(context_.team.broadcast({}));
       return written_;
     }
-    guard_sources(context_, target_);
-    guard_cache(context_, target_);
-    guard_adapters_base(context_, payload_, target_);
+    guard_sources(context_.settings, context_.originals, target_);
+    finder().guard_place(context_.registry, incoming());
     if (share_.empty() && must_be_filled_in_place(target_)) share_ = all_ranks;
-    if (share_.empty()) guard_renaming(context_, target_);
-    Staging staging(target_, {identity_of(context_, format_, output_), share_, sync_,
-                              context_.originals.common_mode() & mode_of_folder(payload_.folder)});
-    admit(staging);
+    if (share_.empty()) guard_renaming(context_.settings, target_);
+    const auto draft = start_draft(target_, {run_identity(context_, format_, output_), share_, sync_,
+                                             context_.originals.common_mode() & mode_of_folder(payload_.folder)});
+    admit(*draft);
     try {
-      fill(staging);
+      fill(*draft);
     } catch (...) {
-      if (context_.work.is_preempted() && !Journal::is_empty(staging.journal()))
-        context_.work.note(fmt::format("what is finished stays in {}, and the same command goes on from there",
-                                       staging.keep().string()));
+      if (context_.work.is_preempted() && !Journal::is_empty(draft->journal()))
+        context_.work.note(
+            fmt::format("what is finished stays in {}, and the same command goes on from there", draft->keep()));
       throw;
     }
-    publish(staging);
+    publish(*draft);
     return written_;
   }
 
  private:
-  void fill(Staging& staging) {
-    output_.folder = staging.folder();
-    staging.start(files_, written_.bytes);
-    copy_side_files(staging);
-    context_.team.broadcast(output_.folder);
+  void fill(Draft& draft) {
+    output_.folder = target_.with_path(draft.folder());
+    Draft::Sizes sizes;
+    for (const StoredFile& file : files_) sizes.emplace_back(vetted(file.name), file.size_bytes);
+    draft.start(sizes, written_.bytes);
+    copy_side_files(draft);
+    context_.team.broadcast(output_.folder.path());
     // A mutator's values may depend on anything, and a caller's memory may be other than last time.
     const bool is_repeatable = !context_.settings.has("mutator") && !output_.tag;
-    copy_tensors(context_.team.broadcast(is_repeatable ? staging.journal() : fs::path()));
+    copy_tensors(context_.team.broadcast(is_repeatable ? draft.journal() : fs::path()));
     if (written_.resumed_bytes > 0)
       context_.work.note(fmt::format("resumed: an earlier run had finished {}", human_bytes(written_.resumed_bytes)));
-    emit_descriptions(staging);
+    emit_descriptions(draft);
     context_.originals.require_unchanged();
     context_.work.advance(0);  // The last moment at which to stop.
   }
 
   /// Throws if what is at the target is in the way. Returns whether the output will replace it as a whole.
-  bool admit(const Staging& staging) const {
-    if (staging.owns_target()) return true;
-    guard_whole_model(context_, payload_, target_);
-    const auto occupant = [&] { return occupant_of(context_.registry, target_, incoming()); };
+  bool admit(const Draft& draft) const {
+    if (draft.owns_target()) return true;
+    finder().guard_contents(context_.registry, incoming());
     if (share_.empty()) {
       if (!is_occupied(target_)) return false;
-      guard_replacing(context_, target_, occupant(), destination_.force);
+      guard_replacing(context_.settings, target_, occupant(), destination_.force);
       return true;
     }
     if (share_ == all_ranks) {
@@ -157,37 +142,55 @@ class Writing {
       throw Error(fmt::format("{} is not empty", target_.string()), {.works = "another output"});
     }
     const auto there =
-        std::ranges::find_if(files_, [&](const StoredFile& file) { return fs::exists(target_ / file.name); });
+        std::ranges::find_if(files_, [&](const StoredFile& file) { return exists(target_ / file.name); });
     if (there != files_.end() && !destination_.force)
       guard_replacing_files(target_, occupant(), false, already_exists(target_ / there->name));
     return false;
   }
 
-  void publish(Staging& staging) {
+  void publish(Draft& draft) {
     // No reader takes a folder for a model before its weights are there, so those come last.
     for (const StoredFile& file : files_) names_.push_back(file.name);
-    mark_as_written(staging.folder(), names_);
+    mark_as_written(output_.folder, names_);
     if (share_.empty()) {
       // Files may have been put there while the job ran.
-      staging.publish(admit(staging));
+      draft.publish(admit(draft));
     } else if (share_ == all_ranks) {
-      staging.publish_files(names_, false);
+      draft.publish_files(names_, false);
     } else {
-      publish_share(context_, staging, names_, incoming(), destination_.force);
+      publish_share(draft, {names_, incoming().weights, [this] { return occupant(); }, destination_.force},
+                    context_.work);
     }
   }
 
+  /// No draft is given a name that leads out of it. A local one checks that itself, once it has removed any links.
+  const std::string& vetted(const std::string& name) const {
+    if (!target_.is_local()) require_inside_folder(name, target_ / "");
+    return name;
+  }
+
+  const Finder& finder() const { return context_.ask<Finder>(); }
+
+  Occupant occupant() const { return finder().occupant_of(context_.registry, incoming()); }
+
   Incoming incoming() const {
-    Incoming incoming;
-    for (const StoredFile& file : output_.files) incoming.weights.push_back(file.name);
-    for (const SideFile& side : payload_.side_files) incoming.side_files.push_back(side.name);
-    incoming.indexes = [this] {
+    std::vector<std::string> weights;
+    for (const StoredFile& file : output_.files) weights.push_back(file.name);
+    const auto indexes = [this] {
       std::set<std::string> names;
       describe(
           [&](const std::string& name, std::int64_t /*offset*/, std::string_view /*bytes*/) { names.insert(name); });
       return std::vector(names.begin(), names.end());
     };
-    return incoming;
+    return {.target = target_,
+            .where = context_.settings["output"]["path"].origin(),
+            .label = payload_.label,
+            .source = payload_.folder,
+            .plan = plan_,
+            .side_files = payload_.side_files,
+            .weights = std::move(weights),
+            .indexes = indexes,
+            .is_share = !share_.empty()};
   }
 
   /// The native format's manifest names the job already, and a format without ranks has none to mix.
@@ -211,7 +214,7 @@ class Writing {
     }
   }
 
-  void copy_side_files(const Staging& staging) {
+  void copy_side_files(Draft& draft) {
     Checkpoint source;
     source.folder = payload_.folder;
     std::vector<SideFile> sides = payload_.side_files;
@@ -219,19 +222,21 @@ class Writing {
     for (const SideFile& side : sides) {
       if (std::ranges::count(output_.files, side.name, &StoredFile::name) > 0)
         throw Error(fmt::format("{} has a file named {}, and so would its weights", payload_.label, side.name));
-      const File copy = staging.create(side.name, side.source);
+      const auto copy = draft.create(vetted(side.name), side.source);
+      std::int64_t size_bytes = 0;
       names_.push_back(side.name);
       const std::uint64_t checksum =
           stream_side_file(source, side, [&](std::int64_t offset, std::span<const std::byte> bytes) {
-            copy.write(offset, bytes);
+            copy->write(offset, bytes);
+            size_bytes += std::ssize(bytes);
             context_.work.advance(0);
           });
       if (const std::string problem = side_file_problem(source, side, checksum); !problem.empty()) {
         throw Error(fmt::format("{} is damaged", payload_.label),
                     {.cause = problem, .works = "restore the file; to change it, merge first"});
       }
-      copy.flush();
-      output_.side_files.push_back({side.name, copy.size(), checksum});
+      copy->flush();
+      output_.side_files.push_back({side.name, size_bytes, checksum});
     }
   }
 
@@ -286,7 +291,7 @@ class Writing {
     payload_.finish(report.resumed_bytes > 0);
     // The first process's own sync does not reach what another machine has cached.
     if (sync && !context_.team.is_first()) {
-      for (const StoredFile& file : files_) File(output_.folder / file.name, File::Mode::write).sync();
+      for (const StoredFile& file : files_) open_drafted(output_.folder / file.name)->sync();
     }
     const std::vector<std::string> remarks = gather_findings(sources, report);
     for (std::size_t r = 0; r < std::min(remarks.size(), max_remarks); ++r) context_.work.note(remarks[r]);
@@ -294,16 +299,18 @@ class Writing {
       context_.work.note(fmt::format("and the like for {} more tensors", remarks.size() - max_remarks));
   }
 
-  void emit_descriptions(const Staging& staging) {
+  void emit_descriptions(Draft& draft) {
     std::map<std::string, bool> is_written;
     for (std::size_t f = 0; f < wanted_.size(); ++f) is_written[output_.files[f].name] = wanted_[f];
-    std::optional<File> file;
+    std::unique_ptr<WritableFile> file;
+    std::string open_name;
     const auto emit = [&](const std::string& name, std::int64_t offset, std::string_view bytes) {
-      if (is_written.emplace(name, true).second) start_index(staging, name);
+      if (is_written.emplace(name, true).second) start_index(draft, name);
       if (!is_written[name]) return;
-      if (const fs::path path = output_.folder / name; !file || file->path() != path) {
+      if (!file || open_name != name) {
         if (file) file->flush();
-        file.emplace(path, File::Mode::write);
+        file = open_drafted(output_.folder / name);
+        open_name = name;
       }
       file->write(offset, bytes_in(bytes));
     };
@@ -314,9 +321,9 @@ class Writing {
     if (file) file->flush();
   }
 
-  void start_index(const Staging& staging, const std::string& name) {
+  void start_index(Draft& draft, const std::string& name) {
     if (std::erase(names_, name) > 0) context_.account.leave_out(name, fmt::format("`{}` writes its own", format_));
-    staging.create(name);
+    draft.create(vetted(name), {});
     names_.insert(names_.begin(), name);
   }
 
@@ -325,7 +332,7 @@ class Writing {
   const Destination& destination_;
   const Plan& plan_;
   std::string format_;
-  fs::path target_;
+  Location target_;
   bool sync_;
   Checkpoint output_;
   std::vector<bool> wanted_;
@@ -346,8 +353,9 @@ void require_storable(const Mesh& mesh) {
               {.cause = fmt::format("a checkpoint has at most {} ranks", with_commas(max_stored_ranks))});
 }
 
-Destination Destination::from(const Data& output) {
-  return {output.text("path"), output.flag("force"), output.flag("sync", true), output["only_ranks"]};
+Destination Destination::from(const Registry& registry, const Data& output) {
+  return {typed_location(registry, output.text("path")), output.flag("force"), output.flag("sync", true),
+          output["only_ranks"]};
 }
 
 Written write_payload(const Context& context, const Payload& payload, const Destination& destination) {

@@ -12,9 +12,9 @@ void require_storable(const Mesh& mesh);
 /// Where and how to write.
 struct Destination {
   /// As the job's [output] table says.
-  static Destination from(const Data& output);
+  static Destination from(const Registry& registry, const Data& output);
 
-  std::filesystem::path path;
+  Location path;
   bool force = false;
   bool sync = true;
   /// Null for all.

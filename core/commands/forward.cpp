@@ -6,12 +6,12 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
-#include "checkpoint/guard.hpp"
 #include "commands/commands.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
 #include "job/single_files.hpp"
 #include "job/weights.hpp"
+#include "storage/guard.hpp"
 
 namespace shardwright {
 namespace {
@@ -62,7 +62,7 @@ Result forward_command(const Context& context) {
   if (!settings["output"].has("path")) throw Error("no output is given", {.works = "-o FILE"});
   const std::filesystem::path target = settings["output"].text("path");
   const PlannedModel planned = input.plan_or_stored();
-  guard_sources(context, target);
+  guard_sources(settings, context.originals, target);
   guard_files(context, Data::List(1, settings["output"]["path"]));
 
   Weights weights(input, planned.plan, context.work);
@@ -114,7 +114,7 @@ Result forward_command(const Context& context) {
   if (!context.team.is_first()) return result;
   std::int64_t size_bytes = 0;
   for (const auto& [name, tensor] : outputs) size_bytes += std::ssize(tensor.bytes);
-  write_file(context, settings["output"]["path"], size_bytes, [&](const File& file) { save_tensors(outputs, file); });
+  write_file(context, settings["output"]["path"], size_bytes, [&](WritableFile& file) { save_tensors(outputs, file); });
   std::vector<std::string> written;
   Data& shapes = result.data.set("tensors", {});
   for (const auto& [name, tensor] : outputs) {

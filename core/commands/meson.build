@@ -1,5 +1,4 @@
 sources = files(
-  'audit.cpp',
   'check/check.cpp',
   'check/diagnosis.cpp',
   'check/pairs.cpp',

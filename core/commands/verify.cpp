@@ -5,10 +5,8 @@
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
-#include "checkpoint/description.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "checkpoint/side_files.hpp"
-#include "commands/audit.hpp"
 #include "commands/commands.hpp"
 #include "commands/verify_report.hpp"
 #include "execute/comparison.hpp"
@@ -123,7 +121,7 @@ class Verification {
   void against_whole(Runner& sharded) {
     const auto original = settings_.has("against") ? std::make_unique<Input>(context_, "against") : nullptr;
     const Input& source = original ? *original : input_;
-    const bool runs_adapter = is_adapter(input_) || (settings_.has("adapter") && !input_.is_output());
+    const bool runs_adapter = input_.is_adapter() || (settings_.has("adapter") && !input_.is_output());
     const PlannedModel planned = source.plan_uncut(planned_.plan.family, !original || !input_.checkpoint().plan,
                                                    runs_adapter ? Joining::attach : Joining::fold);
     if (const std::int64_t rounded = round_alike(planned, planned_.plan, source.precise_tensors(), report_.problems);
@@ -162,11 +160,11 @@ class Verification {
 
   /// Running shows nothing of files, of tensors that no step reads, or of keys that matter only for longer inputs.
   void audit(const Input& original, bool is_folded) {
-    if (settings_.has("module") || is_adapter(input_) != is_adapter(original)) return;
+    if (settings_.has("module") || input_.is_adapter() != original.is_adapter()) return;
     Findings findings;
-    audit_files_and_config(context_, input_, original, is_folded, findings);
+    context_.ask<Auditor>().compare(input_, original, is_folded, findings);
     report_.problems.insert(report_.problems.end(), findings.problems.begin(), findings.problems.end());
-    if (is_adapter(original)) return;
+    if (original.is_adapter()) return;
     if (says_quantised(original.config()) != says_quantised(input_.config())) return;  // Dequantising renames.
     const std::set<std::string> ours = input_.model(planned_.plan.family, {}).undescribed;
     const Model theirs = original.model(original.family().empty() ? planned_.plan.family : original.family(), {});
@@ -237,7 +235,7 @@ class Verification {
     const Checkpoint& checkpoint = input_.checkpoint();
     std::vector<std::string> problems;
     for (const SideFile& side : checkpoint.side_files) {
-      if (!side.checksum || (side.name != config_name && side.name != adapter_config_name)) continue;
+      if (!side.checksum || !input_.is_config(side)) continue;
       const std::uint64_t checksum = stream_side_file(checkpoint, side, [](auto... /*stretch*/) {});
       if (std::string problem = side_file_problem(checkpoint, side, checksum); !problem.empty())
         problems.push_back(std::move(problem));

@@ -4,8 +4,7 @@
 #include <chrono>
 
 #include "base/text.hpp"
-#include "checkpoint/builtin.hpp"
-#include "checkpoint/side_files.hpp"
+#include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
 #include "commands/commands.hpp"
 #include "job/adapters.hpp"
@@ -18,9 +17,7 @@ namespace shardwright {
 namespace {
 
 void note_missing_side_files(const Context& context, const Payload& payload) {
-  std::vector<std::string> missing;
-  if (std::ranges::count(payload.side_files, config_name, &SideFile::name) == 0) missing.emplace_back(config_name);
-  if (std::ranges::none_of(payload.side_files, is_tokenizer_file, &SideFile::name)) missing.emplace_back("tokenizer");
+  const std::vector<std::string> missing = context.ask<ModelLibrary>().missing_from(payload.side_files);
   if (missing.empty()) return;
   context.work.note(fmt::format("to be served, the output still needs: {}; --base MODEL supplies what that model has",
                                 join(missing)));
@@ -51,7 +48,9 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   const std::string format = options.text("format", usual_format);
   const bool has_naming = !output_naming(context, input, format).empty();
   if (context.settings.has("family")) input.family();
-  if (format == huggingface_format && context.settings["names"] != Data(stored_names)) refuse_live_adapter(input);
+  const bool is_for_library = format == context.ask<ModelLibrary>().format();
+  if (is_for_library && context.settings["names"] != Data(stored_names))
+    context.ask<AdapterFormat>().require_loadable(input);
   require_complete(context, input);
   PlannedModel planned = plan_output(context, input, format, is_cut, has_naming);
   for (const std::string& note : planned.notes) context.work.note(note);
@@ -59,9 +58,8 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   StateDict state = converted(context, input, planned, has_naming ? HeadCopy::drop : HeadCopy::keep);
   add_training_state(context, input, format, state, planned.plan);
   const Payload payload = payload_of(context, input, format, std::move(state), planned.plan);
-  const Written written = write_payload(context, payload, Destination::from(options));
-  if (input.checkpoint().provenance && format == huggingface_format && !is_adapter(input))
-    note_missing_side_files(context, payload);
+  const Written written = write_payload(context, payload, Destination::from(context.registry, options));
+  if (input.checkpoint().provenance && is_for_library && !input.is_adapter()) note_missing_side_files(context, payload);
 
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const Mesh mesh = planned.plan.mesh.stored();
@@ -81,6 +79,6 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
 }  // namespace
 
 Result split_command(const Context& context) { return write(context, true, native_format); }
-Result merge_command(const Context& context) { return write(context, false, huggingface_format); }
+Result merge_command(const Context& context) { return write(context, false, context.ask<ModelLibrary>().format()); }
 
 }  // namespace shardwright

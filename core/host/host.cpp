@@ -5,9 +5,9 @@
 
 #include "base/file.hpp"
 #include "base/text.hpp"
-#include "checkpoint/builtin.hpp"
 #include "checkpoint/namings/naming.hpp"
 #include "commands/commands.hpp"
+#include "checkpoint/native/native.hpp"
 #include "host/library.hpp"
 #include "host/plugin_tag.hpp"
 #include "model/cast.hpp"
@@ -15,6 +15,7 @@
 #include "model/family.hpp"
 #include "places.hpp"
 #include "registry/blame.hpp"
+#include "storage/local.hpp"
 
 extern "C" void register_planning(shardwright::Registry& registry);
 
@@ -122,7 +123,7 @@ Host::Host(const HostOptions& options) : state_(std::make_unique<State>()) {
   plugins.push_back({.name = "core", .path = library_file(), .is_builtin = true});
   Ledger::run_entry(registry(), library_file(), [](Registry& into) {
     register_native_format(into);
-    register_huggingface_format(into);
+    register_local_storage(into);
     into.add_mutator<Cast>("cast");
     register_commands(into);
     register_planning(into);

@@ -1,15 +1,9 @@
-// Joining a PEFT adapter to its base model.
+// Joining an adapter to its base model.
 #pragma once
 
 #include "job/input.hpp"
 
 namespace shardwright {
-
-bool is_adapter(const Checkpoint& checkpoint);
-inline bool is_adapter(const Input& input) { return is_adapter(input.checkpoint()); }
-
-/// Throws for an adapter's tensors as they lay in memory while it was trained, which no library loads.
-void refuse_live_adapter(const Input& input);
 
 /// The job's settings, with `base` filled in from the adapter's own config if the job gives none.
 Data with_base(const Context& context, const Input& adapter);
@@ -18,11 +12,11 @@ Data with_base(const Context& context, const Input& adapter);
 void show_tied_head(Model& model, const Registry& registry, const Input& base, const Input& adapter);
 
 /// Throws if folding would change a table that is tied to a head which the tree does not show.
-void refuse_unseen_tie(const Model& model, const Registry& registry, const Input& base, const Input& adapter);
+void refuse_unseen_tie(const Model& model, const Context& context, const Input& base, const Input& adapter);
 
 void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how);
 
 /// Throws if the adapter was trained on another revision of the model that `model` names.
-void require_revision(const Data& model, const Input& opened, const Input& adapter);
+void require_revision(const Context& context, const Data& model, const Input& opened, const Input& adapter);
 
 }  // namespace shardwright

@@ -3,10 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/text.hpp"
-#include "checkpoint/config_keys.hpp"
-#include "checkpoint/tensors.hpp"
 #include "model/conventions.hpp"
-#include "model/encoder.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {
@@ -50,66 +47,6 @@ void require_family_fit(const Input& input, const Model& model) {
               fmt::format("{}; or --drop PATTERN, to go without them", set_the_keys));
 }
 
-/// For each list, the children of each block.
-using BlockLists = std::map<std::string, std::map<std::string, std::set<std::string>>>;
-
-BlockLists block_lists(const StoredParameters& tensors) {
-  BlockLists lists;
-  for (const auto& entry : tensors) {
-    if (const auto place = block_place(entry.first)) lists[place->list][place->number].insert(place->child);
-  }
-  return lists;
-}
-
-/// Libraries name some modules otherwise in memory than in files, so only what no renaming explains is held against it.
-void require_same_blocks(const Context& context, const Input& input, const StoredParameters& ours,
-                         const StoredParameters& theirs) {
-  const BlockLists base_lists = block_lists(theirs);
-  const Data::Table keys = leaves_of(input.state().config);
-  for (const auto& [list, blocks] : block_lists(ours)) {
-    if (!base_lists.contains(list)) continue;
-    const auto& base_blocks = base_lists.at(list);
-    const Data count = blocks.size();
-    const auto counts_them = [&](const Data::Entry& key) {
-      return key.second == count &&
-             (key.first.ends_with("layers") || key.first.ends_with("layer") || key.first.ends_with("depth")) &&
-             key.first.find("nextn") == std::string::npos;
-    };
-    if (blocks.size() != base_blocks.size() && std::ranges::none_of(keys, counts_them))
-      refuse_base(
-          input,
-          fmt::format("it has {} in {}, and the base {}", plural(count.as_int(), "block"), list, base_blocks.size()),
-          set_the_keys);
-    for (const auto& [number, children] : blocks) {
-      if (!base_blocks.contains(number) || context.settings.flag("assume_complete") || context.settings.has("drop"))
-        continue;
-      std::vector<std::string> lost;
-      std::ranges::set_difference(base_blocks.at(number), children, std::back_inserter(lost));
-      if (lost.empty() || !std::ranges::includes(base_blocks.at(number), children)) continue;
-      refuse_base(input, fmt::format("it has nothing of {}.{}.{}, which the base has", list, number, lost.front()),
-                  "a save of the whole model, with its frozen tensors; or --assume-complete, to write what there is");
-    }
-  }
-}
-
-void require_same_shapes(const Input& input, const StoredParameters& ours, const StoredParameters& theirs) {
-  const Vocabulary vocabulary = input.vocabulary(input.state());
-  for (const auto& [name, parameter] : ours) {
-    const bool is_in_block = block_place(name).has_value();
-    if (const auto twin = theirs.find(name); twin == theirs.end()) {
-      const std::string weight = name.substr(0, name.rfind('.') + 1) + "weight";
-      if (is_in_block && name.ends_with(".bias") && theirs.contains(weight))
-        refuse_base(input, fmt::format("it has {}, and the base does not", name), set_the_keys);
-    } else if (twin->second->shape() != parameter->shape() && !vocabulary.tensors.contains(name) &&
-               (is_in_block || name.find("embed") != std::string::npos || name.ends_with("wpe.weight"))) {
-      refuse_base(input,
-                  fmt::format("its {} is {}, and the base's {}", name, bracketed(parameter->shape()),
-                              bracketed(twin->second->shape())),
-                  set_the_keys);
-    }
-  }
-}
-
 }  // namespace
 
 void require_base_fit(const Context& context, const Input& input) {
@@ -128,13 +65,7 @@ void require_base_fit(const Context& context, const Input& input) {
     }
     return require_family_fit(input, *model);
   }
-  const StoredParameters ours = parameters_of(input.state());
-  const StoredParameters theirs = input.base_tensors();
-  require_same_blocks(context, input, ours, theirs);
-  // Once the user has set keys, the base's sizes are no longer the config's.
-  if (!context.settings.has("set") && packed_tensor_in(context.registry, theirs).empty() &&
-      packed_tensor_in(context.registry, ours).empty())
-    require_same_shapes(input, ours, theirs);
+  context.ask<Auditor>().require_like_base(input);
 }
 
 }  // namespace shardwright

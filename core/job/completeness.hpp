@@ -8,9 +8,6 @@ namespace shardwright {
 /// Throws if the format's naming cannot be applied, so that the tensors are not yet the model's.
 void require_convertible(const Input& input);
 
-/// Throws for weights that ZeRO 3 or FSDP had put away when they were saved.
-void require_gathered(const Input& input);
-
 /// Where the files cannot show that none is missing, throws unless the config does or the user vouches for it.
 void require_complete(const Context& context, const Input& input);
 

@@ -5,9 +5,6 @@
 #include <shardwright/stage_plan.hpp>
 
 #include "base/text.hpp"
-#include "checkpoint/description.hpp"
-#include "checkpoint/json_files.hpp"
-#include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
 #include "checkpoint/tree_watch.hpp"
 #include "job/adapters.hpp"
@@ -90,7 +87,7 @@ void change(Model& model, const Context& context, const Input& base, const Input
   const Data& output = context.settings["output"];
   const bool folds = adapter != nullptr && recipe.joining == Joining::fold;
   if (adapter != nullptr) show_tied_head(model, context.registry, base, *adapter);
-  if (folds) refuse_unseen_tie(model, context.registry, base, *adapter);
+  if (folds) refuse_unseen_tie(model, context, base, *adapter);
   std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
   if (output.flag("dequantise") || (folds && recipe.is_exact)) {
     const DType usual = config_dtype(language_config(context.registry, base.config()));
@@ -155,7 +152,7 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   const Input base = open_base(own, adapter);
   if (!context.settings.has("base"))
     context.work.note(fmt::format("the adapter's base model is {}", base.path().string()));
-  require_revision(settings["base"], base, adapter);
+  require_revision(own, settings["base"], base, adapter);
   Model model = describe_own(base, recipe);
   change(model, own, base, &adapter, recipe);
   if (recipe.joining == Joining::fold) return model;
@@ -166,14 +163,14 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
 }
 
 Model prepared(const Context& context, const Input& input, const Recipe& recipe) {
-  if (is_adapter(input)) return adapter_model(context, input, recipe);
+  if (input.is_adapter()) return adapter_model(context, input, recipe);
   Model model = describe_own(input, recipe);
   change(model, context, input, input.adapter(), recipe);
   return model;
 }
 
 /// What is written from a model has its adapter folded in. An adapter that is the model itself is only cut.
-Joining joining_to_write(const Input& input) { return is_adapter(input) ? Joining::attach : Joining::fold; }
+Joining joining_to_write(const Input& input) { return input.is_adapter() ? Joining::attach : Joining::fold; }
 
 PlannedModel plan_anew(const Context& context, const Input& input, Joining joining) {
   const Data settings = with_stage_plan(context.settings, context.registry);
@@ -187,7 +184,7 @@ PlannedModel plan_anew(const Context& context, const Input& input, Joining joini
 
 void Input::note_unknown_type() const {
   try {
-    if (!context_.settings.has("family") && family().empty() && !is_adapter(*this) && config().has("model_type"))
+    if (!context_.settings.has("family") && family().empty() && !is_adapter() && config().has("model_type"))
       context_.work.note(advice_for(context_, *this));
   } catch (const Error&) {
     // A config that cannot be read is reported by whatever needs it.
@@ -197,20 +194,20 @@ void Input::note_unknown_type() const {
 
 std::string Input::family() const {
   const bool needs_config =
-      !context_.settings.has("family") && !is_adapter(*this) &&
+      !context_.settings.has("family") && !is_adapter() &&
       !(checkpoint().plan && contains(context_.registry.names<Family>(), checkpoint().plan->family));
-  return family_for(needs_config ? config() : Data(), checkpoint());
+  return family_for(needs_config ? config() : Data());
 }
 
-std::string Input::family_for(const Data& config, const Checkpoint& checkpoint) const {
+std::string Input::family_for(const Data& config) const {
   const Registry& registry = context_.registry;
   if (const Data& chosen = context_.settings["family"]; !chosen.is_null()) {
     if (chosen.as_text() == no_family) return {};
     registry.get<Family>(chosen.as_text(), chosen.origin());
     return chosen.as_text();
   }
-  if (is_adapter(checkpoint)) return {};
-  const auto& stored = checkpoint.plan;
+  if (is_adapter()) return {};
+  const auto& stored = checkpoint().plan;
   if (stored && contains(registry.names<Family>(), stored->family)) return stored->family;
   const Data type = language_config(registry, config)["model_type"];
   const std::vector<std::string> names =
@@ -222,9 +219,9 @@ std::string Input::family_for(const Data& config, const Checkpoint& checkpoint) 
   return names.empty() ? "" : names.front();
 }
 
-std::string Input::likely_family(const Data& config, const Checkpoint& checkpoint) const {
+std::string Input::likely_family(const Data& config) const {
   try {
-    return family_for(config, checkpoint);
+    return family_for(config);
   } catch (const Error&) {
     return {};
   }
@@ -236,7 +233,7 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
   // Whole tensors can be moved about in ignorance of how they are packed.
   const bool needs_config =
       !family.empty() || !rules.empty() || may_cast || output.flag("dequantise") || context_.settings.has("adapter");
-  if (!family.empty()) refuse_live_adapter(*this);
+  if (!family.empty()) context_.ask<AdapterFormat>().require_loadable(*this);
   if (!family.empty() && config().is_null())
     throw Error(fmt::format("{} has no {}", label_, config_name),
                 {.cause = fmt::format("the family `{}` takes its sizes from it", family)});

@@ -5,7 +5,6 @@ sources = files(
   'family_choice.cpp',
   'input.cpp',
   'input_plans.cpp',
-  'input_steps.cpp',
   'output_naming.cpp',
   'runnable.cpp',
   'samples.cpp',

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "base/file.hpp"
 #include "base/text.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "transfer/convert.hpp"
@@ -158,7 +159,7 @@ std::vector<ProgramInput> shapes_of(const Inputs& inputs) {
   return shapes;
 }
 
-void save_tensors(const Inputs& tensors, const File& file) {
+void save_tensors(const Inputs& tensors, WritableFile& file) {
   const std::vector metadata(1, Data{{"format", "pt"}});
   Checkpoint contents;
   contents.files = {{"result"}};

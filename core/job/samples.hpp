@@ -2,8 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <shardwright/storage.hpp>
 
-#include "base/file.hpp"
 #include "execute/executor.hpp"
 #include "job/input.hpp"
 #include "program/trace.hpp"
@@ -25,6 +25,6 @@ Inputs random_inputs(const PlannedModel& model, const std::vector<ProgramInput>&
 std::vector<ProgramInput> shapes_of(const Inputs& inputs);
 
 /// As safetensors, into an empty file.
-void save_tensors(const Inputs& tensors, const File& file);
+void save_tensors(const Inputs& tensors, WritableFile& file);
 
 }  // namespace shardwright

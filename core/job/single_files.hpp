@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <shardwright/storage.hpp>
 
 #include "checkpoint/context.hpp"
 
@@ -13,7 +14,7 @@ void guard_files(const Context& context, const Data::List& paths);
 
 /// The file appears whole or not at all. Of several processes, only the first writes.
 void write_file(const Context& context, const Data& path, std::int64_t size_bytes,
-                const std::function<void(const File&)>& fill);
+                const std::function<void(WritableFile&)>& fill);
 void write_file(const Context& context, const Data& path, std::string_view text);
 
 }  // namespace shardwright

@@ -5,60 +5,11 @@
 #include <numeric>
 
 #include "base/text.hpp"
-#include "checkpoint/builtin.hpp"
-#include "checkpoint/description.hpp"
 #include "checkpoint/dropping.hpp"
-#include "checkpoint/filling.hpp"
-#include "checkpoint/json_files.hpp"
-#include "checkpoint/safetensors.hpp"
-#include "checkpoint/side_files.hpp"
-#include "checkpoint/tensors.hpp"
+#include "checkpoint/native/native.hpp"
 #include "job/output_naming.hpp"
-#include "model/cast.hpp"
-#include "model/encoder.hpp"
-#include "model/reading.hpp"
 
 namespace shardwright {
-
-namespace {
-
-/// Weights that travel as a file, such as a prediction layer that no index lists, are not decoded.
-void object_to_quantised_files(const Registry& registry, StateDict& state) {
-  std::erase_if(state.files, [&](const SideFile& side) {
-    if (!side.name.ends_with(".safetensors") || contains(side.name, '/')) return false;
-    StateDict inside;
-    for (safetensors::Entry& entry : safetensors::read_header(side.source).entries)
-      inside.tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape)});
-    const std::string packed = packed_tensor_in(registry, parameters_of(inside));
-    if (!packed.empty())
-      state.account.object(side.name, fmt::format("no index lists it, so its {} would stay quantised", packed),
-                           "its tensors in the model's index");
-    return !packed.empty();
-  });
-}
-
-void follow_dtype(const Context& context, const Input& input, StateDict& state) {
-  const Data& options = context.settings["output"];
-  if (options.flag("dequantise")) {
-    forget_quantisation(state, context.registry);
-    object_to_quantised_files(context.registry, state);
-  }
-  const std::optional<DType> dtype = main_dtype(state);
-  const bool is_other = dtype != main_dtype(input.state());
-  if (!dtype || (!is_other && !options.has("dtype"))) return;
-  // A loader casts all to the config's dtype, also what a mutator was told to leave.
-  const auto is_wide = [](const StateDict::Tensor& tensor) {
-    return tensor.dtype == DType::f32 && tensor.shape.size() > 1;
-  };
-  if (context.settings.has("mutator") && !options.has("dtype") && main_dtype(input.state()) == DType::f32 &&
-      std::ranges::any_of(state.tensors, is_wide))
-    return;
-  // Scales keep their dtype, and may well outnumber the plain weights.
-  const bool has_scales = options.has("dtype") && says_quantised(state.config);
-  describe_dtype(state, has_scales ? float_dtype_from(options["dtype"]) : *dtype, is_other);
-}
-
-}  // namespace
 
 void leave_out_training_state(const Input& input, const std::string& why, Account& account) {
   std::map<std::string, std::int64_t> bytes;
@@ -84,10 +35,7 @@ StateDict converted(const Context& context, const Input& input, const PlannedMod
     if (const auto entry = entries.find(parameter->name); entry != entries.end())
       state.tensors.back().entry = entry->second;
   }
-  if (const Input* adapter = input.adapter()) take_adapter_files(state, adapter->state());
-  follow_dtype(context, input, state);
-  if (!state.config.is_null() && is_tied(context.registry, state.config) && input.checkpoint().absent.empty())
-    settle_tie(state, context.registry, input.vocabulary(state), copy, context.settings["set"], context.work);
+  context.ask<ModelLibrary>().describe(input, copy, state);
   if (!state.config.is_null() && state.file(config_name) == nullptr) write_json(state, config_name, state.config);
   std::ranges::sort(state.files, natural_less, &SideFile::name);
   for (const std::string& note : input.checkpoint().notes) context.work.note(note);
@@ -143,8 +91,8 @@ Payload payload_of(const Context& context, const Input& input, const std::string
   Payload payload{.format = format, .label = input.label(), .folder = input.checkpoint().folder};
   if (!output_naming(context, input, format).empty())
     payload.start.provenance = apply_naming(context, input, format, state, plan);
-  drop_files(state, context.settings["drop"].as_texts());
-  require_settled(state.account, input.setting("drop"));
+  drop_files(context.registry, state, context.settings["drop"].as_texts());
+  require_settled(context.registry, state.account, input.setting("drop"));
   context.account.add(state.account);
 
   const Data::List model_path = keeps_training_state(context, format) ? input.model_path() : Data::List();

@@ -55,9 +55,10 @@ void add_implied_head(Module& root, const Registry& registry, const Data& config
 }
 
 void adapt(const std::shared_ptr<Module>& root, const Registry& registry, const Data& config,
-           const Adapter::Tensors& tensors, bool folds, const std::vector<std::string>& allowed_keys) {
-  const std::string type = lower(config.at("peft_type").as_text());
-  registry.get<Adapter>(type, config["peft_type"].origin());
+           const std::string& kind_key, const Adapter::Tensors& tensors, bool folds,
+           const std::vector<std::string>& allowed_keys) {
+  const std::string type = lower(config.at(kind_key).as_text());
+  registry.get<Adapter>(type, config[kind_key].origin());
   const auto known = call_plugin<Adapter>(registry, type, [](const Adapter& kind) { return kind.known_keys(); });
   const Data understood = known ? known->without(config, allowed_keys) : config;
   if (known) known->require(understood);

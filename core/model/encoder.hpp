@@ -1,6 +1,7 @@
 // Finds a model's quantised weights, by the encoding that its config names.
 #pragma once
 
+#include <shardwright/config.hpp>
 #include <shardwright/registry.hpp>
 
 #include "model/assembler.hpp"
@@ -34,9 +35,6 @@ std::vector<std::string> dequantise(Module& root);
 
 /// A `quantization_config` without those of the `allowed` keys, at any depth, that its encoding would refuse.
 Data without_keys(const Registry& registry, const Data& config, const std::vector<std::string>& allowed);
-
-/// The names of the side files that describe a quantisation, and nothing else.
-std::vector<std::string> quantisation_files(const Registry& registry);
 
 /// The `quantization_config` that such a file gives, or null. `read_json` gives null for a file that is not there.
 /// If the model has one of its `own`, a file of the same method only fills its gaps.

@@ -1,6 +1,7 @@
 // A config.json, read as its own library reads it. Families, namings and commands all ask here.
 #pragma once
 
+#include <shardwright/config.hpp>
 #include <shardwright/registry.hpp>
 
 #include "model/variables.hpp"
@@ -30,14 +31,5 @@ class Reading {
   Data description_;
   Variables variables_;
 };
-
-/// The config of the language model: the file's own, or in a multimodal one the nested table. Counts that are written
-/// as 4096.0 become integers.
-Data language_config(const Registry& registry, const Data& config);
-
-/// Whether the config asks for the head to be the embedding table.
-bool is_tied(const Registry& registry, const Data& config);
-/// The whole config, saying that the head is a tensor of its own and otherwise the same.
-Data untied(const Registry& registry, const Data& config);
 
 }  // namespace shardwright

@@ -23,6 +23,16 @@ Runtime::~Runtime() = default;
 
 Format::~Format() = default;
 
+int Format::recognise(const Location& path) const { return path.is_local() ? recognise(path.path()) : 0; }
+
+Checkpoint Format::read(const Location& path) const { return read(path.path()); }
+
+int Format::recognise(const std::filesystem::path& /*path*/) const { return 0; }
+
+Checkpoint Format::read(const std::filesystem::path& /*path*/) const {
+  throw Error("this format can be written but not read");
+}
+
 void Format::arrange(const Plan& /*plan*/, const Data& options, Checkpoint& /*output*/) const {
   throw Error("this format can be read but not written", {.where = options["format"].origin()});
 }

@@ -160,6 +160,8 @@ Data checked_table(const Data& settings, const std::string& table, const fs::pat
       // A mesh may have axes of any name. Planning refuses one that nothing uses.
       if (table != "mesh") Data{{name, value}}.allow_only(known);
       result.set(name, checked_value(value, OptionType::count, base));
+    } else if (key == "output.path" && !scheme_of(value.as_text()).empty()) {
+      result.set(name, value);  // A checkpoint may go to any storage.
     } else {
       result.set(name,
                  found == nullptr ? checked_table(value, key, base, options) : checked_value(value, found->type, base));
@@ -221,7 +223,8 @@ std::vector<fs::path> paths_read(const Data& settings, const Options& options) {
   for (const Option& option : options.all()) {
     const Data& value = setting_at(settings, option.key);
     if (value.is_null()) continue;
-    if (option.type == OptionType::model) paths.push_back(typed_path(value.text("name"), value.text("base")));
+    if (option.type == OptionType::model && scheme_of(value.text("name")).empty())
+      paths.push_back(typed_path(value.text("name"), value.text("base")));
     if (option.type != OptionType::path && option.type != OptionType::paths) continue;
     for (const Data& path : items_of(value)) paths.emplace_back(path.as_text());
   }

@@ -45,9 +45,10 @@ void make_folder(const fs::path& folder, fs::perms allowed) {
   fail_with_errno("create", folder);
 }
 
-fs::perms mode_of_folder(const fs::path& folder) {
+fs::perms mode_of_folder(const Location& folder) {
+  if (!folder.is_local()) return fs::perms::all;
   std::error_code absent;
-  const fs::file_status status = fs::status(folder, absent);
+  const fs::file_status status = fs::status(folder.path(), absent);
   return fs::is_directory(status) ? status.permissions() : fs::perms::all;
 }
 

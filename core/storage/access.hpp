@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <shardwright/location.hpp>
 
 namespace shardwright {
 
@@ -9,7 +10,7 @@ namespace shardwright {
 void make_folder(const std::filesystem::path& folder, std::filesystem::perms allowed);
 
 /// The mode of a folder; all bits if there is none to limit anything.
-std::filesystem::perms mode_of_folder(const std::filesystem::path& folder);
+std::filesystem::perms mode_of_folder(const Location& folder);
 
 /// Gives `successor` the group, access lists and mode of `old`, with `added` bits for as long as it is being filled.
 /// Throws if that would hand the group's rights to another group.

@@ -3,27 +3,32 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/finder.hpp>
 
 #include "storage/access.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 
-void Originals::add_watched(const fs::path& file) {
-  files_.insert(file);
-  if (watched_paths_.insert(file).second) watched_.emplace_back(file, stamp_of(file));
+std::string harm_to(const Location& source, const Location& target) {
+  const bool inside = lies_within(target, source);
+  const bool around = lies_within(source, target);
+  if (!inside && !around) return {};
+  const char* relation = around ? "contains" : "lies inside";
+  return fmt::format("it {} the source, {}", inside && around ? "is" : relation, source.string());
 }
 
-std::string Originals::harm_of_writing(const fs::path& target) const {
-  for (const fs::path& place : places_) {
-    const bool inside = lies_within(target, place);
-    const bool around = lies_within(place, target);
-    const char* relation = around ? "contains" : "lies inside";
-    if (inside || around)
-      return fmt::format("it {} the source, {}", inside && around ? "is" : relation, place.string());
+void Originals::add_watched(const Location& file) {
+  files_.insert(file);
+  if (watched_paths_.insert(file).second) watched_.emplace_back(file, identity_of(file));
+}
+
+std::string Originals::harm_of_writing(const Location& target) const {
+  for (const Location& place : places_) {
+    if (std::string harm = harm_to(place, target); !harm.empty()) return harm;
   }
-  if (!fs::exists(target)) return {};
-  for (const fs::path& file : files_) {
+  if (!exists(target)) return {};
+  for (const Location& file : files_) {
     if (lies_within(file, target)) return fmt::format("it contains {}, or what that links to", file.string());
   }
   return {};
@@ -31,15 +36,14 @@ std::string Originals::harm_of_writing(const fs::path& target) const {
 
 fs::perms Originals::common_mode() const {
   fs::perms mode = fs::perms::all;
-  for (const fs::path& place : places_)
-    mode &= mode_of_folder(fs::is_regular_file(place) ? fs::absolute(place).parent_path() : place);
+  for (const Location& place : places_)
+    mode &= mode_of_folder(is_regular_file(place) ? absolute(place).parent_path() : place);
   return mode;
 }
 
 std::string Originals::identity() const {
   std::string text;
-  for (const auto& [file, stamp] : watched_)
-    text += fmt::format("{} {} {} {}\n", stamp.inode, stamp.size_bytes, stamp.modified_ns, stamp.changed_ns);
+  for (const auto& [file, seen] : watched_) text += fmt::format("{} {}\n", seen.file, seen.version);
   return text;
 }
 
@@ -52,13 +56,13 @@ Originals Originals::unwatched() const {
 
 void Originals::require_unchanged() const {
   for (const auto& [file, before] : watched_) {
-    const Stamp now = stamp_of(file);
+    const FileIdentity now = identity_of(file);
     if (now == before) continue;
-    const char* event = now.inode == before.inode ? "written to, or had its links or rights changed" : "replaced";
-    throw Error(
-        fmt::format("{} changed while it was being read", file.string()),
-        {.cause = fmt::format("it was {}, so old and new values could be mixed", now == Stamp{} ? "removed" : event),
-         .works = "the same command again, once nothing is writing to the source"});
+    const char* event = now.file == before.file ? "written to, or had its links or rights changed" : "replaced";
+    throw Error(fmt::format("{} changed while it was being read", file.string()),
+                {.cause = fmt::format("it was {}, so old and new values could be mixed",
+                                      now.version.empty() ? "removed" : event),
+                 .works = "the same command again, once nothing is writing to the source"});
   }
 }
 

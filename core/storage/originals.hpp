@@ -3,24 +3,23 @@
 
 #include <filesystem>
 #include <set>
+#include <shardwright/storage.hpp>
 #include <string>
 #include <vector>
-
-#include "base/file.hpp"
 
 namespace shardwright {
 
 class Originals {
  public:
   /// A folder, or a lone file, that no output may be, contain or lie inside.
-  void add_place(const std::filesystem::path& place) { places_.insert(place); }
+  void add_place(const Location& place) { places_.insert(place); }
   /// A file that is only copied, such as a tokenizer or a log. It may be a link to anywhere.
-  void add_copied(const std::filesystem::path& file) { files_.insert(file); }
+  void add_copied(const Location& file) { files_.insert(file); }
   /// A file on which the tensors' values depend.
-  void add_watched(const std::filesystem::path& file);
+  void add_watched(const Location& file);
 
   /// How replacing `target` would harm an original; empty if it would not.
-  std::string harm_of_writing(const std::filesystem::path& target) const;
+  std::string harm_of_writing(const Location& target) const;
   /// The bits that the folders of all the places have.
   std::filesystem::perms common_mode() const;
   /// Differs once a watched file has been written to or replaced, and depends on no path and no machine.
@@ -30,11 +29,11 @@ class Originals {
   Originals unwatched() const;
 
  private:
-  std::set<std::filesystem::path> places_;
-  std::set<std::filesystem::path> files_;
-  std::set<std::filesystem::path> watched_paths_;
+  std::set<Location> places_;
+  std::set<Location> files_;
+  std::set<Location> watched_paths_;
   /// In the order opened, which does not depend on their paths.
-  std::vector<std::pair<std::filesystem::path, Stamp>> watched_;
+  std::vector<std::pair<Location, FileIdentity>> watched_;
 };
 
 }  // namespace shardwright

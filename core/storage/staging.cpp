@@ -8,10 +8,12 @@
 #include <random>
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/finder.hpp>
 
 #include "base/text.hpp"
 #include "storage/access.hpp"
 #include "storage/hash.hpp"
+#include "storage/local.hpp"
 #include "storage/renames.hpp"
 
 namespace shardwright {
@@ -62,10 +64,6 @@ bool have_same_bytes(const fs::path& a, const fs::path& b) {
 
 }  // namespace
 
-bool is_occupied(const fs::path& path) {
-  return fs::exists(path) && !(fs::is_directory(path) && list_folder(path).empty());
-}
-
 fs::path staging_folder(const fs::path& target) {
   constexpr std::size_t longest_name = 200;
   const fs::path path = resolved(target);
@@ -81,7 +79,7 @@ fs::path displaced_output(const fs::path& target) {
   return run == runs.end() ? fs::path() : *run / "old";
 }
 
-Staging::Staging(Options options, fs::path target)
+Staging::Staging(DraftOptions options, fs::path target)
     : options_(std::move(options)),
       target_(std::move(target)),
       // Files that are published one by one are staged inside the target, which may be a mount of its own.
@@ -93,7 +91,7 @@ Staging::Staging(Options options, fs::path target)
 }
 
 // Delegating makes the destructor run if the rest throws.
-Staging::Staging(const fs::path& target, Options options) : Staging(std::move(options), resolved(target)) {
+Staging::Staging(const fs::path& target, DraftOptions options) : Staging(std::move(options), resolved(target)) {
   lock();
   take_over();
   for (const fs::path& below : {own_, folder(), journal()}) make_folder(below, options_.allowed);
@@ -158,7 +156,7 @@ void Staging::clear() {
   if (!fs::is_symlink(root_)) fs::remove(root_, in_use);
 }
 
-const fs::path& Staging::keep() {
+std::string Staging::keep() {
   is_kept_ = true;
   return root_;
 }
@@ -179,9 +177,9 @@ bool Staging::owns_target() const {
   return size == std::ssize(to_hex(0)) && lock_->read_text(0, size) == seal_of(target_);
 }
 
-void Staging::start(const std::vector<StoredFile>& files, std::int64_t total_bytes) {
+void Staging::start(const Sizes& files, std::int64_t total_bytes) {
   std::map<fs::path, std::int64_t> sizes;
-  for (const StoredFile& file : files) sizes[folder() / file.name] = file.size_bytes;
+  for (const auto& [name, size_bytes] : files) sizes[folder() / name] = size_bytes;
   for (const fs::path& path : all_below(folder())) {
     struct stat status {};
     // Writing through a link would change some other file.
@@ -203,13 +201,14 @@ void Staging::start(const std::vector<StoredFile>& files, std::int64_t total_byt
   // New files take their group from their folder, so this cannot wait until they are written.
   if (options_.share.empty() && fs::is_directory(target_)) inherit_access(target_, folder(), fs::perms::owner_all);
   is_kept_ = false;
-  for (const StoredFile& file : files) {
-    const fs::path path = folder() / file.name;
-    (fs::exists(path) ? File(path, File::Mode::write) : create(file.name)).reserve(file.size_bytes);
+  for (const auto& [name, size_bytes] : files) {
+    const fs::path path = folder() / name;
+    (fs::exists(path) ? File(path, File::Mode::write) : File(make_way_for(name, {}), File::Mode::create))
+        .reserve(size_bytes);
   }
 }
 
-void Staging::make_subfolders(const fs::path& below, const fs::path& source) const {
+void Staging::make_subfolders(const fs::path& below, const Location& source) const {
   if (below.empty() || fs::is_directory(folder() / below)) return;
   // One at a time, so that a staging folder that has been taken away is not made again.
   make_subfolders(below.parent_path(), source.parent_path());
@@ -218,11 +217,15 @@ void Staging::make_subfolders(const fs::path& below, const fs::path& source) con
     inherit_access(target_ / below, folder() / below, fs::perms::owner_all);
 }
 
-File Staging::create(const std::string& name, const fs::path& source) const {
+fs::path Staging::make_way_for(const std::string& name, const Location& source) const {
   require_inside_folder(name, folder() / "");
   make_subfolders(fs::path(name).parent_path(), source.parent_path());
   fs::remove(folder() / name);
-  return {folder() / name, File::Mode::create};
+  return folder() / name;
+}
+
+std::unique_ptr<WritableFile> Staging::create(const std::string& name, const Location& source) {
+  return writable_file(make_way_for(name, source), File::Mode::create);
 }
 
 void Staging::sync_files() const {

@@ -3,7 +3,7 @@
 
 #include <filesystem>
 #include <memory>
-#include <shardwright/format.hpp>
+#include <shardwright/storage.hpp>
 #include <string>
 #include <vector>
 
@@ -21,62 +21,47 @@ namespace shardwright {
 ///
 /// RUN is random. So where a file system has no locks, a second job takes the first one's paths away, and cannot be
 /// written over by it.
-class Staging {
+class Staging final : public Draft {
  public:
-  struct Options {
-    /// Runs with one number would write the same bytes.
-    std::uint64_t job = 0;
-    /// Not empty if the files are published one by one. Jobs with different shares may stage for one target at once.
-    std::string share{};
-    /// Whatever this says, an output that replaces another is on disk before the other is deleted.
-    bool sync = true;
-    /// The most that group and others may do in a new folder. One that exists keeps its mode and its group.
-    std::filesystem::perms allowed = std::filesystem::perms::all;
-  };
-
-  Staging(const std::filesystem::path& target, Options options);
-  ~Staging();
+  Staging(const std::filesystem::path& target, DraftOptions options);
+  ~Staging() override;
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
   const std::filesystem::path& target() const { return target_; }
-  std::filesystem::path folder() const { return own_ / "files"; }
-  std::filesystem::path journal() const { return own_ / "journal"; }
-  /// Whether what is in the target is there because an earlier run of this job was cut short while publishing.
-  bool owns_target() const;
+  std::filesystem::path folder() const override { return own_ / "files"; }
+  std::filesystem::path journal() const override { return own_ / "journal"; }
+  bool owns_target() const override;
 
   /// Makes `files` at their sizes, and removes all others. Those of an earlier run keep their contents.
   /// Throws first if there is no room for `total_bytes`. Until this call, an earlier run's work outlasts an error.
-  void start(const std::vector<StoredFile>& files, std::int64_t total_bytes);
-  /// A new, empty file. The subfolders made for it are no more open than those around `source`, which it is to copy.
-  File create(const std::string& name, const std::filesystem::path& source = {}) const;
-  /// Leaves the folder for the next run, and returns where it is.
-  const std::filesystem::path& keep();
-
+  void start(const Sizes& files, std::int64_t total_bytes) override;
+  /// The subfolders made for it are no more open than those around `source`.
+  std::unique_ptr<WritableFile> create(const std::string& name, const Location& source) override;
+  std::string keep() override;
   void insist_on_sync() { options_.sync = true; }
   /// Whether the target has a staged file already, with the same bytes.
   bool is_in_target(const std::string& name) const;
 
   /// Makes the folder the target. An old target is removed only once the new one is in its place.
-  void publish(bool replace);
-  /// Moves the named files into the target folder, in order. One that is there must be the same, unless it is not
-  /// the first and `replace` is given.
-  void publish_files(const std::vector<std::string>& names, bool replace);
+  void publish(bool replace) override;
+  void publish_files(const std::vector<std::string>& names, bool replace) override;
   /// Makes one staged file the target.
   void publish_as_file(const std::string& name, bool replace);
 
  private:
-  Staging(Options options, std::filesystem::path target);
+  Staging(DraftOptions options, std::filesystem::path target);
 
   void lock();
   void take_over();
   void clear();
-  void make_subfolders(const std::filesystem::path& below, const std::filesystem::path& source) const;
+  std::filesystem::path make_way_for(const std::string& name, const Location& source) const;
+  void make_subfolders(const std::filesystem::path& below, const Location& source) const;
   std::string seal_of(const std::filesystem::path& output) const;
   void sync_files() const;
   void sync_folders(std::filesystem::path innermost) const;
 
-  Options options_;
+  DraftOptions options_;
   std::filesystem::path target_;
   std::filesystem::path root_;
   std::filesystem::path own_;
@@ -85,9 +70,6 @@ class Staging {
   std::unique_ptr<File> lock_;
   bool is_kept_ = false;
 };
-
-/// Whether something other than an empty folder is at `path`.
-bool is_occupied(const std::filesystem::path& path);
 
 /// Where a whole output for `target` is staged.
 std::filesystem::path staging_folder(const std::filesystem::path& target);

@@ -8,9 +8,9 @@
 
 #include <algorithm>
 #include <shardwright/error.hpp>
+#include <shardwright/storage.hpp>
 
 #include "base/buffer.hpp"
-#include "base/file.hpp"
 
 namespace shardwright {
 namespace {
@@ -99,16 +99,16 @@ std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind) {
   return checksum_of(std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
 }
 
-std::uint64_t stream_file(const std::filesystem::path& path,
+std::uint64_t stream_file(const Location& path,
                           const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {
   constexpr std::int64_t step = 256 << 10;
-  const File file(path, File::Mode::read);
-  const std::int64_t size = file.size();
+  const auto file = open_file(path);
+  const std::int64_t size = file->size();
   Checksum checksum(size);
   Buffer buffer;
   for (std::int64_t at = 0; at < size; at += step) {
     const std::span<std::byte> bytes = buffer.take(std::min(step, size - at));
-    file.read(at, bytes);
+    file->read(at, bytes);
     checksum.add(at, bytes);
     use(at, bytes);
   }

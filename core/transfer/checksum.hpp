@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -51,7 +50,7 @@ class Checksum {
 
 std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind = ChecksumKind::native);
 /// Reads a file, giving each stretch and its offset to `use`. Returns its checksum.
-std::uint64_t stream_file(const std::filesystem::path& path,
+std::uint64_t stream_file(const Location& path,
                           const std::function<void(std::int64_t, std::span<const std::byte>)>& use);
 
 }  // namespace shardwright

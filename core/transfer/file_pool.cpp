@@ -13,26 +13,32 @@ std::size_t files_to_keep() {
 
 }  // namespace
 
-FilePool::FilePool(const Checkpoint& checkpoint, File::Mode mode)
-    : mode_(mode), kept_(checkpoint.files.size()), room_(files_to_keep()) {
+template <class Handle>
+FilePool<Handle>::FilePool(const Checkpoint& checkpoint, Open opener)
+    : open_(opener), kept_(checkpoint.files.size()), room_(files_to_keep()) {
   for (const StoredFile& file : checkpoint.files) paths_.push_back(checkpoint.folder / file.name);
 }
 
-std::shared_ptr<const File> FilePool::open(std::size_t index) const {
+template <class Handle>
+std::shared_ptr<Handle> FilePool<Handle>::open(std::size_t index) const {
   {
     const std::lock_guard lock(mutex_);
     if (!kept_[index] && room_ > 0) {
-      kept_[index] = std::make_shared<const File>(paths_[index], mode_);
+      kept_[index] = open_(paths_[index]);
       --room_;
     }
     if (kept_[index]) return kept_[index];
   }
-  return std::make_shared<const File>(paths_[index], mode_);
+  return open_(paths_[index]);
 }
 
-bool FilePool::keeps(std::size_t index) const {
+template <class Handle>
+bool FilePool<Handle>::keeps(std::size_t index) const {
   const std::lock_guard lock(mutex_);
   return kept_[index] != nullptr;
 }
+
+template class FilePool<ReadableFile>;
+template class FilePool<WritableFile>;
 
 }  // namespace shardwright

@@ -33,7 +33,7 @@ class Sink {
   void clear(Backlog& backlog);
 
   bool sync_;
-  FilePool files_;
+  FilePool<WritableFile> files_;
   std::vector<std::atomic<std::int64_t>> unsynced_bytes_;
   std::vector<Backlog> backlogs_;
 };

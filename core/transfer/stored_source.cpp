@@ -5,6 +5,7 @@
 #include <shardwright/error.hpp>
 
 #include "base/buffer.hpp"
+#include "base/file.hpp"
 #include "base/text.hpp"
 #include "transfer/bands.hpp"
 
@@ -14,6 +15,7 @@ namespace {
 constexpr std::int64_t least_read_bytes = 256;
 constexpr std::int64_t max_read_bytes = 1 << 20;
 constexpr std::int64_t max_turned_bytes = 8 << 20;
+constexpr std::size_t max_ranges_at_once = 4096;
 constexpr std::size_t max_problems_told = 8;
 
 /// The dim of `what` whose indices lie farthest apart in the piece.
@@ -33,9 +35,23 @@ std::optional<std::size_t> contiguous_dim(const Region& what, const Piece& piece
   return std::nullopt;
 }
 
+/// Asks for many runs at once, which a distant storage can join.
+void read_runs(const ReadableFile& file, const Piece& piece, DType dtype, const Runs& runs, std::span<std::byte> out) {
+  std::vector<ByteRange> ranges;
+  runs.for_each([&](Runs::Run run) {
+    if (ranges.size() == max_ranges_at_once) {
+      file.read_ranges(ranges);
+      ranges.clear();
+    }
+    ranges.push_back(
+        {piece.offset_bytes + bytes_of(dtype, run.from), elements_of(out, dtype, {run.to, run.to + run.size})});
+  });
+  file.read_ranges(ranges);
+}
+
 /// Reads `what` in the order that the file has it, and then turns it. Reading it in its own order would go through
 /// all of the piece for each band.
-void read_transposed(const File& file, const Piece& piece, std::size_t dim, DType dtype, const Region& what,
+void read_transposed(const ReadableFile& file, const Piece& piece, std::size_t dim, DType dtype, const Region& what,
                      const Region& region, std::span<std::byte> out) {
   const auto turned = [&](auto dims) {
     std::swap(dims[dim], dims.back());
@@ -43,9 +59,7 @@ void read_transposed(const File& file, const Piece& piece, std::size_t dim, DTyp
   };
   Buffer buffer;
   const std::span<std::byte> bytes = buffer.take(bytes_of(dtype, count(what)));
-  Runs(turned(what), turned(piece.region), turned(what), turned(piece.strides)).for_each([&](Runs::Run run) {
-    file.read(piece.offset_bytes + bytes_of(dtype, run.from), elements_of(bytes, dtype, {run.to, run.to + run.size}));
-  });
+  read_runs(file, piece, dtype, Runs(turned(what), turned(piece.region), turned(what), turned(piece.strides)), bytes);
   Runs(what, what, region, turned(dense_strides(turned(what)))).copy(dtype, bytes, out);
 }
 
@@ -79,7 +93,7 @@ Error damage_in(const Checkpoint& checkpoint, std::vector<std::string> problems,
 }  // namespace
 
 OpenCheckpoint::OpenCheckpoint(Checkpoint contents)
-    : checkpoint(std::move(contents)), files(checkpoint, File::Mode::read), verifier(checkpoint, files) {}
+    : checkpoint(std::move(contents)), files(checkpoint, open_file), verifier(checkpoint, files) {}
 
 void OpenCheckpoint::finish(bool is_resumed, Work& work) const {
   if (auto problems = verifier.finish(is_resumed, work); !problems.empty())
@@ -166,10 +180,7 @@ bool StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
   } else if (dim && count(what) * bits_of(dtype) <= 8 * max_turned_bytes && all.from_span().size() > 2 * count(what)) {
     read_transposed(*from_->files.open(stored.file), stored, *dim, dtype, what, region, out);
   } else if (is_sparse(from_->checkpoint, stored, dtype, what, all)) {
-    const auto file = from_->files.open(stored.file);
-    all.for_each([&](Runs::Run run) {
-      file->read(stored.offset_bytes + bytes_of(dtype, run.from), elements_of(out, dtype, {run.to, run.to + run.size}));
-    });
+    read_runs(*from_->files.open(stored.file), stored, dtype, all, out);
   } else {
     stream(piece, what, region,
            [&](const Runs& runs, std::span<const std::byte> bytes) { runs.copy(dtype, bytes, out); });

@@ -35,7 +35,7 @@ struct OpenCheckpoint {
   void finish(bool is_resumed, Work& work) const;
 
   Checkpoint checkpoint;
-  FilePool files;
+  ReadPool files;
   Verifier verifier;
 };
 

@@ -55,11 +55,11 @@ std::span<const Extent> extents_at(const Checkpoint& checkpoint, FileRange place
           std::partition_point(first, all.end(), [&](const Extent& one) { return one.bytes.begin < place.bytes.end; })};
 }
 
-std::string failure_in(const std::filesystem::path& file) {
+std::string failure_in(const Location& file) {
   return fmt::format("the checksum fails in {}, whose bytes changed after it was written", file.string());
 }
 
-Verifier::Verifier(const Checkpoint& checkpoint, const FilePool& files) : checkpoint_(checkpoint), files_(files) {
+Verifier::Verifier(const Checkpoint& checkpoint, const ReadPool& files) : checkpoint_(checkpoint), files_(files) {
   stages_.reserve(checkpoint.files.size());
   for (const StoredFile& file : checkpoint.files) stages_.emplace_back(file.extents.size());
 }

@@ -33,13 +33,13 @@ FileRange place_of(const Piece& piece, DType dtype);
 std::span<const Extent> extents_at(const Checkpoint& checkpoint, FileRange place);
 
 /// The words for a checksum that fails.
-std::string failure_in(const std::filesystem::path& file);
+std::string failure_in(const Location& file);
 
 /// Thread-safe. Each byte is hashed once, and only extents that are read in part take memory.
 class Verifier {
  public:
   /// Both must outlive it.
-  Verifier(const Checkpoint& checkpoint, const FilePool& files);
+  Verifier(const Checkpoint& checkpoint, const ReadPool& files);
 
   /// Fills `out` from a file. An extent is judged as its last missing byte passes through.
   void read(std::size_t file, std::int64_t offset, std::span<std::byte> out) const;
@@ -81,7 +81,7 @@ class Verifier {
   void judge(std::size_t file, const Extent& extent, std::uint64_t found) const;
 
   const Checkpoint& checkpoint_;
-  const FilePool& files_;
+  const ReadPool& files_;
   mutable std::vector<std::vector<std::atomic<Stage>>> stages_;
   mutable std::mutex mutex_;
   mutable std::map<const Extent*, std::shared_ptr<Partial>> partials_;

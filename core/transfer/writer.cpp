@@ -150,7 +150,7 @@ class Writer {
       listed_bytes += size_of(output_.tensors[t]);
     }
     journal_.emplace(options_.journal, options_.process, std::min(total_bytes / 64, max_band_bytes));
-    const FilePool files(output_, File::Mode::read);
+    const ReadPool files(output_, open_file);
     work_.begin("resuming", listed_bytes);
     parallel_for(listed.size(), work_.threads(), [&](std::size_t item, std::size_t thread) {
       const std::size_t t = listed[item];
@@ -166,7 +166,7 @@ class Writer {
     for (const std::size_t t : listed) report_.resumed_bytes += is_done_[t] * size_of(output_.tensors[t]);
   }
 
-  bool is_in_files(const FilePool& files, const ByRegion& shards, DType dtype, const Journal::Entry& entry,
+  bool is_in_files(const ReadPool& files, const ByRegion& shards, DType dtype, const Journal::Entry& entry,
                    std::size_t thread) {
     if (entry.checksums.size() != shards.all().size()) return false;
     for (std::size_t s = 0; s < shards.all().size(); ++s) {

@@ -9,7 +9,7 @@
 
 namespace shardwright {
 
-/// It is registered under the `peft_type` that it reads, in lower case. `config` is adapter_config.json.
+/// It is registered under the kind that the adapter's `config` names, in lower case: for PEFT, its `peft_type`.
 /// A mutator must use every one of `tensors`, or throw.
 class SHARDWRIGHT_API Adapter : public Extension {
  public:

@@ -1,29 +1,35 @@
-// Reading a checkpoint's headers and indexes, with errors that name the file.
+// Reading a checkpoint's headers and indexes from any storage, with errors that name the file.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <shardwright/data.hpp>
+#include <shardwright/location.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace shardwright {
 
-/// Throws, before it allocates, unless the file holds that stretch.
-SHARDWRIGHT_API std::string read_bytes(const std::filesystem::path& path, std::int64_t offset, std::int64_t size);
+/// Throws, before it allocates, unless the file holds that stretch; and if it is a Git LFS pointer.
+SHARDWRIGHT_API std::string read_bytes(const Location& path, std::int64_t offset, std::int64_t size);
+/// A whole text file, without its byte-order mark. Throws unless it is UTF-8.
+SHARDWRIGHT_API std::string read_text_file(const Location& path, std::int64_t max_bytes);
 
 /// JSON that a program wrote. A repeated key is an error. `name` says in errors what was being read.
 SHARDWRIGHT_API Data parse_json(std::string_view text, const std::string& name);
-
 /// JSON that a person may have edited. Values know their origin, and Python's NaN and Infinity are read.
-SHARDWRIGHT_API Data read_json_file(const std::filesystem::path& path);
+SHARDWRIGHT_API Data read_json_file(const Location& path);
 
 /// Throws unless `name`, which the file `listed_in` gave, stays inside that file's folder. The named file itself may be
-/// a link, as in the Hugging Face cache, but no folder on the way to it.
-SHARDWRIGHT_API void require_inside_folder(const std::string& name, const std::filesystem::path& listed_in);
+/// a link, as in a cache of downloads, but no folder on the way to it.
+SHARDWRIGHT_API void require_inside_folder(const std::string& name, const Location& listed_in);
 
 /// A folder's entries, in natural order: rank 2 comes before rank 10.
+SHARDWRIGHT_API std::vector<Location> list_folder(const Location& folder);
 SHARDWRIGHT_API std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
+
+/// A local path as a user typed it: a leading `~` is expanded, and a relative path starts at `base`. Throws for a URL.
+SHARDWRIGHT_API std::filesystem::path typed_path(const std::string& text, const std::filesystem::path& base);
 
 }  // namespace shardwright

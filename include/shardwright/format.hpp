@@ -9,6 +9,7 @@
 #include <shardwright/account.hpp>
 #include <shardwright/data.hpp>
 #include <shardwright/extension.hpp>
+#include <shardwright/location.hpp>
 #include <shardwright/plan.hpp>
 #include <string>
 #include <vector>
@@ -75,7 +76,7 @@ struct SideFile {
   std::int64_t size_bytes = 0;
   std::optional<std::uint64_t> checksum{};
   /// Where it is, if not in the checkpoint's folder under its name.
-  std::filesystem::path source{};
+  Location source{};
   /// If not empty, its text: it was derived, and is in no file.
   std::string literal{};
 };
@@ -100,13 +101,13 @@ struct Provenance {
   /// tensor, whose shape is that of one piece, and the naming's cuts place them.
   std::optional<Mesh> unplaced{};
   /// The folder whose other files travel with the weights, if there is one.
-  std::filesystem::path side_folder{};
+  Location side_folder{};
   /// Why the files cannot show that none of them is missing; empty if they can. The config must then show it.
   std::string doubt{};
 };
 
 struct Checkpoint {
-  std::filesystem::path folder;
+  Location folder;
   std::vector<StoredFile> files;
   /// Empty if there is only a config.
   std::vector<StoredTensor> tensors;
@@ -126,9 +127,14 @@ struct Checkpoint {
   Account account;
   /// By name, the tensors that lie in a nested state.
   std::map<std::string, StateEntry> entries;
-  /// Not set if the tensors are already those of a Hugging Face folder.
+  /// Not set if the tensors are already as the model's library loads them.
   std::optional<Provenance> provenance;
 };
+
+/// Where a side file is, unless it is a literal.
+inline Location path_of(const Checkpoint& checkpoint, const SideFile& side) {
+  return side.source.empty() ? checkpoint.folder / side.name : side.source;
+}
 
 class SHARDWRIGHT_API Format : public Extension {
  public:
@@ -141,10 +147,10 @@ class SHARDWRIGHT_API Format : public Extension {
 
   /// How sure it is that a folder or file is its own: 0 for not at all, 1 for a guess from file endings,
   /// 2 for a file that only this format has. The surest format reads it.
-  virtual int recognise(const std::filesystem::path& path) const = 0;
+  virtual int recognise(const Location& path) const;
   /// Reads and checks the headers. It lists the files that it reads or that describe them; the host accounts for the
   /// rest of the folder (docs/files.md).
-  virtual Checkpoint read(const std::filesystem::path& path) const = 0;
+  virtual Checkpoint read(const Location& path) const;
 
   /// Fills in `output.files` and `output.tensors` (in the plan's order); the metadata, entries, provenance and side
   /// files are already there.
@@ -158,6 +164,11 @@ class SHARDWRIGHT_API Format : public Extension {
   virtual std::string naming() const;
   /// Whether optimizer state and the like are written too.
   virtual bool holds_training_state() const;
+
+ private:
+  /// A format that can only read this machine's files overrides these two, in place of those that take a Location.
+  virtual int recognise(const std::filesystem::path& path) const;
+  virtual Checkpoint read(const std::filesystem::path& path) const;
 };
 
 }  // namespace shardwright

@@ -5,8 +5,10 @@
 
 namespace shardwright {
 
+inline constexpr std::int64_t max_metadata_keys = 10'000;
+
 /// One file's checked header: a whole piece for each tensor, and its `__metadata__`.
-SHARDWRIGHT_API Checkpoint read_safetensors(const std::filesystem::path& path);
+SHARDWRIGHT_API Checkpoint read_safetensors(const Location& path);
 
 /// Sets the offsets of the pieces, which know their files, and the files' sizes. Each file has a `metadata` table.
 SHARDWRIGHT_API void arrange_safetensors(Checkpoint& output, const std::vector<Data>& metadata);

@@ -23,6 +23,8 @@ struct StateKey {
   std::string with(const std::string& other_parameter) const { return before + other_parameter + after; }
 };
 
+class Work;
+
 struct StateDict {
   struct Tensor {
     std::string name;
@@ -56,5 +58,19 @@ struct StateDict {
     return found == files.end() ? nullptr : &*found;
   }
 };
+
+/// A checkpoint's own files and account, with no tensors and no config yet.
+SHARDWRIGHT_API StateDict files_of(const Checkpoint& checkpoint);
+
+/// One of its files, which must hold a table. Null if there is no such file.
+SHARDWRIGHT_API Data read_json(const StateDict& state, std::string_view name);
+/// Adds the file, or replaces the one of that name.
+SHARDWRIGHT_API void write_json(StateDict& state, std::string_view name, const Data& contents);
+SHARDWRIGHT_API void remove_file(StateDict& state, std::string_view name);
+/// Whether both can be read, and hold the same bytes.
+SHARDWRIGHT_API bool same_bytes(const SideFile& a, const SideFile& b);
+
+/// It reads both, up to their first difference. Floats of two widths are compared by value.
+SHARDWRIGHT_API bool have_equal_values(const StateDict::Tensor& a, const StateDict::Tensor& b, Work& work);
 
 }  // namespace shardwright

@@ -5,3 +5,4 @@ shipped_plugins += shared_module(
   dependencies: shardwright_dep,
   kwargs: plugin_options,
 )
+shipped_plugins += shared_module('peft', 'peft.cpp', dependencies: [shardwright_dep, fmt], kwargs: builtin_options)

@@ -8,19 +8,18 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 
 class Classic final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
+  int recognise(const Location& path) const override {
     if (path.filename() == distcp::metadata_name) return 2;
     if (!distcp::has_metadata(path) && numbered_files(path, "__#_#.distcp").empty()) return 0;
     // A trainer that builds on DCP adds this, and its own format knows more.
-    return fs::exists(path / "metadata.json") ? 1 : 2;
+    return exists(path / "metadata.json") ? 1 : 2;
   }
 
-  Checkpoint read(const fs::path& path) const override {
-    Gatherer gatherer(fs::is_directory(path) ? path : fs::absolute(path).parent_path());
+  Checkpoint read(const Location& path) const override {
+    Gatherer gatherer(is_directory(path) ? path : absolute(path).parent_path());
     distcp::read(gatherer, [](const std::string&, StatePath recorded) { return recorded; });
     return gatherer.finish();
   }
@@ -46,19 +45,19 @@ std::string shard_name(std::int64_t rank, std::int64_t part, std::int64_t parts)
   return "shard-" + padded(rank + 1, 5) + "-model-" + padded(part + 1, 5) + "-of-" + padded(parts, 5) + ".safetensors";
 }
 
-std::vector<fs::path> safetensors_in(const fs::path& folder) {
-  std::vector<fs::path> files = fs::is_directory(folder) ? list_folder(folder) : std::vector<fs::path>();
-  std::erase_if(files, [](const fs::path& file) {
+std::vector<Location> safetensors_in(const Location& folder) {
+  std::vector<Location> files = is_directory(folder) ? list_folder(folder) : std::vector<Location>();
+  std::erase_if(files, [](const Location& file) {
     return file.extension() != ".safetensors" || file.filename().native().starts_with('.');
   });
   return files;
 }
 
 /// Other weights may lie beside the shards.
-std::vector<fs::path> shards_in(const fs::path& folder) {
-  std::vector<fs::path> files = safetensors_in(folder);
+std::vector<Location> shards_in(const Location& folder) {
+  std::vector<Location> files = safetensors_in(folder);
   if (numbered_files(folder, shard_pattern).empty()) return files;
-  std::erase_if(files, [](const fs::path& file) {
+  std::erase_if(files, [](const Location& file) {
     return !numbers_in(file.filename().native(), shard_pattern) && !read_safetensors(file).metadata.has(sharding_key);
   });
   return files;
@@ -80,9 +79,9 @@ bool shows_last_rank(const StoredTensor& tensor, std::size_t last_file) {
 }
 
 /// torch's reader takes any names, so the first header has to tell.
-bool holds_shards(const fs::path& folder) {
-  const std::vector<fs::path> files = safetensors_in(folder);
-  if (files.empty() || fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json"))
+bool holds_shards(const Location& folder) {
+  const std::vector<Location> files = safetensors_in(folder);
+  if (files.empty() || exists(folder / "model.safetensors") || exists(folder / "model.safetensors.index.json"))
     return false;
   if (!numbered_files(folder, shard_pattern).empty()) return true;
   try {
@@ -95,11 +94,11 @@ bool holds_shards(const fs::path& folder) {
 
 class ShardedSafetensors final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
-    return !fs::exists(path / "shardwright.json") && holds_shards(path) ? 2 : 0;
+  int recognise(const Location& path) const override {
+    return !exists(path / "shardwright.json") && holds_shards(path) ? 2 : 0;
   }
 
-  Checkpoint read(const fs::path& folder) const override {
+  Checkpoint read(const Location& folder) const override {
     Gatherer gatherer(folder);
     std::map<std::string, StoredTensor> tensors;
     std::set<std::int64_t> ranks;
@@ -107,7 +106,7 @@ class ShardedSafetensors final : public Format {
     bool names_last_file = false;
     // Each rank may write several parts. By part, the last file that is here.
     std::map<std::int64_t, std::size_t> last_files;
-    for (const fs::path& path : shards_in(folder)) {
+    for (const Location& path : shards_in(folder)) {
       const auto numbers = numbers_in(path.filename().native(), shard_pattern);
       const std::size_t file =
           gatherer.add_file(path.filename(), numbers ? std::optional(numbers->front() - 1) : std::nullopt).value_or(0);
@@ -167,7 +166,7 @@ class ShardedSafetensors final : public Format {
   /// A rank's further parts hold the rest of its strided shards.
   static void require_last_file(const std::string& name, std::int64_t rank, const std::set<std::int64_t>& ranks,
                                 Gatherer& gatherer) {
-    if (ranks.contains(rank) && !fs::exists(gatherer.checkpoint().folder / name)) gatherer.add_file(name, rank);
+    if (ranks.contains(rank) && !exists(gatherer.checkpoint().folder / name)) gatherer.add_file(name, rank);
   }
 
   static bool ends_every_part(const Checkpoint& checkpoint, const std::map<std::int64_t, std::size_t>& last_files) {

@@ -8,7 +8,6 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 using pickle::Value;
 
 constexpr const char* whole_model_file = "mp_rank_00_model_states.pt";
@@ -30,10 +29,10 @@ std::string rank_file(std::int64_t rank, const std::string& ending) {
   return "zero_pp_rank_" + std::to_string(rank) + "_mp_rank_00" + ending;
 }
 
-std::vector<std::string> names_ending(const fs::path& folder, std::string_view ending) {
+std::vector<std::string> names_ending(const Location& folder, std::string_view ending) {
   std::vector<std::string> names;
-  for (const fs::path& path : fs::is_directory(folder) ? list_folder(folder) : std::vector<fs::path>()) {
-    if (path.native().ends_with(ending)) names.push_back(path.filename());
+  for (const Location& path : is_directory(folder) ? list_folder(folder) : std::vector<Location>()) {
+    if (path.string().ends_with(ending)) names.push_back(path.filename());
   }
   return names;
 }
@@ -93,7 +92,7 @@ struct Fragment {
 
 class Reader {
  public:
-  explicit Reader(const fs::path& folder) : gatherer_(folder), folder_(folder) {}
+  explicit Reader(const Location& folder) : gatherer_(folder), folder_(folder) {}
 
   Checkpoint read() {
     const std::vector<std::string> optimizer_files = names_ending(folder_, optimizer_ending);
@@ -105,7 +104,7 @@ class Reader {
              .works = "DeepSpeed's ds_to_universal.py, or the trainer's own export"});
       }
     }
-    is_stage3_ = !fs::exists(folder_ / whole_model_file);
+    is_stage3_ = !exists(folder_ / whole_model_file);
     if (optimizer_files.empty() && !is_stage3_) return read_without_optimizer();
     prefix_ = !optimizer_files.empty() && optimizer_files.front().starts_with("bf16_") ? "bf16_" : "";
     require(optimizer_files.empty() ? rank_file(0, optimizer_ending) : optimizer_files.front(),
@@ -130,7 +129,7 @@ class Reader {
 
  private:
   void require(const std::string& name, const std::function<void(const torch::Archive&)>& use) const {
-    if (!fs::exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
+    if (!exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
     torch::reading(folder_ / name, [&] { use(torch::Archive(folder_ / name)); });
   }
 
@@ -335,7 +334,7 @@ class Reader {
   static constexpr std::int64_t max_elements = std::int64_t{1} << 56;
 
   Gatherer gatherer_;
-  fs::path folder_;
+  Location folder_;
   /// Of the optimizer's files, which start with bf16_ in such runs.
   std::string prefix_;
   std::int64_t ranks_ = 1;
@@ -349,13 +348,13 @@ class Reader {
 
 class DeepSpeed final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
-    if (!names_ending(path, optimizer_ending).empty() || fs::exists(path / rank_file(0, "_model_states.pt"))) return 2;
+  int recognise(const Location& path) const override {
+    if (!names_ending(path, optimizer_ending).empty() || exists(path / rank_file(0, "_model_states.pt"))) return 2;
     // SwissArmyTransformer's files have this name too, and its format is surer of its own.
-    return fs::exists(path / whole_model_file) ? 1 : 0;
+    return exists(path / whole_model_file) ? 1 : 0;
   }
 
-  Checkpoint read(const fs::path& path) const override { return Reader(path).read(); }
+  Checkpoint read(const Location& path) const override { return Reader(path).read(); }
 };
 
 }  // namespace

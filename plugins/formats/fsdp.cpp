@@ -6,7 +6,6 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 using pickle::Value;
 
 constexpr std::string_view model_pattern = "model_world_size_#_rank_#.pt";
@@ -142,11 +141,11 @@ class ParameterNames {
 
 class Reader {
  public:
-  Reader(const fs::path& folder, std::int64_t ranks) : gatherer_(folder), folder_(folder), ranks_(ranks) {}
+  Reader(const Location& folder, std::int64_t ranks) : gatherer_(folder), folder_(folder), ranks_(ranks) {}
 
   Checkpoint read() {
     const bool has_optimizer = !numbered_files(folder_, "optim_world_size_#_rank_#.pt").empty();
-    const bool has_extra = fs::exists(folder_ / file_name("extra_state", ranks_, 0));
+    const bool has_extra = exists(folder_ / file_name("extra_state", ranks_, 0));
     for (std::int64_t rank = 0; rank < ranks_; ++rank) read_model(rank, has_optimizer || has_extra);
     if (has_optimizer) {
       unless_damaged("optimizer", [&] {
@@ -155,7 +154,7 @@ class Reader {
     }
     if (has_extra) unless_damaged("extra_state", [&] { read_extra(); });
     gatherer_.claim({"fsdp_config.json"});
-    if (fs::is_directory(folder_ / "huggingface")) gatherer_.provenance().side_folder = folder_ / "huggingface";
+    if (is_directory(folder_ / "huggingface")) gatherer_.provenance().side_folder = folder_ / "huggingface";
     return gatherer_.finish();
   }
 
@@ -207,7 +206,7 @@ class Reader {
 
   void read_optimizer(std::int64_t rank) {
     const std::string name = file_name("optim", ranks_, rank);
-    if (!fs::exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
+    if (!exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
     open(name, rank, [&](const torch::Archive& archive, std::size_t file) {
       if (rank == 0) name_parameters(archive);
       for_each_leaf(archive.root(), StatePath(1, "optimizer"), [&](StatePath path, const Value& leaf) {
@@ -250,7 +249,7 @@ class Reader {
   }
 
   Gatherer gatherer_;
-  fs::path folder_;
+  Location folder_;
   std::int64_t ranks_;
   ParameterNames parameters_;
   std::map<std::string, std::string> names_;
@@ -258,14 +257,13 @@ class Reader {
 
 class Fsdp final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
+  int recognise(const Location& path) const override {
     return numbers_in(path.filename().native(), model_pattern) || !numbered_files(path, model_pattern).empty() ? 2 : 0;
   }
 
-  Checkpoint read(const fs::path& path) const override {
-    if (!fs::is_directory(path))
-      return Reader(fs::absolute(path).parent_path(), numbers_in(path.filename().native(), model_pattern)->front())
-          .read();
+  Checkpoint read(const Location& path) const override {
+    if (!is_directory(path))
+      return Reader(absolute(path).parent_path(), numbers_in(path.filename().native(), model_pattern)->front()).read();
     const auto files = numbered_files(path, model_pattern);
     if (files.front().second[0] != files.back().second[0]) {
       throw Error(path.string() + " holds saves of several world sizes",

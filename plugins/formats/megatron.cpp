@@ -10,7 +10,6 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 using pickle::Value;
 
 constexpr const char* naming_name = "megatron";
@@ -32,17 +31,17 @@ Data arguments_in(const Value& state) {
 }
 
 /// A DCP save may be named by its hidden metadata file.
-fs::path dcp_folder(const fs::path& path) {
-  return path.filename() == distcp::metadata_name ? fs::absolute(path).parent_path() : path;
+Location dcp_folder(const Location& path) {
+  return path.filename() == distcp::metadata_name ? absolute(path).parent_path() : path;
 }
 
-bool has_megatrons_names(const fs::path& folder) {
+bool has_megatrons_names(const Location& folder) {
   return distcp::mentions(folder, ".self_attention.linear_proj.weight") &&
          distcp::mentions(folder, "embedding.word_embeddings.weight");
 }
 
 /// fsdp_dtensor and torch_dcp keep the nested state's keys in the names, and torch_dist does not.
-bool is_nested(const fs::path& folder) {
+bool is_nested(const Location& folder) {
   return distcp::mentions(folder, "model.embedding.word_embeddings.weight") ||
          distcp::mentions(folder, "model.module.");
 }
@@ -78,14 +77,13 @@ void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::fu
 /// --ckpt-format fsdp_dtensor and torch_dcp: the whole state, as torch's DCP flattens it.
 class NestedDcp final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
-    const fs::path folder = dcp_folder(path);
-    return has_megatrons_names(folder) && is_nested(folder) && !fs::exists(folder / "metadata.json")
-               ? surer_than_general
-               : 0;
+  int recognise(const Location& path) const override {
+    const Location folder = dcp_folder(path);
+    return has_megatrons_names(folder) && is_nested(folder) && !exists(folder / "metadata.json") ? surer_than_general
+                                                                                                 : 0;
   }
 
-  Checkpoint read(const fs::path& path) const override {
+  Checkpoint read(const Location& path) const override {
     Gatherer gatherer(dcp_folder(path), naming_name);
     distcp::read(gatherer, [&](const std::string& name, StatePath recorded) -> std::optional<StatePath> {
       if (passes_over(gatherer, name)) return std::nullopt;
@@ -111,9 +109,9 @@ class NestedDcp final : public Format {
 
 class TorchDist final : public Format {
  public:
-  int recognise(const fs::path& given) const override {
-    const fs::path path = dcp_folder(given);
-    if (!fs::is_regular_file(path / "metadata.json"))
+  int recognise(const Location& given) const override {
+    const Location path = dcp_folder(given);
+    if (!is_regular_file(path / "metadata.json"))
       return has_megatrons_names(path) && !is_nested(path) ? surer_than_general : 0;
     try {
       return read_json_file(path / "metadata.json").has("sharded_backend") ? surer_than_general : 0;
@@ -122,9 +120,9 @@ class TorchDist final : public Format {
     }
   }
 
-  Checkpoint read(const fs::path& path) const override {
-    const fs::path folder = dcp_folder(path);
-    const Data metadata = fs::exists(folder / "metadata.json") ? read_json_file(folder / "metadata.json") : Data();
+  Checkpoint read(const Location& path) const override {
+    const Location folder = dcp_folder(path);
+    const Data metadata = exists(folder / "metadata.json") ? read_json_file(folder / "metadata.json") : Data();
     if (const Data& backend = metadata["sharded_backend"]; !backend.is_null() && backend != Data("torch_dist")) {
       throw Error("cannot read the backend " + backend.json(),
                   {.where = backend.origin(), .works = "Megatron's --ckpt-convert-format torch_dist"});
@@ -192,7 +190,7 @@ class TorchDist final : public Format {
   /// The arguments, the parameter groups and the scheduler. They are carried over only beside the moments.
   static void read_common(Gatherer& gatherer, bool has_moments) {
     Checkpoint& checkpoint = gatherer.checkpoint();
-    if (fs::is_regular_file(checkpoint.folder / common_file)) {
+    if (is_regular_file(checkpoint.folder / common_file)) {
       const std::size_t file = gatherer.add_file(common_file).value();
       const Shape shape{checkpoint.files[file].size_bytes};
       gatherer.tensor(StatePath(1, common_file), DType::u8, shape).pieces.push_back({whole(shape), file});
@@ -215,16 +213,16 @@ class TorchDist final : public Format {
 
   /// A trainer's save may have been stripped to its weights. One of ours lacks a file only if it was lost.
   static void require_written_files(Gatherer& gatherer) {
-    const fs::path folder = gatherer.checkpoint().folder;
+    const Location folder = gatherer.checkpoint().folder;
     const auto is_labelled = [](const StoredFile& file) { return file.job.has_value(); };
     if (std::ranges::none_of(gatherer.checkpoint().files, is_labelled) || !distcp::mentions(folder, filler_file))
       return;
     if (const auto file = gatherer.add_file(filler_file)) {
-      const fs::path path = gatherer.path_of(*file);
+      const Location path = gatherer.path_of(*file);
       torch::reading(path, [&] { const torch::Archive opened(path); });
     }
-    if (!fs::is_regular_file(folder / "metadata.json")) gatherer.add_file("metadata.json");
-    if (!fs::is_regular_file(folder / common_file) && !distcp::mentions(folder, common_item))
+    if (!is_regular_file(folder / "metadata.json")) gatherer.add_file("metadata.json");
+    if (!is_regular_file(folder / common_file) && !distcp::mentions(folder, common_item))
       gatherer.add_file(common_file);
   }
 
@@ -296,7 +294,7 @@ struct NumberInName {
 
 constexpr const char* rank_file = "model_optim_rng.pt";
 
-std::vector<std::pair<std::string, Shape>> rank_folders(const fs::path& folder) {
+std::vector<std::pair<std::string, Shape>> rank_folders(const Location& folder) {
   for (const char* pattern : {"mp_rank_#_#_#", "mp_rank_#_#", "mp_rank_#"}) {
     if (auto found = numbered_files(folder, pattern); !found.empty()) return found;
   }
@@ -306,19 +304,19 @@ std::vector<std::pair<std::string, Shape>> rank_folders(const fs::path& folder) 
 /// Layers and experts count from 0 on each rank, so they are given their numbers in the whole model.
 class LegacyReader {
  public:
-  explicit LegacyReader(const fs::path& folder) : gatherer_(folder, naming_name), folder_(folder) {}
+  explicit LegacyReader(const Location& folder) : gatherer_(folder, naming_name), folder_(folder) {}
 
   Checkpoint read() {
     const auto folders = rank_folders(folder_);
     const auto first =
-        std::ranges::find_if(folders, [&](const auto& one) { return fs::exists(folder_ / one.first / rank_file); });
+        std::ranges::find_if(folders, [&](const auto& one) { return exists(folder_ / one.first / rank_file); });
     if (first == folders.end()) throw Error((folder_ / folders.front().first / rank_file).string() + " is missing");
     open(first->first + "/" + rank_file,
          [&](const torch::Archive& archive) { read_arguments(archive.root(), folders); });
     count_layers();
     for (std::int64_t rank = 0; rank < mesh_.ranks(); ++rank) {
       // With experts cut over fewer ranks than the rest, only some pairs of tp and ep ranks exist.
-      if (is_folded_ && !fs::exists(folder_ / name_of(rank))) continue;
+      if (is_folded_ && !exists(folder_ / name_of(rank))) continue;
       if (const auto file = gatherer_.add_file(name_of(rank), rank))
         open(name_of(rank), [&](const torch::Archive& archive) { add_rank(archive, rank, *file); });
     }
@@ -389,8 +387,8 @@ class LegacyReader {
     const std::int64_t per_stage = mesh_.ranks() / mesh_.size("pp");
     for (std::int64_t stage = 0; stage < mesh_.size("pp"); ++stage) {
       std::int64_t rank = stage * per_stage;
-      while (rank + 1 < (stage + 1) * per_stage && !fs::exists(folder_ / name_of(rank))) ++rank;
-      if (!fs::exists(folder_ / name_of(rank))) {
+      while (rank + 1 < (stage + 1) * per_stage && !exists(folder_ / name_of(rank))) ++rank;
+      if (!exists(folder_ / name_of(rank))) {
         throw Error((folder_ / name_of(stage * per_stage)).string() + " is missing",
                     {.cause = "no file holds the layers of stage " + std::to_string(stage)});
       }
@@ -418,7 +416,7 @@ class LegacyReader {
   }
 
   Gatherer gatherer_;
-  fs::path folder_;
+  Location folder_;
   Mesh mesh_;
   bool is_folded_ = false;
   std::int64_t local_experts_ = 0;
@@ -428,18 +426,17 @@ class LegacyReader {
 
 class Legacy final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
+  int recognise(const Location& path) const override {
     return rank_folders(step_folder(path)).empty() ? 0 : surer_than_general;
   }
-  Checkpoint read(const fs::path& path) const override { return LegacyReader(step_folder(path)).read(); }
+  Checkpoint read(const Location& path) const override { return LegacyReader(step_folder(path)).read(); }
 
  private:
   /// One rank's file or folder stands for its step, since alone it would pass for the whole model.
-  static fs::path step_folder(const fs::path& path) {
-    const fs::path file = path.filename() == rank_file ? path : path / rank_file;
-    const fs::path folder = fs::absolute(file).lexically_normal().parent_path();
-    return fs::is_regular_file(file) && folder.filename().native().starts_with("mp_rank_") ? folder.parent_path()
-                                                                                           : path;
+  static Location step_folder(const Location& path) {
+    const Location file = path.filename() == rank_file ? path : path / rank_file;
+    const Location folder = absolute(file).lexically_normal().parent_path();
+    return is_regular_file(file) && folder.filename().native().starts_with("mp_rank_") ? folder.parent_path() : path;
   }
 };
 

@@ -6,22 +6,21 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 
 constexpr std::string_view rank_pattern = "consolidated.#.pth";
 constexpr const char* arguments_name = "params.json";
 
 class Meta final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
-    if (fs::exists(path / "model.safetensors") || fs::exists(path / "model.safetensors.index.json")) return 0;
+  int recognise(const Location& path) const override {
+    if (exists(path / "model.safetensors") || exists(path / "model.safetensors.index.json")) return 0;
     return numbers_in(path.filename().native(), rank_pattern) || !numbered_files(path, rank_pattern).empty() ? 2 : 0;
   }
 
-  Checkpoint read(const fs::path& path) const override {
-    const fs::path folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+  Checkpoint read(const Location& path) const override {
+    const Location folder = is_directory(path) ? path : absolute(path).parent_path();
     Gatherer gatherer(folder, "meta");
-    if (fs::exists(folder / arguments_name)) gatherer.provenance().arguments = read_json_file(folder / arguments_name);
+    if (exists(folder / arguments_name)) gatherer.provenance().arguments = read_json_file(folder / arguments_name);
     gatherer.claim({arguments_name, "checklist.chk"});
     const Mesh mesh({{"tp", numbered_files(folder, rank_pattern).back().second[0] + 1}});
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {

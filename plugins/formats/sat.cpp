@@ -7,7 +7,6 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 
 constexpr const char* naming_name = "sat";
 constexpr std::string_view rank_pattern = "mp_rank_#_model_states.pt";
@@ -18,11 +17,11 @@ constexpr const char* written_step = "1";
 std::string rank_name(std::int64_t rank) { return "mp_rank_" + padded(rank, 2) + "_model_states.pt"; }
 
 /// Relative to a step's folder; empty if there is none. In an output of ours there must be one, even if it is missing.
-std::string arguments_file(const fs::path& folder) {
+std::string arguments_file(const Location& folder) {
   for (const std::string place : {"", "../"}) {
-    if (fs::is_regular_file(folder / (place + arguments_name))) return place + arguments_name;
+    if (is_regular_file(folder / (place + arguments_name))) return place + arguments_name;
   }
-  const bool is_written = folder.filename() == written_step && fs::exists(folder / "../.shardwright-job");
+  const bool is_written = folder.filename() == written_step && exists(folder / "../.shardwright-job");
   return is_written ? std::string("../") + arguments_name : "";
 }
 
@@ -55,12 +54,12 @@ void account_for_rest(Gatherer& gatherer, const pickle::Value& state) {
 
 class Sat final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
+  int recognise(const Location& path) const override {
     const auto files = numbered_files(path, rank_pattern);
     return !files.empty() && (!arguments_file(path).empty() || files.back().second[0] > 0) ? 2 : 0;
   }
 
-  Checkpoint read(const fs::path& folder) const override {
+  Checkpoint read(const Location& folder) const override {
     Gatherer gatherer(folder, naming_name);
     Data& arguments = gatherer.provenance().arguments;
     if (const std::string name = arguments_file(folder); !name.empty() && gatherer.add_file(name))

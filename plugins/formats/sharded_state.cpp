@@ -7,7 +7,6 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 
 constexpr std::string_view rank_pattern = "model-rank-#-part-#.safetensors";
 constexpr std::string_view staged_pattern = "model-pp-#-tp-#-part-#.safetensors";
@@ -24,7 +23,7 @@ std::string file_name(const Mesh& mesh, std::int64_t rank, std::int64_t part) {
 /// A file's name, and its stage, tp rank and part.
 using NumberedFile = std::pair<std::string, Shape>;
 
-std::vector<NumberedFile> files_in(const fs::path& folder) {
+std::vector<NumberedFile> files_in(const Location& folder) {
   std::vector<NumberedFile> files = numbered_files(folder, staged_pattern);
   if (!files.empty()) return files;
   files = numbered_files(folder, rank_pattern);
@@ -39,7 +38,7 @@ struct Origin {
 
 /// The engines' files have the same names, and may be cut differently. Only vLLM saves the scales of its KV cache.
 /// Neither engine writes any metadata, so a header that has some but no naming is from Shardwright 0.1.
-Origin origin_of(const fs::path& folder, const std::vector<NumberedFile>& files) {
+Origin origin_of(const Location& folder, const std::vector<NumberedFile>& files) {
   Origin origin;
   Data metadata;
   for (const auto& [name, numbers] : files) {
@@ -73,7 +72,7 @@ class ShardedState final : public Format {
  public:
   explicit ShardedState(std::string engine) : engine_(std::move(engine)) {}
 
-  int recognise(const fs::path& path) const override {
+  int recognise(const Location& path) const override {
     const std::vector<NumberedFile> files = files_in(path);
     if (files.empty()) return 0;
     try {
@@ -83,7 +82,7 @@ class ShardedState final : public Format {
     }
   }
 
-  Checkpoint read(const fs::path& folder) const override {
+  Checkpoint read(const Location& folder) const override {
     const std::vector<NumberedFile> files = files_in(folder);
     Shape most{0, 0};
     std::map<Shape, std::int64_t> last_parts;

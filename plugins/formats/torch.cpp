@@ -8,21 +8,20 @@
 
 namespace {
 using namespace shardwright;
-namespace fs = std::filesystem;
 
 constexpr std::array model_names{"pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin",
                                  "diffusion_pytorch_model.bin.index.json"};
 
-bool is_index(const fs::path& path) { return path.native().ends_with(".bin.index.json"); }
+bool is_index(const Location& path) { return path.string().ends_with(".bin.index.json"); }
 
-bool has_ending(const fs::path& path) {
+bool has_ending(const Location& path) {
   std::string ending = path.extension();
   for (char& letter : ending) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return ending == ".pt" || ending == ".pth" || ending == ".ckpt" || ending == ".bin" || ending == ".tar";
 }
 
 /// One file, its index, or the first of several.
-bool is_models_safetensors(const fs::path& path) {
+bool is_models_safetensors(const Location& path) {
   const std::string name = path.filename();
   return name.find(".safetensors") != std::string::npos &&
          std::ranges::any_of(std::array{"model", "diffusion_pytorch_model"}, [&](const std::string& stem) {
@@ -31,20 +30,19 @@ bool is_models_safetensors(const fs::path& path) {
 }
 
 /// The file that a library would load of a folder; empty if there is none. As in transformers, safetensors win.
-fs::path file_in(const fs::path& folder) {
+Location file_in(const Location& folder) {
   if (std::ranges::any_of(list_folder(folder), is_models_safetensors)) return {};
-  const bool has_safe_adapter = fs::exists(folder / "adapter_model.safetensors");
-  const fs::path adapter = folder / (has_safe_adapter ? "adapter_model.safetensors" : "adapter_model.bin");
+  const bool has_safe_adapter = exists(folder / "adapter_model.safetensors");
+  const Location adapter = folder / (has_safe_adapter ? "adapter_model.safetensors" : "adapter_model.bin");
   for (const char* name : model_names) {
-    fs::path model = folder / name;
-    if (!fs::exists(fs::symlink_status(model))) continue;
+    Location model = folder / name;
+    if (!lexists(model)) continue;
     // Beside an adapter, TRL saves a value head under the name of a whole model.
-    if (!fs::is_regular_file(adapter) ||
-        (fs::exists(folder / "config.json") &&
-         (is_index(model) || !fs::is_regular_file(model) || fs::file_size(model) > fs::file_size(adapter))))
+    if (!is_regular_file(adapter) || (exists(folder / "config.json") && (is_index(model) || !is_regular_file(model) ||
+                                                                         file_size(model) > file_size(adapter))))
       return model;
   }
-  return !has_safe_adapter && fs::exists(adapter) ? adapter : fs::path();
+  return !has_safe_adapter && exists(adapter) ? adapter : Location();
 }
 
 void add_file(Gatherer& gatherer, const std::string& name) {
@@ -60,7 +58,7 @@ void add_file(Gatherer& gatherer, const std::string& name) {
   });
 }
 
-void add_indexed_files(Gatherer& gatherer, const fs::path& path) {
+void add_indexed_files(Gatherer& gatherer, const Location& path) {
   const Data index = read_json_file(path);
   std::set<std::string> names;
   for (const auto& entry : index.at("weight_map").as_table()) names.insert(entry.second.as_text());
@@ -72,24 +70,24 @@ void add_indexed_files(Gatherer& gatherer, const fs::path& path) {
   for (const StoredTensor& tensor : gatherer.checkpoint().tensors) held.insert(tensor.name);
   for (const auto& [tensor, file] : index["weight_map"].as_table()) {
     if (held.contains(tensor)) continue;
-    throw Error("the tensor " + tensor + " is missing",
-                {.where = path.string(),
-                 .cause = "the index puts it in " + file.as_text() +
-                          (fs::exists(path.parent_path() / file.as_text()) ? ", which does not hold it"
-                                                                           : ", which is missing")});
+    throw Error(
+        "the tensor " + tensor + " is missing",
+        {.where = path.string(),
+         .cause = "the index puts it in " + file.as_text() +
+                  (exists(path.parent_path() / file.as_text()) ? ", which does not hold it" : ", which is missing")});
   }
 }
 
 class Torch final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
-    if (fs::is_directory(path)) return file_in(path).empty() ? 0 : 2;
+  int recognise(const Location& path) const override {
+    if (is_directory(path)) return file_in(path).empty() ? 0 : 2;
     if (is_index(path)) return 2;
     return has_ending(path) ? 1 : 0;
   }
 
-  Checkpoint read(const fs::path& given) const override {
-    const fs::path path = fs::is_directory(given) ? file_in(given) : fs::absolute(given);
+  Checkpoint read(const Location& given) const override {
+    const Location path = is_directory(given) ? file_in(given) : absolute(given);
     Gatherer gatherer(path.parent_path());
     is_index(path) ? add_indexed_files(gatherer, path) : add_file(gatherer, path.filename());
     return gatherer.finish();

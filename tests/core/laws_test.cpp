@@ -105,7 +105,7 @@ void run(const std::string& command, const std::string& model, const std::string
 
 Contents files_in(const std::string& folder) {
   Contents files;
-  for (const auto& path : list_folder(folder)) {
+  for (const auto& path : list_folder(std::filesystem::path(folder))) {
     const File file(path, File::Mode::read);
     files[path.filename()] = file.read_text(0, file.size());
   }

@@ -39,7 +39,7 @@ TEST_CASE("any flipped byte of a native checkpoint is found by check and stops m
   job.set({{"model", folder / "out"}, {"threads", 1}, {"output", {{"path", folder / "merged"}, {"sync", false}}}});
 
   std::int64_t bytes = 0;
-  for (const fs::path& path : list_folder(folder / "out")) {
+  for (const fs::path& path : list_folder(fs::path(folder / "out"))) {
     const File file(path, File::Mode::create);
     const std::string sound = file.read_text(0, file.size());
     for (std::int64_t at = 0; at < std::ssize(sound); ++at, ++bytes) {

@@ -15,6 +15,7 @@
 #include "registry/blame.hpp"
 #include "settings/settings.hpp"
 #include "sharding/axes.hpp"
+#include "storage/local.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -182,6 +183,7 @@ std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& regi
       if (own.has("model")) asked = {};
       asked = with_changes_of(own, std::move(asked));
     }
+    require_served(registry, settings["output"].text("path"));
     steps.push_back({name, std::move(settings)});
   }
   return steps;
@@ -235,8 +237,11 @@ HostOptions Job::host_options() const {
 
 Result Job::run(const Host& host, const std::string& command_name, const Callbacks& callbacks) const {
   Originals sources;
-  if (known_command(host.registry(), command_name) != "run")
-    return run_command(host, command_name, settings(host, command_name), callbacks, sources);
+  if (known_command(host.registry(), command_name) != "run") {
+    const Data own = settings(host, command_name);
+    require_served(host.registry(), own["output"].text("path"));
+    return run_command(host, command_name, own, callbacks, sources);
+  }
 
   Result all;
   Data results;

@@ -7,8 +7,8 @@
 #include "api/cpp/hearing.hpp"
 #include "base/parallel.hpp"
 #include "base/text.hpp"
-#include "checkpoint/builtin.hpp"
 #include "checkpoint/dropping.hpp"
+#include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
 #include "job/completeness.hpp"
 #include "job/storing.hpp"
@@ -60,7 +60,7 @@ struct Shards::State {
     for (const std::string& note : planned.notes) work.note(note);
     described.account.add(account);
     leave_out_training_state(input, "which Shards does not hold", described.account);
-    drop_files(described, settings["drop"].as_texts());
+    drop_files(host.registry(), described, settings["drop"].as_texts());
     for (const PlannedTensor& tensor : planned.plan.tensors) numbers.emplace(tensor.name, numbers.size());
   }
 
@@ -139,8 +139,8 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
     held.tensors[t].source = std::make_shared<HeldShard>(tensor.dtype, own.value_or(Region{}),
                                                          own ? shards.at(tensor.name) : std::span<const std::byte>{});
   }
-  Destination destination = Destination::from(state_->settings["output"]);
-  destination.path = typed_path(folder, {});
+  Destination destination = Destination::from(state_->context.registry, state_->settings["output"]);
+  destination.path = typed_location(state_->context.registry, folder);
   destination.only_ranks = plan().mesh.stored_rank(rank);
   destination.tag = tag;
   Work work(state_->work.threads(), callbacks);

@@ -44,10 +44,10 @@ void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_
   }
 }
 
-/// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
+/// All waves are slowed by `factor`. With a low and a high edge only the long ones are, and those between are blended.
 double scaled_frequency(double frequency, const Data& scaling) {
   const double slowed = frequency / scaling.real("factor", 1);
-  if (scaling.text("rope_type") != "llama3") return slowed;
+  if (!scaling.has("low_freq_factor")) return slowed;
   const double turns = scaling.at("original_max_position_embeddings").as_real() * frequency / (2 * std::numbers::pi);
   const double low = scaling.at("low_freq_factor").as_real();
   const double high = scaling.at("high_freq_factor").as_real();

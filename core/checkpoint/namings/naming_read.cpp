@@ -77,7 +77,8 @@ bool is_as_configured(const Convention& convention, const Convention::Match& mat
 
 void account_for_constant(const Convention& convention, const std::string& name, bool is_expected, Account& account) {
   if (is_expected) return account.leave_out(name, "a constant whose values the config gives");
-  const std::string why = "it has other values than the config gives, and a Hugging Face model has no place for it";
+  const std::string why =
+      "it has other values than the config gives, and under the model's own names there is no place for it";
   if (convention.facts().derived) {
     throw Error("no config.json can be derived",
                 {.cause = fmt::format("{}: {}", name, why), .works = "--base MODEL, or --names stored"});

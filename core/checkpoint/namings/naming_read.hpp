@@ -1,4 +1,4 @@
-// From the tensors that a trainer stored to those of a Hugging Face folder. Only pieces are rewritten.
+// From the tensors that a trainer stored to those that the model's library loads. Only pieces are rewritten.
 #pragma once
 
 #include "checkpoint/namings/naming.hpp"

@@ -1,4 +1,4 @@
-// From the tensors of a Hugging Face folder to those that a trainer or an engine stores.
+// From the tensors that the model's library loads to those that a trainer or an engine stores.
 #pragma once
 
 #include <set>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <shardwright/open_model.hpp>
 #include <shardwright/registry.hpp>
 
 #include "checkpoint/training_state.hpp"
@@ -9,27 +10,11 @@
 
 namespace shardwright {
 
-/// As a naming's name, this leaves the tensors as the trainer stored them.
-inline constexpr std::string_view stored_names = "stored";
-
-struct Translation {
+struct Translation : NamingOutcome {
   /// Empty if none fits.
   std::string naming;
-  /// False if the tensors still have the trainer's names.
-  bool is_applied = false;
-  /// The naming does more than find tied and padded tensors.
-  bool renames = false;
   /// Null unless the stored arguments gave the config, or some of its keys. It is then the whole config.
   Data derived_config;
-  /// There was no config but that one.
-  bool is_derived = false;
-  /// The tensors that the format pads, and the multiple that it padded their rows to; 0 if the files do not say.
-  /// They still have all their rows.
-  std::map<std::string, std::int64_t> padded;
-  /// The stored arguments count the tokens, so the vocabulary is no base's guess.
-  bool knows_tokens = false;
-  /// If not 0, the padding is not zeros, and under another layout it ended at a multiple of this.
-  std::int64_t padding_unit = 0;
   /// The names that the tensors had.
   std::set<std::string> spellings;
   /// Why a naming that the format calls for cannot be applied, and what would work.

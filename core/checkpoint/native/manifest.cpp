@@ -62,7 +62,7 @@ PlannedTensor tensor_from(const std::string& name, const Data& data, const std::
           member_from(data["member"])};
 }
 
-Manifest manifest_from(const Data& data, const std::filesystem::path& path) {
+Manifest manifest_from(const Data& data, const Location& path) {
   Manifest manifest{.job = from_hex(data.at("job")), .plan = {}, .side_files = {}, .metadata = data["metadata"]};
   Plan& plan = manifest.plan;
   plan.mesh = mesh_from(data.at("mesh"));
@@ -75,8 +75,7 @@ Manifest manifest_from(const Data& data, const std::filesystem::path& path) {
   for (const Data& spec : data["specs"].as_list()) specs.push_back(spec_from(spec));
   for (const auto& [name, tensor] : data.at("tensors").as_table())
     plan.tensors.push_back(tensor_from(name, tensor, specs, plan.mesh));
-  if (std::ssize(manifest.metadata.as_table()) > safetensors::max_metadata_keys)
-    throw Error("it has too many keys of metadata");
+  if (std::ssize(manifest.metadata.as_table()) > max_metadata_keys) throw Error("it has too many keys of metadata");
   for (const auto& entry : manifest.metadata.as_table()) entry.second.as_text();
   for (const auto& [name, side] : data["side_files"].as_table()) {
     require_inside_folder(name, path);
@@ -155,7 +154,7 @@ std::string with_job(std::string manifest, std::uint64_t job) {
   return manifest;
 }
 
-Manifest read_manifest(const std::filesystem::path& path) {
+Manifest read_manifest(const Location& path) {
   std::string text = read_text_file(path, max_json_bytes);
   // A copy through Git or FTP on Windows changes every line's end, and nothing that matters.
   if (text.starts_with("{\r\n")) std::erase(text, '\r');

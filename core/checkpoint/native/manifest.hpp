@@ -1,7 +1,6 @@
 // shardwright.json, and the seal by which it and the rank headers checksum themselves.
 #pragma once
 
-#include <filesystem>
 #include <shardwright/format.hpp>
 #include <span>
 #include <string>
@@ -21,7 +20,7 @@ struct Manifest {
 /// With a job id of 0, until with_job() fills it in.
 std::string manifest_text(const Plan& plan, const Checkpoint& output);
 std::string with_job(std::string manifest, std::uint64_t job);
-Manifest read_manifest(const std::filesystem::path& path);
+Manifest read_manifest(const Location& path);
 
 /// Sealed JSON starts with the key "checksum". Its value is the checksum of the text with zeros in its place.
 inline constexpr std::string_view unsealed = "0000000000000000";

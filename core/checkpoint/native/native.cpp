@@ -1,23 +1,23 @@
 // The native format: a manifest, and one safetensors file for each rank (docs/native-format.md).
+#include "checkpoint/native/native.hpp"
+
 #include <fmt/format.h>
 
 #include <map>
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/finder.hpp>
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
-#include "checkpoint/builtin.hpp"
 #include "checkpoint/native/manifest.hpp"
 #include "checkpoint/native/rank_header.hpp"
 #include "checkpoint/safetensors.hpp"
-#include "checkpoint/side_files.hpp"
 #include "plan/load.hpp"
 #include "sharding/spec_data.hpp"
 #include "transfer/checksum.hpp"
 
 namespace shardwright {
-namespace fs = std::filesystem;
 namespace {
 
 std::string rank_name(std::int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
@@ -51,7 +51,7 @@ void add_pieces(const safetensors::Header& header, const Data& shards, std::size
 }
 
 void add_rank(Checkpoint& checkpoint, std::int64_t rank, std::uint64_t job, const TensorsByName& tensors) {
-  const fs::path path = checkpoint.folder / rank_name(rank);
+  const Location path = checkpoint.folder / rank_name(rank);
   const safetensors::Header header = safetensors::read_header(path);
   try {
     if (!is_sealed(header.text)) throw Error("its header's checksum fails, so it changed after it was written");
@@ -97,15 +97,14 @@ void place_alike(const Plan& plan, const std::vector<std::size_t>& group, Checkp
 
 class Native final : public Format {
  public:
-  int recognise(const fs::path& path) const override {
-    return path.filename() == manifest_name || fs::exists(path / manifest_name) || fs::exists(path / rank_name(0)) ? 2
-                                                                                                                   : 0;
+  int recognise(const Location& path) const override {
+    return path.filename() == manifest_name || exists(path / manifest_name) || exists(path / rank_name(0)) ? 2 : 0;
   }
 
-  Checkpoint read(const fs::path& path) const override {
+  Checkpoint read(const Location& path) const override {
     Checkpoint checkpoint;
-    checkpoint.folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
-    if (!fs::exists(checkpoint.folder / manifest_name)) {
+    checkpoint.folder = is_directory(path) ? path : absolute(path).parent_path();
+    if (!exists(checkpoint.folder / manifest_name)) {
       throw Error(fmt::format("{} is missing", (checkpoint.folder / manifest_name).string()),
                   {.cause = "the folder has rank files but no manifest, so it is incomplete",
                    .works = "copy or write the checkpoint again"});
@@ -116,7 +115,7 @@ class Native final : public Format {
     TensorsByName tensors;
     for (StoredTensor& tensor : checkpoint.tensors) tensors[tensor.name] = &tensor;
     std::set<std::string> present;
-    for (const fs::path& file : list_folder(checkpoint.folder)) present.insert(file.filename());
+    for (const Location& file : list_folder(checkpoint.folder)) present.insert(file.filename());
     for (std::int64_t rank = 0; rank < manifest.plan.mesh.ranks(); ++rank) {
       if (present.contains(rank_name(rank))) {
         add_rank(checkpoint, rank, manifest.job, tensors);

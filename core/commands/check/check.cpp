@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include "base/account_text.hpp"
-#include "checkpoint/dropping.hpp"
 #include "checkpoint/side_files.hpp"
 #include "commands/check/values.hpp"
 #include "commands/commands.hpp"
@@ -10,7 +9,6 @@
 #include "job/completeness.hpp"
 
 namespace shardwright {
-namespace fs = std::filesystem;
 namespace {
 
 constexpr std::size_t max_problems_shown = 30;
@@ -26,7 +24,7 @@ void check_files(const Context& context, const Input& input, Problems& problems)
   } else {
     try {
       if (!context.settings.has("against")) input.config();
-      require_gathered(input);
+      context.ask<Auditor>().require_values(input);
       // Tensors that are lost from one side show in the comparison.
       context.settings.has("against") ? require_base_fit(context, input) : require_complete(context, input);
     } catch (const Error& problem) {
@@ -37,13 +35,13 @@ void check_files(const Context& context, const Input& input, Problems& problems)
   }
   // With two checkpoints, what cannot be carried shows as missing from the other.
   for (const Account::Objection& objection : input.opened().account.objections) {
-    if (!context.settings.has("against") && !is_dropped(context.settings["drop"].as_texts(), objection.name))
+    if (!context.settings.has("against") && !input.is_dropped(objection.name))
       context.work.note(fmt::format("a conversion would stop at {}: {}", objection.name, objection.why));
   }
   for (const SideFile& side : checkpoint.side_files) {
     if (!side.checksum) continue;
     std::string problem =
-        fs::exists(path_of(checkpoint, side))
+        exists(path_of(checkpoint, side))
             ? side_file_problem(checkpoint, side, stream_side_file(checkpoint, side, [](auto, auto) {}))
             : fmt::format("{} is missing", path_of(checkpoint, side).string());
     if (!problem.empty()) problems.push_back(std::move(problem));
@@ -95,13 +93,13 @@ Result check_command(const Context& context) {
   for (const Pair& pair : pairs) bytes += bytes_of(pair.ours.dtype, count(pair.ours.shape));
   if (is_readable) {
     compare_values(pairs, context.work);
-    if (other) audit_files_and_config(context, input, *other, true, findings);
+    if (other) context.ask<Auditor>().compare(input, *other, true, findings);
     input.require_unchanged();
     add_damage(context, input, findings.problems);
     if (other) add_damage(context, *other, findings.problems);
   }
   Problems explained = findings.problems;
-  Data::List differences = add_differences(pairs, context.work, findings, explained);
+  Data::List differences = add_differences(pairs, context, findings, explained);
   for (const Pair& pair : pairs) {
     if (pair.difference.zero_signs > 0) findings.accepted.push_back({pair.ours.name, "zeros have another sign"});
   }

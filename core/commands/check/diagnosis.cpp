@@ -23,8 +23,6 @@ namespace {
 /// Of rows, and of columns. It bounds the memory.
 constexpr std::int64_t max_lines = 1 << 19;
 constexpr std::int64_t max_head_size = 1024;
-/// Swapped halves look the same whether they were two ranks or two parts, so only the name can tell.
-constexpr std::array fused_words{"qkv", "key_value", "gate_up", "c_attn", "fc1", "w13", "in_proj"};
 
 using Prints = std::vector<std::uint64_t>;
 
@@ -183,14 +181,12 @@ std::vector<Range> stretches_in(const Prints& ours, const Prints& theirs) {
   return stretches;
 }
 
-std::string reordering(const std::string& name, const Prints& ours, const Prints& theirs, std::string_view lines) {
+std::string reordering(bool is_fused, const Prints& ours, const Prints& theirs, std::string_view lines) {
   if (ours.size() != theirs.size() || ours == theirs) return {};
   const std::vector<Range> stretches = stretches_in(ours, theirs);
   if (stretches.empty()) return {};
   std::int64_t block = 0;
   for (const Range& stretch : stretches) block = std::gcd(block, stretch.size());
-  const bool is_fused =
-      std::ranges::any_of(fused_words, [&](const char* word) { return name.find(word) != std::string::npos; });
   if (std::string cause = rotary_order(ours, theirs); !cause.empty()) return cause;
   Shape order;
   for (const Range& stretch : stretches) {
@@ -227,8 +223,8 @@ void diagnose_module(const std::vector<Mismatch>& mismatches, const std::vector<
     if (ours.rows.empty() || theirs.rows.empty()) continue;
     if (tensor.shape.size() == 2 && ours.rows == theirs.columns) cause = "transposed";
     if (tensor.shape != mismatch.theirs.tensor->shape || !cause.empty()) continue;
-    cause = reordering(tensor.name, ours.rows, theirs.rows, "rows");
-    if (cause.empty()) cause = reordering(tensor.name, ours.columns, theirs.columns, "columns");
+    cause = reordering(mismatch.is_fused, ours.rows, theirs.rows, "rows");
+    if (cause.empty()) cause = reordering(mismatch.is_fused, ours.columns, theirs.columns, "columns");
     if (!cause.empty() || std::ssize(their_rows) > max_lines) continue;
     their_rows.insert(theirs.rows.begin(), theirs.rows.end());
     unexplained[m] = std::move(ours.rows);

@@ -18,6 +18,8 @@ struct Mismatch {
 
   Side ours;
   Side theirs;
+  /// Swapped halves look the same whether they were two ranks or two parts, so only the name can tell.
+  bool is_fused = false;
 };
 
 /// One for each mismatch; empty where none fits. Tensors of one module are judged together, since fused parts that

@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 
 #include "base/text.hpp"
-#include "checkpoint/tensors.hpp"
-#include "checkpoint/tokenizer.hpp"
 #include "model/cast.hpp"
 #include "model/conventions.hpp"
 #include "model/reading.hpp"
@@ -69,16 +67,10 @@ class Side {
     return is_tied_token_tensor ? &tensors_[numbers_[vocabulary().table]] : nullptr;
   }
 
-  /// The row from which a tensor has only what its format pads with; else its length. A row is no padding if the
-  /// config counts it, or if the tokenizer has an id for it and it holds anything.
+  /// The row from which a tensor has only what its format pads with; else its length.
   std::int64_t end_of_tokens(const StateDict::Tensor& tensor) const {
-    const std::int64_t rows = tensor.shape.front();
-    if (!input_.translation().padded.contains(tensor.name)) return rows;
-    const std::int64_t configured = configured_rows(context_.registry, input_.state().config);
-    if (configured == 0 || configured >= rows) return rows;
-    StateDict::Tensor counted = tensor;
-    counted.shape.front() = std::clamp(token_count(input_.opened()), configured, rows);
-    return start_of_zero_rows(counted, configured);
+    return input_.translation().padded.contains(tensor.name) ? context_.ask<Auditor>().end_of_tokens(input_, tensor)
+                                                             : tensor.shape.front();
   }
 
   bool is_leftover(const std::string& name) { return ends_like_any(tree().attributes["leftovers"].as_texts(), name); }

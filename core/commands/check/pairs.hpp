@@ -1,7 +1,7 @@
 // Which tensor of one checkpoint answers to which of another, and in how many rows.
 #pragma once
 
-#include "commands/audit.hpp"
+#include "job/input.hpp"
 #include "transfer/difference.hpp"
 
 namespace shardwright {

@@ -86,8 +86,9 @@ void compare_values(std::vector<Pair>& pairs, Work& work) {
   });
 }
 
-Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Findings& findings,
+Data::List add_differences(const std::vector<Pair>& pairs, const Context& context, Findings& findings,
                            std::vector<std::string>& explained) {
+  const std::vector<std::string> fused_words = conventions_in(context.registry)["fused"].as_texts();
   std::vector<const Pair*> unequal;
   std::vector<Mismatch> mismatches;
   std::deque<StoredTensor> described;
@@ -103,9 +104,11 @@ Data::List add_differences(const std::vector<Pair>& pairs, Work& work, Findings&
       continue;
     }
     unequal.push_back(&pair);
-    if (mismatches.size() < max_diagnosed) mismatches.push_back({side_of(pair.ours), side_of(*pair.theirs)});
+    const auto is_in_name = [&](const std::string& word) { return pair.ours.name.find(word) != std::string::npos; };
+    if (mismatches.size() < max_diagnosed)
+      mismatches.push_back({side_of(pair.ours), side_of(*pair.theirs), std::ranges::any_of(fused_words, is_in_name)});
   }
-  std::vector<std::string> causes = likely_causes(mismatches, work);
+  std::vector<std::string> causes = likely_causes(mismatches, context.work);
   causes.resize(unequal.size());
   Data::List differences;
   for (const Pair* pair : unequal) {

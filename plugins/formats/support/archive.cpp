@@ -5,7 +5,6 @@
 #include <shardwright/files.hpp>
 
 namespace shardwright::torch {
-namespace fs = std::filesystem;
 namespace {
 
 using pickle::Value;
@@ -52,8 +51,8 @@ Shape dense_strides(const Shape& shape) {
   return strides;
 }
 
-Range whole_file(const fs::path& path) {
-  const auto size = static_cast<std::int64_t>(fs::file_size(path));
+Range whole_file(const Location& path) {
+  const auto size = file_size(path);
   const std::string start = read_bytes(path, 0, std::min<std::int64_t>(size, 64));
   if (start.find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") != std::string::npos) {
     throw Error("it is in the format that torch.save wrote before version 1.6, which is no zip",
@@ -75,7 +74,7 @@ void require_within(const Tensor& tensor, std::int64_t offset, std::int64_t elem
 
 }  // namespace
 
-Archive::Archive(const fs::path& path, std::optional<Range> bytes)
+Archive::Archive(const Location& path, std::optional<Range> bytes)
     : directory_(path, bytes ? *bytes : whole_file(path)) {
   if (directory_.has("byteorder")) {
     const Range order = directory_.find("byteorder").bytes;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <shardwright/error.hpp>
 #include <shardwright/format.hpp>
+#include <shardwright/location.hpp>
 
 #include "opcodes.hpp"
 #include "zip.hpp"
@@ -25,7 +26,7 @@ struct Tensor {
 class Archive {
  public:
   /// The whole file, or the stretch `bytes` of it.
-  explicit Archive(const std::filesystem::path& path, std::optional<Range> bytes = {});
+  explicit Archive(const Location& path, std::optional<Range> bytes = {});
 
   const pickle::Value& root() const { return document_->root(); }
   /// Throws unless it is a plain tensor or parameter that stays within its storage.
@@ -46,7 +47,7 @@ opcodes::Code dtype_code(DType dtype);
 
 /// Returns `read()`. An error in it is given the name of the file that was being read.
 template <class Read>
-auto reading(const std::filesystem::path& path, Read read) {
+auto reading(const Location& path, Read read) {
   try {
     return read();
   } catch (const Error& problem) {

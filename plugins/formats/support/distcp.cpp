@@ -7,7 +7,6 @@
 #include "job_label.hpp"
 
 namespace shardwright::distcp {
-namespace fs = std::filesystem;
 namespace {
 
 using opcodes::Code;
@@ -107,7 +106,7 @@ class Reader {
       if (count(sizes) == 0) continue;
       const auto place = locate(name, offsets);
       if (!place) continue;
-      const fs::path file = gatherer_.path_of(place->file);
+      const Location file = gatherer_.path_of(place->file);
       tensor.pieces.push_back(torch::reading(file, [&] {
         const Region region = box(offsets, sizes);
         if (sizes.size() != tensor.shape.size() || intersect(region, whole(tensor.shape)) != region)
@@ -140,7 +139,7 @@ class Reader {
 
   Gatherer& gatherer_;
   const Select& select_;
-  fs::path path_;
+  Location path_;
   std::map<std::pair<std::string, Shape>, const Value*> places_;
   std::map<std::string, std::optional<std::size_t>> files_;
 };
@@ -261,14 +260,14 @@ class Metadata {
 
 }  // namespace
 
-bool has_metadata(const fs::path& folder) {
-  return fs::is_regular_file(folder / metadata_name) || !numbered_files(folder, own_metadata_pattern).empty();
+bool has_metadata(const Location& folder) {
+  return is_regular_file(folder / metadata_name) || !numbered_files(folder, own_metadata_pattern).empty();
 }
 
-bool mentions(const fs::path& folder, std::string_view text) {
-  const fs::path path = folder / metadata_name;
-  if (!fs::is_regular_file(path)) return false;
-  const auto size = static_cast<std::int64_t>(fs::file_size(path));
+bool mentions(const Location& folder, std::string_view text) {
+  const Location path = folder / metadata_name;
+  if (!is_regular_file(path)) return false;
+  const auto size = file_size(path);
   for (std::int64_t at = 0; at < size; at += search_bytes) {
     if (read_bytes(path, at, std::min(size - at, search_bytes + std::ssize(text))).find(text) != std::string::npos)
       return true;
@@ -277,14 +276,14 @@ bool mentions(const fs::path& folder, std::string_view text) {
 }
 
 void read(Gatherer& gatherer, const Select& select) {
-  const fs::path folder = gatherer.checkpoint().folder;
+  const Location folder = gatherer.checkpoint().folder;
   if (!has_metadata(folder)) {
     throw Error((folder / metadata_name).string() + " is missing",
                 {.cause = "the save did not finish, or a copy left this hidden file behind",
                  .works = "an earlier step, or a copy of the folder itself rather than of *"});
   }
   auto files = numbered_files(folder, own_metadata_pattern);
-  if (fs::is_regular_file(folder / metadata_name)) files.assign(1, {metadata_name, {}});
+  if (is_regular_file(folder / metadata_name)) files.assign(1, {metadata_name, {}});
   Reader reader(gatherer, select);
   for (const auto& file : files) torch::reading(folder / file.first, [&] { reader.read(file.first); });
   // A tensor that is cut has its whole size recorded, and so shows a missing rank.

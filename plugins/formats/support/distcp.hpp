@@ -1,6 +1,8 @@
 // torch's distributed checkpoint (DCP): a pickled .metadata, and files in which each chunk is a torch.save archive.
 #pragma once
 
+#include <shardwright/location.hpp>
+
 #include "gatherer.hpp"
 
 namespace shardwright::distcp {
@@ -8,10 +10,10 @@ namespace shardwright::distcp {
 inline constexpr const char* metadata_name = ".metadata";
 
 /// Whether a folder has the metadata of a coordinated save, or of its ranks' own saves.
-bool has_metadata(const std::filesystem::path& folder);
+bool has_metadata(const Location& folder);
 
 /// Whether the metadata has `text` in it, as part of an item's name for one. It is searched, and not parsed.
-bool mentions(const std::filesystem::path& folder, std::string_view text);
+bool mentions(const Location& folder, std::string_view text);
 
 /// Given an item's name and the path recorded for it, returns the path to list it under, or nothing to pass it over.
 using Select = std::function<std::optional<StatePath>(const std::string& name, StatePath recorded)>;

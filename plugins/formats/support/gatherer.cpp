@@ -9,7 +9,6 @@
 #include "tokens.hpp"
 
 namespace shardwright {
-namespace fs = std::filesystem;
 namespace {
 
 using pickle::Value;
@@ -121,10 +120,10 @@ std::optional<Shape> numbers_in(std::string_view name, std::string_view pattern)
   return name.empty() ? std::optional(numbers) : std::nullopt;
 }
 
-std::vector<std::pair<std::string, Shape>> numbered_files(const fs::path& folder, std::string_view pattern) {
+std::vector<std::pair<std::string, Shape>> numbered_files(const Location& folder, std::string_view pattern) {
   std::vector<std::pair<std::string, Shape>> found;
-  if (!fs::is_directory(folder)) return found;
-  for (const fs::path& path : list_folder(folder)) {
+  if (!is_directory(folder)) return found;
+  for (const Location& path : list_folder(folder)) {
     if (auto numbers = numbers_in(path.filename().native(), pattern)) found.emplace_back(path.filename(), *numbers);
   }
   return found;
@@ -154,14 +153,14 @@ void add_pieces_by_rank(const Plan& plan, Checkpoint& output) {
   }
 }
 
-Gatherer::Gatherer(const fs::path& folder, std::string naming) {
+Gatherer::Gatherer(const Location& folder, std::string naming) {
   checkpoint_.folder = folder;
   checkpoint_.provenance = Provenance{.naming = std::move(naming), .side_folder = folder};
 }
 
 std::optional<std::size_t> Gatherer::add_file(const std::string& name, std::optional<std::int64_t> rank) {
-  const fs::path path = checkpoint_.folder / name;
-  if (!fs::is_regular_file(path)) {
+  const Location path = checkpoint_.folder / name;
+  if (!is_regular_file(path)) {
     // One file's name can claim a million others.
     if (checkpoint_.absent.size() == max_absent_files)
       throw Error(checkpoint_.folder.string() + " lacks more than " + std::to_string(max_absent_files) +
@@ -169,13 +168,13 @@ std::optional<std::size_t> Gatherer::add_file(const std::string& name, std::opti
     checkpoint_.absent.push_back({name, 0, rank});
     return std::nullopt;
   }
-  checkpoint_.files.push_back({name, static_cast<std::int64_t>(fs::file_size(path)), rank});
+  checkpoint_.files.push_back({name, file_size(path), rank});
   return checkpoint_.files.size() - 1;
 }
 
 void Gatherer::claim(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
-    if (fs::is_regular_file(checkpoint_.folder / name)) add_file(name);
+    if (is_regular_file(checkpoint_.folder / name)) add_file(name);
   }
 }
 

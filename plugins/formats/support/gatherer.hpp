@@ -4,6 +4,7 @@
 #include <functional>
 #include <set>
 #include <shardwright/format.hpp>
+#include <shardwright/location.hpp>
 
 #include "archive.hpp"
 
@@ -23,8 +24,7 @@ void for_each_leaf(const pickle::Value& state, StatePath path,
 /// The numbers in `name` if it fits `pattern`, in which each `#` is a number.
 std::optional<Shape> numbers_in(std::string_view name, std::string_view pattern);
 /// The names in a folder that fit a pattern, with their numbers, in natural order. None if it is no folder.
-std::vector<std::pair<std::string, Shape>> numbered_files(const std::filesystem::path& folder,
-                                                          std::string_view pattern);
+std::vector<std::pair<std::string, Shape>> numbered_files(const Location& folder, std::string_view pattern);
 /// A number with zeros before it.
 std::string padded(std::int64_t number, std::size_t digits);
 
@@ -35,11 +35,11 @@ void add_pieces_by_rank(const Plan& plan, Checkpoint& output);
 
 class Gatherer {
  public:
-  explicit Gatherer(const std::filesystem::path& folder, std::string naming = {});
+  explicit Gatherer(const Location& folder, std::string naming = {});
 
   Checkpoint& checkpoint() { return checkpoint_; }
   Provenance& provenance() { return *checkpoint_.provenance; }
-  std::filesystem::path path_of(std::size_t file) const { return checkpoint_.folder / checkpoint_.files[file].name; }
+  Location path_of(std::size_t file) const { return checkpoint_.folder / checkpoint_.files[file].name; }
 
   /// Lists a file as present and returns its number, or lists it as absent.
   std::optional<std::size_t> add_file(const std::string& name, std::optional<std::int64_t> rank = {});

@@ -262,7 +262,7 @@ class Document::Machine {
   std::size_t pushed_ = 0;
 };
 
-Document::Document(const std::filesystem::path& path, Range bytes) {
+Document::Document(const Location& path, Range bytes) {
   require_within_limits(path, bytes);
   bytes_ = read_bytes(path, bytes.begin, bytes.size());
   root_ = Machine(*this).run();

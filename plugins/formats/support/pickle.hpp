@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <deque>
-#include <filesystem>
 #include <shardwright/data.hpp>
+#include <shardwright/location.hpp>
 #include <shardwright/region.hpp>
 #include <string>
 #include <string_view>
@@ -66,7 +66,7 @@ struct Value {
 class Document {
  public:
   /// Throws for a pickle that is malformed or past the limits.
-  Document(const std::filesystem::path& path, Range bytes);
+  Document(const Location& path, Range bytes);
   Document(const Document&) = delete;
   Document& operator=(const Document&) = delete;
 

@@ -55,7 +55,7 @@ std::optional<Token> token_at(std::string_view rest) {
   return Token{1, first == std::string_view::npos ? first : rest.find('\n', first + 1)};
 }
 
-void require_within_limits(const std::filesystem::path& path, Range bytes) {
+void require_within_limits(const Location& path, Range bytes) {
   constexpr std::int64_t window_bytes = 1 << 20;
   refuse_over(bytes.size(), max_bytes, "bytes");
   // Each opcode takes a byte.

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
+#include <shardwright/location.hpp>
 #include <shardwright/region.hpp>
 #include <string_view>
 
@@ -23,6 +23,6 @@ struct Token {
 std::optional<Token> token_at(std::string_view rest);
 
 /// Throws if a pickle has too many bytes, opcodes or tensors. It builds nothing, and holds only a little of the file.
-void require_within_limits(const std::filesystem::path& path, Range bytes);
+void require_within_limits(const Location& path, Range bytes);
 
 }  // namespace shardwright::pickle

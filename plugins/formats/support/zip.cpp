@@ -68,7 +68,7 @@ std::uint32_t crc32_of(std::string_view bytes) {
   return static_cast<std::uint32_t>(crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
 
-Directory::Directory(std::filesystem::path path, Range bytes) : path_(std::move(path)), bytes_(bytes) {
+Directory::Directory(Location path, Range bytes) : path_(std::move(path)), bytes_(bytes) {
   const Range place = find_directory();
   const std::string directory = read_within(place.begin, place.size());
   for (std::string_view rest = directory; !rest.empty();) {
@@ -145,7 +145,7 @@ std::vector<Record> Directory::records() const {
   return sound;
 }
 
-std::vector<Record> records_in(const std::filesystem::path& path, Range bytes) {
+std::vector<Record> records_in(const Location& path, Range bytes) {
   if (bytes.size() < local_bytes || read_bytes(path, bytes.begin, std::ssize(local_magic)) != local_magic) return {};
   try {
     return Directory(path, bytes).records();

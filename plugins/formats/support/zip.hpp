@@ -1,9 +1,9 @@
 // Where the records of an uncompressed zip lie. Zip libraries move the data themselves, which a format must not.
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <shardwright/format.hpp>
+#include <shardwright/location.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,7 +22,7 @@ struct Record {
 /// The directory of a zip that fills the stretch `bytes` of a file.
 class Directory {
  public:
-  Directory(std::filesystem::path path, Range bytes);
+  Directory(Location path, Range bytes);
 
   /// Names leave out the one top folder.
   bool has(const std::string& name) const { return entries_.contains(name); }
@@ -41,13 +41,13 @@ class Directory {
   Range find_directory() const;
   std::string read_within(std::int64_t offset, std::int64_t size) const;
 
-  std::filesystem::path path_;
+  Location path_;
   Range bytes_;
   std::map<std::string, Entry> entries_;
 };
 
 /// The records of the zip in the stretch `bytes` of a file. None if that holds no zip.
-std::vector<Record> records_in(const std::filesystem::path& path, Range bytes);
+std::vector<Record> records_in(const Location& path, Range bytes);
 
 /// Lays out a zip that starts at `start` of a file.
 class Layout {

@@ -30,14 +30,14 @@ Data split_job(const Session& session, const TrainingJob& job, const Candidate& 
   const Data& settings = session.settings();
   const Layout& layout = candidate.placed.layout;
   const Data& model = settings["model"];
-  const bool is_path = std::filesystem::exists(typed_path(model.text("name"), model.text("base")));
+  const bool is_path = exists(typed_location(session.registry(), model.text("name"), model.text("base")));
   Data plugins;
   for (const std::string& path : settings["plugins"]["paths"].as_texts())
     plugins.push(std::filesystem::absolute(path).string());
   const Data cut = cut_settings(layout, session.registry(), settings["patterns"]);
   Data mesh{{"tp", layout.tp}, {"pp", layout.pp}, {"vpp", layout.vpp}, {"ep", cut["mesh"]["ep"]}};
   if (layout.zero == 3) mesh.set("fsdp", std::max(1L, layout.dp * layout.cp / layout.replicas / layout.ep_over_dp()));
-  return {{"model", is_path ? std::filesystem::absolute(job.input.path()).string() : model.text("name")},
+  return {{"model", is_path ? absolute(job.input.path()).string() : model.text("name")},
           {"family", settings["family"]},
           {"steps", std::vector<std::string>{"split"}},
           {"sequence_parallel", layout.sequence_parallel},

@@ -1,0 +1,148 @@
+// Where checkpoints lie. A storage lists files, reads ranges of them, and writes outputs that appear whole. Formats
+// reach it through a Location, so every format works in every storage.
+//
+//   SHARDWRIGHT_PLUGIN("my_storage", registry) { registry.add<MyStorage>("s3"); }
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <shardwright/extension.hpp>
+#include <shardwright/location.hpp>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace shardwright {
+
+struct FileStatus {
+  enum class Kind : std::uint8_t { absent, file, folder, other };
+
+  Kind kind = Kind::absent;
+  /// Of a file.
+  std::int64_t size_bytes = 0;
+};
+
+/// Shows that a source did not change while it was read, and that a job which resumes has the same one.
+struct FileIdentity {
+  /// Tells the file from one that has taken its name, in a storage that can: an inode.
+  std::string file{};
+  /// Changes with every write: an ETag, a commit, or a size and a time. Empty if there is no such file.
+  std::string version{};
+
+  bool operator==(const FileIdentity&) const = default;
+};
+
+/// The bytes from `offset_bytes` on that fill `out`.
+struct ByteRange {
+  std::int64_t offset_bytes = 0;
+  std::span<std::byte> out;
+};
+
+/// Several threads call one at once.
+class SHARDWRIGHT_API ReadableFile {
+ public:
+  virtual ~ReadableFile();
+
+  virtual std::int64_t size() const = 0;
+  /// Fills every range, or throws. They are given together so that near ones can be joined, and fetched side by side.
+  virtual void read_ranges(std::span<const ByteRange> ranges) const = 0;
+
+  void read(std::int64_t offset_bytes, std::span<std::byte> out) const;
+  std::string read_text(std::int64_t offset_bytes, std::int64_t size_bytes) const;
+};
+
+/// A file of a Draft. Several threads, and several processes, write different ranges of it in any order.
+class SHARDWRIGHT_API WritableFile {
+ public:
+  virtual ~WritableFile();
+
+  virtual void write(std::int64_t offset_bytes, std::span<const std::byte> bytes) = 0;
+  /// Comes before the file is closed. Throws if an earlier write has failed.
+  virtual void flush();
+  /// Starts making what is written durable, without waiting.
+  virtual void start_sync();
+  virtual void sync();
+};
+
+struct DraftOptions {
+  /// Runs with one number would write the same bytes, so one may go on from another.
+  std::uint64_t job = 0;
+  /// Not empty if the files are published one by one. Jobs with different shares may draft for one target at once.
+  std::string share{};
+  /// Whatever this says, an output that replaces another is durable before the other is deleted.
+  bool sync = true;
+  /// The most that group and others may do in a new folder, in a storage that has modes.
+  std::filesystem::perms allowed = std::filesystem::perms::all;
+};
+
+/// An output that nobody sees until it is published. Destroying it removes whatever was not. One thread calls it.
+class SHARDWRIGHT_API Draft {
+ public:
+  /// Each file's name below the output, and its size in bytes.
+  using Sizes = std::vector<std::pair<std::string, std::int64_t>>;
+
+  virtual ~Draft();
+
+  /// Where its files lie in the volume until then.
+  virtual std::filesystem::path folder() const = 0;
+  /// Makes the files of weights, as zeros. With its other files, the output will take about `total_bytes`.
+  virtual void start(const Sizes& files, std::int64_t total_bytes) = 0;
+  /// Makes a further file, or empties it. It grows as it is written. `source` is the file that it copies, if any.
+  virtual std::unique_ptr<WritableFile> create(const std::string& name, const Location& source) = 0;
+  /// Makes it the target, whole or not at all. Without `replace`, throws if anything has taken that place.
+  virtual void publish(bool replace) = 0;
+
+  /// For a share: adds the named files to the target, in order. One that is there must have the same bytes, unless it
+  /// is not the first and `replace` is given. By default a storage cannot do this, and throws.
+  virtual void publish_files(const std::vector<std::string>& names, bool replace);
+
+  /// A local folder in which the host records what is finished, and which a later draft of the same job gets again,
+  /// with the same files. Empty, as by default, if no run can go on from another.
+  virtual std::filesystem::path journal() const;
+  /// Leaves it for the next run, and says where. It is called only if there is a journal.
+  virtual std::string keep();
+  /// Whether what is at the target is there because an earlier run of this job was cut short while publishing.
+  virtual bool owns_target() const;
+};
+
+/// A storage as one job sees it, so the place for connections, cached listings and a pinned revision. Several threads
+/// call it at once. For `s3://bucket/run/a.bin` it is given the path `/bucket/run/a.bin`, with no `..` and no closing
+/// slash. A folder is there if a file is below it.
+class SHARDWRIGHT_API Volume {
+ public:
+  virtual ~Volume();
+
+  virtual FileStatus status(const std::filesystem::path& path) const = 0;
+  virtual FileIdentity identity(const std::filesystem::path& file) const = 0;
+  /// The names of a folder's files and subfolders, in any order.
+  virtual std::vector<std::string> list(const std::filesystem::path& folder) const = 0;
+  /// Throws if there is no such file.
+  virtual std::unique_ptr<ReadableFile> open(const std::filesystem::path& file) const = 0;
+
+  /// Begins an output. A storage that can only be read leaves these two as they are, to throw.
+  virtual std::unique_ptr<Draft> draft(const std::filesystem::path& target, const DraftOptions& options) const;
+  /// Opens a file that a draft has made. In a job of several processes, that is the first one's draft.
+  virtual std::unique_ptr<WritableFile> open_drafted(const std::filesystem::path& file) const;
+};
+
+/// It is registered under the scheme that it serves.
+class SHARDWRIGHT_API Storage : public Extension {
+ public:
+  static constexpr std::string_view category = "storage";
+
+  ~Storage() override;
+
+  /// Called for each place that a job names. The volume is also asked about the folders around `path`.
+  virtual std::shared_ptr<const Volume> connect(const std::filesystem::path& path) const = 0;
+};
+
+SHARDWRIGHT_API FileIdentity identity_of(const Location& file);
+SHARDWRIGHT_API std::unique_ptr<ReadableFile> open_file(const Location& file);
+SHARDWRIGHT_API std::unique_ptr<Draft> start_draft(const Location& target, const DraftOptions& options);
+SHARDWRIGHT_API std::unique_ptr<WritableFile> open_drafted(const Location& file);
+
+}  // namespace shardwright

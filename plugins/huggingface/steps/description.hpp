@@ -1,0 +1,21 @@
+// The keys of a config that only describe the tensors beside it. A loader trusts them, so they follow the tensors.
+#pragma once
+
+#include <shardwright/config.hpp>
+#include <shardwright/registry.hpp>
+#include <shardwright/state_dict.hpp>
+
+namespace shardwright::huggingface {
+
+bool is_dtype_key(std::string_view key);
+
+/// A config that names no dtype gets one only if `is_due`.
+void describe_dtype(StateDict& state, DType dtype, bool is_due);
+
+/// For weights that are plain.
+void forget_quantisation(StateDict& state, const Registry& registry);
+
+/// For a language model's config beside a checkpoint that has a classifier in place of the head.
+void describe_task(StateDict& state, const Vocabulary& vocabulary);
+
+}  // namespace shardwright::huggingface

@@ -1,0 +1,146 @@
+// The steps of a conversion, as transformers needs them.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <shardwright/error.hpp>
+#include <shardwright/safetensors.hpp>
+#include <shardwright/text.hpp>
+
+#include "../extensions.hpp"
+#include "../folders/file_names.hpp"
+#include "config_keys.hpp"
+#include "description.hpp"
+#include "filling.hpp"
+#include "nested_state.hpp"
+#include "tensors.hpp"
+#include "tokenizer.hpp"
+#include "vocabulary_rows.hpp"
+#include "wrappers.hpp"
+
+namespace shardwright::huggingface {
+namespace {
+
+/// Weights that travel as a file, such as a prediction layer that no index lists, are not decoded.
+void object_to_quantised_files(const Registry& registry, StateDict& state) {
+  std::erase_if(state.files, [&](const SideFile& side) {
+    if (!side.name.ends_with(".safetensors") || contains(side.name, '/')) return false;
+    StateDict inside;
+    for (StoredTensor& entry : read_safetensors(side.source).tensors)
+      inside.tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape)});
+    const std::string packed = packed_tensor_in(registry, inside);
+    if (!packed.empty())
+      state.account.object(side.name, fmt::format("no index lists it, so its {} would stay quantised", packed),
+                           "its tensors in the model's index");
+    return !packed.empty();
+  });
+}
+
+void follow_dtype(const OpenModel& input, StateDict& state) {
+  const Data& options = input.settings()["output"];
+  if (options.flag("dequantise")) {
+    forget_quantisation(state, input.registry());
+    object_to_quantised_files(input.registry(), state);
+  }
+  const std::optional<DType> dtype = main_dtype(state);
+  const bool is_other = dtype != main_dtype(input.state());
+  if (!dtype || (!is_other && !options.has("dtype"))) return;
+  // A loader casts all to the config's dtype, also what a mutator was told to leave.
+  const auto is_wide = [](const StateDict::Tensor& tensor) {
+    return tensor.dtype == DType::f32 && tensor.shape.size() > 1;
+  };
+  if (input.settings().has("mutator") && !options.has("dtype") && main_dtype(input.state()) == DType::f32 &&
+      std::ranges::any_of(state.tensors, is_wide))
+    return;
+  // Scales keep their dtype, and may well outnumber the plain weights.
+  const bool has_scales = options.has("dtype") && says_quantised(state.config);
+  describe_dtype(state, has_scales ? parse_dtype(options.text("dtype")).value() : *dtype, is_other);
+}
+
+class Transformers final : public ModelLibrary {
+ public:
+  bool fill_from_base(StateDict& state, const StateDict& base) const override { return fill_gaps(state, base); }
+
+  void set_keys(StateDict& state, const Data& overrides) const override {
+    replace_config(state, overridden(state.config, overrides), "as --set says");
+  }
+
+  void unwrap(const OpenModel& input, bool requires_state, Checkpoint& checkpoint,
+              TrainingState& training) const override {
+    take_training_state(checkpoint, training, input.setting("state"), requires_state);
+    find_owners(checkpoint, training);
+    if (!is_hosts_output(checkpoint)) strip_wrappers(input, checkpoint, training);
+  }
+
+  bool strip_outer_model(const OpenModel& input, Checkpoint& checkpoint, TrainingState& training) const override {
+    return strip_outer_path(input, checkpoint, training);
+  }
+
+  void conform(const OpenModel& input, StateDict& state) const override {
+    const Registry& registry = input.registry();
+    const Data& overrides = input.setting("set");
+    const Data& rows = input.setting("trim_vocab");
+    // A Hugging Face folder is carried as it is. Any other config was written before the tensors, or for others.
+    const bool is_foreign =
+        (input.checkpoint().provenance || input.has_base_config()) && input.setting("names") != Data(stored_names);
+    if (input.checkpoint().tensors.empty() || (!is_foreign && rows.is_null() && overrides.is_null())) return;
+    if (!rows.is_null()) input.config();
+
+    const bool is_readable = input.checkpoint().absent.empty();
+    const Vocabulary tokens = input.vocabulary(state);
+    if (rows.is_null()) {
+      const bool is_bases_vocabulary = input.has_base_config() && !input.translation().knows_tokens;
+      trim_padding(
+          state, registry,
+          {input.translation().padded, is_bases_vocabulary, input.translation().padding_unit, is_readable, overrides});
+    } else {
+      trim_vocabulary(state, tokens, rows);
+    }
+    if (state.config.is_null()) return;
+    if ((is_foreign && is_readable) || !rows.is_null() || !override_of(overrides, "vocab_size").is_null()) {
+      // Fewer rows may also mean that a rank's file is lost, or that the config is another model's.
+      const StateDict::Tensor* table = state.find(tokens.table);
+      const bool may_shrink = !rows.is_null() || (table != nullptr && !table->shape.empty() &&
+                                                  table->shape.front() < configured_rows(registry, state.config) &&
+                                                  input.checkpoint().provenance.value_or(Provenance()).doubt.empty() &&
+                                                  token_count(state) > 0 && token_count(state) <= table->shape.front());
+      count_rows_in_config(state, registry, tokens, may_shrink, overrides);
+    }
+    if (override_of(overrides, "tie_word_embeddings") == Data(false) && state.find(tokens.table) != nullptr &&
+        state.find(tokens.head) == nullptr) {
+      throw Error(
+          fmt::format("{} cannot be untied", input.label()),
+          {.cause = "it stores no head, so a loader would make one up", .works = "no --set tie_word_embeddings"});
+    }
+    if (!is_foreign) return;
+    if (input.translation().is_applied && is_readable && is_tied(registry, state.config))
+      settle_tie(state, registry, tokens, HeadCopy::drop, overrides, input.work());
+    if (input.has_base_config()) describe_task(state, tokens);
+    if (!packed_tensor_in(registry, state).empty()) return;
+    // A trainer's own folder may also keep the quantisation of the model that it loaded.
+    forget_quantisation(state, registry);
+    const bool is_set = !override_of(overrides, "dtype").is_null() || !override_of(overrides, "torch_dtype").is_null();
+    if (const auto dtype = main_dtype(state); dtype && !is_set) describe_dtype(state, *dtype, false);
+  }
+
+  void describe(const OpenModel& input, HeadCopy copy, StateDict& output) const override {
+    if (const OpenModel* adapter = input.adapter()) take_adapter_files(output, adapter->state());
+    follow_dtype(input, output);
+    if (!output.config.is_null() && is_tied(input.registry(), output.config) && input.checkpoint().absent.empty())
+      settle_tie(output, input.registry(), input.vocabulary(output), copy, input.settings()["set"], input.work());
+  }
+
+  std::string format() const override { return format_name; }
+
+  std::vector<std::string> missing_from(const std::vector<SideFile>& files) const override {
+    std::vector<std::string> missing;
+    if (std::ranges::count(files, config_name, &SideFile::name) == 0) missing.emplace_back(config_name);
+    if (std::ranges::none_of(files, is_tokenizer_file, &SideFile::name)) missing.emplace_back("tokenizer");
+    return missing;
+  }
+};
+
+}  // namespace
+
+void add_library(Registry& registry) { registry.add<Transformers>(default_extension); }
+
+}  // namespace shardwright::huggingface
