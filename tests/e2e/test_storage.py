@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from e2e.test_mpi import mpirun
+from e2e.test_mpi import pytestmark as needs_mpi
 from support import (
     BUILD,
     DATA,
@@ -22,9 +24,6 @@ from support import (
     sw_json,
     write,
 )
-
-from e2e.test_mpi import mpirun
-from e2e.test_mpi import pytestmark as needs_mpi
 
 
 @pytest.fixture(autouse=True)
