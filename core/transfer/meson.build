@@ -8,6 +8,8 @@ sources = files(
   'runs.cpp',
   'sink.cpp',
   'stored_source.cpp',
+  'tiles.cpp',
+  'transfer_plan.cpp',
   'verifier.cpp',
   'writer.cpp',
 )
