@@ -34,6 +34,9 @@ class OpTrial {
         inputs_.push_back(
             random_tensor(shape, example_.ids.contains(inputs_.size()) ? example_.ids.at(inputs_.size()) : 0));
       }
+      for (const std::size_t i : example_.positive) {
+        for (float& value : inputs_.at(i).as<float>()) value = std::fabs(value);
+      }
       direction_ == Direction::gradient ? try_gradient() : try_forward();
     } catch (...) {
       trial_.failure = current_failure();

@@ -15,6 +15,8 @@ struct Example {
   Data attributes{};
   /// The inputs that hold ids, each with the number that they stay below.
   std::map<std::size_t, std::int64_t> ids{};
+  /// The inputs whose floats must be above 0.
+  std::vector<std::size_t> positive{};
 };
 
 /// Picks a number from `least` to `most`.

@@ -32,6 +32,7 @@ struct Function {
   std::string_view name;
   void (*apply)(const float* in, float* out, std::int64_t size);
   float (*slope)(float x);
+  bool takes_only_positive = false;
 };
 
 template <const Swish& f>
@@ -70,6 +71,18 @@ constexpr std::array functions{
     Function{"tanh", each<tangent>, [](float x) { return 1 - tangent(x) * tangent(x); }},
 };
 
+/// As torch's: beyond 20 it is x to the last bit, and e^x would soon overflow.
+float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+float power_of_e(float x) { return std::exp(x); }
+float inverse_root(float x) { return 1 / std::sqrt(x); }
+
+// These are no activations, and each is an op of its own name.
+constexpr std::array named_functions{
+    Function{"exp", each<power_of_e>, power_of_e},
+    Function{"softplus", each<softplus>, sigmoid},
+    Function{"rsqrt", each<inverse_root>, [](float x) { return -0.5F * inverse_root(x) / x; }, true},
+};
+
 const Function& function_in(const Data& attributes) {
   const std::string name = attributes.text("function", "relu");
   if (const auto* found = std::ranges::find(functions, name, &Function::name); found != functions.end()) return *found;
@@ -81,14 +94,17 @@ const Function& function_in(const Data& attributes) {
 
 class Unary final : public Op {
  public:
+  /// Without a function of its own, the attribute `function` names one.
+  explicit Unary(const Function* own = nullptr) : own_(own) {}
+
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    function_in(attributes);
+    function(attributes);
     return factors("...->...", inputs);
   }
 
   void compute(const Kernel& kernel) const override {
     constexpr std::int64_t row = 4096;
-    const auto apply = function_in(kernel.attributes).apply;
+    const auto apply = function(kernel.attributes).apply;
     const std::span<float> in = kernel.inputs[0].floats();
     float* out = kernel.outputs[0].floats().data();
     for_rows(kernel, (std::ssize(in) + row - 1) / row, row, [&](std::int64_t r) {
@@ -97,16 +113,24 @@ class Unary final : public Op {
   }
 
   bool gradient(const Kernel& kernel) const override {
-    const auto slope = function_in(kernel.attributes).slope;
+    const auto slope = function(kernel.attributes).slope;
     std::ranges::transform(kernel.inputs[0].floats(), kernel.inputs[1].floats(), kernel.outputs[0].floats().begin(),
                            [&](float x, float incoming) { return slope(x) * incoming; });
     return true;
   }
 
   Example example(const Pick& pick) const override {
-    return {{random_shape(pick, 0, 3)},
-            {{"function", functions.at(static_cast<std::size_t>(pick(0, functions.size() - 1))).name}}};
+    Example example{{random_shape(pick, 0, 3)}};
+    if (own_ == nullptr)
+      example.attributes.set("function", functions.at(static_cast<std::size_t>(pick(0, functions.size() - 1))).name);
+    if (function(example.attributes).takes_only_positive) example.positive = {0};
+    return example;
   }
+
+ private:
+  const Function& function(const Data& attributes) const { return own_ != nullptr ? *own_ : function_in(attributes); }
+
+  const Function* own_;
 };
 
 /// Clamps to `min` and `max`, then multiplies by `scale` and adds `shift`. Each is optional.
@@ -230,6 +254,7 @@ class Sum final : public Binary {
 
 SHARDWRIGHT_PLUGIN("elementwise", registry) {
   registry.add<Unary>("elementwise_unary");
+  for (const Function& function : named_functions) registry.add<Unary>(std::string(function.name), &function);
   registry.add<Rescale>("rescale");
   registry.add<Sum>("add_partial");
   registry.add<Binary>("elementwise_binary", "add");
