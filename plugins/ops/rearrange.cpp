@@ -1,4 +1,6 @@
 // Ops that only move elements: transpose, reshape, split and concat.
+#include <optional>
+
 #include "shapes.hpp"
 
 namespace {
@@ -10,6 +12,28 @@ class Rearrangement : public Op {
  public:
   Cost cost(const Kernel& /*kernel*/) const override { return {}; }
 };
+
+/// Whether on every rank the indices of `inner`, cut by `own`, are among those that `cuts` give it of the whole dim.
+bool lies_within(const Ranges& inner, const Cut& own, const std::vector<Cut>& cuts, std::int64_t size,
+                 const Mesh& mesh) {
+  std::vector<Axis> axes;
+  for (const std::string& axis : own.axes) axes.push_back({axis, mesh.size(axis)});
+  const Mesh group(std::move(axes));
+  for (std::int64_t rank = 0; rank < group.ranks(); ++rank) {
+    const Ranges wanted = select(inner, ranges_of({own}, count(inner), group, rank));
+    if (intersect(wanted, ranges_of(cuts, size, group, rank)) != wanted) return false;
+  }
+  return true;
+}
+
+/// With shares in lowest terms, as a fused dim has them.
+Grain grain_with(std::vector<Part> parts, std::int64_t rounds) {
+  std::int64_t common = 0;
+  for (const Part& part : parts) common = std::gcd(common, part.share);
+  for (Part& part : parts) part.share /= common;
+  const bool takes_turns = parts.size() > 1;
+  return {std::move(parts), takes_turns ? rounds : 1};
+}
 
 class Transpose final : public Rearrangement {
  public:
@@ -128,6 +152,7 @@ class Split final : public Rearrangement {
   }
 
   /// Factors would have the split dim gathered. But a fused weight is cut part by part, and then so is its output.
+  /// A section may be one part, or several neighbours.
   Inference infer(const Request& request) const override {
     Inference inference = Op::infer(request);
     if (request.direction != Direction::forward) return inference;
@@ -135,17 +160,18 @@ class Split final : public Rearrangement {
     const std::size_t axis = dim_for(request.attributes.integer("axis", 0), input.shape);
     const std::vector<Cut>& cuts = input.spec.dims[axis];
     const Grain wanted = grain_of(input.shape[axis], request.attributes);
-    if (cuts.size() != 1 || cuts[0].grain.parts.size() != wanted.parts.size()) return inference;
+    if (cuts.empty()) return inference;
+    Inference in_place = inference;
+    in_place.inputs[0].spec.dims[axis] = cuts;
     for (std::size_t p = 0; p < wanted.parts.size(); ++p) {
-      if (part_ranges(cuts[0].grain, input.shape[axis], p) != part_ranges(wanted, input.shape[axis], p))
-        return inference;
+      const Ranges section = part_ranges(wanted, input.shape[axis], p);
+      const std::optional<Grain> grain = grain_within(section, wanted.rounds, cuts[0].grain, input.shape[axis]);
+      if (!grain) return inference;
+      const Cut cut{cut_axes({{cuts}}), *grain};
+      if (!lies_within(section, cut, cuts, input.shape[axis], request.mesh)) return inference;
+      in_place.outputs[p].spec.dims[axis] = {cut};
     }
-    inference.inputs[0].spec.dims[axis] = cuts;
-    for (std::size_t p = 0; p < wanted.parts.size(); ++p) {
-      const Part& part = cuts[0].grain.parts[p];
-      inference.outputs[p].spec.dims[axis] = {{cuts[0].axes, {{{1, part.units, part.leaders, part.bundle}}}}};
-    }
-    return inference;
+    return in_place;
   }
 
   void compute(const Kernel& kernel) const override {
@@ -198,6 +224,24 @@ class Split final : public Rearrangement {
     return sizes;
   }
 
+  /// How a section may lie if the dim is cut by `grain`: as the parts that make it up do. A section that has a piece of
+  /// each round, as each head's keys are, may instead be dealt out as the rounds are.
+  static std::optional<Grain> grain_within(const Ranges& section, std::int64_t rounds, const Grain& grain,
+                                           std::int64_t size) {
+    std::vector<Part> parts;
+    std::int64_t covered = 0;
+    for (std::size_t p = 0; p < grain.parts.size(); ++p) {
+      const Ranges part = part_ranges(grain, size, p);
+      if (part.empty() || intersect(part, section) != part) continue;
+      parts.push_back(grain.parts[p]);
+      covered += count(part);
+    }
+    if (covered == count(section)) return grain_with(std::move(parts), grain.rounds);
+    if (rounds == 1 || grain.parts.size() > 1) return std::nullopt;
+    const Part& all = grain.parts.front();
+    return grain_with({all.units > 0 && count(section) % all.units == 0 ? all : Part{.units = rounds}}, 1);
+  }
+
   static Grain grain_of(std::int64_t size, const Data& attributes) {
     std::vector<Dim> parts;
     for (const std::int64_t part : sections(size, attributes)) parts.push_back({part});
@@ -220,6 +264,31 @@ class Concat final : public Rearrangement {
       joined += shape[axis];
     }
     return signature;
+  }
+
+  /// Inputs that are cut by heads, or part by part, over the same axes are the parts of a fused dim as they lie.
+  Inference infer(const Request& request) const override {
+    Inference inference = Op::infer(request);
+    if (request.direction != Direction::forward) return inference;
+    Operand& output = inference.outputs[0];
+    const std::size_t axis = dim_for(request.attributes.integer("axis", 0), output.shape);
+    const std::vector<Cut>& first = request.inputs[0].spec.dims[axis];
+    std::vector<Part> parts;
+    bool is_plain = true;
+    for (const Operand& input : request.inputs) {
+      const std::vector<Cut>& cuts = input.spec.dims[axis];
+      if (cuts.size() != 1 || cuts[0].axes != first[0].axes || cuts[0].grain.rounds > 1) return inference;
+      is_plain = is_plain && cuts[0].grain == Grain{};
+      for (std::size_t p = 0; p < cuts[0].grain.parts.size(); ++p) {
+        parts.push_back(cuts[0].grain.parts[p]);
+        if ((parts.back().share = count(part_ranges(cuts[0].grain, input.shape[axis], p))) == 0) return inference;
+      }
+    }
+    if (is_plain) return inference;
+    output.spec.dims[axis] = {{first[0].axes, grain_with(std::move(parts), 1)}};
+    for (std::size_t i = 0; i < request.inputs.size(); ++i)
+      inference.inputs[i].spec.dims[axis] = request.inputs[i].spec.dims[axis];
+    return inference;
   }
 
   void compute(const Kernel& kernel) const override {
