@@ -7,6 +7,7 @@
 #include "base/checked.hpp"
 #include "base/text.hpp"
 #include "commands/commands.hpp"
+#include "execute/decoding.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
 #include "job/single_files.hpp"
@@ -74,19 +75,15 @@ Result forward_command(const Context& context) {
                        .capacity = tokens > 0 ? checked_add(prompt.shape[1], tokens) : 0};
   const Program program = trace(planned, context.registry, options);
   require_runnable(context, planned, program, false);
-  if (tokens > 0 && (program.effects.empty() || inputs.size() != 1)) {
-    throw Error("this model cannot generate",
-                {.where = settings["generate"].origin(), .cause = "it is not a decoder with one input and a cache"});
-  }
+  if (tokens > 0) require_decoder(program, inputs, settings);
 
   ThreadPool pool(context.work.threads());
   Memory memory;
   Cluster cluster(planned.plan.mesh, context.team, pool, memory);
-  const bool keeps_weights =
-      tokens > 1 && loaded_bytes(program, {0, planned.plan.mesh.ranks()}) < available_memory_bytes() / 4 * 3;
+  const bool keeps_weights = tokens > 1 && weights_fit_in_memory(program);
   if (tokens > 1 && !keeps_weights)
     context.work.note("the weights do not fit in memory as f32, so they are read again for each token");
-  Executor executor(cluster, weights.reader(), keeps_weights);
+  Executor executor(cluster, context.registry, *planned.root, weights.reader(), keeps_weights);
   context.work.begin("running", loaded_bytes(program, cluster.local()));
   auto start = Clock::now();
   Inputs outputs = executor.run(program, inputs);
@@ -98,7 +95,7 @@ Result forward_command(const Context& context) {
                                     to_string(planned.plan.mesh), seconds)};
   if (tokens > 0) {
     options.inputs.front().shape[1] = 1;
-    options.effects = program.effects;
+    options.states = program.states;
     const Program step = trace(planned, context.registry, options);
     context.work.begin("generating", 0);
     start = Clock::now();

@@ -101,7 +101,7 @@ std::vector<CommandRow> all_commands() {
        "Show how each tensor would be cut, the bytes on each rank, and the collectives",
        {"plan openai-community/gpt2 --tp 4 --pp 2", "plan Llama-3.1-70B/config.json --tp 8 --pp 4"},
        model + layout + activations +
-           Keys{"batch", "seq", "output.dtype", "output.dequantise", "adapter", "report", "output.force"},
+           Keys{"batch", "seq", "why", "output.dtype", "output.dequantise", "adapter", "report", "output.force"},
        plan_command},
       {"split",
        "Write one file for each rank",
@@ -137,7 +137,7 @@ std::vector<CommandRow> all_commands() {
        "Show that the ranks compute what the whole model does",
        {"verify openai-community/gpt2 --tp 4 --pp 2", "verify out/gpt2 --against openai-community/gpt2"},
        model + layout + activations +
-           Keys{"adapter", "against", "expect", "input", "module", "batch", "seq", "runtime"},
+           Keys{"adapter", "against", "expect", "input", "module", "batch", "seq", "generate", "runtime"},
        verify_command,
        Chaining::compares},
       {"propagate",

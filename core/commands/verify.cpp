@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "base/checked.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
 #include "checkpoint/safetensors.hpp"
@@ -10,6 +11,7 @@
 #include "commands/commands.hpp"
 #include "commands/verify_report.hpp"
 #include "execute/comparison.hpp"
+#include "execute/decoding.hpp"
 #include "job/adapters.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
@@ -17,6 +19,7 @@
 #include "model/conventions.hpp"
 #include "model/tree.hpp"
 #include "transfer/convert.hpp"
+#include "transfer/runs.hpp"
 
 namespace shardwright {
 namespace {
@@ -31,7 +34,7 @@ struct Runner {
       : weights(input, planned.plan, context.work, looks_for_nan),
         program(trace(planned, context.registry, options)),
         cluster(planned.plan.mesh, team, pool, memory),
-        executor(cluster, weights.reader(), false) {
+        executor(cluster, context.registry, *planned.root, weights.reader(), false) {
     require_runnable(context, planned, program, context.settings.has("expect"));
   }
 
@@ -100,6 +103,8 @@ class Verification {
 
   Result run() {
     Runner sharded(context_, input_, planned_, options_, context_.team, pool_, memory_, true);
+    const std::int64_t steps = settings_.integer("generate", 0);
+    const HostTensor to_decode = steps > 0 ? sequences_for(steps) : HostTensor{};
     report_ = {.subject = fmt::format("{} on {}", input_.label(), to_string(planned_.plan.mesh)),
                .input_shape = inputs_.begin()->second.shape};
     sharded.executor.start(sharded.program, inputs_);
@@ -110,6 +115,7 @@ class Verification {
       while (const Instruction* probe = sharded.executor.advance()) sharded.executor.collect(probe->inputs[0]);
     }
     if (settings_.has("expect")) against_expected(sharded);
+    if (steps > 0) against_full_pass(sharded, to_decode, steps);
     sharded.weights.finish();
     gather_problems(sharded.weights);
     return to_result(report_);
@@ -193,6 +199,47 @@ class Verification {
       report_.modules.push_back(
           {settings_.text("module", name),
            compare(parts, expected, relative_tolerance(terms_in(sharded.program)) + rounding_of(path, name))});
+    }
+  }
+
+  /// The input with made-up tokens after it: a model's own choices may repeat one token, which would hide a fault.
+  /// Where positions run out, the input gives way. A module's input cannot be made up, so its last rows serve.
+  HostTensor sequences_for(std::int64_t steps) const {
+    const HostTensor& given = inputs_.begin()->second;
+    HostTensor all = given;
+    if (!settings_.has("module")) {
+      TraceOptions options = options_;
+      options.capacity = given.shape[1];
+      require_decoder(trace(planned_, context_.registry, options), inputs_, settings_);
+      all = random_inputs(planned_, sample_shapes(planned_, {}, given.shape[0], checked_add(given.shape[1], steps)))
+                .begin()
+                ->second;
+    }
+    const std::int64_t length = all.shape.size() < 2 ? 0 : all.shape[1];
+    if (steps >= length) {
+      throw Error(fmt::format("{} cannot follow a prompt", plural(steps, "step")),
+                  {.where = settings_["generate"].origin(),
+                   .cause = fmt::format(fmt::runtime(settings_.has("module") ? "the module's input has {}"
+                                                                             : "the model has positions for {}"),
+                                        plural(length, "token")),
+                   .works = length > 1 ? fmt::format("--generate {}", length - 1) : ""});
+    }
+    const HostTensor prompt = tokens_of(given, 0, length - steps);
+    copy_region(whole(prompt.shape), all.dtype, whole(prompt.shape), prompt.bytes, whole(all.shape), all.bytes);
+    return all;
+  }
+
+  void against_full_pass(Runner& sharded, const HostTensor& sequences, std::int64_t steps) {
+    Executor executor(sharded.cluster, context_.registry, *planned_.root, sharded.weights.reader(),
+                      weights_fit_in_memory(sharded.program));
+    context_.work.begin("decoding", 0);
+    report_.decoded_steps = steps;
+    report_.prompt_length = sequences.shape[1] - steps;
+    report_.decoded = compare_decoding(
+        executor, [&](const TraceOptions& options) { return trace(planned_, context_.registry, options); }, options_,
+        sequences, report_.prompt_length, relative_tolerance);
+    for (ModuleComparison& module : report_.decoded) {
+      if (module.path.empty()) module.path = sharded.program.outputs.front().first;
     }
   }
 

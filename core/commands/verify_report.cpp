@@ -49,6 +49,42 @@ std::string difference_text(const Comparison& found) {
                      bracketed(found.index), found.severity * found.tolerance, found.tolerance);
 }
 
+Data modules_data(const std::vector<ModuleComparison>& modules) {
+  Data::List all;
+  for (const auto& [path, comparison] : modules) {
+    all.push_back({{"path", path},
+                   {"ok", comparison.agrees()},
+                   {"error", number_or_null(comparison.error)},
+                   {"share_of_tolerance", number_or_null(comparison.severity)}});
+  }
+  return all;
+}
+
+const ModuleComparison* first_to_differ(const std::vector<ModuleComparison>& modules) {
+  const auto found =
+      std::ranges::find_if(modules, [](const ModuleComparison& one) { return !one.comparison.agrees(); });
+  return found == modules.end() ? nullptr : &*found;
+}
+
+/// Decoding is judged apart, since a model may be cut rightly and still forget its history.
+void add_decoding(const VerifyReport& report, Result& result) {
+  const ModuleComparison* first = first_to_differ(report.decoded);
+  result.data.set("decoding", {{"ok", first == nullptr},
+                               {"steps", report.decoded_steps},
+                               {"prompt", report.prompt_length},
+                               {"first_difference", first != nullptr ? Data(first->path) : Data()},
+                               {"modules", modules_data(report.decoded)}});
+  result.text +=
+      fmt::format("decoding {} after a prompt of {} {} one full pass\n", plural(report.decoded_steps, "token"),
+                  report.prompt_length, first == nullptr ? "agrees with" : "differs from");
+  if (first == nullptr) return;
+  result.text += fmt::format(
+      "the first module that differs is {}: {}\nA layer that reads other tokens must keep what it needs of them, in a "
+      "state or a cache.\n",
+      first->path, difference_text(first->comparison));
+  if (!result.data.has("first_difference")) result.data.set("first_difference", first->path);
+}
+
 }  // namespace
 
 std::string whole_reference(const std::string& original, bool is_own_shards) {
@@ -60,23 +96,18 @@ Result to_result(const VerifyReport& report) {
   std::vector<std::string> problems = report.problems;
   for (const auto& [tensor, rank] : report.non_finite)
     problems.push_back(fmt::format("{}: it holds a NaN or an infinity on rank {}", tensor, rank));
-  Data::List modules;
   Data first;
   std::string verdict;
-  for (const auto& [path, comparison] : report.modules) {
-    modules.push_back({{"path", path},
-                       {"ok", comparison.agrees()},
-                       {"error", number_or_null(comparison.error)},
-                       {"share_of_tolerance", number_or_null(comparison.severity)}});
-    if (comparison.agrees() || !first.is_null()) continue;
-    first = path;
-    verdict = fmt::format("the first module that differs is {}: {}\n", path, difference_text(comparison));
+  if (const ModuleComparison* module = first_to_differ(report.modules)) {
+    first = module->path;
+    verdict =
+        fmt::format("the first module that differs is {}: {}\n", module->path, difference_text(module->comparison));
   }
   if (first.is_null() && !report.non_finite.empty())
     first = report.non_finite.front().first.substr(0, report.non_finite.front().first.rfind('.'));
   for (std::size_t p = 0; p < std::min(problems.size(), max_problems_in_verdict); ++p) verdict += problems[p] + "\n";
 
-  const bool ok = verdict.empty();
+  const bool ok = verdict.empty() && first_to_differ(report.decoded) == nullptr;
   // The first line is the one that people read and scripts search.
   const bool is_layout_only = ok && report.against_itself && report.reference == whole_reference({}, true);
   if (is_layout_only) {
@@ -88,13 +119,15 @@ Result to_result(const VerifyReport& report) {
     verdict = fmt::format("{} {} {}, on inputs of shape {}\n{}", report.subject, ok ? "agrees with" : "differs from",
                           report.reference, bracketed(report.input_shape), verdict);
   }
-  return {ok,
-          {{"ok", ok},
-           {"first_difference", first},
-           {"against_itself", report.against_itself},
-           {"modules", std::move(modules)},
-           {"problems", problems}},
-          error_table(report) + "\n" + verdict};
+  Result result{ok,
+                {{"ok", ok},
+                 {"first_difference", first},
+                 {"against_itself", report.against_itself},
+                 {"modules", modules_data(report.modules)},
+                 {"problems", problems}},
+                error_table(report) + "\n" + verdict};
+  if (report.decoded_steps > 0) add_decoding(report, result);
+  return result;
 }
 
 }  // namespace shardwright

@@ -10,18 +10,17 @@
 namespace shardwright {
 
 struct VerifyReport {
-  struct Module {
-    std::string path;
-    Comparison comparison;
-  };
-
   std::string subject{};
   std::string reference{};
   Shape input_shape{};
   /// The whole model was put together from the very shards that it is compared with.
   bool against_itself = false;
   /// In running order: a module comes after those inside it.
-  std::vector<Module> modules{};
+  std::vector<ModuleComparison> modules{};
+  /// Decoding against one full pass, if there were any steps.
+  std::int64_t decoded_steps = 0;
+  std::int64_t prompt_length = 0;
+  std::vector<ModuleComparison> decoded{};
   /// Weights that hold a NaN or an infinity, each with its rank.
   std::vector<std::pair<std::string, std::int64_t>> non_finite{};
   /// Damage to the checkpoint.

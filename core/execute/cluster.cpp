@@ -49,9 +49,9 @@ void deliver(std::byte* to, const std::byte* from, std::int64_t elements, DType 
 
 /// The runs of a copy's own elements, between arrays that hold `from` and `to`.
 template <class Visit>
-void for_each_run(const Copy& copy, const Region& cell, const Region& from, const Region& to, Visit visit) {
+void for_each_run(const Copy& copy, const Region& tile, const Region& from, const Region& to, Visit visit) {
   std::int64_t passed = 0;
-  Runs(cell, from, to).for_each([&](Runs::Run run) {
+  Runs(tile, from, to).for_each([&](Runs::Run run) {
     const std::int64_t skip = std::max<std::int64_t>(0, copy.elements.begin - passed);
     const std::int64_t end = std::min(run.size, copy.elements.end - passed);
     if (skip < end) visit(Runs::Run{run.from + skip, run.to + skip, end - skip});
@@ -79,14 +79,11 @@ std::size_t Cluster::process_of(std::int64_t rank) const {
   return static_cast<std::size_t>(std::ranges::upper_bound(first_ranks_, rank) - first_ranks_.begin() - 1);
 }
 
-const Redistribution& Cluster::plan_for(const ValueType& from, const ValueType& to) {
-  const auto [entry, is_new] = plans_.try_emplace({from.shape, from.spec, to.spec});
-  if (is_new) entry->second = plan_redistribution(from.shape, from.spec, to.spec, stage_mesh_);
-  return entry->second;
-}
-
-Parts Cluster::move(const Parts& parts, const ValueType& from, const ValueType& to) {
-  const Redistribution& plan = plan_for(from, to);
+Parts Cluster::communicate(const Parts& parts, const ValueType& from, const ValueType& to,
+                           const std::vector<std::string>& axes) {
+  const auto [entry, is_new] = plans_.try_emplace({from.shape, from.spec, to.spec, axes});
+  if (is_new) entry->second = plan_redistribution(from.shape, from.spec, to.spec, stage_mesh_, axes);
+  const Redistribution& plan = entry->second;
   Parts result(parts.size());
   for (std::int64_t rank = local_on(to.stage).begin; rank < local_on(to.stage).end; ++rank) {
     result[rank - local_.begin] = memory_.take(bytes_of(to.dtype, count(region_of(to.spec, to.shape, mesh_, rank))));
@@ -127,7 +124,7 @@ void Cluster::run_copies(const std::vector<Copy>& copies, const Redistribution& 
       expected[sender] += copy.elements.size() * width;
     } else if (sender == team_.index()) {
       const auto* array = reinterpret_cast<const char*>(array_on(from, copy.from));
-      for_each_run(copy, plan.cells[copy.cell], region_on(from, copy.from), plan.cells[copy.cell], [&](Runs::Run run) {
+      for_each_run(copy, plan.tiles[copy.tile], region_on(from, copy.from), plan.tiles[copy.tile], [&](Runs::Run run) {
         outgoing[receiver].append(array + run.from * width, static_cast<std::size_t>(run.size * width));
       });
     }
@@ -137,12 +134,12 @@ void Cluster::run_copies(const std::vector<Copy>& copies, const Redistribution& 
   pool_.run(copies.empty() ? 0 : std::ssize(arrivals), [&](std::int64_t r) {
     for (const Arrival& arrival : arrivals[r]) {
       const Copy& copy = *arrival.copy;
-      const Region& cell = plan.cells[copy.cell];
+      const Region& tile = plan.tiles[copy.tile];
       const bool is_local = arrival.process == team_.index();
       const std::byte* source =
           is_local ? array_on(from, copy.from) : bytes_in(incoming[arrival.process]).data() + arrival.offset;
       const std::int64_t skipped = is_local ? 0 : copy.elements.begin;
-      for_each_run(copy, cell, is_local ? region_on(from, copy.from) : cell, region_on(to, copy.to),
+      for_each_run(copy, tile, is_local ? region_on(from, copy.from) : tile, region_on(to, copy.to),
                    [&](Runs::Run run) {
                      deliver(array_on(to, copy.to) + run.to * width, source + (run.from - skipped) * width, run.size,
                              dtype, copy.combines, reduction, plan.terms);

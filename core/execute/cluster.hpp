@@ -1,13 +1,14 @@
-// The ranks of a mesh, dealt over a team's processes, and the moving of tensors between them.
+// The ranks of a mesh, dealt over a team's processes, and the collectives between them.
 #pragma once
 
 #include <map>
+#include <shardwright/program.hpp>
 #include <tuple>
 
 #include "base/team.hpp"
 #include "base/thread_pool.hpp"
 #include "execute/memory.hpp"
-#include "program/program.hpp"
+#include "execute/redistribution.hpp"
 
 namespace shardwright {
 
@@ -31,11 +32,14 @@ class Cluster {
   Range local() const { return local_; }
   /// Those of them on one stage.
   Range local_on(std::int64_t stage) const;
+  Team& team() const { return team_; }
   ThreadPool& pool() const { return pool_; }
   Memory& memory() const { return memory_; }
 
-  /// `from` and `to` differ in their spec or in their stage, not in both. Every process calls this.
-  Parts move(const Parts& parts, const ValueType& from, const ValueType& to);
+  /// One collective, within the groups along `axes`. `from` and `to` differ in their spec or in their stage, not in
+  /// both. Every process calls this.
+  Parts communicate(const Parts& parts, const ValueType& from, const ValueType& to,
+                    const std::vector<std::string>& axes);
   /// On the first process, every rank's part, replicas included. Every process calls this.
   std::vector<Held> collect(const Parts& parts, const ValueType& type);
 
@@ -48,7 +52,6 @@ class Cluster {
   };
 
   std::size_t process_of(std::int64_t rank) const;
-  const Redistribution& plan_for(const ValueType& from, const ValueType& to);
   void run_copies(const std::vector<Redistribution::Copy>& copies, const Redistribution& plan, const Side& from,
                   const Side& to, Reduction reduction);
 
@@ -60,7 +63,7 @@ class Cluster {
   Memory& memory_;
   std::vector<std::int64_t> first_ranks_;
   Range local_;
-  std::map<std::tuple<Shape, Spec, Spec>, Redistribution> plans_;
+  std::map<std::tuple<Shape, Spec, Spec, std::vector<std::string>>, Redistribution> plans_;
 };
 
 /// The whole tensor. Where ranks overlap, the first one's values are taken.

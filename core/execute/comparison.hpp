@@ -21,6 +21,11 @@ struct Comparison {
   bool agrees() const { return severity <= 1; }
 };
 
+struct ModuleComparison {
+  std::string path;
+  Comparison comparison;
+};
+
 /// The error that f32 sums of `terms` terms may have, as a share of the largest value in their row.
 double relative_tolerance(double terms);
 

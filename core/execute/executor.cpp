@@ -6,6 +6,8 @@
 #include <shardwright/error.hpp>
 
 #include "base/buffer.hpp"
+#include "base/text.hpp"
+#include "model/tree.hpp"
 #include "registry/blame.hpp"
 #include "sharding/deal.hpp"
 #include "transfer/runs.hpp"
@@ -16,16 +18,40 @@ namespace {
 using Kind = Instruction::Kind;
 
 bool is_solitary(const Instruction& instruction) {
-  return instruction.kind != Kind::move && instruction.kind != Kind::probe;
+  return instruction.kind != Kind::collective && instruction.kind != Kind::probe;
 }
 
 }  // namespace
 
-Executor::Executor(Cluster& cluster, WeightReader read, bool keeps_weights)
+std::int64_t loaded_bytes(const Program& program, Range ranks) {
+  std::int64_t bytes = 0;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.kind != Instruction::Kind::load) continue;
+    const ValueType& type = program.values[instruction.outputs[0]];
+    for (std::int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
+      if (program.mesh.coordinate(rank, "pp") == type.stage)
+        bytes += bytes_of(DType::f32, count(region_of(type.spec, type.shape, program.mesh, rank)));
+    }
+  }
+  return bytes;
+}
+
+bool weights_fit_in_memory(const Program& program) {
+  return loaded_bytes(program, {0, program.mesh.ranks()}) < available_memory_bytes() / 4 * 3;
+}
+
+Executor::Executor(Cluster& cluster, const Registry& registry, const Module& root, WeightReader read,
+                   bool keeps_weights)
     : cluster_(cluster),
+      registry_(registry),
       read_(std::move(read)),
       keeps_weights_(keeps_weights),
-      kept_(static_cast<std::size_t>(cluster.local().size())) {}
+      kept_(static_cast<std::size_t>(cluster.local().size())) {
+  walk("", root, [&](const std::string& path, const NodePtr& node) {
+    if (const auto* one = node_as<Parameter>(*node)) parameters_.emplace(one->name.empty() ? path : one->name, one);
+    return true;
+  });
+}
 
 void Executor::start(const Program& program, const Inputs& inputs, std::int64_t position) {
   program_ = &program;
@@ -55,10 +81,10 @@ const Instruction* Executor::advance() {
   while (next_ < all.size()) {
     const Instruction& instruction = all[next_];
     if (instruction.kind == Kind::probe) return &all[next_++];
-    if (instruction.kind == Kind::move) {
+    if (instruction.kind == Kind::collective) {
       const std::size_t from = instruction.inputs[0];
       const std::size_t to = instruction.outputs[0];
-      parts_[to] = cluster_.move(parts_[from], program_->values[from], program_->values[to]);
+      parts_[to] = cluster_.communicate(parts_[from], program_->values[from], program_->values[to], instruction.axes);
       expire(next_++);
       continue;
     }
@@ -87,7 +113,8 @@ void Executor::run_alone(std::int64_t rank, std::size_t end) {
   const std::int64_t stage = program_->mesh.coordinate(rank, "pp");
   for (std::size_t i = next_; i < end; ++i) {
     const Instruction& instruction = program_->instructions[i];
-    if (program_->values[instruction.outputs[0]].stage != stage) continue;
+    const std::size_t own = (instruction.kind == Kind::write_state ? instruction.inputs : instruction.outputs)[0];
+    if (program_->values[own].stage != stage) continue;
     execute(instruction, rank);
     for (const std::size_t value : expiring_[i]) block(value, rank).reset();
   }
@@ -108,43 +135,84 @@ void Executor::fill(std::size_t value, std::int64_t rank, const HostTensor& tens
 }
 
 void Executor::overwrite(std::size_t value, const HostTensor& whole) {
-  const Range ranks = cluster_.local_on(program_->values[value].stage);
-  for (std::int64_t rank = ranks.begin; rank < ranks.end; ++rank) fill(value, rank, whole);
+  const ValueType& type = program_->values[value];
+  const Range ranks = cluster_.local_on(type.stage);
+  for (std::int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
+    fill(value, rank, whole);
+    // The first term of a sum is all of it.
+    const auto is_later = [&](const std::string& axis) { return program_->mesh.coordinate(rank, axis) > 0; };
+    if (type.spec.reduction == Reduction::sum && std::ranges::any_of(type.spec.partial, is_later))
+      std::ranges::fill(array(value, rank).bytes(), std::byte{0});
+  }
 }
 
 void Executor::execute(const Instruction& instruction, std::int64_t rank) {
+  switch (instruction.kind) {
+    case Kind::input:
+      return fill(instruction.outputs[0], rank, inputs_->at(instruction.name));
+    case Kind::constant:
+      return constant(instruction, rank);
+    case Kind::load:
+      return load(instruction, rank);
+    case Kind::op:
+      return compute(instruction, rank);
+    case Kind::read_state:
+      return read_state(instruction, rank);
+    case Kind::remember:
+      return remember(instruction, rank);
+    case Kind::write_state:
+      kept_on(rank).states[instruction.name] = block(instruction.inputs[0], rank);
+      return;
+    case Kind::collective:
+    case Kind::probe:
+      return;
+  }
+}
+
+void Executor::constant(const Instruction& instruction, std::int64_t rank) {
+  const auto as_float = [](const Data& number) { return static_cast<float>(number.as_real()); };
   const std::size_t result = instruction.outputs[0];
-  if (instruction.kind == Kind::input) fill(result, rank, inputs_->at(instruction.name));
-  if (instruction.kind == Kind::constant)
-    array(result, rank).floats()[0] = static_cast<float>(instruction.attributes.as_real());
-  if (instruction.kind == Kind::op) compute(instruction, rank);
-  if (instruction.kind == Kind::remember) remember(instruction, rank);
-  if (instruction.kind == Kind::load) load(instruction, rank);
+  if (!instruction.attributes.is_list()) {
+    std::ranges::fill(array(result, rank).floats(), as_float(instruction.attributes));
+    return;
+  }
+  HostTensor table{program_->values[result].shape};
+  std::ranges::transform(instruction.attributes.as_list(), table.as<float>().begin(), as_float);
+  fill(result, rank, table);
+}
+
+const Parameter& Executor::parameter(const std::string& name, std::span<const std::int64_t> shape) const {
+  const auto found = parameters_.find(name);
+  if (found != parameters_.end() && std::ranges::equal(found->second->shape(), shape)) return *found->second;
+  throw Error(fmt::format("the program reads {} of shape {}, which the model does not have", name,
+                          bracketed({shape.begin(), shape.end()})));
 }
 
 void Executor::load(const Instruction& instruction, std::int64_t rank) {
   const std::size_t result = instruction.outputs[0];
-  const Parameter& first = instruction.members.empty() ? *instruction.parameter : *instruction.members.front();
-  Block& kept = kept_[rank - cluster_.local().begin].weights[&first];
+  Block& kept = kept_on(rank).weights[instruction.name];
   block(result, rank) = kept;
   if (kept) return;
-  const Array weight = array(result, rank);
+  const Array part = array(result, rank);
   if (keeps_weights_) kept = block(result, rank);
-  // Without the dims of size 1 that follow a stack's first.
-  Region region(weight.region.end() - std::ssize(first.dims), weight.region.end());
-  if (instruction.members.empty()) {
-    if (!region.empty()) region.front() = weight.region.front();
-    return read_(first, rank, region, weight.bytes());
-  }
+  const Program::Weight& weight = program_->weights.at(instruction.name);
+  // Without the dims of size 1 that follow the first.
+  Region region(part.region.end() - std::ssize(weight.shape), part.region.end());
+  if (!region.empty()) region.front() = part.region.front();
+  if (weight.members.empty()) return read_(parameter(instruction.name, weight.shape), rank, region, part.bytes());
+
+  region.erase(region.begin());
   const std::int64_t size = bytes_of(DType::f32, count(region));
   std::int64_t offset = 0;
-  for (const std::int64_t member : weight.indices(0)) {
-    read_(*instruction.members[member], rank, region, slice(weight.bytes(), offset, size));
+  for (const std::int64_t member : part.indices(0)) {
+    read_(parameter(weight.members[member], std::span(weight.shape).subspan(1)), rank, region,
+          slice(part.bytes(), offset, size));
     offset += size;
   }
 }
 
 void Executor::compute(const Instruction& instruction, std::int64_t rank) {
+  const auto& op = registry_.get<Op>(instruction.name);
   ThreadPool& pool = cluster_.pool();
   Kernel kernel{.inputs = {}, .outputs = {}, .attributes = instruction.attributes, .position = position_};
   kernel.threads = std::max<std::int64_t>(
@@ -156,20 +224,25 @@ void Executor::compute(const Instruction& instruction, std::int64_t rank) {
   for (const std::size_t value : instruction.inputs) kernel.inputs.push_back(array(value, rank));
   for (const std::size_t value : instruction.outputs) kernel.outputs.push_back(array(value, rank));
   try {
-    instruction.op->compute(kernel);
+    op.compute(kernel);
   } catch (...) {
     throw Error(fmt::format("rank {} failed in {} ({}): {}", rank,
-                            instruction.path.empty() ? "the model" : instruction.path, instruction.credit,
-                            current_failure()));
+                            instruction.path.empty() ? "the model" : instruction.path,
+                            credit<Op>(registry_, instruction.name), current_failure()));
   }
 }
 
+void Executor::read_state(const Instruction& instruction, std::int64_t rank) {
+  Block& kept = kept_on(rank).states[instruction.name];
+  Block& result = block(instruction.outputs[0], rank);
+  result = position_ == 0 ? nullptr : kept;
+  if (!result) std::ranges::fill(array(instruction.outputs[0], rank).bytes(), std::byte{0});
+  kept = result;
+}
+
 void Executor::remember(const Instruction& instruction, std::int64_t rank) {
-  Block& kept = kept_[rank - cluster_.local().begin].effects[instruction.name];
-  block(instruction.outputs[0], rank) = position_ == 0 ? nullptr : kept;
+  read_state(instruction, rank);
   const Array all = array(instruction.outputs[0], rank);
-  kept = block(instruction.outputs[0], rank);
-  if (position_ == 0) std::ranges::fill(all.bytes(), std::byte{0});
   Array rows = array(instruction.inputs[0], rank);
   rows.region[1] = {{position_, position_ + rows.shape[1]}};
   if (rows.region[1].front().end > all.shape[1]) throw Error(fmt::format("{} is full", instruction.name));

@@ -1,10 +1,11 @@
-// Runs programs. All ranks go through the instructions together: between two moves each works alone, on whichever
-// thread is free. So any number of ranks runs on any number of cores, and no rank ever waits for a message.
+// Runs programs. All ranks go through the instructions together: between two collectives each works alone, on
+// whichever thread is free. So any number of ranks runs on any number of cores, and no rank ever waits for a message.
 #pragma once
 
 #include <functional>
 #include <map>
-#include <optional>
+#include <shardwright/module.hpp>
+#include <unordered_map>
 
 #include "execute/cluster.hpp"
 
@@ -15,18 +16,26 @@ using Inputs = std::map<std::string, HostTensor>;
 /// Fills `out` with a rank's region of a weight, as f32. Any thread may call it.
 using WeightReader = std::function<void(const Parameter&, std::int64_t rank, const Region&, std::span<std::byte> out)>;
 
+/// The f32 bytes that these ranks load in one run of the program.
+std::int64_t loaded_bytes(const Program& program, Range ranks);
+/// Whether those of all ranks could be kept from one run to the next, with room to spare.
+bool weights_fit_in_memory(const Program& program);
+
 class Executor {
  public:
-  /// Unless `keeps_weights`, each is read when it is reached and dropped after use.
-  Executor(Cluster& cluster, WeightReader read, bool keeps_weights);
+  /// Programs name their ops in `registry` and their weights in `root`. Unless `keeps_weights`, each is read when it is
+  /// reached and dropped after use.
+  Executor(Cluster& cluster, const Registry& registry, const Module& root, WeightReader read, bool keeps_weights);
 
-  /// `program` and `inputs` must last until the run ends. Effects carry over from the run before.
+  Cluster& cluster() const { return cluster_; }
+
+  /// `program` and `inputs` must last until the run ends. States carry over from the run before.
   void start(const Program& program, const Inputs& inputs, std::int64_t position = 0);
   /// Runs to the next probe and returns it, or to the end and returns null.
   const Instruction* advance();
 
   std::vector<Held> collect(std::size_t value) { return cluster_.collect(parts_[value], program_->values[value]); }
-  /// Replaces a value that is not partial with this process's parts of `whole`.
+  /// Makes a value equal to `whole` on the ranks of this process.
   void overwrite(std::size_t value, const HostTensor& whole);
   /// Runs a program to its end. The first process gets its outputs.
   Inputs run(const Program& program, const Inputs& inputs, std::int64_t position = 0);
@@ -34,20 +43,26 @@ class Executor {
  private:
   /// What a rank keeps from one run to the next.
   struct Kept {
-    std::map<const Parameter*, Block> weights;
-    std::map<std::string, Block> effects;
+    std::unordered_map<std::string, Block> weights;
+    std::unordered_map<std::string, Block> states;
   };
 
   void run_alone(std::int64_t rank, std::size_t end);
   void execute(const Instruction& instruction, std::int64_t rank);
+  void constant(const Instruction& instruction, std::int64_t rank);
+  const Parameter& parameter(const std::string& name, std::span<const std::int64_t> shape) const;
   void load(const Instruction& instruction, std::int64_t rank);
   void compute(const Instruction& instruction, std::int64_t rank);
+  void read_state(const Instruction& instruction, std::int64_t rank);
   void remember(const Instruction& instruction, std::int64_t rank);
+  Kept& kept_on(std::int64_t rank) { return kept_[rank - cluster_.local().begin]; }
   Block& block(std::size_t value, std::int64_t rank) { return parts_[value][rank - cluster_.local().begin]; }
   Array array(std::size_t value, std::int64_t rank);
   void fill(std::size_t value, std::int64_t rank, const HostTensor& whole);
 
   Cluster& cluster_;
+  const Registry& registry_;
+  std::unordered_map<std::string, const Parameter*> parameters_;
   WeightReader read_;
   bool keeps_weights_;
   std::vector<Kept> kept_;

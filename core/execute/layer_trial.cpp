@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "execute/comparison.hpp"
+#include "execute/decoding.hpp"
 #include "execute/executor.hpp"
 #include "model/layer.hpp"
 #include "plan/apply_patterns.hpp"
@@ -19,6 +20,8 @@ namespace {
 constexpr const char* path = "layer";
 /// Random weights cancel more than trained ones, so this is looser than verify. A fault is off by the whole value.
 constexpr double layer_tolerance = 2e-3;
+/// Rows that no changed token reaches may still be summed in another order.
+constexpr double unchanged_tolerance = 1e-5;
 
 class ModeTrial {
  public:
@@ -63,9 +66,20 @@ class ModeTrial {
     return whole;
   }
 
-  std::vector<Held> results(const PlannedModel& model) {
-    const HostTensor& input = inputs_.at("input");
-    const Program program = trace(model, registry_, {.path = path, .inputs = {{"input", input.shape, input.dtype}}});
+  HostTensor random_input() {
+    if (!example_.ids.contains(0)) return random_floats(example_.inputs.at(0));
+    HostTensor input{example_.inputs.at(0), DType::i64};
+    for (std::int64_t& id : input.as<std::int64_t>()) id = pick_(0, example_.ids.at(0) - 1);
+    return input;
+  }
+
+  static TraceOptions options_for(const HostTensor& input) {
+    return {.path = path, .inputs = {{"input", input.shape, input.dtype}}};
+  }
+
+  /// Returns `use(executor)`, for one that runs all the model's ranks.
+  template <class Use>
+  auto on_ranks(const PlannedModel& model, Use use) {
     Team alone;
     ThreadPool pool(1);
     Memory memory;
@@ -74,10 +88,18 @@ class ModeTrial {
                           std::span<std::byte> out) {
       copy_region(region, DType::f32, whole(parameter.shape()), weights_.at(parameter.name).bytes, region, out);
     };
-    Executor executor(cluster, read, false);
-    executor.start(program, inputs_);
-    executor.advance();
-    return executor.collect(program.outputs.front().second);
+    Executor executor(cluster, registry_, *model.root, read, false);
+    return use(executor);
+  }
+
+  std::vector<Held> results(const PlannedModel& model, const HostTensor& input) {
+    const Program program = trace(model, registry_, options_for(input));
+    const Inputs inputs{{"input", input}};
+    return on_ranks(model, [&](Executor& executor) {
+      executor.start(program, inputs);
+      executor.advance();
+      return executor.collect(program.outputs.front().second);
+    });
   }
 
   void compare_with_whole() {
@@ -87,16 +109,55 @@ class ModeTrial {
       weights_.emplace(tensor.name, random_floats(tensor.shape));
       trial_.size += count(tensor.shape) * sharded.plan.mesh.ranks();
     }
-    HostTensor& input = inputs_["input"] = random_floats(example_.inputs.at(0));
-    if (example_.ids.contains(0)) {
-      input = {input.shape, DType::i64};
-      for (std::int64_t& id : input.as<std::int64_t>()) id = pick_(0, example_.ids.at(0) - 1);
+    const HostTensor input = random_input();
+    const PlannedModel uncut = planned({}, {});
+    const HostTensor expected = std::move(results(uncut, input).front().values);
+    require_agreement(compare(results(sharded, input), expected, layer_tolerance), input, "");
+    if (decodes(uncut, input, expected)) compare_with_full_pass(sharded, input);
+  }
+
+  /// A layer that keeps state says that it decodes. So must one whose first token does not depend on the later ones,
+  /// unless it takes sequences of one length only.
+  bool decodes(const PlannedModel& uncut, const HostTensor& input, const HostTensor& output) {
+    const bool is_sequence = input.shape.size() >= (input.dtype == DType::i64 ? 2U : 3U) && output.shape.size() >= 2;
+    if (!is_sequence || input.shape[1] < 2 || output.shape[1] != input.shape[1] || output.dtype != DType::f32)
+      return false;
+    const HostTensor start = tokens_of(input, 0, 1);
+    TraceOptions options = options_for(input);
+    options.capacity = input.shape[1];
+    if (!trace(uncut, registry_, options).states.empty()) return true;
+    try {
+      const Program step = trace(uncut, registry_, options_for(start));
+      if (step.values[step.outputs.front().second].shape.at(1) != 1) return false;
+    } catch (const Error&) {
+      return false;
     }
-    const HostTensor expected = std::move(results(planned({}, {})).front().values);
-    const Comparison found = compare(results(sharded), expected, layer_tolerance);
+    HostTensor other = random_input();
+    copy_region(whole(start.shape), start.dtype, whole(start.shape), start.bytes, whole(other.shape), other.bytes);
+    const HostTensor first = tokens_of(results(uncut, other).front().values, 0, 1);
+    return other.bytes != input.bytes &&
+           compare({{0, whole(first.shape), first}}, tokens_of(output, 0, 1), unchanged_tolerance).agrees();
+  }
+
+  void compare_with_full_pass(const PlannedModel& model, const HostTensor& input) {
+    const std::int64_t prompt = pick_(1, input.shape[1] - 1);
+    const auto traced = [&](const TraceOptions& options) { return trace(model, registry_, options); };
+    const std::vector<ModuleComparison> modules = on_ranks(model, [&](Executor& executor) {
+      return compare_decoding(executor, traced, options_for(input), input, prompt,
+                              [](double /*terms*/) { return layer_tolerance; });
+    });
+    for (const ModuleComparison& module : modules) {
+      require_agreement(
+          module.comparison, input,
+          fmt::format("decoding after a prompt of {} differs from one full pass, so {} forgets its history: ", prompt,
+                      module.path == path ? "it" : module.path));
+    }
+  }
+
+  static void require_agreement(const Comparison& found, const HostTensor& input, const std::string& context) {
     if (found.agrees()) return;
-    throw Error(fmt::format("on an input of shape {}, element {} on rank {} is off by {:.3g}", bracketed(input.shape),
-                            bracketed(found.index), found.rank, found.error));
+    throw Error(fmt::format("{}on an input of shape {}, element {} on rank {} is off by {:.3g}", context,
+                            bracketed(input.shape), bracketed(found.index), found.rank, found.error));
   }
 
   const Registry& registry_;
@@ -106,7 +167,6 @@ class ModeTrial {
   Example example_;
   Data sizes_;
   Inputs weights_;
-  Inputs inputs_;
   Trial trial_;
 };
 

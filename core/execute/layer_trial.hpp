@@ -1,4 +1,5 @@
-// One random test of a layer's mode: cut that way, it must compute what it does whole.
+// One random test of a layer's mode: cut that way, it must compute what it does whole, and decode as it computes
+// in one pass.
 #pragma once
 
 #include <shardwright/registry.hpp>

@@ -29,10 +29,9 @@ class UnreadTensors {
         if_zero_(root.attributes["leftovers_if_zero"].as_texts()),
         is_borrowed_(root.attributes.has("borrowed_for")) {
     for (std::string& pattern : root.attributes["leftovers"].as_texts()) passed_over_.push_back(std::move(pattern));
-    for (const Instruction& instruction : program.instructions) {
-      if (instruction.kind != Instruction::Kind::load) continue;
-      read_.insert(instruction.parameter->name);
-      for (const auto& member : instruction.members) read_.insert(member->name);
+    for (const auto& [name, weight] : program.weights) {
+      read_.insert(name);
+      read_.insert(weight.members.begin(), weight.members.end());
     }
     for (std::string& path : root.attributes["spare_blocks"].as_texts()) spare_lists_.insert(std::move(path));
   }

@@ -1,9 +1,10 @@
 // A run that passes over part of its model would compute something else, and still agree with itself.
 #pragma once
 
+#include <shardwright/program.hpp>
+
 #include "checkpoint/context.hpp"
 #include "plan/planner.hpp"
-#include "program/program.hpp"
 
 namespace shardwright {
 

@@ -73,17 +73,4 @@ void Weights::read(const Parameter& parameter, std::int64_t rank, const Region& 
 
 void Weights::finish() const { input_.require_unchanged(); }
 
-std::int64_t loaded_bytes(const Program& program, Range ranks) {
-  std::int64_t bytes = 0;
-  for (const Instruction& instruction : program.instructions) {
-    if (instruction.kind != Instruction::Kind::load) continue;
-    const ValueType& type = program.values[instruction.outputs[0]];
-    for (std::int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
-      if (program.mesh.coordinate(rank, "pp") == type.stage)
-        bytes += bytes_of(DType::f32, count(region_of(type.spec, type.shape, program.mesh, rank)));
-    }
-  }
-  return bytes;
-}
-
 }  // namespace shardwright

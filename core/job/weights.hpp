@@ -36,7 +36,4 @@ class Weights {
   std::set<std::pair<std::string, std::int64_t>> non_finite_;
 };
 
-/// The f32 bytes that these ranks load in one run of the program.
-std::int64_t loaded_bytes(const Program& program, Range ranks);
-
 }  // namespace shardwright

@@ -89,6 +89,17 @@ class Assembler::Declarer final : public Declaration {
     });
   }
 
+  void state(const std::string& role, const std::vector<std::string>& names) override {
+    if (names.empty()) throw Error(fmt::format("the state `{}` has no dims", role));
+    const auto state = std::make_shared<Effect>("state");
+    for (const std::string& name : names) {
+      if (!dims_.contains(name) && !module_.attributes.has(name))
+        throw Error(fmt::format("the size of `{}` is not given", name));
+      state->dims.push_back(dim_named(name, std::nullopt));
+    }
+    add(role, name_of(role), state, names);
+  }
+
   void effect(const std::string& role, const std::string& kind) override {
     add(role, name_of(role), std::make_shared<Effect>(kind));
   }

@@ -18,6 +18,7 @@ struct DimNames final : Declaration {
   void child(const std::string& /*role*/, const std::string& /*kind*/, Data /*attributes*/, Dims /*dims*/) override {}
   void stack(const std::string& /*role*/, const std::string& /*dim*/, const std::string& /*kind*/,
              Data /*attributes*/) override {}
+  void state(const std::string& /*role*/, const std::vector<std::string>& /*dims*/) override {}
   void effect(const std::string& /*role*/, const std::string& /*kind*/) override {}
 };
 

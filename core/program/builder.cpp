@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "program/engine.hpp"
+#include "program/soundness.hpp"
 #include "registry/blame.hpp"
 #include "sharding/axes.hpp"
 #include "transfer/convert.hpp"
@@ -18,8 +19,11 @@ using Kind = Instruction::Kind;
 }  // namespace
 
 Builder::Builder(const Registry& registry, Program& program, std::vector<std::string> batch_axes,
-                 std::vector<std::string> sequence_axes)
-    : registry_(registry), program_(program), resting_axes_{std::move(batch_axes), std::move(sequence_axes)} {
+                 std::vector<std::string> sequence_axes, std::int64_t capacity)
+    : registry_(registry),
+      program_(program),
+      resting_axes_{std::move(batch_axes), std::move(sequence_axes)},
+      capacity_(capacity) {
   for (auto& axes : resting_axes_)
     std::erase_if(axes, [&](const std::string& axis) { return program.mesh.size(axis) == 1; });
 }
@@ -42,49 +46,74 @@ Value Builder::input(const std::string& name, const Shape& shape, DType dtype) {
   return value;
 }
 
-Value Builder::constant(double number) { return emit({.kind = Kind::constant, .attributes = number}, {}); }
+Value Builder::constant(const std::vector<double>& numbers, const Shape& shape) {
+  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; }) ||
+      (numbers.size() != 1 && std::ssize(numbers) != count(shape))) {
+    throw Error(
+        fmt::format("{} cannot be a constant of shape {}", plural(std::ssize(numbers), "number"), bracketed(shape)));
+  }
+  return emit({.kind = Kind::constant, .attributes = numbers.size() == 1 ? Data(numbers.front()) : Data(numbers)},
+              {shape, DType::f32, Spec::replicated(shape.size())});
+}
 
-Value Builder::parameter(const std::shared_ptr<const Parameter>& parameter, std::size_t dims, Members members) {
-  if (!is_convertible(parameter->dtype)) {
-    throw Error(fmt::format("{} is stored as {}, and only f32, bf16 and f16 weights can be run", parameter->name,
-                            name_of(parameter->dtype)));
+Value Builder::weight(const std::string& name, Program::Weight weight, std::size_t dims) {
+  if (!is_convertible(weight.dtype)) {
+    throw Error(
+        fmt::format("{} is stored as {}, and only f32, bf16 and f16 weights can be run", name, name_of(weight.dtype)));
   }
-  Spec stored = without_axes(parameter->spec, [&](const std::string& axis) { return program_.mesh.size(axis) == 1; });
-  Shape shape = parameter->shape();
-  while (!shape.empty() && shape.size() < dims) {
-    shape.insert(shape.begin() + 1, 1);
-    stored.dims.emplace(stored.dims.begin() + 1);
-  }
-  const Value shard = emit({.kind = Kind::load, .parameter = parameter, .members = std::move(members)},
-                           {std::move(shape), DType::f32, stored});
+  const Value shard = emit({.kind = Kind::load, .name = name}, loaded_type(weight, dims, program_.mesh));
+  program_.weights.try_emplace(name, std::move(weight));
   is_weight_[shard.id] = true;
   // fsdp cuts only storage, so the weight is gathered as it is reached.
-  return moved(shard, without_axes(stored, [](const std::string& axis) { return axis == "fsdp"; }));
+  return resharded(shard, without_axes(type(shard).spec, [](const std::string& axis) { return axis == "fsdp"; }));
 }
 
 Value Builder::on_this_stage(Value value) {
+  if (type(value).stage == stage) return value;
   const ValueType from = type(value);
-  if (from.stage == stage) return value;
-  const auto [entry, is_new] = moves_.try_emplace({value.id, stage, from.spec});
-  if (is_new) {
-    entry->second = input_names_.contains(value.id) ? input(input_names_.at(value.id), from.shape, from.dtype)
-                                                    : emit({.kind = Kind::move, .inputs = {value.id}}, from);
-  }
-  return entry->second;
+  const auto [entry, is_new] = resharded_.try_emplace({value.id, stage, from.spec});
+  if (!is_new) return entry->second;
+  if (input_names_.contains(value.id)) return entry->second = input(input_names_.at(value.id), from.shape, from.dtype);
+  return entry->second = emit(
+             {.kind = Kind::collective, .inputs = {value.id}, .collective = Collective::send, .axes = {"pp"}}, from);
 }
 
-Value Builder::moved(Value value, const Spec& spec) {
-  value = on_this_stage(value);
-  const ValueType from = type(value);
-  if (lie_alike(from.shape, from.spec, spec, program_.mesh)) return value;
-  const auto [entry, is_new] = moves_.try_emplace({value.id, stage, spec});
-  if (is_new) {
-    entry->second = input_names_.contains(value.id)
-                        ? emit({.kind = Kind::input, .name = input_names_.at(value.id)}, {from.shape, from.dtype, spec})
-                        : emit({.kind = Kind::move, .inputs = {value.id}}, {from.shape, from.dtype, spec});
-    is_weight_[entry->second.id] = is_weight_[value.id];
+Value Builder::resharded(Value value, const Spec& spec, bool is_between_modules) {
+  // Nothing has read it yet, so it can be kept as it is wanted.
+  if (const auto unplaced = unplaced_states_.extract(value.id); unplaced && spec.partial.empty()) {
+    program_.values[value.id].spec = spec;
+    if (capacity_ > 0) program_.states.at(unplaced.mapped()).type.spec = spec;
   }
-  return entry->second;
+  value = on_this_stage(value);
+  if (type(value).spec == spec) return value;
+  const ValueType from = type(value);
+  auto steps = lowered_.find(std::tie(from.shape, from.spec, spec));
+  if (steps == lowered_.end()) {
+    steps =
+        lowered_
+            .emplace(std::tie(from.shape, from.spec, spec), lower_reshard(from.shape, from.spec, spec, program_.mesh))
+            .first;
+  }
+  if (!steps->second.empty() && input_names_.contains(value.id)) {
+    const auto [entry, is_new] = resharded_.try_emplace({value.id, stage, spec});
+    if (is_new)
+      entry->second = emit({.kind = Kind::input, .name = input_names_.at(value.id)}, {from.shape, from.dtype, spec});
+    return entry->second;
+  }
+  for (const Reshard& step : steps->second) {
+    const auto [entry, is_new] = resharded_.try_emplace({value.id, stage, step.spec});
+    if (is_new) {
+      entry->second = emit({.kind = Kind::collective,
+                            .inputs = {value.id},
+                            .collective = step.collective,
+                            .axes = step.axes,
+                            .is_between_modules = is_between_modules},
+                           {from.shape, from.dtype, step.spec});
+      is_weight_[entry->second.id] = is_weight_[value.id];
+    }
+    value = entry->second;
+  }
+  return value;
 }
 
 Spec Builder::resting(const ValueType& type, bool strictly) const {
@@ -106,7 +135,7 @@ Spec Builder::resting(const ValueType& type, bool strictly) const {
   return spec;
 }
 
-Value Builder::settle(Value value, bool strictly) { return moved(value, resting(type(value), strictly)); }
+Value Builder::to_rest(Value value, bool strictly) { return resharded(value, resting(type(value), strictly), true); }
 
 Inference Builder::infer(const Op& op, const std::vector<Value>& inputs, const Data& attributes) const {
   Request request{.mesh = program_.mesh, .attributes = attributes, .inputs = {}};
@@ -136,7 +165,7 @@ std::vector<Value> Builder::op(const std::string& name, std::vector<Value> input
       if (held.partial.empty() || !wanted.partial.empty() || wanted.dims != held.dims) continue;
       // With more dims, the first two need not be batch and sequence.
       if (held.dims.size() > 3) continue;
-      inputs[i] = settle(inputs[i], false);
+      inputs[i] = resharded(inputs[i], resting(type(inputs[i]), false));
       changed = true;
     }
     if (changed) inference = infer(op, inputs, attributes);
@@ -145,14 +174,9 @@ std::vector<Value> Builder::op(const std::string& name, std::vector<Value> input
     throw Error(fmt::format("{}: {}", credit<Op>(registry_, name), current_failure()));
   }
 
-  Instruction instruction{.kind = Kind::op,
-                          .path = path,
-                          .name = name,
-                          .attributes = attributes,
-                          .op = &op,
-                          .credit = credit<Op>(registry_, name)};
+  Instruction instruction{.kind = Kind::op, .path = path, .name = name, .attributes = attributes};
   for (std::size_t i = 0; i < inputs.size(); ++i)
-    instruction.inputs.push_back(moved(inputs[i], inference.inputs[i].spec).id);
+    instruction.inputs.push_back(resharded(inputs[i], inference.inputs[i].spec).id);
   std::vector<Value> results;
   for (Operand& output : inference.outputs) {
     instruction.outputs.push_back(program_.values.size());
@@ -165,16 +189,57 @@ std::vector<Value> Builder::op(const std::string& name, std::vector<Value> input
   return results;
 }
 
-Value Builder::remember(const std::string& effect, Value value, std::int64_t capacity) {
+Value Builder::state(const std::string& name, Value input, const Shape& shape,
+                     const std::vector<std::vector<std::vector<Cut>>>& cuts) {
+  if (const auto read = states_read_.find(name); read != states_read_.end()) return read->second;
+  if (type(input).shape.empty()) throw Error("only a layer whose input has a batch dim can have state");
+  ValueType kept{{type(input).shape[0]}, DType::f32, {{type(input).spec.dims[0]}}, stage};
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    const std::vector<std::string> taken = cut_axes(kept.spec);
+    kept.shape.push_back(shape[d]);
+    std::vector<Cut>& own = kept.spec.dims.emplace_back();
+    for (const std::vector<Cut>& offered : cuts[d]) {
+      const Spec spec = without_axes(
+          {{offered}}, [&](const std::string& axis) { return axis == "fsdp" || program_.mesh.size(axis) == 1; });
+      const std::vector<std::string> axes = cut_axes(spec);
+      if (own.empty() && std::ranges::find_first_of(axes, taken) == axes.end()) own = spec.dims.front();
+    }
+  }
+  const bool is_placed = program_.states.contains(name);
+  if (capacity_ > 0) kept = program_.states.try_emplace(name, Program::State{kept}).first->second.type;
+  const Value value = emit(capacity_ > 0 ? Instruction{.kind = Kind::read_state, .name = name}
+                                         : Instruction{.kind = Kind::constant, .attributes = 0.0},
+                           std::move(kept));
+  if (!is_placed) unplaced_states_[value.id] = name;
+  return states_read_[name] = value;
+}
+
+void Builder::update(const std::string& name, Value value) {
+  const auto read = states_read_.extract(name);
+  if (!read) throw Error(fmt::format("it updates the state {} twice, or without reading it", name));
+  const ValueType kept = type(read.mapped());
+  if (type(value).shape != kept.shape || type(value).dtype != kept.dtype) {
+    throw Error(fmt::format("the state {} holds floats {}, and is updated with {} {}", name, bracketed(kept.shape),
+                            name_of(type(value).dtype), bracketed(type(value).shape)));
+  }
+  unplaced_states_.erase(read.mapped().id);
+  if (capacity_ == 0) return;
+  const Value placed = resharded(value, kept.spec);
+  program_.instructions.push_back({.kind = Kind::write_state, .path = path, .inputs = {placed.id}, .name = name});
+}
+
+Value Builder::remember(const std::string& name, Value value) {
+  if (capacity_ == 0) return value;
   ValueType all = type(value);
   if (all.shape.size() < 2) throw Error("only a value with a batch and a sequence dim can be remembered");
   all.spec = {all.spec.dims};
   all.spec.dims[1].clear();
-  // The effect keeps the spec that it was first given.
-  all.spec = program_.effects.try_emplace(effect, all.spec).first->second;
-  const Value rows = moved(value, all.spec);
-  all.shape[1] = capacity;
-  return emit({.kind = Kind::remember, .inputs = {rows.id}, .name = effect}, std::move(all));
+  all.shape[1] = capacity_;
+  all.stage = stage;
+  // The cache keeps the spec that it was first given.
+  all.spec = program_.states.try_emplace(name, Program::State{all, true}).first->second.type.spec;
+  const Value rows = resharded(value, all.spec);
+  return emit({.kind = Kind::remember, .inputs = {rows.id}, .name = name}, std::move(all));
 }
 
 void Builder::probe(Value value, std::int64_t terms) {

@@ -2,9 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
+#include <optional>
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "program/lowering.hpp"
 
 namespace shardwright {
 namespace {
@@ -12,6 +15,9 @@ namespace {
 using Tensor = Signature::Tensor;
 using Tensors = std::vector<const Tensor*>;
 using Cuts = std::vector<Cut>;
+
+/// No dim has more heads, groups or experts.
+constexpr std::int64_t most_units = 1 << 16;
 
 /// A plain dim of size 1 has no factor: it broadcasts, and there is nothing to cut.
 int factor_at(const Tensor& tensor, std::size_t d) {
@@ -33,16 +39,17 @@ bool overlaps(const Cuts& cuts) {
   return std::ranges::any_of(cuts, [](const Cut& cut) { return std::ranges::any_of(cut.grain.parts, &Part::leaders); });
 }
 
-class Election {
+class Propagation {
  public:
   /// `results` are the tensors that the kernel writes: for a gradient, some of the signature's inputs.
-  Election(const Signature& signature, const Request& request, Tensors results)
+  Propagation(const Signature& signature, const Request& request, Tensors results)
       : signature_(signature), request_(request), results_(std::move(results)) {}
 
   /// The claims made so far are those of weights.
   void close_pinned() { pinned_ = claims_.size(); }
 
-  void vote(const Tensor& tensor, const Spec& spec) {
+  /// Each of the tensor's cut dims claims its factor and its axes, if both are still free.
+  void start_from(const Tensor& tensor, const Spec& spec) {
     for (std::size_t d = 0; d < tensor.dims.size(); ++d) {
       const int factor = factor_at(tensor, d);
       if (factor == Signature::never_cut || spec.dims[d].empty() || claim_on(factor) != nullptr) continue;
@@ -53,7 +60,12 @@ class Election {
       const bool is_free = std::ranges::none_of(cuts, [&](const Cut& cut) {
         return std::ranges::any_of(cut.axes, [&](const auto& axis) { return is_taken(axis); });
       });
-      if (is_free && suits(factor, cuts)) claims_.emplace_back(factor, std::move(cuts));
+      if (!is_free) continue;
+      if (suits(factor, cuts)) {
+        claims_.emplace_back(factor, std::move(cuts));
+      } else if (std::optional<Cuts> same = restated(factor, cuts, tensor.shape[d])) {
+        claims_.emplace_back(factor, std::move(*same));
+      }
     }
   }
 
@@ -138,6 +150,23 @@ class Election {
     });
   }
 
+  /// The same ranges in other units, which suit the factor. Over 2 ranks, 8 heads lie just as 4 groups of 2 do.
+  std::optional<Cuts> restated(int factor, const Cuts& cuts, std::int64_t size) const {
+    // A plain cut suits wherever it is even.
+    if (std::ranges::all_of(cuts, [](const Cut& cut) { return cut.grain == Grain{}; })) return std::nullopt;
+    std::int64_t common = size;
+    all_uses(factor, [&](const Tensor& tensor, std::size_t d) {
+      if (!tensor.dims[d].follows) common = std::gcd(common, units_at(tensor, d));
+      return true;
+    });
+    for (std::int64_t units = std::min(common, most_units); units > 1; --units) {
+      if (common % units != 0) continue;
+      const Cuts other{{cut_axes({{cuts}}), {{{.units = units}}}}};
+      if (suits(factor, other) && lie_alike({size}, {{cuts}}, {{other}}, request_.mesh)) return other;
+    }
+    return std::nullopt;
+  }
+
   const Signature& signature_;
   const Request& request_;
   Tensors results_;
@@ -169,21 +198,21 @@ void require_shapes(const std::vector<Operand>& given, const Tensors& expected, 
   }
 }
 
-Inference outcome(const Election& election, const Tensors& operands, const Tensors& results) {
+Inference outcome(const Propagation& propagation, const Tensors& operands, const Tensors& results) {
   Inference inference;
   inference.inputs.reserve(operands.size());
-  for (const Tensor* tensor : operands) inference.inputs.push_back(election.operand(*tensor));
-  for (const Tensor* tensor : results) inference.outputs.push_back(election.result(*tensor));
+  for (const Tensor* tensor : operands) inference.inputs.push_back(propagation.operand(*tensor));
+  for (const Tensor* tensor : results) inference.outputs.push_back(propagation.result(*tensor));
   return inference;
 }
 
-void keep_common_partial(const Request& request, const Election& election, Inference& inference) {
+void keep_common_partial(const Request& request, const Propagation& propagation, Inference& inference) {
   const Spec& first = request.inputs.front().spec;
   for (const std::string& axis : first.partial) {
     const auto shares_it = [&](const Operand& input) {
       return input.spec.reduction == first.reduction && contains(input.spec.partial, axis);
     };
-    if (election.is_taken(axis) || !std::ranges::all_of(request.inputs, shares_it)) continue;
+    if (propagation.is_taken(axis) || !std::ranges::all_of(request.inputs, shares_it)) continue;
     for (auto* side : {&inference.inputs, &inference.outputs}) {
       for (Operand& operand : *side) {
         operand.spec.partial.push_back(axis);
@@ -209,10 +238,10 @@ Inference infer_gradient(const Op& op, const Request& request) {
   Tensors results;
   for (const std::size_t i : backward.produced) results.push_back(&signature.inputs.at(i));
 
-  Election election(signature, request, results);
-  election.vote(*operands.back(), incoming.spec);
-  for (std::size_t i = 0; i < request.inputs.size(); ++i) election.vote(*operands[i], request.inputs[i].spec);
-  return outcome(election, operands, results);
+  Propagation propagation(signature, request, results);
+  propagation.start_from(*operands.back(), incoming.spec);
+  for (std::size_t i = 0; i < request.inputs.size(); ++i) propagation.start_from(*operands[i], request.inputs[i].spec);
+  return outcome(propagation, operands, results);
 }
 
 }  // namespace
@@ -237,20 +266,20 @@ Inference infer_by_factors(const Op& op, const Request& request) {
   const Tensors inputs = all_of(signature.inputs);
   const Tensors outputs = all_of(signature.outputs);
   require_shapes(request.inputs, inputs, "input");
-  Election election(signature, request, outputs);
+  Propagation propagation(signature, request, outputs);
   if (request.direction == Direction::reverse) {
     require_shapes(request.outputs, outputs, "output");
-    for (std::size_t i = 0; i < outputs.size(); ++i) election.vote(*outputs[i], request.outputs[i].spec);
-    return outcome(election, inputs, outputs);
+    for (std::size_t i = 0; i < outputs.size(); ++i) propagation.start_from(*outputs[i], request.outputs[i].spec);
+    return outcome(propagation, inputs, outputs);
   }
   for (const bool pinned : {true, false}) {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (request.inputs[i].pinned == pinned) election.vote(*inputs[i], request.inputs[i].spec);
+      if (request.inputs[i].pinned == pinned) propagation.start_from(*inputs[i], request.inputs[i].spec);
     }
-    if (pinned) election.close_pinned();
+    if (pinned) propagation.close_pinned();
   }
-  Inference inference = outcome(election, inputs, outputs);
-  if (signature.keeps_partial) keep_common_partial(request, election, inference);
+  Inference inference = outcome(propagation, inputs, outputs);
+  if (signature.keeps_partial) keep_common_partial(request, propagation, inference);
   return inference;
 }
 

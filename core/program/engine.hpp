@@ -1,8 +1,8 @@
 // The factor engine: forward, reverse and gradient inference from one signature.
 //
-// The voters' cut dims claim their factors, first come first served. Every tensor then reads its spec from its
-// factors, and a result is partial over the axes of each cut factor that it lacks. A gradient has the factors of its
-// tensor, so the backward pass needs no rule of its own.
+// A cut spreads from one operand's dim to every dim of its factor, first come first served. So each tensor reads its
+// spec from its factors, and a result is partial over the axes of each cut factor that it lacks. A gradient has the
+// factors of its tensor, so the backward pass needs no rule of its own.
 #pragma once
 
 #include <shardwright/op.hpp>

@@ -1,9 +1,11 @@
 sources = files(
   'builder.cpp',
   'engine.cpp',
+  'lowering.cpp',
   'op.cpp',
   'program.cpp',
-  'redistribution.cpp',
+  'program_data.cpp',
   'signature.cpp',
+  'soundness.cpp',
   'trace.cpp',
 )

@@ -26,7 +26,8 @@ class Tracer {
       : registry(known),
         options(chosen),
         builder(registry, program, std::move(batch_axes),
-                options.sequence_parallel ? std::vector<std::string>{"cp", "tp"} : std::vector<std::string>{"cp"}),
+                options.sequence_parallel ? std::vector<std::string>{"cp", "tp"} : std::vector<std::string>{"cp"},
+                options.capacity),
         stages_(program.mesh.size("pp")) {}
 
   /// Runs a module, or a list of them one after another. With `settles`, the results are left as activations rest.
@@ -35,6 +36,7 @@ class Tracer {
   /// Runs all the modules of a stack at once, as one whose parameters have a first dim that counts them.
   Value run_stack(const std::string& path, const Module& holder, std::int64_t copies, const Values& inputs);
   Value load(const std::string& path, const std::shared_ptr<const Parameter>& parameter, std::size_t dims);
+  bool is_in_stack() const { return stack_.copies > 0; }
 
   const Registry& registry;
   const TraceOptions& options;
@@ -91,12 +93,41 @@ class ModuleGraph final : public Graph {
 
   Value remember(const std::string& role, Value value) override {
     part<Effect>(role, "effect");
-    return tracer_.options.capacity == 0 ? value
-                                         : tracer_.builder.remember(path_of(role), value, tracer_.options.capacity);
+    return tracer_.builder.remember(path_of(role), value);
+  }
+
+  Value state(const std::string& role) override {
+    Shape shape;
+    for (const Dim& dim : part<Effect>(role, "state")->dims) shape.push_back(dim.size);
+    if (shape.empty()) throw Error(fmt::format("`{}` is a cache, which only remember() reads", role));
+    if (tracer_.is_in_stack()) throw Error("the modules of a stack cannot have state");
+    std::vector<std::vector<std::vector<Cut>>> cuts;
+    for (const std::string& dim : module_.roles.at(role).dims) cuts.push_back(cuts_of_dim(dim));
+    return tracer_.builder.state(path_of(role), inputs_.front(), shape, cuts);
+  }
+
+  void update(const std::string& role, Value value) override {
+    part<Effect>(role, "state");
+    tracer_.builder.update(path_of(role), value);
+  }
+
+  Value constant(const std::vector<double>& numbers, const Shape& shape) override {
+    return tracer_.builder.constant(numbers, shape);
   }
 
  private:
   std::string path_of(const std::string& role) const { return join_path(path_, module_.roles.at(role).path); }
+
+  /// How each of the module's parameters that has a dim of this name is cut along it.
+  std::vector<std::vector<Cut>> cuts_of_dim(const std::string& name) const {
+    std::vector<std::vector<Cut>> cuts;
+    for (const auto& [role, declared] : module_.roles) {
+      const auto parameter = module_.find_as<Parameter>(declared.path);
+      const auto dim = std::ranges::find(declared.dims, name);
+      if (parameter && dim != declared.dims.end()) cuts.push_back(parameter->spec.dims.at(dim - declared.dims.begin()));
+    }
+    return cuts;
+  }
 
   template <class T>
   std::shared_ptr<T> part(const std::string& role, const char* what) const {
@@ -162,7 +193,7 @@ class Steps {
 
   Values values_of(const Expression& expression) {
     const std::string& text = expression.text;
-    if (is_constant(expression)) return {tracer_.builder.constant(constant(expression).as_real())};
+    if (is_constant(expression)) return {tracer_.builder.constant({constant(expression).as_real()})};
     if (expression.kind == Expression::Kind::name) return {named_.at(text)};
     if (text == "?:") return values_of(decided(expression));
     Values inputs;
@@ -221,17 +252,16 @@ Value Tracer::run_stack(const std::string& path, const Module& holder, std::int6
 }
 
 Value Tracer::load(const std::string& path, const std::shared_ptr<const Parameter>& parameter, std::size_t dims) {
-  if (stack_.copies == 0) return builder.parameter(parameter, dims);
-  Members members = across_stack<Parameter>(path);
-  for (const auto& member : members) {
-    if (member->shape() != parameter->shape() || member->spec != parameter->spec)
+  Program::Weight weight{parameter->dtype, parameter->shape(), parameter->spec};
+  if (stack_.copies == 0) return builder.weight(parameter->name, std::move(weight), dims);
+  for (const auto& member : across_stack<Parameter>(path)) {
+    if (member->shape() != weight.shape || member->spec != weight.spec)
       throw Error(fmt::format("{} and {} are of one stack, but differ in shape or cut", parameter->name, member->name));
+    weight.members.push_back(member->name);
   }
-  auto all = std::make_shared<Parameter>(*parameter);
-  all->name = path;
-  all->dims.insert(all->dims.begin(), {stack_.copies});
-  all->spec.dims.insert(all->spec.dims.begin(), {Member{0, stack_.copies, parameter->member.axes}.cut()});
-  return builder.parameter(all, stack_.input_dims, std::move(members));
+  weight.shape.insert(weight.shape.begin(), stack_.copies);
+  weight.spec.dims.insert(weight.spec.dims.begin(), {Member{0, stack_.copies, parameter->member.axes}.cut()});
+  return builder.weight(path, std::move(weight), stack_.input_dims);
 }
 
 Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, bool settles) {
@@ -254,7 +284,7 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
   Values results;
   try {
     if (module->is_block)
-      std::ranges::transform(inputs, inputs.begin(), [&](Value value) { return builder.settle(value, true); });
+      std::ranges::transform(inputs, inputs.begin(), [&](Value value) { return builder.to_rest(value, true); });
     results = run_module(path, *module, inputs);
   } catch (const LocatedError&) {
     throw;
@@ -264,7 +294,7 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
         module->kind.empty() ? "" : fmt::format(" ({})", credit<Layer>(registry, module->kind)), current_failure()));
   }
   for (Value& result : results) {
-    if (settles) result = builder.settle(result, module->is_block);
+    if (settles) result = builder.to_rest(result, module->is_block);
     const ValueType& input = builder.type(inputs.front());
     if (options.probes)
       builder.probe(result, input.dtype == DType::f32 && !input.shape.empty() ? input.shape.back() : 1);
@@ -300,7 +330,7 @@ Program trace(const PlannedModel& model, const Registry& registry, const TraceOp
                 {.cause = fmt::format("its config asks for {}, which the family `{}` does not implement", join(reasons),
                                       model.plan.family)});
   }
-  Program program{.mesh = model.plan.mesh, .values = {}, .instructions = {}, .outputs = {}, .effects = options.effects};
+  Program program{.mesh = model.plan.mesh, .states = options.states};
   Tracer tracer(registry, program, options, batch_axes_of(model));
   Values inputs;
   const bool is_whole = options.path.empty();

@@ -30,10 +30,19 @@ class SHARDWRIGHT_API Graph {
   virtual Value call(const std::string& role, const std::vector<Value>& inputs) = 0;
   /// Runs a registered op, and returns all its results.
   virtual std::vector<Value> ops(const std::string& name, const std::vector<Value>& inputs, const Data& attributes) = 0;
-  /// Keeps a value in an effect while decoding. The result has the rows of every token so far, at their positions,
+  /// A tensor with these elements, in row-major order. One number fills it.
+  virtual Value constant(const std::vector<double>& numbers, const Shape& shape) = 0;
+
+  /// A state as the step before left it, as [batch, its dims...]. It is zeros at the start of a sequence.
+  virtual Value state(const std::string& role) = 0;
+  /// Gives a state that has been read the value that the next step will read.
+  virtual void update(const std::string& role, Value value) = 0;
+  /// Keeps a value in a cache while decoding. The result has the rows of every token so far, at their positions,
   /// and zeros for those to come. When nothing is generated it is the value itself.
   virtual Value remember(const std::string& role, Value value) = 0;
 
+  /// A scalar, which broadcasts.
+  Value constant(double number) { return constant({number}, {}); }
   /// An op's first result.
   Value op(const std::string& name, const std::vector<Value>& inputs, const Data& attributes = {}) {
     return ops(name, inputs, attributes).front();

@@ -32,6 +32,10 @@ class SHARDWRIGHT_API Declaration {
   /// As many modules of one kind as the dim `dim` is long, named by their numbers. A pattern deals them out by cutting
   /// that dim. Calling the role runs module i on row i of the input's first dim.
   virtual void stack(const std::string& role, const std::string& dim, const std::string& kind, Data attributes) = 0;
+  /// Floats of a fixed shape for each sequence, which Graph::state() reads and Graph::update() replaces at each step of
+  /// decoding. Each of its dims is cut as the layer's parameters are along the dim of that name.
+  virtual void state(const std::string& role, const std::vector<std::string>& dims) = 0;
+  /// A cache: state with a row for each token, which Graph::remember() fills and which is cut as those rows are.
   virtual void effect(const std::string& role, const std::string& kind) = 0;
 
  protected:

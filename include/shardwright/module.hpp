@@ -46,13 +46,15 @@ class SHARDWRIGHT_API Parameter final : public Node {
 /// A parameter like `parameter` whose values are converted, between f32, bf16 and f16, as they are read.
 SHARDWRIGHT_API std::shared_ptr<Parameter> cast(const Parameter& parameter, DType dtype);
 
-/// State that outlives one forward pass, such as a KV cache.
+/// State that outlives one forward pass, such as a KV cache or a recurrent layer's.
 class SHARDWRIGHT_API Effect final : public Node {
  public:
   explicit Effect(std::string effect_kind) : kind(std::move(effect_kind)) {}
   ~Effect() override;
 
   std::string kind;
+  /// For one sequence. A cache has none: its shape is that of what it remembers.
+  std::vector<Dim> dims;
 };
 
 /// A node with named children, kept in insertion order.
@@ -91,7 +93,7 @@ class SHARDWRIGHT_API Module final : public Branch {
   struct Role {
     /// Below the module, in the checkpoint's names: the role "q" may be at "q_proj".
     std::string path;
-    /// What the layer calls a parameter's dims. Two modules that share a tensor may differ in this.
+    /// What the layer calls a parameter's or a state's dims. Two modules that share a tensor may differ in this.
     std::vector<std::string> dims{};
     /// If not 0, the role is a stack of this many modules, named by their numbers. Its one dim counts them.
     std::int64_t copies = 0;

@@ -96,7 +96,7 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
   ThreadPool pool(threads);
   Memory memory;
   Cluster cluster(planned.plan.mesh, team, pool, memory);
-  Executor executor(cluster, weights.reader(), true);
+  Executor executor(cluster, host.registry(), *planned.root, weights.reader(), true);
   const TraceOptions options{.inputs = sample_shapes(planned, {}, 1, decodes ? 1 : tokens),
                              .capacity = decodes ? tokens : 0};
   const Program program = trace(planned, host.registry(), options);

@@ -10,8 +10,11 @@
 namespace shardwright::cost {
 namespace {
 
+/// Errors in a recurrence add up, so a cache in fp8 leaves its state in 16 bits.
+constexpr double state_element_bytes = 2;
+
 /// How many tokens back the remembered value is read, by the first op that scores it or anything made from it.
-std::int64_t tokens_kept(const Program& program, std::size_t remember, std::int64_t seq) {
+std::int64_t tokens_kept(const Registry& registry, const Program& program, std::size_t remember, std::int64_t seq) {
   std::vector<bool> is_derived(program.values.size());
   is_derived[program.instructions[remember].outputs[0]] = true;
   for (std::size_t i = remember + 1; i < program.instructions.size(); ++i) {
@@ -19,7 +22,7 @@ std::int64_t tokens_kept(const Program& program, std::size_t remember, std::int6
     if (std::ranges::none_of(reader.inputs, [&](std::size_t id) { return is_derived[id]; })) continue;
     for (const std::size_t id : reader.outputs) is_derived[id] = true;
     if (reader.kind != Instruction::Kind::op) continue;
-    const Cost cost = cost_on(0, program, reader);
+    const Cost cost = cost_on(registry, program, reader, 0);
     if (cost.window > 0 || cost.scores > 0) return cost.window > 0 ? std::min(cost.window, seq) : seq;
   }
   return seq;
@@ -38,20 +41,25 @@ Serving estimate_serving(const PlannedModel& model, const Registry& registry, co
   TraceOptions options{.capacity = seq};
   for (const std::string& name : input_names(model)) options.inputs.push_back({name, {mesh.size("ep"), seq}});
   const Program program = trace(model, registry, options);
+  const auto add = [&](const ValueType& type, double ServingRank::*bytes, double bytes_each) {
+    for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
+      if (serving.ranks[rank].stage == type.stage)
+        serving.ranks[rank].*bytes +=
+            bytes_each * static_cast<double>(count(region_of(type.spec, type.shape, mesh, rank)));
+    }
+  };
   for (std::size_t i = 0; i < program.instructions.size(); ++i) {
     if (program.instructions[i].kind != Instruction::Kind::remember) continue;
-    const ValueType& cache = program.values[program.instructions[i].outputs[0]];
-    const double share = static_cast<double>(tokens_kept(program, i, seq)) / static_cast<double>(seq);
-    for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
-      if (serving.ranks[rank].stage != cache.stage) continue;
-      serving.ranks[rank].cache_bytes +=
-          share * element_bytes * static_cast<double>(count(region_of(cache.spec, cache.shape, mesh, rank)));
-    }
+    const double share = static_cast<double>(tokens_kept(registry, program, i, seq)) / static_cast<double>(seq);
+    add(program.values[program.instructions[i].outputs[0]], &ServingRank::cache_bytes, share * element_bytes);
+  }
+  for (const auto& [path, state] : program.states) {
+    if (!state.is_cache) add(state.type, &ServingRank::state_bytes, state_element_bytes);
   }
 
   const auto room = [&](const ServingRank& rank) {
     const double free = (1 - serving_reserve) * gpu.memory_bytes - rank.weight_bytes;
-    return std::pair(free < 0 ? free : rank.cache_bytes > 0 ? free / rank.cache_bytes : INFINITY, free);
+    return std::pair(free < 0 ? free : rank.sequence_bytes() > 0 ? free / rank.sequence_bytes() : INFINITY, free);
   };
   serving.fullest = std::ranges::min_element(serving.ranks, {}, room) - serving.ranks.begin();
   serving.sequences = room(serving.ranks[serving.fullest]).first;

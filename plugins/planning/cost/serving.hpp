@@ -1,4 +1,4 @@
-// What each rank holds to serve a model: its weights, and the state that it remembers of each token.
+// What each rank holds to serve a model: its weights, its caches, and the state of its recurrent layers.
 #pragma once
 
 #include "cost/gpu.hpp"
@@ -14,7 +14,10 @@ struct ServingRank {
   double weight_bytes = 0;
   /// For one sequence of the asked length.
   double cache_bytes = 0;
+  /// For one sequence of any length.
+  double state_bytes = 0;
 
+  double sequence_bytes() const { return cache_bytes + state_bytes; }
   bool operator==(const ServingRank&) const = default;
 };
 

@@ -117,7 +117,7 @@ const Workload& TracedModel::workload(const Layout& layout, std::int64_t seq) {
   TraceOptions options{.sequence_parallel = layout.sequence_parallel};
   // One sequence for each rank.
   for (const std::string& name : input_names(planned)) options.inputs.push_back({name, {layout.ep_over_dp(), seq}});
-  return known.emplace(workload_of(trace(planned, registry_, options), samples_));
+  return known.emplace(workload_of(registry_, trace(planned, registry_, options), samples_));
 }
 
 const Workload* TracedModel::workload_if_feasible(const Layout& layout, std::int64_t seq) {

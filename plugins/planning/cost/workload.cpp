@@ -51,8 +51,12 @@ double local_elements(const ValueType& type, const Mesh& mesh) {
 
 class Tally {
  public:
-  Tally(const Program& program, const std::vector<std::string>& blocks)
-      : program_(program), blocks_(blocks), facts_(program.values.size()), kept_(blocks.size() + 2) {
+  Tally(const Registry& registry, const Program& program, const std::vector<std::string>& blocks)
+      : registry_(registry),
+        program_(program),
+        blocks_(blocks),
+        facts_(program.values.size()),
+        kept_(blocks.size() + 2) {
     workload_.segments.resize(blocks.size() + 2);
   }
 
@@ -61,7 +65,7 @@ class Tally {
       enter(instruction.path);
       follow(instruction);
       if (instruction.kind == Kind::load) add_weight(instruction);
-      if (instruction.kind == Kind::move) add_move(instruction);
+      if (instruction.kind == Kind::collective) add_collective(instruction);
       if (instruction.kind == Kind::op) add_op(instruction);
     }
     for (const auto& [name, value] : program_.outputs) workload_.segments.back().logits += facts_[value].elements;
@@ -107,7 +111,7 @@ class Tally {
   }
 
   void add_weight(const Instruction& load) {
-    const Parameter& parameter = *load.parameter;
+    const Program::Weight& parameter = program_.weights.at(load.name);
     if (!loaded_.emplace(at_, &parameter).second) return;
     const double elements = facts_[load.outputs[0]].elements;
     (contains(cut_axes(parameter.spec), "ep") ? segment().expert_parameters : segment().parameters) += elements;
@@ -124,31 +128,28 @@ class Tally {
     }
   }
 
-  void add_move(const Instruction& move) {
-    Facts& from = facts_[move.inputs[0]];
-    Facts& to = facts_[move.outputs[0]];
-    const ValueType& before = program_.values[move.inputs[0]];
+  void add_collective(const Instruction& one) {
+    Facts& from = facts_[one.inputs[0]];
+    Facts& to = facts_[one.outputs[0]];
     ++from.other_readers;
-    bool only_gathers = to.elements > from.elements;
-    for (const Collective& collective :
-         collectives_between(before.shape, before.spec, program_.values[move.outputs[0]].spec, program_.mesh)) {
-      only_gathers &= collective.kind == "all_gather";
-      const double rounds = collective.kind == "all_reduce" ? 2 : 1;
-      Exchange& exchange = exchange_for(collective);
-      exchange.calls += rounds;
-      exchange.copies = from.copies;
-      exchange.elements += rounds * std::max(from.elements, to.elements);
-      ++segment().launches;
-      if (only_gathers) to.gathered_by = &exchange - segment().exchanges.data();
-    }
-    if (only_gathers) to.storage = from.storage;
+    // The pipeline's simulator prices the hand-overs between stages.
+    if (one.collective == Collective::slice || one.collective == Collective::send) return;
+    const double rounds = one.collective == Collective::all_reduce ? 2 : 1;
+    Exchange& exchange = exchange_for(one);
+    exchange.calls += rounds;
+    exchange.copies = from.copies;
+    exchange.elements += rounds * std::max(from.elements, to.elements);
+    ++segment().launches;
+    if (one.collective != Collective::all_gather || to.elements <= from.elements) return;
+    to.gathered_by = &exchange - segment().exchanges.data();
+    to.storage = from.storage;
   }
 
-  Exchange& exchange_for(const Collective& collective) {
+  Exchange& exchange_for(const Instruction& collective) {
     using enum Exchange::Over;
     const auto& axes = collective.axes;
     Exchange wanted{.over = contains(axes, "ep") ? ep : (contains(axes, "tp") ? tp : cp),
-                    .is_all_to_all = collective.kind == "all_to_all",
+                    .is_all_to_all = collective.collective == Collective::all_to_all,
                     .ranks = program_.mesh.size(axes),
                     .stride = program_.mesh.ranks()};
     for (const std::string& axis : axes) wanted.stride = std::min(wanted.stride, program_.mesh.neighbour(0, axis, 1));
@@ -159,7 +160,7 @@ class Tally {
   }
 
   void add_op(const Instruction& op) {
-    const Cost cost = cost_on(0, program_, op);
+    const Cost cost = cost_on(registry_, program_, op, 0);
     Facts& first = facts_[op.outputs[0]];
     if (first.is_weight) return;
     const double fill = std::min(first.fill, cost.fill.value_or(1));
@@ -222,20 +223,21 @@ class Tally {
     }
   }
 
+  const Registry& registry_;
   const Program& program_;
   const std::vector<std::string>& blocks_;
   std::vector<Facts> facts_;
   /// For each segment the values that it keeps.
   std::vector<std::map<std::size_t, Keepers>> kept_;
-  std::set<std::pair<std::size_t, const Parameter*>> loaded_;
+  std::set<std::pair<std::size_t, const Program::Weight*>> loaded_;
   std::size_t at_ = 0;
   Workload workload_;
 };
 
 }  // namespace
 
-Workload workload_of(const Program& program, const std::vector<std::string>& blocks) {
-  return Tally(program, blocks).sum();
+Workload workload_of(const Registry& registry, const Program& program, const std::vector<std::string>& blocks) {
+  return Tally(registry, program, blocks).sum();
 }
 
 }  // namespace shardwright::cost

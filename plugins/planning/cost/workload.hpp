@@ -1,10 +1,9 @@
 // What a program asks of its first rank, summed into a few figures that hold for any GPU and any stack.
 #pragma once
 
+#include <shardwright/program.hpp>
 #include <string>
 #include <vector>
-
-#include "program/program.hpp"
 
 namespace shardwright::cost {
 
@@ -73,6 +72,6 @@ struct Workload {
 };
 
 /// `blocks` are the paths of the program's blocks.
-Workload workload_of(const Program& program, const std::vector<std::string>& blocks);
+Workload workload_of(const Registry& registry, const Program& program, const std::vector<std::string>& blocks);
 
 }  // namespace shardwright::cost

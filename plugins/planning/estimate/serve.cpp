@@ -59,15 +59,17 @@ Result estimate_serving(const Session& session) {
 
   const ServingRank& fullest = serving.ranks[serving.fullest];
   const double usable_bytes = (1 - serving_reserve) * gpu.memory_bytes;
-  const Verdict verdict = verdict_on((fullest.weight_bytes + fullest.cache_bytes) / (1 - serving_reserve), gpu);
+  const Verdict verdict = verdict_on((fullest.weight_bytes + fullest.sequence_bytes()) / (1 - serving_reserve), gpu);
   const auto whole = [&](double count) {
     return std::isinf(count) ? Data() : Data(static_cast<std::int64_t>(std::clamp(count, 0.0, 1e18)));
   };
   Data ranks;
   for (const ServingRank& rank : serving.ranks) {
-    ranks.push({{"stage", rank.stage},
-                {"weight_bytes", whole(rank.weight_bytes)},
-                {"cache_bytes_per_token", rank.cache_bytes / static_cast<double>(seq)}});
+    Data own{{"stage", rank.stage},
+             {"weight_bytes", whole(rank.weight_bytes)},
+             {"cache_bytes_per_token", rank.cache_bytes / static_cast<double>(seq)}};
+    if (rank.state_bytes > 0) own.set("state_bytes_per_sequence", whole(rank.state_bytes));
+    ranks.push(std::move(own));
   }
   Result result{.ok = verdict != Verdict::overflows,
                 .data = {{"verdict", name_of(verdict)},
@@ -82,8 +84,9 @@ Result estimate_serving(const Session& session) {
   for (const auto& [numbers, each] : alike_neighbours(serving.ranks)) {
     rows.push_back({numbers, std::to_string(each.stage), fmt::format("{:.2f} GiB", each.weight_bytes / gib),
                     fmt::format("{:.2f} KiB", each.cache_bytes / static_cast<double>(seq) / 1024),
-                    fmt::format("{:.3f} GiB", each.cache_bytes / gib)});
-    const double cached = each.cache_bytes > 0 ? each.cache_bytes * std::max(1.0, std::floor(serving.sequences)) : 0;
+                    fmt::format("{:.3f} GiB", each.sequence_bytes() / gib)});
+    const double cached =
+        each.sequence_bytes() > 0 ? each.sequence_bytes() * std::max(1.0, std::floor(serving.sequences)) : 0;
     bars.push_back(
         {"rank " + numbers, {each.weight_bytes / gib, cached / gib, serving_reserve * gpu.memory_bytes / gib}});
   }
