@@ -102,6 +102,16 @@ def test_other_layouts_need_the_collectives_that_they_are_known_for():
     assert "all_reduce" in sw("plan", DATA / "llama", "--tp", 2).stdout
 
 
+def test_why_names_an_op_and_an_operand_for_each_kind_of_collective():
+    flags = ("--tp", 2, "--fsdp", 2, "--pp", 2, "--sequence-parallel", "--why")
+    found = collectives(DATA / "llama", *flags, inside="model.layers.2")
+    reasons = [(one["kind"], *(one["why"][key] for key in ("op", "operand", "tensor"))) for one in found]
+    assert reasons[0] == ("send", "rms_norm", 0, "the result of add")
+    assert ("all_gather", "matmul", 1, "model.layers.2.self_attn.q_proj.weight") in reasons
+    assert ("all_gather", "matmul", 0, "the result of rms_norm") in reasons
+    assert reasons[-1] == ("reduce_scatter", "matmul", 1, "model.layers.2.mlp.down_proj.weight")
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     "flags", [[], ["--tp", 3, "--pp", 2], ["--tp", 4, "--sequence-parallel", "--fsdp", 2], ["--cp", 2, "--dp", 2]]

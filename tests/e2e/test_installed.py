@@ -91,7 +91,8 @@ def test_the_plugin_tutorial_word_for_word(peers, installed):
     assert len(Path("layer/adapter.cpp").read_text().splitlines()) <= 60
     assert re.search(r"adapter\.down\.weight .* \[tp, whole\]", text)
     assert re.search(r"ok +op `scale`, from libops.so", text)
-    assert text.count("agrees with") == 3
+    assert "decoding 8 tokens after a prompt of 9 agrees with one full pass" in text
+    assert text.count("agrees with") == 5
     assert max(np.abs(tensor).max() for tensor in load("out/clipped/model.safetensors").values()) == 0.5
 
 

@@ -45,6 +45,12 @@ def test_verify_on_any_number_of_processes(out, processes, transport):
     assert json.loads(mpirun(processes, "verify", out, *flags, transport=transport).stdout)["ok"]
 
 
+def test_decoding_is_verified_across_processes(out):
+    decoding = json.loads(mpirun(3, "verify", out, "--seq", 4, "--generate", 2, "--json").stdout)["decoding"]
+    assert decoding["ok"]
+    assert len(decoding["modules"]) > 35
+
+
 def test_tokens_reach_experts_in_other_processes():
     model = DATA / "glm4_moe"
     sw("split", model, "--ep", 3, "--tp", 2, "-o", "out", "--no-sync")
