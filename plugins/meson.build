@@ -28,6 +28,7 @@ subdir('huggingface')
 subdir('ops')
 subdir('adapters')
 subdir('runtimes')
+subdir('strategies')
 
 families = [
   'bert',

@@ -26,7 +26,7 @@ std::vector<std::string> names_in_family(const Registry& registry, const std::st
     const Data language = language_config(registry, config);
     // The family knows only the language model, and not where in the larger one that lies.
     if (language.flag(nested_key)) return names;
-    walk("", *registry.get<Family>(family).sketch(registry, language),
+    walk("", *registry.get<Family>(family).sketch(registry, language).root,
          [&](const std::string& path, const NodePtr& node) {
            if (node_as<Parameter>(*node) != nullptr) names.push_back(path);
            return true;
@@ -40,11 +40,9 @@ std::vector<std::string> names_in_family(const Registry& registry, const std::st
 Data outline_of(const Registry& registry, const std::string& family, const Data& config) {
   if (family.empty()) return {};
   try {
-    const auto root = registry.get<Family>(family).sketch(registry, language_config(registry, config));
-    Data::Table parts;
-    for (const char* key : {"steps", "constants", "unsupported"})
-      parts.emplace_back(key, Data{{key, root->attributes[key]}});
-    walk("", *root, [&](const std::string& path, const NodePtr& node) {
+    const Model model = registry.get<Family>(family).sketch(registry, language_config(registry, config));
+    Data::Table parts{{"", model.root->attributes}, {"unsupported", Data{{"unsupported", model.unsupported}}}};
+    walk("", *model.root, [&](const std::string& path, const NodePtr& node) {
       if (const auto* module = node_as<Module>(*node))
         parts.emplace_back(path + " " + module->kind, module->attributes);
       if (const auto* parameter = node_as<Parameter>(*node))

@@ -62,41 +62,44 @@ Result forward_command(const Context& context) {
     throw Error("no input is given", {.works = "--input FILE: safetensors with input_ids of shape [batch, sequence]"});
   if (!settings["output"].has("path")) throw Error("no output is given", {.works = "-o FILE"});
   const std::filesystem::path target = settings["output"].text("path");
-  const PlannedModel planned = input.plan_or_stored();
+  const Model model = input.prepared(Joining::attach);
+  const Plan plan = input.plan_or_stored(model);
   guard_sources(settings, context.originals, target);
   guard_files(context, Data::List(1, settings["output"]["path"]));
 
-  Weights weights(input, planned.plan, context.work);
+  Weights weights(input, plan, context.work);
   const std::int64_t tokens = settings.integer("generate", 0);
-  const Inputs inputs = read_inputs(planned, settings.text("input"), std::max<std::int64_t>(0, tokens - 1));
+  if (tokens > 0) require_token_inputs(model, settings);
+  const Inputs inputs = read_inputs(model, settings.text("input"), std::max<std::int64_t>(0, tokens - 1));
   const HostTensor& prompt = inputs.begin()->second;
   TraceOptions options{.inputs = shapes_of(inputs),
                        .sequence_parallel = settings.flag("sequence_parallel"),
                        .capacity = tokens > 0 ? checked_add(prompt.shape[1], tokens) : 0};
-  const Program program = trace(planned, context.registry, options);
-  require_runnable(context, planned, program, false);
+  const Program program = trace(context.registry, model, plan, options);
+  require_runnable(context, model, program, false);
   if (tokens > 0) require_decoder(program, inputs, settings);
 
   ThreadPool pool(context.work.threads());
   Memory memory;
-  Cluster cluster(planned.plan.mesh, context.team, pool, memory);
+  Cluster cluster(plan.mesh, context.team, pool, memory);
   const bool keeps_weights = tokens > 1 && weights_fit_in_memory(program);
   if (tokens > 1 && !keeps_weights)
     context.work.note("the weights do not fit in memory as f32, so they are read again for each token");
-  Executor executor(cluster, context.registry, *planned.root, weights.reader(), keeps_weights);
+  Executor executor(cluster, context.registry, *model.root, weights.reader(), keeps_weights);
   context.work.begin("running", loaded_bytes(program, cluster.local()));
   auto start = Clock::now();
   Inputs outputs = executor.run(program, inputs);
   const double seconds = seconds_since(start);
   weights.finish();
 
+  const std::string ran = prompt.dtype == DType::i64 ? plural(count(prompt.shape), "token")
+                                                     : "an input of shape " + bracketed(prompt.shape);
   Result result{.data = {{"output", target.string()}, {"seconds", seconds}},
-                .text = fmt::format("ran {} on {} ({:.2f} s)\n", plural(count(prompt.shape), "token"),
-                                    to_string(planned.plan.mesh), seconds)};
+                .text = fmt::format("ran {} on {} ({:.2f} s)\n", ran, to_string(plan.mesh), seconds)};
   if (tokens > 0) {
     options.inputs.front().shape[1] = 1;
     options.states = program.states;
-    const Program step = trace(planned, context.registry, options);
+    const Program step = trace(context.registry, model, plan, options);
     context.work.begin("generating", 0);
     start = Clock::now();
     const HostTensor ids = generate(executor, step, prompt, outputs, tokens, context);

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <set>
+#include <shardwright/spec_data.hpp>
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
@@ -9,7 +10,6 @@
 #include "job/input.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
-#include "sharding/spec_data.hpp"
 
 namespace shardwright {
 namespace {

@@ -5,15 +5,14 @@
 #include <cmath>
 #include <map>
 #include <set>
+#include <shardwright/spec_data.hpp>
 
 #include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "job/input.hpp"
 #include "job/samples.hpp"
 #include "job/single_files.hpp"
-#include "plan/feasibility.hpp"
 #include "plan/load.hpp"
-#include "sharding/spec_data.hpp"
 
 namespace shardwright {
 namespace {
@@ -173,19 +172,18 @@ Data why_data(const Program& program, std::size_t number) {
 }
 
 /// For one forward pass, with activations in the dtype of the weights.
-void add_collectives(const Context& context, const PlannedModel& planned, Result& result) {
-  const Mesh& mesh = planned.plan.mesh;
+void add_collectives(const Context& context, const Model& model, const Plan& plan, Result& result) {
+  const Mesh& mesh = plan.mesh;
   const TraceOptions options{
-      .inputs = sample_shapes(planned, context.settings, mesh.size("dp") * mesh.size("fsdp") * mesh.size("ep"),
-                              planned_length),
+      .inputs =
+          sample_shapes(model, context.settings, mesh.size("dp") * mesh.size("fsdp") * mesh.size("ep"), planned_length),
       .sequence_parallel = context.settings.flag("sequence_parallel")};
   Data::List collectives;
   try {
-    const Program program = trace(planned, context.registry, options);
+    const Program program = trace(context.registry, model, plan, options);
     for (const Communication& one : communications_of(context.registry, program)) {
       const Instruction& instruction = program.instructions[one.instruction];
-      const DType dtype =
-          one.weight.empty() ? planned.plan.tensors.front().dtype : program.weights.at(one.weight).dtype;
+      const DType dtype = one.weight.empty() ? plan.tensors.front().dtype : program.weights.at(one.weight).dtype;
       collectives.push_back({{"module", instruction.path},
                              {"kind", name_of(instruction.collective)},
                              {"axes", instruction.axes},
@@ -210,19 +208,20 @@ Result plan_command(const Context& context) {
   const Data& report = context.settings["report"];
   const Input input(context, "model");
   guard_files(context, Data::List(1, report));
-  const PlannedModel planned = input.plan_or_stored();
-  for (const std::string& note : planned.notes) context.work.note(note);
-  const Plan& plan = planned.plan;
-  const Shape bytes = bytes_per_rank(plan, planned.alike);
+  const Model model = input.prepared(Joining::attach);
+  const Plan plan = input.plan_or_stored(model);
+  for (const std::string& note : plan.notes) context.work.note(note);
+  const Alike alike = alike_tensors(plan);
+  const Shape bytes = bytes_per_rank(plan, alike);
   const std::string title = fmt::format("{} ({}) on {}", input.label(), plan.family.empty() ? "no family" : plan.family,
                                         to_string(plan.mesh));
   Result result{.data = plan_data(plan, bytes),
-                .text = fmt::format("{}\n\n{}\n{}", title, tensor_table(plan, planned.alike), rank_table(plan, bytes))};
-  const Shape even = even_sizes(*planned.root, plan.mesh, "tp");
+                .text = fmt::format("{}\n\n{}\n{}", title, tensor_table(plan, alike), rank_table(plan, bytes))};
+  const Shape even = even_sizes(model, plan, "tp");
   result.data.set("even_tp", even);
   if (!even.empty()) result.text += fmt::format("tp = {} cut the blocks evenly\n", fmt::join(even, ", "));
   result.data.set("collectives", {});
-  if (!plan.family.empty()) add_collectives(context, planned, result);
+  if (!plan.family.empty()) add_collectives(context, model, plan, result);
   if (!report.is_null()) write_file(context, report, context.registry.get<Report>("plan").page(title, result.data));
   return result;
 }

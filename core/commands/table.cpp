@@ -49,8 +49,8 @@ Keys model_keys() {
 }
 
 Keys layout_keys() {
-  return {"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep", "mesh.fsdp",
-          "mesh.dp", "pipeline.layers", "pipeline.plan", "family"};
+  return {"mesh.tp", "mesh.pp",         "mesh.vpp",      "mesh.ep",       "mesh.fsdp",
+          "mesh.dp", "pipeline.layers", "pipeline.plan", "strategy.name", "family"};
 }
 
 struct CommandRow {

@@ -29,13 +29,13 @@ constexpr std::int64_t verified_length = 32;
 
 /// A model, ready to run on its own mesh.
 struct Runner {
-  Runner(const Context& context, const Input& input, const PlannedModel& planned, const TraceOptions& options,
+  Runner(const Context& context, const Input& input, const Model& model, const Plan& plan, const TraceOptions& options,
          Team& team, ThreadPool& pool, Memory& memory, bool looks_for_nan)
-      : weights(input, planned.plan, context.work, looks_for_nan),
-        program(trace(planned, context.registry, options)),
-        cluster(planned.plan.mesh, team, pool, memory),
-        executor(cluster, context.registry, *planned.root, weights.reader(), false) {
-    require_runnable(context, planned, program, context.settings.has("expect"));
+      : weights(input, plan, context.work, looks_for_nan),
+        program(trace(context.registry, model, plan, options)),
+        cluster(plan.mesh, team, pool, memory),
+        executor(cluster, context.registry, *model.root, weights.reader(), false) {
+    require_runnable(context, model, program, context.settings.has("expect"));
   }
 
   Weights weights;
@@ -46,7 +46,7 @@ struct Runner {
 
 /// Rounds the whole model's weights as the shards' were, so that a cast needs no looser tolerance. A few tokens may not
 /// show what rounding a `precise` one does, so that is a problem in itself.
-std::int64_t round_alike(const PlannedModel& whole, const Plan& sharded, const std::set<std::string>& precise,
+std::int64_t round_alike(Model& whole, const Plan& sharded, const std::set<std::string>& precise,
                          std::vector<std::string>& problems) {
   std::map<std::string_view, DType> dtypes;
   for (const PlannedTensor& tensor : sharded.tensors) dtypes[tensor.name] = tensor.dtype;
@@ -81,7 +81,8 @@ class Verification {
       : context_(context),
         settings_(context.settings),
         input_(context, "model", {.throw_on_damage = false}),
-        planned_(input_.plan_or_stored()),
+        model_(input_.prepared(Joining::attach)),
+        plan_(input_.plan_or_stored(model_)),
         pool_(context.work.threads()) {
     const std::string file = settings_.text("input", settings_.text("expect"));
     if (settings_.has("module") && file.empty())
@@ -90,10 +91,10 @@ class Verification {
     if (settings_.has("module")) {
       inputs_ = read_tensors(file, {"input"});
     } else if (!file.empty()) {
-      inputs_ = read_inputs(planned_, file);
+      inputs_ = read_inputs(model_, file);
     } else {
       const std::int64_t batch = settings_.has("seq") ? 1 : usual_batch;
-      inputs_ = random_inputs(planned_, sample_shapes(planned_, settings_, batch, verified_length));
+      inputs_ = random_inputs(model_, sample_shapes(model_, settings_, batch, verified_length));
     }
     options_ = {.path = settings_.text("module"),
                 .inputs = shapes_of(inputs_),
@@ -102,10 +103,10 @@ class Verification {
   }
 
   Result run() {
-    Runner sharded(context_, input_, planned_, options_, context_.team, pool_, memory_, true);
+    Runner sharded(context_, input_, model_, plan_, options_, context_.team, pool_, memory_, true);
     const std::int64_t steps = settings_.integer("generate", 0);
     const HostTensor to_decode = steps > 0 ? sequences_for(steps) : HostTensor{};
-    report_ = {.subject = fmt::format("{} on {}", input_.label(), to_string(planned_.plan.mesh)),
+    report_ = {.subject = fmt::format("{} on {}", input_.label(), to_string(plan_.mesh)),
                .input_shape = inputs_.begin()->second.shape};
     sharded.executor.start(sharded.program, inputs_);
     if (options_.probes && context_.team.is_first()) {
@@ -128,9 +129,9 @@ class Verification {
     const auto original = settings_.has("against") ? std::make_unique<Input>(context_, "against") : nullptr;
     const Input& source = original ? *original : input_;
     const bool runs_adapter = input_.is_adapter() || (settings_.has("adapter") && !input_.is_output());
-    const PlannedModel planned = source.plan_uncut(planned_.plan.family, !original || !input_.checkpoint().plan,
-                                                   runs_adapter ? Joining::attach : Joining::fold);
-    if (const std::int64_t rounded = round_alike(planned, planned_.plan, source.precise_tensors(), report_.problems);
+    Model model = source.uncut(plan_.family, !original || !input_.checkpoint().plan,
+                               runs_adapter ? Joining::attach : Joining::fold);
+    if (const std::int64_t rounded = round_alike(model, plan_, source.precise_tensors(), report_.problems);
         rounded > 0) {
       context_.work.note(
           fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));
@@ -139,7 +140,8 @@ class Verification {
     report_.against_itself = !original && input_.checkpoint().plan.has_value();
     report_.reference = whole_reference(original ? original->label() : "", report_.against_itself);
     Team alone;
-    Runner whole(context_, source, planned, options_, alone, pool_, memory_, false);
+    Runner whole(context_, source, model, plan(context_.registry, model, {}, {}), options_, alone, pool_, memory_,
+                 false);
     context_.work.begin("verifying",
                         loaded_bytes(sharded.program, sharded.cluster.local()) + loaded_bytes(whole.program, {0, 1}));
     whole.executor.start(whole.program, inputs_);
@@ -172,13 +174,12 @@ class Verification {
     report_.problems.insert(report_.problems.end(), findings.problems.begin(), findings.problems.end());
     if (original.is_adapter()) return;
     if (says_quantised(original.config()) != says_quantised(input_.config())) return;  // Dequantising renames.
-    const std::set<std::string> ours = input_.model(planned_.plan.family, {}).undescribed;
-    const Model theirs = original.model(original.family().empty() ? planned_.plan.family : original.family(), {});
-    const std::vector<std::string> leftovers = theirs.root->attributes["leftovers"].as_texts();
+    const std::set<std::string> ours = input_.model(plan_.family, {}).undescribed;
+    const Model theirs = original.model(original.family().empty() ? plan_.family : original.family(), {});
     for (const std::string& name : theirs.undescribed) {
       // One side may leave a prefix off.
       const auto is_it = [&](const std::string& own) { return own.ends_with(name) || name.ends_with(own); };
-      if (!ours.contains(name) && !ends_like_any(leftovers, name) && std::ranges::none_of(ours, is_it))
+      if (!ours.contains(name) && !ends_like_any(theirs.leftovers, name) && std::ranges::none_of(ours, is_it))
         report_.problems.push_back(fmt::format("{}: it is missing from {}", name, input_.label()));
     }
   }
@@ -208,10 +209,11 @@ class Verification {
     const HostTensor& given = inputs_.begin()->second;
     HostTensor all = given;
     if (!settings_.has("module")) {
+      require_token_inputs(model_, settings_);
       TraceOptions options = options_;
       options.capacity = given.shape[1];
-      require_decoder(trace(planned_, context_.registry, options), inputs_, settings_);
-      all = random_inputs(planned_, sample_shapes(planned_, {}, given.shape[0], checked_add(given.shape[1], steps)))
+      require_decoder(trace(context_.registry, model_, plan_, options), inputs_, settings_);
+      all = random_inputs(model_, sample_shapes(model_, {}, given.shape[0], checked_add(given.shape[1], steps)))
                 .begin()
                 ->second;
     }
@@ -230,14 +232,14 @@ class Verification {
   }
 
   void against_full_pass(Runner& sharded, const HostTensor& sequences, std::int64_t steps) {
-    Executor executor(sharded.cluster, context_.registry, *planned_.root, sharded.weights.reader(),
+    Executor executor(sharded.cluster, context_.registry, *model_.root, sharded.weights.reader(),
                       weights_fit_in_memory(sharded.program));
     context_.work.begin("decoding", 0);
     report_.decoded_steps = steps;
     report_.prompt_length = sequences.shape[1] - steps;
     report_.decoded = compare_decoding(
-        executor, [&](const TraceOptions& options) { return trace(planned_, context_.registry, options); }, options_,
-        sequences, report_.prompt_length, relative_tolerance);
+        executor, [&](const TraceOptions& options) { return trace(context_.registry, model_, plan_, options); },
+        options_, sequences, report_.prompt_length, relative_tolerance);
     for (ModuleComparison& module : report_.decoded) {
       if (module.path.empty()) module.path = sharded.program.outputs.front().first;
     }
@@ -254,7 +256,7 @@ class Verification {
         width = operand.shape.back();
     }
     std::int64_t blocks = 0;
-    for (const auto& cell : planned_.plan.cells) blocks += std::ssize(cell);
+    for (const auto& cell : plan_.cells) blocks += std::ssize(cell);
     return static_cast<double>(width) *
            static_cast<double>(settings_.has("module") ? 1 : std::max<std::int64_t>(1, blocks));
   }
@@ -298,7 +300,8 @@ class Verification {
   const Context& context_;
   const Data& settings_;
   Input input_;
-  PlannedModel planned_;
+  Model model_;
+  Plan plan_;
   Inputs inputs_;
   TraceOptions options_;
   Memory memory_;

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <shardwright/spec_data.hpp>
 
 #include "base/text.hpp"
 #include "checkpoint/native/native.hpp"
@@ -11,7 +12,6 @@
 #include "job/completeness.hpp"
 #include "job/output_naming.hpp"
 #include "job/storing.hpp"
-#include "sharding/spec_data.hpp"
 
 namespace shardwright {
 namespace {
@@ -23,17 +23,19 @@ void note_missing_side_files(const Context& context, const Payload& payload) {
                                 join(missing)));
 }
 
-PlannedModel plan_output(const Context& context, const Input& input, const std::string& format, bool is_cut,
-                         bool has_naming) {
-  if (is_cut && !has_naming) return input.plan();
+Model whole_model(const Context& context, const Input& input) {
   require_whole_model(context, input);
-  PlannedModel planned = input.plan_whole();
-  if (!is_cut) return planned;
-  planned.plan.mesh = mesh_in(context.settings["mesh"]);
-  if (context.settings.has("rule") || context.settings.has("patterns"))
-    planned.notes.push_back(
-        fmt::format("`{}` fixes its own cuts, so the job's patterns and rules are not used", format));
-  return planned;
+  return input.whole();
+}
+
+/// A naming makes its own cuts later, so of its plan only the mesh counts.
+Plan whole_plan(const Context& context, const Model& model, const std::string& format, bool is_cut) {
+  Plan whole = plan(context.registry, model, {}, {});
+  if (!is_cut) return whole;
+  whole.mesh = read_mesh(context.settings);
+  if (context.settings.has("rule") || context.settings.has("patterns") || context.settings.has("strategy"))
+    whole.notes.push_back(fmt::format("`{}` fixes its own cuts, so the job's patterns and rules are not used", format));
+  return whole;
 }
 
 Result write(const Context& context, bool is_cut, const std::string& usual_format) {
@@ -44,7 +46,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
   input.require_weights();
   require_convertible(input);
-  if (is_cut) require_storable(mesh_in(context.settings["mesh"]));
+  if (is_cut) require_storable(read_mesh(context.settings));
   const std::string format = options.text("format", usual_format);
   const bool has_naming = !output_naming(context, input, format).empty();
   if (context.settings.has("family")) input.family();
@@ -52,17 +54,19 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   if (is_for_library && context.settings["names"] != Data(stored_names))
     context.ask<AdapterFormat>().require_loadable(input);
   require_complete(context, input);
-  PlannedModel planned = plan_output(context, input, format, is_cut, has_naming);
-  for (const std::string& note : planned.notes) context.work.note(note);
-  const std::size_t tensor_count = planned.plan.tensors.size();
-  StateDict state = converted(context, input, planned, has_naming ? HeadCopy::drop : HeadCopy::keep);
-  add_training_state(context, input, format, state, planned.plan);
-  const Payload payload = payload_of(context, input, format, std::move(state), planned.plan);
+  const bool is_planned = is_cut && !has_naming;
+  const Model model = is_planned ? input.to_write() : whole_model(context, input);
+  Plan cut = is_planned ? input.plan(model) : whole_plan(context, model, format, is_cut);
+  const Mesh mesh = cut.mesh.stored();
+  for (const std::string& note : cut.notes) context.work.note(note);
+  const std::size_t tensor_count = cut.tensors.size();
+  StateDict state = converted(context, input, model, has_naming ? HeadCopy::drop : HeadCopy::keep);
+  add_training_state(context, input, format, state, cut);
+  const Payload payload = payload_of(context, input, format, std::move(state), std::move(cut));
   const Written written = write_payload(context, payload, Destination::from(context.registry, options));
   if (input.checkpoint().provenance && is_for_library && !input.is_adapter()) note_missing_side_files(context, payload);
 
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  const Mesh mesh = planned.plan.mesh.stored();
   return {.data = {{"output", options.text("path")},
                    {"format", format},
                    {"mesh", to_data(mesh)},

@@ -2,16 +2,17 @@
 
 #include <fmt/format.h>
 
+#include <shardwright/program.hpp>
+#include <shardwright/spec_data.hpp>
+
 #include "base/text.hpp"
 #include "execute/comparison.hpp"
 #include "execute/decoding.hpp"
 #include "execute/executor.hpp"
+#include "model/assembler.hpp"
 #include "model/layer.hpp"
-#include "plan/apply_patterns.hpp"
-#include "plan/feasibility.hpp"
-#include "program/trace.hpp"
+#include "plan/planner.hpp"
 #include "registry/blame.hpp"
-#include "sharding/spec_data.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {
@@ -55,15 +56,9 @@ class ModeTrial {
     return tensor;
   }
 
-  PlannedModel planned(const Data& sizes, const Choices& choices) const {
-    Model model{.root = std::make_shared<Module>(), .family = {}, .undescribed = {}};
-    model.root->set(path, Assembler(registry_, {}, DType::f32).build(path, kind_, example_.attributes, {}, ""));
-    PlannedModel whole = make_plan(model, registry_, {}, {}, nullptr);
-    if (sizes.is_null()) return whole;
-    ApplyPatterns(registry_, choices, whole.plan.mesh = mesh_from(sizes)).apply("", model.root);
-    whole.take_cuts();
-    require_feasible(whole, {});
-    return whole;
+  /// An axis that the mode leaves idle is no fault here, so this plans as a strategy does its candidates.
+  Plan plan_on(const Mesh& mesh, const Choices& choices) const {
+    return plan(registry_, model_, mesh, choices, chosen_modes(registry_, model_, mesh, choices));
   }
 
   HostTensor random_input() {
@@ -77,25 +72,25 @@ class ModeTrial {
     return {.path = path, .inputs = {{"input", input.shape, input.dtype}}};
   }
 
-  /// Returns `use(executor)`, for one that runs all the model's ranks.
+  /// Returns `use(executor)`, for one that runs all the plan's ranks.
   template <class Use>
-  auto on_ranks(const PlannedModel& model, Use use) {
+  auto on_ranks(const Plan& cut, Use use) {
     Team alone;
     ThreadPool pool(1);
     Memory memory;
-    Cluster cluster(model.plan.mesh, alone, pool, memory);
+    Cluster cluster(cut.mesh, alone, pool, memory);
     const auto read = [&](const Parameter& parameter, std::int64_t /*rank*/, const Region& region,
                           std::span<std::byte> out) {
       copy_region(region, DType::f32, whole(parameter.shape()), weights_.at(parameter.name).bytes, region, out);
     };
-    Executor executor(cluster, registry_, *model.root, read, false);
+    Executor executor(cluster, registry_, *model_.root, read, false);
     return use(executor);
   }
 
-  std::vector<Held> results(const PlannedModel& model, const HostTensor& input) {
-    const Program program = trace(model, registry_, options_for(input));
+  std::vector<Held> results(const Plan& cut, const HostTensor& input) {
+    const Program program = trace(registry_, model_, cut, options_for(input));
     const Inputs inputs{{"input", input}};
-    return on_ranks(model, [&](Executor& executor) {
+    return on_ranks(cut, [&](Executor& executor) {
       executor.start(program, inputs);
       executor.advance();
       return executor.collect(program.outputs.front().second);
@@ -103,14 +98,15 @@ class ModeTrial {
   }
 
   void compare_with_whole() {
-    const PlannedModel sharded = planned(sizes_, {.by_kind = {}, .rules = {{path, kind_, choice_, {}}}});
-    trial_.was_cut = sharded.plan.mesh.ranks() > 1;
-    for (const PlannedTensor& tensor : sharded.plan.tensors) {
+    model_.root->set(path, Assembler(registry_, {}, DType::f32).build(path, kind_, example_.attributes, {}, ""));
+    const Plan sharded = plan_on(mesh_from(sizes_), {.rules = {{path, kind_, choice_}}});
+    trial_.was_cut = sharded.mesh.ranks() > 1;
+    for (const PlannedTensor& tensor : sharded.tensors) {
       weights_.emplace(tensor.name, random_floats(tensor.shape));
-      trial_.size += count(tensor.shape) * sharded.plan.mesh.ranks();
+      trial_.size += count(tensor.shape) * sharded.mesh.ranks();
     }
     const HostTensor input = random_input();
-    const PlannedModel uncut = planned({}, {});
+    const Plan uncut = plan_on({}, {});
     const HostTensor expected = std::move(results(uncut, input).front().values);
     require_agreement(compare(results(sharded, input), expected, layer_tolerance), input, "");
     if (decodes(uncut, input, expected)) compare_with_full_pass(sharded, input);
@@ -118,16 +114,16 @@ class ModeTrial {
 
   /// A layer that keeps state says that it decodes. So must one whose first token does not depend on the later ones,
   /// unless it takes sequences of one length only.
-  bool decodes(const PlannedModel& uncut, const HostTensor& input, const HostTensor& output) {
+  bool decodes(const Plan& uncut, const HostTensor& input, const HostTensor& output) {
     const bool is_sequence = input.shape.size() >= (input.dtype == DType::i64 ? 2U : 3U) && output.shape.size() >= 2;
     if (!is_sequence || input.shape[1] < 2 || output.shape[1] != input.shape[1] || output.dtype != DType::f32)
       return false;
     const HostTensor start = tokens_of(input, 0, 1);
     TraceOptions options = options_for(input);
     options.capacity = input.shape[1];
-    if (!trace(uncut, registry_, options).states.empty()) return true;
+    if (!trace(registry_, model_, uncut, options).states.empty()) return true;
     try {
-      const Program step = trace(uncut, registry_, options_for(start));
+      const Program step = trace(registry_, model_, uncut, options_for(start));
       if (step.values[step.outputs.front().second].shape.at(1) != 1) return false;
     } catch (const Error&) {
       return false;
@@ -139,10 +135,10 @@ class ModeTrial {
            compare({{0, whole(first.shape), first}}, tokens_of(output, 0, 1), unchanged_tolerance).agrees();
   }
 
-  void compare_with_full_pass(const PlannedModel& model, const HostTensor& input) {
+  void compare_with_full_pass(const Plan& cut, const HostTensor& input) {
     const std::int64_t prompt = pick_(1, input.shape[1] - 1);
-    const auto traced = [&](const TraceOptions& options) { return trace(model, registry_, options); };
-    const std::vector<ModuleComparison> modules = on_ranks(model, [&](Executor& executor) {
+    const auto traced = [&](const TraceOptions& options) { return trace(registry_, model_, cut, options); };
+    const std::vector<ModuleComparison> modules = on_ranks(cut, [&](Executor& executor) {
       return compare_decoding(executor, traced, options_for(input), input, prompt,
                               [](double /*terms*/) { return layer_tolerance; });
     });
@@ -165,6 +161,7 @@ class ModeTrial {
   const Choice& choice_;
   Pick pick_;
   Example example_;
+  Model model_{std::make_shared<Module>()};
   Data sizes_;
   Inputs weights_;
   Trial trial_;

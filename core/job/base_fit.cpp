@@ -31,16 +31,13 @@ std::optional<BlockPlace> block_place(const std::string& name) {
 }
 
 void require_family_fit(const Input& input, const Model& model) {
-  const Data& attributes = model.root->attributes;
-  const std::vector<std::string> leftovers = attributes["leftovers"].as_texts();
-  const std::vector<std::string> spare = attributes["spare_blocks"].as_texts();
   std::vector<std::string> unread;
   for (const std::string& name : model.undescribed) {
     const auto place = block_place(name);
     const auto first = place ? model.root->find_as<Module>(place->list + ".0") : nullptr;
-    if (!first || !first->is_block || ends_like_any(leftovers, name)) continue;
+    if (!first || !first->is_block || ends_like_any(model.leftovers, name)) continue;
     const auto block = model.root->find_as<Module>(join_path(place->list, place->number));
-    if ((block && block->is_block) || !contains(spare, place->list)) unread.push_back(name);
+    if ((block && block->is_block) || !contains(model.spare_lists, place->list)) unread.push_back(name);
   }
   if (unread.empty()) return;
   refuse_base(input, fmt::format("a model with that config has no {}", some_of(fold_numbered(unread))),

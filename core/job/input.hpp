@@ -11,7 +11,7 @@
 
 #include "checkpoint/context.hpp"
 #include "checkpoint/namings/translation.hpp"
-#include "plan/planner.hpp"
+#include "plan/describe.hpp"
 #include "transfer/stored_source.hpp"
 
 namespace shardwright {
@@ -65,16 +65,21 @@ class Input final : public OpenModel {
   void require_unchanged() const { context_.originals.require_unchanged(); }
 
   Model model(const std::string& family, const std::vector<Rule>& rules) const;
-  /// Cut as the job says.
-  PlannedModel plan() const;
-  /// The same, but a job that names no layout gets the checkpoint's own.
-  PlannedModel plan_or_stored() const;
-  /// On one rank, ready to run, with nothing rounded. `usual_family` serves if it has none of its own.
-  PlannedModel plan_uncut(const std::string& usual_family, bool with_mutators, Joining joining) const;
   /// If no family has the model type, tells the user, and names the closest.
   void note_unknown_type() const;
-  /// Every tensor whole. This needs neither a family nor a config.
-  PlannedModel plan_whole() const;
+  /// With the job's rules, adapter, mutators and cast.
+  Model prepared(Joining joining) const;
+  /// The same, with the adapter folded in. An adapter that is the model itself stays apart from its base.
+  Model to_write() const;
+  /// Ready to run on one rank, with nothing rounded. `usual_family` serves if it has none of its own.
+  Model uncut(const std::string& usual_family, bool with_mutators, Joining joining) const;
+  /// To be written with every tensor whole. This needs neither a family nor a config.
+  Model whole() const;
+
+  /// Cuts one of its models as the job says.
+  Plan plan(const Model& model) const;
+  /// The same, but a job that names no layout gets the checkpoint's own.
+  Plan plan_or_stored(const Model& model) const;
 
  private:
   std::string family_for(const Data& config) const;

@@ -1,4 +1,4 @@
-// From an open checkpoint to a planned model.
+// From an open checkpoint to a model, and to its plan.
 
 #include <fmt/format.h>
 
@@ -14,6 +14,7 @@
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/tree.hpp"
+#include "plan/planner.hpp"
 #include "sharding/axes.hpp"
 
 namespace shardwright {
@@ -72,12 +73,12 @@ void run_job_mutators(Model& model, const Context& context) {
   const Data& dtype = context.settings["output"]["dtype"];
   if (context.settings.has("mutator")) {
     const TreeWatch watch(*model.root);
-    run_mutators(model, context.registry, {{"mutator", context.settings["mutator"]}});
+    mutate(model, context.registry, context.settings["mutator"]);
     watch.account_for(*model.root, "changed by the job's mutators", "removed by the job's mutators", context.account);
   }
   if (dtype.is_null()) return;
   const TreeWatch watch(*model.root);
-  run_mutators(model, context.registry, {{"output", context.settings["output"]}});
+  mutate(model, context.registry, cast_to(dtype));
   watch.account_for(*model.root, "cast to " + lower(name_of(float_dtype_from(dtype))), "", context.account);
   note_uncast(*model.root, float_dtype_from(dtype), context.work);
 }
@@ -162,22 +163,11 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   return model;
 }
 
-Model prepared(const Context& context, const Input& input, const Recipe& recipe) {
+Model model_by(const Context& context, const Input& input, const Recipe& recipe) {
   if (input.is_adapter()) return adapter_model(context, input, recipe);
   Model model = describe_own(input, recipe);
   change(model, context, input, input.adapter(), recipe);
   return model;
-}
-
-/// What is written from a model has its adapter folded in. An adapter that is the model itself is only cut.
-Joining joining_to_write(const Input& input) { return input.is_adapter() ? Joining::attach : Joining::fold; }
-
-PlannedModel plan_anew(const Context& context, const Input& input, Joining joining) {
-  const Data settings = with_stage_plan(context.settings, context.registry);
-  const Choices choices = read_choices(settings, context.registry);
-  const auto& stored = input.checkpoint().plan;
-  return make_plan(prepared(context, input, {.rules = choices.rules, .joining = joining}), context.registry, settings,
-                   choices, stored ? &*stored : nullptr);
 }
 
 }  // namespace
@@ -246,9 +236,14 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
   return describe(context_.registry, std::move(stored), settings, family, rules);
 }
 
-PlannedModel Input::plan() const {
+Model Input::prepared(Joining joining) const {
+  const Choices choices = read_choices(context_.registry, context_.settings);
+  return model_by(context_, *this, {.rules = choices.rules, .joining = joining});
+}
+
+Model Input::to_write() const {
   try {
-    return plan_anew(context_, *this, joining_to_write(*this));
+    return prepared(is_adapter() ? Joining::attach : Joining::fold);
   } catch (const NoBase&) {
     if (!checkpoint().plan || context_.settings.has("base")) throw;
   }
@@ -256,33 +251,41 @@ PlannedModel Input::plan() const {
       "the adapter's base model is not found, so its tensors are cut as they were; --base MODEL names it");
   Model alone = model({}, {});
   run_job_mutators(alone, context_);
-  return make_plan(alone, context_.registry, with_stage_plan(context_.settings, context_.registry), {},
-                   &*checkpoint().plan);
+  return alone;
 }
 
-PlannedModel Input::plan_or_stored() const {
-  const Data& settings = context_.settings;
-  const auto& stored = checkpoint().plan;
-  const auto is_given = [&](const char* key) { return settings.has(key); };
-  if (!stored || std::ranges::any_of(std::array{"pipeline", "patterns", "rule"}, is_given) ||
-      !std::ranges::all_of(settings["mesh"].as_table(), cuts_no_weights, &Data::Entry::first)) {
-    return plan_anew(context_, *this, Joining::attach);
-  }
-  return adopt_plan(prepared(context_, *this, {.rules = {}}), context_.registry, *stored, settings["mesh"]);
+Model Input::uncut(const std::string& usual_family, bool with_mutators, Joining joining) const {
+  return model_by(context_, *this, {usual_family, {}, joining, with_mutators, true});
 }
 
-PlannedModel Input::plan_uncut(const std::string& usual_family, bool with_mutators, Joining joining) const {
-  return make_plan(prepared(context_, *this, {usual_family, {}, joining, with_mutators, true}), context_.registry, {},
-                   {}, nullptr);
-}
-
-PlannedModel Input::plan_whole() const {
+Model Input::whole() const {
   const Data& settings = context_.settings;
   // Only a family knows which way round a layer keeps its matrix.
   const bool needs_family = settings.has("adapter") || settings["output"].flag("dequantise");
-  Model whole = model(needs_family ? family() : "", {});
-  change(whole, context_, *this, adapter(), {.rules = {}, .joining = Joining::fold});
-  return make_plan(whole, context_.registry, {}, {}, nullptr);
+  Model result = model(needs_family ? family() : "", {});
+  change(result, context_, *this, adapter(), {.rules = {}, .joining = Joining::fold});
+  return result;
+}
+
+Plan Input::plan(const Model& model) const {
+  const Data settings = with_stage_plan(context_.settings, context_.registry);
+  const Mesh mesh = read_mesh(settings);
+  Choices choices = read_choices(context_.registry, settings);
+  // The rules are for the modules of an adapter's base, and this one has gone without it.
+  if (is_adapter() && model.added.empty()) choices.rules.clear();
+  if (checkpoint().plan && choices.rules.empty()) choices.given = cuts_to_keep(model, *checkpoint().plan, mesh);
+  return shardwright::plan(context_.registry, model, mesh, choices);
+}
+
+Plan Input::plan_or_stored(const Model& model) const {
+  const Data& settings = context_.settings;
+  const auto& stored = checkpoint().plan;
+  const auto is_given = [&](const char* key) { return settings.has(key); };
+  if (!stored || std::ranges::any_of(std::array{"pipeline", "patterns", "rule", "strategy"}, is_given) ||
+      !std::ranges::all_of(settings["mesh"].as_table(), cuts_no_weights, &Data::Entry::first)) {
+    return plan(model);
+  }
+  return adopt_plan(context_.registry, model, *stored, read_mesh(settings));
 }
 
 }  // namespace shardwright

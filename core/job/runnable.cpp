@@ -24,16 +24,12 @@ bool is_all_zero(const Parameter& parameter) {
 
 class UnreadTensors {
  public:
-  UnreadTensors(const Module& root, const Program& program, std::vector<std::string> allowed)
-      : passed_over_(std::move(allowed)),
-        if_zero_(root.attributes["leftovers_if_zero"].as_texts()),
-        is_borrowed_(root.attributes.has("borrowed_for")) {
-    for (std::string& pattern : root.attributes["leftovers"].as_texts()) passed_over_.push_back(std::move(pattern));
+  UnreadTensors(const Model& model, const Program& program, std::vector<std::string> allowed)
+      : model_(model), allowed_(std::move(allowed)) {
     for (const auto& [name, weight] : program.weights) {
       read_.insert(name);
       read_.insert(weight.members.begin(), weight.members.end());
     }
-    for (std::string& path : root.attributes["spare_blocks"].as_texts()) spare_lists_.insert(std::move(path));
   }
 
   /// `must_run` says that `branch` lies in a block, or in a layer that runs.
@@ -42,7 +38,7 @@ class UnreadTensors {
       const auto* parameter = node_as<Parameter>(*node);
       if (parameter != nullptr && must_run && !is_settled(*parameter)) names.push_back(parameter->name);
       const auto* below = node_as<Branch>(*node);
-      if (below == nullptr || (spare_lists_.contains(path) && !is_block(*node))) continue;
+      if (below == nullptr || (contains(model_.spare_lists, path) && !is_block(*node))) continue;
       collect(join_path(path, name), *below, must_run || runs_whole(*below), names);
     }
   }
@@ -59,10 +55,11 @@ class UnreadTensors {
     const auto* module = dynamic_cast<const Module*>(&branch);
     if (module == nullptr)
       return std::ranges::any_of(branch.children(), [](const Branch::Child& child) { return is_block(*child.node); });
-    const bool is_described = !module->kind.empty() || module->attributes.has("steps");
+    const bool is_described = !module->kind.empty() || module->steps;
     return std::ranges::any_of(branch.children(), [&](const Branch::Child& child) {
       const auto* layer = node_as<Module>(*child.node);
-      return (is_described || (is_borrowed_ && layer != nullptr && !layer->kind.empty())) && reads_any(*child.node);
+      return (is_described || (model_.foreign_type && layer != nullptr && !layer->kind.empty())) &&
+             reads_any(*child.node);
     });
   }
 
@@ -75,15 +72,13 @@ class UnreadTensors {
 
   bool is_settled(const Parameter& parameter) const {
     return read_.contains(parameter.name) || (parameter.encoded && parameter.encoded->is_for_activations) ||
-           ends_like_any(passed_over_, parameter.name) ||
-           (ends_like_any(if_zero_, parameter.name) && is_all_zero(parameter));
+           ends_like_any(allowed_, parameter.name) || ends_like_any(model_.leftovers, parameter.name) ||
+           (ends_like_any(model_.leftovers_if_zero, parameter.name) && is_all_zero(parameter));
   }
 
+  const Model& model_;
+  std::vector<std::string> allowed_;
   std::set<std::string> read_;
-  std::set<std::string> spare_lists_;
-  std::vector<std::string> passed_over_;
-  std::vector<std::string> if_zero_;
-  bool is_borrowed_;
 };
 
 std::string allowing(const std::set<std::string>& patterns) {
@@ -95,17 +90,16 @@ std::string allowing(const std::set<std::string>& patterns) {
   return join(flags, " ");
 }
 
-void require_read_tensors(const Context& context, const PlannedModel& planned, const Program& program) {
+void require_read_tensors(const Context& context, const Model& model, const Program& program) {
   const std::string path = context.settings.text("module");
-  const auto start = path.empty() ? planned.root : planned.root->find_as<Module>(path);
+  const auto start = path.empty() ? model.root : model.root->find_as<Module>(path);
   if (!start) return;
   std::vector<std::string> names;
-  UnreadTensors(*planned.root, program, context.settings["allow_key"].as_texts())
-      .collect(path, *start, !path.empty(), names);
+  UnreadTensors(model, program, context.settings["allow_key"].as_texts()).collect(path, *start, !path.empty(), names);
   if (names.empty()) return;
   std::set<std::string> forms;
   for (const std::string& name : names) forms.insert(without_numbers(name));
-  throw Error(fmt::format("the model cannot be run: no step of the family `{}` reads {}", planned.plan.family,
+  throw Error(fmt::format("the model cannot be run: no step of the family `{}` reads {}", model.family,
                           some_of(fold_numbered(names), most_named)),
               {.cause = "a result that leaves out part of a block or a layer is not this model's",
                .works = fmt::format("the config.json that belongs to these weights; a family that reads them, with "
@@ -113,26 +107,25 @@ void require_read_tensors(const Context& context, const PlannedModel& planned, c
                                     allowing(forms))});
 }
 
-void require_read_keys(const Context& context, const PlannedModel& planned) {
-  const Data& attributes = planned.root->attributes;
+void require_read_keys(const Context& context, const Model& model) {
   const std::vector<std::string> allowed = context.settings["allow_key"].as_texts();
-  std::vector<std::string> keys = attributes["unread_keys"].as_texts();
+  std::vector<std::string> keys = model.unread_keys;
   std::erase_if(keys, [&](const std::string& key) { return ends_like_any(allowed, key); });
   if (keys.empty()) return;
-  throw Error(fmt::format("the model cannot be run: the family `{}` does not read the config's {}", planned.plan.family,
-                          join(keys)),
-              {.cause = fmt::format("it was not written for the model type {}, so these may change what is computed",
-                                    attributes.text("borrowed_for")),
-               .works = fmt::format("a family that reads them, with --plugin FILE.toml; `verify --expect FILE`, with "
-                                    "the real model's outputs; or, if they change nothing, {}",
-                                    allowing({keys.begin(), keys.end()}))});
+  throw Error(
+      fmt::format("the model cannot be run: the family `{}` does not read the config's {}", model.family, join(keys)),
+      {.cause = fmt::format("it was not written for the model type {}, so these may change what is computed",
+                            model.foreign_type.value_or("")),
+       .works = fmt::format("a family that reads them, with --plugin FILE.toml; `verify --expect FILE`, with "
+                            "the real model's outputs; or, if they change nothing, {}",
+                            allowing({keys.begin(), keys.end()}))});
 }
 
 }  // namespace
 
-void require_runnable(const Context& context, const PlannedModel& planned, const Program& program, bool is_judged) {
-  require_read_tensors(context, planned, program);
-  if (!is_judged) require_read_keys(context, planned);
+void require_runnable(const Context& context, const Model& model, const Program& program, bool is_judged) {
+  require_read_tensors(context, model, program);
+  if (!is_judged) require_read_keys(context, model);
 }
 
 }  // namespace shardwright

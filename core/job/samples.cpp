@@ -2,18 +2,22 @@
 
 #include <fmt/format.h>
 
+#include <optional>
 #include <random>
+#include <ranges>
+#include <utility>
 
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "model/steps.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
-constexpr std::int64_t max_sample_tokens = std::int64_t{1} << 32;
+constexpr std::int64_t max_sample_elements = std::int64_t{1} << 32;
 
 bool is_integer(DType dtype) {
   return dtype == DType::boolean || name_of(dtype).starts_with('I') || name_of(dtype).starts_with('U');
@@ -38,34 +42,70 @@ HostTensor read_tensor(const fs::path& path, const safetensors::Entry& entry) {
   return tensor;
 }
 
-const Data& limits_of(const PlannedModel& model, const std::string& input) {
-  return model.root->attributes["limits"][input];
+/// The size of the dim that stands for `which`, if the input has one.
+std::optional<std::int64_t> size_of(std::int64_t which, const ModelInput& input, const Shape& shape) {
+  const auto dim = std::ranges::find(input.shape, which);
+  return dim == input.shape.end() ? std::nullopt : std::optional(shape[dim - input.shape.begin()]);
 }
 
-void require_length(const Data& limits, const std::string& name, std::int64_t length, std::int64_t more,
-                    const std::string& where) {
-  if (!limits.has("max_length") || length + more <= limits["max_length"].as_int()) return;
-  throw Error(fmt::format("{} is a sequence of {} tokens{}, which runs past the position table", name, length,
+void require_length(const ModelInput& input, const Shape& shape, std::int64_t more, const std::string& where) {
+  const auto length = size_of(ModelInput::sequence, input, shape);
+  if (!length || !input.max_length || *length + more <= *input.max_length) return;
+  throw Error(fmt::format("{} is a sequence of {} tokens{}, which runs past the position table", input.name, *length,
                           more > 0 ? fmt::format(" with {} more to be fed back", more) : ""),
-              {.where = where, .cause = fmt::format("the model has {} positions", limits["max_length"].as_int())});
+              {.where = where, .cause = fmt::format("the model has {} positions", *input.max_length)});
 }
 
-void require_ids(const HostTensor& ids, const std::string& name, const Data& limits, const fs::path& path) {
-  if (ids.shape.size() != 2 || count(ids.shape) == 0) {
-    throw Error(fmt::format("{} has the shape {}", name, bracketed(ids.shape)),
-                {.where = path.string(), .works = "the shape [batch, sequence], neither of them 0"});
-  }
-  if (!limits.has("vocab")) return;
-  if (ids.dtype != DType::i64)
-    throw Error(fmt::format("{} holds floats", name),
+void require_input_shape(const ModelInput& input, const Shape& shape, const fs::path& path) {
+  if (shape.size() == input.shape.size() && count(shape) > 0 &&
+      shape == input.shape_for(size_of(ModelInput::batch, input, shape).value_or(0),
+                               size_of(ModelInput::sequence, input, shape).value_or(0)))
+    return;
+  std::vector<std::string> sizes;
+  for (const std::int64_t size : input.shape)
+    sizes.push_back(size == ModelInput::batch      ? "batch"
+                    : size == ModelInput::sequence ? "sequence"
+                                                   : std::to_string(size));
+  throw Error(fmt::format("{} has the shape {}", input.name, bracketed(shape)),
+              {.where = path.string(), .works = fmt::format("the shape [{}], with no size of 0", join(sizes))});
+}
+
+void require_values(const ModelInput& input, const HostTensor& tensor, const fs::path& path) {
+  if (input.dtype == DType::f32 && tensor.dtype != DType::f32)
+    throw Error(fmt::format("{} holds integers", input.name),
+                {.where = path.string(), .works = "a float dtype, such as F32"});
+  if (!input.vocab) return;
+  if (tensor.dtype != DType::i64)
+    throw Error(fmt::format("{} holds floats", input.name),
                 {.where = path.string(), .works = "an integer dtype, such as I64"});
-  const std::int64_t vocab = limits["vocab"].as_count();
-  const auto all = ids.as<std::int64_t>();
+  const std::int64_t vocab = *input.vocab;
+  const auto all = tensor.as<std::int64_t>();
   const auto bad = std::ranges::find_if(all, [&](std::int64_t id) { return id < 0 || id >= vocab; });
   if (bad == all.end()) return;
-  throw Error(fmt::format("{}[{}, {}] is {}, which is outside the vocabulary", name, (bad - all.begin()) / ids.shape[1],
-                          (bad - all.begin()) % ids.shape[1], *bad),
+  Shape index = tensor.shape;
+  std::int64_t rest = bad - all.begin();
+  for (std::int64_t& at : index | std::views::reverse) rest /= std::exchange(at, rest % at);
+  throw Error(fmt::format("{}{} is {}, which is outside the vocabulary", input.name, bracketed(index), *bad),
               {.where = path.string(), .cause = fmt::format("the model has {} ids, from 0 to {}", vocab, vocab - 1)});
+}
+
+/// An input that was left out has the batch and the sequence of the first given ones that have them.
+HostTensor filled_input(const ModelInput& input, const Model& model, const Inputs& given) {
+  const auto shared = [&](std::int64_t which) -> std::int64_t {
+    for (const ModelInput& other : model.inputs) {
+      const auto tensor = given.find(other.name);
+      if (const auto size = tensor == given.end() ? std::nullopt : size_of(which, other, tensor->second.shape))
+        return *size;
+    }
+    return 1;
+  };
+  HostTensor tensor{input.shape_for(shared(ModelInput::batch), shared(ModelInput::sequence)), input.dtype};
+  if (input.dtype == DType::f32) {
+    std::ranges::fill(tensor.as<float>(), static_cast<float>(*input.fill));
+  } else {
+    std::ranges::fill(tensor.as<std::int64_t>(), static_cast<std::int64_t>(*input.fill));
+  }
+  return tensor;
 }
 
 /// A tokenizer's output may carry a mask. Ignoring one that hides tokens would give wrong logits in silence.
@@ -97,53 +137,70 @@ Inputs read_tensors(const fs::path& path, const std::vector<std::string>& names)
   return tensors;
 }
 
-Inputs read_inputs(const PlannedModel& model, const fs::path& path, std::int64_t more) {
-  const std::vector<std::string> names = input_names(model);
+Inputs read_inputs(const Model& model, const fs::path& path, std::int64_t more) {
+  require_steps(model);
   const auto entries = safetensors::read_header(path).entries;
-  std::vector<std::string> given = names;
-  std::erase_if(given, [&](const std::string& name) {
-    return name != names.front() && limits_of(model, name).has("default") &&
-           std::ranges::count(entries, name, &safetensors::Entry::name) == 0;
-  });
-  Inputs inputs = read_tensors(path, given);
-  for (const std::string& name : names) {
-    if (const auto [input, is_new] = inputs.try_emplace(name, HostTensor{inputs.at(names.front()).shape, DType::i64});
-        is_new)
-      std::ranges::fill(input->second.as<std::int64_t>(), limits_of(model, name)["default"].as_int());
+  std::vector<std::string> given;
+  for (const ModelInput& input : model.inputs) {
+    if (given.empty() || !input.fill || std::ranges::count(entries, input.name, &safetensors::Entry::name) > 0)
+      given.push_back(input.name);
   }
+  Inputs inputs = read_tensors(path, given);
   refuse_padding(path);
-  for (const auto& [name, ids] : inputs) {
-    require_ids(ids, name, limits_of(model, name), path);
-    require_length(limits_of(model, name), name, ids.shape[1], more, path.string());
+  for (const ModelInput& input : model.inputs) {
+    if (inputs.contains(input.name)) require_input_shape(input, inputs.at(input.name).shape, path);
+  }
+  for (const ModelInput& input : model.inputs) {
+    if (!inputs.contains(input.name)) inputs.emplace(input.name, filled_input(input, model, inputs));
+    require_values(input, inputs.at(input.name), path);
+    require_length(input, inputs.at(input.name).shape, more, path.string());
   }
   return inputs;
 }
 
-std::vector<ProgramInput> sample_shapes(const PlannedModel& model, const Data& settings, std::int64_t batch,
+void require_token_inputs(const Model& model, const Data& settings) {
+  for (const ModelInput& input : model.inputs) {
+    if (input.dtype == DType::i64 && input.shape == ModelInput().shape) continue;
+    throw Error("this model cannot generate",
+                {.where = settings["generate"].origin(),
+                 .cause = fmt::format("its input {} is not ids of the shape [batch, sequence]", input.name)});
+  }
+}
+
+std::vector<ProgramInput> sample_shapes(const Model& model, const Data& settings, std::int64_t batch,
                                         std::int64_t length) {
+  require_steps(model);
+  for (const ModelInput& input : model.inputs) length = std::min(length, input.max_length.value_or(length));
   std::vector<ProgramInput> shapes;
-  for (const std::string& name : input_names(model)) {
-    const Data& limits = limits_of(model, name);
-    shapes.push_back({name,
-                      {settings.integer("batch", batch),
-                       settings.integer("seq", std::min(length, limits.integer("max_length", length)))}});
-    require_length(limits, name, shapes.back().shape[1], 0, settings["seq"].origin());
-    if (count(shapes.back().shape) > max_sample_tokens)
-      throw Error(fmt::format("batch × seq is more than {} tokens", with_commas(max_sample_tokens)));
+  for (const ModelInput& input : model.inputs) {
+    const Shape shape = input.shape_for(settings.integer("batch", batch), settings.integer("seq", length));
+    require_length(input, shape, 0, settings["seq"].origin());
+    if (count(shape) > max_sample_elements) {
+      throw Error(input.dtype == DType::f32
+                      ? fmt::format("{} would have more than {} elements", input.name, with_commas(max_sample_elements))
+                      : fmt::format("batch × seq is more than {} tokens", with_commas(max_sample_elements)));
+    }
+    shapes.push_back({input.name, shape, input.dtype});
   }
   return shapes;
 }
 
-Inputs random_inputs(const PlannedModel& model, const std::vector<ProgramInput>& shapes) {
+Inputs random_inputs(const Model& model, const std::vector<ProgramInput>& shapes) {
   std::mt19937_64 random(0);
   Inputs inputs;
-  for (const ProgramInput& input : shapes) {
-    const Data& limits = limits_of(model, input.name);
-    if (!limits.has("vocab"))
-      throw Error(fmt::format("the family does not say what {} may hold", input.name),
-                  {.works = "--input FILE, or `vocab` under [inputs] in the family"});
-    const auto vocab = static_cast<std::uint64_t>(limits["vocab"].as_count());
-    const auto ids = inputs.emplace(input.name, HostTensor{input.shape, DType::i64}).first->second.as<std::int64_t>();
+  for (const auto& [name, shape, dtype] : shapes) {
+    HostTensor& tensor = inputs.emplace(name, HostTensor{shape, dtype}).first->second;
+    if (dtype == DType::f32) {
+      // Not by a distribution, whose results differ between libraries.
+      for (float& value : tensor.as<float>()) value = static_cast<float>(random() >> 40) * 0x1p-23F - 1;
+      continue;
+    }
+    const auto vocab =
+        static_cast<std::uint64_t>(std::ranges::find(model.inputs, name, &ModelInput::name)->vocab.value_or(0));
+    if (vocab == 0)
+      throw Error(fmt::format("the family does not say what {} may hold", name),
+                  {.works = "--input FILE, or `vocab` or `float` under [inputs] in the family"});
+    const auto ids = tensor.as<std::int64_t>();
     // One id from each stretch of the vocabulary, so that every rank's part of the table is used.
     for (std::size_t i = 0; i < ids.size(); ++i) {
       ids[i] = static_cast<std::int64_t>((i * vocab + random() % vocab) / ids.size());

@@ -2,25 +2,29 @@
 #pragma once
 
 #include <filesystem>
+#include <shardwright/program.hpp>
 #include <shardwright/storage.hpp>
 
 #include "execute/executor.hpp"
 #include "job/input.hpp"
-#include "program/trace.hpp"
 
 namespace shardwright {
 
 /// The named tensors of a safetensors file: integers as i64, and floats as f32.
 Inputs read_tensors(const std::filesystem::path& path, const std::vector<std::string>& names);
 
-/// The model's inputs from a file, checked against its vocabulary and, with `more` tokens to come, its length.
-Inputs read_inputs(const PlannedModel& model, const std::filesystem::path& path, std::int64_t more = 0);
+/// The model's inputs from a file, checked against their shapes, its vocabulary and, with `more` tokens to come, its
+/// length.
+Inputs read_inputs(const Model& model, const std::filesystem::path& path, std::int64_t more = 0);
+
+/// For the setting `generate`, which feeds tokens back. Throws unless the inputs are ids of shape [batch, sequence].
+void require_token_inputs(const Model& model, const Data& settings);
 
 /// The shapes of made-up inputs: the job's `batch` and `seq`, else these, within what the model can take.
-std::vector<ProgramInput> sample_shapes(const PlannedModel& model, const Data& settings, std::int64_t batch,
+std::vector<ProgramInput> sample_shapes(const Model& model, const Data& settings, std::int64_t batch,
                                         std::int64_t length);
-/// Ids from all over the vocabulary, the same every time.
-Inputs random_inputs(const PlannedModel& model, const std::vector<ProgramInput>& shapes);
+/// Ids from all over the vocabulary, and floats from -1 to 1, the same every time.
+Inputs random_inputs(const Model& model, const std::vector<ProgramInput>& shapes);
 
 std::vector<ProgramInput> shapes_of(const Inputs& inputs);
 

@@ -23,14 +23,14 @@ void leave_out_training_state(const Input& input, const std::string& why, Accoun
     account.leave_out(entry.first, fmt::format("training state, {} in all, {}", human_bytes(total), why));
 }
 
-StateDict converted(const Context& context, const Input& input, const PlannedModel& planned, HeadCopy copy) {
+StateDict converted(const Context& context, const Input& input, const Model& model, HeadCopy copy) {
   const StateDict& source = input.state();
   StateDict state{{}, source.config, source.files, source.metadata, source.account};
   std::map<std::string, StateEntry> entries;
   for (const StateDict::Tensor& tensor : source.tensors) {
     if (tensor.entry && !tensor.is_training_state) entries[tensor.name] = *tensor.entry;
   }
-  for (const auto& parameter : planned.parameters) {
+  for (const auto& parameter : tensors_of(model)) {
     state.tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
     if (const auto entry = entries.find(parameter->name); entry != entries.end())
       state.tensors.back().entry = entry->second;

@@ -8,9 +8,9 @@
 
 namespace shardwright {
 
-/// The planned model's tensors, with a config and files that describe them. Unless a copy of a tied table is dropped,
-/// they are in the plan's order.
-StateDict converted(const Context& context, const Input& input, const PlannedModel& planned, HeadCopy copy);
+/// The model's tensors, with a config and files that describe them. Unless a copy of a tied table is dropped,
+/// they are in the order of its plans.
+StateDict converted(const Context& context, const Input& input, const Model& model, HeadCopy copy);
 
 /// `why` follows a comma.
 void leave_out_training_state(const Input& input, const std::string& why, Account& account);

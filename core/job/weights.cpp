@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <shardwright/spec_data.hpp>
 
 #include "model/encoded.hpp"
-#include "sharding/spec_data.hpp"
 #include "transfer/convert.hpp"
 
 namespace shardwright {

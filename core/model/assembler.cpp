@@ -40,33 +40,15 @@ class Assembler::Declarer final : public Declaration {
 
   void parameter(const std::string& role, const std::vector<std::string>& names) override {
     const std::string name = name_of(role);
-    const std::string path = join_path(path_, name);
     std::shared_ptr<Parameter> parameter = assembler_.claim(path_, name);
-    const bool is_stored = parameter != nullptr;
-    if (is_stored) orient(*parameter, names);
-    const Shape stored = is_stored ? parameter->shape() : Shape{};
+    if (parameter) orient(*parameter, names);
+    const Shape stored = parameter ? parameter->shape() : Shape{};
     std::vector<Dim> dims;
     dims.reserve(names.size());
     for (std::size_t d = 0; d < names.size(); ++d) {
       dims.push_back(dim_named(names[d], stored.size() == names.size() ? std::optional(stored[d]) : std::nullopt));
     }
-    if (!is_stored) {
-      if (assembler_.has_weights_) assembler_.missing_.push_back(path);
-      parameter = std::make_shared<Parameter>();
-      assembler_.claimed_.emplace(path, parameter);
-      parameter->name = path;
-      parameter->dtype = assembler_.dtype_;
-    }
-    parameter->dims = std::move(dims);
-    const Shape declared = parameter->shape();
-    if (is_stored && stored != declared) {
-      const std::string wanted =
-          stored.size() == declared.size() ? bracketed(declared) : fmt::format("[{}]", join(names));
-      assembler_.misshapen_.push_back(
-          fmt::format("{} has the shape {}, not {}", parameter->name, bracketed(stored), wanted));
-    }
-    bytes_of(DType::f64, count(declared));  // Throws if a config claims sizes that overflow.
-    add(role, name, parameter, names);
+    add(role, name, assembler_.bind(std::move(parameter), join_path(path_, name), std::move(dims), names), names);
   }
 
   void keep_precision(const std::string& role) override {
@@ -77,15 +59,17 @@ class Assembler::Declarer final : public Declaration {
 
   void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) override {
     const std::string name = name_of(role);
-    add(role, name, assembler_.build(join_path(path_, name), kind, std::move(attributes), std::move(dims), where_));
+    add(role, name,
+        assembler_.build(join_path(path_, name), meant_by(kind), std::move(attributes), std::move(dims), where_));
   }
 
   void stack(const std::string& role, const std::string& dim, const std::string& kind, Data attributes) override {
     const std::int64_t copies = dim_named(dim, std::nullopt).size;
     if (copies < 1) throw Error(fmt::format("the size of `{}` is not given", dim));
     module_.roles[role] = {"0", {dim}, copies};
+    const std::string each = meant_by(kind);
     assembler_.repeat(copies, [&](std::int64_t i) {
-      module_.append(assembler_.build(join_path(path_, std::to_string(i)), kind, attributes, {}, where_));
+      module_.append(assembler_.build(join_path(path_, std::to_string(i)), each, attributes, {}, where_));
     });
   }
 
@@ -105,6 +89,13 @@ class Assembler::Declarer final : public Declaration {
   }
 
  private:
+  /// A shipped layer's children are shipped ones, whatever a user has registered under their names.
+  std::string meant_by(const std::string& kind) const {
+    const Registry& registry = assembler_.registry_;
+    const std::string shipped = registry.shipped_name<Layer>(kind);
+    return shipped != kind && registry.is_shipped<Layer>(module_.kind) ? shipped : kind;
+  }
+
   std::string name_of(const std::string& role) const {
     const Data& names = module_.attributes["names"][role];
     if (names.is_null()) return role;
@@ -153,6 +144,37 @@ std::shared_ptr<Module> Assembler::build(const std::string& path, const std::str
   }
   --depth_;
   return module;
+}
+
+std::shared_ptr<Parameter> Assembler::parameter(const std::string& path, const std::string& name, const Shape& shape) {
+  std::vector<Dim> dims;
+  std::vector<std::string> sizes;
+  for (const std::int64_t size : shape) {
+    dims.push_back({size});
+    sizes.push_back(std::to_string(size));
+  }
+  return bind(claim(path, name), join_path(path, name), std::move(dims), sizes);
+}
+
+std::shared_ptr<Parameter> Assembler::bind(std::shared_ptr<Parameter> stored, const std::string& path,
+                                           std::vector<Dim> dims, const std::vector<std::string>& names) {
+  const std::optional<Shape> found = stored ? std::optional(stored->shape()) : std::nullopt;
+  std::shared_ptr<Parameter> parameter = stored ? std::move(stored) : std::make_shared<Parameter>();
+  if (!found) {
+    if (has_weights_) missing_.push_back(path);
+    claimed_.emplace(path, parameter);
+    parameter->name = path;
+    parameter->dtype = dtype_;
+  }
+  parameter->dims = std::move(dims);
+  const Shape declared = parameter->shape();
+  if (found && *found != declared) {
+    const std::string wanted =
+        found->size() == declared.size() ? bracketed(declared) : fmt::format("[{}]", join(names));
+    misshapen_.push_back(fmt::format("{} has the shape {}, not {}", parameter->name, bracketed(*found), wanted));
+  }
+  bytes_of(DType::f64, count(declared));  // Throws if a config claims sizes that overflow.
+  return parameter;
 }
 
 void Assembler::repeat(std::int64_t copies, const std::function<void(std::int64_t)>& build_one) {

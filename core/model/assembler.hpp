@@ -25,6 +25,9 @@ class Assembler {
   std::shared_ptr<Module> build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
                                 const std::string& where);
 
+  /// A parameter that no layer holds, called `name` in the module at `path`.
+  std::shared_ptr<Parameter> parameter(const std::string& path, const std::string& name, const Shape& shape);
+
   /// Calls `build_one` for each number below `copies`. The copies to come are taken to be as large as the one being
   /// built, so a model that is past the limit is refused before it is built.
   void repeat(std::int64_t copies, const std::function<void(std::int64_t)>& build_one);
@@ -57,6 +60,9 @@ class Assembler {
 
   void count_layer(const std::string& where);
   std::shared_ptr<Parameter> claim(const std::string& module, const std::string& name);
+  /// Gives `stored` its dims; if it is null, makes the parameter. `names` are the dims', for messages.
+  std::shared_ptr<Parameter> bind(std::shared_ptr<Parameter> stored, const std::string& path, std::vector<Dim> dims,
+                                  const std::vector<std::string>& names);
 
   const Registry& registry_;
   StoredParameters unclaimed_;

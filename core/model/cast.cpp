@@ -40,6 +40,8 @@ class CastSource final : public Source {
 
 }  // namespace
 
+Data cast_to(const Data& dtype) { return Data::List(1, Data{{"name", "cast"}, {"dtype", dtype}}); }
+
 DType float_dtype_from(const Data& name) {
   const auto dtype = parse_dtype(name.as_text());
   if (dtype && is_convertible(*dtype)) return *dtype;

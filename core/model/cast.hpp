@@ -23,6 +23,9 @@ class Cast final : public Mutator {
   bool names_precise_ = false;
 };
 
+/// A list of mutators that casts the whole model.
+Data cast_to(const Data& dtype);
+
 /// Reads f32, bf16 or f16, however it is spelled.
 DType float_dtype_from(const Data& name);
 

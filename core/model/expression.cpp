@@ -125,6 +125,8 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
   return evaluate(expression, lookup, ask, false);
 }
 
+Data evaluate_text(const Data& text, const Lookup& lookup) { return evaluate(parse_expression(text), lookup); }
+
 void require_modest(const Data& value) {
   if (bytes_held(value) > max_value_bytes)
     throw Error("a computed value takes more than 1 MiB", {.where = value.origin()});

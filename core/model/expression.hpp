@@ -1,8 +1,9 @@
-// The small language of family files: sizes computed from config.json, and the steps of a forward pass.
+// Expressions, parsed: sizes computed from a config, and the steps of a forward pass.
 #pragma once
 
 #include <functional>
 #include <shardwright/data.hpp>
+#include <shardwright/expression.hpp>
 #include <string>
 #include <vector>
 
@@ -29,16 +30,14 @@ struct Expression {
 struct Step {
   std::vector<std::string> results;
   Expression expression;
+  std::string where{};
 };
 
 /// Errors point at `text`'s origin.
 Expression parse_expression(const Data& text);
 Step parse_step(const Data& text);
 
-/// Returns a name's value. For one that it does not know it returns null if `optional`, and otherwise throws.
-using Lookup = std::function<Data(const std::string& name, bool optional)>;
-
-/// Answers a question about the checkpoint, such as `stored('lm_head')`; null if there is no such question.
+/// Answers a question about the checkpoint, such as `stored('path')`; null if there is no such question.
 using Ask = std::function<Data(const std::string& question, const std::string& name)>;
 
 Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask = {});

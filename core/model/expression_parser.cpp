@@ -47,6 +47,7 @@ class Parser {
     } while (take(","));
     expect("=");
     step.expression = whole();
+    step.where = source_.origin();
     return step;
   }
 

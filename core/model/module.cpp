@@ -4,6 +4,7 @@
 #include <shardwright/module.hpp>
 
 #include "base/text.hpp"
+#include "model/tree.hpp"
 
 namespace shardwright {
 namespace {
@@ -66,6 +67,7 @@ void Branch::set(const std::string& name, NodePtr node) {
     children_[position].node = std::move(node);
     return;
   }
+  has_pathless_ = has_pathless_ || is_pathless(name);
   children_.push_back({name, std::move(node)});
   for (std::size_t i = positions_.size(); children_.size() > most_unindexed && i < children_.size(); ++i)
     positions_.emplace(children_[i].name, i);
@@ -84,7 +86,12 @@ NodePtr Branch::find(std::string_view path) const {
   const std::size_t dot = path.find('.');
   const std::size_t first = dot == std::string_view::npos ? children_.size() : position_of(path.substr(0, dot));
   const auto* branch = first == children_.size() ? nullptr : dynamic_cast<const Branch*>(children_[first].node.get());
-  return branch != nullptr ? branch->find(path.substr(dot + 1)) : nullptr;
+  NodePtr found = branch != nullptr ? branch->find(path.substr(dot + 1)) : nullptr;
+  for (auto child = children_.begin(); has_pathless_ && !found && child != children_.end(); ++child) {
+    const auto* pathless = is_pathless(child->name) ? dynamic_cast<const Branch*>(child->node.get()) : nullptr;
+    if (pathless != nullptr) found = pathless->find(path);
+  }
+  return found;
 }
 
 NodePtr Module::by_role(const std::string& role) const {
@@ -93,6 +100,7 @@ NodePtr Module::by_role(const std::string& role) const {
 }
 
 std::string join_path(std::string_view parent, std::string_view name) {
+  parent = stem_of(parent);
   std::string path;
   path.reserve(parent.size() + 1 + name.size());
   path.append(parent).append(parent.empty() ? "" : ".").append(name);

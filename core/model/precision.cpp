@@ -38,7 +38,7 @@ bool is_small_beside(const Parameter& parameter, std::int64_t largest) {
 std::set<std::string> precise_tensors(const Registry& registry, const std::string& family, const Data& config,
                                       const StoredParameters& stored) {
   std::map<std::string, bool> declared;
-  if (const auto root = outline(registry, family, config, stored)) {
+  if (const auto root = outline(registry, family, config, stored).root) {
     for_each_node<Parameter>(*root, [&](const Parameter& one) { declared[one.name] = one.keeps_precision; });
   }
   const std::vector<std::string> patterns = Reading(registry, family, config).holding("keep_precision");

@@ -19,26 +19,45 @@ NodePtr branch_for(std::string_view rest, const Node& leaf) {
   return std::make_shared<ModuleList>();
 }
 
+/// All paths are built in one buffer.
+void walk_below(std::string& path, const Branch& branch,
+                const std::function<bool(const std::string&, const NodePtr&)>& visit) {
+  const std::size_t length = path.size();
+  for (const auto& [name, node] : branch.children()) {
+    path.append(length == 0 ? "" : ".").append(name);
+    if (const auto* below = node_as<Branch>(*node); visit(path, node) && below != nullptr) {
+      if (is_pathless(name)) path.resize(length);
+      walk_below(path, *below, visit);
+    }
+    path.resize(length);
+  }
+}
+
 }  // namespace
+
+std::string_view stem_of(std::string_view path) {
+  if (!path.ends_with(')')) return path;
+  const std::size_t dot = path.rfind('.');
+  if (dot == std::string_view::npos) return is_pathless(path) ? std::string_view() : path;
+  return is_pathless(path.substr(dot + 1)) ? path.substr(0, dot) : path;
+}
 
 void walk(const std::string& path, const Branch& branch,
           const std::function<bool(const std::string&, const NodePtr&)>& visit) {
-  for (const auto& [name, node] : branch.children()) {
-    const std::string here = join_path(path, name);
-    const auto* below = dynamic_cast<const Branch*>(node.get());
-    if (visit(here, node) && below != nullptr) walk(here, *below, visit);
-  }
+  std::string buffer(stem_of(path));
+  walk_below(buffer, branch, visit);
 }
 
 void insert(Branch& root, const std::string& path, NodePtr node) {
   Branch* branch = &root;
   std::string_view rest = path;
   // A checkpoint's names need not form a tree: "a" and "a.b" may both be tensors. What is left of such a name,
-  // or of a very deep one, becomes one child's name.
+  // of a very deep one, or of one with parentheses, becomes one child's name.
   for (std::size_t depth = 0; depth < max_path_depth; ++depth) {
     const std::size_t dot = rest.find('.');
     if (dot == std::string_view::npos || dot == 0) break;
     const std::string name(rest.substr(0, dot));
+    if (is_pathless(name)) break;
     if (!branch->find(name)) branch->set(name, branch_for(rest.substr(dot + 1), *node));
     auto* next = dynamic_cast<Branch*>(branch->find(name).get());
     if (next == nullptr) break;

@@ -1,17 +1,18 @@
 // Reading and growing a module tree by paths.
 #pragma once
 
-#include <functional>
 #include <shardwright/module.hpp>
 #include <string>
+#include <string_view>
 #include <typeinfo>
 
 namespace shardwright {
 
-/// Visits every path below `branch`, parents first. Unlike a Mutator, it meets a tied node at each of its paths.
-/// Returning false skips what is below a node.
-void walk(const std::string& path, const Branch& branch,
-          const std::function<bool(const std::string&, const NodePtr&)>& visit);
+/// Whether a child of this name has no path of its own.
+inline bool is_pathless(std::string_view name) { return name.starts_with('(') && name.ends_with(')'); }
+
+/// What the paths below the node at `path` start with.
+std::string_view stem_of(std::string_view path);
 
 /// As dynamic_cast, but quick for the two classes that nearly all nodes have. A large model has 100,000.
 template <class T>

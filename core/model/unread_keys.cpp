@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/tables.hpp"
 #include "base/text.hpp"
 #include "model/conventions.hpp"
 #include "model/family.hpp"
@@ -16,7 +17,7 @@ class KeysRead {
   explicit KeysRead(const Data& description) : definitions_(description["config"]) {
     add_block(description["model"]);
     for (const auto& [name, block] : description["blocks"].as_table()) add_block(block);
-    add(description["inputs"], {});
+    for (const auto& [name, input] : description["inputs"].as_table()) add_tensor(input);
     add(description["unsupported"], {});
     while (!waiting_.empty()) {
       const std::string name = std::move(waiting_.back());
@@ -33,11 +34,18 @@ class KeysRead {
     for (const char* ends : {"inputs", "outputs"}) {
       for (const Data& choice : block[ends].as_list()) add(choice, {});
     }
+    for (const auto& [role, parameter] : block["parameters"].as_table()) add_tensor(parameter);
     for (const auto& [role, module] : block["modules"].as_table()) {
       for (const auto& [key, value] : module.as_table()) {
         if (key != "kind" && key != "path" && key != "names" && key != "mode") add(value, {});
       }
     }
+  }
+
+  /// An input or a bare parameter.
+  void add_tensor(const Data& entry) {
+    add(without(entry, {"path"}), {});
+    for (const Data& size : entry["shape"].as_list()) add(size, {});
   }
 
   void add(const Data& source, const std::string& within) {

@@ -5,15 +5,17 @@
 #include "base/text.hpp"
 #include "model/conventions.hpp"
 #include "model/family.hpp"
+#include "model/family_tree.hpp"
 
 namespace shardwright {
 namespace {
 
 /// The model's own modules that are sized by the limit on its first input's ids, in running order. The first is the
 /// table, and the last of another kind the head.
-Vocabulary by_family(const Data& description, const Module& root, const StoredParameters& stored) {
+Vocabulary by_family(const Data& description, const Model& model, const StoredParameters& stored) {
   Vocabulary found;
-  const Data& size = description["inputs"][root.attributes["inputs"].as_texts().at(0)]["vocab"];
+  const Module& root = *model.root;
+  const Data& size = description["inputs"][model.inputs.front().name]["vocab"];
   std::string table_kind;
   for (const std::string& role : roles_in(description["model"])) {
     const auto module = std::dynamic_pointer_cast<Module>(root.by_role(role));
@@ -83,8 +85,8 @@ Vocabulary vocabulary_of(const Registry& registry, const std::string& family, co
                          const StoredParameters& stored) {
   const Data names = Conventions::all_in(registry)["vocabulary"];
   Vocabulary found;
-  if (const auto root = outline(registry, family, config, stored))
-    found = by_family(registry.get<Family>(family).resolved(registry), *root, stored);
+  if (const Model model = outline(registry, family, config, stored); !model.inputs.empty())
+    found = by_family(registry.get<Family>(family).resolved(registry), model, stored);
   if (found.tensors.empty()) found = by_names(names, stored);
 
   std::set<std::int64_t> rows;

@@ -2,73 +2,86 @@
 
 #include <fmt/format.h>
 
-#include <numeric>
-#include <shardwright/error.hpp>
+#include <map>
+#include <unordered_map>
 
-#include "base/checked.hpp"
 #include "base/text.hpp"
 #include "model/tree.hpp"
+#include "plan/choices.hpp"
 #include "sharding/axes.hpp"
 
 namespace shardwright {
 namespace {
 
 bool holds_parameters(const Module& module) {
-  return std::ranges::any_of(module.children(), [](const Branch::Child& child) {
-    return dynamic_cast<const Parameter*>(child.node.get()) != nullptr;
-  });
+  return std::ranges::any_of(module.children(),
+                             [](const Branch::Child& child) { return node_as<Parameter>(*child.node) != nullptr; });
 }
 
-/// The grain of a dim, as a rule's `stride` and `unit` change it.
-Grain grain_for(const Dim& dim, const Choice& choice, const std::string& tensor) {
-  if (choice.stride.empty() && choice.unit == 0) return dim.grain;
-  Shape shares = choice.stride;
-  Shape own_shares;
-  for (const Part& part : dim.grain.parts) own_shares.push_back(part.share);
-  if (shares.empty()) shares = own_shares;
-  const std::int64_t common =
-      std::reduce(shares.begin(), shares.end(), std::int64_t{0}, std::gcd<std::int64_t, std::int64_t>);
-  for (std::int64_t& share : shares) share /= common;
-  // Repeating the family's own stride must not forget where the heads are.
-  if (shares == own_shares && choice.unit == 0) return dim.grain;
+class ApplyPatterns {
+ public:
+  ApplyPatterns(const Registry& registry, const Choices& choices, const Modes& modes, Draft& draft)
+      : registry_(registry), choices_(choices), modes_(modes), draft_(draft), used_(choices.rules.size()) {}
 
-  const auto refuse = [&](const std::string& cause) {
-    return Error(fmt::format("cannot cut {}", tensor), {.where = choice.where, .cause = cause});
+  std::set<std::string> run(const Module& root) &&;
+
+ private:
+  /// What a module's mode comes from. The strongest that applies wins.
+  enum class Strength : std::uint8_t { nothing, strategy, kind, parent, rule };
+  /// The mesh axes that stand for those that a pattern names.
+  using AxisMap = std::map<std::string, std::vector<std::string>>;
+  struct Decision {
+    Choice choice{};
+    Strength strength = Strength::nothing;
+    /// The parent's, which holds unless the choice has axes of its own.
+    AxisMap inherited{};
   };
-  const std::int64_t total = std::accumulate(shares.begin(), shares.end(), std::int64_t{0}, checked_add);
-  if (dim.size % total != 0) {
-    throw refuse(fmt::format("its {} rows or columns do not form parts of the stride {}: {} is no multiple of {}",
-                             dim.size, bracketed(shares), dim.size, total));
-  }
-  Grain grain{.parts = {}};
-  for (const std::int64_t share : shares) {
-    const std::int64_t size = dim.size / total * share;
-    if (choice.unit > 0 && size % choice.unit != 0)
-      throw refuse(fmt::format("a part of {} does not form whole units of {}", size, choice.unit));
-    grain.parts.push_back({share, choice.unit > 0 ? size / choice.unit : 0});
-  }
-  // Parts with fewer units follow the one with most, as KV heads follow query heads.
-  const std::int64_t most = std::ranges::max(grain.parts, {}, &Part::units).units;
-  for (Part& part : grain.parts) part.leaders = part.units < most ? most : 0;
-  return grain;
-}
+  struct Owner {
+    std::string path;
+    Strength strength;
+  };
 
-}  // namespace
+  void visit(const std::string& path, const Module& module);
+  Decision decide(const std::string& path, const Module& module);
+  void place(const std::string& path, const Module& module, const Decision& decision);
+  void assign(const std::string& path, const Parameter& parameter, Spec spec, const Decision& decision);
+  void hand_down(const Module& module, const std::string& role, const Placement& placement, Decision decision);
+  static AxisMap axis_map(const std::vector<std::string>& own, const Decision& decision);
+  std::vector<std::string> mesh_axes(const std::vector<std::string>& named, const AxisMap& map,
+                                     const Choice& choice) const;
 
-ApplyPatterns::ApplyPatterns(const Registry& registry, const Choices& choices, const Mesh& mesh)
-    : registry_(registry), choices_(choices), mesh_(mesh), used_(choices.rules.size()) {}
+  const Registry& registry_;
+  const Choices& choices_;
+  const Modes& modes_;
+  Draft& draft_;
+  std::vector<bool> used_;
+  std::set<std::string> axes_;
+  /// What parents have decided for modules not visited yet.
+  std::unordered_map<const Node*, Decision> handed_down_;
+  /// Of tied parameters.
+  std::map<const Parameter*, Owner> owners_;
+};
 
-std::vector<const Rule*> ApplyPatterns::idle_rules() const {
-  std::vector<const Rule*> idle;
+std::set<std::string> ApplyPatterns::run(const Module& root) && {
+  visit("", root);
+  std::set<const Node*> shared;
+  walk("", root, [&](const std::string& path, const NodePtr& node) {
+    const auto* module = node_as<Module>(*node);
+    if (module == nullptr) return true;
+    // A module in two places is cut for the first.
+    if (node.use_count() > 1 && !shared.insert(module).second) return false;
+    visit(path, *module);
+    return true;
+  });
   for (std::size_t r = 0; r < used_.size(); ++r) {
-    if (!used_[r]) idle.push_back(&choices_.rules[r]);
+    if (!used_[r] && choices_.rules[r].dim.empty()) refuse_idle_rule(choices_.rules[r], root);
   }
-  return idle;
+  return std::move(axes_);
 }
 
 ApplyPatterns::Decision ApplyPatterns::decide(const std::string& path, const Module& module) {
   Decision decision;
-  if (auto handed = handed_down_.extract(path)) decision = std::move(handed.mapped());
+  if (auto handed = handed_down_.extract(&module)) decision = std::move(handed.mapped());
   // A choice of only a pattern, axes or a stride keeps the mode that the module would have had.
   const auto choose = [&](Choice choice, Strength strength) {
     const bool offered =
@@ -77,40 +90,41 @@ ApplyPatterns::Decision ApplyPatterns::decide(const std::string& path, const Mod
     decision.choice = std::move(choice);
     decision.strength = strength;
   };
-  if (const Data& usual = module.attributes["mode"]; !usual.is_null() && decision.strength <= Strength::parent_default)
-    choose({.mode = usual.as_text(), .where = usual.origin()}, Strength::parent_default);
-  if (choices_.by_kind.contains(module.kind) && decision.strength < Strength::kind)
-    choose(choices_.by_kind.at(module.kind), Strength::kind);
+  if (const auto own = modes_.find(path); own != modes_.end() && decision.strength <= Strength::strategy)
+    choose(own->second, Strength::strategy);
+  if (choices_.patterns.contains(module.kind) && decision.strength < Strength::kind)
+    choose(choices_.patterns.at(module.kind), Strength::kind);
   for (std::size_t r = 0; r < used_.size(); ++r) {
     const Rule& rule = choices_.rules[r];
+    if (!rule.dim.empty()) continue;
     if (path.empty() || !path_matches(rule.match, path) || (!rule.kind.empty() && rule.kind != module.kind)) continue;
     if (module.kind.empty() && rule.choice.mode != Patterns::replicate) {
       if (!holds_parameters(module) || decision.strength == Strength::rule) continue;
       throw Error(fmt::format("cannot cut {}", path),
                   {.where = rule.choice.where,
                    .cause = "nothing says what kind of layer it is",
-                   .works = "add `kind` to the rule: " + join(registry_.names<Layer>())});
+                   .works = fmt::format("add `kind` to the rule: {}; or name a `dim` in place of the mode",
+                                        join(registry_.names<Layer>()))});
     }
     choose(rule.choice, Strength::rule);
     used_[r] = true;
   }
+  if (decision.strength == Strength::nothing) decision.choice.mode = Patterns::replicate;
   return decision;
 }
 
-NodePtr ApplyPatterns::visit_module(const std::string& path, const std::shared_ptr<Module>& node) {
-  const Decision decision = decide(path, *node);
-  if (!node->kind.empty()) place(path, *node, decision);
-  if (decision.strength >= Strength::kind && decision.choice.mode == Patterns::replicate) {
-    walk(path, *node, [&](const std::string& below, const NodePtr& child) {
-      if (dynamic_cast<const Module*>(child.get()) == nullptr) return true;
-      handed_down_[below] = {{.mode = Patterns::replicate, .where = decision.choice.where}, Strength::parent};
-      return false;
-    });
-  }
-  return visit_children(path, node);
+void ApplyPatterns::visit(const std::string& path, const Module& module) {
+  const Decision decision = decide(path, module);
+  if (!module.kind.empty()) place(path, module, decision);
+  if (decision.strength < Strength::kind || decision.choice.mode != Patterns::replicate) return;
+  walk(path, module, [&](const std::string& /*below*/, const NodePtr& child) {
+    if (node_as<Module>(*child) == nullptr) return true;
+    handed_down_[child.get()] = {{.mode = Patterns::replicate, .where = decision.choice.where}, Strength::parent};
+    return false;
+  });
 }
 
-void ApplyPatterns::place(const std::string& path, Module& module, const Decision& decision) {
+void ApplyPatterns::place(const std::string& path, const Module& module, const Decision& decision) {
   const Choice& choice = decision.choice;
   const Patterns& table = registry_.patterns(module.kind);
   const Placements* placements = nullptr;
@@ -134,13 +148,13 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
     if (!node) continue;
     const Module::Role& declared = module.roles.at(role);
     const std::string below = join_path(path, declared.path);
-    auto* parameter = dynamic_cast<Parameter*>(node.get());
+    const auto* parameter = node_as<Parameter>(*node);
     if (parameter == nullptr) {
       // A layer that cuts nothing itself leaves the job's `axes` to its children.
       Choice handed{.pattern = choice.pattern,
                     .axes = own.empty() ? choice.axes : std::vector<std::string>{},
                     .where = choice.where};
-      hand_down(path, module, role, placement, {std::move(handed), decision.strength, map});
+      hand_down(module, role, placement, {std::move(handed), decision.strength, map});
       continue;
     }
     Spec spec = Spec::replicated(parameter->dims.size());
@@ -166,39 +180,46 @@ void ApplyPatterns::place(const std::string& path, Module& module, const Decisio
   }
 }
 
-void ApplyPatterns::hand_down(const std::string& path, const Module& module, const std::string& role,
-                              const Placement& placement, Decision decision) {
+void ApplyPatterns::hand_down(const Module& module, const std::string& role, const Placement& placement,
+                              Decision decision) {
   const Module::Role& declared = module.roles.at(role);
   decision.choice.mode = placement.child_mode.empty() ? Patterns::replicate : placement.child_mode;
-  decision.strength = decision.strength >= Strength::kind ? Strength::parent : Strength::parent_default;
+  decision.strength = decision.strength >= Strength::kind ? Strength::parent : Strength::strategy;
   std::vector<std::string> dealt_over;
   for (const auto& [dim, axes] : placement.cuts) {
     if (!contains(declared.dims, dim))
       throw Error(fmt::format("layer `{}` cuts `{}`, which is a module", module.kind, role), {.works = "in_mode(...)"});
     dealt_over = mesh_axes(axes, decision.inherited, decision.choice);
   }
-  if (declared.copies == 0) handed_down_[join_path(path, declared.path)] = decision;
+  if (declared.copies == 0) handed_down_[module.find(declared.path).get()] = decision;
   for (std::int64_t i = 0; i < declared.copies; ++i) {
-    handed_down_[join_path(path, std::to_string(i))] = decision;
     const auto copy = module.find_as<Branch>(std::to_string(i));
     if (!copy) continue;
-    for_each_node<Parameter>(*copy, [&](Parameter& parameter) { parameter.member = {i, declared.copies, dealt_over}; });
+    handed_down_[copy.get()] = decision;
+    for_each_node<Parameter>(*copy, [&](const Parameter& parameter) {
+      draft_.of(parameter).member = {i, declared.copies, dealt_over};
+    });
   }
 }
 
 /// A tied tensor is stored once, so it has one cut: its first user's, unless a rule names a later one.
-void ApplyPatterns::assign(const std::string& path, Parameter& parameter, Spec spec, const Decision& decision) {
+void ApplyPatterns::assign(const std::string& path, const Parameter& parameter, Spec spec, const Decision& decision) {
+  Spec& planned = draft_.of(parameter).spec;
+  if (!draft_.is_tied(parameter)) {
+    planned = std::move(spec);
+    return;
+  }
   const auto [owner, is_first] = owners_.try_emplace(&parameter, Owner{path, decision.strength});
-  if (!is_first && (decision.strength != Strength::rule || spec == parameter.spec)) return;
+  if (!is_first && (decision.strength != Strength::rule || spec == planned)) return;
   if (!is_first && owner->second.strength == Strength::rule) {
     throw Error(fmt::format("cannot cut {} as {}", path, to_string(spec)),
                 {.where = decision.choice.where,
                  .cause = fmt::format("it is tied to {}, which another rule cuts as {}", owner->second.path,
-                                      to_string(parameter.spec)),
+                                      to_string(planned)),
                  .works = "a rule for only one of the two"});
   }
   owner->second = {path, decision.strength};
-  parameter.spec = std::move(spec);
+  planned = std::move(spec);
 }
 
 /// The job's `axes` replace a pattern's own in order. Standard axes at the end may be left out: each then stays as it
@@ -232,19 +253,15 @@ std::vector<std::string> ApplyPatterns::mesh_axes(const std::vector<std::string>
       axes.push_back(axis);
     }
   }
-  for (const std::string& axis : axes) {
-    if (axis == "pp" || axis == "fsdp" || cuts_no_weights(axis)) {
-      throw Error(fmt::format("a pattern cannot cut over {}", axis), {.where = choice.where,
-                                                                      .cause = "that axis has a job of its own",
-                                                                      .works = "tp, ep, or an axis with a new name"});
-    }
-    if (!mesh_.has(axis) && !contains(standard_axes, axis)) {
-      throw Error(
-          fmt::format("the mesh has no axis `{}`", axis),
-          {.where = choice.where, .works = fmt::format("add `{} = 2` under [mesh], or name other `axes`", axis)});
-    }
-  }
+  require_cutting_axes(axes, draft_.plan.mesh, choice.where);
   return axes;
+}
+
+}  // namespace
+
+std::set<std::string> apply_patterns(const Registry& registry, const Module& root, const Choices& choices,
+                                     const Modes& modes, Draft& draft) {
+  return ApplyPatterns(registry, choices, modes, draft).run(root);
 }
 
 }  // namespace shardwright

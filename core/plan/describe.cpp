@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
+#include "model/reading.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {
@@ -72,9 +73,10 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
   std::optional<Encoder> encoder;
   if (config.has("quantization_config")) encoder.emplace(registry, config["quantization_config"]).gather(stored);
   Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(config));
-  Model model{.root = std::make_shared<Module>(), .family = family, .undescribed = {}};
+  Model model{.root = std::make_shared<Module>()};
   if (!family.empty()) {
-    model.root = registry.get<Family>(family).build(config, assembler);
+    model = registry.get<Family>(family).build(config, assembler);
+    model.family = family;
     assembler.report(fmt::format("{} as the family `{}` reads it", config.origin(), family),
                      "the config.json that belongs to these weights; or, to convert them without running them, "
                      "--family none, with [[rule]] entries");
@@ -92,6 +94,11 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
   if (family.empty()) mark_blocks(*model.root);
   if (encoder && !assembler.has_weights()) encoder->choose(*model.root);
   return model;
+}
+
+Model build_model(const Registry& registry, const Data& config, const std::string& family, const Choices& choices) {
+  registry.get<Family>(family);
+  return describe(registry, {}, language_config(registry, config), family, choices.rules);
 }
 
 }  // namespace shardwright

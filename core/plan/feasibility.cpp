@@ -8,8 +8,9 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
+#include "model/encoded.hpp"
 #include "model/tree.hpp"
-#include "plan/load.hpp"
+#include "plan/draft.hpp"
 #include "sharding/deal.hpp"
 
 namespace shardwright {
@@ -51,19 +52,25 @@ std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, con
   return std::nullopt;
 }
 
-std::optional<Fault> fault_in(const Parameter& parameter, const Mesh& mesh) {
-  const Spec& spec = parameter.spec;
-  if (const Member& member = parameter.member; member.count < mesh.size(member.axes))
+/// `dims` only give the words for the cause.
+std::optional<Fault> fault_in(const PlannedTensor& tensor, const Mesh& mesh, const std::vector<Dim>& dims = {}) {
+  const Spec& spec = tensor.spec;
+  const Shape& shape = tensor.shape;
+  const Member& member = tensor.member;
+  if (member.count < mesh.size(member.axes))
     return Fault{member.axes, fmt::format("it is one of a stack of {}, and each rank needs at least one", member.count),
                  member.count};
+  for (const std::string& axis : member.axes) {
+    if (mesh.size(axis) > 1 && contains(cut_axes(spec), axis))
+      return Fault{{axis}, "its stack is dealt over that axis, so only one of those ranks has any of it", 1};
+  }
   for (std::size_t d = 0; d < spec.dims.size(); ++d) {
     // Only the first cut of a dim can have a grain: later ones are fsdp's.
     if (spec.dims[d].empty()) continue;
-    if (auto fault = fault_in(spec.dims[d].front(), parameter.dims[d], d, mesh)) return fault;
+    if (auto fault = fault_in(spec.dims[d].front(), dims.empty() ? Dim{shape[d]} : dims[d], d, mesh)) return fault;
   }
-  const std::int64_t bits = bits_of(parameter.dtype);
+  const std::int64_t bits = bits_of(tensor.dtype);
   if (bits % 8 == 0) return std::nullopt;
-  const Shape shape = parameter.shape();
   std::int64_t row = 1;
   for (std::size_t d = shape.size(); d-- > 0; row *= shape[d]) {
     for (std::int64_t rank = 0; rank < mesh.ranks() && !spec.dims[d].empty(); ++rank) {
@@ -73,7 +80,7 @@ std::optional<Fault> fault_in(const Parameter& parameter, const Mesh& mesh) {
           continue;
         return Fault{spec.dims[d].back().axes,
                      fmt::format("its {} elements are {} bits wide, and a cut of dim {} would fall inside a byte",
-                                 name_of(parameter.dtype), bits, d),
+                                 name_of(tensor.dtype), bits, d),
                      shape[d]};
       }
     }
@@ -89,7 +96,7 @@ Mesh resized(const Mesh& mesh, const std::string& name, std::int64_t size) {
 }
 
 /// Tries every size of the fault's last axis on the whole model.
-std::string remedies(const Fault& fault, const Plan& plan, const std::vector<const Parameter*>& kinds) {
+std::string remedies(const Fault& fault, const Plan& plan, const std::vector<const PlannedTensor*>& kinds) {
   const std::string& axis = fault.axes.back();
   const std::int64_t asked = plan.mesh.size(axis);
   Shape even;
@@ -97,7 +104,7 @@ std::string remedies(const Fault& fault, const Plan& plan, const std::vector<con
   const std::int64_t most = std::min({fault.dealt, largest_size_tried, Mesh::max_ranks / (plan.mesh.ranks() / asked)});
   for (std::int64_t size = 1; size <= most; ++size) {
     const Mesh mesh = resized(plan.mesh, axis, size);
-    if (std::ranges::any_of(kinds, [&](const Parameter* parameter) { return fault_in(*parameter, mesh).has_value(); }))
+    if (std::ranges::any_of(kinds, [&](const PlannedTensor* tensor) { return fault_in(*tensor, mesh).has_value(); }))
       continue;
     (fault.dealt % mesh.size(fault.axes) == 0 ? even : uneven).push_back(size);
   }
@@ -120,31 +127,57 @@ std::string remedies(const Fault& fault, const Plan& plan, const std::vector<con
 }
 
 /// For each cut over `axis`: the ways of its other axes, the count that it deals out, and the units that follow those.
-void add_counts(const Parameter& parameter, const std::string& axis, const Mesh& mesh, std::set<Shape>& counts) {
+void add_counts(const PlannedTensor& tensor, const std::string& axis, const Mesh& mesh, std::set<Shape>& counts) {
   const auto others = [&](const std::vector<std::string>& axes) { return mesh.size(axes) / mesh.size(axis); };
-  if (contains(parameter.member.axes, axis)) counts.insert({others(parameter.member.axes), parameter.member.count, 1});
-  for (std::size_t d = 0; d < parameter.spec.dims.size(); ++d) {
-    if (parameter.spec.dims[d].empty() || !contains(parameter.spec.dims[d].front().axes, axis)) continue;
-    const Cut& cut = parameter.spec.dims[d].front();
+  if (contains(tensor.member.axes, axis)) counts.insert({others(tensor.member.axes), tensor.member.count, 1});
+  for (std::size_t d = 0; d < tensor.spec.dims.size(); ++d) {
+    if (tensor.spec.dims[d].empty() || !contains(tensor.spec.dims[d].front().axes, axis)) continue;
+    const Cut& cut = tensor.spec.dims[d].front();
     for (std::size_t p = 0; p < cut.grain.parts.size(); ++p) {
       const Part& part = cut.grain.parts[p];
       const std::int64_t whole_bundles = dealt_of(part) % part.bundle == 0 ? bundles_of(part) : 1;
       counts.insert({others(cut.axes),
-                     part.units > 0 ? whole_bundles : count(part_ranges(cut.grain, parameter.dims[d].size, p)),
+                     part.units > 0 ? whole_bundles : count(part_ranges(cut.grain, tensor.shape[d], p)),
                      part.leaders > 0 ? part.units : 1});
     }
   }
 }
 
+/// With the words for what each deals out.
+std::vector<Dim> dims_of(const PlannedTensor& tensor, const Model& model) {
+  std::vector<Dim> dims;
+  for_each_node<Parameter>(*model.root, [&](const Parameter& parameter) {
+    if (!dims.empty()) return;
+    if (!parameter.encoded) {
+      if (parameter.name == tensor.name && parameter.shape() == tensor.shape) dims = parameter.dims;
+    } else if (std::ranges::any_of(parameter.encoded->tensors,
+                                   [&](const auto& one) { return one->name == tensor.name; })) {
+      for (const std::int64_t size : tensor.shape) dims.push_back({.size = size, .noun = "groups"});
+    }
+  });
+  return dims;
+}
+
 }  // namespace
 
-Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis) {
+Infeasible::~Infeasible() = default;
+
+std::string origin_of_axis(const Choices& choices, const std::string& axis) {
+  return choices.axis_origins.contains(axis) ? choices.axis_origins.at(axis) : "";
+}
+
+Shape even_sizes(const Model& model, const Plan& plan, const std::string& axis) {
+  const PlanIndex index(plan);
   std::set<Shape> counts;
-  for_each_block(root, [&](const Module& block) {
-    for_each_node<Parameter>(block, [&](const Parameter& parameter) {
-      if (parameter.member.index == 0) add_counts(parameter, axis, mesh, counts);
+  for (const std::string& block : blocks_of(model)) {
+    walk(block, *model.root->find_as<Module>(block), [&](const std::string& path, const NodePtr& node) {
+      const auto* parameter = node_as<Parameter>(*node);
+      if (parameter == nullptr) return true;
+      if (const PlannedTensor& tensor = index.of(path, *parameter); tensor.member.index == 0)
+        add_counts(tensor, axis, plan.mesh, counts);
+      return true;
     });
-  });
+  }
   Shape sizes;
   for (std::int64_t size = 1; size <= largest_size_tried && !counts.empty(); ++size) {
     const auto divides = [&](const Shape& entry) {
@@ -156,28 +189,30 @@ Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis) 
   return sizes;
 }
 
-void require_feasible(const PlannedModel& planned, const Data& sizes) {
-  const Plan& plan = planned.plan;
-  const Alike& groups = planned.alike;
-  std::vector<const Parameter*> kinds;
+void require_feasible(const Model& model, const Plan& plan, const Choices& choices) {
+  require_feasible(model, plan, choices, alike_tensors(plan));
+}
+
+void require_feasible(const Model& model, const Plan& plan, const Choices& choices, const Alike& groups) {
+  std::vector<const PlannedTensor*> kinds;
   kinds.reserve(groups.size());
-  for (const auto& group : groups) kinds.push_back(planned.parameters[group.front()].get());
+  for (const auto& group : groups) kinds.push_back(&plan.tensors[group.front()]);
 
   for (std::size_t g = 0; g < groups.size(); ++g) {
-    const std::optional<Fault> fault = fault_in(*kinds[g], plan.mesh);
-    if (!fault) continue;
+    const PlannedTensor& tensor = *kinds[g];
+    if (!fault_in(tensor, plan.mesh)) continue;
+    const Fault fault = *fault_in(tensor, plan.mesh, dims_of(tensor, model));
     std::vector<std::string> others;
     for (std::size_t h = g; h < groups.size(); ++h) {
       if (!fault_in(*kinds[h], plan.mesh)) continue;
       for (const std::size_t t : groups[h]) others.push_back(plan.tensors[t].name);
     }
     others.erase(others.begin());
-    const PlannedTensor& tensor = plan.tensors[groups[g].front()];
     throw Infeasible(fmt::format("cannot cut {} {} over {} = {}", tensor.name, bracketed(tensor.shape),
-                                 join(fault->axes, " × "), plan.mesh.size(fault->axes)),
-                     {.where = sizes[fault->axes.back()].origin(),
-                      .cause = fault->cause,
-                      .works = remedies(*fault, plan, kinds) +
+                                 join(fault.axes, " × "), plan.mesh.size(fault.axes)),
+                     {.where = origin_of_axis(choices, fault.axes.back()),
+                      .cause = fault.cause,
+                      .works = remedies(fault, plan, kinds) +
                                (others.empty() ? "" : "\n  the same applies to " + some_of(fold_numbered(others)))});
   }
 }

@@ -1,21 +1,16 @@
 // Whether a mesh can cut every tensor as its spec says, and if not, which meshes can.
 #pragma once
 
-#include <shardwright/error.hpp>
+#include <shardwright/planner.hpp>
 
-#include "plan/planner.hpp"
+#include "plan/load.hpp"
 
 namespace shardwright {
 
-/// The model is sound, but this mesh cannot cut it.
-struct Infeasible final : Error {
-  using Error::Error;
-};
+/// The public one, for a caller that has grouped the plan's tensors already.
+void require_feasible(const Model& model, const Plan& plan, const Choices& choices, const Alike& groups);
 
-/// The sizes of `axis` that give every rank an equal share of each block.
-Shape even_sizes(const Module& root, const Mesh& mesh, const std::string& axis);
-
-/// `sizes` is the job's [mesh] table, for errors to point at.
-void require_feasible(const PlannedModel& planned, const Data& sizes);
+/// Empty if the job did not give that axis.
+std::string origin_of_axis(const Choices& choices, const std::string& axis);
 
 }  // namespace shardwright

@@ -37,28 +37,28 @@ struct Stretch {
 };
 
 template <class Visit>
-void for_each_stretch(Parameter& parameter, Visit visit) {
-  for (std::size_t d = 0; d < parameter.spec.dims.size(); ++d) {
-    if (parameter.spec.dims[d].empty() || parameter.dims[d].size == 0) continue;
-    Cut& cut = parameter.spec.dims[d].front();
+void for_each_stretch(const Parameter& parameter, Spec& spec, Visit visit) {
+  for (std::size_t d = 0; d < spec.dims.size(); ++d) {
+    if (spec.dims[d].empty() || parameter.dims[d].size == 0) continue;
+    Cut& cut = spec.dims[d].front();
     for (std::size_t p = 0; p < cut.grain.parts.size(); ++p)
       visit(d, Stretch{cut.grain.parts[p], cut, parameter.dims[d],
                        count(part_ranges(cut.grain, parameter.dims[d].size, p))});
   }
 }
 
-void cut_alike(const Module& scope) {
+void cut_alike(const Module& scope, Draft& draft) {
   std::map<std::tuple<std::int64_t, std::string, std::vector<std::string>>, std::int64_t> needed;
-  for_each_node<Parameter>(scope, [&](Parameter& parameter) {
+  for_each_node<Parameter>(scope, [&](const Parameter& parameter) {
     if (!parameter.encoded) return;
-    for_each_stretch(parameter, [&](std::size_t d, const Stretch& stretch) {
+    for_each_stretch(parameter, draft.of(parameter).spec, [&](std::size_t d, const Stretch& stretch) {
       std::int64_t& together = needed.try_emplace(stretch.identity(), 1).first->second;
       together = std::lcm(together, stretch.needs(parameter.encoded->group(d)));
     });
   });
   if (needed.empty()) return;
-  for_each_node<Parameter>(scope, [&](Parameter& parameter) {
-    for_each_stretch(parameter, [&](std::size_t /*d*/, const Stretch& stretch) {
+  for_each_node<Parameter>(scope, [&](const Parameter& parameter) {
+    for_each_stretch(parameter, draft.of(parameter).spec, [&](std::size_t /*d*/, const Stretch& stretch) {
       const auto found = needed.find(stretch.identity());
       if (found == needed.end() || found->second == 1) return;
       const std::int64_t width = stretch.part.units > 0 ? 1 : std::gcd(stretch.size, found->second);
@@ -69,8 +69,8 @@ void cut_alike(const Module& scope) {
 }
 
 /// Specs name no sizes, so a cut whose units hold whole groups serves the packed dim as it is.
-std::vector<Cut> packed_cuts(const Parameter& weight, const Along& along) {
-  std::vector<Cut> cuts = weight.spec.dims[along.dim];
+std::vector<Cut> packed_cuts(const Parameter& weight, const Spec& spec, const Along& along) {
+  std::vector<Cut> cuts = spec.dims[along.dim];
   if (cuts.empty() || along.elements == along.stored) return cuts;
   const Dim& dim = weight.dims[along.dim];
   Cut& cut = cuts.front();
@@ -86,38 +86,46 @@ std::vector<Cut> packed_cuts(const Parameter& weight, const Along& along) {
   return cuts;
 }
 
+bool holds_cut_quantised(const Module& module, Draft& draft) {
+  return std::ranges::any_of(module.children(), [&](const Branch::Child& child) {
+    const auto* weight = node_as<Parameter>(*child.node);
+    return weight != nullptr && weight->encoded && !cut_axes(draft.of(*weight).spec).empty();
+  });
+}
+
 }  // namespace
 
-void cut_on_groups(const Module& root) {
-  walk("", root, [](const std::string& /*path*/, const NodePtr& node) {
-    const auto* module = dynamic_cast<const Module*>(node.get());
-    if (module == nullptr || (!module->is_block && module->kind.empty())) return true;
-    cut_alike(*module);
+void cut_on_groups(const Module& root, Draft& draft) {
+  walk("", root, [&](const std::string& /*path*/, const NodePtr& node) {
+    const auto* module = node_as<Module>(*node);
+    if (module == nullptr || (!module->is_block && module->kind.empty() && !holds_cut_quantised(*module, draft)))
+      return true;
+    cut_alike(*module, draft);
     return false;
   });
 }
 
-void cut_packed(const Parameter& weight) {
+void cut_packed(const Parameter& weight, Draft& draft) {
   const Encoded& encoded = *weight.encoded;
+  const PlannedTensor& whole = draft.of(weight);
   for (std::size_t t = 0; t < encoded.tensors.size(); ++t) {
-    Parameter& packed = *encoded.tensors[t];
-    packed.member = weight.member;
-    packed.spec = Spec::replicated(packed.dims.size());
-    for (std::size_t d = 0; d < packed.dims.size() && !weight.spec.dims.empty(); ++d) {
-      const Along along = encoded.along(t, d);
-      if (along.dim == Along::nothing) continue;
-      packed.spec.dims[d] = packed_cuts(weight, along);
-      packed.dims[d].noun = "groups";
+    PlannedTensor& packed = draft.of(*encoded.tensors[t]);
+    packed.member = whole.member;
+    packed.spec = Spec::replicated(packed.shape.size());
+    for (std::size_t d = 0; d < packed.shape.size() && !whole.spec.dims.empty(); ++d) {
+      if (const Along along = encoded.along(t, d); along.dim != Along::nothing)
+        packed.spec.dims[d] = packed_cuts(weight, whole.spec, along);
     }
   }
 }
 
-Spec spec_from_packed(const Parameter& weight) {
+void cut_as_packed(const Parameter& weight, Draft& draft) {
   const Encoded& encoded = *weight.encoded;
   Spec spec = Spec::replicated(weight.dims.size());
   Shape finest(weight.dims.size(), INT64_MAX);
   for (std::size_t t = 0; t < encoded.tensors.size(); ++t) {
-    const Spec packed = without_axes(encoded.tensors[t]->spec, [](const std::string& axis) { return axis == "fsdp"; });
+    const Spec packed =
+        without_axes(draft.of(*encoded.tensors[t]).spec, [](const std::string& axis) { return axis == "fsdp"; });
     for (std::size_t d = 0; d < packed.dims.size(); ++d) {
       const Along along = encoded.along(t, d);
       const std::int64_t coarseness = along.elements == along.stored ? 1 : along.elements;
@@ -126,7 +134,8 @@ Spec spec_from_packed(const Parameter& weight) {
       spec.dims[along.dim] = packed.dims[d];
     }
   }
-  return spec;
+  draft.of(weight).spec = std::move(spec);
+  draft.of(weight).member = draft.of(*encoded.tensors.front()).member;
 }
 
 }  // namespace shardwright

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <shardwright/planner.hpp>
 #include <tuple>
 
 #include "base/checked.hpp"
@@ -65,6 +66,8 @@ std::vector<std::int64_t> bytes_per_rank(const Plan& plan, const Alike& alike) {
   }
   return bytes;
 }
+
+std::vector<std::int64_t> bytes_per_rank(const Plan& plan) { return bytes_per_rank(plan, alike_tensors(plan)); }
 
 double imbalance(const std::vector<std::int64_t>& loads) {
   const double mean = std::accumulate(loads.begin(), loads.end(), 0.0) / static_cast<double>(loads.size());

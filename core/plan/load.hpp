@@ -14,7 +14,7 @@ Alike alike_tensors(const Plan& plan);
 /// The smallest and the largest size of each dim of a tensor's shards.
 std::pair<Shape, Shape> shard_sizes(const PlannedTensor& tensor, const Mesh& mesh);
 
-/// For each rank of the stored mesh.
+/// The public one, for a caller that has grouped the tensors already.
 std::vector<std::int64_t> bytes_per_rank(const Plan& plan, const Alike& alike);
 
 /// How far the largest load is above the mean: 0.25 for a quarter.

@@ -4,10 +4,10 @@
 #include <array>
 #include <shardwright/error.hpp>
 #include <shardwright/program.hpp>
+#include <shardwright/spec_data.hpp>
 
 #include "base/text.hpp"
 #include "program/soundness.hpp"
-#include "sharding/spec_data.hpp"
 
 namespace shardwright {
 namespace {

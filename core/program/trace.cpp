@@ -1,14 +1,17 @@
-#include "program/trace.hpp"
-
 #include <fmt/format.h>
 
-#include <set>
+#include <map>
 #include <shardwright/error.hpp>
+#include <shardwright/program.hpp>
 
 #include "base/text.hpp"
-#include "model/expression.hpp"
+#include "model/steps.hpp"
+#include "model/tree.hpp"
+#include "plan/draft.hpp"
+#include "plan/stages.hpp"
 #include "program/builder.hpp"
 #include "registry/blame.hpp"
+#include "sharding/axes.hpp"
 
 namespace shardwright {
 namespace {
@@ -22,13 +25,22 @@ struct LocatedError final : Error {
 
 class Tracer {
  public:
-  Tracer(const Registry& known, Program& program, const TraceOptions& chosen, std::vector<std::string> batch_axes)
+  Tracer(const Registry& known, const Model& model, const Plan& plan, Program& program, const TraceOptions& chosen,
+         std::vector<std::string> batch_axes)
       : registry(known),
         options(chosen),
         builder(registry, program, std::move(batch_axes),
                 options.sequence_parallel ? std::vector<std::string>{"cp", "tp"} : std::vector<std::string>{"cp"},
                 options.capacity),
+        index(plan),
+        cells_(cells_of(*model.root, plan.cells)),
         stages_(program.mesh.size("pp")) {}
+
+  /// Goes on to the stage of the block, or whatever else the family runs, at `path`. Any other path changes nothing.
+  void enter(const std::string& path) {
+    if (const auto cell = cells_.find(path); cell != cells_.end() && cell->second != every_cell)
+      builder.stage = cell->second % stages_;
+  }
 
   /// Runs a module, or a list of them one after another. With `settles`, the results are left as activations rest.
   Values run(const std::string& path, const NodePtr& node, Values inputs, bool settles);
@@ -38,9 +50,15 @@ class Tracer {
   Value load(const std::string& path, const std::shared_ptr<const Parameter>& parameter, std::size_t dims);
   bool is_in_stack() const { return stack_.copies > 0; }
 
+  /// Shipped layers and families mean the shipped ops, whatever a user has registered under their names.
+  Values op(const std::string& name, bool is_shipped, const Values& inputs, const Data& attributes) {
+    return builder.op(is_shipped ? registry.shipped_name<Op>(name) : name, inputs, attributes);
+  }
+
   const Registry& registry;
   const TraceOptions& options;
   Builder builder;
+  PlanIndex index;
 
  private:
   Values run_module(const std::string& path, const Module& module, const Values& inputs);
@@ -56,6 +74,7 @@ class Tracer {
     std::size_t input_dims = 0;
   };
 
+  std::map<std::string, std::int64_t> cells_;
   std::int64_t stages_;
   Stack stack_;
 };
@@ -63,7 +82,11 @@ class Tracer {
 class ModuleGraph final : public Graph {
  public:
   ModuleGraph(Tracer& tracer, const std::string& path, const Module& module, const Values& inputs)
-      : tracer_(tracer), path_(path), module_(module), inputs_(inputs) {}
+      : tracer_(tracer),
+        path_(path),
+        module_(module),
+        inputs_(inputs),
+        is_shipped_(tracer.registry.is_shipped<Layer>(module.kind)) {}
 
   const Data& attributes() const override { return module_.attributes; }
   bool has(const std::string& role) const override { return module_.by_role(role) != nullptr; }
@@ -88,7 +111,7 @@ class ModuleGraph final : public Graph {
   }
 
   Values ops(const std::string& name, const Values& inputs, const Data& attributes) override {
-    return tracer_.builder.op(name, inputs, attributes);
+    return tracer_.op(name, is_shipped_, inputs, attributes);
   }
 
   Value remember(const std::string& role, Value value) override {
@@ -124,7 +147,8 @@ class ModuleGraph final : public Graph {
     for (const auto& [role, declared] : module_.roles) {
       const auto parameter = module_.find_as<Parameter>(declared.path);
       const auto dim = std::ranges::find(declared.dims, name);
-      if (parameter && dim != declared.dims.end()) cuts.push_back(parameter->spec.dims.at(dim - declared.dims.begin()));
+      if (parameter && dim != declared.dims.end())
+        cuts.push_back(tracer_.index.of(path_of(role), *parameter).spec.dims.at(dim - declared.dims.begin()));
     }
     return cuts;
   }
@@ -140,44 +164,45 @@ class ModuleGraph final : public Graph {
   const std::string& path_;
   const Module& module_;
   const Values& inputs_;
+  bool is_shipped_;
 };
 
 /// Runs the steps that a family gave a block.
-class Steps {
+class StepRunner {
  public:
-  Steps(Tracer& tracer, const std::string& path, const Module& module)
+  StepRunner(Tracer& tracer, const std::string& path, const Module& module)
       : tracer_(tracer), path_(path), module_(module) {}
 
   Values run(const Values& inputs) {
-    bind(module_.attributes["inputs"].as_texts(), inputs, module_.attributes["inputs"]);
-    for (const Data& text : module_.attributes["steps"].as_list()) {
-      const Step step = parse_step(text);
+    const FamilySteps& block = *module_.steps;
+    bind(block.inputs, inputs, block.where);
+    for (const Step& step : *block.steps) {
       // `y = c ? f(x)` is no step at all unless c holds.
       if (const Expression& chosen = decided(step.expression); !is_constant(chosen) || !constant(chosen).is_null())
-        bind(step.results, values_of(chosen), text);
+        bind(step.results, values_of(chosen), step.where);
     }
     Values outputs;
-    for (const Data& name : module_.attributes["outputs"].as_list())
-      outputs.push_back(value_of({.kind = Expression::Kind::name, .text = name.as_text()}));
+    for (const std::string& name : block.outputs)
+      outputs.push_back(value_of({.kind = Expression::Kind::name, .text = name}));
     return outputs;
   }
 
  private:
   /// An op's further results may be left unnamed.
-  void bind(const std::vector<std::string>& names, const Values& values, const Data& where) {
+  void bind(const std::vector<std::string>& names, const Values& values, const std::string& where) {
     if (names.size() > values.size())
       throw Error(fmt::format("{} for {}", plural(std::ssize(values), "value"), plural(std::ssize(names), "name")),
-                  {.where = where.origin()});
+                  {.where = where});
     for (std::size_t i = 0; i < names.size(); ++i) named_[names[i]] = values[i];
   }
 
   bool is_constant(const Expression& expression) const {
-    if (expression.kind == Expression::Kind::name) return !named_.contains(expression.text);
+    if (expression.kind == Expression::Kind::name) return !named_.contains(expression.text) && !bare(expression.text);
     return std::ranges::all_of(expression.operands, [&](const Expression& operand) { return is_constant(operand); });
   }
 
   Data constant(const Expression& expression) const {
-    const Data& known = module_.attributes["constants"];
+    const Data& known = module_.attributes;
     return evaluate(expression, [&](const std::string& name, bool /*optional*/) {
       if (std::ranges::count(known.as_table(), name, &Data::Entry::first) == 0)
         throw Error(fmt::format("`{}` is used before a step sets it", name));
@@ -194,7 +219,7 @@ class Steps {
   Values values_of(const Expression& expression) {
     const std::string& text = expression.text;
     if (is_constant(expression)) return {tracer_.builder.constant({constant(expression).as_real()})};
-    if (expression.kind == Expression::Kind::name) return {named_.at(text)};
+    if (expression.kind == Expression::Kind::name) return {named_.contains(text) ? named_.at(text) : load(text)};
     if (text == "?:") return values_of(decided(expression));
     Values inputs;
     Data attributes;
@@ -209,7 +234,19 @@ class Steps {
       return tracer_.run(join_path(path_, module_.roles.at(text).path), child, inputs, true);
     const std::map<std::string, std::string> operators{
         {"+", "add"}, {"-", "subtract"}, {"*", "multiply"}, {"/", "divide"}};
-    return tracer_.builder.op(operators.contains(text) ? operators.at(text) : text, inputs, attributes);
+    return tracer_.op(operators.contains(text) ? operators.at(text) : text, module_.steps->is_shipped, inputs,
+                      attributes);
+  }
+
+  /// The block's own parameter of that role, or null.
+  std::shared_ptr<Parameter> bare(const std::string& role) const {
+    return std::dynamic_pointer_cast<Parameter>(module_.by_role(role));
+  }
+
+  Value load(const std::string& role) {
+    const std::string path = join_path(path_, module_.roles.at(role).path);
+    tracer_.enter(path);
+    return tracer_.load(path, bare(role), 0);
   }
 
   Tracer& tracer_;
@@ -221,15 +258,16 @@ class Steps {
 Values Tracer::run_module(const std::string& path, const Module& module, const Values& inputs) {
   if (inputs.empty()) throw Error("it is given no input");
   if (module.kind.empty()) {
-    if (!module.attributes.has("steps")) throw Error("nothing says what it computes");
-    return Steps(*this, path, module).run(inputs);
+    if (!module.steps) throw Error("nothing says what it computes");
+    return StepRunner(*this, path, module).run(inputs);
   }
   ModuleGraph graph(*this, path, module, inputs);
   Value result = registry.get<Layer>(module.kind).forward(graph, inputs.front());
   for (const auto& other : across_stack<Module>(path)) {
     if (other->addends != module.addends) throw Error("only some modules of its stack have an adapter");
   }
-  for (const std::string& role : module.addends) result = graph.op("add", {result, graph.call(role, inputs)});
+  for (const std::string& role : module.addends)
+    result = op("add", true, {result, graph.call(role, inputs)}, {}).front();
   return {result};
 }
 
@@ -252,15 +290,26 @@ Value Tracer::run_stack(const std::string& path, const Module& holder, std::int6
 }
 
 Value Tracer::load(const std::string& path, const std::shared_ptr<const Parameter>& parameter, std::size_t dims) {
-  Program::Weight weight{parameter->dtype, parameter->shape(), parameter->spec};
-  if (stack_.copies == 0) return builder.weight(parameter->name, std::move(weight), dims);
-  for (const auto& member : across_stack<Parameter>(path)) {
-    if (member->shape() != weight.shape || member->spec != weight.spec)
-      throw Error(fmt::format("{} and {} are of one stack, but differ in shape or cut", parameter->name, member->name));
-    weight.members.push_back(member->name);
+  if (stack_.copies == 0) {
+    const PlannedTensor& tensor = index.of(path, *parameter);
+    return builder.weight(tensor.name, {parameter->dtype, tensor.shape, tensor.spec}, dims);
+  }
+  const auto members = across_stack<Parameter>(path);
+  const auto planned = [&](std::size_t i) -> const PlannedTensor& {
+    // The path matters only for a parameter with no name.
+    if (!members[i]->name.empty()) return index.of(path, *members[i]);
+    return index.of(std::string(path).replace(stack_.path.size() - 1, 1, std::to_string(i)), *members[i]);
+  };
+  const PlannedTensor& first = planned(0);
+  Program::Weight weight{parameter->dtype, first.shape, first.spec};
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    const PlannedTensor& member = planned(i);
+    if (member.shape != first.shape || member.spec != first.spec)
+      throw Error(fmt::format("{} and {} are of one stack, but differ in shape or cut", first.name, member.name));
+    weight.members.push_back(member.name);
   }
   weight.shape.insert(weight.shape.begin(), stack_.copies);
-  weight.spec.dims.insert(weight.spec.dims.begin(), {Member{0, stack_.copies, parameter->member.axes}.cut()});
+  weight.spec.dims.insert(weight.spec.dims.begin(), {Member{0, stack_.copies, first.member.axes}.cut()});
   return builder.weight(path, std::move(weight), stack_.input_dims);
 }
 
@@ -270,7 +319,7 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
     for (const auto& [name, child] : list->children()) {
       const auto* block = dynamic_cast<const Module*>(child.get());
       // Tensors that the family does not know may lie in the list too.
-      if (block == nullptr || (block->kind.empty() && !block->attributes.has("steps"))) continue;
+      if (block == nullptr || (block->kind.empty() && !block->steps)) continue;
       const Values results = run(join_path(path, name), child, inputs, settles);
       inputs.resize(std::max(inputs.size(), results.size()));
       std::ranges::copy(results, inputs.begin());
@@ -280,7 +329,7 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
   const auto module = std::dynamic_pointer_cast<Module>(node);
   if (!module) throw Error(fmt::format("there is no module `{}`", path));
   const std::string outer = std::exchange(builder.path, path);
-  if (module->cell != Module::every_cell) builder.stage = module->cell % stages_;
+  enter(path);
   Values results;
   try {
     if (module->is_block)
@@ -304,44 +353,42 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
 }
 
 /// fsdp and ep, and every axis that cuts no weight and has no other job.
-std::vector<std::string> batch_axes_of(const PlannedModel& model) {
-  std::set<std::string> busy{"pp", "cp", "tp"};
-  for (const auto& group : model.alike) {
-    for (std::string& axis : cut_axes(model.plan.tensors[group.front()].spec)) busy.insert(std::move(axis));
-  }
+std::vector<std::string> batch_axes_of(const Plan& plan) {
+  const auto cuts_weights = [&](const std::string& axis) {
+    return std::ranges::any_of(plan.tensors,
+                               [&](const PlannedTensor& one) { return contains(cut_axes(one.spec), axis); });
+  };
   std::vector<std::string> axes;
-  for (const Axis& axis : model.plan.mesh.axes()) {
-    if (axis.name == "fsdp" || axis.name == "ep" || !busy.contains(axis.name)) axes.push_back(axis.name);
+  for (const auto& [name, size] : plan.mesh.axes()) {
+    if (name == "pp" || name == "cp" || name == "tp") continue;
+    if (contains(standard_axes, name) || !cuts_weights(name)) axes.push_back(name);
   }
   return axes;
 }
 
 }  // namespace
 
-std::vector<std::string> input_names(const PlannedModel& model) {
-  if (model.root->attributes.has("inputs")) return model.root->attributes["inputs"].as_texts();
-  throw Error("the model cannot be run",
-              {.cause = "no family says what it computes", .works = "--family NAME, or a family file of your own"});
-}
-
-Program trace(const PlannedModel& model, const Registry& registry, const TraceOptions& options) {
-  if (const auto reasons = model.root->attributes["unsupported"].as_texts(); !reasons.empty()) {
+Program trace(const Registry& registry, const Model& model, const Plan& plan, const TraceOptions& options) {
+  if (!model.unsupported.empty()) {
     throw Error("the model cannot be run",
-                {.cause = fmt::format("its config asks for {}, which the family `{}` does not implement", join(reasons),
-                                      model.plan.family)});
+                {.cause = fmt::format("its config asks for {}, which the family `{}` does not implement",
+                                      join(model.unsupported), model.family)});
   }
-  Program program{.mesh = model.plan.mesh, .states = options.states};
-  Tracer tracer(registry, program, options, batch_axes_of(model));
-  Values inputs;
   const bool is_whole = options.path.empty();
-  for (const std::string& name : is_whole ? input_names(model) : std::vector{options.inputs.front().name}) {
+  if (is_whole) require_steps(model);
+  Program program{.mesh = plan.mesh, .states = options.states};
+  Tracer tracer(registry, model, plan, program, options, batch_axes_of(plan));
+  Values inputs;
+  for (const std::string& name : is_whole ? model.root->steps->inputs : std::vector{options.inputs.at(0).name}) {
     const auto input = std::ranges::find(options.inputs, name, &ProgramInput::name);
     if (input == options.inputs.end()) throw Error(fmt::format("the input {} is not given", name));
     inputs.push_back(tracer.builder.input(name, input->shape, input->dtype));
   }
+  // A module inside a block is on that block's stage.
+  for (std::size_t dot = options.path.find('.'); dot != std::string::npos; dot = options.path.find('.', dot + 1))
+    tracer.enter(options.path.substr(0, dot));
   const Values results = tracer.run(options.path, is_whole ? model.root : model.root->find(options.path), inputs, true);
-  const std::vector<std::string> names =
-      is_whole ? model.root->attributes["outputs"].as_texts() : std::vector<std::string>{"output"};
+  const std::vector<std::string> names = is_whole ? model.root->steps->outputs : std::vector<std::string>{"output"};
   for (std::size_t i = 0; i < names.size(); ++i) program.outputs.emplace_back(names[i], results[i].id);
   return program;
 }

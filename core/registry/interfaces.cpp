@@ -7,6 +7,7 @@
 #include <shardwright/mutator.hpp>
 #include <shardwright/runtime.hpp>
 #include <shardwright/schedule.hpp>
+#include <shardwright/strategy.hpp>
 
 namespace shardwright {
 
@@ -18,6 +19,8 @@ Exporter::~Exporter() = default;
 Report::~Report() = default;
 MutatorFactory::~MutatorFactory() = default;
 Schedule::~Schedule() = default;
+Strategy::~Strategy() = default;
+std::vector<std::string> Strategy::options() const { return {}; }
 World::~World() = default;
 Runtime::~Runtime() = default;
 

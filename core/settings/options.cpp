@@ -59,6 +59,7 @@ std::vector<Option> host_options() {
       {"mesh.cp", "--cp", count, "N", "ranks that share each sequence; they cut no weights"},
       {"pipeline.layers", "--layers", numbers, "N,N,...", "blocks in each of the pp × vpp cells, in running order"},
       {"pipeline.plan", "--stage-plan", path, "FILE", "put the blocks where this result of `balance` does"},
+      {"strategy.name", "--strategy", text, "NAME", "what chooses each module's mode (default: `default`)"},
       {"patterns", "", other},
       {"rule", "", other},
       {"mutator", "", other},

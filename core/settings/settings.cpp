@@ -153,7 +153,9 @@ Data checked_table(const Data& settings, const std::string& table, const fs::pat
     if (value.is_null()) continue;
     const std::string key = table.empty() ? name : fmt::format("{}.{}", table, name);
     const Option* found = options.find(key);
-    if (!contains(known, name) && table.empty() && value.is_table() && !options.is_complete()) {
+    // A strategy's options are checked when it is known.
+    if (!contains(known, name) &&
+        (table == "strategy" || (table.empty() && value.is_table() && !options.is_complete()))) {
       result.set(name, value);
     } else if (!contains(known, name)) {
       refuse_misplaced(table, name, value, options);
@@ -201,7 +203,10 @@ Data checked_settings(const Data& settings, const fs::path& base, const Options&
 Data merged_settings(Data settings, const Data& changes) {
   for (const auto& [key, value] : changes.as_table()) {
     Data merged = value;
-    if (value.is_table() && settings[key].is_table()) merged = merged_settings(settings[key], value);
+    // One strategy's options mean nothing to another.
+    const bool is_other =
+        key == "strategy" && value.has("name") && settings[key].has("name") && value["name"] != settings[key]["name"];
+    if (value.is_table() && settings[key].is_table() && !is_other) merged = merged_settings(settings[key], value);
     if (key == "paths") {
       merged = settings[key].as_list();
       for (const Data& path : value.as_list()) merged.push(path);

@@ -1,4 +1,4 @@
-// The two ways to share out a range.
+// Sharing out a plain dim, and counting what a part deals out.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +12,6 @@ namespace shardwright {
 inline Range chunk(Range range, std::int64_t ways, std::int64_t which) {
   const std::int64_t piece = ceil_divide(range.size(), ways);
   return {std::min(range.end, range.begin + piece * which), std::min(range.end, range.begin + piece * (which + 1))};
-}
-
-/// In order, so that counts differ by at most one; the earliest get the extra.
-inline Range deal(Range range, std::int64_t ways, std::int64_t which) {
-  const auto edge = [&](std::int64_t i) {
-    return range.begin + range.size() / ways * i + std::min(i, range.size() % ways);
-  };
-  return {edge(which), edge(which + 1)};
 }
 
 /// How many things a part deals out: its leaders if it has any, else its units.

@@ -14,6 +14,13 @@ void append(Ranges& ranges, Range range) {
   }
 }
 
+Range deal(Range range, std::int64_t ways, std::int64_t which) {
+  const auto edge = [&](std::int64_t i) {
+    return range.begin + range.size() / ways * i + std::min(i, range.size() % ways);
+  };
+  return {edge(which), edge(which + 1)};
+}
+
 Region whole(const Shape& shape) {
   Region region(shape.size());
   for (std::size_t d = 0; d < shape.size(); ++d) append(region[d], {0, shape[d]});

@@ -1,8 +1,7 @@
-#include "sharding/spec_data.hpp"
-
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/spec_data.hpp>
 
 #include "base/text.hpp"
 

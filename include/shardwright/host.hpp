@@ -35,7 +35,7 @@ class SHARDWRIGHT_API Host {
 
   /// A module of a registered kind, with f32 parameters and no weights, for a tree built in code.
   std::shared_ptr<Module> make_module(const std::string& kind, const Data& attributes) const;
-  /// Cuts such a tree by a job file's settings: `mesh`, `patterns`, `rule`, `pipeline` and `mutator`.
+  /// Cuts such a tree by a job file's settings: `mesh`, `patterns`, `rule`, `strategy`, `pipeline` and `mutator`.
   Plan plan(const std::shared_ptr<Module>& root, const Data& settings) const;
 
  private:

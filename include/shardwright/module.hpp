@@ -1,6 +1,7 @@
 // The module tree: modules, parameters and effects, and lists and dicts of them, each with a dotted path.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <shardwright/data.hpp>
@@ -21,6 +22,7 @@ class SHARDWRIGHT_API Node {
 using NodePtr = std::shared_ptr<Node>;
 
 class Encoded;
+struct FamilySteps;
 
 class SHARDWRIGHT_API Parameter final : public Node {
  public:
@@ -38,9 +40,6 @@ class SHARDWRIGHT_API Parameter final : public Node {
   std::shared_ptr<const Encoded> encoded;
   /// A cast passes it over, since rounding it changes what the model does: a routing bias, rotary frequencies.
   bool keeps_precision = false;
-  /// Set by planning.
-  Spec spec;
-  Member member;
 };
 
 /// A parameter like `parameter` whose values are converted, between f32, bf16 and f16, as they are read.
@@ -58,6 +57,8 @@ class SHARDWRIGHT_API Effect final : public Node {
 };
 
 /// A node with named children, kept in insertion order.
+///
+/// A child whose name is in parentheses has no path of its own: the `fc1` in "layer.(mlp)" is at "layer.fc1".
 class SHARDWRIGHT_API Branch : public Node {
  public:
   struct Child {
@@ -85,6 +86,7 @@ class SHARDWRIGHT_API Branch : public Node {
 
   std::vector<Child> children_;
   std::map<std::string, std::size_t, std::less<>> positions_;
+  bool has_pathless_ = false;
 };
 
 class SHARDWRIGHT_API Module final : public Branch {
@@ -98,7 +100,6 @@ class SHARDWRIGHT_API Module final : public Branch {
     /// If not 0, the role is a stack of this many modules, named by their numbers. Its one dim counts them.
     std::int64_t copies = 0;
   };
-  static constexpr std::int64_t every_cell = -1;
 
   explicit Module(std::string layer_kind = {}) : kind(std::move(layer_kind)) {}
   ~Module() override;
@@ -108,16 +109,16 @@ class SHARDWRIGHT_API Module final : public Branch {
 
   /// A registered layer kind. Empty for a module that only holds others, or that nothing describes.
   std::string kind;
+  /// A layer's settings; or the values of the config that a family's steps use.
   Data attributes;
+  /// Not null if it is no layer, and its family says what it computes.
+  std::shared_ptr<const FamilySteps> steps;
   std::map<std::string, Role> roles;
   /// The roles of children that run on its input, and whose results are added to its own. Their parameters' dims
   /// are cut as its own of the same names are.
   std::vector<std::string> addends;
   /// Pipeline stages are cut between blocks.
   bool is_block = false;
-
-  /// Set by planning: the pipeline cell, which is chunk × pp + stage.
-  std::int64_t cell = every_cell;
 };
 
 // clang-format off
@@ -127,7 +128,12 @@ class SHARDWRIGHT_API ParameterList final : public Branch { public: ~ParameterLi
 class SHARDWRIGHT_API ParameterDict final : public Branch { public: ~ParameterDict() override; };
 // clang-format on
 
-/// "a" and "b" give "a.b"; an empty parent adds no dot.
+/// Visits every path below `branch`, which is at `path`, parents first. Unlike a Mutator, it meets a tied node at each
+/// of its paths. Returning false skips what is below a node.
+SHARDWRIGHT_API void walk(const std::string& path, const Branch& branch,
+                          const std::function<bool(const std::string&, const NodePtr&)>& visit);
+
+/// "a" and "b" give "a.b", and so do "a.(c)" and "b"; an empty parent adds no dot.
 SHARDWRIGHT_API std::string join_path(std::string_view parent, std::string_view name);
 
 /// Whether a dotted path fits a pattern in which `*` is one name, or part of one, and `**` is many.

@@ -1,4 +1,4 @@
-// A model with a spec on every parameter and a stage on every module.
+// Where each of a model's tensors goes on a mesh.
 #pragma once
 
 #include <map>
@@ -33,6 +33,11 @@ struct SHARDWRIGHT_API Plan {
   std::vector<std::vector<std::string>> cells;
   /// For each path that shares another's tensor, that tensor's name.
   std::map<std::string, std::string> ties;
+  /// Weights that are run but not written as they are: a quantised one, whose packed tensors are among `tensors`, and
+  /// those of an adapter's base.
+  std::vector<PlannedTensor> unstored{};
+  /// What is worth telling the user, such as an uneven cut.
+  std::vector<std::string> notes{};
 
   /// What `rank` holds of a tensor; nothing if the tensor is on other stages, or dealt to other ranks.
   /// Throws for a rank outside the mesh.

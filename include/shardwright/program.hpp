@@ -2,7 +2,9 @@
 #pragma once
 
 #include <map>
+#include <shardwright/model.hpp>
 #include <shardwright/op.hpp>
+#include <shardwright/plan.hpp>
 #include <shardwright/registry.hpp>
 #include <string>
 #include <string_view>
@@ -130,6 +132,11 @@ struct TraceOptions {
   /// Those of the program that ran the prompt, which must go on lying as they do.
   std::map<std::string, Program::State> states{};
 };
+
+/// Runs each layer's forward pass and the family's steps on shapes and specs alone, and adds the collectives that the
+/// ops' rules need. `plan` is any of the model's.
+SHARDWRIGHT_API Program trace(const Registry& registry, const Model& model, const Plan& plan,
+                              const TraceOptions& options);
 
 /// Data::json() gives the text, and parse_json() reads that.
 SHARDWRIGHT_API Data to_data(const Program& program);

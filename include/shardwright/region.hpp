@@ -28,6 +28,9 @@ using Region = std::vector<Ranges>;
 /// Adds a range at the end, keeping the form that Ranges promises.
 SHARDWRIGHT_API void append(Ranges& ranges, Range range);
 
+/// Share number `which` of `ways`, in order. Their sizes differ by at most one, and the earliest get the extra.
+SHARDWRIGHT_API Range deal(Range range, std::int64_t ways, std::int64_t which);
+
 SHARDWRIGHT_API Region whole(const Shape& shape);
 SHARDWRIGHT_API Shape shape_of(const Region& region);
 

@@ -91,16 +91,17 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
   Account account;
   const Context context{host.registry(), settings, work, team, originals, account};
   const Input input(context, "model");
-  const PlannedModel planned = input.plan();
-  Weights weights(input, planned.plan, work);
+  const Model tree = input.to_write();
+  const Plan cut = input.plan(tree);
+  Weights weights(input, cut, work);
   ThreadPool pool(threads);
   Memory memory;
-  Cluster cluster(planned.plan.mesh, team, pool, memory);
-  Executor executor(cluster, host.registry(), *planned.root, weights.reader(), true);
-  const TraceOptions options{.inputs = sample_shapes(planned, {}, 1, decodes ? 1 : tokens),
+  Cluster cluster(cut.mesh, team, pool, memory);
+  Executor executor(cluster, host.registry(), *tree.root, weights.reader(), true);
+  const TraceOptions options{.inputs = sample_shapes(tree, {}, 1, decodes ? 1 : tokens),
                              .capacity = decodes ? tokens : 0};
-  const Program program = trace(planned, host.registry(), options);
-  const Inputs inputs = random_inputs(planned, options.inputs);
+  const Program program = trace(host.registry(), tree, cut, options);
+  const Inputs inputs = random_inputs(tree, options.inputs);
   BareProducts bare(program);
 
   const std::int64_t passes = decodes ? tokens : 1;

@@ -1,13 +1,13 @@
 #include <atomic>
 #include <cstring>
 #include <shardwright/shards.hpp>
+#include <shardwright/spec_data.hpp>
 
 #include "api/c/binding.hpp"
 #include "api/c/guard.hpp"
 #include "base/account_text.hpp"
 #include "base/parse.hpp"
 #include "commands/describe.hpp"
-#include "sharding/spec_data.hpp"
 
 using namespace shardwright;
 using namespace shardwright::capi;

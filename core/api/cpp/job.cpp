@@ -167,7 +167,7 @@ std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& regi
       if (chaining != Chaining::writes && !own.has("mesh")) {
         Data::Table sizes = settings["mesh"].as_table();
         std::erase_if(sizes, [](const Data::Entry& axis) { return !cuts_no_weights(axis.first); });
-        settings = without(settings, {"pipeline", "patterns", "rule"});
+        settings = without(settings, {"pipeline", "patterns", "rule", "strategy"});
         settings.set("mesh", std::move(sizes));
       }
     }

@@ -41,10 +41,10 @@ void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t g
                           name_of(tensor.dtype), bracketed(shape), needed));
 }
 
-PlannedModel planned_for_shards(const Context& context, const Input& input) {
+Model model_for_shards(const Context& context, const Input& input) {
   require_convertible(input);
   require_complete(context, input);
-  return input.plan_or_stored();
+  return input.prepared(Joining::attach);
 }
 
 }  // namespace
@@ -55,13 +55,15 @@ struct Shards::State {
         work(thread_count(settings, 1), hearing.callbacks()),
         context{host.registry(), settings, work, alone, originals, account},
         input(context, "model", {.compare_replicas = false}),
-        planned(planned_for_shards(context, input)),
-        described(converted(context, input, planned, HeadCopy::keep)) {
-    for (const std::string& note : planned.notes) work.note(note);
+        model(model_for_shards(context, input)),
+        plan(input.plan_or_stored(model)),
+        tensors(tensors_of(model)),
+        described(converted(context, input, model, HeadCopy::keep)) {
+    for (const std::string& note : plan.notes) work.note(note);
     described.account.add(account);
     leave_out_training_state(input, "which Shards does not hold", described.account);
     drop_files(host.registry(), described, settings["drop"].as_texts());
-    for (const PlannedTensor& tensor : planned.plan.tensors) numbers.emplace(tensor.name, numbers.size());
+    for (const PlannedTensor& tensor : plan.tensors) numbers.emplace(tensor.name, numbers.size());
   }
 
   Data settings;
@@ -72,7 +74,10 @@ struct Shards::State {
   Account account;
   Context context;
   Input input;
-  PlannedModel planned;
+  Model model;
+  Plan plan;
+  /// One for each of the plan's.
+  std::vector<std::shared_ptr<const Parameter>> tensors;
   /// All that a save writes, but for the values.
   StateDict described;
   std::map<std::string, std::size_t> numbers;
@@ -84,7 +89,7 @@ Shards::Shards(const Host& host, const Job& job) try : state_(std::make_unique<S
 }
 Shards::~Shards() = default;
 
-const Plan& Shards::plan() const { return state_->planned.plan; }
+const Plan& Shards::plan() const { return state_->plan; }
 
 const Account& Shards::account() const { return state_->described.account; }
 const std::vector<std::string>& Shards::notes() const { return state_->hearing.notes(); }
@@ -119,7 +124,7 @@ void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Cal
   work.begin("loading", total_bytes);
   parallel_for(wanted.size(), work.threads(), [&](std::size_t i, std::size_t /*thread*/) {
     const auto& [name, buffer] = wanted[i];
-    weights.read_stored(*state_->planned.parameters[state_->numbers.at(name)], rank, region(name, rank), buffer);
+    weights.read_stored(*state_->tensors[state_->numbers.at(name)], rank, region(name, rank), buffer);
     work.advance(std::ssize(buffer));
   });
   state_->input.require_unchanged();

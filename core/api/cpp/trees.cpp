@@ -1,8 +1,9 @@
 // Module trees that an embedding program builds in code.
 #include <shardwright/host.hpp>
+#include <shardwright/planner.hpp>
 
-#include "model/tree.hpp"
-#include "plan/planner.hpp"
+#include "model/assembler.hpp"
+#include "model/cast.hpp"
 #include "settings/settings.hpp"
 
 namespace shardwright {
@@ -22,17 +23,10 @@ std::shared_ptr<Module> Host::make_module(const std::string& kind, const Data& a
 
 Plan Host::plan(const std::shared_ptr<Module>& root, const Data& settings) const {
   const Data checked = checked_settings(settings, {}, Options(registry()));
-  Model model{.root = root, .family = {}, .undescribed = {}};
-  // The tree may have been planned before.
-  walk("", *root, [](const std::string& /*path*/, const NodePtr& node) {
-    if (auto* parameter = dynamic_cast<Parameter*>(node.get())) {
-      parameter->spec = {};
-      parameter->member = {};
-    }
-    return true;
-  });
-  run_mutators(model, registry(), checked);
-  return make_plan(model, registry(), checked, read_choices(checked, registry()), nullptr).plan;
+  Model model{root};
+  mutate(model, registry(), checked["mutator"]);
+  if (const Data& dtype = checked["output"]["dtype"]; !dtype.is_null()) mutate(model, registry(), cast_to(dtype));
+  return shardwright::plan(registry(), model, read_mesh(checked), read_choices(registry(), checked));
 }
 
 }  // namespace shardwright

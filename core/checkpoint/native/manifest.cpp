@@ -5,13 +5,13 @@
 #include <charconv>
 #include <map>
 #include <shardwright/error.hpp>
+#include <shardwright/spec_data.hpp>
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/text.hpp"
 #include "checkpoint/json_text.hpp"
 #include "checkpoint/safetensors.hpp"
-#include "sharding/spec_data.hpp"
 #include "transfer/checksum.hpp"
 
 namespace shardwright {

@@ -7,6 +7,7 @@
 #include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/finder.hpp>
+#include <shardwright/spec_data.hpp>
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
@@ -14,7 +15,6 @@
 #include "checkpoint/native/rank_header.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "plan/load.hpp"
-#include "sharding/spec_data.hpp"
 #include "transfer/checksum.hpp"
 
 namespace shardwright {

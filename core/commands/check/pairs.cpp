@@ -24,7 +24,7 @@ class Side {
   void change() {
     const std::map<std::string, std::size_t> before = std::exchange(numbers_, {});
     const std::vector<StateDict::Tensor> stored = std::exchange(tensors_, {});
-    for (const auto& parameter : input_.plan_uncut({}, context_.settings.has("mutator"), Joining::fold).parameters) {
+    for (const auto& parameter : tensors_of(input_.uncut({}, context_.settings.has("mutator"), Joining::fold))) {
       add({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
       if (!before.contains(parameter->name) || stored[before.at(parameter->name)].source != parameter->source)
         changed_.insert(parameter->name);
@@ -58,7 +58,7 @@ class Side {
   /// One side may store a tied tensor under both its names and the other under one.
   const StateDict::Tensor* find(const std::string& name, Side& other) {
     if (stores(name)) return &tensors_[numbers_[name]];
-    if (const auto tied = tree().find_as<Parameter>(name); tied && stores(tied->name))
+    if (const auto tied = model().root->find_as<Parameter>(name); tied && stores(tied->name))
       return &tensors_[numbers_[tied->name]];
     const Data& config = input_.state().config;
     const bool is_tied_token_tensor = other.vocabulary().tensors.contains(name) && !name.ends_with("bias") &&
@@ -73,7 +73,7 @@ class Side {
                                                              : tensor.shape.front();
   }
 
-  bool is_leftover(const std::string& name) { return ends_like_any(tree().attributes["leftovers"].as_texts(), name); }
+  bool is_leftover(const std::string& name) { return ends_like_any(model().leftovers, name); }
 
   const Vocabulary& vocabulary() {
     if (!vocabulary_) vocabulary_ = input_.vocabulary(input_.opened());
@@ -86,13 +86,13 @@ class Side {
     tensors_.push_back(std::move(tensor));
   }
 
-  const Module& tree() {
+  const Model& model() {
     try {
-      if (!tree_) tree_ = input_.model(input_.family(), {}).root;
+      if (!model_.root) model_ = input_.model(input_.family(), {});
     } catch (const Error&) {
-      tree_ = std::make_shared<Module>();  // What does not fit its family has no ties to go by.
+      model_.root = std::make_shared<Module>();  // What does not fit its family has no ties to go by.
     }
-    return *tree_;
+    return model_;
   }
 
   const Context& context_;
@@ -101,7 +101,7 @@ class Side {
   std::vector<StateDict::Tensor> training_;
   std::map<std::string, std::size_t> numbers_;
   std::set<std::string> changed_;
-  std::shared_ptr<Module> tree_;
+  Model model_;
   std::optional<Vocabulary> vocabulary_;
 };
 

@@ -6,8 +6,6 @@
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 
-#include "sharding/deal.hpp"
-
 namespace shardwright::cost {
 namespace {
 

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <shardwright/program.hpp>
 
 #include "cost/workload.hpp"
-#include "plan/load.hpp"
-#include "program/trace.hpp"
 
 namespace shardwright::cost {
 namespace {
@@ -30,17 +29,18 @@ std::int64_t tokens_kept(const Registry& registry, const Program& program, std::
 
 }  // namespace
 
-Serving estimate_serving(const PlannedModel& model, const Registry& registry, const Gpu& gpu, std::int64_t seq,
-                         double element_bytes) {
-  const Mesh& mesh = model.plan.mesh;
+Serving estimate_serving(const Registry& registry, const Model& model, const Plan& plan, const Gpu& gpu,
+                         std::int64_t seq, double element_bytes) {
+  const Mesh& mesh = plan.mesh;
   Serving serving;
-  for (const std::int64_t bytes : bytes_per_rank(model.plan, model.alike))
+  for (const std::int64_t bytes : bytes_per_rank(plan))
     serving.ranks.push_back({mesh.coordinate(std::ssize(serving.ranks), "pp"), static_cast<double>(bytes)});
 
   // One sequence for each rank along ep, which cuts the batch.
   TraceOptions options{.capacity = seq};
-  for (const std::string& name : input_names(model)) options.inputs.push_back({name, {mesh.size("ep"), seq}});
-  const Program program = trace(model, registry, options);
+  for (const ModelInput& input : model.inputs)
+    options.inputs.push_back({input.name, input.shape_for(mesh.size("ep"), seq), input.dtype});
+  const Program program = trace(registry, model, plan, options);
   const auto add = [&](const ValueType& type, double ServingRank::*bytes, double bytes_each) {
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
       if (serving.ranks[rank].stage == type.stage)

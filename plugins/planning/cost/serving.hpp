@@ -1,8 +1,9 @@
 // What each rank holds to serve a model: its weights, its caches, and the state of its recurrent layers.
 #pragma once
 
+#include <shardwright/planner.hpp>
+
 #include "cost/gpu.hpp"
-#include "plan/planner.hpp"
 
 namespace shardwright::cost {
 
@@ -31,7 +32,7 @@ struct Serving {
 };
 
 /// `element_bytes` is the size of a cached element.
-Serving estimate_serving(const PlannedModel& model, const Registry& registry, const Gpu& gpu, std::int64_t seq,
-                         double element_bytes);
+Serving estimate_serving(const Registry& registry, const Model& model, const Plan& plan, const Gpu& gpu,
+                         std::int64_t seq, double element_bytes);
 
 }  // namespace shardwright::cost

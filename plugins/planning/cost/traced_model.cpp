@@ -2,13 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <shardwright/program.hpp>
 #include <shardwright/text.hpp>
-
-#include "model/tree.hpp"
-#include "plan/feasibility.hpp"
-#include "plan/stages.hpp"
-#include "program/trace.hpp"
-#include "sharding/spec_data.hpp"
 
 namespace shardwright::cost {
 namespace {
@@ -59,9 +54,9 @@ TracedModel::TracedModel(const Registry& registry, const Data& config, const std
     : registry_(registry), settings_(std::move(settings)) {
   Data plain = config;
   plain.set("quantization_config", {});
-  const Choices choices = read_choices(settings_, registry);
-  model_ = describe(registry, {}, plain, family, choices.rules);
-  run_mutators(model_, registry, {{"mutator", settings_["mutator"]}});
+  const Choices choices = read_choices(registry, settings_);
+  model_ = build_model(registry, plain, family, choices);
+  mutate(model_, registry, settings_["mutator"]);
   keep_one_block_of_each_sort(choices.rules);
   if (samples_.empty()) throw Error("the model has no blocks to estimate", {.where = config.origin()});
 }
@@ -69,7 +64,7 @@ TracedModel::TracedModel(const Registry& registry, const Data& config, const std
 void TracedModel::keep_one_block_of_each_sort(const std::vector<Rule>& rules) {
   std::map<std::string, std::size_t> segments;
   std::map<std::string, std::shared_ptr<ModuleList>> shortened;
-  for (const std::string& path : blocks_of(*model_.root)) {
+  for (const std::string& path : blocks_of(model_)) {
     const auto block = model_.root->find_as<Module>(path);
     const auto [entry, is_new] = segments.emplace(sort_of(path, *block, rules), samples_.size() + 1);
     segment_of_block_.push_back(entry->second);
@@ -91,33 +86,34 @@ TracedModel::Key TracedModel::key_of(const Layout& layout, std::int64_t seq) {
   return {layout.tp, layout.cp, layout.ep_over_dp(), keeps_experts_whole(layout), layout.sequence_parallel, seq};
 }
 
-const PlannedModel& TracedModel::planned_for(const Layout& layout) {
+const Plan& TracedModel::plan_for(const Layout& layout) {
   Data settings = cut_settings(layout, registry_, settings_["patterns"]);
   settings.set("mesh", settings["mesh"]).set("cp", layout.cp);
   settings.set("rule", settings_["rule"]);
-  // A spec names no sizes, so the last plan's serve on any mesh that can be cut by them.
-  if (planned_ && planned_patterns_ == settings["patterns"]) {
-    planned_->plan.mesh = mesh_from(settings["mesh"]);
-    require_feasible(*planned_, settings["mesh"]);
-    return *planned_;
+  settings.set("strategy", settings_["strategy"]);
+  const Choices choices = read_choices(registry_, settings);
+  const Mesh mesh = read_mesh(settings);
+  // A spec names no sizes, so the last plan's serve on any mesh that can be cut by them, unless a strategy looks at it.
+  Data holds_for = settings.has("strategy") ? settings : settings["patterns"];
+  if (plan_ && planned_for_ == holds_for) {
+    plan_->mesh = mesh;
+    require_feasible(model_, *plan_, choices);
+    return *plan_;
   }
-  planned_.reset();
-  for_each_node<Parameter>(*model_.root, [](Parameter& parameter) {
-    parameter.spec = {};
-    parameter.member = {};
-  });
-  planned_patterns_ = settings["patterns"];
-  return planned_.emplace(make_plan(model_, registry_, settings, read_choices(settings, registry_), nullptr));
+  plan_ = plan(registry_, model_, mesh, choices);
+  planned_for_ = std::move(holds_for);
+  return *plan_;
 }
 
 const Workload& TracedModel::workload(const Layout& layout, std::int64_t seq) {
   std::optional<Workload>& known = workloads_[key_of(layout, seq)];
   if (known) return *known;
-  const PlannedModel& planned = planned_for(layout);
+  const Plan& cut = plan_for(layout);
   TraceOptions options{.sequence_parallel = layout.sequence_parallel};
   // One sequence for each rank.
-  for (const std::string& name : input_names(planned)) options.inputs.push_back({name, {layout.ep_over_dp(), seq}});
-  return known.emplace(workload_of(registry_, trace(planned, registry_, options), samples_));
+  for (const ModelInput& input : model_.inputs)
+    options.inputs.push_back({input.name, input.shape_for(layout.ep_over_dp(), seq), input.dtype});
+  return known.emplace(workload_of(registry_, trace(registry_, model_, cut, options), samples_));
 }
 
 const Workload* TracedModel::workload_if_feasible(const Layout& layout, std::int64_t seq) {

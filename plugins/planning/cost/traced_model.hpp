@@ -3,10 +3,10 @@
 
 #include <map>
 #include <optional>
+#include <shardwright/planner.hpp>
 
 #include "cost/layout.hpp"
 #include "cost/workload.hpp"
-#include "plan/planner.hpp"
 
 namespace shardwright::cost {
 
@@ -15,7 +15,7 @@ Data cut_settings(const Layout& layout, const Registry& registry, const Data& pa
 
 class TracedModel {
  public:
-  /// Training starts from plain weights, however a checkpoint packs them. `settings` give patterns, rules and mutators.
+  /// Training starts from plain weights, however a checkpoint packs them. `settings` give the choices and the mutators.
   TracedModel(const Registry& registry, const Data& config, const std::string& family, Data settings = {});
 
   /// For each block in running order, its segment of any workload.
@@ -38,14 +38,14 @@ class TracedModel {
   using Key = std::array<std::int64_t, 6>;
   static Key key_of(const Layout& layout, std::int64_t seq);
   void keep_one_block_of_each_sort(const std::vector<Rule>& rules);
-  const PlannedModel& planned_for(const Layout& layout);
+  const Plan& plan_for(const Layout& layout);
 
   const Registry& registry_;
   Data settings_;
   Model model_;
-  /// How the tree is cut at present.
-  std::optional<PlannedModel> planned_;
-  Data planned_patterns_;
+  /// The latest, and the settings that it holds for.
+  std::optional<Plan> plan_;
+  Data planned_for_;
   std::vector<std::string> samples_;
   std::vector<std::size_t> segment_of_block_;
   /// Empty for a cut that was refused.

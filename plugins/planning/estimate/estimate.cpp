@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <shardwright/files.hpp>
+#include <shardwright/planner.hpp>
 #include <shardwright/stage_plan.hpp>
 #include <shardwright/text.hpp>
 
@@ -9,7 +10,6 @@
 #include "cost/coverage.hpp"
 #include "estimate/parts.hpp"
 #include "pipeline/files/plan_file.hpp"
-#include "plan/stages.hpp"
 
 namespace shardwright {
 namespace {
@@ -35,9 +35,10 @@ Cells chosen_cells(const Data& settings, const Data& plan_file, TrainingJob& job
         fmt::format("cannot deal {} over pp {} × vpp {}", plural(std::ssize(blocks), "block"), layout.pp, layout.vpp),
         {.where = settings["mesh"]["pp"].origin(), .works = fmt::format("pp × vpp up to {}", most)});
   }
+  Stages stages{.vpp = layout.vpp, .counts = Shape(), .where = counts.origin()};
+  for (const Data& size : counts.as_list()) stages.counts->push_back(size.as_count(0));
   Cells cells;
-  for (const auto& cell : deal_blocks(blocks, layout.pp, layout.vpp, {{"layers", counts}}))
-    cells.emplace_back(cell.size(), layout.recompute);
+  for (const auto& cell : deal_blocks(blocks, layout.pp, stages)) cells.emplace_back(cell.size(), layout.recompute);
   return cells;
 }
 

@@ -55,7 +55,8 @@ Result estimate_serving(const Session& session) {
   const Session cut = session.with(settings);
   const Input input(cut.context(), "model");
   require_estimable(session, input);
-  const Serving serving = estimate_serving(input.plan(), session.registry(), gpu, seq, fp8 ? 1 : 2);
+  const Model model = input.to_write();
+  const Serving serving = estimate_serving(session.registry(), model, input.plan(model), gpu, seq, fp8 ? 1 : 2);
 
   const ServingRank& fullest = serving.ranks[serving.fullest];
   const double usable_bytes = (1 - serving_reserve) * gpu.memory_bytes;

@@ -4,10 +4,10 @@
 
 #include <numeric>
 #include <ranges>
+#include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
+#include <shardwright/region.hpp>
 #include <shardwright/text.hpp>
-
-#include "sharding/deal.hpp"
 
 namespace shardwright::pipeline {
 

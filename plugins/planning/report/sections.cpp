@@ -4,11 +4,11 @@
 
 #include <map>
 #include <set>
+#include <shardwright/spec_data.hpp>
 #include <shardwright/text.hpp>
 
 #include "report/charts.hpp"
 #include "report/timeline.hpp"
-#include "sharding/spec_data.hpp"
 
 namespace shardwright::report {
 namespace {

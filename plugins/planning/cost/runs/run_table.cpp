@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/expression.hpp>
 #include <shardwright/files.hpp>
 #include <shardwright/limits.hpp>
 #include <shardwright/text.hpp>
@@ -10,7 +11,6 @@
 
 #include "cost/search.hpp"
 #include "cost/shipped.hpp"
-#include "model/expression.hpp"
 
 namespace shardwright::cost {
 namespace {
@@ -51,7 +51,7 @@ void recompute_less(Run& run) {
 
 Data computed(const Data& source, const Data& names) {
   if (!source.is_text()) return source;
-  return evaluate(parse_expression(source), [&](const std::string& name, bool optional) {
+  return evaluate_text(source, [&](const std::string& name, bool optional) {
     if (optional || names.has(name)) return names[name];
     throw Error(fmt::format("`{}` is empty", name), {.where = names[name].origin()});
   });

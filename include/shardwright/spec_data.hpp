@@ -7,16 +7,16 @@
 namespace shardwright {
 
 /// Axes of size 1 are left out, so that naming one changes no byte of a checkpoint.
-Data to_data(const Mesh& mesh);
-Data to_data(const Spec& spec);
+SHARDWRIGHT_API Data to_data(const Mesh& mesh);
+SHARDWRIGHT_API Data to_data(const Spec& spec);
 /// [index, count, axes]: short, since a manifest may hold a hundred thousand.
-Data to_data(const Member& member);
-Data to_data(const Region& region);
+SHARDWRIGHT_API Data to_data(const Member& member);
+SHARDWRIGHT_API Data to_data(const Region& region);
 
-Mesh mesh_from(const Data& data);
-Spec spec_from(const Data& data);
-Member member_from(const Data& data);
+SHARDWRIGHT_API Mesh mesh_from(const Data& data);
+SHARDWRIGHT_API Spec spec_from(const Data& data);
+SHARDWRIGHT_API Member member_from(const Data& data);
 /// Throws unless the ranges ascend and lie within `shape`.
-Region region_from(const Data& data, const Shape& shape);
+SHARDWRIGHT_API Region region_from(const Data& data, const Shape& shape);
 
 }  // namespace shardwright
