@@ -21,6 +21,7 @@ executable(
     'core/host_test.cpp',
     'core/laws_test.cpp',
     'core/model_test.cpp',
+    'core/planner_test.cpp',
     'core/program_test.cpp',
     'core/sharding_test.cpp',
     'core/transfer_plan_test.cpp',
@@ -42,10 +43,11 @@ executable('allocations', 'faults/allocations.cpp', dependencies: [shardwright_d
 shared_module('disk', 'faults/disk.cpp', name_prefix: '', dependencies: dependency('dl'), override_options: ['b_sanitize=none'])
 
 # What a stranger might hand the host, good and bad.
-foreach name : ['box', 'commands', 'extras', 'faulty', 'history', 'stale']
+foreach name : ['box', 'commands', 'extras', 'faulty', 'history', 'rivals', 'stale', 'strategies']
   shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 endforeach
 shared_module('adapter', '../docs/examples/layer/adapter.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
+shared_module('by_size', '../docs/examples/strategy/by_size.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 shared_module('deepspeed', '../docs/examples/exporter/deepspeed.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 shared_module('mixer', '../docs/examples/state/mixer.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 shared_module('untagged', 'plugins/stale.cpp', cpp_args: '-DUNTAGGED', dependencies: shardwright_dep, kwargs: stranger_options)

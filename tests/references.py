@@ -38,6 +38,11 @@ SHIPPED = {
     "roberta": ("RobertaModel", SIZES | {"max_position_embeddings": 34, "type_vocab_size": 1, "pad_token_id": 1}),
 }
 
+# For the families in data/families, which are not shipped.
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+OPT = TINY | {"vocab_size": 67, "ffn_dim": 48, "word_embed_proj_dim": 32, "max_position_embeddings": 32}
+DINOV2 = TINY | {"image_size": 12, "patch_size": 4, "mlp_ratio": 2}
+
 
 def randomise(model):
     """Every value matters: no bias is 0 and no gain is 1. All can be stored as bf16 without rounding."""
@@ -62,7 +67,7 @@ def random_model(architecture, options, attention="eager"):
 def save_reference(model, folder, length=12, **more):
     ids = torch.randint(0, 67, (2, length), generator=torch.Generator().manual_seed(1))
     ids[0, 3] = 1  # RoBERTa counts positions around its padding id.
-    inputs = {"input_ids": ids, **more}
+    inputs = more if "pixel_values" in more else {"input_ids": ids, **more}
     with torch.no_grad():
         outputs = model(**inputs)
     name = "logits" if "logits" in outputs else "last_hidden_state"
@@ -95,8 +100,16 @@ def make_adapter(folder, base, **options):
     return Path(folder)
 
 
+def make_for_families():
+    make("families/opt", "OPTForCausalLM", OPT)
+    pixels = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(1))
+    make("families/dinov2", "Dinov2Model", DINOV2, pixel_values=pixels)
+    make_adapter("families/opt_lora", "families/opt", r=2, target_modules=["fc1", "fc2"])
+
+
 if __name__ == "__main__":
     os.chdir(Path(__file__).parent / "data")
+    make_for_families()
     for name, (architecture, options) in SHIPPED.items():
         make(name, architecture, options)
     os.chdir("llama")

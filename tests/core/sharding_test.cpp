@@ -1,9 +1,9 @@
 #include <shardwright/dim.hpp>
 #include <shardwright/pattern.hpp>
+#include <shardwright/spec_data.hpp>
 
 #include "base/parse.hpp"
 #include "placements.hpp"
-#include "sharding/spec_data.hpp"
 #include "support.hpp"
 
 namespace shardwright::testing {

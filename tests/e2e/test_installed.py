@@ -92,7 +92,8 @@ def test_the_plugin_tutorial_word_for_word(peers, installed):
     assert re.search(r"adapter\.down\.weight .* \[tp, whole\]", text)
     assert re.search(r"ok +op `scale`, from libops.so", text)
     assert "decoding 8 tokens after a prompt of 9 agrees with one full pass" in text
-    assert text.count("agrees with") == 5
+    assert text.count("agrees with") == 6
+    assert re.search(r"wte\.weight .* replicated", text), "the strategy leaves the small table whole"
     assert max(np.abs(tensor).max() for tensor in load("out/clipped/model.safetensors").values()) == 0.5
 
 

@@ -1,3 +1,5 @@
-project('shared_kv', 'cpp', default_options: ['cpp_std=c++20'])
+project('strategy', 'cpp', default_options: ['cpp_std=c++20'])
 
-shared_module('shared_kv', 'shared_kv.cpp', dependencies: dependency('shardwright'), gnu_symbol_visibility: 'inlineshidden')
+foreach name : ['by_size', 'shared_kv']
+  shared_module(name, name + '.cpp', dependencies: dependency('shardwright'), gnu_symbol_visibility: 'inlineshidden')
+endforeach
