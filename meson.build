@@ -40,7 +40,6 @@ else
 endif
 
 subdir('core')
-subdir('plugins/planning')
 
 # Defined here so that both land at the top of the build folder, with the plugins below.
 core = shared_library(

@@ -61,5 +61,6 @@ install_data('huggingface' / conventions, install_dir: plugin_folder)
 
 subdir('schedules')
 subdir('exporters')
+subdir('planning')
 
 alias_target('shipped_plugins', shipped_plugins)

@@ -31,7 +31,8 @@ executable(
     'pipeline/schedule_test.cpp',
     'pipeline/solver_test.cpp',
   ),
-  dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck')],
+  dependencies: [core_dependencies, dependency('doctest', include_type: 'system'), cpp.find_library('rapidcheck'), planning_dependencies],
+  link_with: planning_parts,
   override_options: ['optimization=0'],
   kwargs: with_internals,
 )

@@ -19,6 +19,8 @@ Vocabulary vocabulary_of(const Registry& registry, const std::string& family, co
   return vocabulary_of(registry, family, state.config, parameters_of(state));
 }
 
+std::vector<std::string> family_names(const Registry& registry) { return registry.names<Family>(); }
+
 std::vector<std::string> names_in_family(const Registry& registry, const std::string& family, const Data& config) {
   std::vector<std::string> names;
   try {

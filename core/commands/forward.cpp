@@ -63,7 +63,7 @@ Result forward_command(const Context& context) {
   if (!settings["output"].has("path")) throw Error("no output is given", {.works = "-o FILE"});
   const std::filesystem::path target = settings["output"].text("path");
   const Model model = input.prepared(Joining::attach);
-  const Plan plan = input.plan_or_stored(model);
+  const Plan plan = input.plan_of(model);
   guard_sources(settings, context.originals, target);
   guard_files(context, Data::List(1, settings["output"]["path"]));
 

@@ -209,7 +209,7 @@ Result plan_command(const Context& context) {
   const Input input(context, "model");
   guard_files(context, Data::List(1, report));
   const Model model = input.prepared(Joining::attach);
-  const Plan plan = input.plan_or_stored(model);
+  const Plan plan = input.plan_of(model);
   for (const std::string& note : plan.notes) context.work.note(note);
   const Alike alike = alike_tensors(plan);
   const Shape bytes = bytes_per_rank(plan, alike);

@@ -3,7 +3,7 @@
 #include <shardwright/command.hpp>
 #include <shardwright/text.hpp>
 
-#include "checkpoint/context.hpp"
+#include "job/input.hpp"
 #include "job/single_files.hpp"
 #include "settings/settings.hpp"
 
@@ -12,6 +12,16 @@ namespace shardwright {
 const Registry& Session::registry() const { return context_->registry; }
 const Data& Session::settings() const { return context_->settings; }
 Work& Session::work() const { return context_->work; }
+
+std::shared_ptr<const OpenModel> Session::open_model() const {
+  struct Opened {
+    explicit Opened(std::shared_ptr<const Context> given) : context(std::move(given)), input(*context, "model") {}
+    std::shared_ptr<const Context> context;
+    Input input;
+  };
+  const auto opened = std::make_shared<const Opened>(context_);
+  return {opened, &opened->input};
+}
 
 Session Session::with(Data settings) const {
   struct Changed {

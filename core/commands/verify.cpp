@@ -82,7 +82,7 @@ class Verification {
         settings_(context.settings),
         input_(context, "model", {.throw_on_damage = false}),
         model_(input_.prepared(Joining::attach)),
-        plan_(input_.plan_or_stored(model_)),
+        plan_(input_.plan_of(model_)),
         pool_(context.work.threads()) {
     const std::string file = settings_.text("input", settings_.text("expect"));
     if (settings_.has("module") && file.empty())

@@ -55,7 +55,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
     context.ask<AdapterFormat>().require_loadable(input);
   require_complete(context, input);
   const bool is_planned = is_cut && !has_naming;
-  const Model model = is_planned ? input.to_write() : whole_model(context, input);
+  const Model model = is_planned ? input.model() : whole_model(context, input);
   Plan cut = is_planned ? input.plan(model) : whole_plan(context, model, format, is_cut);
   const Mesh mesh = cut.mesh.stored();
   for (const std::string& note : cut.notes) context.work.note(note);

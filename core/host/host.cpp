@@ -6,8 +6,8 @@
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "checkpoint/namings/naming.hpp"
-#include "commands/commands.hpp"
 #include "checkpoint/native/native.hpp"
+#include "commands/commands.hpp"
 #include "host/library.hpp"
 #include "host/plugin_tag.hpp"
 #include "model/cast.hpp"
@@ -16,8 +16,6 @@
 #include "places.hpp"
 #include "registry/blame.hpp"
 #include "storage/local.hpp"
-
-extern "C" void register_planning(shardwright::Registry& registry);
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -126,7 +124,6 @@ Host::Host(const HostOptions& options) : state_(std::make_unique<State>()) {
     register_local_storage(into);
     into.add_mutator<Cast>("cast");
     register_commands(into);
-    register_planning(into);
   });
   load_shipped(registry(), options);
   Ledger::of(registry()).end_shipped();

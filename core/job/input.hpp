@@ -43,6 +43,7 @@ class Input final : public OpenModel {
   const Input* adapter() const override;
   std::string family() const override;
   std::string likely_family(const Data& config) const override;
+  Model model() const override;
 
   /// Whether an earlier step of this job wrote it, and so has already made the job's changes.
   bool is_output() const { return is_output_; }
@@ -69,8 +70,6 @@ class Input final : public OpenModel {
   void note_unknown_type() const;
   /// With the job's rules, adapter, mutators and cast.
   Model prepared(Joining joining) const;
-  /// The same, with the adapter folded in. An adapter that is the model itself stays apart from its base.
-  Model to_write() const;
   /// Ready to run on one rank, with nothing rounded. `usual_family` serves if it has none of its own.
   Model uncut(const std::string& usual_family, bool with_mutators, Joining joining) const;
   /// To be written with every tensor whole. This needs neither a family nor a config.
@@ -79,7 +78,7 @@ class Input final : public OpenModel {
   /// Cuts one of its models as the job says.
   Plan plan(const Model& model) const;
   /// The same, but a job that names no layout gets the checkpoint's own.
-  Plan plan_or_stored(const Model& model) const;
+  Plan plan_of(const Model& model) const override;
 
  private:
   std::string family_for(const Data& config) const;

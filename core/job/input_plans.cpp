@@ -241,7 +241,7 @@ Model Input::prepared(Joining joining) const {
   return model_by(context_, *this, {.rules = choices.rules, .joining = joining});
 }
 
-Model Input::to_write() const {
+Model Input::model() const {
   try {
     return prepared(is_adapter() ? Joining::attach : Joining::fold);
   } catch (const NoBase&) {
@@ -277,7 +277,7 @@ Plan Input::plan(const Model& model) const {
   return shardwright::plan(context_.registry, model, mesh, choices);
 }
 
-Plan Input::plan_or_stored(const Model& model) const {
+Plan Input::plan_of(const Model& model) const {
   const Data& settings = context_.settings;
   const auto& stored = checkpoint().plan;
   const auto is_given = [&](const char* key) { return settings.has(key); };

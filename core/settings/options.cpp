@@ -14,10 +14,11 @@ namespace {
 std::vector<Option> host_options() {
   using enum OptionType;
   return {
-      {"model", "MODEL", model, "", "a checkpoint's folder or file, or a name in the Hugging Face cache"},
+      {"model", "MODEL", model, "", "a checkpoint's folder or file, or the name of a downloaded model"},
       {"family", "--family", text, "NAME",
        "the architecture, if config.json names an unknown one; `none` for rules alone"},
-      {"adapter", "--adapter", model, "MODEL", "a LoRA adapter: run beside the model, or folded into what is written"},
+      {"adapter", "--adapter", model, "MODEL",
+       "a low-rank adapter: run beside the model, or folded into what is written"},
       {"base", "--base", model, "MODEL", "the model that it was trained from, for what the checkpoint lacks"},
       {"state", "--state", text, "PATH", "which nested state is the model, such as `ema` (default: `model`)"},
       {"names", "--names", text, "NAMING", "whose names the tensors have (default: detected); `stored` keeps them"},

@@ -39,6 +39,9 @@ struct Vocabulary {
 /// Whatever their rows, which need not be as many as the config says. With an empty `family`, their names tell.
 SHARDWRIGHT_API Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const StateDict& state);
 
+/// Of all that are loaded, sorted.
+SHARDWRIGHT_API std::vector<std::string> family_names(const Registry& registry);
+
 /// The names that a family gives a model's tensors, in its order. Empty if it cannot tell.
 SHARDWRIGHT_API std::vector<std::string> names_in_family(const Registry& registry, const std::string& family,
                                                          const Data& config);

@@ -1,9 +1,11 @@
-// A checkpoint that a job has opened, as a model library, an auditor and an adapter format see it.
+// A checkpoint that a job has opened, as a command, a model library, an auditor and an adapter format see it.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <shardwright/config.hpp>
+#include <shardwright/model.hpp>
+#include <shardwright/plan.hpp>
 #include <shardwright/state_dict.hpp>
 #include <shardwright/work.hpp>
 #include <string>
@@ -35,7 +37,7 @@ struct NamingOutcome {
   std::int64_t padding_unit = 0;
 };
 
-/// It is valid for the length of the call that is given it.
+/// It is valid for the length of the call that is given it, or that opened it.
 class SHARDWRIGHT_API OpenModel {
  public:
   virtual const Registry& registry() const = 0;
@@ -74,6 +76,12 @@ class SHARDWRIGHT_API OpenModel {
   virtual std::string family() const = 0;
   /// The same for any config, and empty where family() would throw. Steps that only take its advice must not fail.
   virtual std::string likely_family(const Data& config) const = 0;
+
+  /// Its module tree as the job would write it: with the job's rules, mutators and cast, and its adapter folded in.
+  /// An adapter that is the model itself stays apart from its base.
+  virtual Model model() const = 0;
+  /// Cuts that as the job says. A job that names no layout gets the checkpoint's own.
+  virtual Plan plan_of(const Model& model) const = 0;
 
   /// Of this model, or of what a job makes of it.
   Vocabulary vocabulary(const StateDict& state) const {

@@ -10,6 +10,7 @@
 namespace shardwright {
 
 struct Context;
+class OpenModel;
 
 /// A cheap handle. It, and all that it gives, is good until the command returns.
 class SHARDWRIGHT_API Session {
@@ -21,6 +22,9 @@ class SHARDWRIGHT_API Session {
   const Data& settings() const;
   /// For threads, notes, progress and word to stop.
   Work& work() const;
+
+  /// The job's `model`, in any format. Only its headers are read.
+  std::shared_ptr<const OpenModel> open_model() const;
 
   /// The same session with other settings, such as another mesh.
   Session with(Data settings) const;

@@ -27,9 +27,9 @@ planning_sources = {
     'cost/estimate.cpp',
     'cost/estimator.cpp',
     'cost/gpu.cpp',
-    'cost/habits.cpp',
-    'cost/layout.cpp',
-    'cost/layout_space.cpp',
+    'cost/trainer_profile.cpp',
+    'cost/parallel_config.cpp',
+    'cost/config_space.cpp',
     'cost/pricing.cpp',
     'cost/runs/calibration.cpp',
     'cost/runs/csv.cpp',
@@ -38,7 +38,7 @@ planning_sources = {
     'cost/search.cpp',
     'cost/serving.cpp',
     'cost/shipped.cpp',
-    'cost/stack.cpp',
+    'cost/trainer.cpp',
     'cost/stage_loads.cpp',
     'cost/traced_model.cpp',
     'cost/workload.cpp',
@@ -71,16 +71,21 @@ planning_dependencies = [
   dependency('yaml-cpp', include_type: 'system'),
 ]
 planning_parts = []
-foreach name, sources : planning_sources + {'entry': files('planning.cpp')}
+foreach name, sources : planning_sources
   planning_parts += static_library(
     name,
     sources,
-    include_directories: [public_headers, planning_headers, core_headers],
+    include_directories: [public_headers, planning_headers],
     dependencies: planning_dependencies,
-    cpp_args: ['-Dshardwright_register=register_planning', '-Dshardwright_tag=planning_tag'],
     gnu_symbol_visibility: 'inlineshidden',
     pic: true,
   )
 endforeach
-core_folders += planning_parts
-core_dependencies += planning_dependencies
+
+shipped_plugins += shared_module(
+  'planning',
+  'planning.cpp',
+  link_with: planning_parts,
+  dependencies: [shardwright_dep, planning_dependencies],
+  kwargs: builtin_options,
+)

@@ -91,7 +91,7 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
   Account account;
   const Context context{host.registry(), settings, work, team, originals, account};
   const Input input(context, "model");
-  const Model tree = input.to_write();
+  const Model tree = input.model();
   const Plan cut = input.plan(tree);
   Weights weights(input, cut, work);
   ThreadPool pool(threads);

@@ -1,5 +1,6 @@
 """What someone with only an installed copy and the manual can do."""
 
+import json
 import os
 import re
 import shutil
@@ -95,6 +96,17 @@ def test_the_plugin_tutorial_word_for_word(peers, installed):
     assert text.count("agrees with") == 6
     assert re.search(r"wte\.weight .* replicated", text), "the strategy leaves the small table whole"
     assert max(np.abs(tensor).max() for tensor in load("out/clipped/model.safetensors").values()) == 0.5
+
+
+def test_the_tutorial_of_commands_and_exporters(installed):
+    shutil.copytree(DATA / "gpt2", "model")
+    text = shell(steps_of("commands.md"), **variables_for(installed))
+    assert len(Path("command/traffic.cpp").read_text().splitlines()) <= 60
+    assert re.search(r"traffic +Count the numbers", text)
+    config = json.loads(Path("model/config.json").read_text())
+    # The second stage gets one hidden state for each of the job's 8 tokens.
+    assert f"pp carries {8 * config['n_embd']} numbers" in text
+    assert "zero_optimization" in json.loads(Path("ds_config.json").read_text())
 
 
 def test_the_wheel_has_its_libraries_inside(wheel):

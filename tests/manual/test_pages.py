@@ -60,7 +60,6 @@ def test_the_examples_under_help():
         for language, text in blocks_of(ROOT / "docs" / page):
             if language in ("toml", "yaml"):
                 write(text.split()[1], text)
-    shutil.copytree("hub/models--meta-llama--Llama-3.1-70B/snapshots/0", "Llama-3.1-70B")
     shutil.copy("hub/models--meta-llama--Llama-3.1-8B/snapshots/0/config.json", ".")
     write("train.yaml", "offset: [1, 0, 0, -1]\nrecompute: true")
     write("requests.jsonl", '{"rule": "softmax", "mesh": [2], "inputs": [{"shape": [4, 4], "dims_mapping": [0, -1]}]}')

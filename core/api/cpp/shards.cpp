@@ -56,7 +56,7 @@ struct Shards::State {
         context{host.registry(), settings, work, alone, originals, account},
         input(context, "model", {.compare_replicas = false}),
         model(model_for_shards(context, input)),
-        plan(input.plan_or_stored(model)),
+        plan(input.plan_of(model)),
         tensors(tensors_of(model)),
         described(converted(context, input, model, HeadCopy::keep)) {
     for (const std::string& note : plan.notes) work.note(note);

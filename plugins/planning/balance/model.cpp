@@ -16,10 +16,11 @@ Layers estimate_layers(const Session& session) {
   Data settings = session.settings();
   const Data& own = session.settings()["balance"];
   if (own.has("layers")) settings.set("model", {{"name", own["layers"]}, {"base", ""}});
-  const Layout layout = layout_from(pins_of(settings));
+  const ParallelConfig layout = layout_from(constraints_of(settings));
   const std::int64_t sequences = layout.dp * layout.micro_batch;
   const Session with_model = session.with(settings);
-  TrainingJob job(with_model, default_stack, checked_multiply(sequences, own.integer("micro_batches", 4 * layout.pp)));
+  TrainingJob job(with_model, default_trainer,
+                  checked_multiply(sequences, own.integer("micro_batches", 4 * layout.pp)));
   const Data& global_batch = settings["training"]["global_batch"];
   require_trainable(layout, job.training, global_batch.origin());
   const std::int64_t batches = layout.micro_batches(job.training.global_batch);
@@ -35,7 +36,7 @@ Layers estimate_layers(const Session& session) {
                  {"memory_limit", problem.limit_mb},
                  {"constant_memory", problem.constant_mb}};
   return {title_of(job, layout.gpus()), std::move(problem), run,
-          accuracy_of(job.stack, traits_of(layout, job.training, job.estimator.model()))};
+          accuracy_of(job.trainer, traits_of(layout, job.training, job.estimator.model()))};
 }
 
 }  // namespace shardwright

@@ -4,11 +4,11 @@
 
 namespace shardwright::cost {
 
-pipeline::Problem problem_for(Estimator& estimator, const Layout& layout, const Training& training,
+pipeline::Problem problem_for(Estimator& estimator, const ParallelConfig& layout, const Training& training,
                               const std::vector<Recompute>& kinds) {
   const Workload& workload = estimator.model().workload(layout, training.seq);
   const Pricing pricing(training, layout);
-  const double slack = 1 + training.habits.fragmentation;
+  const double slack = 1 + training.profile.fragmentation;
   pipeline::Problem problem;
   problem.limit_mb = comfortable_share * training.gpu.memory_bytes / mib;
 
@@ -34,7 +34,7 @@ pipeline::Problem problem_for(Estimator& estimator, const Layout& layout, const 
       working = std::max(working, price.working_bytes);
     }
   }
-  problem.constant_mb = (training.habits.context_gib * gib + slack * (buffers + working)) / mib;
+  problem.constant_mb = (training.profile.context_gib * gib + slack * (buffers + working)) / mib;
 
   const Price head = pricing.price(workload.segments.front(), Recompute::none, false);
   const Price tail = pricing.price(workload.segments.back(), Recompute::none, false);

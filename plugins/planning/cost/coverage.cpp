@@ -49,7 +49,7 @@ std::string errors_text(const Data& checked) {
 
 }  // namespace
 
-Data traits_of(const Layout& layout, const Training& training, TracedModel& model) {
+Data traits_of(const ParallelConfig& layout, const Training& training, TracedModel& model) {
   const TracedModel::Totals totals = model.totals(training.seq);
   Data traits{
       {"gpu", training.gpu.name},
@@ -77,10 +77,10 @@ void widen(Data& span, const Data& traits) {
   }
 }
 
-Data accuracy_of(const Stack& stack, const Data& traits) {
+Data accuracy_of(const Trainer& trainer, const Data& traits) {
   Data accuracy;
   for (const char* kind : {"time", "memory"}) {
-    const Data& checked = stack.checked()[kind];
+    const Data& checked = trainer.checked()[kind];
     Data own;
     for (const auto& [key, value] : checked.as_table()) {
       own.set(key == "span" ? "outside" : key, key == "span" ? Data(outside(value, traits)) : value);

@@ -3,7 +3,7 @@
 namespace shardwright::cost {
 namespace {
 
-StageMemory memory_of(const StageLoads::Stage& stage, const std::vector<Price>& prices, const Habits& habits) {
+StageMemory memory_of(const StageLoads::Stage& stage, const std::vector<Price>& prices, const TrainerProfile& profile) {
   StageMemory memory;
   double working = 0;
   for (std::size_t p = 0; p < prices.size(); ++p) {
@@ -22,7 +22,7 @@ StageMemory memory_of(const StageLoads::Stage& stage, const std::vector<Price>& 
   // Blocks take turns with one set of buffers, and start their backward passes once the logits are gone.
   memory.buffers += stage.held[1] * prices[1].buffer_bytes + std::max(0.0, working - memory.logits);
   memory.overhead =
-      habits.context_gib * gib + habits.fragmentation * (memory.activations + memory.logits + memory.buffers);
+      profile.context_gib * gib + profile.fragmentation * (memory.activations + memory.logits + memory.buffers);
   return memory;
 }
 
@@ -50,8 +50,8 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
               sum_over(one.loads->cells[s], prices, &Price::backward_s) + 2 * estimate.send_s;
     // Only the last backward pass can hide the gradients' transfer, and only the first forward one the weights'.
     time.dp = std::max(
-        time.dp, exposed_s(sum_over(held, prices, &Price::reduce_s), training.habits.dp_hidden, backward_s) +
-                     exposed_s(sum_over(held, prices, &Price::gather_s), training.habits.gather_hidden, forward_s));
+        time.dp, exposed_s(sum_over(held, prices, &Price::reduce_s), training.profile.dp_hidden, backward_s) +
+                     exposed_s(sum_over(held, prices, &Price::gather_s), training.profile.gather_hidden, forward_s));
     time.optimizer = std::max(time.optimizer, sum_over(held, prices, &Price::optimizer_s));
   }
   const auto spent = [&](double Price::*figure) { return batches * sum_over(*busiest, prices, figure); };
@@ -63,7 +63,7 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
   time.bubble = std::max(0.0, estimate.pipeline_s - batches * busiest_s - time.pp);
   time.dp += spent(&Price::dp_s);
   // All wait for the slowest replica, and the largest of n normal draws lies about √(2 ln n) deviations out.
-  time.dp += training.habits.jitter * std::sqrt(2 * std::log(static_cast<double>(one.layout.dp))) * time.compute;
+  time.dp += training.profile.jitter * std::sqrt(2 * std::log(static_cast<double>(one.layout.dp))) * time.compute;
   estimate.time = time;
 }
 
@@ -97,7 +97,7 @@ void estimate_quickly(const Case& one, const Training& training, Estimate& estim
 
   estimate.stages.clear();
   for (const StageLoads::Stage& stage : one.loads->stages)
-    estimate.stages.push_back(memory_of(stage, estimate.prices, training.habits));
+    estimate.stages.push_back(memory_of(stage, estimate.prices, training.profile));
   estimate.fullest = std::ranges::max_element(estimate.stages, {}, &StageMemory::needed) - estimate.stages.begin();
   estimate.verdict = verdict_on(estimate.peak().needed(), training.gpu);
   add_time(one, training, estimate);

@@ -62,9 +62,10 @@ inline constexpr auto time_parts = std::to_array<NamedPart<StepTime>>({{"compute
                                                                        {"bubble", &StepTime::bubble},
                                                                        {"optimizer", &StepTime::optimizer}});
 
-/// A layout, with all about it that holds for any GPU and any stack's constants. The Estimator owns what it points to.
+/// A layout, with all about it that holds for any GPU and any trainer's constants. The Estimator owns what it points
+/// to.
 struct Case {
-  Layout layout;
+  ParallelConfig layout;
   const Workload* workload = nullptr;
   const StageLoads* loads = nullptr;
 };

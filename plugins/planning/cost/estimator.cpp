@@ -12,7 +12,7 @@ namespace {
 /// After this many rounds of micro-batches, each further one takes as long as the last.
 constexpr std::int64_t simulated_rounds = 4;
 
-PipelineShape shape_for(const Layout& layout, const Training& training) {
+PipelineShape shape_for(const ParallelConfig& layout, const Training& training) {
   return {layout.pp, layout.vpp, layout.micro_batches(training.global_batch)};
 }
 
@@ -40,10 +40,10 @@ Shape sizes_by_work(const Workload& whole, const std::vector<std::size_t>& block
 
 }  // namespace
 
-Cells Estimator::usual_cells(const Layout& layout, const Training& training) {
+Cells Estimator::usual_cells(const ParallelConfig& layout, const Training& training) {
   const std::int64_t blocks = std::ssize(model_.blocks());
   const std::int64_t count = layout.pp * layout.vpp;
-  const bool by_work = training.habits.deals_by_work > 0;
+  const bool by_work = training.profile.deals_by_work > 0;
   require_within_limits(shortened(shape_for(layout, training), simulated_rounds));
   const Shape sizes = by_work ? sizes_by_work(model_.workload({}, training.seq), model_.blocks(), count) : Shape{};
   Cells cells;
@@ -54,7 +54,7 @@ Cells Estimator::usual_cells(const Layout& layout, const Training& training) {
   return cells;
 }
 
-const Workload& Estimator::checked_workload(const Layout& layout, const Training& training) {
+const Workload& Estimator::checked_workload(const ParallelConfig& layout, const Training& training) {
   const Workload& workload = model_.workload(layout, training.seq);
   if (layout.ep > 1 && std::ranges::max(workload.segments, {}, &Segment::expert_parameters).expert_parameters == 0)
     throw Error(fmt::format("the model has no experts to deal over ep {}", layout.ep), {.works = "ep 1"});
@@ -65,24 +65,25 @@ StageLoads Estimator::loads_of(const Cells& cells, const Workload& workload, con
   return {cells, model_.blocks(), workload.segments.size() - 1, schedules_.graph(shape)};
 }
 
-Case Estimator::usual_case(const Layout& layout, const Training& training) {
+Case Estimator::usual_case(const ParallelConfig& layout, const Training& training) {
   const Workload& workload = checked_workload(layout, training);
   const PipelineShape shape = for_peaks(shape_for(layout, training));
   const std::array<std::int64_t, 5> key{shape.stages, shape.chunks, shape.micro_batches,
-                                        static_cast<std::int64_t>(layout.recompute), training.habits.deals_by_work > 0};
+                                        static_cast<std::int64_t>(layout.recompute),
+                                        training.profile.deals_by_work > 0};
   auto known = usual_loads_.find(key);
   if (known == usual_loads_.end())
     known = usual_loads_.emplace(key, loads_of(usual_cells(layout, training), workload, shape)).first;
   return {layout, &workload, &known->second};
 }
 
-Case Estimator::case_with(const Cells& cells, const Layout& layout, const Training& training) {
+Case Estimator::case_with(const Cells& cells, const ParallelConfig& layout, const Training& training) {
   const Workload& workload = checked_workload(layout, training);
   return {layout, &workload,
           &other_loads_.emplace_back(loads_of(cells, workload, for_peaks(shape_for(layout, training))))};
 }
 
-const pipeline::TaskGraph& Estimator::short_graph(const Layout& layout, const Training& training) {
+const pipeline::TaskGraph& Estimator::short_graph(const ParallelConfig& layout, const Training& training) {
   return schedules_.graph(shortened(shape_for(layout, training), simulated_rounds));
 }
 
@@ -108,14 +109,14 @@ Estimate Estimator::estimate(const Case& one, const Training& training) {
   return estimate;
 }
 
-double Estimator::utilisation(const Layout& layout, const Training& training, double step_s) {
+double Estimator::utilisation(const ParallelConfig& layout, const Training& training, double step_s) {
   const double peak = training.fp8 ? training.gpu.fp8_flops : training.gpu.bf16_flops;
   return 3 * model_.totals(training.seq).flops * static_cast<double>(training.global_batch) /
          (step_s * peak * static_cast<double>(layout.gpus()));
 }
 
 std::vector<pipeline::CellCost> cell_costs(const Case& one, const Training& training, const Estimate& estimate) {
-  const double slack = 1 + training.habits.fragmentation;
+  const double slack = 1 + training.profile.fragmentation;
   std::vector<pipeline::CellCost> cells;
   for (const StageLoads::Counts& counts : one.loads->cells) {
     cells.push_back({.forward_time = sum_over(counts, estimate.prices, &Price::forward_s) + estimate.send_s,

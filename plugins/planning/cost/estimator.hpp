@@ -16,21 +16,21 @@ class Estimator {
 
   TracedModel& model() { return model_; }
 
-  /// The blocks as the stack deals them by itself. Cells that are left over stay empty.
-  Cells usual_cells(const Layout& layout, const Training& training);
+  /// The blocks as the trainer deals them by itself. Cells that are left over stay empty.
+  Cells usual_cells(const ParallelConfig& layout, const Training& training);
   /// These throw for a layout that cannot cut the model.
-  Case usual_case(const Layout& layout, const Training& training);
-  Case case_with(const Cells& cells, const Layout& layout, const Training& training);
+  Case usual_case(const ParallelConfig& layout, const Training& training);
+  Case case_with(const Cells& cells, const ParallelConfig& layout, const Training& training);
 
   /// With the pipeline simulated.
   Estimate estimate(const Case& one, const Training& training);
   /// The schedule, with a long step cut down to a few rounds of micro-batches.
-  const pipeline::TaskGraph& short_graph(const Layout& layout, const Training& training);
+  const pipeline::TaskGraph& short_graph(const ParallelConfig& layout, const Training& training);
   /// The share of the GPUs' peak that the model's own work takes up. Recomputation does not count.
-  double utilisation(const Layout& layout, const Training& training, double step_s);
+  double utilisation(const ParallelConfig& layout, const Training& training, double step_s);
 
  private:
-  const Workload& checked_workload(const Layout& layout, const Training& training);
+  const Workload& checked_workload(const ParallelConfig& layout, const Training& training);
   StageLoads loads_of(const Cells& cells, const Workload& workload, const PipelineShape& shape);
 
   TracedModel model_;

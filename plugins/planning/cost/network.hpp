@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cost/layout.hpp"
+#include "cost/parallel_config.hpp"
 
 namespace shardwright::cost {
 
@@ -12,23 +12,23 @@ namespace shardwright::cost {
 class Group {
  public:
   Group(const Training& training, std::int64_t ranks, std::int64_t stride)
-      : habits_(training.habits),
+      : profile_(training.profile),
         size_(static_cast<double>(ranks)),
         on_node_(static_cast<double>(std::clamp<std::int64_t>(training.gpu.per_node / stride, 1, ranks))),
-        nvlink_(training.gpu.nvlink_bytes_per_s * habits_.nvlink_efficiency),
-        network_(training.gpu.network_bytes_per_s * habits_.network_efficiency) {}
+        nvlink_(training.gpu.nvlink_bytes_per_s * profile_.nvlink_efficiency),
+        network_(training.gpu.network_bytes_per_s * profile_.network_efficiency) {}
 
   /// All-gathers or reduce-scatters. An all-reduce is one of each.
   double ring_s(double calls, double bytes) const {
     // A ring leaves each node once, and its members there share out that hop among their network cards.
-    const double cards = 1 + (on_node_ - 1) * habits_.card_pooling;
+    const double cards = 1 + (on_node_ - 1) * profile_.card_pooling;
     const double rate = on_node_ < size_ ? std::min(nvlink_, cards * network_) : nvlink_;
     return calls * latency_s() + bytes * (size_ - 1) / size_ / rate;
   }
 
   /// The buffer has `copies` of each row. Those that are bound for one node cross the network as one.
   double all_to_all_s(double calls, double bytes, double copies) const {
-    const double within_s = bytes * (on_node_ - 1) / size_ / (nvlink_ * habits_.all_to_all_efficiency);
+    const double within_s = bytes * (on_node_ - 1) / size_ / (nvlink_ * profile_.all_to_all_efficiency);
     if (on_node_ == size_) return calls * latency_s() + within_s;
     const double nodes = size_ / on_node_;
     const double others_reached = (nodes - 1) * (1 - std::pow(1 - 1 / nodes, copies));
@@ -37,9 +37,9 @@ class Group {
 
  private:
   /// There is a hop for each rank, and the constant is for up to eight.
-  double latency_s() const { return size_ > 1 ? habits_.latency_us * 1e-6 * std::max(1.0, size_ / 8) : 0; }
+  double latency_s() const { return size_ > 1 ? profile_.latency_us * 1e-6 * std::max(1.0, size_ / 8) : 0; }
 
-  const Habits& habits_;
+  const TrainerProfile& profile_;
   double size_;
   double on_node_;
   double nvlink_;

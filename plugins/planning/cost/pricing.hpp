@@ -1,8 +1,8 @@
-// Seconds and bytes for one segment of a workload, on one GPU and under one stack.
+// Seconds and bytes for one segment of a workload, on one GPU and under one trainer.
 #pragma once
 
-#include "cost/layout.hpp"
 #include "cost/network.hpp"
+#include "cost/parallel_config.hpp"
 #include "cost/workload.hpp"
 
 namespace shardwright::cost {
@@ -37,7 +37,7 @@ struct Price {
 
 class Pricing {
  public:
-  Pricing(const Training& training, const Layout& layout);
+  Pricing(const Training& training, const ParallelConfig& layout);
 
   /// The segments outside the blocks stay in 16 bits.
   Price price(const Segment& segment, Recompute recompute, bool is_block) const;
@@ -56,7 +56,7 @@ class Pricing {
 
   /// The ranks that hold copies of one weight, were it not for ZeRO.
   struct Holders {
-    Holders(const Training& training, const Layout& layout, std::int64_t ep);
+    Holders(const Training& training, const ParallelConfig& layout, std::int64_t ep);
 
     double shards;
     Group sharing;
@@ -64,7 +64,7 @@ class Pricing {
   };
 
   const Training& training_;
-  const Layout& layout_;
+  const ParallelConfig& layout_;
   double batch_;
   /// What ZeRO cuts during a step.
   std::int64_t zero_;

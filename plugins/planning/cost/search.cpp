@@ -20,7 +20,7 @@ struct Contender {
 };
 
 using MeshKey = std::array<std::int64_t, 5>;
-MeshKey mesh_of(const Layout& layout) { return {layout.tp, layout.pp, layout.dp, layout.cp, layout.ep}; }
+MeshKey mesh_of(const ParallelConfig& layout) { return {layout.tp, layout.pp, layout.dp, layout.cp, layout.ep}; }
 
 /// The fastest contenders so far.
 class Podium {
@@ -56,14 +56,14 @@ Candidate candidate_for(Estimator& estimator, const Case& one, const Training& t
 
 }  // namespace
 
-Ranking rank_layouts(Estimator& estimator, const LayoutSpace& space, std::int64_t gpus, std::size_t top, Work& work) {
+Ranking rank_layouts(Estimator& estimator, const ConfigSpace& space, std::int64_t gpus, std::size_t top, Work& work) {
   constexpr std::int64_t between_polls = 4096;
   const Training& training = space.training;
   Ranking ranking;
   std::vector<Contender> contenders;
   std::optional<std::pair<double, Case>> leanest;
   Estimate estimate;
-  ranking.pruned = space.for_each(estimator, gpus, [&](const Layout& layout) {
+  ranking.pruned = space.for_each(estimator, gpus, [&](const ParallelConfig& layout) {
     if (++ranking.estimated % between_polls == 0) work.advance(0);
     const Case one = estimator.usual_case(layout, training);
     estimate_quickly(one, training, estimate);
@@ -72,7 +72,7 @@ Ranking rank_layouts(Estimator& estimator, const LayoutSpace& space, std::int64_
     return true;
   });
   if (contenders.empty() && ranking.pruned > 0) {
-    LayoutSpace all = space;
+    ConfigSpace all = space;
     all.prunes = false;
     return rank_layouts(estimator, all, gpus, top, work);
   }
@@ -94,10 +94,10 @@ Ranking rank_layouts(Estimator& estimator, const LayoutSpace& space, std::int64_
   return ranking;
 }
 
-std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace& space, const Ranking& ranking,
+std::optional<Candidate> balance_leaders(Estimator& estimator, const ConfigSpace& space, const Ranking& ranking,
                                          const Exporter& exporter, Work& work) {
   const Training& training = space.training;
-  std::vector<Layout> leaders;
+  std::vector<ParallelConfig> leaders;
   for (const Candidate& one : ranking.fitting) {
     if (leaders.size() < balanced_leaders) leaders.push_back(one.placed.layout);
   }
@@ -106,10 +106,10 @@ std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace
       ranking.fitting.empty() ? INFINITY : (1 - least_gain) * ranking.fitting.front().estimate.time.total();
 
   std::optional<Candidate> best;
-  for (const Layout& layout : leaders) {
+  for (const ParallelConfig& layout : leaders) {
     // Frameworks differ in how they interleave a last, short round.
     if (layout.vpp > 1 && layout.micro_batches(training.global_batch) % layout.pp != 0) continue;
-    const bool keeps_kind = !space.pins.recompute.is_null();
+    const bool keeps_kind = !space.constraints.recompute.is_null();
     const pipeline::Problem problem =
         problem_for(estimator, layout, training, keeps_kind ? std::vector{layout.recompute} : estimated_kinds);
     const pipeline::TaskGraph& graph = estimator.short_graph(layout, training);
@@ -128,20 +128,20 @@ std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace
   return best;
 }
 
-std::optional<Layout> on_fewest_gpus(Estimator& estimator, LayoutSpace space, Work& work) {
+std::optional<ParallelConfig> on_fewest_gpus(Estimator& estimator, ConfigSpace space, Work& work) {
   // Of the open choices, these never need more memory than the others.
-  Pins& pins = space.pins;
-  if (pins.micro_batch.is_null()) pins.micro_batch = 1;
-  if (pins.vpp.is_null()) pins.vpp = 1;
-  if (pins.recompute.is_null()) pins.recompute = "full";
+  Constraints& constraints = space.constraints;
+  if (constraints.micro_batch.is_null()) constraints.micro_batch = 1;
+  if (constraints.vpp.is_null()) constraints.vpp = 1;
+  if (constraints.recompute.is_null()) constraints.recompute = "full";
   const Training& training = space.training;
   const Gpu& gpu = training.gpu;
-  std::optional<Layout> found;
+  std::optional<ParallelConfig> found;
   Estimate estimate;
   const std::int64_t most = gpu.network_bytes_per_s > 0 ? max_advised_gpus : gpu.per_node;
   for (std::int64_t gpus = 1; gpus <= most && !found; gpus += gpus < gpu.per_node ? 1 : gpu.per_node) {
     work.advance(0);
-    space.for_each(estimator, gpus, [&](const Layout& layout) {
+    space.for_each(estimator, gpus, [&](const ParallelConfig& layout) {
       estimate_quickly(estimator.usual_case(layout, training), training, estimate);
       if (estimate.verdict != Verdict::overflows) found = layout;
       return !found;

@@ -4,7 +4,7 @@
 #include <optional>
 #include <shardwright/work.hpp>
 
-#include "cost/layout_space.hpp"
+#include "cost/config_space.hpp"
 #include "pipeline/search/menus.hpp"
 
 namespace shardwright::cost {
@@ -26,16 +26,16 @@ struct Ranking {
   std::int64_t simulated = 0;
 };
 
-Ranking rank_layouts(Estimator& estimator, const LayoutSpace& space, std::int64_t gpus, std::size_t top, Work& work);
+Ranking rank_layouts(Estimator& estimator, const ConfigSpace& space, std::int64_t gpus, std::size_t top, Work& work);
 
 /// The best that the balancer makes of the leaders, by moving blocks and recomputing only some. Empty unless that fits
 /// and beats them all. It keeps to what the exporter can express.
-std::optional<Candidate> balance_leaders(Estimator& estimator, const LayoutSpace& space, const Ranking& ranking,
+std::optional<Candidate> balance_leaders(Estimator& estimator, const ConfigSpace& space, const Ranking& ranking,
                                          const Exporter& exporter, Work& work);
 
 /// A count of GPUs that is within one node, or a whole number of nodes.
 inline constexpr std::int64_t max_advised_gpus = 1 << 16;
-/// A layout that fits on as few GPUs as any does, with all pins but that count kept.
-std::optional<Layout> on_fewest_gpus(Estimator& estimator, LayoutSpace space, Work& work);
+/// A layout that fits on as few GPUs as any does, with all constraints but that count kept.
+std::optional<ParallelConfig> on_fewest_gpus(Estimator& estimator, ConfigSpace space, Work& work);
 
 }  // namespace shardwright::cost

@@ -9,8 +9,6 @@
 #include <shardwright/text.hpp>
 #include <shardwright/toml.hpp>
 
-#include "base/file.hpp"
-
 namespace shardwright::cost {
 namespace fs = std::filesystem;
 namespace {

@@ -1,4 +1,4 @@
-// Description files that are shipped by name, or are the user's own: GPUs and stacks.
+// Description files that are shipped by name, or are the user's own: GPUs and trainers.
 #pragma once
 
 #include <filesystem>
@@ -25,6 +25,6 @@ struct Shelf {
 };
 
 inline constexpr Shelf gpu_shelf{"gpus", "GPU"};
-inline constexpr Shelf stack_shelf{"stacks", "stack"};
+inline constexpr Shelf trainer_shelf{"stacks", "stack"};
 
 }  // namespace shardwright::cost

@@ -38,13 +38,14 @@ std::string mode_over_ep_and_tp(const Patterns& table) {
   return {};
 }
 
-bool keeps_experts_whole(const Layout& layout) { return layout.tp > 1 && layout.expert_tp() == 1; }
+bool keeps_experts_whole(const ParallelConfig& layout) { return layout.tp > 1 && layout.expert_tp() == 1; }
 
 }  // namespace
 
-Data cut_settings(const Layout& layout, const Registry& registry, const Data& patterns) {
+Data cut_settings(const ParallelConfig& layout, const Registry& registry, const Data& patterns) {
   Data modes = patterns.as_table();
-  for (const std::string& kind : keeps_experts_whole(layout) ? registry.names<Layer>() : std::vector<std::string>{}) {
+  for (const std::string& kind :
+       keeps_experts_whole(layout) ? registry.all_names<Layer>() : std::vector<std::string>{}) {
     if (const std::string mode = mode_over_ep_and_tp(registry.patterns(kind)); !mode.empty()) modes.set(kind, mode);
   }
   return {{"mesh", {{"tp", layout.tp}, {"ep", layout.ep_over_dp()}}}, {"patterns", std::move(modes)}};
@@ -82,11 +83,11 @@ void TracedModel::keep_one_block_of_each_sort(const std::vector<Rule>& rules) {
   }
 }
 
-TracedModel::Key TracedModel::key_of(const Layout& layout, std::int64_t seq) {
+TracedModel::Key TracedModel::key_of(const ParallelConfig& layout, std::int64_t seq) {
   return {layout.tp, layout.cp, layout.ep_over_dp(), keeps_experts_whole(layout), layout.sequence_parallel, seq};
 }
 
-const Plan& TracedModel::plan_for(const Layout& layout) {
+const Plan& TracedModel::plan_for(const ParallelConfig& layout) {
   Data settings = cut_settings(layout, registry_, settings_["patterns"]);
   settings.set("mesh", settings["mesh"]).set("cp", layout.cp);
   settings.set("rule", settings_["rule"]);
@@ -105,7 +106,7 @@ const Plan& TracedModel::plan_for(const Layout& layout) {
   return *plan_;
 }
 
-const Workload& TracedModel::workload(const Layout& layout, std::int64_t seq) {
+const Workload& TracedModel::workload(const ParallelConfig& layout, std::int64_t seq) {
   std::optional<Workload>& known = workloads_[key_of(layout, seq)];
   if (known) return *known;
   const Plan& cut = plan_for(layout);
@@ -116,7 +117,7 @@ const Workload& TracedModel::workload(const Layout& layout, std::int64_t seq) {
   return known.emplace(workload_of(registry_, trace(registry_, model_, cut, options), samples_));
 }
 
-const Workload* TracedModel::workload_if_feasible(const Layout& layout, std::int64_t seq) {
+const Workload* TracedModel::workload_if_feasible(const ParallelConfig& layout, std::int64_t seq) {
   if (const auto known = workloads_.find(key_of(layout, seq)); known != workloads_.end())
     return known->second ? &*known->second : nullptr;
   try {

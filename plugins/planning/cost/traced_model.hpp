@@ -5,13 +5,13 @@
 #include <optional>
 #include <shardwright/planner.hpp>
 
-#include "cost/layout.hpp"
+#include "cost/parallel_config.hpp"
 #include "cost/workload.hpp"
 
 namespace shardwright::cost {
 
 /// A job's `mesh` and `patterns` for the weights of one pipeline stage. In a mesh, ep is an axis of its own.
-Data cut_settings(const Layout& layout, const Registry& registry, const Data& patterns);
+Data cut_settings(const ParallelConfig& layout, const Registry& registry, const Data& patterns);
 
 class TracedModel {
  public:
@@ -22,9 +22,9 @@ class TracedModel {
   const std::vector<std::size_t>& blocks() const { return segment_of_block_; }
 
   /// Throws Infeasible if the layout cannot cut the model.
-  const Workload& workload(const Layout& layout, std::int64_t seq);
+  const Workload& workload(const ParallelConfig& layout, std::int64_t seq);
   /// Null instead.
-  const Workload* workload_if_feasible(const Layout& layout, std::int64_t seq);
+  const Workload* workload_if_feasible(const ParallelConfig& layout, std::int64_t seq);
 
   struct Totals {
     double parameters = 0;
@@ -36,9 +36,9 @@ class TracedModel {
 
  private:
   using Key = std::array<std::int64_t, 6>;
-  static Key key_of(const Layout& layout, std::int64_t seq);
+  static Key key_of(const ParallelConfig& layout, std::int64_t seq);
   void keep_one_block_of_each_sort(const std::vector<Rule>& rules);
-  const Plan& plan_for(const Layout& layout);
+  const Plan& plan_for(const ParallelConfig& layout);
 
   const Registry& registry_;
   Data settings_;

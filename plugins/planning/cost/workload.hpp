@@ -1,4 +1,4 @@
-// What a program asks of its first rank, summed into a few figures that hold for any GPU and any stack.
+// What a program asks of its first rank, summed into a few figures that hold for any GPU and any trainer.
 #pragma once
 
 #include <shardwright/program.hpp>

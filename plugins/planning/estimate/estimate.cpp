@@ -16,7 +16,7 @@ namespace {
 using namespace cost;
 
 /// A plan from `balance MODEL` also says which blocks are recomputed. Any other gives only their counts.
-Cells chosen_cells(const Data& settings, const Data& plan_file, TrainingJob& job, const Layout& layout) {
+Cells chosen_cells(const Data& settings, const Data& plan_file, TrainingJob& job, const ParallelConfig& layout) {
   if (!plan_file.is_null() && !settings["training"].has("recompute")) {
     const pipeline::Problem problem = problem_for(job.estimator, layout, job.training, estimated_kinds);
     const pipeline::TaskGraph& graph = job.estimator.short_graph(layout, job.training);
@@ -48,8 +48,8 @@ Result estimate_training(const Session& session) {
     throw Error("the stage plan is for a schedule that does not loop over the stages",
                 {.where = session.settings()["pipeline"]["plan"].origin(), .works = "a plan for 1f1b or interleaved"});
   }
-  const Layout layout = layout_from(pins_of(settings));
-  TrainingJob job(session, default_stack, layout.dp * layout.micro_batch * layout.pp);
+  const ParallelConfig layout = layout_from(constraints_of(settings));
+  TrainingJob job(session, default_trainer, layout.dp * layout.micro_batch * layout.pp);
   require_trainable(layout, job.training, settings["training"]["global_batch"].origin());
   Cells cells = chosen_cells(settings, session.settings()["pipeline"]["plan"], job, layout);
   const Case placed = job.estimator.case_with(cells, layout, job.training);
@@ -80,7 +80,7 @@ Result estimate_command(const Session& session) {
                        {"model", "mesh.pp", "mesh.vpp", "cluster.memory", "estimate.serve", "report"});
     if (own.has("calibrate")) in_the_rows.emplace_back("estimate.table");
     session.refuse_settings(in_the_rows, own.has("calibrate") ? "--calibrate" : "--table");
-    return own.has("calibrate") ? calibrate_stack(session) : estimate_table(session);
+    return own.has("calibrate") ? calibrate_trainer(session) : estimate_table(session);
   }
   if (settings["output"]["path"].origin() == "--output") session.refuse_settings({"output.path"}, "estimating a model");
   session.guard_files(Data::List(1, settings["report"]));

@@ -5,37 +5,35 @@
 
 #include "cost/shipped.hpp"
 #include "estimate/parts.hpp"
-#include "job/family_choice.hpp"
-#include "model/family.hpp"
 
 namespace shardwright {
 namespace {
 using namespace cost;
 
-Training training_of(const Data& settings, const Stack& stack, const Data& global_batch) {
+Training training_of(const Data& settings, const Trainer& trainer, const Data& global_batch) {
   const Data& own = settings["training"];
   Gpu gpu = gpu_of(settings);
-  const Habits habits = stack.habits(stack.variants(gpu.name));
-  return training_from(std::move(gpu), habits, settings.has("seq") ? settings["seq"] : Data(default_seq),
+  const TrainerProfile profile = trainer.profile(trainer.variants(gpu.name));
+  return training_from(std::move(gpu), profile, settings.has("seq") ? settings["seq"] : Data(default_seq),
                        own.has("global_batch") ? own["global_batch"] : global_batch, own["precision"],
                        own["attention"]);
 }
 
-TracedModel traced(const Session& session, const Input& input) {
+TracedModel traced(const Session& session, const OpenModel& input) {
   require_estimable(session, input);
   return {session.registry(), language_config(session.registry(), input.config()), input.family(), session.settings()};
 }
 
 }  // namespace
 
-void require_estimable(const Session& session, const Input& input) {
+void require_estimable(const Session& session, const OpenModel& input) {
   const Data config = input.config();
   if (!config.is_null() && !input.family().empty()) return;
   throw Error(
       fmt::format("cannot estimate {}", input.label()),
       {.cause = config.is_null() ? "it has no config.json"
                                  : fmt::format("no family says what a {} computes", config["model_type"].json()),
-       .works = "a whole model's config.json, and --family with one of " + join(session.registry().names<Family>())});
+       .works = "a whole model's config.json, and --family with one of " + join(family_names(session.registry()))});
 }
 
 Gpu gpu_of(const Data& settings) {
@@ -52,12 +50,12 @@ Gpu gpu_of(const Data& settings) {
   return gpu;
 }
 
-Stack stack_of(const Data& settings, const char* otherwise) {
+Trainer trainer_of(const Data& settings, const char* otherwise) {
   const Data& name = settings["training"]["stack"];
   return {name.text("name", otherwise), name.text("base"), name.origin()};
 }
 
-Pins pins_of(const Data& settings) {
+Constraints constraints_of(const Data& settings) {
   const Data& mesh = settings["mesh"];
   mesh.allow_only({"tp", "pp", "vpp", "dp", "fsdp", "cp", "ep"});
   const Data& training = settings["training"];
@@ -75,7 +73,7 @@ Pins pins_of(const Data& settings) {
           .recompute = training["recompute"]};
 }
 
-Data settings_for(const Session& session, const Layout& layout) {
+Data settings_for(const Session& session, const ParallelConfig& layout) {
   const Data cut = cut_settings(layout, session.registry(), session.settings()["patterns"]);
   Data settings = session.settings();
   settings.set("patterns", cut["patterns"]);
@@ -85,11 +83,11 @@ Data settings_for(const Session& session, const Layout& layout) {
   return settings;
 }
 
-TrainingJob::TrainingJob(const Session& session, const char* usual_stack, const Data& global_batch)
-    : input(session.context(), "model"),
-      stack(stack_of(session.settings(), usual_stack)),
-      training(training_of(session.settings(), stack, global_batch)),
+TrainingJob::TrainingJob(const Session& session, const char* usual_trainer, const Data& global_batch)
+    : input(session.open_model()),
+      trainer(trainer_of(session.settings(), usual_trainer)),
+      training(training_of(session.settings(), trainer, global_batch)),
       schedules(session.registry()),
-      estimator(traced(session, input), schedules) {}
+      estimator(traced(session, *input), schedules) {}
 
 }  // namespace shardwright

@@ -2,13 +2,11 @@
 
 #include <shardwright/files.hpp>
 
-#include "base/file.hpp"
-
 namespace shardwright {
 namespace {
 using namespace cost;
 
-TrainingRun run_of(const Layout& layout, const Training& training, const Workload& workload) {
+TrainingRun run_of(const ParallelConfig& layout, const Training& training, const Workload& workload) {
   const auto has_experts = [](const Segment& one) { return one.expert_parameters > 0; };
   return {.config = layout,
           .seq = training.seq,
@@ -19,16 +17,16 @@ TrainingRun run_of(const Layout& layout, const Training& training, const Workloa
           .repeats_heads = workload.repeats_units,
           .has_experts = std::ranges::any_of(workload.segments, has_experts),
           .has_ties = workload.tied_parameters != 0,
-          .overlaps_tp = training.habits.tp_hidden > 0,
-          .overlaps_gradients = training.habits.dp_hidden > 0,
-          .overlaps_gathers = training.habits.gather_hidden > 0,
-          .compiles = training.habits.fuses_pointwise > 0};
+          .overlaps_tp = training.profile.tp_hidden > 0,
+          .overlaps_gradients = training.profile.dp_hidden > 0,
+          .overlaps_gathers = training.profile.gather_hidden > 0,
+          .compiles = training.profile.fuses_pointwise > 0};
 }
 
 /// Its paths are absolute, so that it can be saved anywhere.
 Data split_job(const Session& session, const TrainingJob& job, const Candidate& candidate) {
   const Data& settings = session.settings();
-  const Layout& layout = candidate.placed.layout;
+  const ParallelConfig& layout = candidate.placed.layout;
   const Data& model = settings["model"];
   const bool is_path = exists(typed_location(session.registry(), model.text("name"), model.text("base")));
   Data plugins;
@@ -37,7 +35,7 @@ Data split_job(const Session& session, const TrainingJob& job, const Candidate& 
   const Data cut = cut_settings(layout, session.registry(), settings["patterns"]);
   Data mesh{{"tp", layout.tp}, {"pp", layout.pp}, {"vpp", layout.vpp}, {"ep", cut["mesh"]["ep"]}};
   if (layout.zero == 3) mesh.set("fsdp", std::max(1L, layout.dp * layout.cp / layout.replicas / layout.ep_over_dp()));
-  return {{"model", is_path ? absolute(job.input.path()).string() : model.text("name")},
+  return {{"model", is_path ? absolute(job.input->path()).string() : model.text("name")},
           {"family", settings["family"]},
           {"steps", std::vector<std::string>{"split"}},
           {"sequence_parallel", layout.sequence_parallel},
@@ -54,14 +52,14 @@ Data split_job(const Session& session, const TrainingJob& job, const Candidate& 
 
 }  // namespace
 
-LayoutRule runnable_by(const Exporter& exporter) {
-  return [&exporter](const Layout& layout, const Training& training, const Workload& workload) {
+ConfigFilter runnable_by(const Exporter& exporter) {
+  return [&exporter](const ParallelConfig& layout, const Training& training, const Workload& workload) {
     return exporter.can_run(run_of(layout, training, workload));
   };
 }
 
 Launch launch_of(const Session& session, const TrainingJob& job, const Candidate& candidate) {
-  const Layout& layout = candidate.placed.layout;
+  const ParallelConfig& layout = candidate.placed.layout;
   const PipelineShape shape{layout.pp, layout.vpp, layout.micro_batches(job.training.global_batch)};
   Pipeline stages{pipeline::usual_schedule(shape), shape};
   for (const pipeline::CellKinds& cell : candidate.cells) stages.layers += std::ssize(cell);

@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-cost::LayoutRule runnable_by(const Exporter& exporter);
+cost::ConfigFilter runnable_by(const Exporter& exporter);
 
 Launch launch_of(const Session& session, const TrainingJob& job, const cost::Candidate& candidate);
 

@@ -1,10 +1,11 @@
 // The parts of `estimate` and `search`.
 #pragma once
 
+#include <shardwright/open_model.hpp>
+
 #include "commands.hpp"
 #include "cost/search.hpp"
-#include "cost/stack.hpp"
-#include "job/input.hpp"
+#include "cost/trainer.hpp"
 #include "report/page.hpp"
 
 namespace shardwright {
@@ -12,21 +13,21 @@ namespace shardwright {
 inline constexpr std::int64_t default_seq = 4096;
 
 /// Throws unless a config and a family say what the model computes.
-void require_estimable(const Session& session, const Input& input);
+void require_estimable(const Session& session, const OpenModel& input);
 /// The job's GPU, with the memory that the job gives it.
 cost::Gpu gpu_of(const Data& settings);
-cost::Stack stack_of(const Data& settings, const char* otherwise);
-cost::Pins pins_of(const Data& settings);
+cost::Trainer trainer_of(const Data& settings, const char* otherwise);
+cost::Constraints constraints_of(const Data& settings);
 /// The job's settings, with the mesh and the patterns that cut the weights as `layout` does.
-Data settings_for(const Session& session, const cost::Layout& layout);
+Data settings_for(const Session& session, const ParallelConfig& layout);
 
 /// A model to be trained, as the job describes it.
 struct TrainingJob {
   /// `global_batch` serves if the job has none.
-  TrainingJob(const Session& session, const char* usual_stack, const Data& global_batch);
+  TrainingJob(const Session& session, const char* usual_trainer, const Data& global_batch);
 
-  Input input;
-  cost::Stack stack;
+  std::shared_ptr<const OpenModel> input;
+  cost::Trainer trainer;
   cost::Training training;
   cost::Schedules schedules;
   cost::Estimator estimator;
@@ -45,6 +46,6 @@ void add_estimate(report::Page& page, const Session& session, TrainingJob& job, 
 
 Result estimate_serving(const Session& session);
 Result estimate_table(const Session& session);
-Result calibrate_stack(const Session& session);
+Result calibrate_trainer(const Session& session);
 
 }  // namespace shardwright

@@ -88,14 +88,14 @@ Data plan_of(const Session& session, Data settings) {
 
 std::string title_of(const TrainingJob& job, std::int64_t gpus) {
   const Training& training = job.training;
-  return fmt::format("{} on {} × {}: {} × {} tokens a step, {}{}, {}", job.input.label(), with_commas(gpus),
+  return fmt::format("{} on {} × {}: {} × {} tokens a step, {}{}, {}", job.input->label(), with_commas(gpus),
                      training.gpu.name, with_commas(training.global_batch), with_commas(training.seq),
                      training.fp8 ? "fp8" : "bf16", training.plain_attention ? ", plain attention" : "",
-                     job.stack.label());
+                     job.trainer.label());
 }
 
 Data estimate_data(TrainingJob& job, const Candidate& candidate) {
-  const Layout& layout = candidate.placed.layout;
+  const ParallelConfig& layout = candidate.placed.layout;
   const Estimate& estimate = candidate.estimate;
   Data time;
   for (const auto& [name, part] : time_parts) time.set(name, estimate.time.*part);
@@ -109,7 +109,7 @@ Data estimate_data(TrainingJob& job, const Candidate& candidate) {
           {"fullest_stage", estimate.fullest},
           {"stages", stages_data(candidate)},
           {"parts_s", std::move(time)},
-          {"accuracy", accuracy_of(job.stack, traits_of(layout, job.training, job.estimator.model()))}};
+          {"accuracy", accuracy_of(job.trainer, traits_of(layout, job.training, job.estimator.model()))}};
 }
 
 std::string summary_of(const Data& data) {
@@ -124,7 +124,7 @@ std::string estimate_text(const Candidate& candidate, const Data& data) {
 }
 
 void add_estimate(report::Page& page, const Session& session, TrainingJob& job, const Candidate& candidate) {
-  const Layout& layout = candidate.placed.layout;
+  const ParallelConfig& layout = candidate.placed.layout;
   const Estimate& estimate = candidate.estimate;
   const double limit = job.training.gpu.memory_bytes;
   page.heading("Memory by stage");

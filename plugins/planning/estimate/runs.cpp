@@ -15,8 +15,8 @@ namespace {
 using namespace cost;
 
 RunTable::Defaults defaults_of(const Data& settings) {
-  RunTable::Defaults defaults{.stack = {}, .accepts_new_stacks = settings["estimate"].has("calibrate")};
-  if (settings["training"].has("stack")) defaults.stack = stack_of(settings, default_stack);
+  RunTable::Defaults defaults{.trainer = {}, .accepts_new_trainers = settings["estimate"].has("calibrate")};
+  if (settings["training"].has("stack")) defaults.trainer = trainer_of(settings, default_trainer);
   return defaults;
 }
 
@@ -29,14 +29,14 @@ Data rounded(Data value) {
   return entries;
 }
 
-/// A CSV has no room for it, so it is said once for each stack.
+/// A CSV has no room for it, so it is said once for each trainer.
 void note_accuracy(const Session& session, const RunTable& table) {
-  std::map<std::string, std::pair<const Stack*, std::int64_t>> unchecked;
+  std::map<std::string, std::pair<const Trainer*, std::int64_t>> unchecked;
   for (const Run& run : table.runs()) {
-    const Data accuracy = accuracy_of(*run.stack, traits_of(run.placed.layout, run.training, run.estimator->model()));
+    const Data accuracy = accuracy_of(*run.trainer, traits_of(run.placed.layout, run.training, run.estimator->model()));
     const bool is_outside =
         !accuracy["time"]["outside"].as_list().empty() || !accuracy["memory"]["outside"].as_list().empty();
-    unchecked.try_emplace(run.stack->name(), run.stack, 0).first->second.second += is_outside ? 1 : 0;
+    unchecked.try_emplace(run.trainer->name(), run.trainer, 0).first->second.second += is_outside ? 1 : 0;
   }
   for (const auto& [name, entry] : unchecked) {
     for (const std::string& line : split(accuracy_text(entry.first->checked()), '\n')) {
@@ -89,23 +89,23 @@ Result estimate_table(const Session& session) {
   return {.data = {{"rows", std::move(rows)}}, .text = output.is_null() ? text : ""};
 }
 
-Result calibrate_stack(const Session& session) {
+Result calibrate_trainer(const Session& session) {
   const RunTable table(session.settings()["estimate"].text("calibrate"), session.registry(),
                        defaults_of(session.settings()), session.work());
   const Calibration calibration = calibrate(table, session.work());
-  const Stack& stack = *table.runs().front().stack;
-  const bool is_shipped = stack.file() == stack_shelf.find(stack.name(), {});
-  Data profile{{"extends", is_shipped ? stack.name() : std::filesystem::absolute(stack.file()).string()}};
-  for (const auto& [key, value] : calibration.keys.as_table()) profile.set(key, rounded(value));
+  const Trainer& trainer = *table.runs().front().trainer;
+  const bool is_shipped = trainer.file() == trainer_shelf.find(trainer.name(), {});
+  Data fitted{{"extends", is_shipped ? trainer.name() : std::filesystem::absolute(trainer.file()).string()}};
+  for (const auto& [key, value] : calibration.keys.as_table()) fitted.set(key, rounded(value));
 
   std::string errors;
   for (const std::string& line : split(accuracy_text(calibration.keys["checked"]), '\n')) {
     if (!line.empty()) errors += "# " + line + "\n";
   }
-  const std::string text = errors + toml_text(profile, TableStyle::dotted);
+  const std::string text = errors + toml_text(fitted, TableStyle::dotted);
   const Data& output = session.settings()["output"]["path"];
   if (!output.is_null()) session.write_file(output, text);
-  return {.data = {{"profile", std::move(profile)}, {"rows", calibration.held_out}},
+  return {.data = {{"profile", std::move(fitted)}, {"rows", calibration.held_out}},
           .text = output.is_null() ? text : accuracy_text(calibration.keys["checked"])};
 }
 

@@ -44,15 +44,15 @@ class Search {
         target_(pipeline::exporter_name(session.registry(),
                                         is_exporting() ? settings_["search"]["export"] : Data(default_exporter))),
         exporter_(session.registry().get<Exporter>(target_)),
-        job_(session, exporter_.profile().empty() ? default_stack : exporter_.profile().c_str(), {}),
-        space_{job_.training, pins_of(settings_), is_exporting() ? runnable_by(exporter_) : LayoutRule()},
+        job_(session, exporter_.profile().empty() ? default_trainer : exporter_.profile().c_str(), {}),
+        space_{job_.training, constraints_of(settings_), is_exporting() ? runnable_by(exporter_) : ConfigFilter()},
         gpus_(checked_gpus()),
         ranking_(rank_layouts(job_.estimator, space_, gpus_, settings_["search"].integer("top", default_top),
                               session.work())),
         balanced_(balance_leaders(job_.estimator, space_, ranking_, exporter_, session.work())) {}
 
   Result answer() {
-    if (ranking_.fitting.empty() && !ranking_.nearest_miss) refuse_pins();
+    if (ranking_.fitting.empty() && !ranking_.nearest_miss) refuse_constraints();
     Data::List layouts;
     for (const Candidate& one : ranking_.fitting) layouts.push_back(data_of(one));
     Result result{.ok = balanced_ || !layouts.empty(),
@@ -82,20 +82,21 @@ class Search {
  private:
   bool is_exporting() const { return settings_["search"].has("export"); }
 
-  /// The pins alone must add up, whatever is chosen for the rest.
+  /// The constraints alone must add up, whatever is chosen for the rest.
   std::int64_t checked_gpus() const {
-    Pins pins = space_.pins;
-    const bool has_open_axis = pins.tp.is_null() || pins.pp.is_null() || pins.cp.is_null();
-    if (has_open_axis) pins.dp = pins.ep = pins.vpp = {};
-    Layout layout = layout_from(pins);
+    Constraints constraints = space_.constraints;
+    const bool has_open_axis = constraints.tp.is_null() || constraints.pp.is_null() || constraints.cp.is_null();
+    if (has_open_axis) constraints.dp = constraints.ep = constraints.vpp = {};
+    ParallelConfig layout = layout_from(constraints);
     const std::int64_t gpus = layout.gpus();
     if (has_open_axis) layout = {.tp = gpus, .micro_batch = layout.micro_batch};
     require_trainable(layout, job_.training, settings_["training"]["global_batch"].origin());
     return gpus;
   }
 
-  [[noreturn]] void refuse_pins() {
-    if (!space_.pins.tp.is_null()) job_.estimator.model().workload({.tp = space_.pins.tp.as_int()}, job_.training.seq);
+  [[noreturn]] void refuse_constraints() {
+    if (!space_.constraints.tp.is_null())
+      job_.estimator.model().workload({.tp = space_.constraints.tp.as_int()}, job_.training.seq);
     throw Error(
         fmt::format("no layout of {} is valid{}", plural(gpus_, "GPU"),
                     is_exporting() ? fmt::format(" for {}", target_) : ""),
@@ -128,7 +129,7 @@ class Search {
   }
 
   void add_advice(Result& result, const Candidate& miss, const Data& miss_data) {
-    const std::optional<Layout> fewest = on_fewest_gpus(job_.estimator, space_, session_.work());
+    const std::optional<ParallelConfig> fewest = on_fewest_gpus(job_.estimator, space_, session_.work());
     result.data.set("nearest_miss", miss_data);
     result.data.set("fewest_gpus", fewest ? Data(fewest->gpus()) : Data());
     result.text += fmt::format("nothing fits; the nearest miss: {}\n", estimate_text(miss, miss_data));
@@ -174,7 +175,7 @@ class Search {
   std::string target_;
   const Exporter& exporter_;
   TrainingJob job_;
-  LayoutSpace space_;
+  ConfigSpace space_;
   std::int64_t gpus_;
   Ranking ranking_;
   std::optional<Candidate> balanced_;

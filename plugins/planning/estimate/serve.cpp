@@ -48,15 +48,14 @@ Result estimate_serving(const Session& session) {
                           "--serve");
   const Data staged = with_stage_plan(session.settings(), session.registry());
   const Gpu gpu = gpu_of(staged);
-  const Layout layout = layout_from(pins_of(staged));
+  const ParallelConfig layout = layout_from(constraints_of(staged));
   const std::int64_t seq = seq_from(staged.has("seq") ? staged["seq"] : Data(default_seq));
   const bool fp8 = is_fp8(staged["training"]["precision"]);
   const Data settings = settings_for(session, layout);
-  const Session cut = session.with(settings);
-  const Input input(cut.context(), "model");
-  require_estimable(session, input);
-  const Model model = input.to_write();
-  const Serving serving = estimate_serving(session.registry(), model, input.plan(model), gpu, seq, fp8 ? 1 : 2);
+  const auto input = session.with(settings).open_model();
+  require_estimable(session, *input);
+  const Model model = input->model();
+  const Serving serving = estimate_serving(session.registry(), model, input->plan_of(model), gpu, seq, fp8 ? 1 : 2);
 
   const ServingRank& fullest = serving.ranks[serving.fullest];
   const double usable_bytes = (1 - serving_reserve) * gpu.memory_bytes;
@@ -91,8 +90,8 @@ Result estimate_serving(const Session& session) {
     bars.push_back(
         {"rank " + numbers, {each.weight_bytes / gib, cached / gib, serving_reserve * gpu.memory_bytes / gib}});
   }
-  const std::string title = fmt::format("{} served on {} × {}, with a cache in {}", input.label(), serving.ranks.size(),
-                                        gpu.name, fp8 ? "fp8" : "16 bits");
+  const std::string title = fmt::format("{} served on {} × {}, with a cache in {}", input->label(),
+                                        serving.ranks.size(), gpu.name, fp8 ? "fp8" : "16 bits");
   const std::string answer = fmt::format(
       "{}\nthe sizes are exact; the {:.0f}% kept back for activations and overhead was never checked against a "
       "measured run\n",

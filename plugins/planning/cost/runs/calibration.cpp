@@ -38,10 +38,10 @@ std::vector<Observation> observations_in(const RunTable& table) {
   std::vector<Observation> all;
   for (const Run& run : table.runs()) {
     const Csv::Row& row = *run.row;
-    if (run.stack->file() != table.runs().front().stack->file()) {
-      throw Error(
-          fmt::format("the runs are of two stacks, {} and {}", table.runs().front().stack->name(), run.stack->name()),
-          {.where = csv.place(row), .works = "a table for each, or --stack to take them as one"});
+    if (run.trainer->file() != table.runs().front().trainer->file()) {
+      throw Error(fmt::format("the runs are of two stacks, {} and {}", table.runs().front().trainer->name(),
+                              run.trainer->name()),
+                  {.where = csv.place(row), .works = "a table for each, or --stack to take them as one"});
     }
     const std::vector<std::string> flags = table.flags(row);
     const auto unless = [&](std::initializer_list<const char*> doubts, double figure) {
@@ -139,7 +139,7 @@ class Validation {
       const Observation& one = fit_.observations()[number];
       const Run& run = *one.run;
       Training training = run.training;
-      fit_.apply(fits_[fold_of_[number]], number, training.habits);
+      fit_.apply(fits_[fold_of_[number]], number, training.profile);
       const Estimate estimate = run.estimator->estimate(run.placed, training);
       widen(span, traits_of(run.placed.layout, training, run.estimator->model()));
       Data& row = held_out[&run - first_run];
@@ -152,7 +152,7 @@ class Validation {
       row.set("fits", fits);
       row.set("est_peak_gib", estimate.allocated() / gib);
       error.add_error(estimate.allocated(), one.allocated_bytes);
-      reserved_error.add_error(estimate.peak().needed() - training.habits.context_gib * gib, one.reserved_bytes);
+      reserved_error.add_error(estimate.peak().needed() - training.profile.context_gib * gib, one.reserved_bytes);
       if (!one.survived) continue;
       any_failed |= !*one.survived;
       right.add(fits == *one.survived ? 1 : 0);

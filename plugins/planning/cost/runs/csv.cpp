@@ -7,9 +7,8 @@
 #include <cmath>
 #include <optional>
 #include <shardwright/error.hpp>
+#include <shardwright/files.hpp>
 #include <shardwright/text.hpp>
-
-#include "base/file.hpp"
 
 namespace shardwright::cost {
 namespace {

@@ -19,7 +19,7 @@ constexpr double limit_noise = 0.02;
 
 constexpr int max_iterations = 30;
 
-/// What one stack's kernels and clusters reach differs from one GPU to the next.
+/// What one trainer's kernels and clusters reach differs from one GPU to the next.
 constexpr std::array<std::string_view, 4> by_gpu{"matmul_efficiency", "attention_efficiency", "fp8_efficiency",
                                                  "network_efficiency"};
 
@@ -53,17 +53,17 @@ Fit::Fit(Evidence evidence, std::vector<Observation> observations)
     weights_.push_back(evidence != Evidence::time ? 1 : std::pow(group_sizes[one.group], -0.25));
     std::vector<std::size_t>& used = uses_.emplace_back();
     for (const Constant& constant : constants()) {
-      // A constant of 0 is something that the stack does not do.
-      if (constant.evidence != evidence || run.training.habits.*constant.value == 0) continue;
+      // A constant of 0 is something that the trainer does not do.
+      if (constant.evidence != evidence || run.training.profile.*constant.value == 0) continue;
       std::string owner = gpus.size() > 1 && contains(by_gpu, constant.name) ? run.training.gpu.name : "";
       for (const std::string& variant : run.variants) {
-        if (run.stack->sets(variant, constant)) owner = variant;
+        if (run.trainer->sets(variant, constant)) owner = variant;
       }
       used.push_back(unknown_for(constant, owner));
     }
     if (evidence != Evidence::time) continue;
     Training usual = run.training;
-    apply(Offsets(unknowns_.size()), uses_.size() - 1, usual.habits);
+    apply(Offsets(unknowns_.size()), uses_.size() - 1, usual.profile);
     estimate_quickly(run.placed, usual, quick);
     stalls_.push_back(run.estimator->estimate(run.placed, usual).time.total() / quick.time.total());
   }
@@ -79,7 +79,7 @@ std::size_t Fit::unknown_for(const Constant& constant, const std::string& varian
 }
 
 double Fit::value_of(const Offsets& offsets, std::size_t unknown) const {
-  static constexpr Habits usual;
+  static constexpr TrainerProfile usual;
   const auto& [constant, variant, base] = unknowns_[unknown];
   const double offset = offsets[base] + (base == unknown ? 0 : offsets[unknown]);
   const double factor = std::exp(constant->spread * std::clamp(offset, -8.0, 8.0));
@@ -87,9 +87,9 @@ double Fit::value_of(const Offsets& offsets, std::size_t unknown) const {
   return constant->domain == Constant::Domain::share ? start * factor / (1 - start + start * factor) : start * factor;
 }
 
-void Fit::apply(const Offsets& offsets, std::size_t observation, Habits& habits) const {
+void Fit::apply(const Offsets& offsets, std::size_t observation, TrainerProfile& profile) const {
   for (const std::size_t unknown : uses_[observation])
-    habits.*unknowns_[unknown].constant->value = value_of(offsets, unknown);
+    profile.*unknowns_[unknown].constant->value = value_of(offsets, unknown);
 }
 
 std::vector<double> Fit::residuals(const Offsets& offsets, const Sample& sample) const {
@@ -103,7 +103,7 @@ std::vector<double> Fit::residuals(const Offsets& offsets, const Sample& sample)
     const Observation& one = observations_[number];
     training = one.run->training;
     for (const std::size_t unknown : uses_[number])
-      training.habits.*unknowns_[unknown].constant->value = values[unknown];
+      training.profile.*unknowns_[unknown].constant->value = values[unknown];
     estimate_quickly(one.run->placed, training, estimate);
     const auto compare = [&](double estimated, double measured, double noise) {
       if (measured > 0) all.push_back(weights_[number] * tempered(std::log(estimated / measured) / noise));
@@ -113,7 +113,7 @@ std::vector<double> Fit::residuals(const Offsets& offsets, const Sample& sample)
       continue;
     }
     compare(estimate.allocated(), one.allocated_bytes, allocated_noise);
-    compare(estimate.peak().needed() - training.habits.context_gib * gib, one.reserved_bytes, reserved_noise);
+    compare(estimate.peak().needed() - training.profile.context_gib * gib, one.reserved_bytes, reserved_noise);
     const double room = std::log(training.gpu.memory_bytes / estimate.peak().needed()) / limit_noise;
     if (one.survived) all.push_back(misplaced(*one.survived ? room : -room));
   }
@@ -145,7 +145,7 @@ Fit::Offsets Fit::solve(const std::vector<std::size_t>& chosen, Work& work) cons
   for (const std::size_t number : chosen) {
     const Observation& one = observations_[number];
     Training training = one.run->training;
-    apply(offsets, number, training.habits);
+    apply(offsets, number, training.profile);
     estimate_quickly(one.run->placed, training, estimate);
     scatter += std::abs(std::log(stalls_[number] * estimate.time.total() / one.step_s));
   }

@@ -1,4 +1,4 @@
-// Fitting a stack's constants to measured runs.
+// Fitting a trainer's constants to measured runs.
 #pragma once
 
 #include "cost/runs/run_table.hpp"
@@ -16,29 +16,29 @@ struct Observation {
   std::size_t group = 0;
 };
 
-/// The constants of one kind of evidence, for the whole stack and for those of its variants that the runs use.
+/// The constants of one kind of evidence, for the whole trainer and for those of its variants that the runs use.
 class Fit {
  public:
   Fit(Constant::Evidence evidence, std::vector<Observation> observations);
 
   const std::vector<Observation>& observations() const { return observations_; }
 
-  /// How far each constant lies from its default, or a variant's from the stack's, in units of its spread.
+  /// How far each constant lies from its default, or a variant's from the trainer's, in units of its spread.
   using Offsets = std::vector<double>;
   /// Starts from the defaults, whatever the profile holds now, so that runs which are left out have no say at all.
   Offsets solve(const std::vector<std::size_t>& chosen, Work& work) const;
 
-  /// Puts the fitted constants into the habits of one observation's run.
-  void apply(const Offsets& offsets, std::size_t observation, Habits& habits) const;
-  /// In the shape of a stack file.
+  /// Puts the fitted constants into the profile of one observation's run.
+  void apply(const Offsets& offsets, std::size_t observation, TrainerProfile& profile) const;
+  /// In the shape of a profile's file.
   Data keys(const Offsets& offsets) const;
 
  private:
   struct Unknown {
     const Constant* constant;
-    /// Empty for the stack's own.
+    /// Empty for the trainer's own.
     std::string variant;
-    /// The number of the stack's own.
+    /// The number of the trainer's own.
     std::size_t base;
   };
 

@@ -35,7 +35,7 @@ bool is_summary_label(const std::string& cell) {
 
 /// Recomputes only as many of each cell's first blocks as it takes to fit.
 void recompute_less(Run& run) {
-  const Layout layout = run.placed.layout;
+  const ParallelConfig layout = run.placed.layout;
   Cells cells = run.estimator->usual_cells(layout, run.training);
   Estimate estimate;
   for (std::int64_t spared = std::ranges::max(sizes_of(cells)) - 1; spared > 0; --spared) {
@@ -113,15 +113,15 @@ Data RunTable::required(const Data& cell) const {
               {.where = cell.origin(), .works = "a column of that name, with a value in every row"});
 }
 
-const Stack& RunTable::stack_of(const Csv::Row& row) {
-  if (defaults_.stack) return *defaults_.stack;
+const Trainer& RunTable::trainer_of(const Csv::Row& row) {
+  if (defaults_.trainer) return *defaults_.trainer;
   const Data cell = csv_.text(row, "stack");
-  const std::string typed = cell.is_null() ? default_stack : cell.as_text();
-  if (const auto known = stacks_.find(typed); known != stacks_.end()) return known->second;
-  const bool is_new = defaults_.accepts_new_stacks && stack_shelf.find(split(typed, '+').front(), folder_).empty();
+  const std::string typed = cell.is_null() ? default_trainer : cell.as_text();
+  if (const auto known = trainers_.find(typed); known != trainers_.end()) return known->second;
+  const bool is_new = defaults_.accepts_new_trainers && trainer_shelf.find(split(typed, '+').front(), folder_).empty();
   if (is_new)
-    work_.note(fmt::format("no profile is named `{}`, so the habits of {} are assumed", typed, default_stack));
-  return stacks_.try_emplace(typed, is_new ? default_stack : typed, folder_, cell.origin()).first->second;
+    work_.note(fmt::format("no profile is named `{}`, so the habits of {} are assumed", typed, default_trainer));
+  return trainers_.try_emplace(typed, is_new ? default_trainer : typed, folder_, cell.origin()).first->second;
 }
 
 const Gpu& RunTable::gpu_of(const Csv::Row& row) {
@@ -168,7 +168,7 @@ Estimator& RunTable::estimator_of(const Csv::Row& row) {
               {.where = csv_.place(row), .works = "`estimate MODEL`, with the model's config.json"});
 }
 
-Pins RunTable::pins_of(const Csv::Row& row) const {
+Constraints RunTable::constraints_of(const Csv::Row& row) const {
   const auto size = [&](const char* column) {
     Data cell = csv_.number(row, column);
     if (!cell.is_null()) cell.as_count();
@@ -189,25 +189,26 @@ Pins RunTable::pins_of(const Csv::Row& row) const {
           .recompute = csv_.text(row, "recompute")};
 }
 
-Layout RunTable::layout_of(const Csv::Row& row, const Run& run) {
-  Pins pins = pins_of(row);
-  const Habits& habits = run.training.habits;
-  if (pins.vpp.is_null() && !contains(flags(row), "interleaved")) pins.vpp = 1;
-  if (pins.vpp.is_null() && habits.usual_chunks >= 1) pins.vpp = std::llround(habits.usual_chunks);
-  if (pins.dp.is_null()) required(pins.gpus);
-  const bool has_mesh = !pins.tp.is_null() && !pins.pp.is_null() && !pins.cp.is_null();
-  Layout stated = layout_from(has_mesh ? pins : Pins{.gpus = required(pins.gpus)});
-  if (has_mesh && pins.micro_batch.is_null() && stated.pp > 1 && habits.usual_rounds >= 1) {
-    const std::int64_t sequences = stated.dp * stated.pp * std::llround(habits.usual_rounds);
+ParallelConfig RunTable::layout_of(const Csv::Row& row, const Run& run) {
+  Constraints constraints = constraints_of(row);
+  const TrainerProfile& profile = run.training.profile;
+  if (constraints.vpp.is_null() && !contains(flags(row), "interleaved")) constraints.vpp = 1;
+  if (constraints.vpp.is_null() && profile.usual_chunks >= 1) constraints.vpp = std::llround(profile.usual_chunks);
+  if (constraints.dp.is_null()) required(constraints.gpus);
+  const bool has_mesh = !constraints.tp.is_null() && !constraints.pp.is_null() && !constraints.cp.is_null();
+  ParallelConfig stated = layout_from(has_mesh ? constraints : Constraints{.gpus = required(constraints.gpus)});
+  if (has_mesh && constraints.micro_batch.is_null() && stated.pp > 1 && profile.usual_rounds >= 1) {
+    const std::int64_t sequences = stated.dp * stated.pp * std::llround(profile.usual_rounds);
     if (run.training.global_batch % sequences == 0)
-      pins.micro_batch = stated.micro_batch = run.training.global_batch / sequences;
+      constraints.micro_batch = stated.micro_batch = run.training.global_batch / sequences;
   }
   if (has_mesh) require_trainable(stated, run.training, csv_.number(row, "global_batch").origin());
-  const bool is_open = std::ranges::any_of(
-      std::array{&pins.vpp, &pins.ep, &pins.sequence_parallel, &pins.zero, &pins.micro_batch, &pins.recompute},
-      &Data::is_null);
+  const bool is_open =
+      std::ranges::any_of(std::array{&constraints.vpp, &constraints.ep, &constraints.sequence_parallel,
+                                     &constraints.zero, &constraints.micro_batch, &constraints.recompute},
+                          &Data::is_null);
   if (has_mesh && !is_open) return stated;
-  const Ranking ranking = rank_layouts(*run.estimator, {run.training, pins}, stated.gpus(), 1, work_);
+  const Ranking ranking = rank_layouts(*run.estimator, {run.training, constraints}, stated.gpus(), 1, work_);
   if (!ranking.fitting.empty()) return ranking.fitting.front().placed.layout;
   if (ranking.nearest_miss) return ranking.nearest_miss->placed.layout;
   if (has_mesh) return stated;
@@ -216,9 +217,9 @@ Layout RunTable::layout_of(const Csv::Row& row, const Run& run) {
 
 Run RunTable::read(const Csv::Row& row) {
   const Gpu& gpu = gpu_of(row);
-  Run run{.estimator = &estimator_of(row), .stack = &stack_of(row), .variants = {}, .training = {}, .placed = {}};
-  run.variants = run.stack->variants(gpu.name, flags(row));
-  run.training = training_from(gpu, run.stack->habits(run.variants), required(csv_.number(row, "seq")),
+  Run run{.estimator = &estimator_of(row), .trainer = &trainer_of(row), .variants = {}, .training = {}, .placed = {}};
+  run.variants = run.trainer->variants(gpu.name, flags(row));
+  run.training = training_from(gpu, run.trainer->profile(run.variants), required(csv_.number(row, "seq")),
                                required(csv_.number(row, "global_batch")), csv_.text(row, "precision"),
                                csv_.text(row, "attention"));
   run.placed = run.estimator->usual_case(layout_of(row, run), run.training);

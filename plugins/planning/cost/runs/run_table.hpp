@@ -6,14 +6,14 @@
 
 #include "cost/estimator.hpp"
 #include "cost/runs/csv.hpp"
-#include "cost/stack.hpp"
+#include "cost/trainer.hpp"
 
 namespace shardwright::cost {
 
 /// How a run was set up. Nothing here depends on how it went.
 struct Run {
   Estimator* estimator = nullptr;
-  const Stack* stack = nullptr;
+  const Trainer* trainer = nullptr;
   std::vector<std::string> variants;
   Training training;
   Case placed;
@@ -24,9 +24,9 @@ class RunTable {
  public:
   struct Defaults {
     /// It takes the place of the column.
-    std::optional<Stack> stack;
+    std::optional<Trainer> trainer;
     /// Whether a stack of an unknown name is taken for the default one, and not for a slip.
-    bool accepts_new_stacks = false;
+    bool accepts_new_trainers = false;
   };
 
   /// A choice of layout that a row leaves empty is made as `search` would make it.
@@ -43,11 +43,11 @@ class RunTable {
   bool is_run(const Csv::Row& row) const;
   Run read(const Csv::Row& row);
   Data required(const Data& cell) const;
-  const Stack& stack_of(const Csv::Row& row);
+  const Trainer& trainer_of(const Csv::Row& row);
   const Gpu& gpu_of(const Csv::Row& row);
   Estimator& estimator_of(const Csv::Row& row);
-  Pins pins_of(const Csv::Row& row) const;
-  Layout layout_of(const Csv::Row& row, const Run& run);
+  Constraints constraints_of(const Csv::Row& row) const;
+  ParallelConfig layout_of(const Csv::Row& row, const Run& run);
 
   Csv csv_;
   std::filesystem::path folder_;
@@ -57,7 +57,7 @@ class RunTable {
   /// How a row's shape becomes a config.json.
   Data models_;
   Schedules schedules_;
-  std::map<std::string, Stack> stacks_;
+  std::map<std::string, Trainer> trainers_;
   std::map<std::string, Gpu> gpus_;
   std::map<std::string, Estimator> estimators_;
   std::vector<Run> runs_;

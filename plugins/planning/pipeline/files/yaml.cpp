@@ -9,8 +9,6 @@
 #include <shardwright/limits.hpp>
 #include <shardwright/text.hpp>
 
-#include "base/file.hpp"
-
 namespace shardwright::pipeline {
 namespace {
 

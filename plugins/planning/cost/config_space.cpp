@@ -1,4 +1,4 @@
-#include "cost/layout_space.hpp"
+#include "cost/config_space.hpp"
 
 #include <numeric>
 
@@ -25,26 +25,27 @@ Sizes divisors(std::int64_t number, std::int64_t most, const Data& pin) {
 
 class Walk {
  public:
-  Walk(const LayoutSpace& space, Estimator& estimator, const std::function<bool(const Layout&)>& visit)
+  Walk(const ConfigSpace& space, Estimator& estimator, const std::function<bool(const ParallelConfig&)>& visit)
       : space_(space),
-        pins_(space.pins),
+        constraints_(space.constraints),
         training_(space.training),
         model_(estimator.model()),
         visit_(visit),
         blocks_(std::ssize(model_.blocks())),
         has_experts_(model_.totals(training_.seq).has_experts),
-        zeros_(!pins_.zero.is_null()   ? Sizes{zero_from(pins_.zero)}
-               : !pins_.fsdp.is_null() ? Sizes{3}
-                                       : Sizes{1, 0, 2, 3}),
-        kinds_(pins_.recompute.is_null() ? estimated_kinds : std::vector{recompute_from(pins_.recompute)}) {}
+        zeros_(!constraints_.zero.is_null()   ? Sizes{zero_from(constraints_.zero)}
+               : !constraints_.fsdp.is_null() ? Sizes{3}
+                                              : Sizes{1, 0, 2, 3}),
+        kinds_(constraints_.recompute.is_null() ? estimated_kinds
+                                                : std::vector{recompute_from(constraints_.recompute)}) {}
 
   std::int64_t meshes(std::int64_t gpus) {
-    Layout layout;
-    for (const std::int64_t tp : divisors(gpus, max_searched_group, pins_.tp)) {
-      for (const std::int64_t cp : divisors(gpus / tp, max_searched_group, pins_.cp)) {
+    ParallelConfig layout;
+    for (const std::int64_t tp : divisors(gpus, max_searched_group, constraints_.tp)) {
+      for (const std::int64_t cp : divisors(gpus / tp, max_searched_group, constraints_.cp)) {
         // Each rank takes two stretches of the sequence, an early and a late one, to even out a causal mask.
-        if (cp > 1 && pins_.cp.is_null() && training_.seq % (2 * cp) != 0) continue;
-        for (const std::int64_t pp : divisors(gpus / tp / cp, std::min(blocks_, max_stages), pins_.pp)) {
+        if (cp > 1 && constraints_.cp.is_null() && training_.seq % (2 * cp) != 0) continue;
+        for (const std::int64_t pp : divisors(gpus / tp / cp, std::min(blocks_, max_stages), constraints_.pp)) {
           layout = {.tp = tp, .pp = pp, .dp = gpus / tp / cp / pp, .cp = cp};
           if (takes_dp(layout)) cuts(layout);
         }
@@ -54,33 +55,33 @@ class Walk {
   }
 
  private:
-  bool takes_dp(Layout& layout) const {
-    const std::int64_t fsdp = pins_.fsdp.is_null() ? 1 : pins_.fsdp.as_int();
-    if (!pins_.fsdp.is_null()) layout.replicas = layout.dp / fsdp;
+  bool takes_dp(ParallelConfig& layout) const {
+    const std::int64_t fsdp = constraints_.fsdp.is_null() ? 1 : constraints_.fsdp.as_int();
+    if (!constraints_.fsdp.is_null()) layout.replicas = layout.dp / fsdp;
     return training_.global_batch % layout.dp == 0 &&
-           (pins_.dp.is_null() ? layout.dp % fsdp == 0 : layout.dp == fsdp * pins_.dp.as_int());
+           (constraints_.dp.is_null() ? layout.dp % fsdp == 0 : layout.dp == fsdp * constraints_.dp.as_int());
   }
 
-  void cuts(Layout layout) {
+  void cuts(ParallelConfig layout) {
     const std::int64_t ranks = layout.dp * layout.tp;
-    for (const std::int64_t ep : divisors(ranks, has_experts_ ? ranks : 1, pins_.ep)) {
+    for (const std::int64_t ep : divisors(ranks, has_experts_ ? ranks : 1, constraints_.ep)) {
       layout.ep = ep;
       if (!layout.deals_experts_evenly()) continue;
       for (const bool cuts_sequence : {true, false}) {
         if (stopped_) return;
         layout.sequence_parallel = cuts_sequence && layout.tp > 1;
-        if (pins_.sequence_parallel.is_null()
+        if (constraints_.sequence_parallel.is_null()
                 ? cuts_sequence && (layout.tp == 1 || training_.seq % (layout.tp * layout.cp) != 0)
-                : cuts_sequence != pins_.sequence_parallel.as_bool())
+                : cuts_sequence != constraints_.sequence_parallel.as_bool())
           continue;
         const Workload* workload = model_.workload_if_feasible(layout, training_.seq);
-        const bool is_pinned = !pins_.tp.is_null() && (ep == 1 || !pins_.ep.is_null());
+        const bool is_pinned = !constraints_.tp.is_null() && (ep == 1 || !constraints_.ep.is_null());
         if (workload != nullptr && (workload->is_even || is_pinned)) steps(layout, *workload);
       }
     }
   }
 
-  bool must_overflow(const Layout& layout, const Workload& workload) const {
+  bool must_overflow(const ParallelConfig& layout, const Workload& workload) const {
     const Pricing pricing(training_, layout);
     std::vector<double> resident;
     for (const Segment& segment : workload.segments) {
@@ -92,10 +93,10 @@ class Walk {
     return all / static_cast<double>(layout.pp) > training_.gpu.memory_bytes;
   }
 
-  void steps(Layout layout, const Workload& workload) {
+  void steps(ParallelConfig layout, const Workload& workload) {
     const std::int64_t sequences = training_.global_batch / layout.dp;
-    const Sizes micro_batches = divisors(sequences, sequences, pins_.micro_batch);
-    const bool is_free = pins_.vpp.is_null();
+    const Sizes micro_batches = divisors(sequences, sequences, constraints_.micro_batch);
+    const bool is_free = constraints_.vpp.is_null();
     const std::int64_t most_cells = is_free ? blocks_ : blocks_ + pipeline::end_cells;
     const std::int64_t most_chunks = layout.pp == 1 ? 1 : std::min(most_cells / layout.pp, max_chunks);
     for (const std::int64_t zero : zeros_) {
@@ -105,7 +106,7 @@ class Walk {
       const bool is_hopeless = space_.prunes && must_overflow(layout, workload);
       for (const std::int64_t micro_batch : micro_batches) {
         layout.micro_batch = micro_batch;
-        for (layout.vpp = is_free ? 1 : pins_.vpp.as_int(); layout.vpp <= most_chunks; ++layout.vpp) {
+        for (layout.vpp = is_free ? 1 : constraints_.vpp.as_int(); layout.vpp <= most_chunks; ++layout.vpp) {
           if (is_free && layout.vpp > 1 && sequences / micro_batch % layout.pp != 0) break;
           for (const Recompute kind : kinds_) {
             layout.recompute = kind;
@@ -119,11 +120,11 @@ class Walk {
     }
   }
 
-  const LayoutSpace& space_;
-  const Pins& pins_;
+  const ConfigSpace& space_;
+  const Constraints& constraints_;
   const Training& training_;
   TracedModel& model_;
-  const std::function<bool(const Layout&)>& visit_;
+  const std::function<bool(const ParallelConfig&)>& visit_;
   std::int64_t blocks_;
   bool has_experts_;
   /// In these lists and in the loops, the first wins a tie.
@@ -135,8 +136,8 @@ class Walk {
 
 }  // namespace
 
-std::int64_t LayoutSpace::for_each(Estimator& estimator, std::int64_t gpus,
-                                   const std::function<bool(const Layout&)>& visit) const {
+std::int64_t ConfigSpace::for_each(Estimator& estimator, std::int64_t gpus,
+                                   const std::function<bool(const ParallelConfig&)>& visit) const {
   return Walk(*this, estimator, visit).meshes(gpus);
 }
 

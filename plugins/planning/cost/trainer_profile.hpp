@@ -1,4 +1,4 @@
-// How a training stack uses a GPU. docs/estimate.md explains each constant.
+// How a trainer uses a GPU. docs/estimate.md explains each constant.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace shardwright::cost {
 
 /// The defaults are also where every fit starts, and what it keeps to where the runs say nothing.
 /// A count of `passes` multiplies the least memory traffic that the work could have.
-struct Habits {
+struct TrainerProfile {
   // For each parameter.
   double weight_bytes = 2;
   double gradient_bytes = 4;
@@ -68,7 +68,7 @@ struct Constant {
   enum class Domain : std::uint8_t { positive, share, toggle };
 
   std::string_view name;
-  double Habits::*value;
+  double TrainerProfile::*value;
   Evidence evidence = Evidence::none;
   Domain domain = Domain::positive;
   /// How far it may be expected to lie from its default: a standard deviation of its logarithm, or of a share's odds.

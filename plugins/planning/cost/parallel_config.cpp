@@ -1,4 +1,4 @@
-#include "cost/layout.hpp"
+#include "cost/parallel_config.hpp"
 
 #include <fmt/format.h>
 
@@ -28,54 +28,59 @@ std::string multiples_near(std::int64_t near, std::int64_t step) {
   return below == 0 ? std::to_string(step) : fmt::format("{} or {}", below, below + step);
 }
 
-std::int64_t data_ranks(const Pins& pins, const Layout& layout) {
+std::int64_t data_ranks(const Constraints& constraints, const ParallelConfig& layout) {
   const std::int64_t others = layout.tp * layout.pp * layout.cp;
-  const std::int64_t given = size_or_one(pins.dp) * size_or_one(pins.fsdp);
+  const std::int64_t given = size_or_one(constraints.dp) * size_or_one(constraints.fsdp);
   if (others > max_gpus / given)
-    throw Error(fmt::format("the layout has more than {} GPUs", with_commas(max_gpus)), {.where = pins.tp.origin()});
-  if (pins.gpus.is_null())
-    return pins.dp.is_null() && pins.fsdp.is_null() ? std::max(1L, layout.ep / layout.tp) : given;
-  const std::int64_t gpus = size_or_one(pins.gpus);
-  if (pins.dp.is_null() ? gpus % (others * given) == 0 : gpus == others * given) return gpus / others;
+    throw Error(fmt::format("the layout has more than {} GPUs", with_commas(max_gpus)),
+                {.where = constraints.tp.origin()});
+  if (constraints.gpus.is_null())
+    return constraints.dp.is_null() && constraints.fsdp.is_null() ? std::max(1L, layout.ep / layout.tp) : given;
+  const std::int64_t gpus = size_or_one(constraints.gpus);
+  if (constraints.dp.is_null() ? gpus % (others * given) == 0 : gpus == others * given) return gpus / others;
   throw Error(
       fmt::format("{} cannot be laid out as tp {} × pp {} × cp {}{}", plural(gpus, "GPU"), layout.tp, layout.pp,
-                  layout.cp, pins.dp.is_null() && given == 1 ? "" : fmt::format(" × dp {}", given)),
-      {.where = pins.gpus.origin(),
+                  layout.cp, constraints.dp.is_null() && given == 1 ? "" : fmt::format(" × dp {}", given)),
+      {.where = constraints.gpus.origin(),
        .cause = "GPUs = tp × pp × dp × cp",
-       .works = (pins.dp.is_null() ? multiples_near(gpus, others * given) : std::to_string(others * given)) + " GPUs"});
+       .works = (constraints.dp.is_null() ? multiples_near(gpus, others * given) : std::to_string(others * given)) +
+                " GPUs"});
 }
 
 }  // namespace
 
-Layout layout_from(const Pins& pins) {
-  Layout layout{.tp = size_or_one(pins.tp),
-                .pp = size_or_one(pins.pp),
-                .vpp = size_or_one(pins.vpp),
-                .cp = pins.cp.is_null() ? 1 : count_up_to(pins.cp, max_cp),
-                .ep = size_or_one(pins.ep),
-                .micro_batch = size_or_one(pins.micro_batch)};
-  layout.dp = data_ranks(pins, layout);
-  layout.sequence_parallel = layout.tp > 1 && !pins.sequence_parallel.is_null() && pins.sequence_parallel.as_bool();
-  if (!pins.fsdp.is_null()) {
+ParallelConfig layout_from(const Constraints& constraints) {
+  ParallelConfig layout{.tp = size_or_one(constraints.tp),
+                        .pp = size_or_one(constraints.pp),
+                        .vpp = size_or_one(constraints.vpp),
+                        .cp = constraints.cp.is_null() ? 1 : count_up_to(constraints.cp, max_cp),
+                        .ep = size_or_one(constraints.ep),
+                        .micro_batch = size_or_one(constraints.micro_batch)};
+  layout.dp = data_ranks(constraints, layout);
+  layout.sequence_parallel =
+      layout.tp > 1 && !constraints.sequence_parallel.is_null() && constraints.sequence_parallel.as_bool();
+  if (!constraints.fsdp.is_null()) {
     layout.zero = 3;
-    layout.replicas = layout.dp / pins.fsdp.as_int();
+    layout.replicas = layout.dp / constraints.fsdp.as_int();
   }
-  if (!pins.zero.is_null()) layout.zero = zero_from(pins.zero);
-  if (!pins.recompute.is_null()) layout.recompute = recompute_from(pins.recompute);
+  if (!constraints.zero.is_null()) layout.zero = zero_from(constraints.zero);
+  if (!constraints.recompute.is_null()) layout.recompute = recompute_from(constraints.recompute);
   if (layout.vpp > 1 && layout.pp == 1)
-    throw Error("one stage cannot be interleaved", {.where = pins.vpp.origin(), .works = "vpp 1, or pp 2 or more"});
+    throw Error("one stage cannot be interleaved",
+                {.where = constraints.vpp.origin(), .works = "vpp 1, or pp 2 or more"});
   if (layout.deals_experts_evenly()) return layout;
   std::vector<std::string> sizes;
-  Layout other = layout;
+  ParallelConfig other = layout;
   for (other.ep = 1; other.ep <= layout.dp * layout.tp; ++other.ep) {
     if (other.deals_experts_evenly()) sizes.push_back(std::to_string(other.ep));
   }
-  throw Error(
-      fmt::format("ep {} does not fit into dp {} × tp {}", layout.ep, layout.dp, layout.tp),
-      {.where = pins.ep.origin(), .cause = "ep reuses the ranks of dp, then of tp", .works = "ep " + join(sizes)});
+  throw Error(fmt::format("ep {} does not fit into dp {} × tp {}", layout.ep, layout.dp, layout.tp),
+              {.where = constraints.ep.origin(),
+               .cause = "ep reuses the ranks of dp, then of tp",
+               .works = "ep " + join(sizes)});
 }
 
-void require_trainable(const Layout& layout, const Training& training, const std::string& where) {
+void require_trainable(const ParallelConfig& layout, const Training& training, const std::string& where) {
   if (const std::int64_t round = layout.dp * layout.micro_batch; training.global_batch % round != 0) {
     throw Error(fmt::format("a global batch of {} does not divide over dp {} × micro-batch {}", training.global_batch,
                             layout.dp, layout.micro_batch),
@@ -102,14 +107,14 @@ bool is_fp8(const Data& precision) {
 
 std::int64_t seq_from(const Data& tokens) { return count_up_to(tokens, max_seq); }
 
-Training training_from(Gpu gpu, const Habits& habits, const Data& seq, const Data& global_batch, const Data& precision,
-                       const Data& attention) {
+Training training_from(Gpu gpu, const TrainerProfile& profile, const Data& seq, const Data& global_batch,
+                       const Data& precision, const Data& attention) {
   if (is_fp8(precision) && gpu.fp8_flops == 0)
     throw Error(fmt::format("{} has no fp8", gpu.name), {.where = precision.origin(), .works = "bf16, or another GPU"});
   const std::string kernel =
       attention.is_null() ? "fused" : word_among(attention, "attention", {"fused", "plain", "flash", "unfused"});
   return {.gpu = std::move(gpu),
-          .habits = habits,
+          .profile = profile,
           .seq = seq_from(seq),
           .global_batch = count_up_to(global_batch, max_global_batch),
           .fp8 = is_fp8(precision),
@@ -118,7 +123,7 @@ Training training_from(Gpu gpu, const Habits& habits, const Data& seq, const Dat
 
 std::string_view word_for(Recompute kind) { return kind == Recompute::select ? "selective" : name_of(kind); }
 
-std::string to_string(const Layout& layout) {
+std::string to_string(const ParallelConfig& layout) {
   std::vector<std::string> axes;
   for (const auto& [axis, size] :
        {std::pair("tp", layout.tp), {"pp", layout.pp}, {"dp", layout.dp}, {"cp", layout.cp}}) {
@@ -135,7 +140,7 @@ std::string to_string(const Layout& layout) {
   return join(words);
 }
 
-Data to_data(const Layout& layout) {
+Data to_data(const ParallelConfig& layout) {
   return {{"tp", layout.tp},
           {"pp", layout.pp},
           {"vpp", layout.vpp},

@@ -1,4 +1,4 @@
-// A training stack's profile, from a file in configs/stacks.
+// A trainer's profile, from a file in configs/stacks.
 #pragma once
 
 #include <filesystem>
@@ -6,16 +6,16 @@
 #include <string>
 #include <vector>
 
-#include "cost/habits.hpp"
+#include "cost/trainer_profile.hpp"
 
 namespace shardwright::cost {
 
-inline constexpr const char* default_stack = "megatron";
+inline constexpr const char* default_trainer = "megatron";
 
-class Stack {
+class Trainer {
  public:
   /// `typed` is a shipped name or a path from `base`, then any of the profile's options: `torchtitan+compile`.
-  Stack(const std::string& typed, const std::filesystem::path& base, const std::string& where);
+  Trainer(const std::string& typed, const std::filesystem::path& base, const std::string& where);
 
   /// Without the options.
   const std::string& name() const { return name_; }
@@ -29,7 +29,7 @@ class Stack {
   /// has. Later ones win.
   std::vector<std::string> variants(const std::string& gpu, const std::vector<std::string>& flags = {}) const;
   bool sets(const std::string& variant, const Constant& constant) const;
-  Habits habits(const std::vector<std::string>& variants) const;
+  TrainerProfile profile(const std::vector<std::string>& variants) const;
 
  private:
   std::filesystem::path file_;

@@ -1,4 +1,4 @@
-#include "cost/stack.hpp"
+#include "cost/trainer.hpp"
 
 #include <fmt/format.h>
 
@@ -17,23 +17,23 @@ double value_of(const Constant& constant, const Data& value) {
   return number_within(value, least, most);
 }
 
-void apply(const Data& table, Habits& habits) {
+void apply(const Data& table, TrainerProfile& profile) {
   for (const Constant& constant : constants()) {
-    if (table.has(constant.name)) habits.*constant.value = value_of(constant, table[constant.name]);
+    if (table.has(constant.name)) profile.*constant.value = value_of(constant, table[constant.name]);
   }
 }
 
 }  // namespace
 
-Stack::Stack(const std::string& typed, const std::filesystem::path& base, const std::string& where)
-    : file_(stack_shelf.find(typed, base)) {
+Trainer::Trainer(const std::string& typed, const std::filesystem::path& base, const std::string& where)
+    : file_(trainer_shelf.find(typed, base)) {
   if (file_.empty()) {
     const std::size_t plus = typed.find('+', typed.rfind('/') + 1);
-    file_ = stack_shelf.locate(typed.substr(0, plus), base, where);
+    file_ = trainer_shelf.locate(typed.substr(0, plus), base, where);
     if (plus != std::string::npos) options_ = split(typed.substr(plus + 1), '+');
   }
   name_ = file_.stem();
-  keys_ = stack_shelf.read(file_);
+  keys_ = trainer_shelf.read(file_);
 
   std::vector<std::string> known;
   for (const Constant& constant : constants()) known.emplace_back(constant.name);
@@ -44,7 +44,7 @@ Stack::Stack(const std::string& typed, const std::filesystem::path& base, const 
   }
   known.insert(known.end(), {"extends", "with", "checked"});
   keys_.allow_only(known);
-  habits(offered);
+  profile(offered);
   for (const std::string& option : options_) {
     if (contains(offered, option)) continue;
     throw Error(fmt::format("the stack `{}` has no option `{}`", name_, option),
@@ -52,9 +52,9 @@ Stack::Stack(const std::string& typed, const std::filesystem::path& base, const 
   }
 }
 
-std::string Stack::label() const { return options_.empty() ? name_ : name_ + "+" + join(options_, "+"); }
+std::string Trainer::label() const { return options_.empty() ? name_ : name_ + "+" + join(options_, "+"); }
 
-std::vector<std::string> Stack::variants(const std::string& gpu, const std::vector<std::string>& flags) const {
+std::vector<std::string> Trainer::variants(const std::string& gpu, const std::vector<std::string>& flags) const {
   std::vector<std::string> holding{gpu};
   for (const auto& [variant, table] : keys_["with"].as_table()) {
     if (contains(options_, variant) || contains(flags, variant)) holding.push_back(variant);
@@ -62,15 +62,15 @@ std::vector<std::string> Stack::variants(const std::string& gpu, const std::vect
   return holding;
 }
 
-bool Stack::sets(const std::string& variant, const Constant& constant) const {
+bool Trainer::sets(const std::string& variant, const Constant& constant) const {
   return keys_["with"][variant].has(constant.name);
 }
 
-Habits Stack::habits(const std::vector<std::string>& variants) const {
-  Habits habits;
-  apply(keys_, habits);
-  for (const std::string& variant : variants) apply(keys_["with"][variant], habits);
-  return habits;
+TrainerProfile Trainer::profile(const std::vector<std::string>& variants) const {
+  TrainerProfile profile;
+  apply(keys_, profile);
+  for (const std::string& variant : variants) apply(keys_["with"][variant], profile);
+  return profile;
 }
 
 }  // namespace shardwright::cost

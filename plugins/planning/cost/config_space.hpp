@@ -11,18 +11,19 @@ namespace shardwright::cost {
 inline constexpr std::int64_t max_searched_group = 64;
 
 /// Whether a framework can run the layout. Empty for any layout.
-using LayoutRule = std::function<bool(const Layout&, const Training&, const Workload&)>;
+using ConfigFilter = std::function<bool(const ParallelConfig&, const Training&, const Workload&)>;
 
-struct LayoutSpace {
+struct ConfigSpace {
   const Training& training;
-  Pins pins;
-  LayoutRule allows{};
+  Constraints constraints;
+  ConfigFilter allows{};
   /// Leaves out each layout whose weights, gradients and optimizer would overflow even if spread evenly over the
   /// stages.
   bool prunes = true;
 
   /// Returns how many were pruned. `visit` returns false to stop.
-  std::int64_t for_each(Estimator& estimator, std::int64_t gpus, const std::function<bool(const Layout&)>& visit) const;
+  std::int64_t for_each(Estimator& estimator, std::int64_t gpus,
+                        const std::function<bool(const ParallelConfig&)>& visit) const;
 };
 
 }  // namespace shardwright::cost
