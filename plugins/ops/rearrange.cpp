@@ -161,11 +161,17 @@ class Split final : public Rearrangement {
     const std::vector<Cut>& cuts = input.spec.dims[axis];
     const Grain wanted = grain_of(input.shape[axis], request.attributes);
     if (cuts.empty()) return inference;
+    const Grain& fused = cuts[0].grain;
     Inference in_place = inference;
     in_place.inputs[0].spec.dims[axis] = cuts;
     for (std::size_t p = 0; p < wanted.parts.size(); ++p) {
       const Ranges section = part_ranges(wanted, input.shape[axis], p);
-      const std::optional<Grain> grain = grain_within(section, wanted.rounds, cuts[0].grain, input.shape[axis]);
+      // The usual case needs no look at each rank, which takes long where the parts take many turns.
+      if (cuts.size() == 1 && p < fused.parts.size() && part_ranges(fused, input.shape[axis], p) == section) {
+        in_place.outputs[p].spec.dims[axis] = {{cuts[0].axes, grain_with({fused.parts[p]}, 1)}};
+        continue;
+      }
+      const std::optional<Grain> grain = grain_within(section, wanted.rounds, fused, input.shape[axis]);
       if (!grain) return inference;
       const Cut cut{cut_axes({{cuts}}), *grain};
       if (!lies_within(section, cut, cuts, input.shape[axis], request.mesh)) return inference;
