@@ -22,6 +22,7 @@ executable(
     'core/laws_test.cpp',
     'core/model_test.cpp',
     'core/planner_test.cpp',
+    'core/program_data_test.cpp',
     'core/program_test.cpp',
     'core/sharding_test.cpp',
     'core/transfer_plan_test.cpp',

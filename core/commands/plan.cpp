@@ -120,16 +120,11 @@ Data plan_data(const Plan& plan, const Shape& bytes) {
 /// Such as "OP needs operand 0 (the result of OTHER) as [whole, whole], not [whole, tp]".
 std::string why_text(const Data& collective) {
   const Data& why = collective["why"];
+  const std::string op = why.text("op");
   const std::string operand =
       fmt::format("operand {} ({})", why["operand"].as_int(), without_numbers(why.text("tensor")));
-  const std::string op = why.text("module") == collective.text("module") || why.text("module").empty()
-                             ? why.text("op")
-                             : fmt::format("{} in {}", why.text("op"), without_numbers(why.text("module")));
-  if (collective.text("kind") == name_of(Collective::send))
-    return fmt::format("{} needs {} on its own stage", op, operand);
-  if (why.flag("is_for_result"))
-    return fmt::format("{} makes {} from {}, and it leaves the module as {}", op, why.text("from"), operand,
-                       why.text("to"));
+  if (collective.text("kind") == name_of(Collective::send)) return fmt::format("{} needs {} on its stage", op, operand);
+  if (why.flag("is_for_result")) return fmt::format("{} makes {} from {}", op, why.text("from"), operand);
   return fmt::format("{} needs {} as {}, not {}", op, operand, why.text("to"), why.text("from"));
 }
 

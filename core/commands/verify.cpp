@@ -213,17 +213,15 @@ class Verification {
       TraceOptions options = options_;
       options.capacity = given.shape[1];
       require_decoder(trace(context_.registry, model_, plan_, options), inputs_, settings_);
-      all = random_inputs(model_, sample_shapes(model_, {}, given.shape[0], checked_add(given.shape[1], steps)))
-                .begin()
-                ->second;
+      const auto shapes = sample_shapes(model_, {}, given.shape[0], checked_add(given.shape[1], steps));
+      all = random_inputs(model_, shapes).begin()->second;
     }
     const std::int64_t length = all.shape.size() < 2 ? 0 : all.shape[1];
     if (steps >= length) {
+      const char* limit = settings_.has("module") ? "the module's input has " : "the model has positions for ";
       throw Error(fmt::format("{} cannot follow a prompt", plural(steps, "step")),
                   {.where = settings_["generate"].origin(),
-                   .cause = fmt::format(fmt::runtime(settings_.has("module") ? "the module's input has {}"
-                                                                             : "the model has positions for {}"),
-                                        plural(length, "token")),
+                   .cause = limit + plural(length, "token"),
                    .works = length > 1 ? fmt::format("--generate {}", length - 1) : ""});
     }
     const HostTensor prompt = tokens_of(given, 0, length - steps);

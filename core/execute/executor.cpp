@@ -131,6 +131,10 @@ Array Executor::array(std::size_t value, std::int64_t rank) {
 
 void Executor::fill(std::size_t value, std::int64_t rank, const HostTensor& tensor) {
   const Array part = array(value, rank);
+  if (tensor.shape != part.global_shape || tensor.dtype != part.dtype) {
+    throw Error(fmt::format("the program takes {} {}, and is given {} {}", name_of(part.dtype),
+                            bracketed(part.global_shape), name_of(tensor.dtype), bracketed(tensor.shape)));
+  }
   copy_region(part.region, part.dtype, whole(tensor.shape), tensor.bytes, part.region, part.bytes());
 }
 

@@ -237,9 +237,11 @@ Value Builder::remember(const std::string& name, Value value) {
   all.shape[1] = capacity_;
   all.stage = stage;
   // The cache keeps the spec that it was first given.
-  all.spec = program_.states.try_emplace(name, Program::State{all, true}).first->second.type.spec;
-  const Value rows = resharded(value, all.spec);
-  return emit({.kind = Kind::remember, .inputs = {rows.id}, .name = name}, std::move(all));
+  const ValueType& kept = program_.states.try_emplace(name, Program::State{all, true}).first->second.type;
+  if (kept.shape != all.shape || kept.dtype != all.dtype)
+    throw Error(fmt::format("the cache {} is given rows of two shapes or dtypes", name));
+  const Value rows = resharded(value, kept.spec);
+  return emit({.kind = Kind::remember, .inputs = {rows.id}, .name = name}, kept);
 }
 
 void Builder::probe(Value value, std::int64_t terms) {

@@ -42,8 +42,8 @@ class Tracer {
       builder.stage = cell->second % stages_;
   }
 
-  /// Runs a module, or a list of them one after another. With `settles`, the results are left as activations rest.
-  Values run(const std::string& path, const NodePtr& node, Values inputs, bool settles);
+  /// Runs a module, or a list of them one after another. With `rests`, the results are left as activations rest.
+  Values run(const std::string& path, const NodePtr& node, Values inputs, bool rests);
 
   /// Runs all the modules of a stack at once, as one whose parameters have a first dim that counts them.
   Value run_stack(const std::string& path, const Module& holder, std::int64_t copies, const Values& inputs);
@@ -115,7 +115,8 @@ class ModuleGraph final : public Graph {
   }
 
   Value remember(const std::string& role, Value value) override {
-    part<Effect>(role, "effect");
+    if (!part<Effect>(role, "effect")->dims.empty())
+      throw Error(fmt::format("`{}` is a state of fixed shape, which state() reads and update() writes", role));
     return tracer_.builder.remember(path_of(role), value);
   }
 
@@ -313,14 +314,14 @@ Value Tracer::load(const std::string& path, const std::shared_ptr<const Paramete
   return builder.weight(path, std::move(weight), stack_.input_dims);
 }
 
-Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, bool settles) {
+Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, bool rests) {
   if (const auto list = std::dynamic_pointer_cast<ModuleList>(node)) {
     // Each block's results replace the first of the inputs; the rest, such as an encoder's output, go to all.
     for (const auto& [name, child] : list->children()) {
       const auto* block = dynamic_cast<const Module*>(child.get());
       // Tensors that the family does not know may lie in the list too.
       if (block == nullptr || (block->kind.empty() && !block->steps)) continue;
-      const Values results = run(join_path(path, name), child, inputs, settles);
+      const Values results = run(join_path(path, name), child, inputs, rests);
       inputs.resize(std::max(inputs.size(), results.size()));
       std::ranges::copy(results, inputs.begin());
     }
@@ -343,7 +344,7 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
         module->kind.empty() ? "" : fmt::format(" ({})", credit<Layer>(registry, module->kind)), current_failure()));
   }
   for (Value& result : results) {
-    if (settles) result = builder.to_rest(result, module->is_block);
+    if (rests) result = builder.to_rest(result, module->is_block);
     const ValueType& input = builder.type(inputs.front());
     if (options.probes)
       builder.probe(result, input.dtype == DType::f32 && !input.shape.empty() ? input.shape.back() : 1);

@@ -1,4 +1,6 @@
 #include <cmath>
+#include <fstream>
+#include <numeric>
 #include <set>
 #include <shardwright/files.hpp>
 #include <shardwright/planner.hpp>
@@ -20,10 +22,10 @@ struct Traced {
   Model model;
   Program program;
 
-  Traced(const std::string& family, const Mesh& mesh, TraceOptions options)
+  Traced(const std::string& family, const Mesh& mesh, TraceOptions options, const Choices& choices = {})
       : model(build_model(shipped(), read_json_file(SOURCE_FOLDER "/tests/data/" + family + "/config.json"), family)) {
     options.inputs = {{"input_ids", {4, 6}}};
-    program = trace(shipped(), model, plan(shipped(), model, mesh, {}), options);
+    program = trace(shipped(), model, plan(shipped(), model, mesh, choices), options);
   }
 };
 
@@ -87,6 +89,31 @@ TEST_CASE("law: a program that has been through JSON is the same, and runs and p
   CHECK(seen == std::set{slice, all_reduce, reduce_scatter, all_gather, all_to_all, send});
 }
 
+TEST_CASE("programs of uneven, repeated and two-dimensional cuts are read back") {
+  for (const std::string family : {"llama", "gpt2", "gemma3_text", "glm4_moe"}) {
+    for (const std::int64_t tp : {3, 4}) {
+      const Traced traced(family, Mesh({{"cp", 2}, {"tp", tp}}), {.sequence_parallel = tp == 3, .capacity = 7});
+      CHECK(through_json(traced.program) == traced.program);
+    }
+  }
+  // Of two layers that both take x and give y, the second needs what no collective but a copy expresses.
+  const Choices columns{.patterns = {{"linear", {.pattern = "tp2d", .mode = "col"}}}};
+  const Traced grid("llama", Mesh({{"x", 2}, {"y", 2}}), {}, columns);
+  CHECK(std::ranges::count(grid.program.instructions, Collective::copy, &Instruction::collective) > 0);
+  CHECK(through_json(grid.program) == grid.program);
+}
+
+TEST_CASE("a program with an infinite constant is read back from a file") {
+  const Program mask{
+      .mesh = {},
+      .values = {{{2}, DType::f32, Spec::replicated(1)}},
+      .instructions = {
+          {.kind = Instruction::Kind::constant, .outputs = {0}, .attributes = std::vector{0.1, -HUGE_VAL}}}};
+  const TemporaryFolder folder;
+  std::ofstream(folder / "program.json") << to_data(mask).json();
+  CHECK(program_from(shipped(), read_json_file(folder / "program.json")) == mask);
+}
+
 TEST_CASE("a program that cannot run is refused") {
   const Traced traced("llama", Mesh({{"pp", 2}, {"tp", 2}}), {.capacity = 8});
   const auto damaged = [&](const std::function<void(Program&)>& damage) {
@@ -131,6 +158,9 @@ TEST_CASE("a program that cannot run is refused") {
   CHECK_REFUSED(program_from(shipped(), Data::Table{}), "version");
 
   CHECK_REFUSED(logits_of(traced.program, Traced("gpt2", {}, {}).model), "which the model does not have");
+  Program longer = traced.program;
+  longer.values.front().shape[1] = 7;
+  CHECK_REFUSED(logits_of(longer, traced.model), "takes I64 [4, 7], and is given I64 [4, 6]");
 }
 
 }  // namespace shardwright::testing

@@ -149,12 +149,21 @@ def test_verify_finds_the_one_layer_that_forgets(how):
     [
         ("with_no_history", "it is decoding, and is given no history"),
         ("with_a_wrong_shape", "holds floats [1, 2, 64], and is updated with F32 [64, 3]"),
+        ("as_if_a_cache", "`history` is a state of fixed shape"),
         ("with_two_updates", "twice, or without reading it"),
         ("with_a_short_filter", "192 numbers cannot be a constant of shape [64, 2]"),
     ],
 )
 def test_a_misused_state_is_an_error(how, says):
     refused("verify", *smoothed(how), "--seq", 4, "--generate", 2, says=["transformer.h.2.smooth", says])
+
+
+def test_a_state_that_shares_no_dim_with_a_parameter_is_cut_as_its_reader_wants():
+    model = smoothed("by_another_name")
+    sw("verify", *model, "--seq", 4, "--generate", 3)
+    served = sw_json("estimate", *model, "--serve", "--gpu", "H200", "--seq", 16)
+    blocks, rows, columns, element_bytes = 4, 2, 64 // 2, 2
+    assert {rank["state_bytes_per_sequence"] for rank in served["by_rank"]} == {blocks * rows * columns * element_bytes}
 
 
 def test_a_constant_has_the_elements_that_it_was_given():
@@ -203,7 +212,7 @@ def test_decoding_needs_a_decoder_and_room():
 @pytest.mark.parametrize(
     ("step", "function"),
     [
-        ("exp(4 * x)", lambda x: np.exp(4 * x)),
+        ("-exp(4 * x)", lambda x: -np.exp(4 * x)),
         ("softplus(100 * x)", lambda x: np.logaddexp(0, 100 * x)),
         ("rsqrt(x * x + 0.001)", lambda x: (x * x + 0.001) ** -0.5),
     ],

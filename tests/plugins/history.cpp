@@ -24,10 +24,11 @@ class Smoother final : public Layer {
  public:
   std::vector<std::string> attributes() const override { return {"hidden", "how"}; }
 
-  void declare(const Data& /*attributes*/, Declaration& holds) const override {
+  void declare(const Data& attributes, Declaration& holds) const override {
     holds.parameter("gain", {"hidden"});
     holds.dim("past", {2});
-    holds.state("history", {"past", "hidden"});
+    holds.dim("other", {attributes.integer("hidden", 0)});
+    holds.state("history", {"past", attributes.text("how") == "by_another_name" ? "other" : "hidden"});
   }
 
   Value forward(Graph& g, Value input) const override {
@@ -35,6 +36,7 @@ class Smoother final : public Layer {
     const std::string how = g.attributes().text("how", usual != nullptr ? usual : "rightly");
     const Value x = g.op("multiply", {input, g.parameter("gain")});
     if (how == "by_an_op_that_forgets") return g.op("running_sum", {x});
+    if (how == "as_if_a_cache") return g.remember("history", x);
     if (how == "looking_ahead") return g.op("softmax", {x}, {{"axis", 1}});
 
     std::vector<double> taps;
