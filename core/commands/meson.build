@@ -1,6 +1,5 @@
 sources = files(
   'check/check.cpp',
-  'check/diagnosis.cpp',
   'check/pairs.cpp',
   'check/values.cpp',
   'forward.cpp',

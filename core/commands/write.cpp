@@ -9,7 +9,6 @@
 #include "checkpoint/writing.hpp"
 #include "commands/commands.hpp"
 #include "job/adapters.hpp"
-#include "job/completeness.hpp"
 #include "job/output_naming.hpp"
 #include "job/storing.hpp"
 
@@ -24,7 +23,7 @@ void note_missing_side_files(const Context& context, const Payload& payload) {
 }
 
 Model whole_model(const Context& context, const Input& input) {
-  require_whole_model(context, input);
+  context.ask<Auditor>().require_whole_model(input);
   return input.whole();
 }
 
@@ -45,7 +44,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   if (!options.has("path"))
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
   input.require_weights();
-  require_convertible(input);
+  input.require_convertible();
   if (is_cut) require_storable(read_mesh(context.settings));
   const std::string format = options.text("format", usual_format);
   const bool has_naming = !output_naming(context, input, format).empty();
@@ -53,7 +52,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   const bool is_for_library = format == context.ask<ModelLibrary>().format();
   if (is_for_library && context.settings["names"] != Data(stored_names))
     context.ask<AdapterFormat>().require_loadable(input);
-  require_complete(context, input);
+  context.ask<Auditor>().require_complete(input);
   const bool is_planned = is_cut && !has_naming;
   const Model model = is_planned ? input.model() : whole_model(context, input);
   Plan cut = is_planned ? input.plan(model) : whole_plan(context, model, format, is_cut);

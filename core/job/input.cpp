@@ -266,6 +266,11 @@ std::string Input::absence() const {
       short_one == checkpoint().tensors.end() ? "" : fmt::format(", so {} is not whole", short_one->name));
 }
 
+void Input::require_convertible() const {
+  if (translation_.refusal.empty()) return;
+  throw Error(fmt::format("cannot convert {}", label_), {.cause = translation_.refusal, .works = translation_.remedy});
+}
+
 void Input::require_weights() const {
   if (const std::string missing = absence(); !missing.empty()) {
     throw Error(fmt::format("{} is incomplete", label_),

@@ -44,6 +44,7 @@ class Input final : public OpenModel {
   std::string family() const override;
   std::string likely_family(const Data& config) const override;
   Model model() const override;
+  Model described_by(const std::string& family) const override { return model(family, {}); }
 
   /// Whether an earlier step of this job wrote it, and so has already made the job's changes.
   bool is_output() const { return is_output_; }
@@ -62,6 +63,8 @@ class Input final : public OpenModel {
   /// Says which files are missing; empty if none is.
   std::string absence() const;
   void require_weights() const;
+  /// Throws if the format's naming cannot be applied, so that the tensors are not yet the model's.
+  void require_convertible() const;
   /// Throws if a file of this checkpoint, or of another that the command has opened, is no longer as it was.
   void require_unchanged() const { context_.originals.require_unchanged(); }
 

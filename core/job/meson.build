@@ -1,7 +1,5 @@
 sources = files(
   'adapters.cpp',
-  'base_fit.cpp',
-  'completeness.cpp',
   'family_choice.cpp',
   'input.cpp',
   'input_plans.cpp',

@@ -7,7 +7,7 @@ namespace shardwright {
 
 Conventions::Conventions(const std::filesystem::path& file) : description_(read_toml_file(file)) {
   description_.allow_only({"counts", "bodies", "config", "nested", "untied", "vocabulary", "unsupported",
-                           "keep_precision", "leftovers", "leftovers_if_zero", "harmless", "fused"});
+                           "keep_precision", "leftovers", "leftovers_if_zero", "harmless"});
 }
 
 Data Conventions::all_in(const Registry& registry) {

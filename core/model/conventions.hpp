@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <shardwright/extension.hpp>
 #include <shardwright/registry.hpp>
+#include <shardwright/config.hpp>
 
 namespace shardwright {
 
@@ -21,9 +22,5 @@ class Conventions final : public Extension {
  private:
   Data description_;
 };
-
-/// Whether the last words of a dotted name fit a pattern, as `gate.weight` fits every router's weight.
-bool ends_like(std::string_view pattern, std::string_view name);
-bool ends_like_any(const std::vector<std::string>& patterns, std::string_view name);
 
 }  // namespace shardwright

@@ -27,6 +27,10 @@ SHARDWRIGHT_API Data untied(const Registry& registry, const Data& config);
 /// All the loaded `*.conventions.toml`, as one table.
 SHARDWRIGHT_API Data conventions_in(const Registry& registry);
 
+/// Whether the last words of a dotted name fit a pattern, as `gate.weight` fits every router's weight.
+SHARDWRIGHT_API bool ends_like(std::string_view pattern, std::string_view name);
+SHARDWRIGHT_API bool ends_like_any(const std::vector<std::string>& patterns, std::string_view name);
+
 /// The tensors that have a row for each token.
 struct Vocabulary {
   /// Empty if there is none. A head that is tied has a name even where it is not stored.

@@ -38,6 +38,8 @@ class SHARDWRIGHT_API ModelLibrary : public Extension {
   /// Makes the config and the files describe `output`, whose tensors are what the job made of the model's.
   virtual void describe(const OpenModel& model, HeadCopy copy, StateDict& output) const = 0;
 
+  /// A rotary frequency under a config's table of scaling, for a naming whose files store the frequencies.
+  virtual double scaled_frequency(double frequency, const Data& scaling) const = 0;
   /// The format that it loads, which `merge` writes by default.
   virtual std::string format() const = 0;
   /// What it needs besides these files and the weights, in words.
@@ -50,6 +52,12 @@ struct Findings {
   std::vector<Account::Entry> accepted;
 };
 
+/// Two tensors of one name that are not equal.
+struct Mismatch {
+  const StateDict::Tensor& ours;
+  const StateDict::Tensor& theirs;
+};
+
 /// Judges by rules of its own, so that a mistake in the steps above is not repeated and approved.
 class SHARDWRIGHT_API Auditor : public Extension {
  public:
@@ -59,16 +67,21 @@ class SHARDWRIGHT_API Auditor : public Extension {
 
   /// Throws for weights that their trainer had put away when it saved them.
   virtual void require_values(const OpenModel& model) const = 0;
-  /// These two are for a model that no family describes. The first throws if the base's own tensors show that its
-  /// config is not true of the model. The second tells whether the config shows that no rank's file is missing.
-  virtual void require_like_base(const OpenModel& model) const = 0;
-  virtual bool is_complete(const OpenModel& model) const = 0;
+  /// Throws if a base's config would make a loader pass over trained tensors, or make up missing ones.
+  virtual void require_base_fit(const OpenModel& model) const = 0;
+  /// The same; and where the files cannot show that none is missing, unless the config does or the user vouches for it.
+  virtual void require_complete(const OpenModel& model) const = 0;
+  /// For tensors that are written with no plan of their family's: throws if the files of ranks, or those that go with a
+  /// base, do not make the model that the config describes.
+  virtual void require_whole_model(const OpenModel& model) const = 0;
 
   /// The row from which a tensor that its format pads has only padding; else its length.
   virtual std::int64_t end_of_tokens(const OpenModel& model, const StateDict::Tensor& tensor) const = 0;
   /// `ours` should have all of `theirs`' files, and a config that says the same. With `is_folded`, it should have those
   /// of the job's adapter too.
   virtual void compare(const OpenModel& ours, const OpenModel& theirs, bool is_folded, Findings& findings) const = 0;
+  /// One for each mismatch, such as "transposed"; empty where none fits. Details follow in brackets.
+  virtual std::vector<std::string> likely_causes(const std::vector<Mismatch>& mismatches, Work& work) const = 0;
 };
 
 }  // namespace shardwright

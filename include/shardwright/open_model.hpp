@@ -10,6 +10,7 @@
 #include <shardwright/work.hpp>
 #include <string>
 #include <string_view>
+#include <shardwright/model.hpp>
 
 namespace shardwright {
 
@@ -82,6 +83,8 @@ class SHARDWRIGHT_API OpenModel {
   virtual Model model() const = 0;
   /// Cuts that as the job says. A job that names no layout gets the checkpoint's own.
   virtual Plan plan_of(const Model& model) const = 0;
+  /// The module tree that a family makes of it. Throws for a tensor that is missing or misshapen.
+  virtual Model described_by(const std::string& family) const = 0;
 
   /// Of this model, or of what a job makes of it.
   Vocabulary vocabulary(const StateDict& state) const {

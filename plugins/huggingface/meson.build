@@ -32,6 +32,7 @@ shipped_plugins += shared_module(
     'steps/completeness.cpp',
     'steps/config_keys.cpp',
     'steps/description.cpp',
+    'steps/diagnosis.cpp',
     'steps/filling.cpp',
     'steps/library.cpp',
     'steps/nested_state.cpp',

@@ -10,7 +10,6 @@
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
-#include "job/completeness.hpp"
 #include "job/storing.hpp"
 #include "job/weights.hpp"
 #include "settings/settings.hpp"
@@ -42,8 +41,8 @@ void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t g
 }
 
 Model model_for_shards(const Context& context, const Input& input) {
-  require_convertible(input);
-  require_complete(context, input);
+  input.require_convertible();
+  context.ask<Auditor>().require_complete(input);
   return input.prepared(Joining::attach);
 }
 

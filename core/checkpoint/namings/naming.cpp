@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <numbers>
 #include <numeric>
 #include <shardwright/error.hpp>
+#include <shardwright/model_library.hpp>
 
 #include "base/checked.hpp"
 #include "base/parse.hpp"
@@ -44,16 +44,6 @@ void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_
   }
 }
 
-/// All waves are slowed by `factor`. With a low and a high edge only the long ones are, and those between are blended.
-double scaled_frequency(double frequency, const Data& scaling) {
-  const double slowed = frequency / scaling.real("factor", 1);
-  if (!scaling.has("low_freq_factor")) return slowed;
-  const double turns = scaling.at("original_max_position_embeddings").as_real() * frequency / (2 * std::numbers::pi);
-  const double low = scaling.at("low_freq_factor").as_real();
-  const double high = scaling.at("high_freq_factor").as_real();
-  if (turns <= low || turns >= high) return turns <= low ? slowed : frequency;
-  return std::lerp(slowed, frequency, (turns - low) / (high - low));
-}
 
 }  // namespace
 
@@ -320,10 +310,11 @@ std::pair<Shape, std::vector<float>> Convention::constant(const Rule& rule) cons
   if (given.is_number()) return {{}, {static_cast<float>(given.as_real())}};
   const std::int64_t size = given.at("size").as_count();
   if (size > max_parts) throw Error("a constant is too large", {.where = given["size"].origin()});
+  const ModelLibrary& library = registry_->get<ModelLibrary>(default_extension);
   std::vector<float> values;
   for (std::int64_t i = 0; i < size; ++i) {
     const double frequency = std::pow(given.at("base").as_real(), -double(i) / double(size));
-    values.push_back(static_cast<float>(scaled_frequency(frequency, given["scaling"])));
+    values.push_back(static_cast<float>(library.scaled_frequency(frequency, given["scaling"])));
   }
   return {Shape{size}, std::move(values)};
 }

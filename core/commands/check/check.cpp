@@ -5,8 +5,6 @@
 #include "checkpoint/side_files.hpp"
 #include "commands/check/values.hpp"
 #include "commands/commands.hpp"
-#include "job/base_fit.hpp"
-#include "job/completeness.hpp"
 
 namespace shardwright {
 namespace {
@@ -26,7 +24,7 @@ void check_files(const Context& context, const Input& input, Problems& problems)
       if (!context.settings.has("against")) input.config();
       context.ask<Auditor>().require_values(input);
       // Tensors that are lost from one side show in the comparison.
-      context.settings.has("against") ? require_base_fit(context, input) : require_complete(context, input);
+      context.settings.has("against") ? context.ask<Auditor>().require_base_fit(input) : context.ask<Auditor>().require_complete(input);
     } catch (const Error& problem) {
       const Explanation& more = problem.explanation();
       problems.push_back(problem.headline() + (more.cause.empty() ? "" : ": " + more.cause) +

@@ -4,12 +4,10 @@
 
 #include <bit>
 #include <cmath>
-#include <deque>
 #include <mutex>
 
 #include "base/buffer.hpp"
 #include "base/text.hpp"
-#include "commands/check/diagnosis.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/convert.hpp"
 
@@ -88,14 +86,8 @@ void compare_values(std::vector<Pair>& pairs, Work& work) {
 
 Data::List add_differences(const std::vector<Pair>& pairs, const Context& context, Findings& findings,
                            std::vector<std::string>& explained) {
-  const std::vector<std::string> fused_words = conventions_in(context.registry)["fused"].as_texts();
   std::vector<const Pair*> unequal;
   std::vector<Mismatch> mismatches;
-  std::deque<StoredTensor> described;
-  const auto side_of = [&](const StateDict::Tensor& tensor) {
-    return Mismatch::Side{&described.emplace_back(StoredTensor{tensor.name, tensor.dtype, tensor.shape}),
-                          tensor.source.get()};
-  };
   for (const Pair& pair : pairs) {
     if (!pair.theirs) continue;
     if (pair.is_comparable() && pair.difference.elements == 0) {
@@ -104,11 +96,9 @@ Data::List add_differences(const std::vector<Pair>& pairs, const Context& contex
       continue;
     }
     unequal.push_back(&pair);
-    const auto is_in_name = [&](const std::string& word) { return pair.ours.name.find(word) != std::string::npos; };
-    if (mismatches.size() < max_diagnosed)
-      mismatches.push_back({side_of(pair.ours), side_of(*pair.theirs), std::ranges::any_of(fused_words, is_in_name)});
+    if (mismatches.size() < max_diagnosed) mismatches.push_back({pair.ours, *pair.theirs});
   }
-  std::vector<std::string> causes = likely_causes(mismatches, context.work);
+  std::vector<std::string> causes = context.ask<Auditor>().likely_causes(mismatches, context.work);
   causes.resize(unequal.size());
   Data::List differences;
   for (const Pair* pair : unequal) {

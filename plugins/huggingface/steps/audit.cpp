@@ -16,6 +16,7 @@
 #include "tensors.hpp"
 #include "tokenizer.hpp"
 #include "vocabulary_rows.hpp"
+#include "diagnosis.hpp"
 
 namespace shardwright::huggingface {
 namespace {
@@ -219,8 +220,13 @@ class Audit {
 class TransformersAuditor final : public Auditor {
  public:
   void require_values(const OpenModel& model) const override { require_gathered(model); }
-  void require_like_base(const OpenModel& model) const override { require_fit_to_base(model); }
-  bool is_complete(const OpenModel& model) const override { return has_configured_sizes(model); }
+  void require_base_fit(const OpenModel& model) const override { huggingface::require_base_fit(model); }
+  void require_complete(const OpenModel& model) const override { huggingface::require_complete(model); }
+  void require_whole_model(const OpenModel& model) const override { huggingface::require_whole_model(model); }
+  
+  std::vector<std::string> likely_causes(const std::vector<Mismatch>& mismatches, Work& work) const override {
+    return huggingface::likely_causes(mismatches, work);
+  }
 
   /// A row is no padding if the config counts it, or if the tokenizer has an id for it and it holds anything.
   std::int64_t end_of_tokens(const OpenModel& model, const StateDict::Tensor& tensor) const override {

@@ -36,6 +36,20 @@ std::optional<BlockPlace> block_place(const std::string& name) {
   return BlockPlace{join({parts.begin(), number}, "."), *number, number[1]};
 }
 
+void require_family_fit(const OpenModel& input, const Model& model) {
+  std::vector<std::string> unread;
+  for (const std::string& name : model.undescribed) {
+    const auto place = block_place(name);
+    const auto first = place ? model.root->find_as<Module>(place->list + ".0") : nullptr;
+    if (!first || !first->is_block || ends_like_any(model.leftovers, name)) continue;
+    const auto block = model.root->find_as<Module>(join_path(place->list, place->number));
+    if ((block && block->is_block) || !contains(model.spare_lists, place->list)) unread.push_back(name);
+  }
+  if (unread.empty()) return;
+  refuse_base(input, fmt::format("a model with that config has no {}", some_of(fold_numbered(unread))),
+              fmt::format("{}; or --drop PATTERN, to go without them", set_the_keys));
+}
+
 using Shapes = std::map<std::string, Shape>;
 
 Shapes shapes_in(const StateDict& state) {
@@ -104,6 +118,50 @@ void require_same_shapes(const OpenModel& input, const Shapes& ours, const Shape
   }
 }
 
+void require_like_base(const OpenModel& input) {
+  const StateDict base = input.base_tensors();
+  const Shapes ours = shapes_in(input.state());
+  const Shapes theirs = shapes_in(base);
+  require_same_blocks(input, ours, theirs);
+  // Once the user has set keys, the base's sizes are no longer the config's.
+  if (!input.settings().has("set") && packed_tensor_in(input.registry(), base).empty() &&
+      packed_tensor_in(input.registry(), input.state()).empty())
+    require_same_shapes(input, ours, theirs);
+}
+
+/// With no family, the table shows a lost rank, and the last block a lost stage.
+bool has_configured_sizes(const OpenModel& input) {
+  const Data config = language_config(input.registry(), input.opened().config);
+  const StateDict::Tensor* table = input.state().find(input.vocabulary(input.state()).table);
+  if (table == nullptr || !config["vocab_size"].is_int() || !config["hidden_size"].is_int()) return false;
+  if (table->shape.size() != 2 || table->shape[0] < config["vocab_size"].as_int() ||
+      table->shape[1] != config["hidden_size"].as_int())
+    return false;
+  if (!config["num_hidden_layers"].is_int()) return true;
+  const std::string last = fmt::format(".{}.", config["num_hidden_layers"].as_int() - 1);
+  return std::ranges::any_of(input.state().tensors, [&](const StateDict::Tensor& tensor) {
+    return tensor.name.find(last) != std::string::npos;
+  });
+}
+
+bool has_trainers_names(const OpenModel& input) {
+  const NamingOutcome& translation = input.translation();
+  return input.settings()["names"] == Data(stored_names) || (translation.renames && !translation.is_applied);
+}
+
+void require_fit(const OpenModel& input, const std::string& family) {
+  try {
+    input.described_by(family);
+  } catch (const Error& problem) {
+    Explanation explanation = problem.explanation();
+    const bool has_doubt = !input.checkpoint().provenance->doubt.empty();
+    explanation.works +=
+        fmt::format("\n  if no rank's file is missing, --names stored{} writes the tensors as they are",
+                    has_doubt ? " --assume-complete" : "");
+    throw Error(problem.headline(), explanation);
+  }
+}
+
 }  // namespace
 
 void require_gathered(const OpenModel& input) {
@@ -121,29 +179,46 @@ void require_gathered(const OpenModel& input) {
                .works = input.is_adapter() ? again : "the trainer's own files of that step as the model; or " + again});
 }
 
-void require_fit_to_base(const OpenModel& input) {
-  const StateDict base = input.base_tensors();
-  const Shapes ours = shapes_in(input.state());
-  const Shapes theirs = shapes_in(base);
-  require_same_blocks(input, ours, theirs);
-  // Once the user has set keys, the base's sizes are no longer the config's.
-  if (!input.settings().has("set") && packed_tensor_in(input.registry(), base).empty() &&
-      packed_tensor_in(input.registry(), input.state()).empty())
-    require_same_shapes(input, ours, theirs);
+
+
+void require_base_fit(const OpenModel& input) {
+  if (!input.has_base_config() || has_trainers_names(input)) return;
+  if (const std::string family = input.family(); !family.empty()) {
+    // It is for planning to report a tensor that is missing or misshapen.
+    std::optional<Model> model;
+    try {
+      model = input.described_by(family);
+    } catch (const Error&) {
+      if (!input.checkpoint().provenance) throw;
+      return;
+    }
+    return require_family_fit(input, *model);
+  }
+  require_like_base(input);
 }
 
-bool has_configured_sizes(const OpenModel& input) {
-  const Data config = language_config(input.registry(), input.opened().config);
-  const StateDict::Tensor* table = input.state().find(input.vocabulary(input.state()).table);
-  if (table == nullptr || !config["vocab_size"].is_int() || !config["hidden_size"].is_int()) return false;
-  if (table->shape.size() != 2 || table->shape[0] < config["vocab_size"].as_int() ||
-      table->shape[1] != config["hidden_size"].as_int())
-    return false;
-  if (!config["num_hidden_layers"].is_int()) return true;
-  const std::string last = fmt::format(".{}.", config["num_hidden_layers"].as_int() - 1);
-  return std::ranges::any_of(input.state().tensors, [&](const StateDict::Tensor& tensor) {
-    return tensor.name.find(last) != std::string::npos;
-  });
+void require_complete(const OpenModel& input) {
+  require_base_fit(input);
+  const auto& provenance = input.checkpoint().provenance;
+  if (!provenance || provenance->doubt.empty() || input.settings().flag("assume_complete")) return;
+  if (!input.state().config.is_null() && !has_trainers_names(input)) {
+    if (const std::string family = input.family(); !family.empty()) return require_fit(input, family);
+    if (has_configured_sizes(input)) return;
+  }
+  throw Error(fmt::format("nothing shows that {} is complete", input.label()),
+              {.cause = provenance->doubt,
+               .works = input.state().config.is_null() && !has_trainers_names(input)
+                            ? "--base MODEL, whose config gives the sizes; or --assume-complete, if no file is missing"
+                            : "--assume-complete, if no file is missing"});
+}
+
+void require_whole_model(const OpenModel& input) {
+  const Checkpoint& checkpoint = input.checkpoint();
+  const bool has_ranks =
+      std::ranges::any_of(checkpoint.files, [](const StoredFile& file) { return file.rank.has_value(); });
+  if (!checkpoint.provenance || has_trainers_names(input) || (!has_ranks && !input.settings().has("base")))
+    return;
+  if (const std::string family = input.family(); !family.empty()) require_fit(input, family);
 }
 
 }  // namespace shardwright::huggingface

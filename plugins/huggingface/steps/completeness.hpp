@@ -1,4 +1,4 @@
-// Signs that a checkpoint is not the whole model, where no family can tell.
+// Signs that a checkpoint is not the whole model, though every file of it can be read.
 #pragma once
 
 #include <shardwright/open_model.hpp>
@@ -8,10 +8,9 @@ namespace shardwright::huggingface {
 /// Throws for weights that ZeRO 3 or FSDP had put away when they were saved.
 void require_gathered(const OpenModel& input);
 
-/// Throws if the base's config would make a loader pass over trained tensors, or make up missing ones.
-void require_fit_to_base(const OpenModel& input);
-
-/// The table shows a lost rank, and the last block a lost stage.
-bool has_configured_sizes(const OpenModel& input);
+/// See Auditor. The family tells; with none, the base's own tensors and the config's sizes do.
+void require_base_fit(const OpenModel& input);
+void require_complete(const OpenModel& input);
+void require_whole_model(const OpenModel& input);
 
 }  // namespace shardwright::huggingface

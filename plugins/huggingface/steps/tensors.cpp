@@ -1,21 +1,15 @@
 #include "tensors.hpp"
 
 #include <algorithm>
-#include <array>
 #include <map>
-#include <shardwright/text.hpp>
 
 namespace shardwright::huggingface {
 
-const char* torch_name(DType dtype) {
-  if (dtype == DType::f32) return "float32";
-  return dtype == DType::f16 ? "float16" : "bfloat16";
-}
 
 std::optional<DType> main_dtype(const StateDict& state) {
   std::map<DType, double> elements;
   for (const StateDict::Tensor& tensor : state.tensors) {
-    if (!tensor.is_training_state && contains(std::array{DType::f32, DType::bf16, DType::f16}, tensor.dtype))
+    if (!tensor.is_training_state && is_convertible(tensor.dtype))
       elements[tensor.dtype] += static_cast<double>(count(tensor.shape));
   }
   if (elements.empty()) return std::nullopt;

@@ -3,13 +3,11 @@
 
 #include <optional>
 #include <shardwright/state_dict.hpp>
+#include <shardwright/values.hpp>
 
 namespace shardwright::huggingface {
 
-/// What a config calls f32, f16 or bf16.
-const char* torch_name(DType dtype);
-
-/// The one of those three that most of the model's elements have.
+/// The float dtype that most of the model's elements have.
 std::optional<DType> main_dtype(const StateDict& state);
 
 /// The row from which all are zero, and at least `first`.

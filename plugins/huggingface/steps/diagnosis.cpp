@@ -1,4 +1,4 @@
-#include "commands/check/diagnosis.hpp"
+#include "diagnosis.hpp"
 
 #include <fmt/format.h>
 
@@ -10,30 +10,28 @@
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
+#include <shardwright/text.hpp>
+#include <shardwright/values.hpp>
 
-#include "base/buffer.hpp"
-#include "base/parallel.hpp"
-#include "base/text.hpp"
-#include "transfer/bands.hpp"
-#include "transfer/convert.hpp"
 
-namespace shardwright {
+namespace shardwright::huggingface {
 namespace {
 
 /// Of rows, and of columns. It bounds the memory.
 constexpr std::int64_t max_lines = 1 << 19;
 constexpr std::int64_t max_head_size = 1024;
+/// Swapped halves look the same whether they were two ranks or two parts, so only the name can tell.
+constexpr std::array fused_words{"qkv", "key_value", "gate_up", "c_attn", "fc1", "w13", "in_proj"};
 
 using Prints = std::vector<std::uint64_t>;
 
 bool is_numeric(DType dtype) { return bits_of(dtype) >= 8 && dtype != DType::c64; }
 
 /// A band's elements as f32, rounded to `coarsest` if that is a narrower float.
-std::vector<float> values_of(const Mismatch::Side& side, const Region& band, DType coarsest) {
-  DType dtype = side.tensor->dtype;
+std::vector<float> values_of(const StateDict::Tensor& side, const Region& band, DType coarsest) {
+  DType dtype = side.dtype;
   std::vector<float> values(static_cast<std::size_t>(count(band)));
-  std::array<Buffer, 2> buffers;
-  std::span<std::byte> bytes = buffers[0].take(bytes_of(dtype, count(band)));
+  std::vector<std::byte> bytes(static_cast<std::size_t>(bytes_of(dtype, count(band))));
   side.source->read(band, bytes);
   if (!is_convertible(dtype)) {
     for (std::size_t i = 0; i < values.size(); ++i)
@@ -41,8 +39,10 @@ std::vector<float> values_of(const Mismatch::Side& side, const Region& band, DTy
     return values;
   }
   if (dtype != coarsest && is_convertible(coarsest) && coarsest != DType::f32) {
-    const std::span<std::byte> rounded = buffers[1].take(bytes_of(coarsest, count(band)));
-    convert(std::exchange(dtype, coarsest), std::exchange(bytes, rounded), coarsest, rounded);
+    std::vector<std::byte> rounded(static_cast<std::size_t>(bytes_of(coarsest, count(band))));
+ convert(dtype, bytes, coarsest, rounded);
+ dtype = coarsest;
+ bytes = std::move(rounded);
   }
   const std::span<std::byte> out = std::as_writable_bytes(std::span(values));
   dtype == DType::f32 ? void(std::ranges::copy(bytes, out.begin())) : void(convert(dtype, bytes, DType::f32, out));
@@ -50,8 +50,8 @@ std::vector<float> values_of(const Mismatch::Side& side, const Region& band, DTy
 }
 
 DType coarsest_of(const Mismatch& mismatch) {
-  const DType ours = mismatch.ours.tensor->dtype;
-  return ours == DType::f32 || mismatch.theirs.tensor->dtype == DType::bf16 ? mismatch.theirs.tensor->dtype : ours;
+  const DType ours = mismatch.ours.dtype;
+  return ours == DType::f32 || mismatch.theirs.dtype == DType::bf16 ? mismatch.theirs.dtype : ours;
 }
 
 /// Whether `agree(a, b)` holds for every pair of elements within `shape`.
@@ -74,15 +74,15 @@ std::string rounding(const Mismatch& mismatch, Work& work) {
   if (!is_convertible(own)) return {};
   // Either side may have been through a narrower type, and then both round to the same in it.
   for (const DType narrow : {DType::f16, DType::bf16}) {
-    const auto is_its_own_rounding = [&](const Mismatch::Side& side) {
-      const Bands bands(side.tensor->shape, DType::f32);
+    const auto is_its_own_rounding = [&](const StateDict::Tensor& side) {
+      const Bands bands(side.shape, DType::f32);
       for (std::int64_t b = 0; b < bands.size(); ++b) {
         if (!std::ranges::equal(values_of(side, bands[b], narrow), values_of(side, bands[b], DType::f32), same_number))
           return false;
       }
       return true;
     };
-    if (all_pairs(mismatch, mismatch.ours.tensor->shape, narrow, work, same_number) &&
+    if (all_pairs(mismatch, mismatch.ours.shape, narrow, work, same_number) &&
         (is_its_own_rounding(mismatch.ours) || is_its_own_rounding(mismatch.theirs)))
       return fmt::format("rounding only (to {})", lower(name_of(narrow)));
   }
@@ -91,14 +91,14 @@ std::string rounding(const Mismatch& mismatch, Work& work) {
     return same_number(a, b) ||
            (std::isfinite(a - b) && std::fabs(a - b) <= step * std::max(std::fabs(a), std::fabs(b)));
   };
-  return all_pairs(mismatch, mismatch.ours.tensor->shape, DType::f32, work, is_close)
+  return all_pairs(mismatch, mismatch.ours.shape, DType::f32, work, is_close)
              ? fmt::format("rounding only (in the last place of {})", lower(name_of(own)))
              : "";
 }
 
 std::string padding(const Mismatch& mismatch, Work& work) {
-  const Shape& ours = mismatch.ours.tensor->shape;
-  const Shape& theirs = mismatch.theirs.tensor->shape;
+  const Shape& ours = mismatch.ours.shape;
+  const Shape& theirs = mismatch.theirs.shape;
   if (ours.size() != theirs.size()) return {};
   Shape common = ours;
   for (std::size_t d = 0; d < ours.size(); ++d) common[d] = std::min(ours[d], theirs[d]);
@@ -119,8 +119,8 @@ std::uint64_t mixed(float value, std::int64_t position) {
   return bits ^ bits >> 29;
 }
 
-Lines lines_of(const Mismatch::Side& side, DType coarsest, Work& work) {
-  const Shape& shape = side.tensor->shape;
+Lines lines_of(const StateDict::Tensor& side, DType coarsest, Work& work) {
+  const Shape& shape = side.shape;
   const std::int64_t width = shape.size() < 2 ? 1 : shape.back();
   if (count(shape) == 0 || width > max_lines || count(shape) / width > max_lines) return {};
   Lines lines{Prints(count(shape) / width), Prints(width)};
@@ -181,12 +181,13 @@ std::vector<Range> stretches_in(const Prints& ours, const Prints& theirs) {
   return stretches;
 }
 
-std::string reordering(bool is_fused, const Prints& ours, const Prints& theirs, std::string_view lines) {
+std::string reordering(const std::string& name, const Prints& ours, const Prints& theirs, std::string_view lines) {
   if (ours.size() != theirs.size() || ours == theirs) return {};
   const std::vector<Range> stretches = stretches_in(ours, theirs);
   if (stretches.empty()) return {};
   std::int64_t block = 0;
   for (const Range& stretch : stretches) block = std::gcd(block, stretch.size());
+  const bool is_fused = std::ranges::any_of(fused_words, [&](const char* word) { return name.find(word) != std::string::npos; });
   if (std::string cause = rotary_order(ours, theirs); !cause.empty()) return cause;
   Shape order;
   for (const Range& stretch : stretches) {
@@ -213,18 +214,18 @@ void diagnose_module(const std::vector<Mismatch>& mismatches, const std::vector<
   std::unordered_set<std::uint64_t> their_rows;
   for (const std::size_t m : members) {
     const Mismatch& mismatch = mismatches[m];
-    const StoredTensor& tensor = *mismatch.ours.tensor;
+    const StateDict::Tensor& tensor = mismatch.ours;
     std::string& cause = causes[m];
-    if (!is_numeric(tensor.dtype) || !is_numeric(mismatch.theirs.tensor->dtype)) continue;
-    cause = tensor.shape == mismatch.theirs.tensor->shape ? rounding(mismatch, work) : padding(mismatch, work);
+    if (!is_numeric(tensor.dtype) || !is_numeric(mismatch.theirs.dtype)) continue;
+    cause = tensor.shape == mismatch.theirs.shape ? rounding(mismatch, work) : padding(mismatch, work);
     if (!cause.empty()) continue;
     Lines ours = lines_of(mismatch.ours, coarsest_of(mismatch), work);
     const Lines theirs = lines_of(mismatch.theirs, coarsest_of(mismatch), work);
     if (ours.rows.empty() || theirs.rows.empty()) continue;
     if (tensor.shape.size() == 2 && ours.rows == theirs.columns) cause = "transposed";
-    if (tensor.shape != mismatch.theirs.tensor->shape || !cause.empty()) continue;
-    cause = reordering(mismatch.is_fused, ours.rows, theirs.rows, "rows");
-    if (cause.empty()) cause = reordering(mismatch.is_fused, ours.columns, theirs.columns, "columns");
+    if (tensor.shape != mismatch.theirs.shape || !cause.empty()) continue;
+    cause = reordering(tensor.name, ours.rows, theirs.rows, "rows");
+    if (cause.empty()) cause = reordering(tensor.name, ours.columns, theirs.columns, "columns");
     if (!cause.empty() || std::ssize(their_rows) > max_lines) continue;
     their_rows.insert(theirs.rows.begin(), theirs.rows.end());
     unexplained[m] = std::move(ours.rows);
@@ -241,7 +242,7 @@ void diagnose_module(const std::vector<Mismatch>& mismatches, const std::vector<
 std::vector<std::string> likely_causes(const std::vector<Mismatch>& mismatches, Work& work) {
   std::map<std::string, std::vector<std::size_t>> by_module;
   for (std::size_t m = 0; m < mismatches.size(); ++m)
-    by_module[module_above(mismatches[m].ours.tensor->name)].push_back(m);
+    by_module[module_above(mismatches[m].ours.name)].push_back(m);
   const std::vector<std::pair<std::string, std::vector<std::size_t>>> modules(by_module.begin(), by_module.end());
   std::vector<std::string> causes(mismatches.size());
   parallel_for(modules.size(), work.threads(), [&](std::size_t item, std::size_t /*thread*/) {
@@ -250,4 +251,4 @@ std::vector<std::string> likely_causes(const std::vector<Mismatch>& mismatches, 
   return causes;
 }
 
-}  // namespace shardwright
+}  // namespace shardwright::huggingface
