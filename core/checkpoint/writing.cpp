@@ -111,9 +111,9 @@ class Writing {
   }
 
  private:
-  void fill(Draft& draft) {
+  void fill(OutputDraft& draft) {
     output_.folder = target_.with_path(draft.folder());
-    Draft::Sizes sizes;
+    OutputDraft::Sizes sizes;
     for (const StoredFile& file : files_) sizes.emplace_back(vetted(file.name), file.size_bytes);
     draft.start(sizes, written_.bytes);
     copy_side_files(draft);
@@ -129,7 +129,7 @@ class Writing {
   }
 
   /// Throws if what is at the target is in the way. Returns whether the output will replace it as a whole.
-  bool admit(const Draft& draft) const {
+  bool admit(const OutputDraft& draft) const {
     if (draft.owns_target()) return true;
     finder().guard_contents(context_.registry, incoming());
     if (share_.empty()) {
@@ -148,7 +148,7 @@ class Writing {
     return false;
   }
 
-  void publish(Draft& draft) {
+  void publish(OutputDraft& draft) {
     // No reader takes a folder for a model before its weights are there, so those come last.
     for (const StoredFile& file : files_) names_.push_back(file.name);
     mark_as_written(output_.folder, names_);
@@ -214,7 +214,7 @@ class Writing {
     }
   }
 
-  void copy_side_files(Draft& draft) {
+  void copy_side_files(OutputDraft& draft) {
     Checkpoint source;
     source.folder = payload_.folder;
     std::vector<SideFile> sides = payload_.side_files;
@@ -299,7 +299,7 @@ class Writing {
       context_.work.note(fmt::format("and the like for {} more tensors", remarks.size() - max_remarks));
   }
 
-  void emit_descriptions(Draft& draft) {
+  void emit_descriptions(OutputDraft& draft) {
     std::map<std::string, bool> is_written;
     for (std::size_t f = 0; f < wanted_.size(); ++f) is_written[output_.files[f].name] = wanted_[f];
     std::unique_ptr<WritableFile> file;
@@ -321,7 +321,7 @@ class Writing {
     if (file) file->flush();
   }
 
-  void start_index(Draft& draft, const std::string& name) {
+  void start_index(OutputDraft& draft, const std::string& name) {
     if (std::erase(names_, name) > 0) context_.account.leave_out(name, fmt::format("`{}` writes its own", format_));
     draft.create(vetted(name), {});
     names_.insert(names_.begin(), name);

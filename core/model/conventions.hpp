@@ -2,9 +2,9 @@
 #pragma once
 
 #include <filesystem>
+#include <shardwright/config.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/registry.hpp>
-#include <shardwright/config.hpp>
 
 namespace shardwright {
 

@@ -63,7 +63,7 @@ class LocalVolume final : public Volume {
     return std::make_unique<LocalReader>(file);
   }
 
-  std::unique_ptr<Draft> draft(const fs::path& target, const DraftOptions& options) const override {
+  std::unique_ptr<OutputDraft> draft(const fs::path& target, const DraftOptions& options) const override {
     return std::make_unique<Staging>(target, options);
   }
 

@@ -129,7 +129,7 @@ FileIdentity identity_of(const Location& file) { return file.volume().identity(p
 
 std::unique_ptr<ReadableFile> open_file(const Location& file) { return file.volume().open(path_for_volume(file)); }
 
-std::unique_ptr<Draft> start_draft(const Location& target, const DraftOptions& options) {
+std::unique_ptr<OutputDraft> start_draft(const Location& target, const DraftOptions& options) {
   return target.volume().draft(path_for_volume(target), options);
 }
 

@@ -120,7 +120,7 @@ bool must_be_filled_in_place(const Location& place) {
          (fs::equivalent(target, ".") || status.st_uid != ::geteuid() || ::access((target / "..").c_str(), W_OK) != 0);
 }
 
-void publish_share(Draft& draft, const Share& share, Work& work) {
+void publish_share(OutputDraft& draft, const Share& share, Work& work) {
   auto* local = dynamic_cast<Staging*>(&draft);
   if (local == nullptr) return draft.publish_files(share.names, share.is_forced);
   Staging& staging = *local;

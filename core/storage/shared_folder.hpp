@@ -33,6 +33,6 @@ struct Share {
 ///
 /// Another job's checkpoint is refused. If forced, and the folder is local, it is set aside as a whole before the first
 /// new file arrives, and the machine that brings the last new file deletes it.
-void publish_share(Draft& draft, const Share& share, Work& work);
+void publish_share(OutputDraft& draft, const Share& share, Work& work);
 
 }  // namespace shardwright

@@ -21,7 +21,7 @@ namespace shardwright {
 ///
 /// RUN is random. So where a file system has no locks, a second job takes the first one's paths away, and cannot be
 /// written over by it.
-class Staging final : public Draft {
+class Staging final : public OutputDraft {
  public:
   Staging(const std::filesystem::path& target, DraftOptions options);
   ~Staging() override;

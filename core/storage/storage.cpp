@@ -23,19 +23,19 @@ void WritableFile::flush() {}
 void WritableFile::start_sync() {}
 void WritableFile::sync() {}
 
-Draft::~Draft() = default;
+OutputDraft::~OutputDraft() = default;
 
-void Draft::publish_files(const std::vector<std::string>& /*names*/, bool /*replace*/) {
+void OutputDraft::publish_files(const std::vector<std::string>& /*names*/, bool /*replace*/) {
   throw Error("this storage cannot add ranks to an output", {.works = "all ranks in one job, or a local folder"});
 }
 
-fs::path Draft::journal() const { return {}; }
-std::string Draft::keep() { return {}; }
-bool Draft::owns_target() const { return false; }
+fs::path OutputDraft::journal() const { return {}; }
+std::string OutputDraft::keep() { return {}; }
+bool OutputDraft::owns_target() const { return false; }
 
 Volume::~Volume() = default;
 
-std::unique_ptr<Draft> Volume::draft(const fs::path& /*target*/, const DraftOptions& /*options*/) const {
+std::unique_ptr<OutputDraft> Volume::draft(const fs::path& /*target*/, const DraftOptions& /*options*/) const {
   throw Error("this storage can be read but not written", {.works = "an output elsewhere, such as in a local folder"});
 }
 

@@ -6,13 +6,12 @@
 #include <functional>
 #include <shardwright/dtype.hpp>
 #include <shardwright/region.hpp>
-#include <vector>
 #include <shardwright/values.hpp>
+#include <vector>
 
 #include "base/work.hpp"
 
 namespace shardwright {
-
 
 /// Calls `visit(tensor, band, thread)` for every band of every tensor, in parallel, reporting progress.
 void for_each_band(const std::vector<Bands>& tensors, const std::string& task, Work& work,

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <shardwright/dtype.hpp>
-#include <span>
 #include <shardwright/values.hpp>
+#include <span>
 
 namespace shardwright {
 

@@ -10,7 +10,6 @@
 #include <shardwright/work.hpp>
 #include <string>
 #include <string_view>
-#include <shardwright/model.hpp>
 
 namespace shardwright {
 

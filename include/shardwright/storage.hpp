@@ -55,7 +55,7 @@ class SHARDWRIGHT_API ReadableFile {
   std::string read_text(std::int64_t offset_bytes, std::int64_t size_bytes) const;
 };
 
-/// A file of a Draft. Several threads, and several processes, write different ranges of it in any order.
+/// A file of an OutputDraft. Several threads, and several processes, write different ranges of it in any order.
 class SHARDWRIGHT_API WritableFile {
  public:
   virtual ~WritableFile();
@@ -80,12 +80,12 @@ struct DraftOptions {
 };
 
 /// An output that nobody sees until it is published. Destroying it removes whatever was not. One thread calls it.
-class SHARDWRIGHT_API Draft {
+class SHARDWRIGHT_API OutputDraft {
  public:
   /// Each file's name below the output, and its size in bytes.
   using Sizes = std::vector<std::pair<std::string, std::int64_t>>;
 
-  virtual ~Draft();
+  virtual ~OutputDraft();
 
   /// Where its files lie in the volume until then.
   virtual std::filesystem::path folder() const = 0;
@@ -124,7 +124,7 @@ class SHARDWRIGHT_API Volume {
   virtual std::unique_ptr<ReadableFile> open(const std::filesystem::path& file) const = 0;
 
   /// Begins an output. A storage that can only be read leaves these two as they are, to throw.
-  virtual std::unique_ptr<Draft> draft(const std::filesystem::path& target, const DraftOptions& options) const;
+  virtual std::unique_ptr<OutputDraft> draft(const std::filesystem::path& target, const DraftOptions& options) const;
   /// Opens a file that a draft has made. In a job of several processes, that is the first one's draft.
   virtual std::unique_ptr<WritableFile> open_drafted(const std::filesystem::path& file) const;
 };
@@ -142,7 +142,7 @@ class SHARDWRIGHT_API Storage : public Extension {
 
 SHARDWRIGHT_API FileIdentity identity_of(const Location& file);
 SHARDWRIGHT_API std::unique_ptr<ReadableFile> open_file(const Location& file);
-SHARDWRIGHT_API std::unique_ptr<Draft> start_draft(const Location& target, const DraftOptions& options);
+SHARDWRIGHT_API std::unique_ptr<OutputDraft> start_draft(const Location& target, const DraftOptions& options);
 SHARDWRIGHT_API std::unique_ptr<WritableFile> open_drafted(const Location& file);
 
 }  // namespace shardwright

@@ -42,8 +42,8 @@ constexpr bool is_convertible(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
 }
 
-/// Between those three, rounding to nearest even. Returns how many finite values became infinite. Uses vector instructions if the processor has them.
-/// `in` may be the end of `out`.
+/// Between those three, rounding to nearest even. Returns how many finite values became infinite. Uses vector
+/// instructions if the processor has them. `in` may be the end of `out`.
 SHARDWRIGHT_API std::int64_t convert(DType from, std::span<const std::byte> in, DType to, std::span<std::byte> out);
 
 /// An element as a number, for reporting differences. Nothing for complex and sub-byte types.

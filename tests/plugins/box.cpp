@@ -54,7 +54,7 @@ class Object final : public ReadableFile {
   std::unique_ptr<ReadableFile> file_;
 };
 
-class Upload final : public Draft {
+class Upload final : public OutputDraft {
  public:
   Upload(fs::path target, const DraftOptions& options)
       : target_(std::move(target)), folder_("/uploads/" + std::to_string(options.job) + options.share) {}
@@ -127,7 +127,7 @@ class Shelf : public Volume {
 
 class Box final : public Shelf {
  public:
-  std::unique_ptr<Draft> draft(const fs::path& target, const DraftOptions& options) const override {
+  std::unique_ptr<OutputDraft> draft(const fs::path& target, const DraftOptions& options) const override {
     return std::make_unique<Upload>(target, options);
   }
 

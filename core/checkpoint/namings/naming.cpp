@@ -44,7 +44,6 @@ void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_
   }
 }
 
-
 }  // namespace
 
 Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(file)) {

@@ -24,7 +24,8 @@ void check_files(const Context& context, const Input& input, Problems& problems)
       if (!context.settings.has("against")) input.config();
       context.ask<Auditor>().require_values(input);
       // Tensors that are lost from one side show in the comparison.
-      context.settings.has("against") ? context.ask<Auditor>().require_base_fit(input) : context.ask<Auditor>().require_complete(input);
+      context.settings.has("against") ? context.ask<Auditor>().require_base_fit(input)
+                                      : context.ask<Auditor>().require_complete(input);
     } catch (const Error& problem) {
       const Explanation& more = problem.explanation();
       problems.push_back(problem.headline() + (more.cause.empty() ? "" : ": " + more.cause) +

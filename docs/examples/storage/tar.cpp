@@ -50,7 +50,7 @@ class Member final : public ReadableFile {
 };
 
 /// The files are written in a hidden folder. Publishing packs them, and only then gives the archive its name.
-class Packing final : public Draft {
+class Packing final : public OutputDraft {
  public:
   explicit Packing(const fs::path& archive) : archive_(fs::absolute(archive)) {
     fs::create_directories(archive_.parent_path());
@@ -137,7 +137,7 @@ class Archive final : public Volume {
     return std::make_unique<Member>(file_, members_.at(file));
   }
 
-  std::unique_ptr<Draft> draft(const fs::path& target, const DraftOptions& /*options*/) const override {
+  std::unique_ptr<OutputDraft> draft(const fs::path& target, const DraftOptions& /*options*/) const override {
     if (target != root_) throw Error("an output must be a whole archive", {.works = "tar:/" + root_.string()});
     return std::make_unique<Packing>(file_);
   }

@@ -12,11 +12,11 @@
 #include "completeness.hpp"
 #include "config_keys.hpp"
 #include "description.hpp"
+#include "diagnosis.hpp"
 #include "filling.hpp"
 #include "tensors.hpp"
 #include "tokenizer.hpp"
 #include "vocabulary_rows.hpp"
-#include "diagnosis.hpp"
 
 namespace shardwright::huggingface {
 namespace {
@@ -223,7 +223,7 @@ class TransformersAuditor final : public Auditor {
   void require_base_fit(const OpenModel& model) const override { huggingface::require_base_fit(model); }
   void require_complete(const OpenModel& model) const override { huggingface::require_complete(model); }
   void require_whole_model(const OpenModel& model) const override { huggingface::require_whole_model(model); }
-  
+
   std::vector<std::string> likely_causes(const std::vector<Mismatch>& mismatches, Work& work) const override {
     return huggingface::likely_causes(mismatches, work);
   }

@@ -179,8 +179,6 @@ void require_gathered(const OpenModel& input) {
                .works = input.is_adapter() ? again : "the trainer's own files of that step as the model; or " + again});
 }
 
-
-
 void require_base_fit(const OpenModel& input) {
   if (!input.has_base_config() || has_trainers_names(input)) return;
   if (const std::string family = input.family(); !family.empty()) {
@@ -216,8 +214,7 @@ void require_whole_model(const OpenModel& input) {
   const Checkpoint& checkpoint = input.checkpoint();
   const bool has_ranks =
       std::ranges::any_of(checkpoint.files, [](const StoredFile& file) { return file.rank.has_value(); });
-  if (!checkpoint.provenance || has_trainers_names(input) || (!has_ranks && !input.settings().has("base")))
-    return;
+  if (!checkpoint.provenance || has_trainers_names(input) || (!has_ranks && !input.settings().has("base"))) return;
   if (const std::string family = input.family(); !family.empty()) require_fit(input, family);
 }
 

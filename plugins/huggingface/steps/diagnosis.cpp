@@ -7,12 +7,11 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <shardwright/text.hpp>
+#include <shardwright/values.hpp>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
-#include <shardwright/text.hpp>
-#include <shardwright/values.hpp>
-
 
 namespace shardwright::huggingface {
 namespace {
@@ -40,9 +39,9 @@ std::vector<float> values_of(const StateDict::Tensor& side, const Region& band, 
   }
   if (dtype != coarsest && is_convertible(coarsest) && coarsest != DType::f32) {
     std::vector<std::byte> rounded(static_cast<std::size_t>(bytes_of(coarsest, count(band))));
- convert(dtype, bytes, coarsest, rounded);
- dtype = coarsest;
- bytes = std::move(rounded);
+    convert(dtype, bytes, coarsest, rounded);
+    dtype = coarsest;
+    bytes = std::move(rounded);
   }
   const std::span<std::byte> out = std::as_writable_bytes(std::span(values));
   dtype == DType::f32 ? void(std::ranges::copy(bytes, out.begin())) : void(convert(dtype, bytes, DType::f32, out));
@@ -187,7 +186,8 @@ std::string reordering(const std::string& name, const Prints& ours, const Prints
   if (stretches.empty()) return {};
   std::int64_t block = 0;
   for (const Range& stretch : stretches) block = std::gcd(block, stretch.size());
-  const bool is_fused = std::ranges::any_of(fused_words, [&](const char* word) { return name.find(word) != std::string::npos; });
+  const bool is_fused =
+      std::ranges::any_of(fused_words, [&](const char* word) { return name.find(word) != std::string::npos; });
   if (std::string cause = rotary_order(ours, theirs); !cause.empty()) return cause;
   Shape order;
   for (const Range& stretch : stretches) {
@@ -241,8 +241,7 @@ void diagnose_module(const std::vector<Mismatch>& mismatches, const std::vector<
 
 std::vector<std::string> likely_causes(const std::vector<Mismatch>& mismatches, Work& work) {
   std::map<std::string, std::vector<std::size_t>> by_module;
-  for (std::size_t m = 0; m < mismatches.size(); ++m)
-    by_module[module_above(mismatches[m].ours.name)].push_back(m);
+  for (std::size_t m = 0; m < mismatches.size(); ++m) by_module[module_above(mismatches[m].ours.name)].push_back(m);
   const std::vector<std::pair<std::string, std::vector<std::size_t>>> modules(by_module.begin(), by_module.end());
   std::vector<std::string> causes(mismatches.size());
   parallel_for(modules.size(), work.threads(), [&](std::size_t item, std::size_t /*thread*/) {

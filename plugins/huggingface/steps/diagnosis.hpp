@@ -4,9 +4,7 @@
 
 #include <shardwright/model_library.hpp>
 
-
 namespace shardwright::huggingface {
-
 
 /// Tensors of one module are judged together, since fused parts that
 /// were taken apart wrongly end up in each other.

@@ -2,11 +2,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 #include <shardwright/error.hpp>
 #include <shardwright/safetensors.hpp>
 #include <shardwright/text.hpp>
-#include <cmath>
-#include <numbers>
 
 #include "../extensions.hpp"
 #include "../folders/file_names.hpp"
@@ -132,15 +132,15 @@ class Transformers final : public ModelLibrary {
   }
 
   /// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
-double scaled_frequency(double frequency, const Data& scaling) const override {
-  const double slowed = frequency / scaling.real("factor", 1);
-  if (scaling.text("rope_type") != "llama3") return slowed;
-  const double turns = scaling.at("original_max_position_embeddings").as_real() * frequency / (2 * std::numbers::pi);
-  const double low = scaling.at("low_freq_factor").as_real();
-  const double high = scaling.at("high_freq_factor").as_real();
-  if (turns <= low || turns >= high) return turns <= low ? slowed : frequency;
-  return std::lerp(slowed, frequency, (turns - low) / (high - low));
-}
+  double scaled_frequency(double frequency, const Data& scaling) const override {
+    const double slowed = frequency / scaling.real("factor", 1);
+    if (scaling.text("rope_type") != "llama3") return slowed;
+    const double turns = scaling.at("original_max_position_embeddings").as_real() * frequency / (2 * std::numbers::pi);
+    const double low = scaling.at("low_freq_factor").as_real();
+    const double high = scaling.at("high_freq_factor").as_real();
+    if (turns <= low || turns >= high) return turns <= low ? slowed : frequency;
+    return std::lerp(slowed, frequency, (turns - low) / (high - low));
+  }
 
   std::string format() const override { return format_name; }
 

@@ -5,7 +5,6 @@
 
 namespace shardwright::huggingface {
 
-
 std::optional<DType> main_dtype(const StateDict& state) {
   std::map<DType, double> elements;
   for (const StateDict::Tensor& tensor : state.tensors) {
