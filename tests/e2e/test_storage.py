@@ -14,12 +14,14 @@ from support import (
     SANITIZED,
     all_raw,
     contents,
+    distinct,
     flip,
     llama,
     load,
     offset_of,
     refused,
     same,
+    save,
     sw,
     sw_json,
     write,
@@ -178,3 +180,22 @@ def test_a_ranks_columns_are_asked_for_at_once(monkeypatch):
 
     shards.save(1, tensors, "box://b/saved", tag="1")
     assert same(load("store/b%saved%rank-00001.safetensors")[name], whole[:, 256:512])
+
+
+def test_a_format_that_takes_paths_is_asked_only_about_local_files():
+    save("model.safetensors", distinct({"a": (2, 3)}))
+    plugin = ("--plugin", BUILD / "tests/every_interface.so")
+    sw("merge", "model.safetensors", "--format", "raw", "-o", "raw", *plugin)
+    assert sw_json("inspect", "raw", *plugin)["format"] == "raw"
+    refused("inspect", upload("raw", "b/raw"), *plugin, says=["box://b/raw is no checkpoint"])
+
+
+def test_load_cannot_take_away_local_files_or_hugging_faces_folders():
+    llama()
+    write("model/tokenizer.json", "{}")
+    bare = ("--config", write("job.toml", "plugins.load = []"))
+    sw("merge", "model", "-o", "out", *bare)
+    assert all_raw("out") == all_raw("model") and Path("out/tokenizer.json").exists()
+    sw("merge", DATA / "llama_lora", "-o", "adapter", *bare)
+    refused("merge", DATA / "llama_lora", "-o", "out", "--force", *bare, says=["cannot write an adapter"])
+    refused("merge", "model", "--adapter", "out", "--family", "none", "-o", "x", *bare, says=["out is no adapter"])
