@@ -27,14 +27,28 @@ Model whole_model(const Context& context, const Input& input) {
   return input.whole();
 }
 
-/// A naming makes its own cuts later, so of its plan only the mesh counts.
-Plan whole_plan(const Context& context, const Model& model, const std::string& format, bool is_cut) {
-  Plan whole = plan(context.registry, model, {}, {});
-  if (!is_cut) return whole;
-  whole.mesh = read_mesh(context.settings);
-  if (context.settings.has("rule") || context.settings.has("patterns") || context.settings.has("strategy"))
-    whole.notes.push_back(fmt::format("`{}` fixes its own cuts, so the job's patterns and rules are not used", format));
-  return whole;
+Payload under_own_names(const Context& context, const Input& input, const std::string& format, const Model& model,
+                        bool is_cut) {
+  Plan cut = is_cut ? input.plan(model) : plan(context.registry, model, {}, {});
+  for (const std::string& note : cut.notes) context.work.note(note);
+  StateDict state = converted(context, input, model, HeadCopy::keep);
+  add_training_state(context, input, format, state);
+  plan_training_state(state, false, cut);
+  return payload_of(context, input, format, std::move(state), std::move(cut));
+}
+
+Payload under_naming(const Context& context, const Input& input, const std::string& format, const Model& model,
+                     bool is_cut) {
+  const Data& settings = context.settings;
+  if (is_cut && (settings.has("rule") || settings.has("patterns") || settings.has("strategy")))
+    context.work.note(fmt::format("`{}` fixes its own cuts, so the job's patterns, rules and strategy are not used", format));
+  StateDict state = converted(context, input, model, HeadCopy::drop);
+  add_training_state(context, input, format, state);
+  auto [cut, provenance] = apply_naming(context, input, format, model, is_cut ? read_mesh(settings).stored() : Mesh(), state);
+  plan_training_state(state, true, cut);
+  Payload payload = payload_of(context, input, format, std::move(state), std::move(cut));
+  payload.start.provenance = std::move(provenance);
+  return payload;
 }
 
 Result write(const Context& context, bool is_cut, const std::string& usual_format) {
@@ -53,24 +67,18 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   if (is_for_library && context.settings["names"] != Data(stored_names))
     context.ask<AdapterFormat>().require_loadable(input);
   context.ask<Auditor>().require_complete(input);
-  const bool is_planned = is_cut && !has_naming;
-  const Model model = is_planned ? input.model() : whole_model(context, input);
-  Plan cut = is_planned ? input.plan(model) : whole_plan(context, model, format, is_cut);
-  const Mesh mesh = cut.mesh.stored();
-  for (const std::string& note : cut.notes) context.work.note(note);
-  const std::size_t tensor_count = cut.tensors.size();
-  StateDict state = converted(context, input, model, has_naming ? HeadCopy::drop : HeadCopy::keep);
-  add_training_state(context, input, format, state, cut);
-  const Payload payload = payload_of(context, input, format, std::move(state), std::move(cut));
+  const Model model = is_cut && !has_naming ? input.model() : whole_model(context, input);
+  const Payload payload = (has_naming ? under_naming : under_own_names)(context, input, format, model, is_cut);
   const Written written = write_payload(context, payload, Destination::from(context.registry, options));
   if (input.checkpoint().provenance && is_for_library && !input.is_adapter()) note_missing_side_files(context, payload);
 
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const Mesh& mesh = payload.plan.mesh;
   return {.data = {{"output", options.text("path")},
                    {"format", format},
                    {"mesh", to_data(mesh)},
                    {"ranks", mesh.ranks()},
-                   {"tensor_count", tensor_count},
+                   {"tensor_count", tensors_of(model).size()},
                    {"file_count", written.files},
                    {"bytes", written.bytes},
                    {"resumed_bytes", written.resumed_bytes}},

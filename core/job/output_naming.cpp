@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "checkpoint/namings/arguments.hpp"
 #include "checkpoint/namings/naming_write.hpp"
+#include "plan/planner.hpp"
 
 namespace shardwright {
 namespace {
@@ -47,8 +48,8 @@ std::string output_naming(const Context& context, const Input& input, const std:
   return own.empty() && keeps_spellings(context, input, format) ? input.translation().naming : own;
 }
 
-Provenance apply_naming(const Context& context, const Input& input, const std::string& format, StateDict& state,
-                        Plan& plan) {
+std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& input, const std::string& format,
+                                         const Model& model, const Mesh& mesh, StateDict& state) {
   const std::string naming = output_naming(context, input, format);
   const Translation& translation = input.translation();
   const bool is_same = naming == translation.naming;
@@ -57,7 +58,7 @@ Provenance apply_naming(const Context& context, const Input& input, const std::s
   const Data& chosen = context.settings["output"]["names"];
   Facts facts{.config = state.config,
               .arguments = is_same && input.checkpoint().provenance ? input.checkpoint().provenance->arguments : Data(),
-              .mesh = plan.mesh,
+              .mesh = mesh,
               .dtype = torch_dtype_of(state.tensors),
               .writing = true};
   Convention convention(context.registry, chosen.is_null() ? Data(naming) : chosen, facts);
@@ -83,12 +84,13 @@ Provenance apply_naming(const Context& context, const Input& input, const std::s
                : require_described(convention, choices, state.account);
     for (const std::string& note : convention.reasons("caveats")) context.work.note(note);
   }
-  Plan cut = plan_cuts(convention, state, plan.mesh);
-  if (needs_views)
-    plan = std::move(cut);
-  else
-    plan.tensors = std::move(cut.tensors);
-  return {.naming = naming, .arguments = facts.arguments};
+  Plan cut = plan_given(context.registry, cuts_of(convention, state), mesh);
+  if (!needs_views) {
+    // The tensors are still the model's, and so are its blocks and ties.
+    Plan own = plan(context.registry, model, {}, {});
+    cut = {mesh, own.family, std::move(cut.tensors), std::move(own.cells), std::move(own.ties)};
+  }
+  return {std::move(cut), {.naming = naming, .arguments = facts.arguments}};
 }
 
 }  // namespace shardwright

@@ -42,9 +42,7 @@ StateDict converted(const Context& context, const Input& input, const Model& mod
   return state;
 }
 
-/// An item with its parameter's shape is cut as that is. Any other goes whole to the ranks that have its parameter.
-void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state,
-                        Plan& plan) {
+void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state) {
   if (!input.has_training_state()) return;
   if (!keeps_training_state(context, format)) {
     const bool by_choice = context.settings.flag("weights_only");
@@ -52,6 +50,18 @@ void add_training_state(const Context& context, const Input& input, const std::s
         input, by_choice ? "as --weights-only says" : fmt::format("and `{}` holds only a model", format),
         state.account);
   }
+  for (const StateDict::Tensor& item : input.state().tensors) {
+    if (!item.is_training_state) continue;
+    if (!item.entry->problem.empty()) {
+      throw Error(fmt::format("cannot read the training state {}", item.name),
+                  {.cause = item.entry->problem, .works = "--weights-only leaves it out"});
+    }
+    state.tensors.push_back(item);
+  }
+}
+
+void plan_training_state(const StateDict& state, bool keeps_others_whole, Plan& plan) {
+  if (state.tensors.size() == plan.tensors.size()) return;
   std::map<std::string, std::size_t> numbers;
   for (const PlannedTensor& tensor : plan.tensors) numbers.emplace(tensor.name, numbers.size());
   for (const auto& [alias, name] : plan.ties) {
@@ -59,14 +69,10 @@ void add_training_state(const Context& context, const Input& input, const std::s
   }
   Shape all_stages(static_cast<std::size_t>(plan.mesh.size("pp")));
   std::iota(all_stages.begin(), all_stages.end(), 0);
-  for (const StateDict::Tensor& item : input.state().tensors) {
+  for (const StateDict::Tensor& item : state.tensors) {
     if (!item.is_training_state) continue;
     const StateEntry& entry = *item.entry;
     const auto& owner = item.owner;
-    if (!entry.problem.empty()) {
-      throw Error(fmt::format("cannot read the training state {}", item.name),
-                  {.cause = entry.problem, .works = "--weights-only leaves it out"});
-    }
     if (numbers.contains(item.name)) {
       throw Error(fmt::format("the model and the training state both have {}", item.name), {.works = "--weights-only"});
     }
@@ -76,21 +82,18 @@ void add_training_state(const Context& context, const Input& input, const std::s
                          parameter != nullptr ? parameter->stages : all_stages};
     if (!entry.is_opaque && parameter != nullptr && parameter->shape == item.shape) {
       tensor = *parameter;
-    } else if (!entry.is_opaque && !item.shape.empty() && plan.mesh.size("fsdp") > 1) {
+    } else if (!keeps_others_whole && !entry.is_opaque && !item.shape.empty() && plan.mesh.size("fsdp") > 1) {
       tensor.spec.dims.front().push_back({{"fsdp"}});
     }
     tensor.name = item.name;
     tensor.dtype = item.dtype;
     plan.tensors.push_back(std::move(tensor));
-    state.tensors.push_back(item);
   }
 }
 
 Payload payload_of(const Context& context, const Input& input, const std::string& format, StateDict state, Plan plan) {
   plan.mesh = plan.mesh.stored();
   Payload payload{.format = format, .label = input.label(), .folder = input.checkpoint().folder};
-  if (!output_naming(context, input, format).empty())
-    payload.start.provenance = apply_naming(context, input, format, state, plan);
   drop_files(context.registry, state, context.settings["drop"].as_texts());
   require_settled(context.registry, state.account, input.setting("drop"));
   context.account.add(state.account);

@@ -15,11 +15,14 @@ StateDict converted(const Context& context, const Input& input, const Model& mod
 /// `why` follows a comma.
 void leave_out_training_state(const Input& input, const std::string& why, Account& account);
 
-/// Adds the input's training state to both, or to the account if the format does not take it.
-void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state,
-                        Plan& plan);
+/// Adds the input's training state to `state`, or to its account if the format does not take it.
+void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state);
 
-/// Applies the format's naming, and adds the state's account to the job's. Throws if anything in it is unsettled.
+/// Adds the state's training state to the plan of its model. An item with its parameter's shape is cut as that is. Any
+/// other lies on the stages that have its parameter, and is cut by fsdp alone, or with `keeps_others_whole` not at all.
+void plan_training_state(const StateDict& state, bool keeps_others_whole, Plan& plan);
+
+/// Adds the state's account to the job's. Throws if anything in it is unsettled.
 Payload payload_of(const Context& context, const Input& input, const std::string& format, StateDict state, Plan plan);
 
 }  // namespace shardwright

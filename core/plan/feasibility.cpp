@@ -126,19 +126,34 @@ std::string remedies(const Fault& fault, const Plan& plan, const std::vector<con
   return text;
 }
 
-/// For each cut over `axis`: the ways of its other axes, the count that it deals out, and the units that follow those.
-void add_counts(const PlannedTensor& tensor, const std::string& axis, const Mesh& mesh, std::set<Shape>& counts) {
-  const auto others = [&](const std::vector<std::string>& axes) { return mesh.size(axes) / mesh.size(axis); };
-  if (contains(tensor.member.axes, axis)) counts.insert({others(tensor.member.axes), tensor.member.count, 1});
+/// One thing that a cut deals out over an axis.
+struct Dealt {
+  /// The ways of the cut's other axes.
+  std::int64_t other_ways = 1;
+  std::int64_t count = 1;
+  /// The units that follow those, and may repeat across ranks.
+  std::int64_t followers = 1;
+
+  bool is_even_over(std::int64_t size) const {
+    const std::int64_t ways = size * other_ways;
+    return count % ways == 0 && (followers % ways == 0 || ways % followers == 0);
+  }
+  auto operator<=>(const Dealt&) const = default;
+};
+
+/// Calls `visit(dealt, dim, part)` for each part of each dim that `axis` cuts.
+template <class Visit>
+void for_each_dealt(const PlannedTensor& tensor, const std::string& axis, const Mesh& mesh, Visit visit) {
   for (std::size_t d = 0; d < tensor.spec.dims.size(); ++d) {
     if (tensor.spec.dims[d].empty() || !contains(tensor.spec.dims[d].front().axes, axis)) continue;
     const Cut& cut = tensor.spec.dims[d].front();
     for (std::size_t p = 0; p < cut.grain.parts.size(); ++p) {
       const Part& part = cut.grain.parts[p];
       const std::int64_t whole_bundles = dealt_of(part) % part.bundle == 0 ? bundles_of(part) : 1;
-      counts.insert({others(cut.axes),
-                     part.units > 0 ? whole_bundles : count(part_ranges(cut.grain, tensor.shape[d], p)),
-                     part.leaders > 0 ? part.units : 1});
+      visit(Dealt{mesh.size(cut.axes) / mesh.size(axis),
+                  part.units > 0 ? whole_bundles : count(part_ranges(cut.grain, tensor.shape[d], p)),
+                  part.leaders > 0 ? part.units : 1},
+            d, part);
     }
   }
 }
@@ -168,25 +183,34 @@ std::string origin_of_axis(const Choices& choices, const std::string& axis) {
 
 Shape even_sizes(const Model& model, const Plan& plan, const std::string& axis) {
   const PlanIndex index(plan);
-  std::set<Shape> counts;
+  std::set<Dealt> all;
   for (const std::string& block : blocks_of(model)) {
     walk(block, *model.root->find_as<Module>(block), [&](const std::string& path, const NodePtr& node) {
       const auto* parameter = node_as<Parameter>(*node);
       if (parameter == nullptr) return true;
-      if (const PlannedTensor& tensor = index.of(path, *parameter); tensor.member.index == 0)
-        add_counts(tensor, axis, plan.mesh, counts);
+      const PlannedTensor& tensor = index.of(path, *parameter);
+      const Member& member = tensor.member;
+      if (member.index > 0) return true;
+      if (contains(member.axes, axis)) all.insert({plan.mesh.size(member.axes) / plan.mesh.size(axis), member.count});
+      for_each_dealt(tensor, axis, plan.mesh, [&](Dealt dealt, std::size_t /*dim*/, const Part& /*part*/) { all.insert(dealt); });
       return true;
     });
   }
   Shape sizes;
-  for (std::int64_t size = 1; size <= largest_size_tried && !counts.empty(); ++size) {
-    const auto divides = [&](const Shape& entry) {
-      const std::int64_t ways = size * entry[0];
-      return entry[1] % ways == 0 && (entry[2] % ways == 0 || ways % entry[2] == 0);
-    };
-    if (std::ranges::all_of(counts, divides)) sizes.push_back(size);
+  for (std::int64_t size = 1; size <= largest_size_tried && !all.empty(); ++size) {
+    if (std::ranges::all_of(all, [&](const Dealt& dealt) { return dealt.is_even_over(size); })) sizes.push_back(size);
   }
   return sizes;
+}
+
+std::string unevenness(const PlannedTensor& tensor, const std::string& axis, const Mesh& mesh) {
+  std::string cause;
+  for_each_dealt(tensor, axis, mesh, [&](Dealt dealt, std::size_t dim, const Part& part) {
+    if (!cause.empty() || dealt.is_even_over(mesh.size(axis))) return;
+    cause = fmt::format("dim {} of {} has {}", dim, tensor.name,
+                        part.units > 0 ? plural(part.units, "head") : plural(dealt.count, "element"));
+  });
+  return cause;
 }
 
 void require_feasible(const Model& model, const Plan& plan, const Choices& choices) {

@@ -84,14 +84,13 @@ void cut_storage(const Model& model, const Choices& choices, Draft& draft, Cuts&
   for (std::size_t t = 0; t < draft.plan.tensors.size(); ++t) {
     PlannedTensor& tensor = draft.plan.tensors[t];
     bool is_known = !model.undescribed.contains(tensor.name) || cuts.ruled.contains(draft.parameters[t]);
-    if (const auto own = given.find(tensor.name);
-        !is_known && own != given.end() && own->second->spec.dims.size() == tensor.shape.size()) {
+    if (const auto own = given.find(tensor.name); own != given.end() && own->second->spec.dims.size() == tensor.shape.size()) {
       tensor.spec = own->second->spec;
       tensor.member = own->second->member;
       is_known = !cut_axes(tensor.spec).empty() || !tensor.member.axes.empty();
     }
     if (!is_known) cuts.left_whole.push_back(tensor.name);
-    if (has_fsdp && !tensor.shape.empty() && (is_known || model.family.empty()))
+    if (has_fsdp && !tensor.shape.empty() && (is_known || model.family.empty()) && !contains(cut_axes(tensor.spec), "fsdp"))
       tensor.spec.dims.front().push_back({{"fsdp"}});
   }
 }
@@ -206,6 +205,22 @@ std::vector<PlannedTensor> cuts_to_keep(const Model& model, const Plan& stored, 
     std::erase_if(kept.back().member.axes, is_gone);
   }
   return kept;
+}
+
+Plan plan_given(const Registry& registry, std::vector<PlannedTensor> tensors, const Mesh& mesh) {
+  const Model model{std::make_shared<Module>()};
+  for (const PlannedTensor& tensor : tensors) {
+    const auto parameter = std::make_shared<Parameter>();
+    parameter->name = tensor.name;
+    parameter->dtype = tensor.dtype;
+    for (const std::int64_t size : tensor.shape) parameter->dims.push_back({size});
+    if (model.root->find(tensor.name)) throw Error(fmt::format("two different tensors have the name {}", tensor.name));
+    model.root->set(tensor.name, parameter);
+  }
+  const Stages no_blocks{.counts = Shape(static_cast<std::size_t>(mesh.size("pp")))};
+  Plan result = plan(registry, model, mesh, {.stages = no_blocks, .given = std::move(tensors)}, {});
+  result.cells.clear();
+  return result;
 }
 
 Plan adopt_plan(const Registry& registry, const Model& model, const Plan& stored, const Mesh& more) {

@@ -66,7 +66,7 @@ struct Choices {
   std::string strategy = "default";
   Data strategy_options{};
   Stages stages{};
-  /// Cuts by name, for tensors that nothing describes: those that they were stored with, or that a naming fixes.
+  /// Specs that win over all else, by name: those that tensors were stored with, or that a naming fixes.
   std::vector<PlannedTensor> given{};
   /// Where the job gave each axis its size, for errors to point at.
   std::map<std::string, std::string> axis_origins{};

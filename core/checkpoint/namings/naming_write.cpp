@@ -2,13 +2,14 @@
 
 #include <fmt/format.h>
 
-#include <numeric>
+#include <optional>
 #include <shardwright/error.hpp>
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
 #include "checkpoint/namings/naming_demands.hpp"
 #include "checkpoint/training_state.hpp"
+#include "plan/feasibility.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {
@@ -188,43 +189,31 @@ void store_training_state(const Convention& convention, const StoringOptions& op
   }
 }
 
-/// Why tp ranks cannot have equal shares; empty if they can.
-std::string unevenness(const Grain& grain, std::int64_t size, std::int64_t tp) {
-  for (std::size_t p = 0; p < grain.parts.size(); ++p) {
-    const Part& part = grain.parts[p];
-    const std::int64_t units = part.units > 0 ? part.units : count(part_ranges(grain, size, p));
-    if (units % tp != 0 && (part.leaders == 0 || tp % units != 0 || part.leaders % tp != 0))
-      return plural(units, part.units > 0 ? "head" : "element");
-  }
-  return {};
-}
-
-struct TpCut {
-  Match match;
-  std::size_t dim;
-  Grain grain;
-  std::int64_t size;
-};
-
-void require_even(const Convention& convention, const std::vector<TpCut>& cuts) {
-  const auto obstacle = [&](std::int64_t tp) -> std::string {
-    Facts facts = convention.facts();
-    facts.mesh = Mesh({{"tp", tp}});
-    for (const auto& [match, dim, grain, size] : cuts) {
-      const bool is_padded = match.rule->entry.has("padded") && tp != convention.facts().mesh.size("tp");
-      const std::int64_t rows =
-          is_padded ? padded_rows(convention.with(facts), *match.rule, convention.part_rows(match, size).front())
-                    : size;
-      if (const std::string units = unevenness(grain, rows, tp); !units.empty())
-        return fmt::format("dim {} of {} has {}", dim, match.name, units);
-    }
-    return {};
-  };
-  const std::string cause = obstacle(convention.facts().mesh.size("tp"));
+/// Trainers and engines give every rank the same.
+void require_even(const Convention& convention, const std::vector<PlannedTensor>& tensors) {
+  std::string cause;
+  for (auto one = tensors.begin(); cause.empty() && one != tensors.end(); ++one)
+    cause = unevenness(*one, "tp", convention.facts().mesh);
   if (cause.empty()) return;
+  std::vector<std::optional<Match>> matches;
+  matches.reserve(tensors.size());
+  for (const PlannedTensor& tensor : tensors) matches.push_back(convention.match(tensor.name));
+  const auto works = [&](Facts facts, std::int64_t tp) {
+    facts.mesh = Mesh({{"tp", tp}});
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      PlannedTensor tensor = tensors[t];
+      // Another tp pads to another size.
+      if (const auto& match = matches[t]; match && match->rule->entry.has("padded")) {
+        std::int64_t& rows = tensor.shape[match->row_dim()];
+        rows = padded_rows(convention.with(facts), *match->rule, convention.part_rows(*match, rows).front());
+      }
+      if (!unevenness(tensor, "tp", facts.mesh).empty()) return false;
+    }
+    return true;
+  };
   std::vector<std::string> sizes;
   for (std::int64_t tp = 1; tp <= max_tp_listed; ++tp) {
-    if (obstacle(tp).empty()) sizes.push_back(std::to_string(tp));
+    if (works(convention.facts(), tp)) sizes.push_back(std::to_string(tp));
   }
   throw Error(fmt::format("`{}` needs even cuts, and tp = {} gives none", convention.name(),
                           convention.facts().mesh.size("tp")),
@@ -277,39 +266,27 @@ StateDict apply_views(const Convention& convention, const StateDict& logical, co
   return stored;
 }
 
-Plan plan_cuts(const Convention& convention, const StateDict& stored, const Mesh& mesh) {
+std::vector<PlannedTensor> cuts_of(const Convention& convention, const StateDict& stored) {
+  const Mesh& mesh = convention.facts().mesh;
   require_axes(convention, mesh);
-  Shape stages(static_cast<std::size_t>(mesh.size("pp")));
-  std::iota(stages.begin(), stages.end(), 0);
-  Plan plan;
-  plan.mesh = mesh;
-  std::vector<TpCut> cuts;
-  std::map<std::string, std::size_t> parameters;
+  std::vector<PlannedTensor> tensors;
   for (const StateDict::Tensor& given : stored.tensors) {
-    PlannedTensor& tensor = plan.tensors.emplace_back(
-        PlannedTensor{given.name, given.dtype, given.shape, Spec::replicated(given.shape.size()), stages});
     if (given.is_training_state) continue;
-    parameters[tensor.name] = plan.tensors.size() - 1;
-    if (const auto match = convention.match(tensor.name); match && !match->rule->entry.has("constant")) {
-      for (std::size_t d = 0; d < std::min(match->stacked.size(), tensor.shape.size()); ++d) {
+    const Shape& shape = given.shape;
+    Spec spec = Spec::replicated(shape.size());
+    if (const auto match = convention.match(given.name); match && !match->rule->entry.has("constant")) {
+      for (std::size_t d = 0; d < std::min(match->stacked.size(), shape.size()); ++d) {
         const Data& axis = convention["stacks"][match->stacked[d]];
-        if (axis.is_text()) tensor.spec.dims[d].push_back({{axis.as_text()}, {{Part{1, tensor.shape[d]}}}});
+        if (axis.is_text()) spec.dims[d].push_back({{axis.as_text()}, {{Part{1, shape[d]}}}});
       }
-      if (const auto cut = mesh.size("tp") > 1 ? convention.cut(*match, tensor.shape) : std::nullopt) {
-        tensor.spec.dims[cut->first].push_back({{"tp"}, cut->second});
-        cuts.push_back({*match, cut->first, cut->second, tensor.shape[cut->first]});
-      }
+      if (const auto cut = mesh.size("tp") > 1 ? convention.cut(*match, shape) : std::nullopt)
+        spec.dims[cut->first].push_back({{"tp"}, cut->second});
     }
-    if (!tensor.shape.empty()) tensor.spec.dims.front().push_back({{"fsdp"}});
+    if (!shape.empty()) spec.dims.front().push_back({{"fsdp"}});
+    tensors.push_back({given.name, given.dtype, shape, std::move(spec), {}});
   }
-  require_even(convention, cuts);
-  for (std::size_t t = 0; t < plan.tensors.size(); ++t) {
-    const StateDict::Tensor& item = stored.tensors[t];
-    if (!item.owner || item.entry->is_opaque || !parameters.contains(item.owner->parameter)) continue;
-    if (const PlannedTensor& parameter = plan.tensors[parameters[item.owner->parameter]]; parameter.shape == item.shape)
-      plan.tensors[t].spec = parameter.spec;
-  }
-  return plan;
+  require_even(convention, tensors);
+  return tensors;
 }
 
 }  // namespace shardwright

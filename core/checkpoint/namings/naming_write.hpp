@@ -18,8 +18,8 @@ struct StoringOptions {
 /// Renames, fuses, stacks and pads. Moments go as their parameters do. No tensor is cut yet.
 StateDict apply_views(const Convention& convention, const StateDict& logical, const StoringOptions& options);
 
-/// Cuts stored tensors over the mesh as the naming says. Throws, listing the sizes that work, unless every
-/// rank gets the same.
-Plan plan_cuts(const Convention& convention, const StateDict& stored, const Mesh& mesh);
+/// The model's stored tensors with the cuts that the naming fixes, for the planner. Throws, listing the sizes that work,
+/// unless every rank of the convention's mesh gets the same.
+std::vector<PlannedTensor> cuts_of(const Convention& convention, const StateDict& stored);
 
 }  // namespace shardwright
