@@ -41,10 +41,12 @@ Payload under_naming(const Context& context, const Input& input, const std::stri
                      bool is_cut) {
   const Data& settings = context.settings;
   if (is_cut && (settings.has("rule") || settings.has("patterns") || settings.has("strategy")))
-    context.work.note(fmt::format("`{}` fixes its own cuts, so the job's patterns, rules and strategy are not used", format));
+    context.work.note(
+        fmt::format("`{}` fixes its own cuts, so the job's patterns, rules and strategy are not used", format));
   StateDict state = converted(context, input, model, HeadCopy::drop);
   add_training_state(context, input, format, state);
-  auto [cut, provenance] = apply_naming(context, input, format, model, is_cut ? read_mesh(settings).stored() : Mesh(), state);
+  auto [cut, provenance] =
+      apply_naming(context, input, format, model, is_cut ? read_mesh(settings).stored() : Mesh(), state);
   plan_training_state(state, true, cut);
   Payload payload = payload_of(context, input, format, std::move(state), std::move(cut));
   payload.start.provenance = std::move(provenance);

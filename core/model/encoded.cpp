@@ -65,9 +65,9 @@ Encoding::Holds Encoding::holds(const TensorHeader& stored) const {
   }
 }
 
-Along Encoded::along(std::size_t t, std::size_t d) const {
-  Along along = packing->tensors[t].dims[d];
-  if (is_transposed && along.dim != Along::nothing) along.dim = 1 - along.dim;
+PackedDim Encoded::along(std::size_t t, std::size_t d) const {
+  PackedDim along = packing->tensors[t].dims[d];
+  if (is_transposed && along.dim != PackedDim::nothing) along.dim = 1 - along.dim;
   return along;
 }
 
@@ -104,7 +104,7 @@ void Encoded::decode(const Region& region, const Reader& reader, std::span<std::
     const Shape all = tensors[t]->shape();
     Region part = whole(all);
     for (std::size_t d = 0; d < all.size(); ++d) {
-      if (const auto [dim, elements, stored] = packing->tensors[t].dims[d]; dim != Along::nothing)
+      if (const auto [dim, elements, stored] = packing->tensors[t].dims[d]; dim != PackedDim::nothing)
         part[d] = groups_in(groups[dim], elements, stored, all[d]);
     }
     const Array stored = array_of(all, std::move(part), tensors[t]->dtype, buffers[2 * t]);

@@ -24,7 +24,7 @@ class Encoded final : public Source {
   void decode(const Region& region, const Reader& reader, std::span<std::byte> out) const;
 
   /// How dim `d` of packed tensor `t` runs along the weight, as the layer has the weight.
-  Along along(std::size_t t, std::size_t d) const;
+  PackedDim along(std::size_t t, std::size_t d) const;
   /// The elements along a dim of the weight that must stay together.
   std::int64_t group(std::size_t dim) const;
 

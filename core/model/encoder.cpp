@@ -72,8 +72,8 @@ std::shared_ptr<Parameter> take(StoredParameters& stored, const TensorHeader& ex
 }
 
 void require_sound(const Packing::Tensor& tensor, const Shape& weight) {
-  const auto fits = [&](const Along& along) {
-    return along.dim >= Along::nothing && along.dim < std::ssize(weight) && along.elements > 0 && along.stored > 0;
+  const auto fits = [&](const PackedDim& along) {
+    return along.dim >= PackedDim::nothing && along.dim < std::ssize(weight) && along.elements > 0 && along.stored > 0;
   };
   if (tensor.dims.size() != tensor.header.shape.size() || !std::ranges::all_of(tensor.dims, fits))
     throw Error(fmt::format("the encoding does not say how each dim of {} runs along its weight", tensor.header.name));
@@ -85,7 +85,7 @@ std::shared_ptr<Parameter> carried_whole(const std::shared_ptr<Parameter>& scale
   const auto encoded = std::make_shared<Encoded>();
   encoded->scheme = scheme;
   encoded->packing =
-      std::make_shared<const Packing>(Packing{{{header_of(*scales), std::vector<Along>(scales->dims.size())}}});
+      std::make_shared<const Packing>(Packing{{{header_of(*scales), std::vector<PackedDim>(scales->dims.size())}}});
   encoded->tensors = {scales};
   encoded->shape = scales->shape();
   encoded->is_for_activations = true;

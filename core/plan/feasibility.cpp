@@ -192,7 +192,8 @@ Shape even_sizes(const Model& model, const Plan& plan, const std::string& axis) 
       const Member& member = tensor.member;
       if (member.index > 0) return true;
       if (contains(member.axes, axis)) all.insert({plan.mesh.size(member.axes) / plan.mesh.size(axis), member.count});
-      for_each_dealt(tensor, axis, plan.mesh, [&](Dealt dealt, std::size_t /*dim*/, const Part& /*part*/) { all.insert(dealt); });
+      for_each_dealt(tensor, axis, plan.mesh,
+                     [&](Dealt dealt, std::size_t /*dim*/, const Part& /*part*/) { all.insert(dealt); });
       return true;
     });
   }

@@ -69,7 +69,7 @@ void cut_alike(const Module& scope, Draft& draft) {
 }
 
 /// Specs name no sizes, so a cut whose units hold whole groups serves the packed dim as it is.
-std::vector<Cut> packed_cuts(const Parameter& weight, const Spec& spec, const Along& along) {
+std::vector<Cut> packed_cuts(const Parameter& weight, const Spec& spec, const PackedDim& along) {
   std::vector<Cut> cuts = spec.dims[along.dim];
   if (cuts.empty() || along.elements == along.stored) return cuts;
   const Dim& dim = weight.dims[along.dim];
@@ -113,7 +113,7 @@ void cut_packed(const Parameter& weight, Draft& draft) {
     packed.member = whole.member;
     packed.spec = Spec::replicated(packed.shape.size());
     for (std::size_t d = 0; d < packed.shape.size() && !whole.spec.dims.empty(); ++d) {
-      if (const Along along = encoded.along(t, d); along.dim != Along::nothing)
+      if (const PackedDim along = encoded.along(t, d); along.dim != PackedDim::nothing)
         packed.spec.dims[d] = packed_cuts(weight, whole.spec, along);
     }
   }
@@ -127,9 +127,9 @@ void cut_as_packed(const Parameter& weight, Draft& draft) {
     const Spec packed =
         without_axes(draft.of(*encoded.tensors[t]).spec, [](const std::string& axis) { return axis == "fsdp"; });
     for (std::size_t d = 0; d < packed.dims.size(); ++d) {
-      const Along along = encoded.along(t, d);
+      const PackedDim along = encoded.along(t, d);
       const std::int64_t coarseness = along.elements == along.stored ? 1 : along.elements;
-      if (along.dim == Along::nothing || coarseness >= finest[along.dim]) continue;
+      if (along.dim == PackedDim::nothing || coarseness >= finest[along.dim]) continue;
       finest[along.dim] = coarseness;
       spec.dims[along.dim] = packed.dims[d];
     }

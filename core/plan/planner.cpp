@@ -84,13 +84,15 @@ void cut_storage(const Model& model, const Choices& choices, Draft& draft, Cuts&
   for (std::size_t t = 0; t < draft.plan.tensors.size(); ++t) {
     PlannedTensor& tensor = draft.plan.tensors[t];
     bool is_known = !model.undescribed.contains(tensor.name) || cuts.ruled.contains(draft.parameters[t]);
-    if (const auto own = given.find(tensor.name); own != given.end() && own->second->spec.dims.size() == tensor.shape.size()) {
+    if (const auto own = given.find(tensor.name);
+        own != given.end() && own->second->spec.dims.size() == tensor.shape.size()) {
       tensor.spec = own->second->spec;
       tensor.member = own->second->member;
       is_known = !cut_axes(tensor.spec).empty() || !tensor.member.axes.empty();
     }
     if (!is_known) cuts.left_whole.push_back(tensor.name);
-    if (has_fsdp && !tensor.shape.empty() && (is_known || model.family.empty()) && !contains(cut_axes(tensor.spec), "fsdp"))
+    if (has_fsdp && !tensor.shape.empty() && (is_known || model.family.empty()) &&
+        !contains(cut_axes(tensor.spec), "fsdp"))
       tensor.spec.dims.front().push_back({{"fsdp"}});
   }
 }

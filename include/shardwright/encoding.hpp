@@ -23,7 +23,7 @@ struct TensorHeader {
 
 /// How one dim of a packed tensor runs along the weight: `stored` of its indices for every `elements` of the weight's
 /// dim `dim`. The host derives the units of every cut from this.
-struct Along {
+struct PackedDim {
   /// For a dim that every shard has whole.
   static constexpr int nothing = -1;
 
@@ -31,14 +31,14 @@ struct Along {
   std::int64_t elements = 1;
   std::int64_t stored = 1;
 
-  bool operator==(const Along&) const = default;
+  bool operator==(const PackedDim&) const = default;
 };
 
 struct Packing {
   struct Tensor {
     TensorHeader header;
     /// One for each of its dims.
-    std::vector<Along> dims;
+    std::vector<PackedDim> dims;
 
     bool operator==(const Tensor&) const = default;
   };

@@ -17,13 +17,13 @@ bool is_fp8(DType dtype) { return dtype == DType::f8_e4m3 || dtype == DType::f8_
 bool divides(const Data& config) { return config.has("weight_scale_semantics") || config.has("weight_scale_method"); }
 
 /// For each dim of the weight, what each index adds to the place of its scale.
-std::vector<Shape> scale_offsets(const std::vector<Along>& dims, const Array& scales, const Array& weight) {
+std::vector<Shape> scale_offsets(const std::vector<PackedDim>& dims, const Array& scales, const Array& weight) {
   std::vector<Shape> offsets;
   for (const std::int64_t size : weight.shape) offsets.emplace_back(size);
   std::int64_t stride = 1;
   for (std::size_t d = scales.shape.size(); d-- > 0; stride *= scales.shape[d]) {
-    const Along along = dims[d];
-    if (along.dim == Along::nothing) continue;
+    const PackedDim along = dims[d];
+    if (along.dim == PackedDim::nothing) continue;
     for (std::int64_t& offset : offsets[along.dim] = places(weight, along.dim, scales, d, along.elements))
       offset *= stride;
   }
@@ -59,7 +59,7 @@ class Fp8 : public Encoding {
     const std::string stem = renamed(weight.name, "weight", "").value_or(weight.name + "_");
     for (const char* ending : {"input_scale", "input_scale_ub", "activation_scale", "output_scale"}) {
       if (const auto found = stored(stem + ending); found && !is_fp8(found->dtype))
-        packing.tensors.push_back({*found, std::vector<Along>(found->shape.size())});
+        packing.tensors.push_back({*found, std::vector<PackedDim>(found->shape.size())});
     }
     return packing;
   }
@@ -127,10 +127,10 @@ class Fp8 : public Encoding {
     for (const std::size_t d : {row_dim, row_dim + 1}) {
       const std::int64_t size = block.at(d - row_dim);
       scales.header.shape[d] = size == 0 ? 1 : groups_of(weight.shape[d], size);
-      scales.dims[d] = size == 0 ? Along{} : Along{static_cast<int>(d), size};
+      scales.dims[d] = size == 0 ? PackedDim{} : PackedDim{static_cast<int>(d), size};
     }
     // Dims of size 1 at the end may be left off.
-    while (found && scales.dims.size() > found->shape.size() && scales.dims.back() == Along{}) {
+    while (found && scales.dims.size() > found->shape.size() && scales.dims.back() == PackedDim{}) {
       scales.dims.pop_back();
       scales.header.shape.pop_back();
     }

@@ -92,7 +92,7 @@ class Grouped : public Encoding {
     const Array& values = packed[0];
     const Array& zeros = packed[1];
     const std::span<float> scales = packed[2].floats();
-    const Along in_words = packing.tensors[1].dims[1];
+    const PackedDim in_words = packing.tensors[1].dims[1];
     const std::int64_t bits = word_bits * in_words.stored / in_words.elements;
     const bool is_less_one = stores_zeros_less_one(config);
     const Shape groups = groups_held(packing, packed, weight);
@@ -143,7 +143,7 @@ class Grouped : public Encoding {
   Packing packed_as(const std::string& stem, const Shape& shape, const Grouping& grouping, bool is_reordered) const {
     const std::int64_t bits = grouping.bits;
     const auto in_words = [&](int dim) {
-      return Along{dim, word_bits / std::gcd(bits, word_bits), bits / std::gcd(bits, word_bits)};
+      return PackedDim{dim, word_bits / std::gcd(bits, word_bits), bits / std::gcd(bits, word_bits)};
     };
     const auto words = [&](int dim) { return groups_of(shape[dim] * bits, word_bits); };
     const bool is_one_group = grouping.size == all_inputs;
@@ -151,26 +151,26 @@ class Grouped : public Encoding {
     const std::int64_t groups = groups_of(shape[in_dim], group);
     // In activation order any input may be in any group, so every shard needs them all. Kernels still want
     // as many inputs as make whole groups, which is why `g_idx` goes by groups.
-    const Along by_group = is_one_group || is_reordered ? Along{} : Along{in_dim, group};
+    const PackedDim by_group = is_one_group || is_reordered ? PackedDim{} : PackedDim{in_dim, group};
 
     Packing::Tensor values{{stem + "qweight", DType::i32, {shape[in_dim], shape[out_dim]}}, {{in_dim}, {out_dim}}};
     values.header.shape[1 - packed_dim_] = words(packed_dim_);
     values.dims[1 - packed_dim_] = in_words(packed_dim_);
-    return {
-        {values,
-         {{stem + "qzeros", DType::i32, {groups, words(out_dim)}}, {by_group, in_words(out_dim)}},
-         {{stem + "scales", DType::f16, {groups, shape[out_dim]}}, {by_group, {out_dim}}},
-         {{stem + "g_idx", DType::i32, {shape[in_dim]}}, {is_one_group ? Along{in_dim} : Along{in_dim, group, group}}}},
-        {"out", "in"},
-        shape};
+    return {{values,
+             {{stem + "qzeros", DType::i32, {groups, words(out_dim)}}, {by_group, in_words(out_dim)}},
+             {{stem + "scales", DType::f16, {groups, shape[out_dim]}}, {by_group, {out_dim}}},
+             {{stem + "g_idx", DType::i32, {shape[in_dim]}},
+              {is_one_group ? PackedDim{in_dim} : PackedDim{in_dim, group, group}}}},
+            {"out", "in"},
+            shape};
   }
 
   /// For each input, the local row of its group's scales. A cut `g_idx` keeps its global numbers.
   static Shape groups_held(const Packing& packing, const std::vector<Array>& packed, const Array& weight) {
     if (packed.size() == 3 || packed[3].dtype != DType::i32) {
-      const Along by_group = packing.tensors[2].dims[0];
-      return by_group.dim == Along::nothing ? Shape(weight.shape[in_dim])
-                                            : places(weight, in_dim, packed[2], 0, by_group.elements);
+      const PackedDim by_group = packing.tensors[2].dims[0];
+      return by_group.dim == PackedDim::nothing ? Shape(weight.shape[in_dim])
+                                                : places(weight, in_dim, packed[2], 0, by_group.elements);
     }
     Shape rows;
     for (std::int64_t i = 0; i < weight.shape[in_dim]; ++i) {

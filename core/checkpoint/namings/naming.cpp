@@ -56,9 +56,9 @@ Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(
   for (const auto& [name, statement] : description_["stated"].as_table()) {
     if (name != "when") statement.allow_only({"by", "value"});
   }
-  for (const Data& rule : description_["tensor"].as_list()) {
-    rule.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
-                     "padded", "cut", "stride", "units", "repeats", "constant", "bias", "required"});
+  for (const Data& mapping : description_["tensor"].as_list()) {
+    mapping.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
+                        "padded", "cut", "stride", "units", "repeats", "constant", "bias", "required"});
   }
 }
 
@@ -70,8 +70,8 @@ Data Naming::resolved(const Registry& registry, int depth) const {
   for (const auto& [key, own] : description_.as_table()) {
     Data value = own.is_table() && merged.has(key) ? merged[key] : own;
     for (const auto& [name, item] : own.is_table() ? own.as_table() : Data::Table()) value.set(name, item);
-    for (const Data& rule : key == "tensor" || key == "harmless" ? merged[key].as_list() : Data::List())
-      value.push(rule);
+    for (const Data& mapping : key == "tensor" || key == "harmless" ? merged[key].as_list() : Data::List())
+      value.push(mapping);
     merged.set(key, std::move(value));
   }
   return merged;
@@ -84,12 +84,12 @@ Convention::Convention(const Registry& registry, const Data& name, Facts facts)
       facts_(std::move(facts)),
       registry_(&registry) {
   for (const Data& entry : description_["tensor"].as_list()) {
-    Rule& rule = rules_.emplace_back(Rule{entry, NamePattern::all_in(entry.at("stored")), {}});
+    Mapping& mapping = mappings_.emplace_back(Mapping{entry, NamePattern::all_in(entry.at("stored")), {}});
     const Data& holds = entry.has("holds") ? entry["holds"] : entry["stored"];
     for (const Data& part : holds.is_text() ? Data::List(1, holds) : holds.as_list())
-      rule.holds.push_back(NamePattern::all_in(part));
-    if (rule.stored.empty() || rule.holds.empty() ||
-        std::ranges::count(rule.holds, 0U, &std::vector<NamePattern>::size) > 0)
+      mapping.holds.push_back(NamePattern::all_in(part));
+    if (mapping.stored.empty() || mapping.holds.empty() ||
+        std::ranges::count(mapping.holds, 0U, &std::vector<NamePattern>::size) > 0)
       throw Error("a tensor needs a name", {.where = entry.origin()});
   }
 }
@@ -203,36 +203,36 @@ bool Convention::ignores(const std::string& name) const {
   return std::ranges::any_of(ignored_, [&](const NamePattern& pattern) { return pattern.match(name).has_value(); });
 }
 
-std::size_t Convention::Match::row_dim() const { return stacked.size() + (rule->entry.flag("stacked") ? 1 : 0); }
+std::size_t Convention::Match::row_dim() const { return stacked.size() + (mapping->entry.flag("stacked") ? 1 : 0); }
 
-Convention::Match Convention::match_of(const Rule& rule, const NamePattern& stored, const Captures& captures) {
-  Match match{&rule, stored.fill(captures), captures, rule.holds.front().front().holes()};
+Convention::Match Convention::match_of(const Mapping& mapping, const NamePattern& stored, const Captures& captures) {
+  Match match{&mapping, stored.fill(captures), captures, mapping.holds.front().front().holes()};
   std::erase_if(match.stacked, [own = stored.holes()](const std::string& hole) { return contains(own, hole); });
   return match;
 }
 
 std::optional<Convention::Match> Convention::match(const std::string& stored_name) const {
-  for (const Rule& rule : rules_) {
-    for (const NamePattern& pattern : rule.stored) {
-      if (const auto captures = pattern.match(stored_name); captures && holds(rule.entry["when"]))
-        return match_of(rule, pattern, *captures);
+  for (const Mapping& mapping : mappings_) {
+    for (const NamePattern& pattern : mapping.stored) {
+      if (const auto captures = pattern.match(stored_name); captures && holds(mapping.entry["when"]))
+        return match_of(mapping, pattern, *captures);
     }
   }
   return std::nullopt;
 }
 
 Shape Convention::part_rows(const Match& match, std::int64_t total) const {
-  const Data given = compute(match.rule->entry["rows"]);
-  const std::size_t parts = match.rule->holds.size();
-  Shape rows(parts, match.rule->entry.flag("stacked") ? total : total / std::int64_t(parts));
+  const Data given = compute(match.mapping->entry["rows"]);
+  const std::size_t parts = match.mapping->holds.size();
+  Shape rows(parts, match.mapping->entry.flag("stacked") ? total : total / std::int64_t(parts));
   for (std::size_t p = 0; p < parts && !given.is_null(); ++p) rows[p] = for_part(given, p).as_count();
   return rows;
 }
 
 std::vector<View> Convention::views(const Match& match, const Shape& shape) const {
-  const Data& entry = match.rule->entry;
+  const Data& entry = match.mapping->entry;
   const std::size_t dim = match.row_dim();
-  const std::size_t parts = match.rule->holds.size();
+  const std::size_t parts = match.mapping->holds.size();
   const bool is_stacked = entry.flag("stacked");
   const Shape stack(shape.begin(), shape.begin() + std::int64_t(std::min(shape.size(), match.stacked.size())));
   Shape rows = part_rows(match, dim < shape.size() ? shape[dim] : 0);
@@ -265,7 +265,7 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
     std::int64_t before = 0;
     for (std::size_t p = 0; p < parts; ++p) {
       // Parts of one name lie end to end in the logical tensor.
-      const std::string name = match.rule->holds[p].front().fill(captures);
+      const std::string name = match.mapping->holds[p].front().fill(captures);
       if (views.size() == first || views.back().name != name) {
         views.push_back({name, place, {}, Shape(shape.begin() + std::int64_t(dim), shape.end()), is_transposed});
         views.back().shape.front() = 0;
@@ -284,7 +284,7 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
 }
 
 std::optional<std::pair<std::size_t, Grain>> Convention::cut(const Match& match, const Shape& shape) const {
-  const Data& entry = match.rule->entry;
+  const Data& entry = match.mapping->entry;
   const Data given = compute(entry["cut"], {{"shape", shape}});
   const std::size_t dim =
       match.row_dim() + (given.is_null() ? shape.size() : static_cast<std::size_t>(given.as_count(0)));
@@ -295,7 +295,7 @@ std::optional<std::pair<std::size_t, Grain>> Convention::cut(const Match& match,
   const bool needs_units = facts_.writing || entry.has("repeats");
   const Data units = needs_units ? compute(entry["units"]) : Data();
   const Data leaders = compute(entry["repeats"]);
-  const Shape rows = is_strided ? part_rows(match, std::ssize(match.rule->holds)) : Shape{1};
+  const Shape rows = is_strided ? part_rows(match, std::ssize(match.mapping->holds)) : Shape{1};
   Grain grain{{}, 1};
   for (std::size_t p = 0; p < rows.size(); ++p) {
     const std::int64_t own = units.is_null() ? 0 : for_part(units, p).as_count();
@@ -304,8 +304,8 @@ std::optional<std::pair<std::size_t, Grain>> Convention::cut(const Match& match,
   return std::pair(dim, std::move(grain));
 }
 
-std::pair<Shape, std::vector<float>> Convention::constant(const Rule& rule) const {
-  const Data given = compute(rule.entry["constant"]);
+std::pair<Shape, std::vector<float>> Convention::constant(const Mapping& mapping) const {
+  const Data given = compute(mapping.entry["constant"]);
   if (given.is_number()) return {{}, {static_cast<float>(given.as_real())}};
   const std::int64_t size = given.at("size").as_count();
   if (size > max_parts) throw Error("a constant is too large", {.where = given["size"].origin()});

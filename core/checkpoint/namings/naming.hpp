@@ -20,7 +20,7 @@ class Naming final : public Extension {
 
   explicit Naming(const std::filesystem::path& file);
 
-  /// With all that it extends. Its own rules come first.
+  /// With all that it extends. Its own mappings come first.
   Data resolved(const Registry& registry, int depth = 0) const;
   /// The tensors of which any one shows that a checkpoint follows it.
   std::vector<std::string> telltales() const { return description_["detect"].as_texts(); }
@@ -51,16 +51,16 @@ struct Facts {
 class Convention {
  public:
   /// One [[tensor]] entry.
-  struct Rule {
+  struct Mapping {
     Data entry;
     std::vector<NamePattern> stored;
     /// For each part, the ways to name it.
     std::vector<std::vector<NamePattern>> holds;
   };
 
-  /// A stored tensor that a rule describes.
+  /// A stored tensor that a mapping describes.
   struct Match {
-    const Rule* rule;
+    const Mapping* mapping;
     std::string name;
     Captures captures;
     /// The holes that its name leaves out. It has a dim for each.
@@ -74,7 +74,7 @@ class Convention {
 
   const std::string& name() const { return name_; }
   const Data& operator[](std::string_view key) const { return description_[key]; }
-  const std::vector<Rule>& rules() const { return rules_; }
+  const std::vector<Mapping>& mappings() const { return mappings_; }
   const Facts& facts() const { return facts_; }
   /// The same naming under other facts.
   Convention with(Facts facts) const;
@@ -88,7 +88,7 @@ class Convention {
   std::vector<std::string> reasons(std::string_view table) const;
   bool ignores(const std::string& name) const;
 
-  static Match match_of(const Rule& rule, const NamePattern& stored, const Captures& captures);
+  static Match match_of(const Mapping& mapping, const NamePattern& stored, const Captures& captures);
   std::optional<Match> match(const std::string& stored_name) const;
   /// The logical tensors in a stored one. Throws if its shape is not what the config gives. Reading keeps padding.
   std::vector<View> views(const Match& match, const Shape& shape) const;
@@ -97,7 +97,7 @@ class Convention {
   /// The dim that tp cuts, and how; nothing if every rank has it all. `shape` is a rank's when reading.
   std::optional<std::pair<std::size_t, Grain>> cut(const Match& match, const Shape& shape) const;
   /// The shape and values of a tensor that holds none of the model's.
-  std::pair<Shape, std::vector<float>> constant(const Rule& rule) const;
+  std::pair<Shape, std::vector<float>> constant(const Mapping& mapping) const;
 
  private:
   Data lookup(const std::string& name, bool optional, const Data& asked_by) const;
@@ -106,7 +106,7 @@ class Convention {
 
   std::string name_;
   Data description_;
-  std::vector<Rule> rules_;
+  std::vector<Mapping> mappings_;
   std::vector<NamePattern> ignored_;
   Facts facts_;
   const Registry* registry_;

@@ -36,10 +36,10 @@ std::vector<Captures> fillings_of(const Convention& convention, const NamePatter
 
 bool takes_known_tensors_only(const Convention& convention) { return convention["counts"].is_table(); }
 
-bool is_written(const Convention& convention, const Convention::Rule& rule, const Captures& captures) {
-  return convention.holds(rule.entry["written"]) && std::ranges::all_of(captures, [&](const auto& capture) {
+bool is_written(const Convention& convention, const Convention::Mapping& mapping, const Captures& captures) {
+  return convention.holds(mapping.entry["written"]) && std::ranges::all_of(captures, [&](const auto& capture) {
            const auto& [hole, value] = capture;
-           if (hole == "kind") return value != "bias" || convention.holds(rule.entry["bias"]);
+           if (hole == "kind") return value != "bias" || convention.holds(mapping.entry["bias"]);
            const Data count = convention.compute(convention["counts"][hole]);
            return count.is_null() || std::stoll(value) < count.as_count(0);
          });
@@ -47,12 +47,12 @@ bool is_written(const Convention& convention, const Convention::Rule& rule, cons
 
 void require_demanded(const Convention& convention, const std::set<std::string>& stored) {
   std::vector<std::string> missing;
-  for (const Convention::Rule& rule : convention.rules()) {
-    if (!rule.entry.flag("required") || !convention.holds(rule.entry["when"])) continue;
-    for (const Captures& captures : fillings_of(convention, rule.holds.front().front(), std::ssize(stored) + 1)) {
+  for (const Convention::Mapping& mapping : convention.mappings()) {
+    if (!mapping.entry.flag("required") || !convention.holds(mapping.entry["when"])) continue;
+    for (const Captures& captures : fillings_of(convention, mapping.holds.front().front(), std::ssize(stored) + 1)) {
       const auto is_stored = [&](const NamePattern& name) { return stored.contains(name.fill(captures)); };
-      if (!is_written(convention, rule, captures) || std::ranges::any_of(rule.stored, is_stored)) continue;
-      for (const auto& part : rule.holds) {
+      if (!is_written(convention, mapping, captures) || std::ranges::any_of(mapping.stored, is_stored)) continue;
+      for (const auto& part : mapping.holds) {
         const std::string name = part.front().fill(captures);
         if (missing.empty() || missing.back() != name) missing.push_back(name);
       }

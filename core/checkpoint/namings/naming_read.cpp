@@ -25,7 +25,7 @@ void place(const Convention& convention, const Convention::Match& match, const C
   if (!cut) return;
   const auto& [dim, grain] = *cut;
   tensor.shape[dim] = checked_multiply(local[dim], mesh.size("tp"));
-  if (match.rule->entry.has("repeats")) {
+  if (match.mapping->entry.has("repeats")) {
     const Shape rows = convention.part_rows(match, tensor.shape[dim]);
     tensor.shape[dim] = std::accumulate(rows.begin(), rows.end(), std::int64_t{0}, checked_add);
   }
@@ -64,7 +64,7 @@ View unchanged(const StoredTensor& stored) { return {stored.name, {}, {Segment{}
 /// A constant is dropped, which is harmless only if the config gives the same values.
 bool is_as_configured(const Convention& convention, const Convention::Match& match,
                       const std::shared_ptr<const OpenCheckpoint>& files, const StoredTensor& tensor) {
-  const auto [shape, expected] = convention.constant(*match.rule);
+  const auto [shape, expected] = convention.constant(*match.mapping);
   if (count(tensor.shape) != count(shape) || !is_convertible(tensor.dtype)) return false;
   std::vector<std::byte> bytes(static_cast<std::size_t>(bytes_of(tensor.dtype, count(shape))));
   StoredSource(files, tensor, {.compare_replicas = false, .throw_on_damage = false}).read(whole(tensor.shape), bytes);
@@ -94,14 +94,14 @@ void object_if_in_block(const Convention& convention, const std::vector<NamePatt
                  "--names stored, which keeps the trainer's tensors; or a naming that extends this one");
 }
 
-/// Under a tie, the head's rule holds the table. That is right only if the head is the one copy.
+/// Under a tie, the head's mapping holds the table. That is right only if the head is the one copy.
 Convention untied_if_both_are_stored(const Convention& convention, const Checkpoint& checkpoint) {
   Facts facts = convention.facts();
   facts.untied = true;
   const Convention untied = convention.with(std::move(facts));
   const auto held = [](const Convention& by, const StoredTensor& tensor) {
     const auto match = by.match(tensor.name);
-    return match && match->stacked.empty() ? match->rule->holds.front().front().fill(match->captures) : tensor.name;
+    return match && match->stacked.empty() ? match->mapping->holds.front().front().fill(match->captures) : tensor.name;
   };
   if (!convention.holds("tied")) return convention;
   std::set<std::string> tables;
@@ -165,13 +165,13 @@ Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, Trainin
       viewed.unknown.push_back(stored.name);
       object_if_in_block(reader, blocks, stored.name, checkpoint.account);
       add_view(unchanged(stored), stored.name, stored, tensors, numbers);
-    } else if (match->rule->entry.has("constant")) {
+    } else if (match->mapping->entry.has("constant")) {
       account_for_constant(reader, stored.name, is_as_configured(reader, *match, files, stored), checkpoint.account);
     } else {
       std::vector<View> views = reader.views(*match, stored.shape);
       for (const View& view : views) add_view(view, view.name, stored, tensors, numbers);
       // A multiple that is always 1 lets a tensor have more rows than the config counts, and pads nothing.
-      if (const Data& multiple = match->rule->entry["padded"]; !multiple.is_null() && multiple != Data(1)) {
+      if (const Data& multiple = match->mapping->entry["padded"]; !multiple.is_null() && multiple != Data(1)) {
         const Data known = reader.compute(multiple);
         for (const View& view : views) viewed.padded[view.name] = known.is_null() ? 0 : known.as_count();
       }

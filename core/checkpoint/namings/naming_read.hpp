@@ -12,7 +12,7 @@ void place_ranks(const Convention& convention, Checkpoint& checkpoint);
 struct Viewed {
   /// By logical name, the multiple that the format padded its rows to; 0 if unknown.
   std::map<std::string, std::int64_t> padded;
-  /// The tensors that no rule describes, which keep their names.
+  /// The tensors that no mapping describes, which keep their names.
   std::vector<std::string> unknown;
 };
 

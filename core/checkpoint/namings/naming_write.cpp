@@ -32,8 +32,8 @@ class ConstantSource final : public Source {
   std::vector<float> values_;
 };
 
-std::int64_t padded_rows(const Convention& convention, const Convention::Rule& rule, std::int64_t rows) {
-  const Data multiple = convention.compute(rule.entry["padded"]);
+std::int64_t padded_rows(const Convention& convention, const Convention::Mapping& mapping, std::int64_t rows) {
+  const Data multiple = convention.compute(mapping.entry["padded"]);
   return multiple.is_null() ? rows : ceil_divide(rows, multiple.as_count()) * multiple.as_count();
 }
 
@@ -43,16 +43,16 @@ class Storer {
   Storer(const Convention& convention, const StoringOptions& options, const StateDict& logical)
       : convention_(convention), options_(options), logical_(logical) {}
 
-  /// Returns false if no rule describes it.
+  /// Returns false if no mapping describes it.
   bool add(const std::string& name, std::size_t tensor) {
     bool is_known = false;
-    for (const Convention::Rule& rule : convention_.rules()) {
-      for (const auto& part : rule.holds) {
+    for (const Convention::Mapping& mapping : convention_.mappings()) {
+      for (const auto& part : mapping.holds) {
         for (const NamePattern& pattern : part) {
           const auto captures = pattern.match(name);
-          const auto match = captures ? spelled(rule, *captures) : std::nullopt;
+          const auto match = captures ? spelled(mapping, *captures) : std::nullopt;
           if (!match) continue;
-          is_known = is_known || !rule.entry.has("constant");
+          is_known = is_known || !mapping.entry.has("constant");
           tensors_.emplace(part.front().fill(*captures), tensor);
           grow(*match, tensor);
           break;
@@ -73,13 +73,13 @@ class Storer {
   const std::vector<Stored>& stored() const { return stored_; }
 
   StateDict::Tensor build(const Stored& stored) const {
-    const Convention::Rule& rule = *stored.match.rule;
+    const Convention::Mapping& mapping = *stored.match.mapping;
     StateDict::Tensor tensor{stored.match.name, logical_.tensors[stored.sample].dtype, stored.stack};
-    if (rule.entry.has("constant")) {
-      auto [shape, values] = convention_.constant(rule);
+    if (mapping.entry.has("constant")) {
+      auto [shape, values] = convention_.constant(mapping);
       return {tensor.name, DType::f32, shape, std::make_shared<ConstantSource>(shape, std::move(values))};
     }
-    if (rule.entry.flag("stacked")) tensor.shape.push_back(std::ssize(rule.holds));
+    if (mapping.entry.flag("stacked")) tensor.shape.push_back(std::ssize(mapping.holds));
     for (const std::int64_t size : unstacked_shape(stored)) tensor.shape.push_back(size);
     const auto source = std::make_shared<ViewedSource>(tensor.dtype);
     for (View& view : convention_.views(stored.match, tensor.shape)) {
@@ -98,30 +98,30 @@ class Storer {
   }
 
  private:
-  std::optional<Match> spelled(const Convention::Rule& rule, const Captures& captures) const {
-    if (!convention_.holds(rule.entry["when"])) return std::nullopt;
+  std::optional<Match> spelled(const Convention::Mapping& mapping, const Captures& captures) const {
+    if (!convention_.holds(mapping.entry["when"])) return std::nullopt;
     if (options_.spellings.empty()) {
-      if (!is_written(convention_, rule, captures)) return std::nullopt;
+      if (!is_written(convention_, mapping, captures)) return std::nullopt;
       // A model with unlike layers cannot stack them, and takes the first name that numbers them.
       const std::vector<std::string> numbered = convention_.compute(convention_["numbered"]).as_texts();
-      for (const NamePattern& pattern : rule.stored) {
-        Match match = Convention::match_of(rule, pattern, captures);
+      for (const NamePattern& pattern : mapping.stored) {
+        Match match = Convention::match_of(mapping, pattern, captures);
         if (std::ranges::find_first_of(match.stacked, numbered) == match.stacked.end()) return match;
       }
     }
-    for (const NamePattern& pattern : rule.stored) {
-      if (options_.spellings.contains(pattern.fill(captures))) return Convention::match_of(rule, pattern, captures);
+    for (const NamePattern& pattern : mapping.stored) {
+      if (options_.spellings.contains(pattern.fill(captures))) return Convention::match_of(mapping, pattern, captures);
     }
     return std::nullopt;
   }
 
-  /// Of two rules that give one stored name, the earlier wins.
+  /// Of two mappings that give one stored name, the earlier wins.
   void grow(const Match& match, std::size_t tensor) {
     const auto [number, is_new] = numbers_.emplace(match.name, stored_.size());
     if (is_new) stored_.push_back({match, Shape(match.stacked.size()), tensor});
     Stored& stored = stored_[number->second];
-    if (match.rule < stored.match.rule) stored = {match, Shape(match.stacked.size()), tensor};
-    for (std::size_t d = 0; d < stored.stack.size() && match.rule == stored.match.rule; ++d)
+    if (match.mapping < stored.match.mapping) stored = {match, Shape(match.stacked.size()), tensor};
+    for (std::size_t d = 0; d < stored.stack.size() && match.mapping == stored.match.mapping; ++d)
       stored.stack[d] = std::max<std::int64_t>(stored.stack[d], std::stoll(match.captures.at(match.stacked[d])) + 1);
   }
 
@@ -132,11 +132,11 @@ class Storer {
   }
 
   Shape unstacked_shape(const Stored& stored) const {
-    const Convention::Rule& rule = *stored.match.rule;
-    const bool is_transposed = rule.entry.has("transposed") && convention_.holds(rule.entry["transposed"]);
+    const Convention::Mapping& mapping = *stored.match.mapping;
+    const bool is_transposed = mapping.entry.has("transposed") && convention_.holds(mapping.entry["transposed"]);
     Shape shape;
     std::set<std::string> seen;
-    for (const auto& part : rule.holds) {
+    for (const auto& part : mapping.holds) {
       const std::string name = part.front().fill(stored.match.captures);
       Shape own = logical_.tensors[find(name, stored)].shape;
       if (own.empty()) throw Error(fmt::format("{} is a scalar, and {} needs rows", name, stored.match.name));
@@ -144,11 +144,11 @@ class Storer {
       if (!seen.insert(name).second) continue;
       if (shape.empty()) {
         shape = own;
-      } else if (!rule.entry.flag("stacked")) {
+      } else if (!mapping.entry.flag("stacked")) {
         shape.front() = checked_add(shape.front(), own.front());
       }
     }
-    shape.front() = padded_rows(convention_, rule, shape.front());
+    shape.front() = padded_rows(convention_, mapping, shape.front());
     return shape;
   }
 
@@ -176,7 +176,7 @@ void store_training_state(const Convention& convention, const StoringOptions& op
   }
   for (const auto& kind : kinds) {
     for (const Storer::Stored& one : kind.second.stored()) {
-      if (one.match.rule->entry.has("constant")) continue;
+      if (one.match.mapping->entry.has("constant")) continue;
       const StateDict::Tensor& sample = logical.tensors[one.sample];
       const StateKey& key = *sample.owner;
       const bool has_its_shape = sample.shape == shapes[key.parameter] && !sample.entry->is_opaque;
@@ -203,9 +203,9 @@ void require_even(const Convention& convention, const std::vector<PlannedTensor>
     for (std::size_t t = 0; t < tensors.size(); ++t) {
       PlannedTensor tensor = tensors[t];
       // Another tp pads to another size.
-      if (const auto& match = matches[t]; match && match->rule->entry.has("padded")) {
+      if (const auto& match = matches[t]; match && match->mapping->entry.has("padded")) {
         std::int64_t& rows = tensor.shape[match->row_dim()];
-        rows = padded_rows(convention.with(facts), *match->rule, convention.part_rows(*match, rows).front());
+        rows = padded_rows(convention.with(facts), *match->mapping, convention.part_rows(*match, rows).front());
       }
       if (!unevenness(tensor, "tp", facts.mesh).empty()) return false;
     }
@@ -257,7 +257,7 @@ StateDict apply_views(const Convention& convention, const StateDict& logical, co
   require_demanded(convention, names);
   for (const Storer::Stored& one : storer.stored()) {
     stored.tensors.push_back(storer.build(one));
-    if (!one.match.rule->entry.has("padded")) continue;
+    if (!one.match.mapping->entry.has("padded")) continue;
     const StateDict::Tensor& given = logical.tensors[one.sample];
     if (const std::int64_t rows = stored.tensors.back().shape[one.match.row_dim()]; rows > given.shape.front())
       stored.account.change(given.name, fmt::format("`{}` pads it with zeros to {} rows", convention.name(), rows));
@@ -274,7 +274,7 @@ std::vector<PlannedTensor> cuts_of(const Convention& convention, const StateDict
     if (given.is_training_state) continue;
     const Shape& shape = given.shape;
     Spec spec = Spec::replicated(shape.size());
-    if (const auto match = convention.match(given.name); match && !match->rule->entry.has("constant")) {
+    if (const auto match = convention.match(given.name); match && !match->mapping->entry.has("constant")) {
       for (std::size_t d = 0; d < std::min(match->stacked.size(), shape.size()); ++d) {
         const Data& axis = convention["stacks"][match->stacked[d]];
         if (axis.is_text()) spec.dims[d].push_back({{axis.as_text()}, {{Part{1, shape[d]}}}});
