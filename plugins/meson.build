@@ -28,7 +28,7 @@ subdir('huggingface')
 subdir('ops')
 subdir('adapters')
 subdir('runtimes')
-subdir('strategies')
+shipped_plugins += shared_module('default', 'strategies/default.cpp', dependencies: shardwright_dep, kwargs: builtin_options)
 
 families = [
   'bert',

@@ -57,9 +57,10 @@ Data outline_of(const Registry& registry, const std::string& family, const Data&
   }
 }
 
-bool says_quantised(const Data& config) {
-  return std::ranges::any_of(config.as_table(), [](const Data::Entry& entry) {
-    return entry.second.is_table() && (entry.first == quantisation_key || entry.second.has(quantisation_key));
+bool says_quantised(const Registry& registry, const Data& config) {
+  const std::string key = config_key(registry, "quantisation");
+  return std::ranges::any_of(config.as_table(), [&](const Data::Entry& entry) {
+    return entry.second.is_table() && (entry.first == key || entry.second.has(key));
   });
 }
 

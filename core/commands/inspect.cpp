@@ -25,11 +25,10 @@ Rows tree_rows(const std::string& path, const Branch& branch, const std::string&
   for (const auto& [name, node] : branch.children()) {
     Rows own{{"", ""}};
     if (const auto* parameter = dynamic_cast<const Parameter*>(node.get())) {
-      own[0][1] = fmt::format("{} {}{}",
-                              lower(parameter->encoded ? parameter->encoded->scheme->config.text("quant_method")
-                                                       : name_of(parameter->dtype)),
-                              bracketed(parameter->shape()),
-                              parameter->name == join_path(path, name) ? "" : ", tied to " + parameter->name);
+      own[0][1] = fmt::format(
+          "{} {}{}", lower(parameter->encoded ? parameter->encoded->scheme->method : name_of(parameter->dtype)),
+          bracketed(parameter->shape()),
+          parameter->name == join_path(path, name) ? "" : ", tied to " + parameter->name);
     } else if (const auto* effect = dynamic_cast<const Effect*>(node.get())) {
       own[0][1] = effect->kind;
     } else if (const auto* below = dynamic_cast<const Branch*>(node.get())) {

@@ -173,7 +173,9 @@ class Verification {
     context_.ask<Auditor>().compare(input_, original, is_folded, findings);
     report_.problems.insert(report_.problems.end(), findings.problems.begin(), findings.problems.end());
     if (original.is_adapter()) return;
-    if (says_quantised(original.config()) != says_quantised(input_.config())) return;  // Dequantising renames.
+    // Dequantising renames.
+    if (says_quantised(context_.registry, original.config()) != says_quantised(context_.registry, input_.config()))
+      return;
     const std::set<std::string> ours = input_.model(plan_.family, {}).undescribed;
     const Model theirs = original.model(original.family().empty() ? plan_.family : original.family(), {});
     for (const std::string& name : theirs.undescribed) {

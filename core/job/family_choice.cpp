@@ -54,7 +54,7 @@ std::string unknown_type_advice(const Registry& registry, const Data& config, co
     closest = family;
     differing = std::move(odd);
   }
-  const std::string type = config["model_type"].json();
+  const std::string type = model_type_of(registry, config).json();
   const std::string start = fmt::format("no family describes the model type {}", type);
   if (closest.empty()) return fmt::format("{}; --family takes one of {}", start, join(registry.names<Family>()));
   const std::vector<std::string> keys = unread_keys(registry.get<Family>(closest).resolved(registry), config);

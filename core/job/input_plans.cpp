@@ -91,7 +91,7 @@ void change(Model& model, const Context& context, const Input& base, const Input
   if (folds) refuse_unseen_tie(model, context, base, *adapter);
   std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
   if (output.flag("dequantise") || (folds && recipe.is_exact)) {
-    const DType usual = config_dtype(language_config(context.registry, base.config()));
+    const DType usual = config_dtype(context.registry, language_config(context.registry, base.config()));
     const TreeWatch watch(*model.root);
     for (const std::string& name : dequantise(*model.root)) dtypes[name] = usual;
     watch.account_for(*model.root, "dequantised", "it served the quantisation, which --dequantise undoes",
@@ -116,6 +116,7 @@ Data decoding_config(const Context& context, const Input& input, const StoredPar
   const Registry& registry = context.registry;
   Data config = language_config(registry, input.config());
   const std::string packed = packed_tensor_in(registry, stored);
+  const std::string quantisation_key = config_key(registry, "quantisation");
   Data scheme = config[quantisation_key];
   if (!packed.empty())
     scheme = quantisation_from(
@@ -174,7 +175,8 @@ Model model_by(const Context& context, const Input& input, const Recipe& recipe)
 
 void Input::note_unknown_type() const {
   try {
-    if (!context_.settings.has("family") && family().empty() && !is_adapter() && config().has("model_type"))
+    if (!context_.settings.has("family") && family().empty() && !is_adapter() &&
+        !model_type_of(context_.registry, config()).is_null())
       context_.work.note(advice_for(context_, *this));
   } catch (const Error&) {
     // A config that cannot be read is reported by whatever needs it.
@@ -199,7 +201,7 @@ std::string Input::family_for(const Data& config) const {
   if (is_adapter()) return {};
   const auto& stored = checkpoint().plan;
   if (stored && contains(registry.names<Family>(), stored->family)) return stored->family;
-  const Data type = language_config(registry, config)["model_type"];
+  const Data type = model_type_of(registry, language_config(registry, config));
   const std::vector<std::string> names =
       type.is_text() ? families_for(registry, type.as_text()) : std::vector<std::string>{};
   if (names.size() > 1) {

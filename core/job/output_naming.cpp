@@ -70,7 +70,8 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
   if (const auto reasons = convention.reasons("unsupported"); needs_views && !reasons.empty())
     throw refuse("that naming does not describe " + join(reasons), "another format");
   if (needs_views && !convention.holds(convention["applies"]))
-    throw refuse("that naming does not map the model type " + facts.config["model_type"].json(), "another format");
+    throw refuse("that naming does not map the model type " + model_type_of(context.registry, facts.config).json(),
+                 "another format");
 
   facts.arguments = arguments_to_store(convention, needs_views);
   convention = convention.with(facts);

@@ -6,7 +6,7 @@
 namespace shardwright {
 
 Conventions::Conventions(const std::filesystem::path& file) : description_(read_toml_file(file)) {
-  description_.allow_only({"counts", "bodies", "config", "nested", "untied", "vocabulary", "unsupported",
+  description_.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "unsupported",
                            "keep_precision", "leftovers", "leftovers_if_zero", "harmless"});
 }
 
@@ -15,6 +15,15 @@ Data Conventions::all_in(const Registry& registry) {
   for (const std::string& name : registry.names<Conventions>())
     all = overlaid(std::move(all), registry.get<Conventions>(name).description_);
   return all;
+}
+
+const Data& Conventions::key(const Registry& registry, std::string_view thing) {
+  static const Data none;
+  const Data* found = &none;
+  for (const std::string& name : registry.names<Conventions>()) {
+    if (const Data& own = registry.get<Conventions>(name).description_["keys"][thing]; !own.is_null()) found = &own;
+  }
+  return *found;
 }
 
 bool ends_like(std::string_view pattern, std::string_view name) {

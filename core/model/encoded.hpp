@@ -12,6 +12,9 @@ struct Scheme {
   Data config;
   /// Names the encoding and its plugin, for errors.
   std::string credit;
+  /// The name of the encoding, and the key that `config` has in the model's.
+  std::string method;
+  std::string key;
 };
 
 class Encoded final : public Source {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "model/reading.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"
 #include "transfer/convert.hpp"
@@ -14,11 +15,13 @@ namespace shardwright {
 namespace {
 
 constexpr std::size_t max_shared_packings = 256;
-constexpr const char* method_key = "quant_method";
 constexpr const char* moving_whole =
     "a plain `merge`, or `split --family none` over pp or fsdp, which need no knowledge of the packing";
 
-std::string method_in(const Data& config) { return config[method_key].is_text() ? lower(config.text(method_key)) : ""; }
+std::string method_in(const Registry& registry, const Data& config) {
+  const Data& method = config[config_key(registry, "method")];
+  return method.is_text() ? lower(method.as_text()) : "";
+}
 
 std::optional<KnownKeys> keys_known_to(const Registry& registry, const std::string& method) {
   if (!contains(registry.names<Encoding>(), method)) return std::nullopt;
@@ -41,9 +44,10 @@ std::shared_ptr<Parameter> parameter_for(const TensorHeader& header) {
 }
 
 std::shared_ptr<const Scheme> scheme_for(const Registry& registry, const Data& config) {
-  const std::string method = method_in(config);
+  const std::string method = method_in(registry, config);
+  const std::string key = config_key(registry, "quantisation");
   if (!contains(registry.names<Encoding>(), method)) {
-    throw Error(method.empty() ? fmt::format("the quantization_config has no `{}`", method_key)
+    throw Error(method.empty() ? fmt::format("the {} has no `{}`", key, config_key(registry, "method"))
                                : fmt::format("no loaded plugin has the encoding `{}`", method),
                 {.where = config.origin(),
                  .cause = "the weights are quantised, and their scales would not follow them",
@@ -51,11 +55,11 @@ std::shared_ptr<const Scheme> scheme_for(const Registry& registry, const Data& c
   }
   if (const auto known = keys_known_to(registry, method)) known->require(config, moving_whole);
   return std::make_shared<const Scheme>(
-      Scheme{registry.get<Encoding>(method), config, credit<Encoding>(registry, method)});
+      Scheme{registry.get<Encoding>(method), config, credit<Encoding>(registry, method), method, key});
 }
 
 /// Scales come in any float type.
-std::shared_ptr<Parameter> take(StoredParameters& stored, const TensorHeader& expected, const Data& config) {
+std::shared_ptr<Parameter> take(StoredParameters& stored, const TensorHeader& expected, const Scheme& scheme) {
   auto found = stored.extract(expected.name);
   std::string cause;
   if (!found) {
@@ -67,8 +71,9 @@ std::shared_ptr<Parameter> take(StoredParameters& stored, const TensorHeader& ex
                         name_of(expected.dtype), bracketed(expected.shape));
   }
   if (cause.empty()) return std::move(found.mapped());
-  throw Error("the checkpoint does not match its quantization_config",
-              {.where = config.origin(), .cause = cause, .works = "the config.json that belongs to these weights"});
+  throw Error(
+      "the checkpoint does not match its " + scheme.key,
+      {.where = scheme.config.origin(), .cause = cause, .works = "the config.json that belongs to these weights"});
 }
 
 void require_sound(const Packing::Tensor& tensor, const Shape& weight) {
@@ -134,7 +139,7 @@ void Encoder::encode(Parameter& weight, const Shape& shape, Packing packing, Sto
   encoded->tensors.reserve(packing.tensors.size());
   for (Packing::Tensor& tensor : packing.tensors) {
     require_sound(tensor, shape);
-    encoded->tensors.push_back(stored != nullptr ? take(*stored, tensor.header, scheme_->config)
+    encoded->tensors.push_back(stored != nullptr ? take(*stored, tensor.header, *scheme_)
                                                  : parameter_for(tensor.header));
     tensor.header.name.clear();
   }
@@ -187,7 +192,7 @@ void Encoder::settle_leftovers(StoredParameters& stored) {
     }
   }
   if (unused.empty()) return;
-  throw Error(fmt::format("the quantization_config does not explain {}", some_of(fold_numbered(unused))),
+  throw Error(fmt::format("the {} does not explain {}", scheme_->key, some_of(fold_numbered(unused))),
               {.where = scheme_->config.origin(),
                .cause = fmt::format("that is a quantiser's tensor, and the {}, has no use for it", scheme_->credit),
                .works = moving_whole});
@@ -229,7 +234,8 @@ std::vector<std::string> dequantise(Module& root) {
 }
 
 Data without_keys(const Registry& registry, const Data& config, const std::vector<std::string>& allowed) {
-  const auto known = allowed.empty() || !config.is_table() ? std::nullopt : keys_known_to(registry, method_in(config));
+  const auto known =
+      allowed.empty() || !config.is_table() ? std::nullopt : keys_known_to(registry, method_in(registry, config));
   return known ? known->without(config, allowed) : config;
 }
 
@@ -248,9 +254,9 @@ Data quantisation_from(const Registry& registry, const std::function<Data(const 
       const Data file = read_json(name);
       if (!file.is_table()) continue;
       Data config = call_plugin<Encoding>(registry, method, [&](const Encoding& one) { return one.config_from(file); });
-      if (!config.has(method_key)) config.set(method_key, method);
+      if (const std::string key = config_key(registry, "method"); !config.has(key)) config.set(key, method);
       if (own.is_null()) return config;
-      if (!own.is_table() || method_in(config) != method_in(own)) continue;
+      if (!own.is_table() || method_in(registry, config) != method_in(registry, own)) continue;
       Data filled = own;
       for (const auto& [key, value] : config.as_table()) {
         if (!own.has(key)) filled.set(key, value);

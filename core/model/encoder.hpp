@@ -11,7 +11,7 @@ namespace shardwright {
 
 class Encoder {
  public:
-  /// `config` is the model's `quantization_config`. Throws if no plugin has its encoding, or understands all its keys.
+  /// `config` is the model's quantisation config. Throws if no plugin has its encoding, or understands all its keys.
   Encoder(const Registry& registry, const Data& config);
 
   /// Replaces each group of packed tensors with the weight that they stand for. Throws if any are left over.
@@ -33,10 +33,10 @@ class Encoder {
 /// Makes every quantised weight a plain f32 one, and returns their names. Scales for activations leave the tree.
 std::vector<std::string> dequantise(Module& root);
 
-/// A `quantization_config` without those of the `allowed` keys, at any depth, that its encoding would refuse.
+/// A quantisation config without those of the `allowed` keys, at any depth, that its encoding would refuse.
 Data without_keys(const Registry& registry, const Data& config, const std::vector<std::string>& allowed);
 
-/// The `quantization_config` that such a file gives, or null. `read_json` gives null for a file that is not there.
+/// The quantisation config that such a file gives, or null. `read_json` gives null for a file that is not there.
 /// If the model has one of its `own`, a file of the same method only fills its gaps.
 Data quantisation_from(const Registry& registry, const std::function<Data(const std::string& file)>& read_json,
                        const Data& own = {});

@@ -70,7 +70,7 @@ Model Family::build(const Data& config, Assembler& assembler) const {
   Model model = build_tree(description, config, assembler);
   // A file that only lends another family's description to a new model type has said no more than --family does.
   const bool is_alias = without(description_, {"extends", "model_types"}).as_table().empty();
-  const Data& type = config["model_type"];
+  const Data type = model_type_of(assembler.registry(), config);
   if (is_alias || !type.is_text() || !contains(model_types(), type.as_text())) {
     model.foreign_type = type.json();
     model.unread_keys = unread_keys(description, config);

@@ -9,7 +9,7 @@
 namespace shardwright {
 namespace {
 
-/// The largest routers have half as many elements.
+/// Twice as many as the largest matrices that models keep precise.
 constexpr std::int64_t most_small_elements = std::int64_t{1} << 22;
 /// A small matrix has at most this share of the elements of the largest 16-bit tensor.
 constexpr std::int64_t small_share = 8;

@@ -12,7 +12,7 @@ namespace {
 
 /// Empty if none does.
 std::string claimant_of(const Registry& registry, const Data& config) {
-  const Data& type = config["model_type"];
+  const Data type = model_type_of(registry, config);
   const auto names = type.is_text() ? families_for(registry, type.as_text()) : std::vector<std::string>{};
   return names.empty() ? "" : names.front();
 }
@@ -76,6 +76,20 @@ Data Reading::value(const std::string& name, bool optional) {
   for (std::int64_t index = 0; index < std::min<std::int64_t>(blocks.as_count(0), max_blocks); ++index)
     values.push_back(Variables(description_, config_, index).lookup(name.substr(each.size()), true, {}));
   return values;
+}
+
+std::string config_key(const Registry& registry, std::string_view thing) {
+  const Data& key = Conventions::key(registry, thing);
+  return key.is_null() ? "" : key.as_text();
+}
+
+Data model_type_of(const Registry& registry, const Data& config) { return config[config_key(registry, "type")]; }
+
+DType config_dtype(const Registry& registry, const Data& config) {
+  for (const std::string& key : Conventions::key(registry, "dtypes").as_texts()) {
+    if (config.has(key)) return parse_dtype(config.text(key)).value_or(DType::f32);
+  }
+  return DType::f32;
 }
 
 Data language_config(const Registry& registry, const Data& config) {

@@ -32,4 +32,13 @@ class Reading {
   Variables variables_;
 };
 
+/// The key under which configs keep `thing`: `type`, `quantisation`, or in that table `method`.
+std::string config_key(const Registry& registry, std::string_view thing);
+
+/// By which a family claims the config. Null if it names none.
+Data model_type_of(const Registry& registry, const Data& config);
+
+/// The dtype that a config gives its weights.
+DType config_dtype(const Registry& registry, const Data& config);
+
 }  // namespace shardwright

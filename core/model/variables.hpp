@@ -9,8 +9,7 @@
 
 namespace shardwright {
 
-/// Set in a config that was taken from inside another. transformers leaves out the keys of those that have their
-/// defaults.
+/// Set in a config that was taken from inside another. Writers leave out the keys of those that have their defaults.
 inline constexpr std::string_view nested_key = "shardwright.nested";
 
 struct MissingKey final : Error {

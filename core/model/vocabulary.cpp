@@ -62,18 +62,19 @@ Vocabulary by_names(const Data& names, const StoredParameters& stored) {
   return found;
 }
 
-bool is_other_size(const Data& config, std::int64_t rows) {
+/// Whether the config has that number under a key that does not count or name tokens.
+bool is_other_size(const Data& config, std::int64_t rows, const std::vector<std::string>& token_keys) {
   return config.is_table() && std::ranges::any_of(config.as_table(), [&](const Data::Entry& entry) {
-           return (entry.second == Data(rows) && !entry.first.ends_with("vocab_size") &&
-                   !entry.first.ends_with("_id")) ||
-                  is_other_size(entry.second, rows);
+           return (entry.second == Data(rows) && !ends_like_any(token_keys, entry.first)) ||
+                  is_other_size(entry.second, rows, token_keys);
          });
 }
 
 /// Heads have many names, but outside the blocks nothing else has one number for each token.
-void add_biases(std::int64_t rows, const StoredParameters& stored, Vocabulary& found) {
+void add_biases(const std::vector<std::string>& patterns, std::int64_t rows, const StoredParameters& stored,
+                Vocabulary& found) {
   for (const auto& [name, parameter] : stored) {
-    if (name.ends_with("bias") && without_numbers(name) == name && !parameter->dims.empty() &&
+    if (ends_like_any(patterns, name) && without_numbers(name) == name && !parameter->dims.empty() &&
         parameter->dims.back().size == rows && count(parameter->shape()) == rows)
       found.tensors.emplace(name, parameter->dims.size() - 1);
   }
@@ -98,7 +99,8 @@ Vocabulary vocabulary_of(const Registry& registry, const std::string& family, co
         found.tensors.emplace(name, 0);
     }
   }
-  if (rows.size() == 1 && !is_other_size(config, *rows.begin())) add_biases(*rows.begin(), stored, found);
+  if (rows.size() == 1 && !is_other_size(config, *rows.begin(), names["keys"].as_texts()))
+    add_biases(names["biases"].as_texts(), *rows.begin(), stored, found);
   return found;
 }
 

@@ -64,15 +64,12 @@ void mark_blocks(const Module& root) {
 
 }  // namespace
 
-DType config_dtype(const Data& config) {
-  return parse_dtype(config.text("dtype", config.text("torch_dtype"))).value_or(DType::f32);
-}
-
 Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,
                const std::vector<Rule>& rules) {
   std::optional<Encoder> encoder;
-  if (config.has("quantization_config")) encoder.emplace(registry, config["quantization_config"]).gather(stored);
-  Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(config));
+  if (const Data& scheme = config[config_key(registry, "quantisation")]; !scheme.is_null())
+    encoder.emplace(registry, scheme).gather(stored);
+  Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(registry, config));
   Model model{.root = std::make_shared<Module>()};
   if (!family.empty()) {
     model = registry.get<Family>(family).build(config, assembler);

@@ -9,9 +9,6 @@
 
 namespace shardwright {
 
-/// The dtype that a config gives its weights.
-DType config_dtype(const Data& config);
-
 /// `family` may be empty. With no stored tensors, the tree comes from `config` alone. Weights are taken as quantised
 /// if `config` says that they are.
 Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,

@@ -14,8 +14,6 @@ class Registry;
 struct StateDict;
 
 inline constexpr std::string_view config_name = "config.json";
-/// The table that an Encoding is given.
-inline constexpr const char* quantisation_key = "quantization_config";
 
 /// The config of the language model: the file's own, or in a multimodal one the nested table. Counts that are written
 /// as 4096.0 become integers.
@@ -27,7 +25,7 @@ SHARDWRIGHT_API Data untied(const Registry& registry, const Data& config);
 /// All the loaded `*.conventions.toml`, as one table.
 SHARDWRIGHT_API Data conventions_in(const Registry& registry);
 
-/// Whether the last words of a dotted name fit a pattern, as `gate.weight` fits every router's weight.
+/// Whether the last words of a dotted name fit a pattern, as `b.c` and `*.c` fit `a.b.c`.
 SHARDWRIGHT_API bool ends_like(std::string_view pattern, std::string_view name);
 SHARDWRIGHT_API bool ends_like_any(const std::vector<std::string>& patterns, std::string_view name);
 
@@ -53,7 +51,7 @@ SHARDWRIGHT_API std::vector<std::string> names_in_family(const Registry& registr
 /// equal outlines compute the same. Null if it cannot tell.
 SHARDWRIGHT_API Data outline_of(const Registry& registry, const std::string& family, const Data& config);
 
-SHARDWRIGHT_API bool says_quantised(const Data& config);
+SHARDWRIGHT_API bool says_quantised(const Registry& registry, const Data& config);
 /// The names of the side files that describe a quantisation, and nothing else.
 SHARDWRIGHT_API std::vector<std::string> quantisation_files(const Registry& registry);
 /// The name of a tensor that holds quantised values, in any encoding. Empty if there is none.

@@ -36,6 +36,13 @@ def test_the_sources_strings():
     assert found == []
 
 
+def test_the_keys_that_the_host_reads_come_from_the_conventions():
+    keys = re.compile(r"\b(model_type|torch_dtype|quantization_config|quant_method|peft_type|vocab_size)\b")
+    sources = [path for folder in ("model", "plan") for path in sorted((ROOT / "core" / folder).glob("*.[ch]pp"))]
+    assert len(sources) > 20
+    assert [(path.name, text) for path in sources for text in strings_in(path.read_text()) if keys.search(text)] == []
+
+
 def test_the_built_librarys_strings_and_symbols():
     library = BUILD / "libshardwright.so.2"
     text = subprocess.check_output(["readelf", "-p", ".rodata", library], text=True, errors="replace")

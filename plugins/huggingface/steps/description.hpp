@@ -7,6 +7,8 @@
 
 namespace shardwright::huggingface {
 
+inline constexpr const char* quantisation_key = "quantization_config";
+
 bool is_dtype_key(std::string_view key);
 
 /// A config that names no dtype gets one only if `is_due`.

@@ -54,7 +54,7 @@ void follow_dtype(const OpenModel& input, StateDict& state) {
       std::ranges::any_of(state.tensors, is_wide))
     return;
   // Scales keep their dtype, and may well outnumber the plain weights.
-  const bool has_scales = options.has("dtype") && says_quantised(state.config);
+  const bool has_scales = options.has("dtype") && says_quantised(input.registry(), state.config);
   describe_dtype(state, has_scales ? parse_dtype(options.text("dtype")).value() : *dtype, is_other);
 }
 
