@@ -199,7 +199,7 @@ Inputs random_inputs(const Model& model, const std::vector<ProgramInput>& shapes
         static_cast<std::uint64_t>(std::ranges::find(model.inputs, name, &ModelInput::name)->vocab.value_or(0));
     if (vocab == 0)
       throw Error(fmt::format("the family does not say what {} may hold", name),
-                  {.works = "--input FILE, or `vocab` or `float` under [inputs] in the family"});
+                  {.works = "--input FILE, or `vocab` under [inputs] in the family; or there `float = true`"});
     const auto ids = tensor.as<std::int64_t>();
     // One id from each stretch of the vocabulary, so that every rank's part of the table is used.
     for (std::size_t i = 0; i < ids.size(); ++i) {

@@ -33,7 +33,8 @@ std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, con
   for (std::size_t p = 0; p < parts.size(); ++p) {
     const Part& part = parts[p];
     const std::int64_t dealt = bundles_of(part);
-    if (part.units > 0 && dealt < ways) {
+    // A naming may deal layers over pp, and a stage may go without any.
+    if (part.units > 0 && dealt < ways && !contains(cut.axes, "pp")) {
       return Fault{cut.axes,
                    fmt::format("dim {} is dealt out in {} {}, and each must stay whole on one rank", d, dealt,
                                part.bundle > 1 ? "groups" : dim.noun),

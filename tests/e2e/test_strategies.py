@@ -92,6 +92,14 @@ def test_a_strategy_plans_candidates():
     assert matches_reference("llama", DATA / "llama", "--tp", 3, "--strategy", "leanest", *OTHERS)
 
 
+@pytest.mark.parametrize("most_sent, cuts_mlp", [(768, True), (767, False)])
+def test_a_strategy_traces_candidates(most_sent, cuts_mlp):
+    """The table, attention and the MLP each sum 8 tokens of 32 features."""
+    whole = llama(layers=1)
+    dims = cut_dims(whole, split("--tp", 2, *OTHERS, *job(f'[strategy]\nname = "quiet"\nmost_sent = {most_sent}')))
+    assert ("q_proj" in dims, "down_proj" in dims) == (True, cuts_mlp)
+
+
 def test_what_a_strategy_leaves_out_is_replicated():
     whole = llama(layers=1)
     told = job('[strategy]\nname = "told"\npath = "model.layers.0.mlp"\nmode = "hidden"\nbatch = 4')

@@ -158,3 +158,8 @@ def test_uneven_cuts_are_refused_with_the_sizes_that_work():
     refused(
         "split", DATA / "gemma3_text", "--format", "megatron", "-o", "out", says=["no place for", "pre_feedforward"]
     )
+
+
+def test_a_stage_may_go_without_layers():
+    sw("split", DATA / "llama", "--pp", 5, "--format", "megatron", "-o", "out", "--no-sync")
+    sw("check", "out", "--against", DATA / "llama")

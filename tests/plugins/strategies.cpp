@@ -1,6 +1,7 @@
 // Strategies that a stranger might write, good and bad.
 #include <algorithm>
 #include <shardwright/plugin.hpp>
+#include <shardwright/program.hpp>
 #include <shardwright/strategy.hpp>
 #include <stdexcept>
 
@@ -30,6 +31,24 @@ class Leanest final : public Strategy {
   }
 };
 
+/// The usual modes, but with the MLPs replicated if 8 tokens would otherwise send more than `most_sent` elements.
+class Quiet final : public Strategy {
+ public:
+  std::vector<std::string> options() const override { return {"most_sent"}; }
+
+  Modes choose(const Registry& registry, const Model& model, const Mesh& mesh, const Choices& choices) const override {
+    Modes modes = registry.get<Strategy>("default").choose(registry, model, mesh, {});
+    const ModelInput& input = model.inputs.front();
+    const Program program = trace(registry, model, plan(registry, model, mesh, choices, modes),
+                                  {.inputs = {{input.name, input.shape_for(1, 8), input.dtype}}});
+    std::int64_t sent = 0;
+    for (const Communication& one : communications_of(registry, program)) sent += one.elements;
+    if (sent > choices.strategy_options.at("most_sent").as_count())
+      std::erase_if(modes, [&](const auto& entry) { return model.root->find_as<Module>(entry.first)->kind == "mlp"; });
+    return modes;
+  }
+};
+
 /// Gives the one choice that its options spell out.
 class Told final : public Strategy {
  public:
@@ -46,5 +65,6 @@ class Told final : public Strategy {
 
 SHARDWRIGHT_PLUGIN("strategies", registry) {
   registry.add<Leanest>("leanest");
+  registry.add<Quiet>("quiet");
   registry.add<Told>("told");
 }
