@@ -85,21 +85,26 @@ bool Draft::list(const std::string& path, const Parameter& parameter, bool is_st
   return is_new;
 }
 
-PlanIndex::PlanIndex(const Plan& plan) : plan_(plan), by_name_(plan.tensors.size() + plan.unstored.size()) {
+PlanIndex::PlanIndex(const Plan& plan, bool firsts_only)
+    : plan_(plan), by_name_(firsts_only ? 0 : plan.tensors.size() + plan.unstored.size()) {
   // A quantised weight may have the name of one of its packed tensors.
   for (const auto* tensors : {&plan.unstored, &plan.tensors}) {
-    for (const PlannedTensor& tensor : *tensors) by_name_.try_emplace(tensor.name, &tensor);
+    for (const PlannedTensor& tensor : *tensors) {
+      if (!firsts_only || tensor.member.index == 0) by_name_.try_emplace(tensor.name, &tensor);
+    }
   }
 }
 
+const PlannedTensor* PlanIndex::find(const std::string& path, const Parameter& parameter) const {
+  const std::string& own = parameter.name.empty() && plan_.ties.contains(path) ? plan_.ties.at(path) : path;
+  const auto found = by_name_.find(parameter.name.empty() ? own : parameter.name);
+  return found == by_name_.end() ? nullptr : found->second;
+}
+
 const PlannedTensor& PlanIndex::of(const std::string& path, const Parameter& parameter) const {
-  const std::string& name = !parameter.name.empty()     ? parameter.name
-                            : plan_.ties.contains(path) ? plan_.ties.at(path)
-                                                        : path;
-  const auto found = by_name_.find(name);
-  if (found != by_name_.end() && std::ranges::equal(found->second->shape, parameter.dims, {}, {}, &Dim::size))
-    return *found->second;
-  throw Error(fmt::format("the plan has no tensor {} {}", name, bracketed(parameter.shape())),
+  const PlannedTensor* tensor = find(path, parameter);
+  if (tensor != nullptr && std::ranges::equal(tensor->shape, parameter.dims, {}, {}, &Dim::size)) return *tensor;
+  throw Error(fmt::format("the plan has no tensor for {} {}", path, bracketed(parameter.shape())),
               {.cause = "it was made for another model"});
 }
 

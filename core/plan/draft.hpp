@@ -41,8 +41,11 @@ class Draft {
 /// Finds parameters in a finished plan, which must outlive it.
 class PlanIndex {
  public:
-  explicit PlanIndex(const Plan& plan);
+  /// With `firsts_only` it lacks all but the first tensor of each stack, and so most of a large model.
+  explicit PlanIndex(const Plan& plan, bool firsts_only = false);
 
+  /// Null if there is none.
+  const PlannedTensor* find(const std::string& path, const Parameter& parameter) const;
   /// Throws if the plan is another model's.
   const PlannedTensor& of(const std::string& path, const Parameter& parameter) const;
 

@@ -183,17 +183,16 @@ std::string origin_of_axis(const Choices& choices, const std::string& axis) {
 }
 
 Shape even_sizes(const Model& model, const Plan& plan, const std::string& axis) {
-  const PlanIndex index(plan);
+  const PlanIndex index(plan, true);
   std::set<Dealt> all;
   for (const std::string& block : blocks_of(model)) {
     walk(block, *model.root->find_as<Module>(block), [&](const std::string& path, const NodePtr& node) {
       const auto* parameter = node_as<Parameter>(*node);
-      if (parameter == nullptr) return true;
-      const PlannedTensor& tensor = index.of(path, *parameter);
-      const Member& member = tensor.member;
-      if (member.index > 0) return true;
+      const PlannedTensor* tensor = parameter == nullptr ? nullptr : index.find(path, *parameter);
+      if (tensor == nullptr) return true;
+      const Member& member = tensor->member;
       if (contains(member.axes, axis)) all.insert({plan.mesh.size(member.axes) / plan.mesh.size(axis), member.count});
-      for_each_dealt(tensor, axis, plan.mesh,
+      for_each_dealt(*tensor, axis, plan.mesh,
                      [&](Dealt dealt, std::size_t /*dim*/, const Part& /*part*/) { all.insert(dealt); });
       return true;
     });
