@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <shardwright/error.hpp>
 #include <system_error>
 
@@ -38,6 +39,23 @@ void fail_with_errno(std::string_view action, const fs::path& path) {
       {.cause = dangling ? "it is a link to a file that does not exist" : std::generic_category().message(code)});
 }
 
+ReadableFile::~ReadableFile() = default;
+
+void ReadableFile::read(std::int64_t offset_bytes, std::span<std::byte> out) const {
+  read_ranges(std::array{ByteRange{offset_bytes, out}});
+}
+
+std::string ReadableFile::read_text(std::int64_t offset_bytes, std::int64_t size_bytes) const {
+  std::string text(static_cast<std::size_t>(size_bytes), '\0');
+  read(offset_bytes, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+WritableFile::~WritableFile() = default;
+void WritableFile::flush() {}
+void WritableFile::start_sync() {}
+void WritableFile::sync() {}
+
 File::File(fs::path path, Mode mode)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags_for(mode) | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_with_errno(mode == Mode::create ? "create" : "open", path_);
@@ -57,30 +75,27 @@ std::int64_t File::size() const {
   return status.st_size;
 }
 
-void File::read(std::int64_t offset, std::span<std::byte> out) const {
-  while (!out.empty()) {
-    const ssize_t got = ::pread(descriptor_, out.data(), out.size(), offset);
-    if (got < 0 && errno == EINTR) continue;
-    // No Error, since code that passes over a file that it cannot parse must not pass over a failing disk.
-    if (got < 0 && errno != EISDIR) throw fs::filesystem_error("cannot read", path_, {errno, std::generic_category()});
-    if (got < 0) fail_with_errno("read", path_);
-    if (got == 0) {
-      throw Error(
-          fmt::format("cannot read {}", path_.string()),
-          {.cause = fmt::format("it ends before byte {}: it was cut off, or changed while being read", offset)});
+void File::read_ranges(std::span<const ByteRange> ranges) const {
+  for (auto [offset, out] : ranges) {
+    while (!out.empty()) {
+      const ssize_t got = ::pread(descriptor_, out.data(), out.size(), offset);
+      if (got < 0 && errno == EINTR) continue;
+      // No Error, since code that passes over a file that it cannot parse must not pass over a failing disk.
+      if (got < 0 && errno != EISDIR)
+        throw fs::filesystem_error("cannot read", path_, {errno, std::generic_category()});
+      if (got < 0) fail_with_errno("read", path_);
+      if (got == 0) {
+        throw Error(
+            fmt::format("cannot read {}", path_.string()),
+            {.cause = fmt::format("it ends before byte {}: it was cut off, or changed while being read", offset)});
+      }
+      out = out.subspan(static_cast<std::size_t>(got));
+      offset += got;
     }
-    out = out.subspan(static_cast<std::size_t>(got));
-    offset += got;
   }
 }
 
-std::string File::read_text(std::int64_t offset, std::int64_t size) const {
-  std::string text(static_cast<std::size_t>(size), '\0');
-  read(offset, std::as_writable_bytes(std::span(text)));
-  return text;
-}
-
-void File::write(std::int64_t offset, std::span<const std::byte> bytes) const {
+void File::write(std::int64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t put = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (put < 0 && errno == EINTR) continue;
@@ -97,19 +112,19 @@ void File::reserve(std::int64_t size) const {
   if (!unsupported || ::ftruncate(descriptor_, size) != 0) fail_with_errno("make room for", path_);
 }
 
-void File::start_sync() const {
+void File::start_sync() {
   // Only a hint. A failure to write shows in sync().
   ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
-void File::sync() const {
+void File::sync() {
   // Some network file systems cannot sync a folder, and say so with EINVAL.
   while (::fsync(descriptor_) != 0 && errno != EINVAL) {
     if (errno != EINTR) fail_with_errno("sync", path_);
   }
 }
 
-void File::flush() const {
+void File::flush() {
   const int copy = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
   if (copy < 0 || ::close(copy) != 0) fail_with_errno("write", path_);
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <shardwright/files.hpp>
+#include <shardwright/storage.hpp>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,31 +14,29 @@
 namespace shardwright {
 
 /// An open descriptor. Reads and writes are positioned, so threads may share one.
-class File {
+class File final : public ReadableFile, public WritableFile {
  public:
   enum class Mode : std::uint8_t { read, write, create, folder };
 
   File(std::filesystem::path path, Mode mode);
-  ~File();
+  ~File() override;
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
-  std::int64_t size() const;
+  std::int64_t size() const override;
 
-  /// Fills `out`, or throws.
-  void read(std::int64_t offset, std::span<std::byte> out) const;
-  std::string read_text(std::int64_t offset, std::int64_t size) const;
-  void write(std::int64_t offset, std::span<const std::byte> bytes) const;
+  void read_ranges(std::span<const ByteRange> ranges) const override;
+  void write(std::int64_t offset, std::span<const std::byte> bytes) override;
 
   /// Sets the size and, where the file system can, claims the space: that makes writing much faster.
   void reserve(std::int64_t size) const;
   /// Starts writing to disk without waiting for it.
-  void start_sync() const;
-  void sync() const;
+  void start_sync() override;
+  void sync() override;
   /// Throws for a write that a network file system finds to have failed only as the file is closed.
-  void flush() const;
+  void flush() override;
 
  private:
   std::filesystem::path path_;

@@ -11,33 +11,6 @@ namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
-class LocalReader final : public ReadableFile {
- public:
-  explicit LocalReader(const fs::path& path) : file_(path, File::Mode::read) {}
-
-  std::int64_t size() const override { return file_.size(); }
-
-  void read_ranges(std::span<const ByteRange> ranges) const override {
-    for (const ByteRange& range : ranges) file_.read(range.offset_bytes, range.out);
-  }
-
- private:
-  File file_;
-};
-
-class LocalWriter final : public WritableFile {
- public:
-  LocalWriter(const fs::path& path, File::Mode mode) : file_(path, mode) {}
-
-  void write(std::int64_t offset_bytes, std::span<const std::byte> bytes) override { file_.write(offset_bytes, bytes); }
-  void flush() override { file_.flush(); }
-  void start_sync() override { file_.start_sync(); }
-  void sync() override { file_.sync(); }
-
- private:
-  File file_;
-};
-
 class LocalVolume final : public Volume {
  public:
   FileStatus status(const fs::path& path) const override {
@@ -60,7 +33,7 @@ class LocalVolume final : public Volume {
   std::vector<std::string> list(const fs::path& folder) const override { return names_in_folder(folder); }
 
   std::unique_ptr<ReadableFile> open(const fs::path& file) const override {
-    return std::make_unique<LocalReader>(file);
+    return std::make_unique<File>(file, File::Mode::read);
   }
 
   std::unique_ptr<OutputDraft> draft(const fs::path& target, const DraftOptions& options) const override {
@@ -68,7 +41,7 @@ class LocalVolume final : public Volume {
   }
 
   std::unique_ptr<WritableFile> open_drafted(const fs::path& file) const override {
-    return writable_file(file, File::Mode::write);
+    return std::make_unique<File>(file, File::Mode::write);
   }
 };
 
@@ -87,9 +60,5 @@ const Volume& local_volume() {
 }
 
 void register_local_storage(Registry& registry) { registry.add<LocalStorage>("local"); }
-
-std::unique_ptr<WritableFile> writable_file(const fs::path& path, File::Mode mode) {
-  return std::make_unique<LocalWriter>(path, mode);
-}
 
 }  // namespace shardwright

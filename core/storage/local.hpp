@@ -1,13 +1,9 @@
 // This machine's files as a storage. A location with no scheme is in it.
 #pragma once
 
-#include <filesystem>
-#include <memory>
 #include <shardwright/registry.hpp>
 #include <shardwright/storage.hpp>
 #include <string>
-
-#include "base/file.hpp"
 
 namespace shardwright {
 
@@ -18,7 +14,5 @@ void register_local_storage(Registry& registry);
 
 /// Throws if `text` has a scheme that no storage serves.
 void require_served(const Registry& registry, const std::string& text);
-
-std::unique_ptr<WritableFile> writable_file(const std::filesystem::path& path, File::Mode mode);
 
 }  // namespace shardwright

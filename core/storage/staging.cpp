@@ -13,7 +13,6 @@
 #include "base/text.hpp"
 #include "storage/access.hpp"
 #include "storage/hash.hpp"
-#include "storage/local.hpp"
 #include "storage/renames.hpp"
 
 namespace shardwright {
@@ -225,7 +224,7 @@ fs::path Staging::make_way_for(const std::string& name, const Location& source) 
 }
 
 std::unique_ptr<WritableFile> Staging::create(const std::string& name, const Location& source) {
-  return writable_file(make_way_for(name, source), File::Mode::create);
+  return std::make_unique<File>(make_way_for(name, source), File::Mode::create);
 }
 
 void Staging::sync_files() const {

@@ -1,27 +1,9 @@
 // What a storage does unless it says otherwise.
-#include <array>
 #include <shardwright/error.hpp>
 #include <shardwright/storage.hpp>
 
 namespace shardwright {
 namespace fs = std::filesystem;
-
-ReadableFile::~ReadableFile() = default;
-
-void ReadableFile::read(std::int64_t offset_bytes, std::span<std::byte> out) const {
-  read_ranges(std::array{ByteRange{offset_bytes, out}});
-}
-
-std::string ReadableFile::read_text(std::int64_t offset_bytes, std::int64_t size_bytes) const {
-  std::string text(static_cast<std::size_t>(size_bytes), '\0');
-  read(offset_bytes, std::as_writable_bytes(std::span(text)));
-  return text;
-}
-
-WritableFile::~WritableFile() = default;
-void WritableFile::flush() {}
-void WritableFile::start_sync() {}
-void WritableFile::sync() {}
 
 OutputDraft::~OutputDraft() = default;
 

@@ -40,7 +40,7 @@ TEST_CASE("any flipped byte of a native checkpoint is found by check and stops m
 
   std::int64_t bytes = 0;
   for (const fs::path& path : list_folder(fs::path(folder / "out"))) {
-    const File file(path, File::Mode::create);
+    File file(path, File::Mode::create);
     const std::string sound = file.read_text(0, file.size());
     for (std::int64_t at = 0; at < std::ssize(sound); ++at, ++bytes) {
       for (const int mask : {1 << at % 8, 0xFF}) {
