@@ -6,9 +6,10 @@
 
 #include "base/text.hpp"
 #include "checkpoint/tensors.hpp"
-#include "model/adapting.hpp"
+#include "model/encoded.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
+#include "registry/blame.hpp"
 
 namespace shardwright {
 namespace {
@@ -21,6 +22,33 @@ std::string base_name(const Context& context, const AdapterConfig& config, const
   return is_path || !config.revision.is_text() || config.revision.as_text().empty()
              ? name
              : name + "@" + config.revision.as_text();
+}
+
+/// A module whose weight was decoded with a scale of its inputs folded in, and the children that it had.
+struct ScaledInput {
+  std::string path;
+  const Branch* module;
+  std::vector<Branch::Child> children;
+
+  bool is_changed() const {
+    return !std::ranges::equal(children, module->children(), {}, &Branch::Child::node, &Branch::Child::node);
+  }
+};
+
+std::vector<ScaledInput> scaled_inputs_in(const Module& root) {
+  const auto is_scaled = [](const Branch::Child& child) {
+    const auto* weight = node_as<Parameter>(*child.node);
+    const auto* encoded = weight != nullptr ? dynamic_cast<const Encoded*>(weight->source.get()) : nullptr;
+    return encoded != nullptr && encoded->packing->includes_input_scale;
+  };
+  std::vector<ScaledInput> found;
+  walk("", root, [&](const std::string& path, const NodePtr& node) {
+    if (const auto* module = node_as<Module>(*node);
+        module != nullptr && std::ranges::any_of(module->children(), is_scaled))
+      found.push_back({path, module, module->children()});
+    return true;
+  });
+  return found;
 }
 
 }  // namespace
@@ -56,8 +84,19 @@ void require_revision(const Context& context, const Data& model, const Input& op
 
 void show_tied_head(Model& model, const Registry& registry, const Input& base, const Input& adapter) {
   if (!model.family.empty() || base.config().is_null()) return;
-  if (const Vocabulary tokens = base.vocabulary(base.state()); !tokens.table.empty() && tokens.head.empty())
-    add_implied_head(*model.root, registry, base.config(), tokens.table, parameters_of(adapter.state()));
+  const Vocabulary tokens = base.vocabulary(base.state());
+  if (tokens.table.empty() || !tokens.head.empty()) return;
+  const Data head = Reading(registry, {}, base.config()).value("implied_head", true);
+  const auto shared = model.root->find_as<Parameter>(tokens.table);
+  if (!head.is_text() || !shared || model.root->find(head.as_text())) return;
+  const StoredParameters tensors = parameters_of(adapter.state());
+  const auto is_adapted = [&](const std::string& weight) {
+    const std::vector<std::string> path = split(weight, '.');
+    return path.size() > 1 && std::ranges::any_of(tensors, [&](const auto& tensor) {
+             return contains(split(tensor.first, '.'), path[path.size() - 2]);
+           });
+  };
+  if (is_adapted(tokens.table) || is_adapted(head.as_text())) insert(*model.root, head.as_text(), shared);
 }
 
 void refuse_unseen_tie(const Model& model, const Context& context, const Input& base, const Input& adapter) {
@@ -82,8 +121,26 @@ void join_adapter(Model& model, const Context& context, const Input& adapter, Jo
     model.added.insert(name);
     tensors.push_back(std::move(parameter));
   }
-  adapt(model.root, context.registry, config.config, config.kind_key, tensors, how == Joining::fold,
-        context.settings["allow_key"].as_texts());
+
+  const Registry& registry = context.registry;
+  const Data& named = config.config.at(config.kind_key);
+  const std::string type = lower(named.as_text());
+  registry.get<Adapter>(type, named.origin());
+  const auto known = call_plugin<Adapter>(registry, type, [](const Adapter& kind) { return kind.known_keys(); });
+  const Data understood =
+      known ? known->without(config.config, context.settings["allow_key"].as_texts()) : config.config;
+  if (known) known->require(understood);
+
+  const std::vector<ScaledInput> scaled = scaled_inputs_in(*model.root);
+  call_plugin<Adapter>(registry, type, [&](const Adapter& kind) {
+    return (how == Joining::fold ? kind.fold(understood, tensors) : kind.attach(understood, tensors))
+        ->apply("", model.root);
+  });
+  if (const auto changed = std::ranges::find_if(scaled, &ScaledInput::is_changed); changed != scaled.end()) {
+    throw Error(
+        fmt::format("an adapter on {} is not implemented", changed->path),
+        {.cause = "the quantised base scales that module's input, which the adapter would have to take scaled too"});
+  }
 }
 
 }  // namespace shardwright

@@ -8,12 +8,15 @@ namespace shardwright {
 /// The job's settings, with `base` filled in from the adapter's own config if the job gives none.
 Data with_base(const Context& context, const Input& adapter);
 
-/// Lets an adapter reach the tied head of a model that no family describes.
+/// With no family, a tree lacks the head that its config ties to the table. This adds that tie if one of the adapter's
+/// tensors is for either, so that the adapter can treat them apart.
 void show_tied_head(Model& model, const Registry& registry, const Input& base, const Input& adapter);
 
 /// Throws if folding would change a table that is tied to a head which the tree does not show.
 void refuse_unseen_tie(const Model& model, const Context& context, const Input& base, const Input& adapter);
 
+/// By the plugin that its config names. Throws for a key of that config which the plugin does not understand, unless
+/// the job allows it.
 void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how);
 
 /// Throws if the adapter was trained on another revision of the model that `model` names.

@@ -1,5 +1,4 @@
 sources = files(
-  'adapting.cpp',
   'assembler.cpp',
   'cast.cpp',
   'conventions.cpp',
