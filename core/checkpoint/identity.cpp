@@ -55,6 +55,10 @@ std::uint64_t job_of(const std::string& format, const Checkpoint& output) {
   std::string text = fmt::format("{}\n{}\n{}\n", format, layout_text(output),
                                  output.provenance ? output.provenance->arguments.json() : "");
   for (const SideFile& side : output.side_files) text += side.name + to_hex(side.checksum.value_or(0));
+  return job_id(std::move(text), output);
+}
+
+std::uint64_t job_id(std::string text, const Checkpoint& output) {
   if (output.tag) return checksum_of(text + *output.tag);
   for (const StoredTensor& tensor : output.tensors) {
     std::string of_tensor;

@@ -14,5 +14,7 @@ std::uint64_t run_identity(const Context& context, const std::string& format, co
 /// A checksum of a written output, all ranks and side files included. Machines that would write the same bytes agree
 /// on it, whichever copy of the source they read.
 std::uint64_t job_of(const std::string& format, const Checkpoint& output);
+/// The same, for a format that has a `text` of its own for all but the tensors' values.
+std::uint64_t job_id(std::string text, const Checkpoint& output);
 
 }  // namespace shardwright

@@ -11,6 +11,7 @@
 
 #include "base/parse.hpp"
 #include "base/text.hpp"
+#include "checkpoint/identity.hpp"
 #include "checkpoint/native/manifest.hpp"
 #include "checkpoint/native/rank_header.hpp"
 #include "checkpoint/safetensors.hpp"
@@ -21,17 +22,6 @@ namespace shardwright {
 namespace {
 
 std::string rank_name(std::int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
-
-/// Depends on all that is written and on nothing else: not on the time, the machine or the source's path.
-std::uint64_t job_id(std::string all, const Checkpoint& output) {
-  if (output.tag) return checksum_of(all + *output.tag);
-  for (const StoredTensor& tensor : output.tensors) {
-    std::string of_tensor;
-    for (const Piece& piece : tensor.pieces) of_tensor += to_hex(piece.checksum.value_or(0));
-    all += to_hex(checksum_of(of_tensor));
-  }
-  return checksum_of(all);
-}
 
 using TensorsByName = std::map<std::string_view, StoredTensor*>;
 
