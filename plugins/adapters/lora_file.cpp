@@ -67,15 +67,6 @@ std::string plain_name(std::string name) {
   return name;
 }
 
-void list_modules(const std::string& path, const Branch& branch, std::vector<std::string>& paths) {
-  for (const auto& [name, node] : branch.children()) {
-    const auto* below = dynamic_cast<const Branch*>(node.get());
-    if (below == nullptr) continue;
-    paths.push_back(join_path(path, name));
-    list_modules(join_path(path, name), *below, paths);
-  }
-}
-
 /// The base may have been saved with a longer or a shorter prefix than the adapter was trained with.
 std::string locate(const std::string& module, const Branch& root, const std::string& tensor, const Data& config) {
   if (root.find_as<Module>(module)) return module;
@@ -86,10 +77,11 @@ std::string locate(const std::string& module, const Branch& root, const std::str
     }
   }
   std::vector<std::string> fitting;
-  list_modules("", root, fitting);
-  std::erase_if(fitting, [&](const std::string& path) {
-    const std::string without_first = module.substr(module.find('.') + 1);
-    return (path != without_first && !path.ends_with("." + module)) || !root.find_as<Module>(path);
+  const std::string without_first = module.substr(module.find('.') + 1);
+  walk("", root, [&](const std::string& path, const NodePtr& node) {
+    const bool fits = path == without_first || path.ends_with("." + module);
+    if (fits && std::dynamic_pointer_cast<Branch>(node) && root.find_as<Module>(path)) fitting.push_back(path);
+    return true;
   });
   if (fitting.size() == 1) return fitting.front();
   if (const std::string task = config.text("task_type");

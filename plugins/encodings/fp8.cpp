@@ -126,7 +126,7 @@ class Fp8 : public Encoding {
     }
     for (const std::size_t d : {row_dim, row_dim + 1}) {
       const std::int64_t size = block.at(d - row_dim);
-      scales.header.shape[d] = size == 0 ? 1 : groups_of(weight.shape[d], size);
+      scales.header.shape[d] = size == 0 ? 1 : ceil_divide(weight.shape[d], size);
       scales.dims[d] = size == 0 ? PackedDim{} : PackedDim{static_cast<int>(d), size};
     }
     // Dims of size 1 at the end may be left off.

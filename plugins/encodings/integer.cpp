@@ -145,10 +145,10 @@ class Grouped : public Encoding {
     const auto in_words = [&](int dim) {
       return PackedDim{dim, word_bits / std::gcd(bits, word_bits), bits / std::gcd(bits, word_bits)};
     };
-    const auto words = [&](int dim) { return groups_of(shape[dim] * bits, word_bits); };
+    const auto words = [&](int dim) { return ceil_divide(shape[dim] * bits, word_bits); };
     const bool is_one_group = grouping.size == all_inputs;
     const std::int64_t group = is_one_group ? std::max<std::int64_t>(1, shape[in_dim]) : grouping.size;
-    const std::int64_t groups = groups_of(shape[in_dim], group);
+    const std::int64_t groups = ceil_divide(shape[in_dim], group);
     // In activation order any input may be in any group, so every shard needs them all. Kernels still want
     // as many inputs as make whole groups, which is why `g_idx` goes by groups.
     const PackedDim by_group = is_one_group || is_reordered ? PackedDim{} : PackedDim{in_dim, group};

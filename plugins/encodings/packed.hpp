@@ -2,15 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <shardwright/checked.hpp>
 #include <shardwright/encoding.hpp>
 #include <shardwright/plugin.hpp>
 #include <string>
 
 namespace shardwright::encodings {
-
-inline std::int64_t groups_of(std::int64_t size, std::int64_t group) {
-  return size / group + (size % group > 0 ? 1 : 0);
-}
 
 /// `name` with another ending. Nothing if it does not end in `from`.
 inline std::optional<std::string> renamed(const std::string& name, std::string_view from, std::string_view to) {

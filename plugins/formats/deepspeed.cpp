@@ -114,14 +114,15 @@ class Reader {
     require(first_model,
             [&](const torch::Archive& archive) { read_model(archive, gatherer_.add_file(first_model, 0).value()); });
     for (std::int64_t rank = 1; rank < ranks_ && is_stage3_ && has_frozen_; ++rank) {
-      open(rank_file(rank, "_model_states.pt"), rank,
-           [&](const torch::Archive& archive, std::size_t file) { add_frozen(archive, rank, file); });
+      gatherer_.add_archive(rank_file(rank, "_model_states.pt"), rank,
+                            [&](const torch::Archive& archive, std::size_t file) { add_frozen(archive, rank, file); });
     }
     for (std::int64_t rank = 1; rank < ranks_ && !has_frozen_; ++rank)
       gatherer_.claim({rank_file(rank, "_model_states.pt")});
     for (std::int64_t rank = 0; rank < ranks_; ++rank) {
-      open(prefix_ + rank_file(rank, optimizer_ending), rank,
-           [&](const torch::Archive& archive, std::size_t file) { read_partitions(archive, rank, file); });
+      gatherer_.add_archive(
+          prefix_ + rank_file(rank, optimizer_ending), rank,
+          [&](const torch::Archive& archive, std::size_t file) { read_partitions(archive, rank, file); });
     }
     add_shared();
     return gatherer_.finish();
@@ -133,14 +134,8 @@ class Reader {
     torch::reading(folder_ / name, [&] { use(torch::Archive(folder_ / name)); });
   }
 
-  void open(const std::string& name, std::int64_t rank,
-            const std::function<void(const torch::Archive&, std::size_t)>& use) {
-    if (const auto file = gatherer_.add_file(name, rank))
-      require(name, [&](const torch::Archive& archive) { use(archive, *file); });
-  }
-
   Checkpoint read_without_optimizer() {
-    open(whole_model_file, 0, [&](const torch::Archive& archive, std::size_t file) {
+    gatherer_.add_archive(whole_model_file, 0, [&](const torch::Archive& archive, std::size_t file) {
       require_one_model_rank(archive.root());
       gatherer_.add_state({}, archive.root().at("module"), archive, file);
       account_for_other_keys(gatherer_, archive.root(),

@@ -159,13 +159,6 @@ class Reader {
   }
 
  private:
-  using Use = std::function<void(const torch::Archive&, std::size_t file)>;
-
-  void open(const std::string& name, std::int64_t rank, const Use& use) {
-    const auto file = gatherer_.add_file(name, rank);
-    if (file) torch::reading(folder_ / name, [&] { use(torch::Archive(folder_ / name), *file); });
-  }
-
   /// The weights can be merged whatever became of the other files.
   void unless_damaged(const std::string& part, const std::function<void()>& read) {
     try {
@@ -188,12 +181,12 @@ class Reader {
       }
       return tensor.pieces.emplace_back(count(region) > 0 ? local.piece(region, file) : Piece{region, file});
     } catch (const Error& problem) {
-      throw Error(flat_name(path) + ": " + problem.what());
+      throw Error(dotted(path) + ": " + problem.what());
     }
   }
 
   void read_model(std::int64_t rank, bool is_nested) {
-    open(file_name("model", ranks_, rank), rank, [&](const torch::Archive& archive, std::size_t file) {
+    gatherer_.add_archive(file_name("model", ranks_, rank), rank, [&](const torch::Archive& archive, std::size_t file) {
       for_each_leaf(archive.root(), is_nested ? StatePath(1, "model") : StatePath(),
                     [&](const auto& path, const Value& leaf) {
                       if (!is_dtensor(leaf)) return gatherer_.add_leaf(path, leaf, archive, file);
@@ -207,11 +200,11 @@ class Reader {
   void read_optimizer(std::int64_t rank) {
     const std::string name = file_name("optim", ranks_, rank);
     if (!exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
-    open(name, rank, [&](const torch::Archive& archive, std::size_t file) {
+    gatherer_.add_archive(name, rank, [&](const torch::Archive& archive, std::size_t file) {
       if (rank == 0) name_parameters(archive);
       for_each_leaf(archive.root(), StatePath(1, "optimizer"), [&](StatePath path, const Value& leaf) {
-        if (path.size() > 3 && path[1] == Data("state") && names_.contains(flat_name({path[2]})))
-          path[2] = names_[flat_name({path[2]})];
+        if (path.size() > 3 && path[1] == Data("state") && names_.contains(dotted({path[2]})))
+          path[2] = names_[dotted({path[2]})];
         if (is_dtensor(leaf)) {
           add_shard(path, leaf, archive, file);
         } else if (path.back() == Data("params") && !names_.empty()) {
@@ -235,7 +228,7 @@ class Reader {
   }
 
   void read_extra() {
-    open(file_name("extra_state", ranks_, 0), 0, [&](const torch::Archive& archive, std::size_t file) {
+    gatherer_.add_archive(file_name("extra_state", ranks_, 0), 0, [&](const torch::Archive& archive, std::size_t file) {
       for (const auto& [key, value] : archive.root().entries()) {
         if (key->text != "rng") {
           gatherer_.add_state(StatePath(1, key->as_text()), *value, archive, file);

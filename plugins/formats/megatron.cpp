@@ -152,7 +152,7 @@ class TorchDist final : public Format {
                             {common_file, DType::u8, common->shape, {{whole(common->shape), output.files.size()}}});
       output.files.push_back({step_of(output) + "/" + common_file, common->shape.front(), 0});
     }
-    const auto is_state = [](const auto& entry) { return entry.first == flat_name(entry.second.path); };
+    const auto is_state = [](const auto& entry) { return entry.first == dotted(entry.second.path); };
     if (!resumes(output) && std::ranges::any_of(output.entries, is_state))
       output.notes.emplace_back(
           "this is a release, from which Megatron loads the weights and no other trainer's state");
@@ -217,10 +217,7 @@ class TorchDist final : public Format {
     const auto is_labelled = [](const StoredFile& file) { return file.job.has_value(); };
     if (std::ranges::none_of(gatherer.checkpoint().files, is_labelled) || !distcp::mentions(folder, filler_file))
       return;
-    if (const auto file = gatherer.add_file(filler_file)) {
-      const Location path = gatherer.path_of(*file);
-      torch::reading(path, [&] { const torch::Archive opened(path); });
-    }
+    gatherer.add_archive(filler_file, {}, [](const torch::Archive& /*archive*/, std::size_t /*file*/) {});
     if (!is_regular_file(folder / "metadata.json")) gatherer.add_file("metadata.json");
     if (!is_regular_file(folder / common_file) && !distcp::mentions(folder, common_item))
       gatherer.add_file(common_file);
@@ -255,8 +252,8 @@ class TorchDist final : public Format {
       for (std::int64_t item = 0; item < count(stack); ++item) {
         const Shape place = stack.size() == 1 ? Shape{item} : Shape{item / stack[1], item % stack[1]};
         for (const std::string& module : modules)
-          names.push_back(module + "._extra_state/shard_" + flat_name(Data(place).as_list()) + "_" +
-                          flat_name(Data(stack).as_list()));
+          names.push_back(module + "._extra_state/shard_" + dotted(Data(place).as_list()) + "_" +
+                          dotted(Data(stack).as_list()));
       }
     }
     return names;
@@ -317,8 +314,8 @@ class LegacyReader {
     for (std::int64_t rank = 0; rank < mesh_.ranks(); ++rank) {
       // With experts cut over fewer ranks than the rest, only some pairs of tp and ep ranks exist.
       if (is_folded_ && !exists(folder_ / name_of(rank))) continue;
-      if (const auto file = gatherer_.add_file(name_of(rank), rank))
-        open(name_of(rank), [&](const torch::Archive& archive) { add_rank(archive, rank, *file); });
+      gatherer_.add_archive(name_of(rank), rank,
+                            [&](const torch::Archive& archive, std::size_t file) { add_rank(archive, rank, file); });
     }
     gatherer_.provenance().unplaced = mesh_;
     return gatherer_.finish();
@@ -377,7 +374,7 @@ class LegacyReader {
     for (std::int64_t chunk = 0; chunk == 0 || !state["model" + std::to_string(chunk)].is_none(); ++chunk) {
       for_each_leaf(state.at(is_virtual ? "model" + std::to_string(chunk) : "model"), {},
                     [&](const StatePath& path, const Value& leaf) {
-                      if (torch::is_tensor(leaf)) visit(chunk, flat_name(path), leaf);
+                      if (torch::is_tensor(leaf)) visit(chunk, dotted(path), leaf);
                     });
     }
   }

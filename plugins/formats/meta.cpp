@@ -24,12 +24,10 @@ class Meta final : public Format {
     gatherer.claim({arguments_name, "checklist.chk"});
     const Mesh mesh({{"tp", numbered_files(folder, rank_pattern).back().second[0] + 1}});
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
-      const auto file = gatherer.add_file("consolidated." + padded(rank, 2) + ".pth", rank);
-      if (!file) continue;
-      torch::reading(gatherer.path_of(*file), [&] {
-        const torch::Archive archive(gatherer.path_of(*file));
-        gatherer.add_state({}, archive.root(), archive, *file);
-      });
+      gatherer.add_archive("consolidated." + padded(rank, 2) + ".pth", rank,
+                           [&](const torch::Archive& archive, std::size_t file) {
+                             gatherer.add_state({}, archive.root(), archive, file);
+                           });
     }
     gatherer.provenance().unplaced = mesh;
     if (gatherer.provenance().arguments.is_null())

@@ -67,12 +67,9 @@ class Sat final : public Format {
     const std::int64_t present = numbered_files(folder, rank_pattern).back().second[0] + 1;
     const Mesh mesh({{"tp", std::max(present, arguments.integer("model_parallel_size", 1))}});
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
-      const auto file = gatherer.add_file(rank_name(rank), rank);
-      if (!file) continue;
-      torch::reading(gatherer.path_of(*file), [&] {
-        const torch::Archive archive(gatherer.path_of(*file));
-        gatherer.add_state({}, archive.root().at("module"), archive, *file);
-        gatherer.checkpoint().files[*file].job = job_in_label(archive.root()[job_key].text);
+      gatherer.add_archive(rank_name(rank), rank, [&](const torch::Archive& archive, std::size_t file) {
+        gatherer.add_state({}, archive.root().at("module"), archive, file);
+        gatherer.checkpoint().files[file].job = job_in_label(archive.root()[job_key].text);
         if (rank == 0) account_for_rest(gatherer, archive.root());
       });
     }

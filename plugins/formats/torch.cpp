@@ -3,6 +3,7 @@
 #include <array>
 #include <shardwright/files.hpp>
 #include <shardwright/plugin.hpp>
+#include <shardwright/text.hpp>
 
 #include "support/gatherer.hpp"
 
@@ -15,8 +16,7 @@ constexpr std::array model_names{"pytorch_model.bin", "pytorch_model.bin.index.j
 bool is_index(const Location& path) { return path.string().ends_with(".bin.index.json"); }
 
 bool has_ending(const Location& path) {
-  std::string ending = path.extension();
-  for (char& letter : ending) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string ending = lower(path.extension().native());
   return ending == ".pt" || ending == ".pth" || ending == ".ckpt" || ending == ".bin" || ending == ".tar";
 }
 
@@ -46,15 +46,12 @@ Location file_in(const Location& folder) {
 }
 
 void add_file(Gatherer& gatherer, const std::string& name) {
-  const auto file = gatherer.add_file(name);
-  if (!file) return;
-  torch::reading(gatherer.path_of(*file), [&] {
-    const torch::Archive archive(gatherer.path_of(*file));
+  gatherer.add_archive(name, {}, [&](const torch::Archive& archive, std::size_t file) {
     if (!archive.root().is_mapping()) {
       throw Error("it holds no state dict, but a lone tensor, a list or a whole pickled object",
                   {.works = "torch.save(model.state_dict(), ...)"});
     }
-    gatherer.add_state({}, archive.root(), archive, *file);
+    gatherer.add_state({}, archive.root(), archive, file);
   });
 }
 

@@ -38,7 +38,7 @@ class Reader {
     for (const auto& [key, item] : metadata.at("state_dict_metadata").entries()) {
       const std::string name = key->as_text();
       const Data recorded = paths.contains(name) ? pickle::to_data(*paths[name]) : Data();
-      const bool is_nested = recorded.is_list() && flat_name(recorded.as_list()) == name;
+      const bool is_nested = recorded.is_list() && dotted(recorded.as_list()) == name;
       const auto path = select_(name, is_nested ? recorded.as_list() : StatePath(1, name));
       if (!path) continue;
       try {
@@ -89,7 +89,7 @@ class Reader {
     if (!place) return;
     const Shape shape{place->bytes.size()};
     gatherer_.tensor(path, DType::u8, shape).pieces.push_back({whole(shape), place->file, place->bytes.begin});
-    gatherer_.checkpoint().entries[flat_name(path)] = {path, true};
+    gatherer_.checkpoint().entries[dotted(path)] = {path, true};
     gatherer_.add_crcs(place->file, zip::records_in(gatherer_.path_of(place->file), place->bytes));
   }
 
@@ -199,7 +199,7 @@ class Metadata {
 
   void add_tensor(const StatePath& path, const StoredTensor& tensor, const std::vector<Chunk>& chunks) {
     using namespace opcodes;
-    const std::string name = flat_name(path);
+    const std::string name = dotted(path);
     Code listed;
     for (const Chunk& chunk : chunks) {
       const Code offsets = size(offsets_of(chunk.region));
@@ -217,7 +217,7 @@ class Metadata {
   }
 
   void add_bytes(const StatePath& path, const Chunk& chunk) {
-    add_place(flat_name(path), opcodes::text("index") + opcodes::of(Data()), chunk);
+    add_place(dotted(path), opcodes::text("index") + opcodes::of(Data()), chunk);
     add_item(path, opcodes::instance(type("BytesStorageMetadata"), ""));
   }
 
@@ -240,8 +240,8 @@ class Metadata {
   void add_item(const StatePath& path, const Code& item) {
     Code keys;
     for (const Data& key : path) keys += opcodes::of(key);
-    items_ += opcodes::text(flat_name(path)) + item;
-    paths_ += opcodes::text(flat_name(path)) + opcodes::tuple(keys);
+    items_ += opcodes::text(dotted(path)) + item;
+    paths_ += opcodes::text(dotted(path)) + opcodes::tuple(keys);
   }
 
   void add_place(const std::string& name, const Code& index, const Chunk& chunk) {

@@ -6,8 +6,6 @@
 #include <shardwright/files.hpp>
 #include <unordered_set>
 
-#include "tokens.hpp"
-
 namespace shardwright {
 namespace {
 
@@ -33,7 +31,7 @@ class Walk {
     if (std::ranges::count(open_, &value) > 0) return;
     if (name_bytes > max_name_bytes) too_many(max_name_bytes, "bytes in a name");
     if (!is_branch(value, 0)) {
-      if (++leaves_ > pickle::max_tensors) too_many(pickle::max_tensors, "tensors and other values");
+      if (++leaves_ > max_tensors) too_many(max_tensors, "tensors and other values");
       if (is_repeat && 2 * ++repeated_leaves_ > leaves_ + spare_repeated_leaves)
         too_many(spare_repeated_leaves, "values in parts that only repeat");
       return visit_ ? visit_(path_, value) : void();
@@ -90,12 +88,6 @@ bool is_bookkeeping(const StatePath& path) {
 }
 
 }  // namespace
-
-std::string flat_name(const StatePath& path) {
-  std::string name;
-  for (const Data& key : path) name += (&key == path.data() ? "" : ".") + (key.is_text() ? key.as_text() : key.json());
-  return name;
-}
 
 void for_each_leaf(const Value& state, StatePath path,
                    const std::function<void(const StatePath&, const Value&)>& visit) {
@@ -172,6 +164,12 @@ std::optional<std::size_t> Gatherer::add_file(const std::string& name, std::opti
   return checkpoint_.files.size() - 1;
 }
 
+void Gatherer::add_archive(const std::string& name, std::optional<std::int64_t> rank,
+                           const std::function<void(const torch::Archive&, std::size_t)>& use) {
+  const auto file = add_file(name, rank);
+  if (file) torch::reading(path_of(*file), [&] { use(torch::Archive(path_of(*file)), *file); });
+}
+
 void Gatherer::claim(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     if (is_regular_file(checkpoint_.folder / name)) add_file(name);
@@ -179,10 +177,10 @@ void Gatherer::claim(const std::vector<std::string>& names) {
 }
 
 StoredTensor& Gatherer::tensor(const StatePath& path, DType dtype, const Shape& shape) {
-  const std::string name = flat_name(path);
+  const std::string name = dotted(path);
   const auto [number, is_new] = numbers_.emplace(name, checkpoint_.tensors.size());
   if (is_new) {
-    if (std::ssize(numbers_) > pickle::max_tensors) too_many(pickle::max_tensors, "tensors");
+    if (std::ssize(numbers_) > max_tensors) too_many(max_tensors, "tensors");
     bytes_of(dtype, count(shape));  // Throws if the sizes overflow.
     checkpoint_.tensors.push_back({name, dtype, shape});
     if (path.size() > 1) checkpoint_.entries[name].path = path;
@@ -206,7 +204,7 @@ void Gatherer::add_value(const StatePath& path, const opcodes::Code& value, std:
   if (!pieces.empty() && pieces.front().literal == bytes) return;
   value_bytes_ += bytes.size();
   pieces.push_back({.region = whole(shape), .file = file, .literal = std::move(bytes)});
-  checkpoint_.entries[flat_name(path)] = {path, true};
+  checkpoint_.entries[dotted(path)] = {path, true};
 }
 
 void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::Archive& archive, std::size_t file) {
@@ -217,12 +215,12 @@ void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::A
     if (value_bytes_ > max_value_bytes) {
       const StatePath rest{"other", "values"};
       add_problem(rest, path_of(file).string() + " has more than 32 MiB of values beside its tensors");
-      checkpoint_.entries[flat_name(rest)].is_opaque = true;
+      checkpoint_.entries[dotted(rest)].is_opaque = true;
       return;
     }
     if (const auto code = opcodes::of(leaf)) return add_value(path, *code, file);
     value_bytes_ += max_value_bytes / 64;  // Finding that out may have taken as long as copying.
-    return leave_out(flat_name(path), "a Python object without tensors, which holds itself or is too large to copy");
+    return leave_out(dotted(path), "a Python object without tensors, which holds itself or is too large to copy");
   }
   std::optional<torch::Tensor> stored;
   try {
@@ -238,8 +236,8 @@ void Gatherer::add_leaf(const StatePath& path, const Value& leaf, const torch::A
 }
 
 void Gatherer::account_for_tensors_in(const StatePath& path, const std::string& holder) {
-  if (is_bookkeeping(path)) return leave_out(flat_name(path), "a trainer's bookkeeping, with tensors inside " + holder);
-  object(flat_name(path), "it has tensors inside " + holder + ", and only those in dicts and lists are read",
+  if (is_bookkeeping(path)) return leave_out(dotted(path), "a trainer's bookkeeping, with tensors inside " + holder);
+  object(dotted(path), "it has tensors inside " + holder + ", and only those in dicts and lists are read",
          "save them in a dict, as state_dict() gives for a module");
 }
 
@@ -248,8 +246,8 @@ void Gatherer::add_state(const StatePath& path, const Value& state, const torch:
 }
 
 void Gatherer::add_problem(const StatePath& path, const std::string& problem) {
-  if (!numbers_.contains(flat_name(path))) tensor(path, DType::u8, {0});
-  StateEntry& entry = checkpoint_.entries[flat_name(path)];
+  if (!numbers_.contains(dotted(path))) tensor(path, DType::u8, {0});
+  StateEntry& entry = checkpoint_.entries[dotted(path)];
   entry.path = path;
   if (entry.problem.empty()) entry.problem = problem;
 }
@@ -271,10 +269,6 @@ Checkpoint Gatherer::finish() {
 
 void Gatherer::leave_out(const std::string& name, const std::string& why) {
   if (accounted_.emplace(name, why).second) checkpoint_.account.left_out.push_back({name, why});
-}
-
-void Gatherer::change(const std::string& name, const std::string& why) {
-  if (accounted_.emplace(name, why).second) checkpoint_.account.changed.push_back({name, why});
 }
 
 void Gatherer::object(const std::string& name, const std::string& why, const std::string& works) {

@@ -5,6 +5,7 @@
 #include <set>
 #include <shardwright/format.hpp>
 #include <shardwright/location.hpp>
+#include <shardwright/training_state.hpp>
 
 #include "archive.hpp"
 
@@ -12,9 +13,6 @@ namespace shardwright {
 
 /// The keys and list positions that lead into a nested state.
 using StatePath = Data::List;
-
-/// Its keys with dots between, as torch flattens them.
-std::string flat_name(const StatePath& path);
 
 /// Visits the leaves of a nested state as torch's DCP sees them: it enters mappings, and lists that hold tensors
 /// or mappings.
@@ -43,6 +41,9 @@ class Gatherer {
 
   /// Lists a file as present and returns its number, or lists it as absent.
   std::optional<std::size_t> add_file(const std::string& name, std::optional<std::int64_t> rank = {});
+  /// The same, and gives `use` the archive in a file that is present. What that throws names the file.
+  void add_archive(const std::string& name, std::optional<std::int64_t> rank,
+                   const std::function<void(const torch::Archive&, std::size_t file)>& use);
   /// Lists those of the format's other files that exist, so that they do not travel as side files.
   void claim(const std::vector<std::string>& names);
 
@@ -62,7 +63,6 @@ class Gatherer {
 
   /// These write to the checkpoint's account, once, however many ranks' files repeat the same thing.
   void leave_out(const std::string& name, const std::string& why);
-  void change(const std::string& name, const std::string& why);
   void object(const std::string& name, const std::string& why, const std::string& works = {});
   /// Tells the user something once. What is left out or changed belongs in the account.
   void note(const std::string& text);

@@ -12,7 +12,7 @@ constexpr std::array copy_keys{"optimizer", "frozen_param_fragments", "ema", "mo
 bool holds_weights(const std::string& key, const pickle::Value& value) {
   bool found = false;
   for_each_leaf(value, StatePath(1, key), [&](const StatePath& path, const pickle::Value& leaf) {
-    const std::string name = flat_name(path);
+    const std::string name = dotted(path);
     found = found || (torch::is_tensor(leaf) && (name.ends_with("weight") || name.ends_with("bias")));
   });
   return found;

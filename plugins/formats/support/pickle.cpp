@@ -9,7 +9,6 @@ namespace {
 
 using Kind = Value::Kind;
 
-constexpr std::size_t max_dims = 32;
 constexpr int max_depth_of_data = 6;
 constexpr std::size_t max_items_of_data = 200'000;
 
@@ -108,7 +107,7 @@ std::string Value::as_text() const {
 
 Shape Value::as_sizes() const {
   const Value& sizes = kind == Kind::object && name() == "Size" ? argument(0) : *this;
-  if ((sizes.kind != Kind::tuple && sizes.kind != Kind::list) || sizes.items.size() > max_dims)
+  if ((sizes.kind != Kind::tuple && sizes.kind != Kind::list) || std::ssize(sizes.items) > max_dims)
     unexpected("a shape of up to " + std::to_string(max_dims) + " dims where one belongs");
   Shape shape;
   for (const Value* size : sizes.items) {

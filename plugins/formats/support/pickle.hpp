@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <shardwright/data.hpp>
+#include <shardwright/limits.hpp>
 #include <shardwright/location.hpp>
 #include <shardwright/region.hpp>
 #include <string>

@@ -4,6 +4,7 @@
 #include <array>
 #include <shardwright/error.hpp>
 #include <shardwright/files.hpp>
+#include <shardwright/limits.hpp>
 
 namespace shardwright::pickle {
 namespace {

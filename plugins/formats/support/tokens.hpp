@@ -9,9 +9,6 @@
 
 namespace shardwright::pickle {
 
-/// In one pickle, and in one checkpoint.
-inline constexpr std::int64_t max_tensors = 1'000'000;
-
 struct Token {
   /// The opcode, and the length of its argument if that is stored.
   std::size_t head_bytes = 1;

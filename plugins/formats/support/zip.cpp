@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "opcodes.hpp"
-#include "tokens.hpp"
 
 namespace shardwright::zip {
 namespace {
@@ -27,7 +26,7 @@ constexpr std::size_t locator_bytes = 20;
 constexpr std::int64_t see_zip64 = 0xFFFFFFFF;
 constexpr std::int64_t max_directory_bytes = 100'000'000;
 /// One for each tensor, and torch's own few.
-constexpr std::int64_t max_records = pickle::max_tensors + 100;
+constexpr std::int64_t max_records = max_tensors + 100;
 
 /// The bytes are no sound zip. Any other error means that they could not be read.
 struct Malformed : Error {
@@ -104,8 +103,7 @@ Range Directory::find_directory() const {
     if (end >= locator_bytes && tail.compare(end - locator_bytes, 4, locator_magic) == 0) {
       const std::string wide = read_within(field(tail, end - locator_bytes + 8, 8), end64_bytes);
       if (!wide.starts_with(end64_magic)) damaged("has a bad zip64 record");
-      if (field(wide, 32, 8) > max_records)
-        throw Error("it has more than " + std::to_string(pickle::max_tensors) + " tensors");
+      if (field(wide, 32, 8) > max_records) throw Error("it has more than " + std::to_string(max_tensors) + " tensors");
       length = field(wide, 40, 8);
       offset = field(wide, 48, 8);
     }

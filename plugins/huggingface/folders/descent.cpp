@@ -22,11 +22,6 @@ constexpr std::int64_t max_tracker_bytes = 256;
 
 using Paths = std::vector<Location>;
 
-bool is_directory_quietly(const Location& path) {
-  std::error_code unreadable;
-  return is_directory(path, unreadable);
-}
-
 bool may_enter(const Location& folder) { return is_directory_quietly(folder) && may_read(folder, true); }
 
 std::string tracked_name(const Location& tracker) {

@@ -120,13 +120,9 @@ bool has_config(const Location& folder) { return exists(folder / config_name) ||
 /// Some formats keep the weights in a step's folder and all else around it, even if there is only that step.
 bool is_models_folder(const Location& folder) {
   const std::vector<Location> entries = list_folder(folder);
-  const auto is_subfolder = [](const Location& entry) {
-    std::error_code unreadable;
-    return is_directory(entry, unreadable);
-  };
   return has_config(folder) ||
          std::ranges::any_of(entries, [](const Location& entry) { return loader_reads(entry.filename().native()); }) ||
-         std::ranges::count_if(entries, is_subfolder) == 1;
+         std::ranges::count_if(entries, is_directory_quietly) == 1;
 }
 
 Premises premises_of(const Route& route, const Location& given) {

@@ -84,9 +84,8 @@ bool has_marks(const Location& folder) {
 bool has_file(const Location& folder, bool (*test)(std::string_view), int depth) {
   try {
     return std::ranges::any_of(list_folder(folder), [&](const Location& entry) {
-      std::error_code unreadable;
       return test(entry.filename().native()) ||
-             (depth > 0 && is_directory(entry, unreadable) && has_file(entry, test, depth - 1));
+             (depth > 0 && is_directory_quietly(entry) && has_file(entry, test, depth - 1));
     });
   } catch (const Error&) {
     return false;

@@ -10,16 +10,16 @@ namespace {
 
 constexpr std::size_t max_step_digits = 17;
 
-bool is_folder_or_link_to_one(const Location& path) {
-  std::error_code unreadable;
-  return is_directory(path, unreadable);
-}
-
 std::string bare_name(const Location& path) {
-  return lower((is_folder_or_link_to_one(path) ? path.filename() : path.stem()).native());
+  return lower((is_directory_quietly(path) ? path.filename() : path.stem()).native());
 }
 
 }  // namespace
+
+bool is_directory_quietly(const Location& path) {
+  std::error_code unreadable;
+  return is_directory(path, unreadable);
+}
 
 std::optional<std::int64_t> step_in(const Location& path) {
   const std::string name = bare_name(path);
@@ -57,13 +57,13 @@ int finality_of(const Location& path) {
 
 bool is_tracker(const Location& path) {
   return name_fits(path.filename().native(), {"latest", "latest_checkpointed_iteration.txt", "latest.txt"}) &&
-         !is_folder_or_link_to_one(path);
+         !is_directory_quietly(path);
 }
 
 bool is_trainer_state(const Location& path) {
   const std::string name = path.filename();
   if (name_fits(name, {"random_states*.pkl", "data.pt", "trainer_state.pt"})) return true;
-  if (!is_folder_or_link_to_one(path) && !is_weights_file(name)) return false;
+  if (!is_directory_quietly(path) && !is_weights_file(name)) return false;
   const std::string stem = bare_name(path);
   const bool is_optimizers = name_fits(
       stem, {"optim", "optim_*", "*_optim", "*_optim_states", "optimizer", "optimizer[-_.]*", "*[-_]optimizer"});

@@ -8,6 +8,9 @@
 
 namespace shardwright::huggingface {
 
+/// False for a place that may not be examined.
+bool is_directory_quietly(const Location& path);
+
 /// The number that ends a name such as iter_0001000, step-20, epoch_3.pt or 500.
 std::optional<std::int64_t> step_in(const Location& path);
 
