@@ -4,7 +4,7 @@
 #include <shardwright/files.hpp>
 #include <shardwright/plugin.hpp>
 
-#include "support/leftovers.hpp"
+#include "support/gatherer.hpp"
 
 namespace {
 using namespace shardwright;
@@ -138,8 +138,8 @@ class Reader {
     gatherer_.add_archive(whole_model_file, 0, [&](const torch::Archive& archive, std::size_t file) {
       require_one_model_rank(archive.root());
       gatherer_.add_state({}, archive.root().at("module"), archive, file);
-      account_for_other_keys(gatherer_, archive.root(),
-                             [](const std::string& key) { return std::ranges::count(layout_keys, key) > 0; });
+      gatherer_.account_for_other_keys(archive.root(),
+                                       [](const std::string& key) { return std::ranges::count(layout_keys, key) > 0; });
     });
     gatherer_.note("there are no ZeRO partitions, so these are the module's own weights and not the fp32 masters");
     return gatherer_.finish();
@@ -169,7 +169,7 @@ class Reader {
     for (const char* key : counter_keys) {
       if (!state[key].is_none()) gatherer_.add_state(StatePath(1, key), state[key], archive, file);
     }
-    account_for_other_keys(gatherer_, state, [](const std::string& key) {
+    gatherer_.account_for_other_keys(state, [](const std::string& key) {
       return std::ranges::count(layout_keys, key) + std::ranges::count(counter_keys, key) > 0;
     });
   }

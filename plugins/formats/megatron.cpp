@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "support/distcp.hpp"
-#include "support/leftovers.hpp"
 
 namespace {
 using namespace shardwright;
@@ -354,7 +353,7 @@ class LegacyReader {
           "its state cannot be carried over, since it does not name its parameters: save with "
           "--ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
     }
-    account_for_other_keys(gatherer_, state, [](const std::string& key) {
+    gatherer_.account_for_other_keys(state, [](const std::string& key) {
       return key == "args" || key == "rng_state" || key == "optimizer" || key == "model" || numbers_in(key, "model#");
     });
   }

@@ -5,7 +5,6 @@ format_support = static_library(
     'support/archive.cpp',
     'support/distcp.cpp',
     'support/gatherer.cpp',
-    'support/leftovers.cpp',
     'support/machine.cpp',
     'support/opcodes.cpp',
     'support/pickle.cpp',

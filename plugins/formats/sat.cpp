@@ -2,8 +2,8 @@
 #include <shardwright/files.hpp>
 #include <shardwright/plugin.hpp>
 
+#include "support/gatherer.hpp"
 #include "support/job_label.hpp"
-#include "support/leftovers.hpp"
 
 namespace {
 using namespace shardwright;
@@ -43,8 +43,8 @@ void lay_out(Checkpoint& output, const Format::Emit* emit) {
 
 void account_for_rest(Gatherer& gatherer, const pickle::Value& state) {
   const auto is_random = [](const std::string& key) { return key.ends_with("_rng_state"); };
-  account_for_other_keys(gatherer, state,
-                         [&](const std::string& key) { return key == "module" || key == job_key || is_random(key); });
+  gatherer.account_for_other_keys(
+      state, [&](const std::string& key) { return key == "module" || key == job_key || is_random(key); });
   for (const auto& entry : state.entries()) {
     if (const std::string key(entry.first->text); is_random(key)) {
       gatherer.leave_out(key, "each rank's random state cannot be carried over: resume with --no-load-rng");

@@ -87,6 +87,18 @@ bool is_bookkeeping(const StatePath& path) {
   });
 }
 
+/// These hold tensors under their parameters' names, which are no further part of the model.
+constexpr std::array copy_keys{"optimizer", "frozen_param_fragments", "ema", "model_ema", "ema_model"};
+
+bool holds_weights(const std::string& key, const pickle::Value& value) {
+  bool found = false;
+  for_each_leaf(value, StatePath(1, key), [&](const StatePath& path, const pickle::Value& leaf) {
+    const std::string name = dotted(path);
+    found = found || (torch::is_tensor(leaf) && (name.ends_with("weight") || name.ends_with("bias")));
+  });
+  return found;
+}
+
 }  // namespace
 
 void for_each_leaf(const Value& state, StatePath path,
@@ -273,6 +285,19 @@ void Gatherer::leave_out(const std::string& name, const std::string& why) {
 
 void Gatherer::object(const std::string& name, const std::string& why, const std::string& works) {
   if (accounted_.emplace(name, why).second) checkpoint_.account.objections.push_back({name, why, works});
+}
+
+void Gatherer::account_for_other_keys(const pickle::Value& state,
+                                      const std::function<bool(const std::string&)>& is_read) {
+  for (const auto& [name, value] : state.entries()) {
+    const std::string key(name->text);
+    if (key.empty() || value->is_none() || is_read(key)) continue;
+    if (std::ranges::count(copy_keys, key) == 0 && holds_weights(key, *value)) {
+      object(key, "the training script saved these weights beside the model's");
+    } else {
+      leave_out(key, "the trainer's bookkeeping");
+    }
+  }
 }
 
 void Gatherer::note(const std::string& text) {

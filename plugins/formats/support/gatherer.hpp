@@ -64,6 +64,9 @@ class Gatherer {
   /// These write to the checkpoint's account, once, however many ranks' files repeat the same thing.
   void leave_out(const std::string& name, const std::string& why);
   void object(const std::string& name, const std::string& why, const std::string& works = {});
+  /// Accounts for each key of `state` that `is_read` denies. Bookkeeping is left out. Weights, which a training script
+  /// may have added to the state, are an objection.
+  void account_for_other_keys(const pickle::Value& state, const std::function<bool(const std::string&)>& is_read);
   /// Tells the user something once. What is left out or changed belongs in the account.
   void note(const std::string& text);
   Checkpoint finish();
