@@ -18,7 +18,6 @@ sources = files(
   'opening.cpp',
   'safetensors.cpp',
   'side_files.cpp',
-  'state_dict.cpp',
   'tensors.cpp',
   'training_state.cpp',
   'tree_watch.cpp',

@@ -11,5 +11,4 @@ sources = files(
   'shared_folder.cpp',
   'staging.cpp',
   'storage.cpp',
-  'text_file.cpp',
 )
