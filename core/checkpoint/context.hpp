@@ -20,7 +20,7 @@ struct Context {
   Originals& originals;
   Account& account;
 
-  /// The one Finder, ModelLibrary, Auditor or AdapterFormat.
+  /// The one Finder, ModelLibrary, Auditor, AdapterFormat or StagePlanReader.
   template <class T>
   const T& ask() const {
     return registry.get<T>(default_extension);

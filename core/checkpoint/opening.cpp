@@ -5,6 +5,7 @@
 #include <shardwright/error.hpp>
 #include <shardwright/finder.hpp>
 #include <shardwright/model_library.hpp>
+#include <shardwright/stage_plan.hpp>
 
 #include "registry/blame.hpp"
 
@@ -32,6 +33,7 @@ Auditor::~Auditor() = default;
 Finder::~Finder() = default;
 ModelLibrary::~ModelLibrary() = default;
 OpenModel::~OpenModel() = default;
+StagePlanReader::~StagePlanReader() = default;
 
 std::pair<std::string, int> surest_format(const Registry& registry, const Location& path) {
   std::pair<std::string, int> best;

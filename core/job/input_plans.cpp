@@ -270,7 +270,8 @@ Model Input::whole() const {
 }
 
 Plan Input::plan(const Model& model) const {
-  const Data settings = with_stage_plan(context_.settings, context_.registry);
+  Data settings = context_.settings;
+  if (settings["pipeline"].has("plan")) settings = context_.ask<StagePlanReader>().apply(context_.registry, settings);
   const Mesh mesh = read_mesh(settings);
   Choices choices = read_choices(context_.registry, settings);
   // The rules are for the modules of an adapter's base, and this one has gone without it.

@@ -7,7 +7,6 @@ sources = files(
   'runnable.cpp',
   'samples.cpp',
   'single_files.cpp',
-  'stage_plan.cpp',
   'storing.cpp',
   'weights.cpp',
 )

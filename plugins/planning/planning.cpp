@@ -1,8 +1,11 @@
 // The commands balance, estimate and search, with their options; and the page of `plan --report`.
 #include <algorithm>
+#include <shardwright/open_model.hpp>
 #include <shardwright/plugin.hpp>
+#include <shardwright/stage_plan.hpp>
 
 #include "commands.hpp"
+#include "pipeline/files/plan_file.hpp"
 #include "report/sections.hpp"
 
 namespace shardwright {
@@ -84,6 +87,13 @@ class PlanningCommand final : public Command {
   Usage usage_;
 };
 
+class BalanceResults final : public StagePlanReader {
+ public:
+  Data apply(const Registry& registry, const Data& settings) const override {
+    return pipeline::with_stage_plan(settings, registry);
+  }
+};
+
 class PlanReport final : public Report {
  public:
   std::string page(const std::string& title, const Data& result) const override {
@@ -149,4 +159,5 @@ SHARDWRIGHT_PLUGIN("planning", registry) {
                "search config.json --gpu B200 --gpus 16 --seq 32k --global-batch 32 --export torchtitan -o train.toml"},
           model + training + Keys{"cluster.memory"} + keys_below("search") + reporting));
   registry.add<PlanReport>("plan");
+  registry.add<BalanceResults>(default_extension);
 }

@@ -45,7 +45,8 @@ class Walk {
       for (const std::int64_t cp : divisors(gpus / tp, max_searched_group, constraints_.cp)) {
         // Each rank takes two stretches of the sequence, an early and a late one, to even out a causal mask.
         if (cp > 1 && constraints_.cp.is_null() && training_.seq % (2 * cp) != 0) continue;
-        for (const std::int64_t pp : divisors(gpus / tp / cp, std::min(blocks_, max_stages), constraints_.pp)) {
+        for (const std::int64_t pp :
+             divisors(gpus / tp / cp, std::min(blocks_, pipeline::max_stages), constraints_.pp)) {
           layout = {.tp = tp, .pp = pp, .dp = gpus / tp / cp / pp, .cp = cp};
           if (takes_dp(layout)) cuts(layout);
         }
@@ -98,7 +99,7 @@ class Walk {
     const Sizes micro_batches = divisors(sequences, sequences, constraints_.micro_batch);
     const bool is_free = constraints_.vpp.is_null();
     const std::int64_t most_cells = is_free ? blocks_ : blocks_ + pipeline::end_cells;
-    const std::int64_t most_chunks = layout.pp == 1 ? 1 : std::min(most_cells / layout.pp, max_chunks);
+    const std::int64_t most_chunks = layout.pp == 1 ? 1 : std::min(most_cells / layout.pp, pipeline::max_chunks);
     for (const std::int64_t zero : zeros_) {
       // With no replica to share with, all stages of ZeRO are one.
       if (zero != zeros_.front() && layout.dp * layout.cp == 1 && !space_.allows) continue;

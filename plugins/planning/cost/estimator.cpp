@@ -44,7 +44,7 @@ Cells Estimator::usual_cells(const ParallelConfig& layout, const Training& train
   const std::int64_t blocks = std::ssize(model_.blocks());
   const std::int64_t count = layout.pp * layout.vpp;
   const bool by_work = training.profile.deals_by_work > 0;
-  require_within_limits(shortened(shape_for(layout, training), simulated_rounds));
+  pipeline::require_within_limits(shortened(shape_for(layout, training), simulated_rounds));
   const Shape sizes = by_work ? sizes_by_work(model_.workload({}, training.seq), model_.blocks(), count) : Shape{};
   Cells cells;
   for (std::int64_t k = 0; k < count; ++k)

@@ -3,7 +3,6 @@
 
 #include <shardwright/files.hpp>
 #include <shardwright/planner.hpp>
-#include <shardwright/stage_plan.hpp>
 #include <shardwright/text.hpp>
 
 #include "cost/balancing.hpp"
@@ -43,7 +42,7 @@ Cells chosen_cells(const Data& settings, const Data& plan_file, TrainingJob& job
 }
 
 Result estimate_training(const Session& session) {
-  const Data settings = with_stage_plan(session.settings(), session.registry());
+  const Data settings = pipeline::with_stage_plan(session.settings(), session.registry());
   if (!std::ranges::is_sorted(settings["pipeline"]["places"].as_ints())) {
     throw Error("the stage plan is for a schedule that does not loop over the stages",
                 {.where = session.settings()["pipeline"]["plan"].origin(), .works = "a plan for 1f1b or interleaved"});

@@ -2,11 +2,11 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <shardwright/stage_plan.hpp>
 #include <shardwright/text.hpp>
 
 #include "cost/serving.hpp"
 #include "estimate/parts.hpp"
+#include "pipeline/files/plan_file.hpp"
 #include "report/charts.hpp"
 #include "report/sections.hpp"
 
@@ -46,7 +46,7 @@ Result estimate_serving(const Session& session) {
   session.refuse_settings({"training.global_batch", "training.micro_batch", "training.zero", "training.recompute",
                            "training.stack", "training.attention", "mesh.fsdp", "mesh.cp"},
                           "--serve");
-  const Data staged = with_stage_plan(session.settings(), session.registry());
+  const Data staged = pipeline::with_stage_plan(session.settings(), session.registry());
   const Gpu gpu = gpu_of(staged);
   const ParallelConfig layout = layout_from(constraints_of(staged));
   const std::int64_t seq = seq_from(staged.has("seq") ? staged["seq"] : Data(default_seq));

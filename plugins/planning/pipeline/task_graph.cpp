@@ -8,9 +8,7 @@
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 
-namespace shardwright {
-
-namespace pipeline {
+namespace shardwright::pipeline {
 namespace {
 
 constexpr std::uint32_t pending = std::numeric_limits<std::uint32_t>::max();
@@ -60,6 +58,17 @@ bool lies_midway(const std::vector<double>& before, const std::vector<double>& p
 }
 
 }  // namespace
+
+void require_within_limits(const PipelineShape& shape) {
+  const auto [stages, chunks, batches] = shape;
+  if (std::min({stages, chunks, batches}) >= 1 && stages <= max_stages && chunks <= max_chunks &&
+      batches <= max_forwards / (stages * chunks)) {
+    return;
+  }
+  throw Error(fmt::format("cannot simulate pp = {}, vpp = {} with {} micro-batches", stages, chunks, batches),
+              {.works = fmt::format("pp up to {}, vpp up to {}, and pp × vpp × micro-batches up to {}", max_stages,
+                                    max_chunks, with_commas(max_forwards))});
+}
 
 TaskGraph::TaskGraph(const Schedule& schedule, std::string name, const PipelineShape& shape)
     : name_(std::move(name)), shape_(shape) {
@@ -220,5 +229,4 @@ void TaskGraph::count_critical_path(const std::vector<double>& finish, std::span
   }
 }
 
-}  // namespace pipeline
-}  // namespace shardwright
+}  // namespace shardwright::pipeline

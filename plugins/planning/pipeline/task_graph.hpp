@@ -2,12 +2,19 @@
 #pragma once
 
 #include <cstdint>
-#include <shardwright/stage_plan.hpp>
+#include <shardwright/schedule.hpp>
 #include <span>
 #include <string>
 #include <vector>
 
 namespace shardwright::pipeline {
+
+inline constexpr std::int64_t max_stages = 256;
+inline constexpr std::int64_t max_chunks = 32;
+/// stages × chunks × micro-batches
+inline constexpr std::int64_t max_forwards = 1 << 20;
+/// Throws for a shape past the limits.
+void require_within_limits(const PipelineShape& shape);
 
 /// How long each pass of each cell takes.
 class Durations {

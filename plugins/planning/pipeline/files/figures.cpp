@@ -12,6 +12,7 @@ namespace shardwright::pipeline {
 namespace {
 
 constexpr double max_figure = 1e15;
+constexpr double max_whole = 1e9;
 
 double checked_figure(double figure, const Data& source) {
   if (figure >= 0 && figure <= max_figure) return figure;
@@ -37,6 +38,19 @@ double megabytes_from(const Data& size) {
                 {.where = size.origin(), .works = "a number of MB, or a size such as 56000MB, 80GB or 64GiB"});
   }
   return checked_figure(number * units.at(unit), size);
+}
+
+std::int64_t whole_from(const Data& value) {
+  const double number = value.as_real();
+  if (number == std::floor(number) && std::abs(number) <= max_whole) return static_cast<std::int64_t>(number);
+  throw Error(fmt::format("expected a whole number up to a billion, found {}", value.json()),
+              {.where = value.origin()});
+}
+
+std::int64_t count_from(const Data& value, std::int64_t least) {
+  Data whole = whole_from(value);
+  whole.set_origin(value.origin());
+  return whole.as_count(least);
 }
 
 }  // namespace shardwright::pipeline

@@ -6,6 +6,7 @@
 #include <shardwright/text.hpp>
 
 #include "pipeline/files/figures.hpp"
+#include "pipeline/files/plan_file.hpp"
 
 namespace shardwright::pipeline::mindformers {
 namespace {
