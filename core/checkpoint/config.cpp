@@ -9,15 +9,8 @@
 #include "model/family.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
-#include "model/vocabulary.hpp"
 
 namespace shardwright {
-
-Data conventions_in(const Registry& registry) { return Conventions::all_in(registry); }
-
-Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const StateDict& state) {
-  return vocabulary_of(registry, family, state.config, parameters_of(state));
-}
 
 std::vector<std::string> family_names(const Registry& registry) { return registry.names<Family>(); }
 

@@ -21,5 +21,6 @@ sources = files(
   'tensors.cpp',
   'training_state.cpp',
   'tree_watch.cpp',
+  'vocabulary.cpp',
   'writing.cpp',
 )

@@ -1,12 +1,12 @@
 #include "checkpoint/tensors.hpp"
 
 #include <atomic>
+#include <shardwright/values.hpp>
 
 #include "base/buffer.hpp"
 #include "base/parallel.hpp"
 #include "base/work.hpp"
 #include "transfer/bands.hpp"
-#include "transfer/convert.hpp"
 #include "transfer/difference.hpp"
 
 namespace shardwright {

@@ -1,10 +1,10 @@
-#include "checkpoint/training_state.hpp"
-
+// Which parameter a piece of training state belongs to, and where it lay in the trainer's nested state.
 #include <shardwright/error.hpp>
 
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
+#include "checkpoint/native/native.hpp"
 
 namespace shardwright {
 namespace {

@@ -1,13 +1,32 @@
 // Writing tensors and their files, in any format, so that they appear whole or not at all.
 #pragma once
 
+#include <shardwright/format.hpp>
+#include <shardwright/source.hpp>
+
 #include "checkpoint/context.hpp"
-#include "checkpoint/payload.hpp"
 
 namespace shardwright {
 
 /// Throws for more ranks than a checkpoint may have. Planning for that many would already be slow.
 void require_storable(const Mesh& mesh);
+
+/// All that an output holds, as its format stores it. Nothing is left to decide but where the bytes go.
+struct Payload {
+  std::string format;
+  Plan plan{};
+  /// One for each of the plan's tensors.
+  std::vector<std::shared_ptr<const Source>> sources{};
+  /// What the format starts from: the metadata, entries and provenance.
+  Checkpoint start{};
+  /// Each has a source or a literal.
+  std::vector<SideFile> side_files{};
+  /// The input as the user wrote it, and the folder that it lies in.
+  std::string label{};
+  Location folder{};
+  /// Called once the tensors are read. Throws if the input was damaged. An earlier run read some if `is_resumed`.
+  std::function<void(bool is_resumed)> finish{};
+};
 
 /// Where and how to write.
 struct Destination {

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <shardwright/values.hpp>
 
 #include "base/checked.hpp"
 #include "base/parse.hpp"
@@ -18,7 +19,6 @@
 #include "job/weights.hpp"
 #include "model/conventions.hpp"
 #include "model/tree.hpp"
-#include "transfer/convert.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {

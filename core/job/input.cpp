@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/namings/renaming.hpp"
+#include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
 #include "job/adapters.hpp"

@@ -5,13 +5,13 @@
 #include <optional>
 #include <random>
 #include <ranges>
+#include <shardwright/values.hpp>
 #include <utility>
 
 #include "base/file.hpp"
 #include "base/text.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "model/steps.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;

@@ -3,7 +3,7 @@
 
 #include <shardwright/state_dict.hpp>
 
-#include "checkpoint/payload.hpp"
+#include "checkpoint/writing.hpp"
 #include "job/input.hpp"
 
 namespace shardwright {

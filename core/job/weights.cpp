@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/values.hpp>
 
 #include "model/encoded.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {

@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/values.hpp>
 #include <utility>
 
 #include "base/buffer.hpp"
 #include "base/text.hpp"
 #include "model/tree.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {

@@ -10,7 +10,7 @@ Conventions::Conventions(const std::filesystem::path& file) : description_(read_
                            "keep_precision", "leftovers", "leftovers_if_zero", "harmless"});
 }
 
-Data Conventions::all_in(const Registry& registry) {
+Data conventions_in(const Registry& registry) {
   Data all = Data::Table{};
   for (const std::string& name : registry.names<Conventions>())
     all = overlaid(std::move(all), registry.get<Conventions>(name).description_);

@@ -16,13 +16,13 @@ class Conventions final : public Extension {
 
   explicit Conventions(const std::filesystem::path& file);
 
-  /// All that are loaded, as one table. Every family starts from it.
-  static Data all_in(const Registry& registry);
-
   /// What configs call a thing that the host reads itself: an entry of [keys]. Null if none that is loaded says.
   static const Data& key(const Registry& registry, std::string_view thing);
 
  private:
+  /// Every family starts from what this gives.
+  friend Data conventions_in(const Registry& registry);
+
   Data description_;
 };
 

@@ -4,11 +4,11 @@
 
 #include <array>
 #include <numeric>
+#include <shardwright/values.hpp>
 
 #include "base/buffer.hpp"
 #include "base/checked.hpp"
 #include "registry/blame.hpp"
-#include "transfer/convert.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {

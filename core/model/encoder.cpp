@@ -3,13 +3,13 @@
 #include <fmt/format.h>
 
 #include <set>
+#include <shardwright/values.hpp>
 #include <utility>
 
 #include "base/text.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {

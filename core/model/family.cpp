@@ -56,7 +56,7 @@ Data Family::resolved(const Registry& registry, int depth) const {
   if (!blocks.is_null()) own.set("blocks", std::move(blocks));
 
   const Data& parent = description_["extends"];
-  if (parent.is_null()) return overlaid(Conventions::all_in(registry), own);
+  if (parent.is_null()) return overlaid(conventions_in(registry), own);
   if (depth > max_ancestors)
     throw Error(fmt::format("the family `{}` extends itself", name_), {.where = parent.origin()});
   // A user's family that has taken a shipped one's name may still extend that.

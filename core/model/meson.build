@@ -19,5 +19,4 @@ sources = files(
   'tree.cpp',
   'unread_keys.cpp',
   'variables.cpp',
-  'vocabulary.cpp',
 )

@@ -1,10 +1,11 @@
 #include "model/precision.hpp"
 
+#include <shardwright/values.hpp>
+
 #include "model/conventions.hpp"
 #include "model/family.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {

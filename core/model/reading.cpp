@@ -19,7 +19,7 @@ std::string claimant_of(const Registry& registry, const Data& config) {
 
 Data description_for(const Registry& registry, const std::string& family, const Data& config) {
   const std::string name = family.empty() ? claimant_of(registry, config) : family;
-  return name.empty() ? Conventions::all_in(registry) : registry.get<Family>(name).resolved(registry);
+  return name.empty() ? conventions_in(registry) : registry.get<Family>(name).resolved(registry);
 }
 
 Data with_whole_counts(const Data& config, const std::vector<std::string>& counts) {
@@ -62,7 +62,7 @@ std::pair<std::string, Data> nested_config(const Registry& registry, const Data&
 }  // namespace
 
 Reading::Reading(const Registry& registry, const std::string& family, const Data& config)
-    : whole_(with_whole_counts(config, Conventions::all_in(registry)["counts"].as_texts())),
+    : whole_(with_whole_counts(config, conventions_in(registry)["counts"].as_texts())),
       config_(language_config(registry, whole_)),
       description_(description_for(registry, family, config_)),
       variables_(description_, config_) {}
@@ -94,7 +94,7 @@ DType config_dtype(const Registry& registry, const Data& config) {
 
 Data language_config(const Registry& registry, const Data& config) {
   if (config.is_null() || config.has(nested_key)) return config;
-  const Data conventions = Conventions::all_in(registry);
+  const Data conventions = conventions_in(registry);
   const Data whole = with_whole_counts(config, conventions["counts"].as_texts());
   const auto [key, inner] = nested_config(registry, conventions, whole);
   return key.empty() ? whole : inner;
@@ -105,7 +105,7 @@ bool is_tied(const Registry& registry, const Data& config) {
 }
 
 Data untied(const Registry& registry, const Data& config) {
-  const Data conventions = Conventions::all_in(registry);
+  const Data conventions = conventions_in(registry);
   const auto untie = [&](const Data& table) {
     Data result = table;
     set_values(result, Variables(conventions, table).compute(conventions["untied"]));

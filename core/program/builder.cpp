@@ -3,13 +3,13 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/values.hpp>
 
 #include "base/text.hpp"
 #include "program/engine.hpp"
 #include "program/soundness.hpp"
 #include "registry/blame.hpp"
 #include "sharding/axes.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {

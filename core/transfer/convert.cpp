@@ -1,9 +1,9 @@
-#include "transfer/convert.hpp"
-
+// Conversion between f32, bf16 and f16, rounding to nearest even as torch does.
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <shardwright/values.hpp>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -152,8 +152,7 @@ auto converter(DType from, DType to) {
 
 bool overflows(float value, DType to) { return std::isfinite(value) && std::fabs(value) >= overflow_edge(to); }
 
-}  // namespace
-
+/// One element at a time: for other processors, and for the last few elements.
 std::int64_t convert_scalar(DType from, std::span<const std::byte> in, DType to, std::span<std::byte> out) {
   std::int64_t overflowed = 0;
   for (std::int64_t i = 0, elements = std::ssize(in) * 8 / bits_of(from); i < elements; ++i) {
@@ -163,6 +162,8 @@ std::int64_t convert_scalar(DType from, std::span<const std::byte> in, DType to,
   }
   return overflowed;
 }
+
+}  // namespace
 
 std::int64_t convert(DType from, std::span<const std::byte> in, DType to, std::span<std::byte> out) {
   std::int64_t overflowed = 0;

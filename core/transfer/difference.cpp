@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <shardwright/values.hpp>
 
 #include "base/text.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 

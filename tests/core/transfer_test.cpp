@@ -2,11 +2,11 @@
 #include <fstream>
 #include <numeric>
 #include <random>
+#include <shardwright/values.hpp>
 
 #include "base/buffer.hpp"
 #include "support.hpp"
 #include "transfer/bands.hpp"
-#include "transfer/convert.hpp"
 #include "transfer/stored_source.hpp"
 
 namespace shardwright::testing {
@@ -100,7 +100,14 @@ TEST_CASE("the scalar and the vector conversions give the same bits and the same
       const auto in = from == DType::f32 ? std::as_bytes(std::span(singles)) : std::as_bytes(std::span(halves));
       std::vector<std::byte> vector(in.size() * bits_of(to) / bits_of(from));
       std::vector<std::byte> scalar(vector.size());
-      CHECK(convert(from, in, to, vector) == convert_scalar(from, in, to, scalar));
+      // Vector instructions take sixteen elements or more.
+      const std::size_t width = bits_of(from) / 8;
+      const std::size_t new_width = bits_of(to) / 8;
+      std::int64_t overflowed = 0;
+      for (std::size_t i = 0; i < in.size() / width; ++i)
+        overflowed +=
+            convert(from, in.subspan(i * width, width), to, std::span(scalar).subspan(i * new_width, new_width));
+      CHECK(convert(from, in, to, vector) == overflowed);
       CHECK(std::memcmp(vector.data(), scalar.data(), vector.size()) == 0);
     }
   }

@@ -5,10 +5,10 @@
 #include <cmath>
 #include <numeric>
 #include <shardwright/error.hpp>
+#include <shardwright/values.hpp>
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
-#include "transfer/convert.hpp"
 #include "transfer/stored_source.hpp"
 
 namespace shardwright {

@@ -1,8 +1,9 @@
 // From the tensors that a trainer stored to those that the model's library loads. Only pieces are rewritten.
 #pragma once
 
+#include <shardwright/training_state.hpp>
+
 #include "checkpoint/namings/naming.hpp"
-#include "checkpoint/training_state.hpp"
 
 namespace shardwright {
 

@@ -4,11 +4,11 @@
 
 #include <optional>
 #include <shardwright/error.hpp>
+#include <shardwright/training_state.hpp>
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
 #include "checkpoint/namings/naming_demands.hpp"
-#include "checkpoint/training_state.hpp"
 #include "plan/feasibility.hpp"
 #include "transfer/runs.hpp"
 

@@ -1,7 +1,7 @@
 // A job's own changes to tensors' names. The training state follows its parameters.
 #pragma once
 
-#include "checkpoint/training_state.hpp"
+#include <shardwright/training_state.hpp>
 
 namespace shardwright {
 

@@ -4,9 +4,8 @@
 #include <algorithm>
 #include <shardwright/open_model.hpp>
 #include <shardwright/registry.hpp>
-
-#include "checkpoint/training_state.hpp"
-#include "transfer/convert.hpp"
+#include <shardwright/training_state.hpp>
+#include <shardwright/values.hpp>
 
 namespace shardwright {
 

@@ -2,11 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <shardwright/values.hpp>
+
 #include "base/text.hpp"
 #include "model/cast.hpp"
 #include "model/conventions.hpp"
 #include "model/reading.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {

@@ -5,11 +5,11 @@
 #include <bit>
 #include <cmath>
 #include <mutex>
+#include <shardwright/values.hpp>
 
 #include "base/buffer.hpp"
 #include "base/text.hpp"
 #include "transfer/bands.hpp"
-#include "transfer/convert.hpp"
 
 namespace shardwright {
 namespace {

@@ -1,8 +1,9 @@
-#include "model/vocabulary.hpp"
-
+// The tensors that have a row for each token.
 #include <set>
+#include <shardwright/config.hpp>
 
 #include "base/text.hpp"
+#include "checkpoint/tensors.hpp"
 #include "model/conventions.hpp"
 #include "model/family.hpp"
 #include "model/family_tree.hpp"
@@ -82,9 +83,10 @@ void add_biases(const std::vector<std::string>& patterns, std::int64_t rows, con
 
 }  // namespace
 
-Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const Data& config,
-                         const StoredParameters& stored) {
-  const Data names = Conventions::all_in(registry)["vocabulary"];
+Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const StateDict& state) {
+  const Data& config = state.config;
+  const StoredParameters stored = parameters_of(state);
+  const Data names = conventions_in(registry)["vocabulary"];
   Vocabulary found;
   if (const Model model = outline(registry, family, config, stored); !model.inputs.empty())
     found = by_family(registry.get<Family>(family).resolved(registry), model, stored);
