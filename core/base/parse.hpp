@@ -1,7 +1,6 @@
 // JSON (declared in files.hpp) and TOML, read into Data.
 #pragma once
 
-#include <filesystem>
 #include <shardwright/data.hpp>
 #include <shardwright/files.hpp>
 #include <shardwright/toml.hpp>

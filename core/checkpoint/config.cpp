@@ -4,7 +4,6 @@
 #include <shardwright/error.hpp>
 
 #include "checkpoint/tensors.hpp"
-#include "model/conventions.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/reading.hpp"

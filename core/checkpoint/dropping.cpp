@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fnmatch.h>
 
-#include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/finder.hpp>
 #include <shardwright/open_model.hpp>

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <shardwright/storage.hpp>
-
 #include "base/tables.hpp"
 #include "registry/ledger.hpp"
 #include "transfer/checksum.hpp"

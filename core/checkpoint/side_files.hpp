@@ -2,7 +2,6 @@
 #pragma once
 
 #include <shardwright/format.hpp>
-#include <string_view>
 
 namespace shardwright {
 

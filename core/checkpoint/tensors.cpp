@@ -6,7 +6,6 @@
 #include "base/buffer.hpp"
 #include "base/parallel.hpp"
 #include "base/work.hpp"
-#include "transfer/bands.hpp"
 #include "transfer/difference.hpp"
 
 namespace shardwright {

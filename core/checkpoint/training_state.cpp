@@ -1,5 +1,4 @@
 // Which parameter a piece of training state belongs to, and where it lay in the trainer's nested state.
-#include <shardwright/error.hpp>
 
 #include "base/parse.hpp"
 #include "base/tables.hpp"

@@ -4,7 +4,6 @@
 
 #include "base/text.hpp"
 #include "checkpoint/tensors.hpp"
-#include "model/conventions.hpp"
 #include "model/family.hpp"
 #include "model/family_tree.hpp"
 

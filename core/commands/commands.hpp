@@ -2,8 +2,6 @@
 #pragma once
 
 #include <shardwright/command.hpp>
-#include <string_view>
-#include <vector>
 
 #include "checkpoint/context.hpp"
 

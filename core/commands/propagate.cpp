@@ -4,7 +4,6 @@
 #include <shardwright/op.hpp>
 
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "commands/commands.hpp"
 #include "registry/blame.hpp"

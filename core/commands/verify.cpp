@@ -1,7 +1,6 @@
 // verify: the ranks against the whole model, module by module, or against a reference's outputs.
 #include <fmt/format.h>
 
-#include <cmath>
 #include <shardwright/values.hpp>
 
 #include "base/checked.hpp"
@@ -13,11 +12,9 @@
 #include "commands/verify_report.hpp"
 #include "execute/comparison.hpp"
 #include "execute/decoding.hpp"
-#include "job/adapters.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
 #include "job/weights.hpp"
-#include "model/conventions.hpp"
 #include "model/tree.hpp"
 #include "transfer/runs.hpp"
 

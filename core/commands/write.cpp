@@ -8,7 +8,6 @@
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
 #include "commands/commands.hpp"
-#include "job/adapters.hpp"
 #include "job/output_naming.hpp"
 #include "job/storing.hpp"
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "base/file.hpp"
-#include "sharding/deal.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {

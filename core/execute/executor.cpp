@@ -9,7 +9,6 @@
 #include "base/text.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"
-#include "sharding/deal.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {

@@ -7,7 +7,6 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
-#include "sharding/deal.hpp"
 #include "transfer/tiles.hpp"
 
 namespace shardwright {

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "base/parse.hpp"
 #include "base/text.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/namings/renaming.hpp"

@@ -6,7 +6,6 @@
 #include <shardwright/error.hpp>
 
 #include "base/text.hpp"
-#include "model/conventions.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <shardwright/module.hpp>
 #include <shardwright/registry.hpp>
 #include <string>

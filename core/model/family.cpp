@@ -7,7 +7,6 @@
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"
-#include "model/conventions.hpp"
 #include "model/family_tree.hpp"
 #include "model/reading.hpp"
 #include "model/unread_keys.hpp"

@@ -2,7 +2,6 @@
 
 #include <shardwright/values.hpp>
 
-#include "model/conventions.hpp"
 #include "model/family.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"

@@ -5,7 +5,6 @@
 #include "base/tables.hpp"
 #include "base/text.hpp"
 #include "model/conventions.hpp"
-#include "model/family.hpp"
 #include "model/variables.hpp"
 
 namespace shardwright {

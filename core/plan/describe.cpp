@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <shardwright/error.hpp>
-
 #include "base/text.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"

@@ -2,10 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <numeric>
 #include <optional>
 #include <set>
-#include <shardwright/error.hpp>
 
 #include "base/text.hpp"
 #include "model/encoded.hpp"

@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "base/checked.hpp"
-#include "base/text.hpp"
 
 namespace shardwright {
 

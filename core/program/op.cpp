@@ -1,4 +1,3 @@
-#include <fmt/format.h>
 
 #include <numeric>
 #include <shardwright/error.hpp>

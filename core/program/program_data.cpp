@@ -1,7 +1,6 @@
 // A program as Data (docs/programs.md).
 #include <fmt/format.h>
 
-#include <array>
 #include <shardwright/error.hpp>
 #include <shardwright/program.hpp>
 #include <shardwright/spec_data.hpp>

@@ -1,7 +1,6 @@
 #include "storage/journal.hpp"
 
 #include <algorithm>
-#include <shardwright/error.hpp>
 
 #include "base/text.hpp"
 #include "storage/hash.hpp"

@@ -1,7 +1,6 @@
 // What readers of headers share, beside files.hpp.
 #pragma once
 
-#include <shardwright/files.hpp>
 #include <shardwright/storage.hpp>
 #include <string_view>
 

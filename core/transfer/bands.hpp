@@ -4,7 +4,6 @@
 #pragma once
 
 #include <functional>
-#include <shardwright/dtype.hpp>
 #include <shardwright/region.hpp>
 #include <shardwright/values.hpp>
 #include <vector>

@@ -1,13 +1,11 @@
 #include "transfer/checksum.hpp"
 
-#include <fmt/format.h>
 #include <zlib.h>
 #ifdef SHARDWRIGHT_LIBDEFLATE
 #include <libdeflate.h>
 #endif
 
 #include <algorithm>
-#include <shardwright/error.hpp>
 #include <shardwright/storage.hpp>
 
 #include "base/buffer.hpp"

@@ -7,10 +7,8 @@
 #include <functional>
 #include <map>
 #include <mutex>
-#include <shardwright/data.hpp>
 #include <shardwright/format.hpp>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "storage/hash.hpp"

@@ -8,7 +8,6 @@
 #include <shardwright/format.hpp>
 #include <shardwright/source.hpp>
 
-#include "transfer/checksum.hpp"
 #include "transfer/coverage.hpp"
 #include "transfer/difference.hpp"
 #include "transfer/file_pool.hpp"

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <numeric>
 #include <shardwright/plugin.hpp>
-#include <string>
 
 namespace shardwright::ops {
 

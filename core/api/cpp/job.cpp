@@ -6,7 +6,6 @@
 #include "api/cpp/disk_errors.hpp"
 #include "api/cpp/hearing.hpp"
 #include "base/account_text.hpp"
-#include "base/file.hpp"
 #include "base/parse.hpp"
 #include "base/tables.hpp"
 #include "base/text.hpp"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <shardwright/registry.hpp>
 #include <shardwright/spec.hpp>
 

@@ -4,7 +4,6 @@
 
 #include <map>
 #include <shardwright/error.hpp>
-#include <utility>
 
 #include "base/text.hpp"
 #include "checkpoint/namings/name_pattern.hpp"

@@ -6,7 +6,6 @@
 
 #include "base/text.hpp"
 #include "model/cast.hpp"
-#include "model/conventions.hpp"
 #include "model/reading.hpp"
 
 namespace shardwright {

@@ -5,8 +5,6 @@
 #include <shardwright/format.hpp>
 #include <shardwright/registry.hpp>
 
-#include "file_names.hpp"
-
 namespace shardwright::huggingface {
 
 Discovered discover(const Registry& registry, const Location& path, const FileChoices& choices);

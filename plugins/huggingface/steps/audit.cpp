@@ -8,7 +8,6 @@
 #include <shardwright/text.hpp>
 
 #include "../extensions.hpp"
-#include "../folders/file_names.hpp"
 #include "completeness.hpp"
 #include "config_keys.hpp"
 #include "description.hpp"

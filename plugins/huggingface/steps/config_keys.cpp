@@ -6,7 +6,6 @@
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 
-#include "../folders/file_names.hpp"
 #include "description.hpp"
 
 namespace shardwright::huggingface {

@@ -1,8 +1,6 @@
 // The parts of `balance`.
 #pragma once
 
-#include <optional>
-
 #include "commands.hpp"
 #include "pipeline/files/layer_file.hpp"
 #include "pipeline/solver.hpp"

@@ -1,7 +1,5 @@
 #include "cost/config_space.hpp"
 
-#include <numeric>
-
 #include "cost/balancing.hpp"
 
 namespace shardwright::cost {

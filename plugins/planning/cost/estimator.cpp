@@ -2,9 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <numeric>
 #include <shardwright/error.hpp>
-#include <shardwright/text.hpp>
 
 namespace shardwright::cost {
 namespace {

@@ -1,8 +1,6 @@
 // What is to be trained on what, and one way to spread it over the GPUs.
 #pragma once
 
-#include <algorithm>
-#include <optional>
 #include <shardwright/data.hpp>
 #include <shardwright/exporter.hpp>
 #include <string>

@@ -5,7 +5,6 @@
 #include <shardwright/work.hpp>
 
 #include "cost/config_space.hpp"
-#include "pipeline/search/menus.hpp"
 
 namespace shardwright::cost {
 

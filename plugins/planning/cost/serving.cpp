@@ -1,10 +1,7 @@
 #include "cost/serving.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <shardwright/program.hpp>
-
-#include "cost/workload.hpp"
 
 namespace shardwright::cost {
 namespace {

@@ -1,7 +1,5 @@
 #include "cost/traced_model.hpp"
 
-#include <fmt/format.h>
-
 #include <shardwright/program.hpp>
 #include <shardwright/text.hpp>
 

@@ -1,10 +1,7 @@
 #include "cost/workload.hpp"
 
-#include <fmt/format.h>
-
 #include <map>
 #include <set>
-#include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 
 namespace shardwright::cost {

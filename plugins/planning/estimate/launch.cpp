@@ -1,7 +1,5 @@
 #include "estimate/launch.hpp"
 
-#include <shardwright/files.hpp>
-
 namespace shardwright {
 namespace {
 using namespace cost;

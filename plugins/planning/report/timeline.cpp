@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <numeric>
-#include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 #include <shardwright/work.hpp>

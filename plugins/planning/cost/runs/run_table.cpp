@@ -4,7 +4,6 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/expression.hpp>
-#include <shardwright/files.hpp>
 #include <shardwright/limits.hpp>
 #include <shardwright/text.hpp>
 #include <shardwright/toml.hpp>

@@ -1,7 +1,6 @@
 // A table of training runs, one a row, read into what an estimate needs.
 #pragma once
 
-#include <memory>
 #include <shardwright/work.hpp>
 
 #include "cost/estimator.hpp"
