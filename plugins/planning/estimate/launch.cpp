@@ -38,7 +38,6 @@ Data split_job(const Session& session, const TrainingJob& job, const Candidate& 
           {"steps", std::vector<std::string>{"split"}},
           {"sequence_parallel", layout.sequence_parallel},
           {"rule", settings["rule"]},
-          {"strategy", settings["strategy"]},
           {"mutator", settings["mutator"]},
           {"plugins", {{"paths", std::move(plugins)}, {"load", settings["plugins"]["load"]}}},
           {"mesh", std::move(mesh)},
