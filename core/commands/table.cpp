@@ -191,7 +191,7 @@ Data internal::describe_run() {
   Registry registry;
   const CommandRow row = all_commands().front();
   registry.add<HostCommand>(row.name, row);
-  Ledger::of(registry).end_shipped();
+  Ledger::end_shipped(registry);
   return describe_commands(registry)[row.name];
 }
 

@@ -126,7 +126,7 @@ Host::Host(const HostOptions& options) : state_(std::make_unique<State>()) {
     register_commands(into);
   });
   load_shipped(registry(), options);
-  Ledger::of(registry()).end_shipped();
+  Ledger::end_shipped(registry());
   for (const std::vector<fs::path>& paths : {paths_in_environment(), options.paths}) {
     for (const fs::path& path : paths) {
       for (const fs::path& file : plugin_files(path)) load(registry(), file, std::nullopt, false);

@@ -11,6 +11,16 @@ namespace {
 
 constexpr std::string_view mode_category = "mode";
 
+template <class Table, class Visit>
+void for_each_mode(Table& registry, const Visit& visit) {
+  for (const std::string& kind : registry.template all_names<Layer>()) {
+    auto& table = registry.patterns(kind);
+    for (const std::string& pattern : table.patterns()) {
+      for (const std::string& mode : table.modes(pattern)) visit(table, pattern, mode, mode_claim(kind, pattern, mode));
+    }
+  }
+}
+
 }  // namespace
 
 void Ledger::run_entry(Registry& registry, const std::string& owner, const std::function<void(Registry&)>& entry) {
@@ -92,12 +102,27 @@ Error Ledger::clash(std::string_view category, const std::string& name) const {
 }
 
 void Ledger::claim_new_modes(const Registry& registry) {
-  for (const std::string& kind : registry.all_names<Layer>()) {
-    const Patterns& table = registry.patterns(kind);
-    for (const std::string& pattern : table.patterns()) {
-      for (const std::string& mode : table.modes(pattern)) claim(mode_category, mode_claim(kind, pattern, mode));
-    }
-  }
+  for_each_mode(registry, [&](const Patterns& table, const auto& pattern, const auto& mode, const std::string& name) {
+    if (!table.yields(pattern, mode) && yielding_modes_.erase(name) > 0)
+      claims_[numbers_.at({std::string(mode_category), name})].owner = running_;
+    claim(mode_category, name);
+  });
+}
+
+void Ledger::end_shipped(Registry& registry) {
+  Ledger& ledger = of(registry);
+  ledger.shipped_claims_ = ledger.claims_.size();
+  // Shipped layers must go on getting the modes that they default to, or hand to their children.
+  std::set<std::string> handed_down{Patterns::replicate};
+  for_each_mode(registry,
+                [&](const Patterns& table, const auto& pattern, const auto& mode, const std::string& /*name*/) {
+                  for (const auto& entry : table.placements(pattern, mode)) handed_down.insert(entry.second.child_mode);
+                });
+  for_each_mode(registry, [&](Patterns& table, const auto& pattern, const auto& mode, const std::string& name) {
+    if (handed_down.contains(mode) || mode == table.default_mode(pattern)) return;
+    table.yield(pattern, mode);
+    ledger.yielding_modes_.insert(name);
+  });
 }
 
 }  // namespace shardwright

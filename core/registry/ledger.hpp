@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/registry.hpp>
 #include <string>
@@ -47,7 +48,7 @@ class Ledger {
   bool is_builtin(std::string_view category, const std::string& name) const;
 
   /// What is registered from here on is a user's.
-  void end_shipped() { shipped_claims_ = claims_.size(); }
+  static void end_shipped(Registry& registry);
   bool is_shipped(std::string_view category, const std::string& name) const;
   bool is_replaced(std::string_view category, const std::string& name) const;
   /// `shipped:NAME` is plain NAME where nothing has replaced it.
@@ -71,6 +72,8 @@ class Ledger {
   std::vector<Claim> claims_;
   std::size_t shipped_claims_ = 0;
   bool has_replaced_ = false;
+  /// The shipped modes that no user's has replaced yet, and that one may.
+  std::set<std::string> yielding_modes_;
   mutable std::mutex mutex_;
   mutable std::string fingerprint_;
   std::string running_ = "the embedding program";

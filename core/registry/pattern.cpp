@@ -43,6 +43,7 @@ struct Patterns::State {
     std::map<std::string, Placements> by_name;
     std::string preferred;
     std::vector<std::string> batch_axes;
+    std::set<std::string> yielding;
   };
 
   Modes& open(const std::string& pattern) {
@@ -81,7 +82,8 @@ Patterns& Patterns::pattern(const std::string& pattern, const std::string& mode,
                 {.cause = join(faults, "; "), .works = "one placement for each of: " + join(state_->parameters)});
   }
   State::Modes& modes = state_->open(pattern);
-  if (modes.by_name.contains(mode)) throw ModeClash(mode_claim(state_->kind, pattern, mode));
+  if (modes.by_name.contains(mode) && modes.yielding.erase(mode) == 0)
+    throw ModeClash(mode_claim(state_->kind, pattern, mode));
   if (modes.by_name.size() == 1) modes.preferred = mode;
   modes.by_name[mode] = std::move(placements);
   return *this;
@@ -97,6 +99,14 @@ Patterns& Patterns::batch_axes(const std::string& pattern, std::vector<std::stri
   state_->get(pattern);
   state_->open(pattern).batch_axes = std::move(axes);
   return *this;
+}
+
+void Patterns::yield(const std::string& pattern, const std::string& mode) {
+  state_->open(pattern).yielding.insert(mode);
+}
+
+bool Patterns::yields(const std::string& pattern, const std::string& mode) const {
+  return state_->get(pattern).yielding.contains(mode);
 }
 
 std::vector<std::string> Patterns::patterns() const { return keys_of(state_->patterns); }

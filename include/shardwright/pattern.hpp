@@ -73,6 +73,11 @@ class SHARDWRIGHT_API Patterns {
   std::vector<std::string> axes(const std::string& pattern) const;
 
  private:
+  friend class Ledger;
+  /// Lets the next plugin that registers this mode replace it.
+  void yield(const std::string& pattern, const std::string& mode);
+  bool yields(const std::string& pattern, const std::string& mode) const;
+
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -39,15 +39,14 @@ def test_a_damaged_library_is_refused():
 
 
 def test_two_plugins_that_claim_one_name_are_both_named():
-    shutil.copy(LINEAR, "copy.so")
-    refused("plugins", "--plugin", "copy.so", says=["copy.so", str(LINEAR), "layer `linear`"])
+    copies = [word for name in ("copy.so", "again.so") for word in ("--plugin", shutil.copy(LINEAR, name))]
+    refused("plugins", *copies, says=["copy.so", "again.so", "layer `linear`"])
     sw("plugins", "--plugin", LINEAR)
 
 
 @pytest.mark.parametrize(
     ("fault", "says"),
     [
-        ("same_layer", ["linear.so", "layer `linear`"]),
         ("same_mode", ["linear.so", "linear/tp1d/col"]),
         ("omits", ["omits the parameter `b`"]),
         ("unknown", ["unknown parameter `c`"]),
@@ -56,6 +55,17 @@ def test_two_plugins_that_claim_one_name_are_both_named():
 )
 def test_a_plugin_that_fails_to_register_is_named(fault, says):
     refused("plugins", "--plugin", BUILD / "tests/faulty.so", env={"FAULT": fault}, says=["faulty.so", *says])
+
+
+def test_a_users_mode_wins_over_a_shipped_one_that_no_layer_relies_on():
+    llama()
+    plan = ("plan", "model", "--tp", 2, "--config", write("job.toml", 'patterns.attention = "hidden"'))
+    own = ("--plugin", BUILD / "tests/faulty.so")
+    fault = {"FAULT": "own_mode"}
+    whole = sw_json("plan", "model", "--tp", 2, "--config", write("whole.toml", 'patterns.attention = "replicate"'))
+    assert sw_json(*plan, *own, env=fault)["tensors"] == whole["tensors"] != sw_json(*plan)["tensors"]
+    again = ("--plugin", shutil.copy(own[1], "again.so"))
+    refused(*plan, *own, *again, env=fault, says=["faulty.so", "again.so", "attention/tp1d/hidden"])
 
 
 def test_load_picks_among_the_shipped_plugins():

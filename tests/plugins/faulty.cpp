@@ -52,7 +52,11 @@ class Thrower final : public Mutator {
 SHARDWRIGHT_PLUGIN("faulty", registry) {
   const char* chosen = std::getenv("FAULT");
   const std::string fault = chosen != nullptr ? chosen : "";
-  if (fault == "same_layer") registry.add_layer<Pair>("linear", {});
+  if (fault == "own_mode") {
+    Patterns& attention = registry.patterns("attention");
+    attention.pattern("tp1d", "hidden", attention.placements("tp1d", "replicate"));
+    return;
+  }
   if (fault == "same_mode")
     registry.patterns("linear").pattern("tp1d", "col", {{"weight", replicated()}, {"bias", replicated()}});
   if (fault == "omits") registry.add_layer<Pair>("pair", {"a", "b"}).pattern("tp1d", "x", {{"a", replicated()}});

@@ -35,12 +35,6 @@ KindCounts StagePlan::kinds_in(std::size_t cell) const {
   return sum;
 }
 
-std::vector<KindCounts> StagePlan::kinds_by_cell() const {
-  std::vector<KindCounts> all;
-  for (std::size_t k = 0; k < cells.size(); ++k) all.push_back(kinds_in(k));
-  return all;
-}
-
 StagePlan plan_from(const Problem& problem, const std::vector<CellKinds>& cells) {
   const std::vector<std::size_t> owners = problem.body_of_each_layer();
   StagePlan plan;

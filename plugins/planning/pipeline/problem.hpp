@@ -59,7 +59,6 @@ struct StagePlan {
 
   /// One cell's layers, of all bodies together.
   KindCounts kinds_in(std::size_t cell) const;
-  std::vector<KindCounts> kinds_by_cell() const;
   bool operator==(const StagePlan&) const = default;
 };
 
