@@ -69,10 +69,9 @@ class Builder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> 
   Data parse(std::string_view text) {
     using namespace rapidjson;
     // Numbers come as text, because its own conversion is not exact.
-    constexpr unsigned strict = kParseValidateEncodingFlag | kParseNumbersAsStringsFlag;
+    constexpr unsigned flags = kParseValidateEncodingFlag | kParseNumbersAsStringsFlag | kParseNanAndInfFlag;
     MemoryStream stream(text.data(), text.size());
-    ParseResult outcome =
-        by_hand_ ? Reader().Parse<strict | kParseNanAndInfFlag>(stream, *this) : Reader().Parse<strict>(stream, *this);
+    ParseResult outcome = Reader().Parse<flags>(stream, *this);
     // It takes a zero byte for the end.
     if (outcome && stream.Tell() < text.size()) outcome.Set(kParseErrorDocumentRootNotSingular, stream.Tell());
     if (outcome) return std::move(result_);

@@ -79,8 +79,9 @@ void add_decoding(const VerifyReport& report, Result& result) {
                   report.prompt_length, first == nullptr ? "agrees with" : "differs from");
   if (first == nullptr) return;
   result.text += fmt::format(
-      "the first module that differs is {}: {}\nA layer that reads other tokens must keep what it needs of them, in a "
-      "state or a cache.\n",
+      "the first module that differs is {}: {}\nIt, or the layer that it is part of, reads other tokens and does not "
+      "keep "
+      "what it needs of them, in a state or a cache.\n",
       first->path, difference_text(first->comparison));
   if (!result.data.has("first_difference")) result.data.set("first_difference", first->path);
 }
@@ -115,6 +116,8 @@ Result to_result(const VerifyReport& report) {
         "{}: the layout is consistent, on inputs of shape {}; the weights were compared with nothing\n"
         "A split folder alone can only agree with itself. To check its weights too, add --against ORIGINAL.\n",
         report.subject, bracketed(report.input_shape));
+  } else if (!ok && verdict.empty()) {
+    verdict = fmt::format("{} is cut rightly, but decodes wrongly\n", report.subject);
   } else {
     verdict = fmt::format("{} {} {}, on inputs of shape {}\n{}", report.subject, ok ? "agrees with" : "differs from",
                           report.reference, bracketed(report.input_shape), verdict);

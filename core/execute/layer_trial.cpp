@@ -146,7 +146,7 @@ class ModeTrial {
       require_agreement(
           module.comparison, input,
           fmt::format("decoding after a prompt of {} differs from one full pass, so {} forgets its history: ", prompt,
-                      module.path == path ? "it" : module.path));
+                      module.path == path ? "it" : "it, or its part " + module.path + ","));
     }
   }
 

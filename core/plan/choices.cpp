@@ -175,6 +175,15 @@ void require_cutting_axes(const std::vector<std::string>& axes, const Mesh& mesh
   }
 }
 
+void require_sound(const Choice& choice, const std::string& path, const std::string& where) {
+  const auto refuse = [&](const char* cause) { throw Error("cannot cut " + path, {.where = where, .cause = cause}); };
+  if (std::set(choice.axes.begin(), choice.axes.end()).size() != choice.axes.size()) refuse("an axis is named twice");
+  const auto is_share = [](std::int64_t share) { return share > 0; };
+  if (std::ssize(choice.stride) > max_parts || !std::ranges::all_of(choice.stride, is_share))
+    refuse("the stride has a share below 1, or too many");
+  if (choice.unit < 0) refuse("the unit is negative");
+}
+
 void refuse_idle_rule(const Rule& rule, const Module& root) {
   std::vector<std::string> paths;
   std::set<std::string> seen;

@@ -10,6 +10,9 @@ namespace shardwright {
 /// The grain of a dim of `tensor`, as a choice's `stride` and `unit` change it.
 Grain grain_for(const Dim& dim, const Choice& choice, const std::string& tensor);
 
+/// Holds a choice that was made in code, for the module at `path`, to what a job file's must satisfy.
+void require_sound(const Choice& choice, const std::string& path, const std::string& where);
+
 /// Throws for an axis that the mesh cannot have, or that has another job than cutting.
 void require_cutting_axes(const std::vector<std::string>& axes, const Mesh& mesh, const std::string& where);
 

@@ -170,12 +170,14 @@ Modes chosen_modes(const Registry& registry, const Model& model, const Mesh& mes
     const auto module = path.empty() ? model.root : model.root->find_as<Module>(path);
     if (!module || module->kind.empty())
       throw Error(fmt::format("{}: it chose a mode for `{}`, which is no layer of the model", author, path));
+    require_sound(choice, path, author);
     if (choice.where.empty() && !choice.mode.empty()) choice.where = author;
   }
   return modes;
 }
 
 Plan plan(const Registry& registry, const Model& model, const Mesh& mesh, const Choices& choices, const Modes& modes) {
+  for (const auto& [path, choice] : modes) require_sound(choice, path, choice.where);
   Plan candidate = cut_model(registry, model, mesh, choices, modes).first;
   require_feasible(model, candidate, choices);
   return candidate;

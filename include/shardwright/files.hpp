@@ -16,9 +16,10 @@ SHARDWRIGHT_API std::string read_bytes(const Location& path, std::int64_t offset
 /// A whole text file, without its byte-order mark. Throws unless it is UTF-8.
 SHARDWRIGHT_API std::string read_text_file(const Location& path, std::int64_t max_bytes);
 
-/// JSON that a program wrote. A repeated key is an error. `name` says in errors what was being read.
+/// JSON that a program wrote, with Python's NaN and Infinity. A repeated key is an error. `name` says in errors what
+/// was being read.
 SHARDWRIGHT_API Data parse_json(std::string_view text, const std::string& name);
-/// JSON that a person may have edited. Values know their origin, and Python's NaN and Infinity are read.
+/// The same, from a file that a person may have edited. Values know their origin.
 SHARDWRIGHT_API Data read_json_file(const Location& path);
 
 /// Throws unless `name`, which the file `listed_in` gave, stays inside that file's folder. The named file itself may be

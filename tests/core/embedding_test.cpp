@@ -73,8 +73,11 @@ TEST_CASE("two hosts with different plugins work at once, from several threads")
 }
 
 TEST_CASE("the C API returns errors for null handles, wrong sizes and unknown names") {
-  const Data settings{
-      {"model", llama}, {"mesh", {{"tp", 2}, {"pp", 2}}}, {"plugins", {{"paths", BUILD_FOLDER "/plugins"}}}};
+  const Data settings{{"model", llama},
+                      {"mesh", {{"tp", 2}, {"pp", 2}}},
+                      {"plugins",
+                       {{"paths", std::vector<std::string>{BUILD_FOLDER "/plugins", BUILD_FOLDER "/plugins/adapters",
+                                                           BUILD_FOLDER "/plugins/huggingface"}}}}};
   sw_job* job = nullptr;
   sw_host* host = nullptr;
   sw_shards* shards = nullptr;

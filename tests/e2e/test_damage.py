@@ -191,4 +191,4 @@ def test_file_endings_in_capitals_and_names_that_are_not_utf8():
     shutil.copy("model/model.safetensors", "W.SAFETENSORS")
     assert sw_json("inspect", "CONFIG.JSON")["parameters"] == sw_json("inspect", "W.SAFETENSORS")["parameters"]
     raw = subprocess.run([SHARDWRIGHT, "inspect", b"./caf\xe9\x9b"], capture_output=True).stderr
-    assert "caf\ufffd\ufffd" in raw.decode()
+    assert "caf\ufffd\n" in raw.decode()

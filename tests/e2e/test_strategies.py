@@ -122,8 +122,22 @@ def test_a_split_folder_is_planned_anew_for_a_strategy():
         ('name = "told"', ["strategy `told`, from strategies.so: nobody told it anything"]),
         ('name = "told"\npath = "model.layers"', ["strategy `told`", "`model.layers`, which is no layer"]),
         ('name = "told"\npath = "lm_head"\nmode = "cul"', ["cannot cut lm_head", "`col`", "strategy `told`"]),
+        ('name = "told"\npath = "lm_head"\naxes = ["tp", "tp"]', ["cannot cut lm_head", "named twice", "`told`"]),
+        ('name = "told"\npath = "lm_head"\nstride = [0, -1]', ["cannot cut lm_head", "share below 1"]),
+        ('name = "told"\npath = "lm_head"\nunit = -2', ["cannot cut lm_head", "negative"]),
     ],
 )
 def test_refusals(table, says):
     llama()
     refused("plan", "model", "--tp", 2, *OTHERS, *job("[strategy]\n" + table), says=says)
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitized library loads only into sanitized programs")
+def test_python_takes_the_name_or_the_table():
+    import shardwright
+
+    llama()
+    table = {"name": "by_size", "least_share": 1500}
+    planned = shardwright.plan("model", tp=2, strategy=table, plugin=BY_SIZE[1])
+    assert planned["tensors"] == sw_json("plan", "model", "--tp", 2, *BY_SIZE, *job(LEAST_1500))["tensors"]
+    assert shardwright.plan("model", tp=2, strategy="default")["tensors"] != planned["tensors"]

@@ -58,11 +58,13 @@ def test_a_no_break_space_in_yaml_is_named():
 def test_quoted_cells_keep_their_text():
     header, *rows = RUNS.splitlines()
     remarks = ['a, "b"', "two\nlines", '5" disk', ""]
-    typed = ['"a, ""b"""', '"two\nlines"', '5" disk', '""']
+    typed = ['"a, ""b"""', '"two\r\nlines"', '5" disk', '""']
     text = "\n".join([header + ",remark", *(f"{rows[-1]},{remark}" for remark in typed)])
     table = csv.DictReader(io.StringIO(sw("estimate", "--table", write("runs.csv", text)).stdout))
     assert [row["remark"] for row in table] == remarks
     refused("estimate", "--table", write("runs.csv", text + '\n"open'), says=["never closed", "runs.csv:7"])
+    swallowing = f'{header},remark\n{rows[-1]},"open\n{rows[-1]},"closed"\n'
+    refused("estimate", "--table", write("runs.csv", swallowing), says=["never closed", "runs.csv:2"])
 
 
 def test_a_table_from_a_european_spreadsheet():
@@ -76,8 +78,10 @@ def test_a_table_from_a_european_spreadsheet():
 
 def test_infinity_in_a_config_is_read_and_written_back():
     llama(time_step_limit=[0.0, float("inf")])
-    sw("split", "model", "--tp", 2, "--dtype", "bf16", "-o", "out")
-    assert json.loads(Path("out/config.json").read_text())["time_step_limit"] == [0.0, float("inf")]
+    for command in ("split", "merge"):
+        sw(command, "model", "--dtype", "bf16", "-o", command)
+        assert json.loads(Path(command, "config.json").read_text())["time_step_limit"] == [0.0, float("inf")]
+        sw("check", command, "--against", "model", "--dtype", "bf16")
 
 
 @pytest.mark.parametrize(

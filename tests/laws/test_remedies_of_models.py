@@ -177,7 +177,7 @@ CONFIGS = [
          given=config(model_type="ours", text_config={"depth": 1}, vision_config={"depth": 2})),
     case("whose keys --set could change", RUN + " --set rope_theta=5", told("--base MODEL", "--base unsaved"),
          given=trained),
-    case("the base notes has no config.json", RUN + " --base notes", told("a Hugging Face folder", "--base unsaved"),
+    case("the base notes has no config.json", RUN + " --base notes", told("a model's folder", "--base unsaved"),
          told("or a config.json", "--base unsaved/config.json"),
          given=steps(trained, lambda: save("notes/model.safetensors", {"x": ONE}))),
     case("empty weight", MERGE, by("save it again with the weights gathered", llama),

@@ -52,12 +52,17 @@ class Quiet final : public Strategy {
 /// Gives the one choice that its options spell out.
 class Told final : public Strategy {
  public:
-  std::vector<std::string> options() const override { return {"path", "mode", "batch"}; }
+  std::vector<std::string> options() const override { return {"path", "mode", "batch", "axes", "stride", "unit"}; }
 
   Modes choose(const Registry& /*registry*/, const Model& /*model*/, const Mesh& /*mesh*/,
                const Choices& choices) const override {
     if (!choices.strategy_options.has("path")) throw std::runtime_error("nobody told it anything");
-    return {{choices.strategy_options.text("path"), {.mode = choices.strategy_options.text("mode")}}};
+    const Data& told = choices.strategy_options;
+    return {{told.text("path"),
+             {.mode = told.text("mode"),
+              .axes = told["axes"].as_texts(),
+              .stride = told["stride"].as_ints(),
+              .unit = told.integer("unit", 0)}}};
   }
 };
 

@@ -18,7 +18,9 @@ def _plain(value: Any) -> object:
 def _job(options: dict[str, Any], keys: dict[str, str]) -> Handle:
     settings: dict[str, Any] = {}
     for keyword, value in options.items():
-        *tables, key = keys.get(keyword, keyword).split(".")
+        path = keys.get(keyword, keyword).split(".")
+        # `strategy=` is a flag's value, or the whole table of that name.
+        *tables, key = [keyword] if isinstance(value, dict) and path[0] == keyword else path
         table = settings
         for name in tables:
             table = table.setdefault(name, {})

@@ -57,8 +57,13 @@ class Reader {
       if (row.cells.size() == max_columns) refuse(row, fmt::format("a row has more than {} cells", max_columns));
       std::string& cell = row.cells.emplace_back();
       if (take(&opening) && !take(quoted, cell)) refuse(row, "a quotation mark is never closed");
-      line_ += std::ranges::count(cell, '\n');
+      std::erase(cell, '\r');
+      const std::size_t quoted_bytes = cell.size();
       take(bare, cell);
+      // What seemed to close it opens a cell of a later row.
+      if (contains(cell, '\n') && !trimmed(cell.substr(quoted_bytes)).empty())
+        refuse(row, "a quotation mark is never closed");
+      line_ += std::ranges::count(cell, '\n');
     } while (take(x3::lit(separator_)));
     take(x3::eol);
     ++line_;
@@ -180,7 +185,7 @@ std::string Csv::line_of(const std::vector<std::string>& cells) const {
   for (std::string cell : cells) {
     const std::string start = trimmed(cell);
     if (start.size() > 1 && start.find_first_of("=+-@") == 0 && !plain_number(start)) cell.insert(0, "'");
-    if (cell.find_first_of(std::string{'"', '\n', '\r', separator_}) != std::string::npos)
+    if (cell.find_first_of(std::string{'"', '\n', separator_}) != std::string::npos)
       cell = '"' + join(split(cell, '"'), "\"\"") + '"';
     written.push_back(std::move(cell));
   }
