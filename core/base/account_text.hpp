@@ -3,8 +3,7 @@
 
 #include <map>
 #include <shardwright/account.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 

@@ -3,8 +3,7 @@
 #include <cmath>
 #include <shardwright/data.hpp>
 #include <shardwright/error.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

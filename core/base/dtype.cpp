@@ -1,10 +1,9 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <shardwright/checked.hpp>
 #include <shardwright/dtype.hpp>
-
-#include "base/checked.hpp"
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

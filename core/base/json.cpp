@@ -5,9 +5,9 @@
 
 #include <charconv>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/parse.hpp"
-#include "base/text.hpp"
 
 namespace shardwright {
 namespace {

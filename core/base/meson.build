@@ -6,7 +6,7 @@ sources = files(
   'json.cpp',
   'parallel.cpp',
   'paths.cpp',
-  'team.cpp',
+  'process_group.cpp',
   'text.cpp',
   'thread_pool.cpp',
   'toml.cpp',

@@ -3,11 +3,10 @@
 
 #include <shardwright/data.hpp>
 #include <shardwright/files.hpp>
+#include <shardwright/limits.hpp>
 #include <shardwright/toml.hpp>
 #include <string>
 #include <string_view>
-
-#include "base/limits.hpp"
 
 namespace shardwright {
 

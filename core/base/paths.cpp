@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <memory>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/file.hpp"
-#include "base/text.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;

@@ -2,9 +2,9 @@
 #include <toml++/toml.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/parse.hpp"
-#include "base/text.hpp"
 
 namespace shardwright {
 namespace {

@@ -1,8 +1,7 @@
 #include <fmt/format.h>
 
+#include <shardwright/text.hpp>
 #include <shardwright/toml.hpp>
-
-#include "base/text.hpp"
 
 namespace shardwright {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <shardwright/open_model.hpp>
 #include <shardwright/registry.hpp>
+#include <shardwright/work.hpp>
 
-#include "base/team.hpp"
-#include "base/work.hpp"
+#include "base/process_group.hpp"
 #include "storage/originals.hpp"
 
 namespace shardwright {
@@ -15,7 +15,7 @@ struct Context {
   /// Checked, in the shape of a job file.
   const Data& settings;
   Work& work;
-  Team& team;
+  ProcessGroup& processes;
   /// Every checkpoint that the command has opened.
   Originals& originals;
   Account& account;
@@ -27,7 +27,7 @@ struct Context {
   }
 
   /// `other` must outlive the result.
-  Context with(const Data& other) const { return {registry, other, work, team, originals, account}; }
+  Context with(const Data& other) const { return {registry, other, work, processes, originals, account}; }
 };
 
 }  // namespace shardwright

@@ -6,8 +6,7 @@
 #include <shardwright/error.hpp>
 #include <shardwright/finder.hpp>
 #include <shardwright/open_model.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "base/tables.hpp"
+#include <shardwright/tables.hpp>
+
 #include "registry/ledger.hpp"
 #include "transfer/checksum.hpp"
 

@@ -8,9 +8,8 @@
 #include <cstring>
 #include <shardwright/data.hpp>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 #include <string>
-
-#include "base/text.hpp"
 
 namespace shardwright {
 

@@ -4,11 +4,11 @@
 
 #include <bit>
 #include <cstring>
+#include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/checked.hpp"
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "storage/hash.hpp"
 #include "storage/reading.hpp"
 

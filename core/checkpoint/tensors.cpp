@@ -2,10 +2,9 @@
 
 #include <atomic>
 #include <shardwright/values.hpp>
+#include <shardwright/work.hpp>
 
 #include "base/buffer.hpp"
-#include "base/parallel.hpp"
-#include "base/work.hpp"
 #include "transfer/difference.hpp"
 
 namespace shardwright {

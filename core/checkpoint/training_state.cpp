@@ -1,8 +1,9 @@
 // Which parameter a piece of training state belongs to, and where it lay in the trainer's nested state.
 
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
+
 #include "base/parse.hpp"
-#include "base/tables.hpp"
-#include "base/text.hpp"
 #include "checkpoint/native/native.hpp"
 
 namespace shardwright {

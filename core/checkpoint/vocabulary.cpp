@@ -1,8 +1,8 @@
 // The tensors that have a row for each token.
 #include <set>
 #include <shardwright/config.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "checkpoint/tensors.hpp"
 #include "model/family.hpp"
 #include "model/family_tree.hpp"

@@ -4,14 +4,14 @@
 
 #include <map>
 #include <set>
+#include <shardwright/checked.hpp>
 #include <shardwright/finder.hpp>
+#include <shardwright/limits.hpp>
+#include <shardwright/text.hpp>
 #include <utility>
 
-#include "base/checked.hpp"
 #include "base/file.hpp"
-#include "base/limits.hpp"
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "checkpoint/identity.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
@@ -86,9 +86,9 @@ class Writing {
   Written run() {
     for (const std::string& note : output_.notes) context_.work.note(note);
     // The first process makes the files and finishes them. In between, all write their own tensors into them.
-    if (!context_.team.is_first()) {
-      output_.folder = target_.with_path(context_.team.broadcast({}));
-      copy_tensors(context_.team.broadcast({}));
+    if (!context_.processes.is_first()) {
+      output_.folder = target_.with_path(context_.processes.broadcast({}));
+      copy_tensors(context_.processes.broadcast({}));
       return written_;
     }
     guard_sources(context_.settings, context_.originals, target_);
@@ -117,10 +117,10 @@ class Writing {
     for (const StoredFile& file : files_) sizes.emplace_back(vetted(file.name), file.size_bytes);
     draft.start(sizes, written_.bytes);
     copy_side_files(draft);
-    context_.team.broadcast(output_.folder.path());
+    context_.processes.broadcast(output_.folder.path());
     // A mutator's values may depend on anything, and a caller's memory may be other than last time.
     const bool is_repeatable = !context_.settings.has("mutator") && !output_.tag;
-    copy_tensors(context_.team.broadcast(is_repeatable ? draft.journal() : fs::path()));
+    copy_tensors(context_.processes.broadcast(is_repeatable ? draft.journal() : fs::path()));
     if (written_.resumed_bytes > 0)
       context_.work.note(fmt::format("resumed: an earlier run had finished {}", human_bytes(written_.resumed_bytes)));
     emit_descriptions(draft);
@@ -243,11 +243,12 @@ class Writing {
   /// Each tensor goes to the process that has least so far, so that only one reads it.
   std::vector<std::shared_ptr<const Source>> own_sources() const {
     std::vector<std::shared_ptr<const Source>> sources;
-    Shape loads(context_.team.size());
+    Shape loads(context_.processes.size());
     for (std::size_t t = 0; t < plan_.tensors.size(); ++t) {
       const auto least = std::ranges::min_element(loads);
       *least += bytes_of(plan_.tensors[t].dtype, count(plan_.tensors[t].shape));
-      sources.push_back(std::cmp_equal(least - loads.begin(), context_.team.index()) ? payload_.sources[t] : nullptr);
+      sources.push_back(std::cmp_equal(least - loads.begin(), context_.processes.index()) ? payload_.sources[t]
+                                                                                          : nullptr);
     }
     return sources;
   }
@@ -260,16 +261,16 @@ class Writing {
     for (std::size_t t = 0; t < sources.size(); ++t) {
       for (const std::string& remark : report.remarks[t])
         remarks.push_back(fmt::format("{}: {}", output_.tensors[t].name, remark));
-      if (!sources[t] || context_.team.is_first()) continue;
+      if (!sources[t] || context_.processes.is_first()) continue;
       Shape checksums;
       for (const Piece& piece : output_.tensors[t].pieces)
         checksums.push_back(static_cast<std::int64_t>(piece.checksum.value_or(0)));
       findings.push_back({{"tensor", t}, {"checksums", checksums}});
     }
     written_.resumed_bytes = report.resumed_bytes;
-    const auto messages = context_.team.gather(
+    const auto messages = context_.processes.gather(
         Data{{"remarks", remarks}, {"resumed", report.resumed_bytes}, {"tensors", std::move(findings)}}.json());
-    for (std::size_t p = 1; p < messages.size() && context_.team.is_first(); ++p) {
+    for (std::size_t p = 1; p < messages.size() && context_.processes.is_first(); ++p) {
       const Data theirs = parse_json(messages[p], "a process's findings");
       written_.resumed_bytes += theirs["resumed"].as_int();
       for (std::string& remark : theirs["remarks"].as_texts()) remarks.push_back(std::move(remark));
@@ -287,10 +288,10 @@ class Writing {
     const bool sync = sync_;
     const auto sources = own_sources();
     const WriteReport report =
-        write_tensors(output_, sources, {wanted_, sync, journal, context_.team.index()}, context_.work);
+        write_tensors(output_, sources, {wanted_, sync, journal, context_.processes.index()}, context_.work);
     payload_.finish(report.resumed_bytes > 0);
     // The first process's own sync does not reach what another machine has cached.
-    if (sync && !context_.team.is_first()) {
+    if (sync && !context_.processes.is_first()) {
       for (const StoredFile& file : files_) open_drafted(output_.folder / file.name)->sync();
     }
     const std::vector<std::string> remarks = gather_findings(sources, report);

@@ -5,8 +5,8 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "cli/completion.hpp"
 #include "commands/describe.hpp"
 

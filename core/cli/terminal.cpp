@@ -7,8 +7,7 @@
 
 #include <cstdio>
 #include <shardwright/error.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright::cli {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <chrono>
 #include <cstring>
+#include <shardwright/checked.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/checked.hpp"
-#include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "execute/decoding.hpp"
 #include "job/runnable.hpp"
@@ -22,14 +22,15 @@ using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 /// The likeliest token after each sequence, as [batch, 1]. The first process has the logits, and tells the others.
-HostTensor next_tokens(const Inputs& outputs, const std::string& name, std::int64_t batch, Team& team) {
+HostTensor next_tokens(const Inputs& outputs, const std::string& name, std::int64_t batch, ProcessGroup& processes) {
   HostTensor tokens{{batch, 1}, DType::i64};
-  for (std::int64_t b = 0; b < batch && team.is_first(); ++b) {
+  for (std::int64_t b = 0; b < batch && processes.is_first(); ++b) {
     const HostTensor& logits = outputs.at(name);
     const auto last = logits.as<float>().subspan(((b + 1) * logits.shape[1] - 1) * logits.shape[2], logits.shape[2]);
     tokens.as<std::int64_t>()[b] = std::ranges::max_element(last) - last.begin();
   }
-  const std::string agreed = team.broadcast({reinterpret_cast<const char*>(tokens.bytes.data()), tokens.bytes.size()});
+  const std::string agreed =
+      processes.broadcast({reinterpret_cast<const char*>(tokens.bytes.data()), tokens.bytes.size()});
   std::memcpy(tokens.bytes.data(), agreed.data(), agreed.size());
   return tokens;
 }
@@ -42,14 +43,14 @@ HostTensor generate(Executor& executor, const Program& step, const HostTensor& p
   const std::string& logits = step.outputs.front().first;
   HostTensor all{{batch, length + tokens}, DType::i64};
   copy_region(whole(prompt.shape), all.dtype, whole(prompt.shape), prompt.bytes, whole(all.shape), all.bytes);
-  Inputs inputs{{step.instructions.front().name, next_tokens(first, logits, batch, context.team)}};
+  Inputs inputs{{step.instructions.front().name, next_tokens(first, logits, batch, context.processes)}};
   HostTensor& latest = inputs.begin()->second;
   for (std::int64_t position = length;; ++position) {
     for (std::int64_t b = 0; b < batch; ++b)
       all.as<std::int64_t>()[b * all.shape[1] + position] = latest.as<std::int64_t>()[b];
     if (position + 1 == all.shape[1]) return all;
     context.work.advance(0);
-    latest = next_tokens(executor.run(step, inputs, position), logits, batch, context.team);
+    latest = next_tokens(executor.run(step, inputs, position), logits, batch, context.processes);
   }
 }
 
@@ -81,7 +82,7 @@ Result forward_command(const Context& context) {
 
   ThreadPool pool(context.work.threads());
   Memory memory;
-  Cluster cluster(plan.mesh, context.team, pool, memory);
+  Cluster cluster(plan.mesh, context.processes, pool, memory);
   const bool keeps_weights = tokens > 1 && weights_fit_in_memory(program);
   if (tokens > 1 && !keeps_weights)
     context.work.note("the weights do not fit in memory as f32, so they are read again for each token");
@@ -111,7 +112,7 @@ Result forward_command(const Context& context) {
     result.text +=
         fmt::format("generated {} at {:.1f} tokens per second\n", plural(tokens * prompt.shape[0], "token"), rate);
   }
-  if (!context.team.is_first()) return result;
+  if (!context.processes.is_first()) return result;
   std::int64_t size_bytes = 0;
   for (const auto& [name, tensor] : outputs) size_bytes += std::ssize(tensor.bytes);
   write_file(context, settings["output"]["path"], size_bytes, [&](WritableFile& file) { save_tensors(outputs, file); });

@@ -2,10 +2,10 @@
 #include <fmt/format.h>
 
 #include <set>
+#include <shardwright/checked.hpp>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/checked.hpp"
-#include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "job/input.hpp"
 #include "model/encoded.hpp"

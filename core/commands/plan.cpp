@@ -6,8 +6,8 @@
 #include <map>
 #include <set>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "job/input.hpp"
 #include "job/samples.hpp"

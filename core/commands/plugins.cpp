@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "registry/ledger.hpp"
 

@@ -1,8 +1,9 @@
 // plugins --test: every registered rule and mode, on small random sizes and meshes, against the whole computation.
 #include <fmt/format.h>
 
-#include "base/parallel.hpp"
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
+#include <shardwright/work.hpp>
+
 #include "commands/commands.hpp"
 #include "execute/layer_trial.hpp"
 #include "registry/blame.hpp"

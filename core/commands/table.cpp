@@ -1,7 +1,8 @@
 // Each command's summary, examples and options.
 #include <fmt/format.h>
 
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
+
 #include "commands/commands.hpp"
 #include "commands/describe.hpp"
 #include "registry/ledger.hpp"

@@ -1,11 +1,11 @@
 // verify: the ranks against the whole model, module by module, or against a reference's outputs.
 #include <fmt/format.h>
 
+#include <shardwright/checked.hpp>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
-#include "base/checked.hpp"
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "checkpoint/side_files.hpp"
 #include "commands/commands.hpp"
@@ -27,10 +27,10 @@ constexpr std::int64_t verified_length = 32;
 /// A model, ready to run on its own mesh.
 struct Runner {
   Runner(const Context& context, const Input& input, const Model& model, const Plan& plan, const TraceOptions& options,
-         Team& team, ThreadPool& pool, Memory& memory, bool looks_for_nan)
+         ProcessGroup& processes, ThreadPool& pool, Memory& memory, bool looks_for_nan)
       : weights(input, plan, context.work, looks_for_nan),
         program(trace(context.registry, model, plan, options)),
-        cluster(plan.mesh, team, pool, memory),
+        cluster(plan.mesh, processes, pool, memory),
         executor(cluster, context.registry, *model.root, weights.reader(), false) {
     require_runnable(context, model, program, context.settings.has("expect"));
   }
@@ -100,13 +100,13 @@ class Verification {
   }
 
   Result run() {
-    Runner sharded(context_, input_, model_, plan_, options_, context_.team, pool_, memory_, true);
+    Runner sharded(context_, input_, model_, plan_, options_, context_.processes, pool_, memory_, true);
     const std::int64_t steps = settings_.integer("generate", 0);
     const HostTensor to_decode = steps > 0 ? sequences_for(steps) : HostTensor{};
     report_ = {.subject = fmt::format("{} on {}", input_.label(), to_string(plan_.mesh)),
                .input_shape = inputs_.begin()->second.shape};
     sharded.executor.start(sharded.program, inputs_);
-    if (options_.probes && context_.team.is_first()) {
+    if (options_.probes && context_.processes.is_first()) {
       against_whole(sharded);
     } else {
       context_.work.begin("verifying", loaded_bytes(sharded.program, sharded.cluster.local()));
@@ -136,7 +136,7 @@ class Verification {
     if (original) audit(*original, !runs_adapter);
     report_.against_itself = !original && input_.checkpoint().plan.has_value();
     report_.reference = whole_reference(original ? original->label() : "", report_.against_itself);
-    Team alone;
+    ProcessGroup alone;
     Runner whole(context_, source, model, plan(context_.registry, model, {}, {}), options_, alone, pool_, memory_,
                  false);
     context_.work.begin("verifying",
@@ -188,7 +188,7 @@ class Verification {
     report_.reference += (report_.reference.empty() ? "" : " and ") + path;
     for (const auto& [name, value] : sharded.program.outputs) {
       const std::vector<Held> parts = sharded.executor.collect(value);
-      if (!context_.team.is_first()) continue;
+      if (!context_.processes.is_first()) continue;
       const HostTensor expected = std::move(read_tensors(path, {name}).at(name));
       const Shape& shape = sharded.program.values[value].shape;
       if (expected.shape != shape || expected.dtype != DType::f32) {
@@ -262,14 +262,14 @@ class Verification {
   void gather_problems(const Weights& weights) {
     Data::List own;
     for (const auto& [name, rank] : weights.non_finite()) own.push_back({{"tensor", name}, {"rank", rank}});
-    for (const std::string& message : context_.team.gather(Data(std::move(own)).json())) {
+    for (const std::string& message : context_.processes.gather(Data(std::move(own)).json())) {
       const Data found = message.empty() ? Data() : parse_json(message, "a process's findings");
       for (const Data& entry : found.as_list())
         report_.non_finite.emplace_back(entry.text("tensor"), entry["rank"].as_int());
     }
     // Each process knows only of the damage in what it has read.
     std::set<std::string> told;
-    for (const std::string& message : context_.team.gather(Data(own_damage()).json())) {
+    for (const std::string& message : context_.processes.gather(Data(own_damage()).json())) {
       const Data found = message.empty() ? Data() : parse_json(message, "a process's findings");
       for (std::string& problem : found.as_texts()) {
         if (told.insert(problem).second) report_.problems.push_back(std::move(problem));

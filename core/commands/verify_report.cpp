@@ -4,8 +4,7 @@
 
 #include <cmath>
 #include <map>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <chrono>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
 #include "commands/commands.hpp"

@@ -60,13 +60,13 @@ void for_each_run(const Copy& copy, const Region& tile, const Region& from, cons
 
 }  // namespace
 
-Cluster::Cluster(Mesh mesh, Team& team, ThreadPool& pool, Memory& memory)
-    : mesh_(std::move(mesh)), stage_mesh_(one_stage_of(mesh_)), team_(team), pool_(pool), memory_(memory) {
+Cluster::Cluster(Mesh mesh, ProcessGroup& processes, ThreadPool& pool, Memory& memory)
+    : mesh_(std::move(mesh)), stage_mesh_(one_stage_of(mesh_)), processes_(processes), pool_(pool), memory_(memory) {
   const auto share = [&](std::size_t process) {
-    return deal({0, mesh_.ranks()}, static_cast<std::int64_t>(team.size()), static_cast<std::int64_t>(process));
+    return deal({0, mesh_.ranks()}, static_cast<std::int64_t>(processes.size()), static_cast<std::int64_t>(process));
   };
-  for (std::size_t process = 0; process < team.size(); ++process) first_ranks_.push_back(share(process).begin);
-  local_ = share(team.index());
+  for (std::size_t process = 0; process < processes.size(); ++process) first_ranks_.push_back(share(process).begin);
+  local_ = share(processes.index());
 }
 
 Range Cluster::local_on(std::int64_t stage) const {
@@ -110,31 +110,32 @@ void Cluster::run_copies(const std::vector<Copy>& copies, const Redistribution& 
     std::size_t process;
     std::int64_t offset;
   };
-  std::vector<std::string> outgoing(team_.size());
-  std::vector<std::int64_t> expected(team_.size());
+  std::vector<std::string> outgoing(processes_.size());
+  std::vector<std::int64_t> expected(processes_.size());
   std::vector<std::vector<Arrival>> arrivals(static_cast<std::size_t>(local_on(to.type.stage).size()));
   bool crosses = false;
   for (const Copy& copy : copies) {
     const std::size_t sender = process_of(from.first_rank + copy.from);
     const std::size_t receiver = process_of(to.first_rank + copy.to);
     crosses = crosses || sender != receiver;
-    if (receiver == team_.index()) {
+    if (receiver == processes_.index()) {
       arrivals[to.first_rank + copy.to - local_on(to.type.stage).begin].push_back({&copy, sender, expected[sender]});
       expected[sender] += copy.elements.size() * width;
-    } else if (sender == team_.index()) {
+    } else if (sender == processes_.index()) {
       const auto* array = reinterpret_cast<const char*>(array_on(from, copy.from));
       for_each_run(copy, plan.tiles[copy.tile], region_on(from, copy.from), plan.tiles[copy.tile], [&](Runs::Run run) {
         outgoing[receiver].append(array + run.from * width, static_cast<std::size_t>(run.size * width));
       });
     }
   }
-  const std::vector<std::string> incoming = crosses ? team_.exchange(std::move(outgoing)) : std::vector<std::string>{};
+  const std::vector<std::string> incoming =
+      crosses ? processes_.exchange(std::move(outgoing)) : std::vector<std::string>{};
 
   pool_.run(copies.empty() ? 0 : std::ssize(arrivals), [&](std::int64_t r) {
     for (const Arrival& arrival : arrivals[r]) {
       const Copy& copy = *arrival.copy;
       const Region& tile = plan.tiles[copy.tile];
-      const bool is_local = arrival.process == team_.index();
+      const bool is_local = arrival.process == processes_.index();
       const std::byte* source =
           is_local ? array_on(from, copy.from) : bytes_in(incoming[arrival.process]).data() + arrival.offset;
       const std::int64_t skipped = is_local ? 0 : copy.elements.begin;
@@ -152,16 +153,17 @@ std::vector<Held> Cluster::collect(const Parts& parts, const ValueType& type) {
     return bytes_of(type.dtype, count(region_of(type.spec, type.shape, mesh_, rank)));
   };
   std::string own;
-  for (std::int64_t rank = local_on(type.stage).begin; rank < local_on(type.stage).end && !team_.is_first(); ++rank) {
+  for (std::int64_t rank = local_on(type.stage).begin; rank < local_on(type.stage).end && !processes_.is_first();
+       ++rank) {
     own.append(reinterpret_cast<const char*>(parts[rank - local_.begin].get()),
                static_cast<std::size_t>(size_on(rank)));
   }
-  const std::vector<std::string> messages = team_.gather(std::move(own));
-  if (!team_.is_first()) return {};
+  const std::vector<std::string> messages = processes_.gather(std::move(own));
+  if (!processes_.is_first()) return {};
 
   std::vector<Held> all;
   std::map<std::int64_t, std::size_t> sums;
-  std::vector<std::int64_t> offsets(team_.size());
+  std::vector<std::int64_t> offsets(processes_.size());
   for (std::int64_t rank = type.stage * stage_mesh_.ranks(); rank < (type.stage + 1) * stage_mesh_.ranks(); ++rank) {
     const std::size_t process = process_of(rank);
     const std::byte* source = process == 0 ? parts[rank].get() : bytes_in(messages[process]).data() + offsets[process];

@@ -1,11 +1,11 @@
-// The ranks of a mesh, dealt over a team's processes, and the collectives between them.
+// The ranks of a mesh, dealt over a group's processes, and the collectives between them.
 #pragma once
 
 #include <map>
 #include <shardwright/program.hpp>
 #include <tuple>
 
-#include "base/team.hpp"
+#include "base/process_group.hpp"
 #include "base/thread_pool.hpp"
 #include "execute/memory.hpp"
 #include "execute/redistribution.hpp"
@@ -25,14 +25,14 @@ struct Held {
 
 class Cluster {
  public:
-  Cluster(Mesh mesh, Team& team, ThreadPool& pool, Memory& memory);
+  Cluster(Mesh mesh, ProcessGroup& processes, ThreadPool& pool, Memory& memory);
 
   const Mesh& mesh() const { return mesh_; }
   /// The ranks that this process runs.
   Range local() const { return local_; }
   /// Those of them on one stage.
   Range local_on(std::int64_t stage) const;
-  Team& team() const { return team_; }
+  ProcessGroup& processes() const { return processes_; }
   ThreadPool& pool() const { return pool_; }
   Memory& memory() const { return memory_; }
 
@@ -58,7 +58,7 @@ class Cluster {
   Mesh mesh_;
   /// The mesh of one pipeline stage.
   Mesh stage_mesh_;
-  Team& team_;
+  ProcessGroup& processes_;
   ThreadPool& pool_;
   Memory& memory_;
   std::vector<std::int64_t> first_ranks_;

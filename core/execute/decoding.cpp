@@ -50,9 +50,9 @@ std::optional<HostTensor> joined(const std::vector<HostTensor>& pieces, const Sh
 }
 
 /// Gives the other processes what the first has.
-void share(std::optional<HostTensor>& tensor, const Shape& shape, Team& team) {
-  if (team.size() == 1) return;
-  const std::string bytes = team.broadcast(
+void share(std::optional<HostTensor>& tensor, const Shape& shape, ProcessGroup& processes) {
+  if (processes.size() == 1) return;
+  const std::string bytes = processes.broadcast(
       tensor ? std::string(reinterpret_cast<const char*>(tensor->bytes.data()), tensor->bytes.size()) : std::string());
   if (!bytes.empty()) std::memcpy(tensor.emplace(HostTensor{shape}).bytes.data(), bytes.data(), bytes.size());
 }
@@ -110,7 +110,7 @@ std::vector<ModuleComparison> compare_decoding(Executor& executor, const Tracing
         if (const auto pieces = decoded.extract(call)) theirs = joined(pieces.mapped(), shape);
         if (theirs)
           modules.push_back({probe.path, compare(parts, *theirs, tolerance(probe.attributes.real("terms", 1)))});
-        share(theirs, shape, executor.cluster().team());
+        share(theirs, shape, executor.cluster().processes());
         if (theirs) executor.overwrite(probe.inputs[0], *theirs);
       });
   return modules;

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/buffer.hpp"
-#include "base/text.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"
 #include "transfer/runs.hpp"

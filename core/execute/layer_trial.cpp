@@ -4,8 +4,8 @@
 
 #include <shardwright/program.hpp>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "execute/comparison.hpp"
 #include "execute/decoding.hpp"
 #include "execute/executor.hpp"
@@ -75,7 +75,7 @@ class ModeTrial {
   /// Returns `use(executor)`, for one that runs all the plan's ranks.
   template <class Use>
   auto on_ranks(const Plan& cut, Use use) {
-    Team alone;
+    ProcessGroup alone;
     ThreadPool pool(1);
     Memory memory;
     Cluster cluster(cut.mesh, alone, pool, memory);

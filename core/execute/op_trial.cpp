@@ -4,8 +4,8 @@
 
 #include <cmath>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "execute/cluster.hpp"
 #include "program/engine.hpp"
 #include "registry/blame.hpp"
@@ -100,7 +100,7 @@ class OpTrial {
   /// Runs the kernel on every rank. Returns each output's parts, or nothing if there is no such kernel.
   std::vector<std::vector<Held>> run_ranks(const Tensors& operands, const Inference& inference, const Mesh& mesh,
                                            bool backward) {
-    Team team;
+    ProcessGroup processes;
     ThreadPool pool(1);
     Memory memory;
     std::vector<Parts> results(inference.outputs.size());
@@ -129,7 +129,7 @@ class OpTrial {
       if (!backward) op_.compute(kernel);
       if (backward && !op_.gradient(kernel)) return {};
     }
-    Cluster cluster(mesh, team, pool, memory);
+    Cluster cluster(mesh, processes, pool, memory);
     std::vector<std::vector<Held>> held;
     for (std::size_t i = 0; i < results.size(); ++i)
       held.push_back(cluster.collect(results[i], {inference.outputs[i].shape, dtype_of(i), inference.outputs[i].spec}));

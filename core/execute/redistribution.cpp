@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <map>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "transfer/tiles.hpp"
 
 namespace shardwright {

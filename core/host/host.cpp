@@ -2,9 +2,9 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/host.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/file.hpp"
-#include "base/text.hpp"
 #include "checkpoint/namings/naming.hpp"
 #include "checkpoint/native/native.hpp"
 #include "commands/commands.hpp"

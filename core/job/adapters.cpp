@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <shardwright/adapter.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "checkpoint/tensors.hpp"
 #include "model/encoded.hpp"
 #include "model/reading.hpp"

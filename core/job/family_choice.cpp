@@ -4,8 +4,8 @@
 
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "model/family.hpp"
 #include "model/tree.hpp"
 #include "model/unread_keys.hpp"

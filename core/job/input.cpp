@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
+
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/namings/renaming.hpp"
 #include "checkpoint/native/native.hpp"

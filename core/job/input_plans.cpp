@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <shardwright/stage_plan.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "checkpoint/tensors.hpp"
 #include "checkpoint/tree_watch.hpp"
 #include "job/adapters.hpp"

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
+
 #include "checkpoint/namings/arguments.hpp"
 #include "checkpoint/namings/naming_write.hpp"
 #include "plan/planner.hpp"

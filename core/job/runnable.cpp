@@ -4,8 +4,8 @@
 
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 

@@ -5,11 +5,11 @@
 #include <optional>
 #include <random>
 #include <ranges>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 #include <utility>
 
 #include "base/file.hpp"
-#include "base/text.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "model/steps.hpp"
 

@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 
 void guard_files(const Context& context, const Data::List& paths) {
   // The others might find the file that the first has just written.
-  if (!context.team.is_first()) return;
+  if (!context.processes.is_first()) return;
   std::set<fs::path> seen;
   for (const Data& path : paths) {
     if (path.is_null()) continue;
@@ -22,7 +22,7 @@ void guard_files(const Context& context, const Data::List& paths) {
 
 void write_file(const Context& context, const Data& path, std::int64_t size_bytes,
                 const std::function<void(WritableFile&)>& fill) {
-  if (!context.team.is_first()) return;
+  if (!context.processes.is_first()) return;
   const Data& options = context.settings["output"];
   guard_file(context.registry, context.settings, context.originals, path);
   Staging staging(path.as_text(), {.sync = options.flag("sync", true), .allowed = fs::perms::owner_all});

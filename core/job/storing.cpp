@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <numeric>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
 #include "job/output_naming.hpp"

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 #include <utility>
 
 #include "base/buffer.hpp"
-#include "base/text.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {

@@ -1,7 +1,8 @@
 #include "model/conventions.hpp"
 
+#include <shardwright/tables.hpp>
+
 #include "base/parse.hpp"
-#include "base/tables.hpp"
 
 namespace shardwright {
 

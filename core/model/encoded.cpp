@@ -4,10 +4,10 @@
 
 #include <array>
 #include <numeric>
+#include <shardwright/checked.hpp>
 #include <shardwright/values.hpp>
 
 #include "base/buffer.hpp"
-#include "base/checked.hpp"
 #include "registry/blame.hpp"
 #include "transfer/runs.hpp"
 

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <set>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 #include <utility>
 
-#include "base/text.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"

@@ -3,11 +3,10 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
-
-#include "base/checked.hpp"
-#include "base/tables.hpp"
-#include "base/text.hpp"
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/parse.hpp"
-#include "base/tables.hpp"
-#include "base/text.hpp"
 #include "model/family_tree.hpp"
 #include "model/reading.hpp"
 #include "model/unread_keys.hpp"

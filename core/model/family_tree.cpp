@@ -5,10 +5,10 @@
 #include <map>
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/limits.hpp>
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/limits.hpp"
-#include "base/tables.hpp"
-#include "base/text.hpp"
 #include "model/prefix.hpp"
 #include "model/steps.hpp"
 #include "model/tree.hpp"

@@ -1,8 +1,7 @@
 #include <fmt/format.h>
 
 #include <shardwright/known_keys.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/model.hpp>
+#include <shardwright/tables.hpp>
 #include <unordered_set>
 
-#include "base/tables.hpp"
 #include "model/encoded.hpp"
 #include "model/steps.hpp"
 #include "model/tree.hpp"

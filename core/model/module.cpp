@@ -2,8 +2,8 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/module.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {

@@ -1,9 +1,9 @@
 #include "model/reading.hpp"
 
 #include <cmath>
+#include <shardwright/limits.hpp>
+#include <shardwright/tables.hpp>
 
-#include "base/limits.hpp"
-#include "base/tables.hpp"
 #include "model/conventions.hpp"
 #include "model/family.hpp"
 

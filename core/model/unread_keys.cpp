@@ -1,9 +1,9 @@
 #include "model/unread_keys.hpp"
 
 #include <set>
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/tables.hpp"
-#include "base/text.hpp"
 #include "model/conventions.hpp"
 #include "model/variables.hpp"
 

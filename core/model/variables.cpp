@@ -3,9 +3,8 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
-
-#include "base/limits.hpp"
-#include "base/text.hpp"
+#include <shardwright/limits.hpp>
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 

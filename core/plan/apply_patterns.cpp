@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <shardwright/text.hpp>
 #include <unordered_map>
 
-#include "base/text.hpp"
 #include "model/tree.hpp"
 #include "plan/choices.hpp"
 #include "sharding/axes.hpp"

@@ -4,12 +4,12 @@
 
 #include <numeric>
 #include <set>
+#include <shardwright/checked.hpp>
 #include <shardwright/spec_data.hpp>
 #include <shardwright/strategy.hpp>
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/checked.hpp"
-#include "base/tables.hpp"
-#include "base/text.hpp"
 #include "model/tree.hpp"
 #include "registry/blame.hpp"
 #include "sharding/axes.hpp"

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
+
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/reading.hpp"

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "model/tree.hpp"
 #include "plan/choices.hpp"
 

@@ -4,9 +4,9 @@
 
 #include <numeric>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 #include <unordered_set>
 
-#include "base/text.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "plan/stages.hpp"

@@ -4,8 +4,8 @@
 
 #include <optional>
 #include <set>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "plan/draft.hpp"

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <shardwright/checked.hpp>
 #include <shardwright/planner.hpp>
 #include <tuple>
-
-#include "base/checked.hpp"
 
 namespace shardwright {
 

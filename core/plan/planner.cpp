@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <shardwright/strategy.hpp>
+#include <shardwright/text.hpp>
 #include <unordered_map>
 
-#include "base/text.hpp"
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "plan/apply_patterns.hpp"

@@ -5,10 +5,10 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <shardwright/checked.hpp>
 #include <shardwright/planner.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/checked.hpp"
-#include "base/text.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {

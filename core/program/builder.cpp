@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
-#include "base/text.hpp"
 #include "program/engine.hpp"
 #include "program/soundness.hpp"
 #include "registry/blame.hpp"

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <optional>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "program/lowering.hpp"
 
 namespace shardwright {

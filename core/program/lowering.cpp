@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "sharding/axes.hpp"
 
 namespace shardwright {

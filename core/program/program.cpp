@@ -4,8 +4,8 @@
 #include <array>
 #include <optional>
 #include <shardwright/program.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "registry/blame.hpp"
 
 namespace shardwright {

@@ -4,8 +4,8 @@
 #include <shardwright/error.hpp>
 #include <shardwright/program.hpp>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "program/soundness.hpp"
 
 namespace shardwright {

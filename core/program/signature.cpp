@@ -2,8 +2,8 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/signature.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "program/rule_text.hpp"
 
 namespace shardwright {

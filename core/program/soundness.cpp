@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "program/engine.hpp"
 #include "program/lowering.hpp"
 #include "registry/blame.hpp"

@@ -3,8 +3,8 @@
 #include <map>
 #include <shardwright/error.hpp>
 #include <shardwright/program.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "model/steps.hpp"
 #include "model/tree.hpp"
 #include "plan/draft.hpp"

@@ -3,8 +3,8 @@
 #include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/pattern.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "registry/mode_clash.hpp"
 
 namespace shardwright {

@@ -3,9 +3,9 @@
 #include <map>
 #include <shardwright/error.hpp>
 #include <shardwright/registry.hpp>
+#include <shardwright/text.hpp>
 #include <utility>
 
-#include "base/text.hpp"
 #include "registry/ledger.hpp"
 
 namespace shardwright {

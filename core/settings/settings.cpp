@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
-#include "base/tables.hpp"
-#include "base/text.hpp"
 #include "base/thread_pool.hpp"
 #include "settings/options.hpp"
 

@@ -2,9 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <shardwright/checked.hpp>
 #include <shardwright/spec.hpp>
-
-#include "base/checked.hpp"
 
 namespace shardwright {
 

@@ -1,7 +1,6 @@
 #include <shardwright/error.hpp>
 #include <shardwright/plan.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 

@@ -1,7 +1,6 @@
 #include <algorithm>
+#include <shardwright/checked.hpp>
 #include <shardwright/region.hpp>
-
-#include "base/checked.hpp"
 
 namespace shardwright {
 

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <shardwright/dim.hpp>
 #include <shardwright/spec.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "sharding/deal.hpp"
 
 namespace shardwright {

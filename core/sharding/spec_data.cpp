@@ -2,8 +2,7 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/spec_data.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

@@ -5,7 +5,8 @@
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
+
 #include "settings/settings.hpp"
 #include "storage/hash.hpp"
 #include "storage/staging.hpp"

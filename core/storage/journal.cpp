@@ -1,8 +1,8 @@
 #include "storage/journal.hpp"
 
 #include <algorithm>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "storage/hash.hpp"
 
 namespace shardwright {

@@ -5,9 +5,9 @@
 #include <shardwright/error.hpp>
 #include <shardwright/registry.hpp>
 #include <shardwright/storage.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/file.hpp"
-#include "base/text.hpp"
 #include "storage/local.hpp"
 
 namespace shardwright {

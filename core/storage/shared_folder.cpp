@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include <map>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "storage/access.hpp"
 #include "storage/guard.hpp"
 #include "storage/hash.hpp"

@@ -3,11 +3,11 @@
 
 #include <functional>
 #include <shardwright/finder.hpp>
+#include <shardwright/work.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/work.hpp"
 #include "storage/staging.hpp"
 
 namespace shardwright {

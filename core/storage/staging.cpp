@@ -9,8 +9,8 @@
 #include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/finder.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "storage/access.hpp"
 #include "storage/hash.hpp"
 #include "storage/renames.hpp"

@@ -1,9 +1,8 @@
 #include "transfer/bands.hpp"
 
 #include <algorithm>
-
-#include "base/checked.hpp"
-#include "base/parallel.hpp"
+#include <shardwright/checked.hpp>
+#include <shardwright/work.hpp>
 
 namespace shardwright {
 

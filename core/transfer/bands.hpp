@@ -6,9 +6,8 @@
 #include <functional>
 #include <shardwright/region.hpp>
 #include <shardwright/values.hpp>
+#include <shardwright/work.hpp>
 #include <vector>
-
-#include "base/work.hpp"
 
 namespace shardwright {
 

@@ -5,9 +5,8 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
-
-#include "base/text.hpp"
 
 namespace shardwright {
 

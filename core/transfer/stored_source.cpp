@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/buffer.hpp"
 #include "base/file.hpp"
-#include "base/text.hpp"
 #include "transfer/bands.hpp"
 
 namespace shardwright {

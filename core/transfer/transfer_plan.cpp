@@ -2,11 +2,11 @@
 
 #include <map>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 #include <shardwright/transfer.hpp>
 #include <tuple>
 #include <unordered_map>
 
-#include "base/text.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/tiles.hpp"
 

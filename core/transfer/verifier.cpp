@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <shardwright/text.hpp>
+#include <shardwright/work.hpp>
 
 #include "base/buffer.hpp"
-#include "base/parallel.hpp"
-#include "base/text.hpp"
 
 namespace shardwright {
 namespace {

@@ -7,11 +7,11 @@
 #include <memory>
 #include <mutex>
 #include <shardwright/format.hpp>
+#include <shardwright/work.hpp>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "base/work.hpp"
 #include "transfer/checksum.hpp"
 #include "transfer/file_pool.hpp"
 

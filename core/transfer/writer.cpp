@@ -5,10 +5,10 @@
 #include <deque>
 #include <optional>
 #include <set>
+#include <shardwright/checked.hpp>
+#include <shardwright/work.hpp>
 
 #include "base/buffer.hpp"
-#include "base/checked.hpp"
-#include "base/parallel.hpp"
 #include "storage/journal.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/checksum.hpp"

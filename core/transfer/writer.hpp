@@ -4,9 +4,8 @@
 #include <memory>
 #include <shardwright/format.hpp>
 #include <shardwright/source.hpp>
+#include <shardwright/work.hpp>
 #include <vector>
-
-#include "base/work.hpp"
 
 namespace shardwright {
 

@@ -86,17 +86,17 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
   const Data settings = job.settings();
   const Callbacks silent;
   Work work(threads, silent);
-  Team team;
+  ProcessGroup processes;
   Originals originals;
   Account account;
-  const Context context{host.registry(), settings, work, team, originals, account};
+  const Context context{host.registry(), settings, work, processes, originals, account};
   const Input input(context, "model");
   const Model tree = input.model();
   const Plan cut = input.plan(tree);
   Weights weights(input, cut, work);
   ThreadPool pool(threads);
   Memory memory;
-  Cluster cluster(cut.mesh, team, pool, memory);
+  Cluster cluster(cut.mesh, processes, pool, memory);
   Executor executor(cluster, host.registry(), *tree.root, weights.reader(), true);
   const TraceOptions options{.inputs = sample_shapes(tree, {}, 1, decodes ? 1 : tokens),
                              .capacity = decodes ? tokens : 0};

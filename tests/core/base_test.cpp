@@ -1,10 +1,10 @@
 #include <atomic>
 #include <cmath>
 #include <fstream>
+#include <shardwright/text.hpp>
+#include <shardwright/work.hpp>
 
-#include "base/parallel.hpp"
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "support.hpp"
 
 namespace shardwright::testing {

@@ -40,7 +40,7 @@ std::vector<std::byte> logits_of(const Program& program, const Model& model) {
   };
   HostTensor ids{{4, 6}, DType::i64};
   std::iota(ids.as<std::int64_t>().begin(), ids.as<std::int64_t>().end(), 0);
-  Team alone;
+  ProcessGroup alone;
   ThreadPool pool(1);
   Memory memory;
   Cluster cluster(program.mesh, alone, pool, memory);

@@ -94,10 +94,10 @@ void check_meaning(const Shape& shape, const Spec& from, const Reshard& step, co
 /// Lowers a change of spec, runs its collectives and checks the values. Returns the elements that each rank received.
 Shape run_lowered(const Shape& shape, const Spec& from, const Spec& to, const Mesh& mesh) {
   INFO(to_string(from) << " to " << to_string(to) << " on " << to_string(mesh));
-  Team team;
+  ProcessGroup processes;
   ThreadPool pool(2);
   Memory memory;
-  Cluster cluster(mesh, team, pool, memory);
+  Cluster cluster(mesh, processes, pool, memory);
   Parts parts;
   for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
     const Floats values = numbered(shape, region_of(from, shape, mesh, rank), weight_of(from, from, mesh, rank));
@@ -283,10 +283,10 @@ TEST_CASE("an op takes any cut whose ranges serve it") {
 }
 
 TEST_CASE("partial means and maxima are combined as such") {
-  Team team;
+  ProcessGroup processes;
   ThreadPool pool(1);
   Memory memory;
-  Cluster cluster(Mesh({{"tp", 3}}), team, pool, memory);
+  Cluster cluster(Mesh({{"tp", 3}}), processes, pool, memory);
   Parts parts;
   for (const float value : {3.0F, 12.0F, -6.0F})
     *reinterpret_cast<float*>(parts.emplace_back(memory.take(4)).get()) = value;

@@ -6,6 +6,7 @@ from support import (
     BUILD,
     DATA,
     ROOT,
+    SANITIZED,
     contents,
     llama,
     matches_reference,

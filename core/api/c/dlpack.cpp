@@ -1,12 +1,12 @@
 // Memory that is lent through DLPack. The borrower may give it back from any thread, even after Python has shut down,
 // which is why this is not written in Python.
 #include <memory>
+#include <shardwright/checked.hpp>
 #include <shardwright/region.hpp>
 #include <utility>
 
 #include "api/c/binding.hpp"
 #include "api/c/guard.hpp"
-#include "base/checked.hpp"
 #include "execute/memory.hpp"
 
 using namespace shardwright;

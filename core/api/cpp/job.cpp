@@ -2,13 +2,13 @@
 
 #include <shardwright/dtype.hpp>
 #include <shardwright/job.hpp>
+#include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 
 #include "api/cpp/disk_errors.hpp"
 #include "api/cpp/hearing.hpp"
 #include "base/account_text.hpp"
 #include "base/parse.hpp"
-#include "base/tables.hpp"
-#include "base/text.hpp"
 #include "commands/commands.hpp"
 #include "execute/joining.hpp"
 #include "registry/blame.hpp"
@@ -29,9 +29,9 @@ struct Given {
 namespace {
 
 /// Processes that were given different jobs would exchange nonsense.
-void require_same_job(Team& team, const std::string& command, const Data& settings) {
+void require_same_job(ProcessGroup& processes, const std::string& command, const Data& settings) {
   const std::string own = Data{{"command", command}, {"mesh", settings["mesh"]}, {"output", settings["output"]}}.json();
-  if (team.broadcast(own) != own)
+  if (processes.broadcast(own) != own)
     throw Error("the processes were given different jobs",
                 {.works = "one command line for all; or --runtime threads, to let each work alone"});
 }
@@ -52,11 +52,11 @@ Result result_of(const std::string& command, const Context& context) {
 
 Result run_together(const std::string& command, const Context& context) {
   try {
-    require_same_job(context.team, command, context.settings);
+    require_same_job(context.processes, command, context.settings);
     Result result = result_of(command, context);
     // This is also where the others learn of a failure after the last exchange.
-    const bool ok = context.team.broadcast(result.ok ? "yes" : "no") == "yes";
-    return context.team.is_first() ? result : Result{.ok = ok};
+    const bool ok = context.processes.broadcast(result.ok ? "yes" : "no") == "yes";
+    return context.processes.is_first() ? result : Result{.ok = ok};
   } catch (const fs::filesystem_error& problem) {
     throw as_error(problem);
   }
@@ -66,13 +66,13 @@ Result run_command(const Host& host, const std::string& command, const Data& set
                    Originals& originals) {
   const auto& chosen = host.registry().get<Command>(command);
   const bool may_work_alone = !contains(chosen.usage().takes, "runtime") || settings["output"].has("only_ranks");
-  Team team(join_world(host.registry(), settings["runtime"], may_work_alone));
-  if (!team.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
+  ProcessGroup processes(join_world(host.registry(), settings["runtime"], may_work_alone));
+  if (!processes.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
   Hearing hearing(std::move(callbacks));
-  Work work(thread_count(settings, team.size()), hearing.callbacks());
+  Work work(thread_count(settings, processes.size()), hearing.callbacks());
   Account account;
   try {
-    Result result = run_together(command, {host.registry(), settings, work, team, originals, account});
+    Result result = run_together(command, {host.registry(), settings, work, processes, originals, account});
     if (!result.data.is_table()) return result;
     if (chaining_of(chosen) == Chaining::writes) {
       result.data.set("account", to_data(account));
@@ -81,11 +81,11 @@ Result run_command(const Host& host, const std::string& command, const Data& set
     result.data.set("notes", hearing.notes());
     return result;
   } catch (const Cancelled& problem) {
-    team.fail(problem.what());
+    processes.fail(problem.what());
     throw;
   } catch (const std::exception& problem) {
-    team.fail(problem.what());
-    if (team.is_first()) throw;
+    processes.fail(problem.what());
+    if (processes.is_first()) throw;
     throw EchoedError(problem.what());
   }
 }

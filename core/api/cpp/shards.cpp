@@ -1,12 +1,12 @@
 #include <fmt/format.h>
 
 #include <shardwright/shards.hpp>
+#include <shardwright/text.hpp>
+#include <shardwright/work.hpp>
 #include <utility>
 
 #include "api/cpp/disk_errors.hpp"
 #include "api/cpp/hearing.hpp"
-#include "base/parallel.hpp"
-#include "base/text.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
@@ -68,7 +68,7 @@ struct Shards::State {
   Data settings;
   Hearing hearing{Callbacks()};
   Work work;
-  Team alone;
+  ProcessGroup alone;
   Originals originals;
   Account account;
   Context context;
@@ -148,7 +148,7 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   destination.only_ranks = plan().mesh.stored_rank(rank);
   destination.tag = tag;
   Work work(state_->work.threads(), callbacks);
-  Team alone;
+  ProcessGroup alone;
   // The values are the caller's, so the checkpoint that they once came from may have changed or gone.
   Originals originals = state_->originals.unwatched();
   Account account;

@@ -5,8 +5,7 @@
 #include <cmath>
 #include <set>
 #include <shardwright/error.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

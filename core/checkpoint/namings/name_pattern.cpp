@@ -3,8 +3,7 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

@@ -4,12 +4,12 @@
 
 #include <cmath>
 #include <numeric>
+#include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
 #include <shardwright/model_library.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/checked.hpp"
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "model/expression.hpp"
 
 namespace shardwright {

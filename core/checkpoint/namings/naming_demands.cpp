@@ -4,8 +4,7 @@
 
 #include <algorithm>
 #include <shardwright/error.hpp>
-
-#include "base/text.hpp"
+#include <shardwright/text.hpp>
 
 namespace shardwright {
 namespace {

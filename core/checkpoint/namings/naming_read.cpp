@@ -4,11 +4,11 @@
 
 #include <cmath>
 #include <numeric>
+#include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
-#include "base/checked.hpp"
-#include "base/text.hpp"
 #include "transfer/stored_source.hpp"
 
 namespace shardwright {

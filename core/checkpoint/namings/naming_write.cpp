@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <optional>
+#include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 #include <shardwright/training_state.hpp>
 
-#include "base/checked.hpp"
-#include "base/text.hpp"
 #include "checkpoint/namings/naming_demands.hpp"
 #include "plan/feasibility.hpp"
 #include "transfer/runs.hpp"

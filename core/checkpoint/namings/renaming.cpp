@@ -4,8 +4,8 @@
 
 #include <map>
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "checkpoint/namings/name_pattern.hpp"
 
 namespace shardwright {

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/text.hpp>
 
-#include "base/text.hpp"
 #include "checkpoint/namings/arguments.hpp"
 #include "checkpoint/namings/naming_read.hpp"
 

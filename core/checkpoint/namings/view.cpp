@@ -1,9 +1,9 @@
 #include "checkpoint/namings/view.hpp"
 
 #include <cstring>
+#include <shardwright/checked.hpp>
 
 #include "base/buffer.hpp"
-#include "base/checked.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {

@@ -6,10 +6,10 @@
 #include <map>
 #include <shardwright/error.hpp>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "checkpoint/json_text.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "transfer/checksum.hpp"

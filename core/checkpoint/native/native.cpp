@@ -8,9 +8,9 @@
 #include <shardwright/error.hpp>
 #include <shardwright/finder.hpp>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/text.hpp>
 
 #include "base/parse.hpp"
-#include "base/text.hpp"
 #include "checkpoint/identity.hpp"
 #include "checkpoint/native/manifest.hpp"
 #include "checkpoint/native/rank_header.hpp"

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
-#include "base/text.hpp"
 #include "model/cast.hpp"
 #include "model/reading.hpp"
 

@@ -5,10 +5,10 @@
 #include <bit>
 #include <cmath>
 #include <mutex>
+#include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
 #include "base/buffer.hpp"
-#include "base/text.hpp"
 #include "transfer/bands.hpp"
 
 namespace shardwright {

@@ -1,4 +1,4 @@
-#include "base/team.hpp"
+#include "base/process_group.hpp"
 
 #include <fmt/format.h>
 
@@ -14,7 +14,7 @@ constexpr char failed = 1;
 
 }  // namespace
 
-std::vector<std::string> Team::exchange(std::vector<std::string> outgoing) {
+std::vector<std::string> ProcessGroup::exchange(std::vector<std::string> outgoing) {
   if (!world_) return outgoing;
   for (std::string& bytes : outgoing) bytes.push_back(fine);
   std::vector<std::string> incoming = world_->exchange(std::move(outgoing));
@@ -26,17 +26,17 @@ std::vector<std::string> Team::exchange(std::vector<std::string> outgoing) {
   return incoming;
 }
 
-std::vector<std::string> Team::gather(std::string bytes) {
+std::vector<std::string> ProcessGroup::gather(std::string bytes) {
   std::vector<std::string> outgoing(size());
   outgoing.front() = std::move(bytes);
   return exchange(std::move(outgoing));
 }
 
-std::string Team::broadcast(const std::string& bytes) {
+std::string ProcessGroup::broadcast(const std::string& bytes) {
   return exchange(std::vector(size(), is_first() ? bytes : std::string())).front();
 }
 
-void Team::fail(const std::string& message) {
+void ProcessGroup::fail(const std::string& message) {
   if (world_ && !std::exchange(has_failed_, true)) world_->exchange(std::vector(size(), message + failed));
 }
 

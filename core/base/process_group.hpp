@@ -1,4 +1,4 @@
-// The processes that run one job together. Alone, a process is a team of one.
+// The processes that run one job together. Alone, a process is a group of one.
 #pragma once
 
 #include <memory>
@@ -9,9 +9,9 @@
 namespace shardwright {
 
 /// All processes make the same calls in the same order. One that fails calls fail() in place of its next.
-class Team {
+class ProcessGroup {
  public:
-  explicit Team(std::unique_ptr<World> world = nullptr) : world_(std::move(world)) {}
+  explicit ProcessGroup(std::unique_ptr<World> world = nullptr) : world_(std::move(world)) {}
 
   std::size_t size() const { return world_ ? world_->processes() : 1; }
   std::size_t index() const { return world_ ? world_->process() : 0; }
