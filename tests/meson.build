@@ -45,7 +45,7 @@ executable('allocations', 'faults/allocations.cpp', dependencies: [shardwright_d
 shared_module('disk', 'faults/disk.cpp', name_prefix: '', dependencies: dependency('dl'), override_options: ['b_sanitize=none'])
 
 # What a stranger might hand the host, good and bad.
-foreach name : ['box', 'commands', 'extras', 'faulty', 'history', 'rivals', 'stale', 'strategies']
+foreach name : ['box', 'commands', 'extras', 'faulty', 'formats', 'history', 'rivals', 'stale', 'strategies']
   shared_module(name, 'plugins' / name + '.cpp', dependencies: shardwright_dep, kwargs: stranger_options)
 endforeach
 shared_module('adapter', '../docs/examples/layer/adapter.cpp', dependencies: shardwright_dep, kwargs: stranger_options)

@@ -151,7 +151,7 @@ std::string plural(std::int64_t count, std::string_view noun) {
 
 std::string with_commas(std::int64_t number) {
   std::string text = std::to_string(number);
-  for (auto at = std::ssize(text) - 3; at > (number < 0 ? 1 : 0); at -= 3) text.insert(std::size_t(at), ",");
+  for (auto at = std::ssize(text) - 3; at > (number < 0 ? 1 : 0); at -= 3) text.insert(text.begin() + at, ',');
   return text;
 }
 

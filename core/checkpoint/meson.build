@@ -2,6 +2,7 @@ sources = files(
   'account.cpp',
   'config.cpp',
   'dropping.cpp',
+  'format_checks.cpp',
   'identity.cpp',
   'namings/arguments.cpp',
   'namings/name_pattern.cpp',

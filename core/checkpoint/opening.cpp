@@ -7,6 +7,7 @@
 #include <shardwright/model_library.hpp>
 #include <shardwright/stage_plan.hpp>
 
+#include "checkpoint/format_checks.hpp"
 #include "registry/blame.hpp"
 
 namespace shardwright {
@@ -46,7 +47,12 @@ std::pair<std::string, int> surest_format(const Registry& registry, const Locati
 }
 
 Checkpoint read_checkpoint(const Registry& registry, const std::string& format, const Location& path) {
-  Checkpoint checkpoint = call_plugin<Format>(registry, format, [&](const Format& one) { return one.read(path); });
+  Checkpoint checkpoint = call_plugin<Format>(registry, format, [&](const Format& one) {
+    Checkpoint found = one.read(path);
+    // The shipped ones are held to this by the tests, and may have a million pieces.
+    if (!registry.is_shipped<Format>(format)) require_sound_pieces(found);
+    return found;
+  });
   require_one_job(checkpoint);
   return checkpoint;
 }

@@ -12,6 +12,7 @@
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
+#include "checkpoint/format_checks.hpp"
 #include "checkpoint/identity.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
@@ -66,8 +67,11 @@ class Writing {
     output_.tag = destination.tag;
     // A format may name its files by these. They are listed again, with their checksums, as they are copied.
     output_.side_files = payload.side_files;
-    call_plugin<Format>(context.registry, format_,
-                        [&](const Format& chosen) { chosen.arrange(plan_, context.settings["output"], output_); });
+    call_plugin<Format>(context.registry, format_, [&](const Format& chosen) {
+      chosen.arrange(plan_, context.settings["output"], output_);
+      if (!context.registry.is_shipped<Format>(format_) && output_.account.objections.empty())
+        require_sound_arrangement(plan_, output_);
+    });
     output_.side_files.clear();
     for (const auto& [name, why, works] : output_.account.objections)
       throw Error(fmt::format("`{}` cannot hold {}", format_, name), {.cause = why, .works = works});

@@ -15,6 +15,7 @@
 #include "model/family.hpp"
 #include "model/tree.hpp"
 #include "plan/planner.hpp"
+#include "registry/ledger.hpp"
 #include "sharding/axes.hpp"
 
 namespace shardwright {
@@ -171,6 +172,10 @@ Model model_by(const Context& context, const Input& input, const Recipe& recipe)
   return model;
 }
 
+bool was_split_by_loaded_family(const Registry& registry, const Checkpoint& checkpoint) {
+  return checkpoint.plan && contains(registry.all_names<Family>(), checkpoint.plan->family);
+}
+
 }  // namespace
 
 void Input::note_unknown_type() const {
@@ -185,10 +190,16 @@ void Input::note_unknown_type() const {
 }
 
 std::string Input::family() const {
-  const bool needs_config =
-      !context_.settings.has("family") && !is_adapter() &&
-      !(checkpoint().plan && contains(context_.registry.names<Family>(), checkpoint().plan->family));
-  return family_for(needs_config ? config() : Data());
+  const auto& stored = checkpoint().plan;
+  const bool is_open = !context_.settings.has("family") && !is_adapter();
+  const bool needs_config = is_open && !was_split_by_loaded_family(context_.registry, checkpoint());
+  std::string name = family_for(needs_config ? config() : state_.config);
+  if (needs_config && stored && !stored->family.empty() && !name.empty() &&
+      !stored->family.starts_with(shipped_prefix)) {
+    context_.work.note(fmt::format("{} was split by the family `{}`, which is not loaded, so `{}` describes it", label_,
+                                   stored->family, name));
+  }
+  return name;
 }
 
 std::string Input::family_for(const Data& config) const {
@@ -200,10 +211,16 @@ std::string Input::family_for(const Data& config) const {
   }
   if (is_adapter()) return {};
   const auto& stored = checkpoint().plan;
-  if (stored && contains(registry.names<Family>(), stored->family)) return stored->family;
   const Data type = model_type_of(registry, language_config(registry, config));
   const std::vector<std::string> names =
       type.is_text() ? families_for(registry, type.as_text()) : std::vector<std::string>{};
+  if (was_split_by_loaded_family(registry, checkpoint())) {
+    // A user's family for the model type wins over the shipped one here too, as it would for the whole model.
+    const bool was_usual = names.size() == 1 && !stored->family.starts_with(shipped_prefix) &&
+                           registry.is_shipped<Family>(stored->family) &&
+                           contains(registry.get<Family>(stored->family).model_types(), type.as_text());
+    if (!was_usual) return stored->family;
+  }
   if (names.size() > 1) {
     throw Error(fmt::format("the families {} all claim the model type `{}`", join(names), type.as_text()),
                 {.works = "choose one with --family"});

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/program.hpp>
 #include <shardwright/text.hpp>
@@ -59,6 +60,8 @@ class Tracer {
   const TraceOptions& options;
   Builder builder;
   PlanIndex index;
+  /// How often each layer that keeps state has been run, by path.
+  std::map<std::string, std::int64_t> calls;
 
  private:
   Values run_module(const std::string& path, const Module& module, const Values& inputs);
@@ -117,7 +120,8 @@ class ModuleGraph final : public Graph {
   Value remember(const std::string& role, Value value) override {
     if (!part<Effect>(role, "effect")->dims.empty())
       throw Error(fmt::format("`{}` is a state of fixed shape, which state() reads and update() writes", role));
-    return tracer_.builder.remember(path_of(role), value);
+    if (!remembered_.insert(role).second) throw Error(fmt::format("it adds to the cache `{}` twice in one pass", role));
+    return tracer_.builder.remember(state_name(role), value);
   }
 
   Value state(const std::string& role) override {
@@ -127,12 +131,12 @@ class ModuleGraph final : public Graph {
     if (tracer_.is_in_stack()) throw Error("the modules of a stack cannot have state");
     std::vector<std::vector<std::vector<Cut>>> cuts;
     for (const std::string& dim : module_.roles.at(role).dims) cuts.push_back(cuts_of_dim(dim));
-    return tracer_.builder.state(path_of(role), inputs_.front(), shape, cuts);
+    return tracer_.builder.state(state_name(role), inputs_.front(), shape, cuts);
   }
 
   void update(const std::string& role, Value value) override {
     part<Effect>(role, "state");
-    tracer_.builder.update(path_of(role), value);
+    tracer_.builder.update(state_name(role), value);
   }
 
   Value constant(const std::vector<double>& numbers, const Shape& shape) override {
@@ -141,6 +145,12 @@ class ModuleGraph final : public Graph {
 
  private:
   std::string path_of(const std::string& role) const { return join_path(path_, module_.roles.at(role).path); }
+
+  /// A layer that runs several times in a pass has a history for each.
+  std::string state_name(const std::string& role) {
+    if (call_ == 0) call_ = ++tracer_.calls[path_];
+    return call_ == 1 ? path_of(role) : fmt::format("{}#{}", path_of(role), call_);
+  }
 
   /// How each of the module's parameters that has a dim of this name is cut along it.
   std::vector<std::vector<Cut>> cuts_of_dim(const std::string& name) const {
@@ -166,6 +176,8 @@ class ModuleGraph final : public Graph {
   const Module& module_;
   const Values& inputs_;
   bool is_shipped_;
+  std::int64_t call_ = 0;
+  std::set<std::string> remembered_;
 };
 
 /// Runs the steps that a family gave a block.

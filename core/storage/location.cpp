@@ -127,7 +127,10 @@ std::vector<Location> list_folder(const Location& folder) {
 
 FileIdentity identity_of(const Location& file) { return file.volume().identity(path_for_volume(file)); }
 
-std::unique_ptr<ReadableFile> open_file(const Location& file) { return file.volume().open(path_for_volume(file)); }
+std::unique_ptr<ReadableFile> open_file(const Location& file) {
+  if (auto opened = file.volume().open(path_for_volume(file))) return opened;
+  throw Error("cannot open " + file.string(), {.cause = "its storage gave no file"});
+}
 
 std::unique_ptr<OutputDraft> start_draft(const Location& target, const DraftOptions& options) {
   return target.volume().draft(path_for_volume(target), options);

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -99,8 +100,6 @@ def test_load_takes_away_no_command_and_no_exporter():
 
 
 def test_every_exporter_serves_balance():
-    import tomllib
-
     for target in ("toml", "torchtitan"):
         layers = sw_json("balance", *LAYERS, "--export", target, "-o", f"{target}.toml")["layers"]
         sizes = [sum(kinds[kind][0][stage] for kinds in layers.values() for kind in kinds) for stage in range(4)]
@@ -130,3 +129,10 @@ def test_heavy_libraries_are_loaded_only_by_jobs_that_use_them():
 
     assert loaded("plugins") == loaded("split", DATA / "llama", "--tp", 2, "-o", "out") == set()
     assert loaded("verify", "out") == {"openblas"}
+
+
+def test_an_exported_job_keeps_its_strategy():
+    job = write("job.toml", f'plugins.paths = ["{BUILD}/tests/by_size.so"]\nstrategy = {{ name = "by_size" }}')
+    search = ("search", DATA / "llama", "--gpu", "H200", "--gpus", 2, "--tp", 2, "--global-batch", 8, "--seq", 32)
+    sw(*search, "--config", job, "--export", "toml", "-o", "found.toml")
+    assert tomllib.loads(Path("found.toml").read_text())["strategy"] == {"name": "by_size"}

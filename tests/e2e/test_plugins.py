@@ -152,3 +152,28 @@ def test_plugins_are_found_on_the_path_but_never_in_the_current_or_the_models_fo
     env = {"SHARDWRIGHT_PLUGIN_PATH": ":absent:mine:"}
     assert "convolution" in sw_json("plugins", env=env)["layers"]
     sw("plan", "model", env=env)
+
+
+FORMATS = ("--plugin", BUILD / "tests/formats.so")
+BAD_PIECES = {
+    "file": "in no file",
+    "dims": "no region",
+    "range": "no region",
+    "strides": "strides",
+    "literal": "literal",
+}
+BAD_OUTPUTS = {"columns": "not dense", "gap": "in no piece", "overlap": "another piece", "end": "past the end",
+               "dtype": "as planned", "order": "as planned", "omit": "it arranged"}  # fmt: skip
+
+
+def test_a_format_is_held_to_its_interface():
+    whole = llama()
+    write_raw = ("merge", "model", "--format", "raw", *FORMATS, "-o", "raw")
+    for fault, words in (BAD_PIECES | BAD_OUTPUTS).items():
+        refused(*write_raw, env={"FORMAT_FAULT": fault}, says=["formats.so", words])
+        assert not Path("raw").exists()
+    sw(*write_raw)
+    assert Path("raw/raw.data").stat().st_size == sum(tensor.nbytes for tensor in whole.values())
+    sw("check", "raw", *FORMATS)
+    for fault, words in BAD_PIECES.items():
+        refused("merge", "raw", *FORMATS, "-o", "out", env={"FORMAT_FAULT": fault}, says=["formats.so", words])

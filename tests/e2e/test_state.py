@@ -229,3 +229,12 @@ def test_functions_in_a_familys_steps(step, function):
         modules.embed = {{ kind = "embedding", vocab = 5, hidden = 12, mode = "col" }}"""
     got = logits("model", np.arange(5)[None], "--plugin", write("mine.toml", family), "--tp", 2)
     assert np.allclose(got[0], function(table.astype(np.float64)), rtol=2e-5, atol=1e-30)
+
+
+def test_a_layer_that_runs_twice_has_two_histories():
+    steps = '["logits = head(norm(layers(layers(embed(input_ids)))))"]'
+    looped = ("--plugin", write("looped.toml", f'extends = "llama"\nmodel.steps = {steps}'), "--family", "looped")
+    assert sw_json("verify", DATA / "llama", *looped, "--tp", 2, "--generate", 3)["decoding"]["ok"]
+    serve = ("estimate", DATA / "llama", "--serve", "--gpu", "H200", "--seq", 32)
+    once, twice = (sw_json(*serve, *flags)["by_rank"][0]["cache_bytes_per_token"] for flags in ((), looped))
+    assert twice == 2 * once

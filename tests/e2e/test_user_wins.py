@@ -53,3 +53,15 @@ def test_a_users_family_gets_the_users_layer_with_its_modes():
     assert gives(3 * REFERENCE["logits"], *RIVALS, "--plugin", family)
     tensors = sw_json("plan", LLAMA, "--tp", 2, *RIVALS, "--plugin", family)["tensors"]
     assert [tensor["spec"] for tensor in tensors if tensor["name"] == "lm_head.weight"] == [[[], [{"axes": ["tp"]}]]]
+
+
+def test_a_split_folder_gets_the_family_that_the_whole_model_would():
+    doubling = 'extends = "llama"\nmodel_types = ["llama"]\n' + STEPS.format("2 * y")
+    mine, same_name = (("--plugin", write(f"{name}.toml", doubling)) for name in ("mine", "llama"))
+    sw_json("split", LLAMA, "--tp", 2, "-o", "plain")
+    assert sw_json("inspect", "plain", *mine)["family"] == "mine"
+    assert sw_json("verify", "plain", "--against", LLAMA, *mine)["ok"]
+    sw_json("split", LLAMA, "--tp", 2, *same_name, "--family", "shipped:llama", "-o", "chosen")
+    assert sw_json("verify", "chosen", *same_name, "--expect", LLAMA / "expected/reference.safetensors")["ok"]
+    sw_json("split", LLAMA, "--tp", 2, *mine, "-o", "own")
+    assert any("`mine`, which is not loaded" in note for note in sw_json("verify", "own")["notes"])
