@@ -3,10 +3,10 @@
 import json
 import re
 import shutil
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 from support import BUILD, DATA, ROOT, SANITIZED, refused, sw, sw_json, write
 
 PLUGIN = BUILD / "tests/commands.so"

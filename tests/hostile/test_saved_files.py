@@ -50,7 +50,8 @@ def test_every_form_of_every_file(name):
         refused(*command, name, says=[f"{name} is not UTF-8 text", "save it as UTF-8"])
 
 
-def test_a_no_break_space_in_yaml_is_named():
+def test_odd_spaces_in_yaml_are_named():
+    refused(*FILES["score.yaml"][1], write("mac.yaml", "offset: [1, -1]\rrecompute: true\r"), says=["carriage return"])
     pasted = write("score.yaml", "offset: [1, -1]\n\u00a0recompute: [3, 0]\n")
     refused(*FILES["score.yaml"][1], pasted, says=["no-break space", "score.yaml:2"])
 

@@ -92,6 +92,8 @@ Data read_yaml_file(const std::filesystem::path& path) {
                 {.where = fmt::format("{}:{}", path.string(), split(text.substr(0, at), '\n').size()),
                  .works = "plain spaces"});
   }
+  if (contains(text, '\r') && !contains(text, '\n'))
+    throw Error(fmt::format("the lines of {} end in a carriage return alone", path.string()), {.works = "line feeds"});
   try {
     return Converter(path.string()).convert(YAML::Load(text), "", 0);
   } catch (const YAML::Exception& problem) {
