@@ -92,7 +92,7 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
     Plan own = plan(context.registry, model, {}, {});
     cut = {mesh, own.family, std::move(cut.tensors), std::move(own.cells), std::move(own.ties)};
   }
-  return {std::move(cut), {.naming = naming, .arguments = facts.arguments}};
+  return {std::move(cut), Provenance{.naming = naming, .arguments = facts.arguments}};
 }
 
 }  // namespace shardwright

@@ -62,7 +62,7 @@ Value Builder::weight(const std::string& name, Program::Weight weight, std::size
         fmt::format("{} is stored as {}, and only f32, bf16 and f16 weights can be run", name, name_of(weight.dtype)));
   }
   const Value shard = emit({.kind = Kind::load, .name = name}, loaded_type(weight, dims, program_.mesh));
-  program_.weights.try_emplace(name, std::move(weight));
+  if (!program_.weights.contains(name)) program_.weights[name] = std::move(weight);
   is_weight_[shard.id] = true;
   // fsdp cuts only storage, so the weight is gathered as it is reached.
   return resharded(shard, without_axes(type(shard).spec, [](const std::string& axis) { return axis == "fsdp"; }));

@@ -153,17 +153,16 @@ Data checked_table(const Data& settings, const std::string& table, const fs::pat
     if (value.is_null()) continue;
     const std::string key = table.empty() ? name : fmt::format("{}.{}", table, name);
     const Option* found = options.find(key);
-    // A strategy's options are checked when it is known.
-    if (!contains(known, name) &&
-        (table == "strategy" || (table.empty() && value.is_table() && !options.is_complete()))) {
+    // A strategy's options, and a table that may be a plugin's, are checked when that is known.
+    const bool is_foreign = table == "strategy" || (table.empty() && value.is_table() && !options.is_complete());
+    const bool is_url = key == "output.path" && !scheme_of(value.as_text()).empty();
+    if (is_url || (is_foreign && !contains(known, name))) {
       result.set(name, value);
     } else if (!contains(known, name)) {
       refuse_misplaced(table, name, value, options);
       // A mesh may have axes of any name. Planning refuses one that nothing uses.
       if (table != "mesh") Data{{name, value}}.allow_only(known);
       result.set(name, checked_value(value, OptionType::count, base));
-    } else if (key == "output.path" && !scheme_of(value.as_text()).empty()) {
-      result.set(name, value);  // A checkpoint may go to any storage.
     } else {
       result.set(name,
                  found == nullptr ? checked_table(value, key, base, options) : checked_value(value, found->type, base));

@@ -287,7 +287,8 @@ class Concat final : public Rearrangement {
       is_plain = is_plain && cuts[0].grain == Grain{};
       for (std::size_t p = 0; p < cuts[0].grain.parts.size(); ++p) {
         parts.push_back(cuts[0].grain.parts[p]);
-        if ((parts.back().share = count(part_ranges(cuts[0].grain, input.shape[axis], p))) == 0) return inference;
+        parts.back().share = count(part_ranges(cuts[0].grain, input.shape[axis], p));
+        if (parts.back().share == 0) return inference;
       }
     }
     if (is_plain) return inference;

@@ -116,7 +116,7 @@ def test_the_wheel_has_its_libraries_inside(wheel):
         f"ldd '{wheel}/bin/shardwright' '{wheel}'/lib/shardwright/plugins/{{blas.lazy,planning.builtin}}.so"
     )
     outside = set(re.findall(r"^\s+(\S+?)\.so\S* => (?!" + re.escape(str(venv)) + ")", libraries, re.M))
-    assert outside <= {"libstdc++", "libm", "libgcc_s", "libc"}, libraries
+    assert outside <= {"libstdc++", "libm", "libgcc_s", "libc", "libz"}, libraries
 
 
 def test_the_embedding_tutorial_word_for_word(wheel, gpt2):

@@ -63,7 +63,7 @@ def test_from_megatron_to_text(gpt2):
 
     sw("split", gpt2, "--tp", 2, "--pp", 2, "--format", "megatron", "--no-sync", "-o", "trained")
     notes = merged("trained/release", "--base", gpt2)[1]
-    assert "of its 50432 rows, the config keeps 50257" in notes and "still needs" not in notes
+    assert "wte.weight[50257:50432] (padding that the format added)" in notes and "still needs" not in notes
     texts = [pipeline("text-generation", model)("The capital of France", max_new_tokens=8, do_sample=False)
              for model in ("merged", gpt2)]  # fmt: skip
     assert texts[0] == texts[1]

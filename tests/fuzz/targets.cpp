@@ -156,8 +156,8 @@ void family(const std::string& input) {
     fs::create_directory("few");
     for (const auto& entry : fs::directory_iterator(shipped)) {
       const fs::path name = entry.path().filename();
-      if (name == "llama.toml" || name == "ops" || name.extension() == ".so" ||
-          name.native().ends_with(".conventions.toml"))
+      if (name == "llama.toml" || name == "ops" || name == "huggingface" || name == "adapters" ||
+          name.extension() == ".so" || name.native().ends_with(".conventions.toml"))
         fs::create_symlink(entry, "few" / name);
     }
   }

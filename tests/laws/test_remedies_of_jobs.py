@@ -197,7 +197,7 @@ RUNNING = [
          given=lambda: (shutil.copytree(DATA / "glm4_moe", "moe"), ids()()), files={"ours.toml": ROUTED}),
     case("does not say what input_ids may hold", "verify small --plugin ours.toml --family ours",
          told("--input FILE", "--input ids.safetensors"),
-         told("`vocab` or `float` under [inputs]", """'input_ids = {{}}=>input_ids.vocab = "vocab_size"'"""),
+         told("`vocab` under [inputs]", """'input_ids = {{}}=>input_ids.vocab = "vocab_size"'"""),
          given=running(),
          files={"ours.toml": LLAMA.replace('["llama"]', '["ours"]').replace('{ vocab = "vocab_size" }', "{}")}),
     case("unknown norm", SMALL + " --plugin ours.toml --family ours", each(r"(.*)", "batch=>{}"), given=running(),
