@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 #include <rapidjson/error/en.h>
-#include <rapidjson/memorystream.h>
 #include <rapidjson/reader.h>
 
 #include <charconv>
@@ -69,8 +68,12 @@ class Builder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> 
   Data parse(std::string_view text) {
     using namespace rapidjson;
     // Numbers come as text, because its own conversion is not exact.
-    constexpr unsigned flags = kParseValidateEncodingFlag | kParseNumbersAsStringsFlag | kParseNanAndInfFlag;
-    MemoryStream stream(text.data(), text.size());
+    constexpr unsigned flags =
+        kParseInsituFlag | kParseValidateEncodingFlag | kParseNumbersAsStringsFlag | kParseNanAndInfFlag;
+    // Unless it works in place, RapidJSON 1.1 adds to a null pointer. A cut-off character is read to its full length.
+    std::string copy(text.size() + 4, '\0');
+    text.copy(copy.data(), text.size());
+    InsituStringStream stream(copy.data());
     ParseResult outcome = Reader().Parse<flags>(stream, *this);
     // It takes a zero byte for the end.
     if (outcome && stream.Tell() < text.size()) outcome.Set(kParseErrorDocumentRootNotSingular, stream.Tell());

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import shardwright
 from finetunes import account, base, trained
 from support import SANITIZED, llama, load, refused, sw, sw_json, write
+
+if SANITIZED:
+    pytest.skip("a sanitized library loads only into sanitized programs", allow_module_level=True)
+import shardwright
 
 JOB = ["merge", "run", "--base", "base", "--dtype", "bf16", "-o", "out", "--force", "--no-sync"]
 
