@@ -7,10 +7,6 @@ import pytest
 from finetunes import account, base, trained
 from support import SANITIZED, llama, load, refused, sw, sw_json, write
 
-if SANITIZED:
-    pytest.skip("a sanitized library loads only into sanitized programs", allow_module_level=True)
-import shardwright
-
 JOB = ["merge", "run", "--base", "base", "--dtype", "bf16", "-o", "out", "--force", "--no-sync"]
 
 
@@ -35,6 +31,8 @@ def test_quiet_still_says_what_is_left_out(run):
 
 @pytest.mark.skipif(SANITIZED, reason="Python cannot load an instrumented library")
 def test_python_and_shards_get_the_same(run):
+    import shardwright
+
     expected, heard = sw_json(*JOB), []
     result = shardwright.merge("run", "python", base="base", dtype="bf16", note=heard.append)
     assert (result["account"], result["notes"]) == (expected["account"], expected["notes"])
