@@ -1,5 +1,6 @@
 // Which parameter a piece of training state belongs to, and where it lay in the trainer's nested state.
 
+#include <set>
 #include <shardwright/tables.hpp>
 #include <shardwright/text.hpp>
 

@@ -9,6 +9,7 @@
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
 #include "plan/apply_patterns.hpp"
+#include "plan/choices.hpp"
 #include "plan/dim_rules.hpp"
 #include "plan/draft.hpp"
 #include "plan/feasibility.hpp"

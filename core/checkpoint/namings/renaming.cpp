@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 

@@ -1,6 +1,7 @@
 #include "cost/serving.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <shardwright/program.hpp>
 
 namespace shardwright::cost {
