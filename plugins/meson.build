@@ -13,7 +13,17 @@ builtin_options = plugin_options + {'name_suffix': 'builtin.so'}
 lazy_options = plugin_options + {'name_suffix': 'lazy.so'}
 
 shipped_plugins = []
-foreach name : ['attention', 'embedding', 'experts', 'latent_attention', 'linear', 'mlp', 'moe', 'norm']
+layers = [
+  'attention',
+  'embedding',
+  'experts',
+  'latent_attention',
+  'linear',
+  'mlp',
+  'moe',
+  'norm',
+]
+foreach name : layers
   shipped_plugins += shared_module(
     name,
     'layers' / name + '.cpp',
@@ -30,30 +40,9 @@ subdir('adapters')
 subdir('runtimes')
 shipped_plugins += shared_module('default', 'strategies/default.cpp', dependencies: shardwright_dep, kwargs: builtin_options)
 
-families = [
-  'bert',
-  'deepseek_v3',
-  'falcon',
-  'gemma2',
-  'gemma3_text',
-  'glm4_moe',
-  'gpt2',
-  'gpt_neox',
-  'gpt_oss',
-  'llama',
-  'mistral',
-  'mixtral',
-  'phi3',
-  'qwen2',
-  'qwen3',
-  'qwen3_moe',
-  'roberta',
-  't5',
-]
-foreach name : families
-  shipped_plugins += import('fs').copyfile('families' / name + '.toml', name + '.toml')
-  install_data('families' / name + '.toml', install_dir: plugin_folder)
-endforeach
+# A build tree reads the families from the sources, so a file that is added there needs no build.
+run_command('ln', '-sfn', meson.current_source_dir() / 'families', meson.current_build_dir() / 'families', check: true)
+install_subdir('families', install_dir: plugin_folder, strip_directory: true)
 
 conventions = 'huggingface.conventions.toml'
 shipped_plugins += import('fs').copyfile('huggingface' / conventions, conventions)

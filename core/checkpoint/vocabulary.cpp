@@ -4,8 +4,8 @@
 #include <shardwright/text.hpp>
 
 #include "checkpoint/tensors.hpp"
+#include "model/composition.hpp"
 #include "model/family.hpp"
-#include "model/family_tree.hpp"
 
 namespace shardwright {
 namespace {
@@ -17,7 +17,7 @@ Vocabulary by_family(const Data& description, const Model& model, const StoredPa
   const Module& root = *model.root;
   const Data& size = description["inputs"][model.inputs.front().name]["vocab"];
   std::string table_kind;
-  for (const std::string& role : roles_in(description["model"])) {
+  for (const std::string& role : Composition(description["model"]).roles) {
     const auto module = std::dynamic_pointer_cast<Module>(root.by_role(role));
     const Data::Table& attributes = description["model"]["modules"][role].as_table();
     const auto sized = std::ranges::find(attributes, size, &Data::Entry::second);

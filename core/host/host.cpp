@@ -3,6 +3,7 @@
 #include <shardwright/error.hpp>
 #include <shardwright/host.hpp>
 #include <shardwright/text.hpp>
+#include <span>
 
 #include "base/file.hpp"
 #include "checkpoint/namings/naming.hpp"
@@ -43,20 +44,27 @@ fs::path shipped_folder() {
   return fs::is_directory(installed) ? installed : library_folder() / "plugins";
 }
 
+/// A user's is checked at once. A shipped one is read when a job needs it.
+template <class Kind>
+void add_description(Registry& registry, const std::string& name, const fs::path& file, bool is_shipped) {
+  registry.add<Kind>(name, file);
+  if (!is_shipped) registry.get<Kind>(name).check();
+}
+
 void load(Registry& registry, const fs::path& file, const std::optional<std::vector<std::string>>& wanted,
           bool is_shipped) {
   std::vector<Ledger::Plugin>& plugins = Ledger::of(registry).plugins;
   // A job may name a file twice, or one that is shipped.
-  for (const Ledger::Plugin& plugin : plugins) {
+  for (const Ledger::Plugin& plugin : is_shipped ? std::span<Ledger::Plugin>() : plugins) {
     std::error_code ignored;
-    if (!is_shipped && plugin.skipped.empty() && fs::equivalent(plugin.path, file, ignored)) return;
+    if (plugin.skipped.empty() && fs::equivalent(plugin.path, file, ignored)) return;
   }
   if (is_description(file)) {
     plugins.push_back({file.stem(), file});
-    return Ledger::run_entry(registry, file, [&](Registry& into) {
+    return Ledger::register_as(registry, file, [&](Registry& into) {
       if (file.native().ends_with(conventions_ending)) return into.add<Conventions>(file.stem().stem(), file);
-      file.native().ends_with(naming_ending) ? into.add<Naming>(file.stem().stem(), file)
-                                             : into.add<Family>(file.stem(), file);
+      file.native().ends_with(naming_ending) ? add_description<Naming>(into, file.stem().stem(), file, is_shipped)
+                                             : add_description<Family>(into, file.stem(), file, is_shipped);
     });
   }
   Ledger::Plugin& plugin = plugins.emplace_back(Ledger::Plugin{read_plugin_name(file), file});
@@ -81,16 +89,18 @@ void load(Registry& registry, const fs::path& file, const std::optional<std::vec
   }
 }
 
+/// A build tree has them in folders, as the sources are.
+void load_shipped_from(const fs::path& folder, Registry& registry, const HostOptions& options) {
+  for (const fs::path& file : plugin_files(folder)) load(registry, file, options.load, true);
+  for (const fs::path& path : list_folder(folder)) {
+    if (!path.has_extension() && fs::is_directory(path)) load_shipped_from(path, registry, options);
+  }
+}
+
 void load_shipped(Registry& registry, const HostOptions& options) {
   const fs::path shipped = options.shipped.empty() ? shipped_folder() : options.shipped;
   if (!fs::is_directory(shipped)) return;
-  // A build tree has them in folders, as the sources are.
-  std::vector<fs::path> folders = list_folder(shipped);
-  std::erase_if(folders, [](const fs::path& path) { return !fs::is_directory(path) || path.has_extension(); });
-  folders.insert(folders.begin(), shipped);
-  for (const fs::path& folder : folders) {
-    for (const fs::path& file : plugin_files(folder)) load(registry, file, options.load, true);
-  }
+  load_shipped_from(shipped, registry, options);
 }
 
 std::vector<fs::path> paths_in_environment() {

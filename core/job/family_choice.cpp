@@ -26,6 +26,7 @@ std::string form_of(const std::string& name) {
 
 Forms forms_of(const Registry& registry, const std::string& family, const Data& config) {
   Forms forms;
+  if (registry.get<Family>(family).model_types().empty()) return forms;
   try {
     const auto root = registry.get<Family>(family).sketch(registry, config).root;
     for_each_node<Parameter>(*root, [&](const Parameter& parameter) { forms.insert(form_of(parameter.name)); });

@@ -70,8 +70,9 @@ class UnreadTensors {
   }
 
   bool is_settled(const Parameter& parameter) const {
-    return read_.contains(parameter.name) || (parameter.encoded && parameter.encoded->is_for_activations) ||
-           ends_like_any(allowed_, parameter.name) || ends_like_any(model_.leftovers, parameter.name) ||
+    return read_.contains(parameter.name) || count(parameter.shape()) == 0 ||
+           (parameter.encoded && parameter.encoded->is_for_activations) || ends_like_any(allowed_, parameter.name) ||
+           ends_like_any(model_.leftovers, parameter.name) ||
            (ends_like_any(model_.leftovers_if_zero, parameter.name) && is_all_zero(parameter));
   }
 

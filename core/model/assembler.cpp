@@ -33,12 +33,19 @@ std::string first_stored(const Data& names, const std::function<bool(const std::
 
 class Assembler::Declarer final : public Declaration {
  public:
-  Declarer(Assembler& assembler, Module& module, const std::string& path, Dims dims, const std::string& where)
-      : assembler_(assembler), module_(module), path_(path), dims_(std::move(dims)), where_(where) {}
+  Declarer(Assembler& assembler, Module& module, const std::string& path, Dims dims, const std::string& where,
+           const std::vector<std::string>& left_out)
+      : assembler_(assembler),
+        module_(module),
+        path_(path),
+        dims_(std::move(dims)),
+        where_(where),
+        left_out_(left_out) {}
 
   void dim(const std::string& name, Dim dim) override { dims_.insert_or_assign(name, std::move(dim)); }
 
   void parameter(const std::string& role, const std::vector<std::string>& names) override {
+    if (contains(left_out_, role)) return;
     const std::string name = name_of(role);
     std::shared_ptr<Parameter> parameter = assembler_.claim(path_, name);
     if (parameter) orient(*parameter, names);
@@ -52,12 +59,14 @@ class Assembler::Declarer final : public Declaration {
   }
 
   void keep_precision(const std::string& role) override {
+    if (contains(left_out_, role)) return;
     const auto parameter = std::dynamic_pointer_cast<Parameter>(module_.by_role(role));
     if (!parameter) throw Error(fmt::format("it declares no parameter `{}`", role));
     parameter->keeps_precision = true;
   }
 
   void child(const std::string& role, const std::string& kind, Data attributes, Dims dims) override {
+    if (contains(left_out_, role)) return;
     const std::string name = name_of(role);
     add(role, name,
         assembler_.build(join_path(path_, name), meant_by(kind), std::move(attributes), std::move(dims), where_));
@@ -89,12 +98,7 @@ class Assembler::Declarer final : public Declaration {
   }
 
  private:
-  /// A shipped layer's children are shipped ones, whatever a user has registered under their names.
-  std::string meant_by(const std::string& kind) const {
-    const Registry& registry = assembler_.registry_;
-    const std::string shipped = registry.shipped_name<Layer>(kind);
-    return shipped != kind && registry.is_shipped<Layer>(module_.kind) ? shipped : kind;
-  }
+  std::string meant_by(const std::string& kind) const { return assembler_.meant_by(kind, module_.kind); }
 
   std::string name_of(const std::string& role) const {
     const Data& names = module_.attributes["names"][role];
@@ -121,29 +125,52 @@ class Assembler::Declarer final : public Declaration {
   const std::string& path_;
   Dims dims_;
   const std::string& where_;
+  const std::vector<std::string>& left_out_;
 };
 
 Assembler::Assembler(const Registry& registry, StoredParameters stored, DType dtype)
     : registry_(registry), unclaimed_(std::move(stored)), has_weights_(!unclaimed_.empty()), dtype_(dtype) {}
 
 std::shared_ptr<Module> Assembler::build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
-                                         const std::string& where) {
+                                         const std::string& where, const std::vector<std::string>& left_out) {
   const auto& layer = registry_.get<Layer>(kind, where);
   if (depth_ == max_depth) throw Error(fmt::format("layers nest deeper than {} levels", max_depth));
   count_layer(where);
   auto module = std::make_shared<Module>(kind);
   module->attributes = std::move(attributes);
-  Declarer declarer(*this, *module, path, std::move(dims), where);
+  Declarer declarer(*this, *module, path, std::move(dims), where, left_out);
   ++depth_;
   try {
     layer.declare(module->attributes, declarer);
   } catch (...) {
     --depth_;
-    throw Error(fmt::format("cannot build {} ({}): {}", path, credit<Layer>(registry_, kind), current_failure()),
-                {.where = depth_ == 0 ? where : ""});
+    throw cannot_build(path, kind, where);
   }
   --depth_;
   return module;
+}
+
+Declared Assembler::declared(const std::string& path, const std::string& kind, const Data& attributes,
+                             const std::string& where) const {
+  const auto& layer = registry_.get<Layer>(kind, where);
+  Declared holds;
+  try {
+    layer.declare(attributes, holds);
+  } catch (...) {
+    throw cannot_build(path, kind, where);
+  }
+  for (auto& child : holds.children) child.second.kind = meant_by(child.second.kind, kind);
+  return holds;
+}
+
+std::string Assembler::meant_by(const std::string& kind, const std::string& parent) const {
+  const std::string shipped = registry_.shipped_name<Layer>(kind);
+  return shipped != kind && registry_.is_shipped<Layer>(parent) ? shipped : kind;
+}
+
+Error Assembler::cannot_build(const std::string& path, const std::string& kind, const std::string& where) const {
+  return Error(fmt::format("cannot build {} ({}): {}", path, credit<Layer>(registry_, kind), current_failure()),
+               {.where = depth_ == 0 ? where : ""});
 }
 
 std::shared_ptr<Parameter> Assembler::parameter(const std::string& path, const std::string& name, const Shape& shape) {

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <map>
+#include <shardwright/error.hpp>
 #include <shardwright/module.hpp>
 #include <shardwright/registry.hpp>
 #include <string>
 #include <vector>
+
+#include "model/declared.hpp"
 
 namespace shardwright {
 
@@ -20,9 +23,13 @@ class Assembler {
   /// With no stored tensors the model is only a config, and its parameters get `dtype`.
   Assembler(const Registry& registry, StoredParameters stored, DType dtype);
 
-  /// `where` is the place that asked for the module. Missing and misshapen tensors are kept for report().
+  /// `where` is the place that asked for the module. Missing and misshapen tensors are kept for report(). The layer's
+  /// children and parameters whose roles are in `left_out` are not built.
   std::shared_ptr<Module> build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
-                                const std::string& where);
+                                const std::string& where, const std::vector<std::string>& left_out = {});
+  /// What build() would be asked for.
+  Declared declared(const std::string& path, const std::string& kind, const Data& attributes,
+                    const std::string& where) const;
 
   /// A parameter that no layer holds, called `name` in the module at `path`.
   std::shared_ptr<Parameter> parameter(const std::string& path, const std::string& name, const Shape& shape);
@@ -57,6 +64,10 @@ class Assembler {
     std::int64_t copies_to_come = 0;
   };
 
+  /// A shipped layer's children are shipped ones, whatever a user has registered under their names.
+  std::string meant_by(const std::string& kind, const std::string& parent) const;
+  /// While an exception from the layer is being handled.
+  Error cannot_build(const std::string& path, const std::string& kind, const std::string& where) const;
   void count_layer(const std::string& where);
   std::shared_ptr<Parameter> claim(const std::string& module, const std::string& name);
   /// Gives `stored` its dims; if it is null, makes the parameter. `names` are the dims', for messages.

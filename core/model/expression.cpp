@@ -5,8 +5,8 @@
 #include <cmath>
 #include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
-#include <shardwright/tables.hpp>
-#include <shardwright/text.hpp>
+
+#include "model/functions.hpp"
 
 namespace shardwright {
 namespace {
@@ -67,15 +67,7 @@ Data binary(const std::string& symbol, const Data& a, const Data& b) {
   if (symbol == ">") return a.as_real() > b.as_real();
   if (symbol == "<=") return a.as_real() <= b.as_real();
   if (symbol == ">=") return a.as_real() >= b.as_real();
-  if (symbol != "[]") return arithmetic(symbol.front(), a, b);
-  if (b.as_count(0) >= std::ssize(a.as_list()))
-    throw Error(fmt::format("the list has no item {}", b.as_int()), {.where = a.origin()});
-  return a.as_list()[static_cast<std::size_t>(b.as_int())];
-}
-
-/// An item in a list, or a piece of a text.
-bool has_within(const Data& whole, const Data& part) {
-  return whole.is_text() ? whole.as_text().find(part.as_text()) != std::string::npos : contains(whole.as_list(), part);
+  return symbol == "[]" ? item_of(a, b) : arithmetic(symbol.front(), a, b);
 }
 
 Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask, bool optional) {
@@ -85,18 +77,16 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
   };
   if (expression.kind == Kind::literal) return expression.value;
   if (expression.kind == Kind::name) return lookup(text, optional);
-  if (expression.kind == Kind::call && text == "sqrt" && expression.operands.size() == 1)
-    return std::sqrt(operand(0).as_real());
-  if (expression.kind == Kind::call && text == "contains" && expression.operands.size() == 2)
-    return has_within(operand(0, true), operand(1));
-  if (expression.kind == Kind::call && text == "merged" && expression.operands.size() == 2)
-    return overlaid(operand(0, true).as_table(), operand(1, true).as_table());
-  if (expression.kind == Kind::call && expression.operands.size() == 1 && ask) {
-    if (Data answer = ask(text, operand(0).as_text()); !answer.is_null()) return answer;
+  if (expression.kind == Kind::call) {
+    Data::List arguments;
+    for (std::size_t i = 0; i < expression.operands.size(); ++i) arguments.push_back(operand(i, takes_absent(text, i)));
+    if (std::optional<Data> result = call_function(text, arguments)) return std::move(*result);
+    if (Data answer = arguments.size() == 1 && ask ? ask(text, arguments[0].as_text()) : Data(); !answer.is_null())
+      return answer;
   }
   if (expression.kind != Kind::operation)
     throw Error(fmt::format("`{}` cannot be computed from the config", text),
-                {.works = "operators, sqrt(x), contains(list, x), merged(a, b), has('key') and stored('path')"});
+                {.works = fmt::format("operators, {}, has('key') and stored('path')", function_forms())});
 
   if (text == "list") {
     Data::List items;
@@ -114,7 +104,9 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
   if (text == "!") return !is_true(operand(0, true));
   if (text == "&&") return is_true(operand(0, true)) && is_true(operand(1, true));
   if (text == "||") return is_true(operand(0, true)) || is_true(operand(1, true));
-  const Data left = operand(0);
+  // An item of a list that is absent is absent too.
+  const Data left = operand(0, optional && text == "[]");
+  if (optional && text == "[]" && left.is_null()) return {};
   return binary(text, left, operand(1));
 }
 

@@ -6,7 +6,7 @@
 #include <shardwright/tables.hpp>
 #include <shardwright/text.hpp>
 
-#include "base/parse.hpp"
+#include "model/composition.hpp"
 #include "model/family_tree.hpp"
 #include "model/reading.hpp"
 #include "model/unread_keys.hpp"
@@ -15,60 +15,96 @@
 namespace shardwright {
 namespace {
 
-constexpr int max_ancestors = 8;
+constexpr int max_ancestors = 16;
+constexpr std::int64_t max_family_bytes = 1 << 20;
 
 /// A shipped file means the shipped layers and ops, also in what a user's family inherits from it.
 Data with_authorship(Data block, const Registry& registry, bool is_shipped) {
-  if (block.has("steps")) block.set(shipped_steps_key, is_shipped);
-  if (!is_shipped || !block.has("modules")) return block;
-  Data modules = block["modules"];
-  for (const auto& [role, entry] : block["modules"].as_table()) {
-    const std::string kind = entry.text("kind");
-    if (const std::string shipped = registry.shipped_name<Layer>(kind); shipped != kind)
-      modules.set(role, entry).set("kind", shipped).set_origin(entry["kind"].origin());
+  if (!block.is_table()) return block;
+  if (block["steps"].is_list()) block.set(shipped_steps_key, is_shipped);
+  if (const std::string kind = block["kind"].is_text() ? block.text("kind") : ""; is_shipped && !kind.empty()) {
+    const std::string origin = block["kind"].origin();
+    block.set("kind", registry.shipped_name<Layer>(kind)).set_origin(origin);
   }
+  if (!block["modules"].is_table()) return block;
+  Data modules = block["modules"];
+  for (const auto& [role, entry] : block["modules"].as_table())
+    modules.set(role, with_authorship(entry, registry, is_shipped));
   block.set("modules", std::move(modules));
   return block;
 }
 
+void check_family(const Data& description) {
+  description.allow_only({"extends", "model_types", "prefix", "config", "defaults", "nested_defaults", "unsupported",
+                          "keep_precision", "leftovers", "leftovers_if_zero", "harmless", "inputs", "model", "blocks"});
+  // A trait describes no type of model, and may be any part of a description.
+  const bool is_trait = description.has("model_types") && description["model_types"].as_list().empty();
+  if (!description.has("extends") && !is_trait) description.at("model").as_table();
+}
+
 }  // namespace
 
-Family::Family(const std::filesystem::path& file) : name_(file.stem()), description_(read_toml_file(file)) {
-  description_.allow_only({"extends", "model_types", "prefix", "config", "defaults", "nested_defaults", "unsupported",
-                           "keep_precision", "leftovers", "leftovers_if_zero", "harmless", "inputs", "model",
-                           "blocks"});
-  if (!description_.has("extends")) description_.at("model").as_table();
-}
+Family::Family(const std::filesystem::path& file) : name_(file.stem()), description_(file, check_family) {}
 
 std::vector<std::string> Family::model_types() const {
-  return description_.has("model_types") ? description_["model_types"].as_texts() : std::vector{name_};
+  const Data& types = description_.get()["model_types"];
+  return types.is_null() ? std::vector{name_} : types.as_texts();
 }
 
-Data Family::resolved(const Registry& registry, int depth) const {
-  const std::string shipped = registry.shipped_name<Family>(name_);
-  const bool is_shipped = registry.is_shipped<Family>(shipped) && &registry.get<Family>(shipped) == this;
-  Data own = description_;
-  if (own.has("model")) own.set("model", with_authorship(own["model"], registry, is_shipped));
-  Data blocks = own["blocks"];
-  for (const auto& [name, block] : own["blocks"].as_table())
-    blocks.set(name, with_authorship(block, registry, is_shipped));
-  if (!blocks.is_null()) own.set("blocks", std::move(blocks));
+bool Family::describes(const std::string& model_type) const {
+  if (model_type != name_) {
+    std::call_once(scanned_, [&] {
+      const std::string text = "\n" + read_text_file(description_.file(), max_family_bytes);
+      if (const std::size_t start = text.find("\nmodel_types"); start != std::string::npos)
+        listed_types_ = text.substr(start, text.find(']', start) - start);
+    });
+    if (listed_types_.find('"' + model_type + '"') == std::string::npos) return false;
+  }
+  return contains(model_types(), model_type);
+}
 
-  const Data& parent = description_["extends"];
-  if (parent.is_null()) return overlaid(conventions_in(registry), own);
+bool Family::is_shipped(const Registry& registry) const {
+  const std::string shipped = registry.shipped_name<Family>(name_);
+  return registry.is_shipped<Family>(shipped) && &registry.get<Family>(shipped) == this;
+}
+
+void Family::add_lineage(const Registry& registry, std::vector<const Family*>& lineage, int depth) const {
+  if (contains(lineage, this)) return;
+  const Data& parents = description_.get()["extends"];
   if (depth > max_ancestors)
-    throw Error(fmt::format("the family `{}` extends itself", name_), {.where = parent.origin()});
-  // A user's family that has taken a shipped one's name may still extend that.
-  const std::string& name = parent.as_text();
-  const std::string meant = is_shipped || name == name_ ? registry.shipped_name<Family>(name) : name;
-  return overlaid(registry.get<Family>(meant, parent.origin()).resolved(registry, depth + 1), own, "kind");
+    throw Error(fmt::format("the family `{}` extends itself", name_), {.where = parents.origin()});
+  for (const Data& parent : parents.is_text() ? Data::List(1, parents) : parents.as_list()) {
+    // A user's family that has taken a shipped one's name may still extend that.
+    const std::string& name = parent.as_text();
+    const std::string meant = is_shipped(registry) || name == name_ ? registry.shipped_name<Family>(name) : name;
+    registry.get<Family>(meant, parent.origin()).add_lineage(registry, lineage, depth + 1);
+  }
+  lineage.push_back(this);
+}
+
+Data Family::resolved(const Registry& registry) const {
+  std::vector<const Family*> lineage;
+  add_lineage(registry, lineage, 0);
+  Data all = conventions_in(registry);
+  for (const Family* family : lineage) {
+    const bool shipped = family->is_shipped(registry);
+    const Data& written = family->description_.get();
+    Data own = written;
+    if (own.has("model")) own.set("model", with_authorship(written["model"], registry, shipped));
+    Data blocks = written["blocks"];
+    for (const auto& [name, block] : written["blocks"].as_table())
+      blocks.set(name, with_authorship(block, registry, shipped));
+    if (!blocks.is_null()) own.set("blocks", std::move(blocks));
+    all = overlaid(std::move(all), own, "kind");
+  }
+  return all;
 }
 
 Model Family::build(const Data& config, Assembler& assembler) const {
   const Data description = resolved(assembler.registry());
   Model model = build_tree(description, config, assembler);
   // A file that only lends another family's description to a new model type has said no more than --family does.
-  const bool is_alias = without(description_, {"extends", "model_types"}).as_table().empty();
+  const bool is_alias = without(description_.get(), {"extends", "model_types"}).as_table().empty();
   const Data type = model_type_of(assembler.registry(), config);
   if (is_alias || !type.is_text() || !contains(model_types(), type.as_text())) {
     model.foreign_type = type.json();
@@ -108,12 +144,19 @@ Model outline(const Registry& registry, const std::string& family, const Data& c
 }
 
 std::vector<std::string> families_for(const Registry& registry, const std::string& model_type) {
-  std::vector<std::string> names = registry.all_names<Family>();
+  std::vector<std::string> users;
+  std::vector<std::string> shipped;
+  for (std::string& name : registry.all_names<Family>())
+    (registry.is_shipped<Family>(name) ? shipped : users).push_back(std::move(name));
   std::erase_if(
-      names, [&](const std::string& name) { return !contains(registry.get<Family>(name).model_types(), model_type); });
-  const auto is_shipped = [&](const std::string& name) { return registry.is_shipped<Family>(name); };
-  if (!std::ranges::all_of(names, is_shipped)) std::erase_if(names, is_shipped);
-  return names;
+      users, [&](const std::string& name) { return !contains(registry.get<Family>(name).model_types(), model_type); });
+  if (!users.empty()) return users;
+  // No two shipped ones claim one type, and most are named for theirs.
+  const auto describes = [&](const std::string& name) { return registry.get<Family>(name).describes(model_type); };
+  if (const std::string own = registry.shipped_name<Family>(model_type); contains(shipped, own) && describes(own))
+    return {own};
+  std::erase_if(shipped, std::not_fn(describes));
+  return shipped;
 }
 
 }  // namespace shardwright

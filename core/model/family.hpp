@@ -7,6 +7,7 @@
 #include <shardwright/registry.hpp>
 
 #include "model/assembler.hpp"
+#include "model/description.hpp"
 
 namespace shardwright {
 
@@ -18,6 +19,10 @@ class Family final : public Extension {
 
   /// The types of model that it describes, as configs name them.
   std::vector<std::string> model_types() const;
+  /// For a shipped one: whether that is among them. Only a file whose text has the name in that list is parsed.
+  bool describes(const std::string& model_type) const;
+  /// Reads the file now, and throws if it is no family.
+  void check() const { description_.get(); }
 
   Model build(const Data& config, Assembler& assembler) const;
 
@@ -25,11 +30,18 @@ class Family final : public Extension {
   Model sketch(const Registry& registry, const Data& config) const;
 
   /// With all that it extends, and the conventions.
-  Data resolved(const Registry& registry, int depth = 0) const;
+  Data resolved(const Registry& registry) const;
 
  private:
+  bool is_shipped(const Registry& registry) const;
+  /// Adds those that it extends and that are not in `lineage` yet, each after its own parents, and then itself.
+  void add_lineage(const Registry& registry, std::vector<const Family*>& lineage, int depth) const;
+
   std::string name_;
-  Data description_;
+  Description description_;
+  mutable std::once_flag scanned_;
+  /// The file's text from `model_types` to the end of that list.
+  mutable std::string listed_types_;
 };
 
 /// As much of the model as can be built over copies of `stored`, whether or not they fit. It has no root if there is no

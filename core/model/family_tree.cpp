@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/limits.hpp>
 #include <shardwright/tables.hpp>
 #include <shardwright/text.hpp>
 
+#include "model/composition.hpp"
+#include "model/family_dims.hpp"
 #include "model/prefix.hpp"
 #include "model/steps.hpp"
 #include "model/tree.hpp"
@@ -19,60 +20,8 @@ namespace {
 
 constexpr int max_nesting_of_blocks = 8;
 
-/// The description of a block, parsed once for all the modules that follow it.
-class ParsedBlock {
- public:
-  explicit ParsedBlock(const Data& block) : description(block) {
-    without(block, {shipped_steps_key}).allow_only({"inputs", "outputs", "steps", "modules", "parameters"});
-    for (const Data& text : block.at("steps").as_list()) steps->push_back(parse_step(text));
-    for (const Data& text : block.at("inputs").as_list()) inputs.push_back(parse_expression(text));
-    for (const Data& text : block.at("outputs").as_list()) outputs.push_back(parse_expression(text));
-
-    for (const Step& step : *steps) note_uses(step.expression);
-    for (const char* table : {"modules", "parameters"}) {
-      for (const auto& entry : block[table].as_table()) add_role(entry.first);
-    }
-    for (const Expression& input : inputs)
-      constants.erase(chosen_branch(input, [](const Expression& /*condition*/) { return true; }).text);
-    for (const Step& step : *steps) {
-      for (const std::string& name : step.results) constants.erase(name);
-    }
-  }
-
-  bool is_parameter(const std::string& role) const { return description["parameters"].has(role); }
-  const Data& entry(const std::string& role) const {
-    return description[is_parameter(role) ? "parameters" : "modules"][role];
-  }
-
-  const Data& description;
-  std::shared_ptr<std::vector<Step>> steps = std::make_shared<std::vector<Step>>();
-  /// Each is a name, or a choice among names.
-  std::vector<Expression> inputs;
-  std::vector<Expression> outputs;
-  /// In running order, which is what pipeline stages follow.
-  std::vector<std::string> roles;
-  /// The names that the steps use and do not set.
-  std::set<std::string> constants;
-
- private:
-  void note_uses(const Expression& expression) {
-    for (const Expression& operand : expression.operands) note_uses(operand);
-    const std::string& name = expression.text;
-    if (expression.kind == Expression::Kind::call && description["modules"].has(name)) add_role(name);
-    if (expression.kind != Expression::Kind::name) return;
-    if (is_parameter(name)) return add_role(name);
-    constants.insert(name);
-  }
-
-  void add_role(const std::string& role) {
-    if (is_parameter(role) && description["modules"].has(role))
-      throw Error(fmt::format("`{}` is both a module and a parameter", role), {.where = entry(role).origin()});
-    if (!contains(roles, role)) roles.push_back(role);
-  }
-};
-
 /// The paths that the first module to run may have.
-std::vector<std::string> first_paths(const ParsedBlock& model) {
+std::vector<std::string> first_paths(const Composition& model) {
   for (const std::string& role : model.roles) {
     if (model.is_parameter(role)) continue;
     const Data& path = model.entry(role)["path"];
@@ -113,17 +62,37 @@ ModelInput input_from(const std::string& name, const Data& entry, Variables& var
   return input;
 }
 
+/// The keys of a module's entry that say where and whether it is, and not what.
+const std::vector<std::string>& placing_keys() {
+  static const std::vector<std::string> keys{"kind", "path", "count", "spare", "tie", "when", "from_first", "like"};
+  return keys;
+}
+
+/// The values that the steps take from the config. One that only some choices need may be missing.
+Data constants_for(const Composition& form, const Module& module, Variables& variables) {
+  Data constants = Data::Table{};
+  for (const auto& [name, is_needed] : form.constants) {
+    if (std::dynamic_pointer_cast<Parameter>(module.by_role(name))) continue;
+    try {
+      constants.set(name, variables.lookup(name, false, form.description["steps"]));
+    } catch (const MissingKey& missing) {
+      if (is_needed || missing.key != name) throw;
+    }
+  }
+  return constants;
+}
+
 class TreeBuilder {
  public:
   TreeBuilder(const Data& description, const Data& config, Assembler& assembler)
       : description_(description),
         config_(config),
         assembler_(assembler),
-        prefix_(description.text("prefix"), first_paths(parsed(description.at("model"))), assembler) {}
+        prefix_(description.text("prefix"), first_paths(block_form(description.at("model"))), assembler) {}
 
   Model build() {
     Variables variables = variables_at({});
-    Model model{.root = block(description_["model"], {})};
+    Model model{.root = block(description_["model"], {}, {}, {})};
     model.unsupported = variables.holding(description_["unsupported"]);
     model.leftovers = variables.holding(description_["leftovers"]);
     model.leftovers_if_zero = variables.holding(description_["leftovers_if_zero"]);
@@ -144,7 +113,35 @@ class TreeBuilder {
     int depth = 0;
   };
 
-  const ParsedBlock& parsed(const Data& block) { return parsed_.try_emplace(&block, block).first->second; }
+  /// What the entries of a block's or a layer's modules can refer to.
+  struct Scope {
+    Variables variables;
+    Dims dims{};
+    /// Of a layer: the children that it would have had, and the checkpoint's names for them.
+    std::map<std::string, Declared::Child> children{};
+    Data names{};
+  };
+
+  const Composition& block_form(const Data& block) {
+    if (const auto known = forms_.find(&block); known != forms_.end()) return known->second;
+    std::vector<std::string> keys = composition_keys();
+    keys.emplace_back("attributes");
+    without(block, {shipped_steps_key}).allow_only(keys);
+    block.at("steps");
+    return forms_.try_emplace(&block, block).first->second;
+  }
+
+  /// Null if the entry leaves the layer as it is. A key that is among the layer's `attributes` is one of those.
+  const Composition* layer_form(const Data& entry, const std::vector<std::string>& attributes) {
+    if (const auto known = forms_.find(&entry); known != forms_.end()) return &known->second;
+    Data own;
+    for (const std::string& key : composition_keys()) {
+      if (entry.has(key) && !contains(attributes, key)) own.set(key, entry[key]);
+    }
+    if (own.is_null()) return nullptr;
+    own.set(shipped_steps_key, entry[shipped_steps_key]);
+    return &forms_.try_emplace(&entry, std::move(own)).first->second;
+  }
 
   std::string below(const Place& block, const std::string& path) const {
     return block.depth == 0 ? prefix_.locate(path) : path;
@@ -159,8 +156,8 @@ class TreeBuilder {
   }
 
   /// Below its block.
-  std::string path_of(const ParsedBlock& form, const std::string& role, const Place& block) const {
-    const Data& paths = form.entry(role)["path"];
+  std::string path_of(const Composition& form, const std::string& role, const Place& block, const Scope& scope) const {
+    const Data& paths = form.entry(role).has("path") ? form.entry(role)["path"] : scope.names[role];
     const auto is_stored = [&](const std::string& path) {
       return path.empty() ? assembler_.has_weights() : stores(block, path);
     };
@@ -170,41 +167,88 @@ class TreeBuilder {
     return below(block, path.empty() ? "(" + role + ")" : path);
   }
 
-  std::shared_ptr<Module> block(const Data& description, const Place& place) {
+  std::shared_ptr<Module> block(const Data& description, const Place& place, Data attributes, const Dims& handed) {
     if (place.depth > max_nesting_of_blocks) throw Error("a block contains itself", {.where = description.origin()});
-    const ParsedBlock& form = parsed(description);
-    Variables variables = variables_at(place);
+    Scope scope{variables_at(place).within(std::move(attributes))};
+    for (const auto& [name, dim] : handed) scope.dims["self." + name] = dim;
     auto module = std::make_shared<Module>();
-    module->steps = std::make_shared<const FamilySteps>(
-        FamilySteps{chosen_names(form.inputs, description["inputs"], variables),
-                    chosen_names(form.outputs, description["outputs"], variables), form.steps,
-                    description["inputs"].origin(), description.flag(shipped_steps_key)});
-    for (const std::string& name : form.constants)
-      module->attributes.set(name, variables.lookup(name, false, description["steps"]));
+    const Composition& form = block_form(description);
+    compose(*module, form, place, scope);
+    module->attributes = constants_for(form, *module, scope.variables);
+    return module;
+  }
+
+  /// A layer whose entry changes what it holds or computes.
+  std::shared_ptr<Module> composed(const Data& kind, const Declared::Child& wanted, const Composition& form,
+                                   const Place& place, const Variables& variables) {
+    Declared holds = assembler_.declared(place.path, wanted.kind, wanted.attributes, kind.origin());
+    Scope scope{variables.within(wanted.attributes), {}, std::move(holds.children), wanted.attributes["names"]};
+    holds.dims.insert(wanted.dims.begin(), wanted.dims.end());
+    for (const auto& [name, dim] : holds.dims) scope.dims["self." + name] = dim;
+    for (const auto& [role, child] : scope.children) {
+      for (const auto& [name, dim] : child.dims) scope.dims[join_path(role, name)] = dim;
+    }
+    for (const std::string& role : form.roles) {
+      if (holds.stacks.contains(role))
+        throw Error(fmt::format("`{}` is a stack, which a family cannot change", role),
+                    {.where = form.entry(role).origin()});
+    }
+    auto module = assembler_.build(place.path, wanted.kind, wanted.attributes, wanted.dims, kind.origin(), form.roles);
+    compose(*module, form, place, scope);
+    if (module->steps) module->attributes.set(step_constants_key, constants_for(form, *module, scope.variables));
+    return module;
+  }
+
+  /// Gives the module the steps of `form`, and what they call.
+  void compose(Module& module, const Composition& form, const Place& place, Scope& scope) {
+    const Data& description = form.description;
+    Variables& variables = scope.variables;
+    if (module.kind.empty() || !form.steps->empty()) {
+      module.steps = std::make_shared<const FamilySteps>(
+          FamilySteps{chosen_names(form.inputs, description["inputs"], variables),
+                      chosen_names(form.outputs, description["outputs"], variables), form.steps,
+                      description["inputs"].origin(), description.flag(shipped_steps_key)});
+    }
+    scope.dims = with_defined(std::move(scope.dims), description["dims"], variables);
 
     std::vector<std::string> roles = form.roles;
     std::erase_if(roles, [&](const std::string& role) {
-      return form.entry(role).has("when") && variables.compute(form.entry(role)["when"]) != Data(true);
+      return form.entry(role).has("when") && !variables.holds(form.entry(role)["when"]);
     });
-    for (const std::string& role : roles) module->roles[role] = {path_of(form, role, place)};
-    const auto whole_path = [&](const std::string& role) { return join_path(place.path, module->roles[role].path); };
+    for (const std::string& role : roles)
+      module.roles[role] = {.path = path_of(form, role, place, scope), .like = form.entry(role).text("like")};
+    const auto whole_path = [&](const std::string& role) { return join_path(place.path, module.roles[role].path); };
     for (const std::string& role : roles) {
       const Data other = variables.compute(form.entry(role)["tie"]);
       if (other.is_null()) continue;
-      if (!module->roles.contains(other.as_text()))
+      if (!module.roles.contains(other.as_text()))
         throw Error(fmt::format("there is no module `{}` to tie to", other.as_text()),
                     {.where = other.origin(), .works = suggest(other.as_text(), roles)});
       assembler_.tie(whole_path(role), whole_path(other.as_text()));
     }
     for (const std::string& role : roles) {
-      Module::Role& declared = module->roles[role];
+      Module::Role& declared = module.roles[role];
       const Data& entry = form.entry(role);
-      insert(*module, declared.path,
+      if (!declared.like.empty()) require_placed(module, entry["like"]);
+      insert(module, declared.path,
              form.is_parameter(role)
                  ? parameter(entry, place, declared, variables)
-                 : node(entry, {whole_path(role), place.index, place.list, place.depth + 1}, variables));
+                 : node(role, entry, {whole_path(role), place.index, place.list, place.depth + 1}, scope));
     }
-    return module;
+    for (const std::string& role : description["caches"].as_texts()) {
+      if (!module.roles.try_emplace(role, Module::Role{role}).second)
+        throw Error(fmt::format("there is already a `{}`", role), {.where = description["caches"].origin()});
+      insert(module, role, std::make_shared<Effect>("cache"));
+    }
+  }
+
+  void require_placed(const Module& layer, const Data& role) const {
+    if (layer.kind.empty())
+      throw Error("only a layer's modules can be `like` another", {.where = role.origin(), .works = "a `mode`"});
+    const std::vector<std::string>& placed = assembler_.registry().patterns(layer.kind).parameters();
+    if (!contains(placed, role.as_text()))
+      throw Error(fmt::format("the modes of layer `{}` do not place `{}`", layer.kind, role.as_text()),
+                  {.where = role.origin(), .works = suggest(role.as_text(), placed)});
   }
 
   /// Its dims are named by the expressions that give their sizes.
@@ -218,44 +262,74 @@ class TreeBuilder {
     return assembler_.parameter(block.path, declared.path, shape);
   }
 
-  NodePtr node(const Data& entry, const Place& place, Variables& variables) {
-    if (!entry.has("count")) return single(entry, place, variables);
-    const Data copies = variables.compute(entry["count"]);
+  NodePtr node(const std::string& role, const Data& entry, const Place& place, Scope& scope) {
+    if (!entry.has("count")) return single(role, entry, place, scope);
+    const Data copies = scope.variables.compute(entry["count"]);
     if (copies.as_count(0) > max_blocks) throw too_many(copies);
     if (entry.flag("spare")) spare_lists_.push_back(place.path);
     auto list = std::make_shared<ModuleList>();
     assembler_.repeat(copies.as_int(), [&](std::int64_t i) {
       const Place own{join_path(place.path, std::to_string(i)), i, place.path, place.depth};
-      Variables of_item = variables_at(own);
-      const auto item = single(entry, own, of_item);
+      Scope of_item{variables_at(own).within(scope.variables.self()), scope.dims};
+      const auto item = single(role, entry, own, of_item);
       item->is_block = place.depth == 1;
       list->append(item);
     });
     return list;
   }
 
-  std::shared_ptr<Module> single(const Data& entry, const Place& place, Variables& variables) {
-    const Data& kind = entry.at("kind");
-    std::vector<std::string> keys{"kind", "path", "count", "spare", "tie", "when", "from_first"};
+  /// The entry's attributes, over those of `wanted`. One that names a dim hands that on.
+  static void amend(Declared::Child& wanted, const Data& entry, const std::vector<std::string>& attributes,
+                    Scope& scope) {
+    for (const auto& [key, value] : entry.as_table()) {
+      if (key == "names" || key == "mode") wanted.attributes.set(key, overlaid(wanted.attributes[key], value));
+      if (!contains(attributes, key)) continue;
+      if (const auto dim = value.is_text() ? scope.dims.find(value.as_text()) : scope.dims.end();
+          dim != scope.dims.end()) {
+        wanted.attributes.set(key, dim->second.size);
+        wanted.dims.insert_or_assign(key, dim->second);
+      } else {
+        wanted.attributes.set(key, scope.variables.compute(value));
+        wanted.dims.erase(key);
+      }
+    }
+  }
+
+  std::shared_ptr<Module> single(const std::string& role, const Data& entry, const Place& place, Scope& scope) {
     for (const std::string& name : entry["from_first"].as_texts()) {
       const std::string in_first =
           join_path(place.list, "0") + place.path.substr(join_path(place.list, std::to_string(place.index)).size());
       assembler_.share(join_path(place.path, name), join_path(in_first, name));
     }
-    if (const Data& inner = description_["blocks"][kind.as_text()]; !inner.is_null()) {
-      entry.allow_only(keys);
-      if (++blocks_ > max_blocks) throw too_many(entry);
-      return block(inner, place);
+    // Without a kind, the entry changes the layer's own child.
+    const auto usual = scope.children.find(role);
+    Declared::Child wanted = entry.has("kind") || usual == scope.children.end()
+                                 ? Declared::Child{entry.at("kind").as_text(), {}, {}}
+                                 : usual->second;
+    wanted.attributes = wanted.attributes.as_table();
+    const Data& kind = entry.has("kind") ? entry["kind"] : entry;
+
+    const Data& inner = description_["blocks"][entry.text("kind")];
+    const std::vector<std::string> attributes =
+        inner.is_null() ? assembler_.registry().get<Layer>(wanted.kind, kind.origin()).attributes()
+                        : inner["attributes"].as_texts();
+    std::vector<std::string> keys = placing_keys();
+    keys.insert(keys.end(), attributes.begin(), attributes.end());
+    if (inner.is_null()) {
+      keys.insert(keys.end(), {"names", "mode"});
+      keys.insert(keys.end(), composition_keys().begin(), composition_keys().end());
     }
-    Data attributes = Data::Table{};
-    for (const auto& [key, value] : entry.as_table()) {
-      if (!contains(keys, key)) attributes.set(key, key == "names" || key == "mode" ? value : variables.compute(value));
-    }
-    for (std::string& key : assembler_.registry().get<Layer>(kind.as_text(), kind.origin()).attributes())
-      keys.push_back(std::move(key));
-    keys.insert(keys.end(), {"names", "mode"});
+    if (entry.has(shipped_steps_key)) keys.emplace_back(shipped_steps_key);
     entry.allow_only(keys);
-    return assembler_.build(place.path, kind.as_text(), std::move(attributes), {}, kind.origin());
+    amend(wanted, entry, attributes, scope);
+    if (!inner.is_null()) {
+      if (++blocks_ > max_blocks) throw too_many(entry);
+      return block(inner, place, std::move(wanted.attributes), wanted.dims);
+    }
+    if (const Composition* form = layer_form(entry, attributes))
+      return composed(kind, wanted, *form, place, scope.variables);
+    return assembler_.build(place.path, wanted.kind, std::move(wanted.attributes), std::move(wanted.dims),
+                            kind.origin());
   }
 
   static Error too_many(const Data& at) {
@@ -265,7 +339,7 @@ class TreeBuilder {
   const Data& description_;
   const Data& config_;
   Assembler& assembler_;
-  std::map<const Data*, ParsedBlock> parsed_;
+  std::map<const Data*, Composition> forms_;
   Prefix prefix_;
   std::int64_t blocks_ = 0;
   std::vector<std::string> spare_lists_;
@@ -276,7 +350,5 @@ class TreeBuilder {
 Model build_tree(const Data& description, const Data& config, Assembler& assembler) {
   return TreeBuilder(description, config, assembler).build();
 }
-
-std::vector<std::string> roles_in(const Data& block) { return ParsedBlock(block).roles; }
 
 }  // namespace shardwright

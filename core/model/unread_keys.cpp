@@ -4,6 +4,7 @@
 #include <shardwright/tables.hpp>
 #include <shardwright/text.hpp>
 
+#include "model/composition.hpp"
 #include "model/conventions.hpp"
 #include "model/variables.hpp"
 
@@ -34,10 +35,22 @@ class KeysRead {
       for (const Data& choice : block[ends].as_list()) add(choice, {});
     }
     for (const auto& [role, parameter] : block["parameters"].as_table()) add_tensor(parameter);
+    for (const auto& [name, dim] : block["dims"].as_table()) {
+      add(without(dim, {"noun"}), {});
+      for (const Data& part : dim["fused"].as_list()) add(part, {});
+    }
     for (const auto& [role, module] : block["modules"].as_table()) {
-      for (const auto& [key, value] : module.as_table()) {
-        if (key != "kind" && key != "path" && key != "names" && key != "mode") add(value, {});
+      Data composition = Data::Table{};
+      const Data computed = without(module, {"kind", "path", "names", "mode", "like"});
+      for (const auto& [key, value] : computed.as_table()) {
+        // As text, it is an attribute that happens to have such a name.
+        if (shardwright::contains(composition_keys(), key) && (value.is_list() || value.is_table())) {
+          composition.set(key, value);
+        } else {
+          add(value, {});
+        }
       }
+      add_block(composition);
     }
   }
 

@@ -20,6 +20,12 @@ Variables::Variables(const Data& family, const Data& config, std::int64_t index,
       index_(index),
       is_stored_(std::move(is_stored)) {}
 
+Variables Variables::within(Data self) const {
+  Variables inner(family_, config_, index_, is_stored_);
+  inner.self_ = std::move(self);
+  return inner;
+}
+
 Data Variables::compute(const Data& source) {
   if (source.is_table()) {
     Data table = Data::Table{};
@@ -44,6 +50,11 @@ Data Variables::compute(const Expression& expression, const Data& source) {
 Data Variables::lookup(const std::string& name, bool optional, const Data& asked_by) {
   if (name == "index") return index_;
   const std::vector<std::string> keys = split(name, '.');
+  if (keys.front() == "self" && !self_.is_null()) {
+    const Data* value = &self_;
+    for (std::size_t i = 1; i < keys.size(); ++i) value = &(*value)[keys[i]];
+    return *value;
+  }
   // Within its own definition, a name means the config's key.
   const bool is_defined = definitions_.has(keys.front()) && !computing_.contains(keys.front());
   const Data written = is_defined ? Data() : setting(keys.front());

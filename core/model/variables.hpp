@@ -24,6 +24,10 @@ class Variables {
   /// For one block: `index` is its number, and `is_stored` looks below it.
   Variables(const Data& family, const Data& config, std::int64_t index = 0, IsStored is_stored = {});
 
+  /// The same, inside a module whose attributes are `self`.
+  Variables within(Data self) const;
+  const Data& self() const { return self_; }
+
   /// Text is an expression, also inside tables.
   Data compute(const Data& source);
   Data compute(const Expression& expression, const Data& source);
@@ -44,6 +48,7 @@ class Variables {
   const Data& config_;
   std::int64_t index_;
   IsStored is_stored_;
+  Data self_;
   std::map<std::string, Data> values_;
   std::set<std::string> computing_;
 };

@@ -141,6 +141,21 @@ void ApplyPatterns::place(const std::string& path, const Module& module, const D
   const AxisMap map = axis_map(own, decision);
   for (std::string& axis : mesh_axes(own, map, choice)) axes_.insert(std::move(axis));
 
+  // A layer that cuts nothing itself leaves the job's `axes` to its children.
+  const Decision handed{{.pattern = choice.pattern,
+                         .axes = own.empty() ? choice.axes : std::vector<std::string>{},
+                         .where = choice.where},
+                        decision.strength,
+                        map};
+  for (const auto& [role, declared] : module.roles) {
+    if (declared.like.empty()) continue;
+    const std::string& mode = placements->at(declared.like).child_mode;
+    const auto child = module.find_as<Module>(declared.path);
+    // A norm has no modes for a grid, say. Whole, it is right under any.
+    const bool offered = child && !child->kind.empty() && registry_.patterns(child->kind).has(choice.pattern, mode);
+    hand_down(module, role, offered ? in_mode(mode) : replicated(), handed);
+  }
+
   std::string strided;  // The name of the first dim that the mode cuts.
   for (const std::string& role : table.parameters()) {
     const Placement& placement = placements->at(role);
@@ -150,11 +165,7 @@ void ApplyPatterns::place(const std::string& path, const Module& module, const D
     const std::string below = join_path(path, declared.path);
     const auto* parameter = node_as<Parameter>(*node);
     if (parameter == nullptr) {
-      // A layer that cuts nothing itself leaves the job's `axes` to its children.
-      Choice handed{.pattern = choice.pattern,
-                    .axes = own.empty() ? choice.axes : std::vector<std::string>{},
-                    .where = choice.where};
-      hand_down(module, role, placement, {std::move(handed), decision.strength, map});
+      hand_down(module, role, placement, handed);
       continue;
     }
     Spec spec = Spec::replicated(parameter->dims.size());

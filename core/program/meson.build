@@ -7,5 +7,6 @@ sources = files(
   'program_data.cpp',
   'signature.cpp',
   'soundness.cpp',
+  'step_runner.cpp',
   'trace.cpp',
 )

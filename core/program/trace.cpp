@@ -11,6 +11,7 @@
 #include "plan/draft.hpp"
 #include "plan/stages.hpp"
 #include "program/builder.hpp"
+#include "program/step_runner.hpp"
 #include "registry/blame.hpp"
 #include "sharding/axes.hpp"
 
@@ -62,6 +63,8 @@ class Tracer {
   PlanIndex index;
   /// How often each layer that keeps state has been run, by path.
   std::map<std::string, std::int64_t> calls;
+  /// The values that all the family's steps share.
+  std::map<std::string, Value> model_wide;
 
  private:
   Values run_module(const std::string& path, const Module& module, const Values& inputs);
@@ -82,14 +85,14 @@ class Tracer {
   Stack stack_;
 };
 
-class ModuleGraph final : public Graph {
+class ModuleGraph final : public StepScope {
  public:
-  ModuleGraph(Tracer& tracer, const std::string& path, const Module& module, const Values& inputs)
+  ModuleGraph(Tracer& tracer, const std::string& path, const Module& module, Values inputs)
       : tracer_(tracer),
         path_(path),
         module_(module),
-        inputs_(inputs),
-        is_shipped_(tracer.registry.is_shipped<Layer>(module.kind)) {}
+        inputs_(std::move(inputs)),
+        is_shipped_(!module.kind.empty() && tracer.registry.is_shipped<Layer>(module.kind)) {}
 
   const Data& attributes() const override { return module_.attributes; }
   bool has(const std::string& role) const override { return module_.by_role(role) != nullptr; }
@@ -98,6 +101,7 @@ class ModuleGraph final : public Graph {
 
   Value parameter(const std::string& role) override {
     const auto parameter = part<Parameter>(role, "parameter");
+    if (module_.kind.empty()) tracer_.enter(path_of(role));
     return tracer_.load(path_of(role), parameter, 0);
   }
 
@@ -143,7 +147,39 @@ class ModuleGraph final : public Graph {
     return tracer_.builder.constant(numbers, shape);
   }
 
+  Values run(const std::string& name, const Values& inputs, const Data& keywords) override {
+    const NodePtr node = module_.by_role(name);
+    if (node && inputs.empty()) throw Error(fmt::format("`{}` is given no input", name));
+    if (node && node_as<Effect>(*node) != nullptr) return {remember(name, inputs.front())};
+    if (node && module_.roles.at(name).copies > 0) return {call(name, inputs)};
+    // Within a layer, sums stay partial for as long as the rules allow.
+    if (node) return tracer_.run(path_of(name), node, inputs, module_.kind.empty());
+    if (const Layer::StepFunction function = function_named(name)) {
+      if (inputs.empty()) throw Error(fmt::format("`{}` is given no input", name));
+      const Values outer = std::exchange(inputs_, inputs);
+      Values results = function(*this, inputs, keywords);
+      inputs_ = outer;
+      if (results.empty()) throw Error(fmt::format("its function `{}` gives nothing", name));
+      return results;
+    }
+    const std::map<std::string, std::string> operators{
+        {"+", "add"}, {"-", "subtract"}, {"*", "multiply"}, {"/", "divide"}};
+    return tracer_.op(operators.contains(name) ? operators.at(name) : name, module_.steps->is_shipped, inputs,
+                      keywords);
+  }
+
  private:
+  /// Null if the module's layer has none of that name.
+  Layer::StepFunction function_named(const std::string& name) const {
+    if (module_.kind.empty()) return {};
+    const auto& layer = tracer_.registry.get<Layer>(module_.kind);
+    if (name != "forward") return layer.functions()[name];
+    return [&layer](Graph& g, const Values& inputs, const Data& keywords) {
+      keywords.allow_only({});
+      return Values{layer.forward(g, inputs.front())};
+    };
+  }
+
   std::string path_of(const std::string& role) const { return join_path(path_, module_.roles.at(role).path); }
 
   /// A layer that runs several times in a pass has a history for each.
@@ -174,114 +210,24 @@ class ModuleGraph final : public Graph {
   Tracer& tracer_;
   const std::string& path_;
   const Module& module_;
-  const Values& inputs_;
+  Values inputs_;
   bool is_shipped_;
   std::int64_t call_ = 0;
   std::set<std::string> remembered_;
 };
 
-/// Runs the steps that a family gave a block.
-class StepRunner {
- public:
-  StepRunner(Tracer& tracer, const std::string& path, const Module& module)
-      : tracer_(tracer), path_(path), module_(module) {}
-
-  Values run(const Values& inputs) {
-    const FamilySteps& block = *module_.steps;
-    bind(block.inputs, inputs, block.where);
-    for (const Step& step : *block.steps) {
-      // `y = c ? f(x)` is no step at all unless c holds.
-      if (const Expression& chosen = decided(step.expression); !is_constant(chosen) || !constant(chosen).is_null())
-        bind(step.results, values_of(chosen), step.where);
-    }
-    Values outputs;
-    for (const std::string& name : block.outputs)
-      outputs.push_back(value_of({.kind = Expression::Kind::name, .text = name}));
-    return outputs;
-  }
-
- private:
-  /// An op's further results may be left unnamed.
-  void bind(const std::vector<std::string>& names, const Values& values, const std::string& where) {
-    if (names.size() > values.size())
-      throw Error(fmt::format("{} for {}", plural(std::ssize(values), "value"), plural(std::ssize(names), "name")),
-                  {.where = where});
-    for (std::size_t i = 0; i < names.size(); ++i) named_[names[i]] = values[i];
-  }
-
-  bool is_constant(const Expression& expression) const {
-    if (expression.kind == Expression::Kind::name) return !named_.contains(expression.text) && !bare(expression.text);
-    return std::ranges::all_of(expression.operands, [&](const Expression& operand) { return is_constant(operand); });
-  }
-
-  Data constant(const Expression& expression) const {
-    const Data& known = module_.attributes;
-    return evaluate(expression, [&](const std::string& name, bool /*optional*/) {
-      if (std::ranges::count(known.as_table(), name, &Data::Entry::first) == 0)
-        throw Error(fmt::format("`{}` is used before a step sets it", name));
-      return known[name];
-    });
-  }
-
-  const Expression& decided(const Expression& expression) const {
-    return chosen_branch(expression, [&](const Expression& condition) { return constant(condition); });
-  }
-
-  Value value_of(const Expression& expression) { return values_of(expression).front(); }
-
-  Values values_of(const Expression& expression) {
-    const std::string& text = expression.text;
-    if (is_constant(expression)) return {tracer_.builder.constant({constant(expression).as_real()})};
-    if (expression.kind == Expression::Kind::name) return {named_.contains(text) ? named_.at(text) : load(text)};
-    if (text == "?:") return values_of(decided(expression));
-    Values inputs;
-    Data attributes;
-    for (const Expression& operand : expression.operands) {
-      if (operand.kind == Expression::Kind::keyword) {
-        attributes.set(operand.text, constant(operand.operands.front()));
-      } else {
-        inputs.push_back(value_of(operand));
-      }
-    }
-    if (const NodePtr child = module_.by_role(text))
-      return tracer_.run(join_path(path_, module_.roles.at(text).path), child, inputs, true);
-    const std::map<std::string, std::string> operators{
-        {"+", "add"}, {"-", "subtract"}, {"*", "multiply"}, {"/", "divide"}};
-    return tracer_.op(operators.contains(text) ? operators.at(text) : text, module_.steps->is_shipped, inputs,
-                      attributes);
-  }
-
-  /// The block's own parameter of that role, or null.
-  std::shared_ptr<Parameter> bare(const std::string& role) const {
-    return std::dynamic_pointer_cast<Parameter>(module_.by_role(role));
-  }
-
-  Value load(const std::string& role) {
-    const std::string path = join_path(path_, module_.roles.at(role).path);
-    tracer_.enter(path);
-    return tracer_.load(path, bare(role), 0);
-  }
-
-  Tracer& tracer_;
-  const std::string& path_;
-  const Module& module_;
-  std::map<std::string, Value> named_;
-};
-
 Values Tracer::run_module(const std::string& path, const Module& module, const Values& inputs) {
   if (inputs.empty()) throw Error("it is given no input");
-  if (module.kind.empty()) {
-    if (!module.steps) throw Error("nothing says what it computes");
-    return StepRunner(*this, path, module).run(inputs);
-  }
+  if (module.kind.empty() && !module.steps) throw Error("nothing says what it computes");
   ModuleGraph graph(*this, path, module, inputs);
-  Value result = registry.get<Layer>(module.kind).forward(graph, inputs.front());
+  Values results = module.steps ? run_steps(module, graph, model_wide)
+                                : Values{registry.get<Layer>(module.kind).forward(graph, inputs.front())};
   for (const auto& other : across_stack<Module>(path)) {
     if (other->addends != module.addends) throw Error("only some modules of its stack have an adapter");
   }
   for (const std::string& role : module.addends)
-    result = op("add", true, {result, graph.call(role, inputs)}, {}).front();
-  return {result};
+    results.at(0) = op("add", true, {results.at(0), graph.call(role, inputs)}, {}).front();
+  return results;
 }
 
 template <class T>

@@ -24,17 +24,24 @@ void for_each_mode(Table& registry, const Visit& visit) {
 
 }  // namespace
 
-void Ledger::run_entry(Registry& registry, const std::string& owner, const std::function<void(Registry&)>& entry) {
+void Ledger::register_as(Registry& registry, const std::string& owner, const std::function<void(Registry&)>& add) {
   Ledger& ledger = of(registry);
   const std::string outer = std::exchange(ledger.running_, owner);
-  try {
-    entry(registry);
-  } catch (const ModeClash& clash) {
-    ledger.claim_new_modes(registry);
-    throw ledger.clash(mode_category, clash.claim);
-  }
-  ledger.claim_new_modes(registry);
+  add(registry);
   ledger.running_ = outer;
+}
+
+void Ledger::run_entry(Registry& registry, const std::string& owner, const std::function<void(Registry&)>& entry) {
+  register_as(registry, owner, [&](Registry& into) {
+    Ledger& ledger = of(into);
+    try {
+      entry(into);
+    } catch (const ModeClash& clash) {
+      ledger.claim_new_modes(into);
+      throw ledger.clash(mode_category, clash.claim);
+    }
+    ledger.claim_new_modes(into);
+  });
 }
 
 std::vector<std::string> Ledger::names(std::string_view category, bool with_replaced) const {

@@ -37,6 +37,8 @@ class Ledger {
   static const Ledger& of(const Registry& registry);
   /// Runs a plugin's entry point. What it registers, modes included, is recorded under `owner`.
   static void run_entry(Registry& registry, const std::string& owner, const std::function<void(Registry&)>& entry);
+  /// The same for what adds no modes, which is quicker.
+  static void register_as(Registry& registry, const std::string& owner, const std::function<void(Registry&)>& add);
 
   /// The core comes first.
   std::vector<Plugin> plugins;

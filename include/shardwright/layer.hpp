@@ -1,6 +1,7 @@
 // A module kind: what it holds and what it computes. Its patterns say how that may be cut.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <shardwright/data.hpp>
 #include <shardwright/dim.hpp>
@@ -46,6 +47,10 @@ class SHARDWRIGHT_API Layer : public Extension {
  public:
   static constexpr std::string_view category = "layer";
 
+  /// Is given the arguments of a call in a family's steps: the tensors, and those written `key = value`.
+  using StepFunction =
+      std::function<std::vector<Value>(Graph&, const std::vector<Value>& inputs, const Data& keywords)>;
+
   ~Layer() override;
 
   /// The attributes that a family file or a rule may set. Any other is an error.
@@ -53,6 +58,8 @@ class SHARDWRIGHT_API Layer : public Extension {
   virtual void declare(const Data& attributes, Declaration& holds) const = 0;
   /// A layer without a forward pass is still planned, split and merged.
   virtual Value forward(Graph& graph, Value input) const;
+  /// The pieces of the forward pass, by name. A family may put them together in steps of its own.
+  virtual std::map<std::string, StepFunction> functions() const;
   /// For `plugins --test`. By default each dim of its parameters gets a random size, and the input is as wide as the
   /// first parameter's last dim.
   virtual Example example(const Pick& pick) const;

@@ -99,6 +99,8 @@ class SHARDWRIGHT_API Module final : public Branch {
     std::vector<std::string> dims{};
     /// If not 0, the role is a stack of this many modules, named by their numbers. Its one dim counts them.
     std::int64_t copies = 0;
+    /// Of a child that a family added to a layer: the role whose mode it takes.
+    std::string like{};
   };
 
   explicit Module(std::string layer_kind = {}) : kind(std::move(layer_kind)) {}
@@ -111,7 +113,7 @@ class SHARDWRIGHT_API Module final : public Branch {
   std::string kind;
   /// A layer's settings; or the values of the config that a family's steps use.
   Data attributes;
-  /// Not null if it is no layer, and its family says what it computes.
+  /// Not null if its family says what it computes: for a block, or in place of a layer's forward pass.
   std::shared_ptr<const FamilySteps> steps;
   std::map<std::string, Role> roles;
   /// The roles of children that run on its input, and whose results are added to its own. Their parameters' dims

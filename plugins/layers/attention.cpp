@@ -1,6 +1,7 @@
 // Multi-head and grouped-query attention, with Q, K and V stored apart or fused. A second input gives the keys and
 // values, as an encoder's output does.
 #include <shardwright/plugin.hpp>
+#include <shardwright/tables.hpp>
 
 #include "rotation.hpp"
 
@@ -29,25 +30,77 @@ struct Heads {
 };
 
 /// `span` is "head", for one norm that each head goes through, or "all".
-bool norms_each_head(const Data& attributes) {
-  const std::string span = attributes["qk_norm"].text("span", "head");
+void declare_norm(Declaration& holds, const std::string& role, const Data& norm, const Dim& all, std::int64_t width) {
+  norm.allow_only({"span", "type", "epsilon", "bias", "offset", "weight"});
+  const std::string span = norm.text("span", "head");
   if (span != "head" && span != "all")
-    throw Error("a norm cannot span `" + span + "`",
-                {.where = attributes["qk_norm"]["span"].origin(), .works = "head or all"});
-  return span == "head";
+    throw Error("a norm cannot span `" + span + "`", {.where = norm["span"].origin(), .works = "head or all"});
+  Data attributes = without(norm, {"span"});
+  if (span == "head") attributes.set("width", width);
+  holds.child(role, "norm", attributes, {{"hidden", span == "head" ? Dim{width} : all}});
 }
 
-Data without_span(const Data& norm) {
-  norm.allow_only({"span", "type", "epsilon", "bias", "offset"});
-  Data::Table rest = norm.as_table();
-  std::erase_if(rest, [](const Data::Entry& entry) { return entry.first == "span"; });
-  return rest;
+using Values = std::vector<Value>;
+
+void require_inputs(const Values& inputs, std::size_t least, const std::string& form) {
+  if (inputs.size() < least) throw Error("there are too few arguments for " + form);
 }
 
-Value normalised(Graph& g, const std::string& norm, Value x, std::int64_t width) {
-  if (!norms_each_head(g.attributes())) return g.call(norm, {x});
-  const Value by_head = g.op("reshape", {x}, {{"shape", Shape{0, 0, -1, width}}});
-  return g.op("reshape", {g.call(norm, {by_head})}, {{"shape", Shape{0, 0, -1}}});
+/// x, and perhaps the source of the keys and values → q, k, v
+Values project(Graph& g, const Values& inputs, const Data& keywords = {}) {
+  keywords.allow_only({});
+  if (!g.has("qkv")) return {g.call("q", {inputs.front()}), g.call("k", {inputs.back()}), g.call("v", {inputs.back()})};
+  if (inputs.size() > 1) throw Error("a fused weight cannot take keys and values from a second input");
+  const Heads heads(g.attributes());
+  const Shape sections{heads.queries * heads.width, heads.keys * heads.width, heads.keys * heads.width};
+  return g.ops("split", {g.call("qkv", inputs)},
+               {{"axis", -1}, {"sections", sections}, {"rounds", g.attributes().flag("interleaved") ? heads.keys : 1}});
+}
+
+/// q, k, and perhaps v → the same, after their norms and `clip`
+Values normalise(Graph& g, Values qkv, const Data& keywords = {}) {
+  keywords.allow_only({});
+  require_inputs(qkv, 2, "normalise(q, k)");
+  if (g.has("q_norm")) qkv[0] = g.call("q_norm", {qkv[0]});
+  if (g.has("k_norm")) qkv[1] = g.call("k_norm", {qkv[1]});
+  if (const Data& clip = g.attributes()["clip"]; !clip.is_null()) {
+    for (Value& part : qkv) part = g.op("rescale", {part}, {{"min", -clip.as_real()}, {"max", clip}});
+  }
+  return qkv;
+}
+
+/// Queries or keys → the same, turned. The keywords override the table `rotary`, and `head_dim`.
+Value rotate(Graph& g, const Values& inputs, const Data& keywords = {}) {
+  if (!g.attributes().has("rotary")) return inputs.front();
+  const Data rotary = overlaid(g.attributes()["rotary"], without(keywords, {"head_dim"}));
+  return g.op("rotary", inputs, rotation_for(rotary, keywords.integer("head_dim", Heads(g.attributes()).width)));
+}
+
+/// q, k, v → each head's result. k and v are remembered unless `cached` is false. Other keywords go to the op.
+Value attend(Graph& g, Values qkv, const Data& keywords = {}) {
+  require_inputs(qkv, 3, "attend(q, k, v)");
+  const Data& attributes = g.attributes();
+  if (g.has("keys") && keywords.flag("cached", true)) {
+    qkv[1] = g.remember("keys", qkv[1]);
+    qkv[2] = g.remember("values", qkv[2]);
+  }
+  Data options{{"head_dim", Heads(attributes).width}, {"causal", attributes.flag("causal", true)}};
+  for (const char* key : {"scale", "window", "softcap", "alibi", "sinks"}) {
+    if (attributes.has(key)) options.set(key, attributes[key]);
+  }
+  if (g.has("sinks")) qkv.push_back(g.parameter("sinks"));
+  if (g.has("position_bias")) {
+    qkv.push_back(g.parameter("position_bias"));
+    options.set("max_distance", attributes.at("max_distance"));
+  }
+  return g.op("attention", qkv, overlaid(options, without(keywords, {"cached"})));
+}
+
+template <class Function>
+Layer::StepFunction with_one_result(Function function) {
+  return [function](Graph& g, const Values& inputs, const Data& keywords) {
+    return Values{function(g, inputs, keywords)};
+  };
 }
 
 class Attention final : public Layer {
@@ -76,12 +129,11 @@ class Attention final : public Layer {
     linear.set("bias", attributes.flag("out_bias", attributes.flag("bias")));
     holds.child("o", "linear", linear, {{"in", query}, {"out", hidden}});
     if (attributes.has("qk_norm")) {
-      const bool by_head = norms_each_head(attributes);
-      holds.child("q_norm", "norm", without_span(attributes["qk_norm"]),
-                  {{"hidden", by_head ? Dim{heads.width} : query}});
-      holds.child("k_norm", "norm", without_span(attributes["qk_norm"]),
-                  {{"hidden", by_head ? Dim{heads.width} : key}});
+      declare_norm(holds, "q_norm", attributes["qk_norm"], query, heads.width);
+      declare_norm(holds, "k_norm", attributes["qk_norm"], key, heads.width);
     }
+    holds.dim("queries", query);
+    holds.dim("keys", key);
     holds.dim("heads", Dim::of_units(heads.queries, 1, query.noun));
     if (attributes.flag("sinks")) holds.parameter("sinks", {"heads"});
     if (attributes.has("buckets")) holds.parameter("position_bias", {"buckets", "heads"});
@@ -90,41 +142,16 @@ class Attention final : public Layer {
     holds.effect("values", "cache");
   }
 
-  Value forward(Graph& g, Value x) const override {
-    const Data& attributes = g.attributes();
-    const Heads heads(attributes);
-    std::vector<Value> qkv;
-    if (g.has("qkv")) {
-      if (g.inputs().size() > 1) throw Error("a fused weight cannot take keys and values from a second input");
-      const Shape sections{heads.queries * heads.width, heads.keys * heads.width, heads.keys * heads.width};
-      qkv = g.ops("split", {g.call("qkv", {x})},
-                  {{"axis", -1}, {"sections", sections}, {"rounds", attributes.flag("interleaved") ? heads.keys : 1}});
-    } else {
-      qkv = {g.call("q", {x}), g.call("k", {g.inputs().back()}), g.call("v", {g.inputs().back()})};
-    }
-    if (g.has("q_norm")) {
-      qkv[0] = normalised(g, "q_norm", qkv[0], heads.width);
-      qkv[1] = normalised(g, "k_norm", qkv[1], heads.width);
-    }
-    if (attributes.has("clip")) {
-      for (Value& part : qkv)
-        part = g.op("rescale", {part}, {{"min", -attributes["clip"].as_real()}, {"max", attributes["clip"]}});
-    }
-    if (attributes.has("rotary")) {
-      const Data rotation = rotation_for(attributes["rotary"], heads.width);
-      for (const std::size_t i : {0, 1}) qkv[i] = g.op("rotary", {qkv[i]}, rotation);
-    }
-    if (g.has("keys")) qkv = {qkv[0], g.remember("keys", qkv[1]), g.remember("values", qkv[2])};
-    Data options{{"head_dim", heads.width}, {"causal", attributes.flag("causal", true)}};
-    for (const char* key : {"scale", "window", "softcap", "alibi", "sinks"}) {
-      if (attributes.has(key)) options.set(key, attributes[key]);
-    }
-    if (g.has("sinks")) qkv.push_back(g.parameter("sinks"));
-    if (g.has("position_bias")) {
-      qkv.push_back(g.parameter("position_bias"));
-      options.set("max_distance", attributes.at("max_distance"));
-    }
-    return g.call("o", {g.op("attention", qkv, options)});
+  Value forward(Graph& g, Value /*x*/) const override {
+    const Values qkv = normalise(g, project(g, g.inputs()));
+    return g.call("o", {attend(g, {rotate(g, {qkv[0]}), rotate(g, {qkv[1]}), qkv[2]})});
+  }
+
+  std::map<std::string, StepFunction> functions() const override {
+    return {{"project", project},
+            {"normalise", normalise},
+            {"rotate", with_one_result(rotate)},
+            {"attend", with_one_result(attend)}};
   }
 
   Example example(const Pick& pick) const override {

@@ -1,4 +1,5 @@
-// RMS and layer normalisation over the last dim. The gain is `offset` + weight.
+// RMS and layer normalisation over the last dim. The gain is `offset` + weight. With `width`, each stretch of so many
+// features, such as a head, is normalised on its own; a weight of that length then serves them all.
 #include <shardwright/plugin.hpp>
 
 namespace {
@@ -6,10 +7,12 @@ using namespace shardwright;
 
 class Norm final : public Layer {
  public:
-  std::vector<std::string> attributes() const override { return {"hidden", "type", "epsilon", "bias", "offset"}; }
+  std::vector<std::string> attributes() const override {
+    return {"hidden", "type", "epsilon", "bias", "offset", "weight", "width"};
+  }
 
   void declare(const Data& attributes, Declaration& holds) const override {
-    holds.parameter("weight", {"hidden"});
+    if (attributes.flag("weight", true)) holds.parameter("weight", {"hidden"});
     if (attributes.flag("bias")) holds.parameter("bias", {"hidden"});
   }
 
@@ -17,10 +20,22 @@ class Norm final : public Layer {
     const std::string type = g.attributes().text("type", "rms");
     if (type != "rms" && type != "layer")
       throw Error("unknown norm `" + type + "`", {.where = g.attributes()["type"].origin(), .works = "rms or layer"});
-    Value gain = g.parameter("weight");
-    if (g.attributes().has("offset")) gain = g.op("rescale", {gain}, {{"shift", g.attributes()["offset"]}});
-    const Value y = g.op(type + "_norm", {x, gain}, {{"epsilon", g.attributes().real("epsilon", 1e-5)}});
-    return g.has("bias") ? g.op("add", {y, g.parameter("bias")}) : y;
+    const Shape shape = g.shape(x);
+    const std::int64_t width = g.attributes().has("width") ? g.attributes()["width"].as_count() : shape.back();
+    const auto last_dims = [&](Value value, const Shape& sizes) {
+      Shape target(shape.size() - 1, 0);
+      target.insert(target.end(), sizes.begin(), sizes.end());
+      return width == shape.back() ? value : g.op("reshape", {value}, {{"shape", target}});
+    };
+    Value gain = g.has("weight") ? g.parameter("weight") : g.constant({1}, {width});
+    if (g.has("weight") && g.attributes().has("offset"))
+      gain = g.op("rescale", {gain}, {{"shift", g.attributes()["offset"]}});
+    const bool is_shared = g.shape(gain).back() == width;
+    Value y = g.op(type + "_norm", {last_dims(x, {-1, width}), is_shared ? gain : g.constant({1}, {width})},
+                   {{"epsilon", g.attributes().real("epsilon", 1e-5)}});
+    if (!is_shared) y = g.op("multiply", {last_dims(y, {-1}), gain});
+    if (g.has("bias")) y = g.op("add", {y, g.parameter("bias")});
+    return is_shared ? last_dims(y, {-1}) : y;
   }
 
   Example example(const Pick& pick) const override {

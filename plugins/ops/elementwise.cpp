@@ -55,6 +55,11 @@ float relu(float x) { return x < 0 ? 0 : x; }
 float relu_squared(float x) { return relu(x) * relu(x); }
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float tangent(float x) { return std::tanh(x); }
+float same(float x) { return x; }
+float gelu_slope(float x) { return normal_share(x) + x * std::exp(-x * x / 2) * 0.39894228F; }
+/// As torch's: beyond 20 it is x to the last bit, and e^x would soon overflow.
+float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+float softplus_root(float x) { return std::sqrt(softplus(x)); }
 
 // By the names that transformers' configs use.
 constexpr std::array functions{
@@ -63,16 +68,21 @@ constexpr std::array functions{
     swish<tanh_gelu>("gelu_new"),
     swish<tanh_gelu>("gelu_fast"),
     swish<tanh_gelu>("gelu_pytorch_tanh"),
+    swish<tanh_gelu>("gelu_python_tanh"),
+    swish<tanh_gelu>("gelu_accurate"),
     swish<quick_gelu>("quick_gelu"),
-    Function{"gelu", each<gelu>, [](float x) { return normal_share(x) + x * std::exp(-x * x / 2) * 0.39894228F; }},
+    Function{"gelu", each<gelu>, gelu_slope},
+    Function{"gelu_python", each<gelu>, gelu_slope},
+    Function{"linear", each<same>, [](float /*x*/) { return 1.0F; }},
+    Function{"sqrtsoftplus", each<softplus_root>, [](float x) { return sigmoid(x) / (2 * softplus_root(x)); }},
     Function{"relu", each<relu>, [](float x) { return x > 0 ? 1.0F : 0.0F; }},
     Function{"relu2", each<relu_squared>, [](float x) { return 2 * relu(x); }},
     Function{"sigmoid", each<sigmoid>, [](float x) { return sigmoid(x) * (1 - sigmoid(x)); }},
     Function{"tanh", each<tangent>, [](float x) { return 1 - tangent(x) * tangent(x); }},
 };
 
-/// As torch's: beyond 20 it is x to the last bit, and e^x would soon overflow.
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+float root(float x) { return std::sqrt(x); }
+float logarithm(float x) { return std::log(x); }
 float power_of_e(float x) { return std::exp(x); }
 float inverse_root(float x) { return 1 / std::sqrt(x); }
 
@@ -80,6 +90,8 @@ float inverse_root(float x) { return 1 / std::sqrt(x); }
 constexpr std::array named_functions{
     Function{"exp", each<power_of_e>, power_of_e},
     Function{"softplus", each<softplus>, sigmoid},
+    Function{"log", each<logarithm>, [](float x) { return 1 / x; }, true},
+    Function{"sqrt", each<root>, [](float x) { return 0.5F / root(x); }, true},
     Function{"rsqrt", each<inverse_root>, [](float x) { return -0.5F * inverse_root(x) / x; }, true},
 };
 
@@ -255,6 +267,8 @@ class Sum final : public Binary {
 SHARDWRIGHT_PLUGIN("elementwise", registry) {
   registry.add<Unary>("elementwise_unary");
   for (const Function& function : named_functions) registry.add<Unary>(std::string(function.name), &function);
+  for (const char* name : {"relu", "sigmoid", "silu", "tanh"})
+    registry.add<Unary>(name, &function_in({{"function", name}}));
   registry.add<Rescale>("rescale");
   registry.add<Sum>("add_partial");
   registry.add<Binary>("elementwise_binary", "add");

@@ -2,7 +2,19 @@
 op_arguments = cpp.get_supported_arguments('-O3', '-fopenmp-simd', '-fno-math-errno', '-fno-trapping-math')
 openblas = dependency('openblas', include_type: 'system')
 
-foreach name : ['attend', 'convolution', 'elementwise', 'lookup', 'matmul', 'normalise', 'rearrange', 'reduce', 'rotary', 'route']
+ops = [
+  'attend',
+  'convolution',
+  'elementwise',
+  'lookup',
+  'matmul',
+  'normalise',
+  'rearrange',
+  'reduce',
+  'rotary',
+  'route',
+]
+foreach name : ops
   shipped_plugins += shared_module(
     name,
     name + '.cpp',

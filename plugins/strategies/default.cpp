@@ -11,6 +11,9 @@ using Nodes = std::unordered_set<const Node*>;
 
 /// Adds the children that every mode of the layer gives a mode.
 void add_placed(const Module& layer, const Patterns& table, Nodes& placed) {
+  for (const auto& [role, declared] : layer.roles) {
+    if (!declared.like.empty()) placed.insert(layer.find(declared.path).get());
+  }
   for (const std::string& role : table.parameters()) {
     const auto declared = layer.roles.find(role);
     if (declared == layer.roles.end()) continue;

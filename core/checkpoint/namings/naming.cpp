@@ -44,30 +44,33 @@ void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_
   }
 }
 
-}  // namespace
-
-Naming::Naming(const std::filesystem::path& file) : description_(read_toml_file(file)) {
-  description_.allow_only({"extends",   "detect",   "applies",   "needs",   "axes",        "stacks",
-                           "numbered",  "ignore",   "sizes",     "shapes",  "unsupported", "underivable",
-                           "caveats",   "config",   "arguments", "layout",  "tensor",      "blocks",
-                           "null_keys", "settings", "stated",    "refused", "harmless",    "counts"});
-  for (const auto& setting : description_["settings"].as_table())
+void check_naming(const Data& description) {
+  description.allow_only({"extends",   "detect",   "applies",   "needs",   "axes",        "stacks",
+                          "numbered",  "ignore",   "sizes",     "shapes",  "unsupported", "underivable",
+                          "caveats",   "config",   "arguments", "layout",  "tensor",      "blocks",
+                          "null_keys", "settings", "stated",    "refused", "harmless",    "counts"});
+  for (const auto& setting : description["settings"].as_table())
     setting.second.allow_only({"value", "keys", "set", "yields"});
-  for (const auto& [name, statement] : description_["stated"].as_table()) {
+  for (const auto& [name, statement] : description["stated"].as_table()) {
     if (name != "when") statement.allow_only({"by", "value"});
   }
-  for (const Data& mapping : description_["tensor"].as_list()) {
+  for (const Data& mapping : description["tensor"].as_list()) {
     mapping.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
                         "padded", "cut", "stride", "units", "repeats", "constant", "bias", "required"});
   }
 }
 
+}  // namespace
+
+Naming::Naming(const std::filesystem::path& file) : description_(file, check_naming) {}
+
 Data Naming::resolved(const Registry& registry, int depth) const {
-  const Data& parent = description_["extends"];
-  if (parent.is_null()) return description_;
+  const Data& description = description_.get();
+  const Data& parent = description["extends"];
+  if (parent.is_null()) return description;
   if (depth > max_depth) throw Error("a naming extends itself", {.where = parent.origin()});
   Data merged = registry.get<Naming>(parent.as_text(), parent.origin()).resolved(registry, depth + 1);
-  for (const auto& [key, own] : description_.as_table()) {
+  for (const auto& [key, own] : description.as_table()) {
     Data value = own.is_table() && merged.has(key) ? merged[key] : own;
     for (const auto& [name, item] : own.is_table() ? own.as_table() : Data::Table()) value.set(name, item);
     for (const Data& mapping : key == "tensor" || key == "harmless" ? merged[key].as_list() : Data::List())

@@ -7,6 +7,7 @@
 
 #include "checkpoint/namings/name_pattern.hpp"
 #include "checkpoint/namings/view.hpp"
+#include "model/description.hpp"
 #include "model/reading.hpp"
 
 namespace shardwright {
@@ -22,10 +23,12 @@ class Naming final : public Extension {
   /// With all that it extends. Its own mappings come first.
   Data resolved(const Registry& registry, int depth = 0) const;
   /// The tensors of which any one shows that a checkpoint follows it.
-  std::vector<std::string> telltales() const { return description_["detect"].as_texts(); }
+  std::vector<std::string> telltales() const { return description_.get()["detect"].as_texts(); }
+  /// Reads the file now, and throws if it is no naming.
+  void check() const { description_.get(); }
 
  private:
-  Data description_;
+  Description description_;
 };
 
 /// What a naming's expressions can see.
