@@ -60,12 +60,14 @@ inline std::vector<double> slowed(std::vector<double> frequencies, const Data& s
 inline std::string scaling_type(const Data& rotary) {
   const Data& scaling = rotary["scaling"];
   std::string type = rotary.text("type", scaling.text("rope_type", scaling.text("type", "default")));
-  for (const char* key :
-       {"mrope_section", "llama_4_scaling_beta", "short_mscale", "full_attention", "sliding_attention"}) {
+  for (const char* key : {"llama_4_scaling_beta", "short_mscale", "full_attention", "sliding_attention"}) {
     if (scaling.has(key))
       throw Error("`" + std::string(key) + "` in the rotary scaling is not implemented",
                   {.where = scaling[key].origin()});
   }
+  // Older configs name multimodal positions as a scaling. They change which position a frequency follows, not its
+  // speed.
+  if (type == "mrope") return "default";
   if (type == "default" || type == "linear" || type == "llama3" || type == "yarn" || type == "longrope") return type;
   throw Error("the rotary scaling `" + type + "` is not implemented",
               {.where = scaling.origin(), .works = "default, linear, llama3, yarn or longrope"});
