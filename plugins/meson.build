@@ -22,6 +22,7 @@ layers = [
   'mlp',
   'moe',
   'norm',
+  'strided_convolution',
 ]
 foreach name : layers
   shipped_plugins += shared_module(

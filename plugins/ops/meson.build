@@ -6,6 +6,7 @@ ops = [
   'attend',
   'convolution',
   'elementwise',
+  'grid',
   'lookup',
   'matmul',
   'normalise',
@@ -13,6 +14,7 @@ ops = [
   'reduce',
   'rotary',
   'route',
+  'tokens',
 ]
 foreach name : ops
   shipped_plugins += shared_module(
