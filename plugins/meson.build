@@ -17,6 +17,7 @@ layers = [
   'attention',
   'embedding',
   'experts',
+  'hyper_connection',
   'latent_attention',
   'linear',
   'mlp',

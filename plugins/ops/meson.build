@@ -14,6 +14,7 @@ ops = [
   'reduce',
   'rotary',
   'route',
+  'streams',
   'tokens',
 ]
 foreach name : ops
