@@ -59,6 +59,7 @@ void Executor::start(const Program& program, const Inputs& inputs, std::int64_t 
   next_ = 0;
   parts_.assign(program.values.size(), Parts(kept_.size()));
   expiring_.assign(program.instructions.size(), {});
+  if (!keeps_weights_) sweeps_ = sweeps_in(registry_, program);
   std::vector<bool> needed(program.values.size());
   for (const auto& output : program.outputs) needed[output.second] = true;
   for (std::size_t i = program.instructions.size(); i-- > 0;) {
@@ -114,16 +115,87 @@ void Executor::run_alone(std::int64_t rank, std::size_t end) {
     const Instruction& instruction = program_->instructions[i];
     const std::size_t own = (instruction.kind == Kind::write_state ? instruction.inputs : instruction.outputs)[0];
     if (program_->values[own].stage != stage) continue;
+    if (const auto sweep = sweeps_.find(i); sweep != sweeps_.end()) {
+      run_sweep(sweep->second, rank);
+      i = sweep->second.end() - 1;
+      continue;
+    }
     execute(instruction, rank);
     for (const std::size_t value : expiring_[i]) block(value, rank).reset();
   }
 }
 
-Array Executor::array(std::size_t value, std::int64_t rank) {
+void Executor::run_sweep(const Sweep& sweep, std::int64_t rank) {
+  std::vector<std::size_t> expiring;
+  for (std::size_t i = sweep.begin(); i < sweep.end(); ++i) {
+    if (std::ranges::count(sweep.steps, i, &Sweep::Step::instruction) == 0) execute(program_->instructions[i], rank);
+    expiring.insert(expiring.end(), expiring_[i].begin(), expiring_[i].end());
+  }
+  // Only the results that are needed afterwards get room for all the members.
+  for (const Sweep::Step& step : sweep.steps) {
+    for (const std::size_t value : program_->instructions[step.instruction].outputs) {
+      if (!contains(expiring, value)) std::ranges::fill(array(value, rank).bytes(), std::byte{0});
+    }
+  }
+  for (const std::int64_t member : outline(sweep.stack, rank).indices(0)) run_member(sweep, rank, member);
+  for (const std::size_t value : expiring) block(value, rank).reset();
+}
+
+void Executor::run_member(const Sweep& sweep, std::int64_t rank, std::int64_t member) {
+  const auto room_for = [&](std::size_t value, std::optional<std::size_t> along, Block& room) {
+    Array part = outline(value, rank);
+    if (along) part.region[*along] = {{member, member + 1}};
+    part.shape = shape_of(part.region);
+    if (!room) room = cluster_.memory().take(bytes_of(part.dtype, count(part.shape)));
+    part.data = room.get();
+    return part;
+  };
+  std::map<std::size_t, Block> made;
+  for (const Sweep::Step& step : sweep.steps) {
+    const Instruction& instruction = program_->instructions[step.instruction];
+    std::vector<Block> copies(instruction.inputs.size());
+    std::vector<Array> inputs;
+    for (std::size_t i = 0; i < instruction.inputs.size(); ++i) {
+      const std::size_t value = instruction.inputs[i];
+      const bool is_copied = step.inputs[i] && !made.contains(value);
+      Block& room = is_copied ? copies[i] : made.contains(value) ? made[value] : block(value, rank);
+      const Array& part = inputs.emplace_back(room_for(value, step.inputs[i], room));
+      if (!is_copied) continue;
+      const Array all = array(value, rank);
+      copy_region(part.region, part.dtype, all.region, all.bytes(), part.region, part.bytes());
+    }
+    std::vector<Array> outputs;
+    for (std::size_t i = 0; i < instruction.outputs.size(); ++i)
+      outputs.push_back(room_for(instruction.outputs[i], step.outputs[i], made[instruction.outputs[i]]));
+    if (instruction.kind == Kind::load) {
+      read_weight(instruction.name, rank, outputs[0]);
+    } else {
+      run_kernel(instruction, rank, std::move(inputs), outputs);
+    }
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (!block(instruction.outputs[i], rank)) continue;
+      const Array& part = outputs[i];
+      const Array all = array(instruction.outputs[i], rank);
+      if (step.outputs[i]) {
+        copy_region(part.region, part.dtype, part.region, part.bytes(), all.region, all.bytes());
+      } else {
+        std::ranges::transform(all.floats(), part.floats(), all.floats().begin(), std::plus{});
+      }
+    }
+    for (const std::size_t value : expiring_[step.instruction]) made.erase(value);
+  }
+}
+
+Array Executor::outline(std::size_t value, std::int64_t rank) const {
   const ValueType& type = program_->values[value];
   Array made{type.shape, region_of(type.spec, type.shape, program_->mesh, rank), {}, type.dtype};
   made.shape = shape_of(made.region);
-  if (!block(value, rank)) block(value, rank) = cluster_.memory().take(bytes_of(type.dtype, count(made.shape)));
+  return made;
+}
+
+Array Executor::array(std::size_t value, std::int64_t rank) {
+  Array made = outline(value, rank);
+  if (!block(value, rank)) block(value, rank) = cluster_.memory().take(bytes_of(made.dtype, count(made.shape)));
   made.data = block(value, rank).get();
   return made;
 }
@@ -198,11 +270,15 @@ void Executor::load(const Instruction& instruction, std::int64_t rank) {
   if (kept) return;
   const Array part = array(result, rank);
   if (keeps_weights_) kept = block(result, rank);
-  const Program::Weight& weight = program_->weights.at(instruction.name);
+  read_weight(instruction.name, rank, part);
+}
+
+void Executor::read_weight(const std::string& name, std::int64_t rank, const Array& part) {
+  const Program::Weight& weight = program_->weights.at(name);
   // Without the dims of size 1 that follow the first.
   Region region(part.region.end() - std::ssize(weight.shape), part.region.end());
   if (!region.empty()) region.front() = part.region.front();
-  if (weight.members.empty()) return read_(parameter(instruction.name, weight.shape), rank, region, part.bytes());
+  if (weight.members.empty()) return read_(parameter(name, weight.shape), rank, region, part.bytes());
 
   region.erase(region.begin());
   const std::int64_t size = bytes_of(DType::f32, count(region));
@@ -215,17 +291,26 @@ void Executor::load(const Instruction& instruction, std::int64_t rank) {
 }
 
 void Executor::compute(const Instruction& instruction, std::int64_t rank) {
+  const auto arrays = [&](const std::vector<std::size_t>& values) {
+    std::vector<Array> all;
+    all.reserve(values.size());
+    for (const std::size_t value : values) all.push_back(array(value, rank));
+    return all;
+  };
+  run_kernel(instruction, rank, arrays(instruction.inputs), arrays(instruction.outputs));
+}
+
+void Executor::run_kernel(const Instruction& instruction, std::int64_t rank, std::vector<Array> inputs,
+                          std::vector<Array> outputs) {
   const auto& op = registry_.get<Op>(instruction.name);
   ThreadPool& pool = cluster_.pool();
-  Kernel kernel{.inputs = {}, .outputs = {}, .attributes = instruction.attributes, .position = position_};
+  Kernel kernel{std::move(inputs), std::move(outputs), instruction.attributes, position_};
   kernel.threads = std::max<std::int64_t>(
       1, pool.threads() / cluster_.local_on(program_->values[instruction.outputs[0]].stage).size());
   kernel.parallel = [&](std::int64_t items, const std::function<void(Range)>& work) {
     const std::int64_t shares = std::min(items, kernel.threads);
     pool.run(shares, [&](std::int64_t share) { work(deal({0, items}, shares, share)); });
   };
-  for (const std::size_t value : instruction.inputs) kernel.inputs.push_back(array(value, rank));
-  for (const std::size_t value : instruction.outputs) kernel.outputs.push_back(array(value, rank));
   try {
     op.compute(kernel);
   } catch (...) {

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "execute/cluster.hpp"
+#include "execute/sweep.hpp"
 
 namespace shardwright {
 
@@ -24,7 +25,7 @@ bool weights_fit_in_memory(const Program& program);
 class Executor {
  public:
   /// Programs name their ops in `registry` and their weights in `root`. Unless `keeps_weights`, each is read when it is
-  /// reached and dropped after use.
+  /// reached and dropped after use, and a stack's one member at a time.
   Executor(Cluster& cluster, const Registry& registry, const Module& root, WeightReader read, bool keeps_weights);
 
   Cluster& cluster() const { return cluster_; }
@@ -48,15 +49,22 @@ class Executor {
   };
 
   void run_alone(std::int64_t rank, std::size_t end);
+  void run_sweep(const Sweep& sweep, std::int64_t rank);
+  void run_member(const Sweep& sweep, std::int64_t rank, std::int64_t member);
   void execute(const Instruction& instruction, std::int64_t rank);
   void constant(const Instruction& instruction, std::int64_t rank);
   const Parameter& parameter(const std::string& name, std::span<const std::int64_t> shape) const;
   void load(const Instruction& instruction, std::int64_t rank);
+  void read_weight(const std::string& name, std::int64_t rank, const Array& part);
   void compute(const Instruction& instruction, std::int64_t rank);
+  void run_kernel(const Instruction& instruction, std::int64_t rank, std::vector<Array> inputs,
+                  std::vector<Array> outputs);
   void read_state(const Instruction& instruction, std::int64_t rank);
   void remember(const Instruction& instruction, std::int64_t rank);
   Kept& kept_on(std::int64_t rank) { return kept_[rank - cluster_.local().begin]; }
   Block& block(std::size_t value, std::int64_t rank) { return parts_[value][rank - cluster_.local().begin]; }
+  /// With no data.
+  Array outline(std::size_t value, std::int64_t rank) const;
   Array array(std::size_t value, std::int64_t rank);
   void fill(std::size_t value, std::int64_t rank, const HostTensor& whole);
 
@@ -74,6 +82,7 @@ class Executor {
   std::vector<Parts> parts_;
   /// For each instruction, the values that nothing needs after it.
   std::vector<std::vector<std::size_t>> expiring_;
+  std::map<std::size_t, Sweep> sweeps_;
 };
 
 }  // namespace shardwright

@@ -8,4 +8,5 @@ sources = files(
   'memory.cpp',
   'op_trial.cpp',
   'redistribution.cpp',
+  'sweep.cpp',
 )

@@ -63,6 +63,8 @@ class Tracer {
   PlanIndex index;
   /// How often each layer that keeps state has been run, by path.
   std::map<std::string, std::int64_t> calls;
+  /// Whether the running module has used a stack of its own.
+  bool holds_stack = false;
   /// The values that all the family's steps share.
   std::map<std::string, Value> model_wide;
 
@@ -107,6 +109,7 @@ class ModuleGraph final : public StepScope {
 
   Value stacked_parameter(const std::string& role) override {
     const auto parameter = part<Parameter>(role, "parameter");
+    tracer_.holds_stack = true;
     return tracer_.load(path_of(role), parameter, shape(inputs_.front()).size());
   }
 
@@ -245,6 +248,7 @@ Value Tracer::run_stack(const std::string& path, const Module& holder, std::int6
   stack_ = {&holder, join_path(path, "*"), copies, builder.type(inputs.at(0)).shape.size()};
   const Value result = run(stack_.path, holder.find("0"), inputs, false).front();
   stack_ = {};
+  holds_stack = true;
   return result;
 }
 
@@ -289,6 +293,7 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
   if (!module) throw Error(fmt::format("there is no module `{}`", path));
   const std::string outer = std::exchange(builder.path, path);
   enter(path);
+  const bool outer_holds_stack = std::exchange(holds_stack, false);
   Values results;
   try {
     if (module->is_block)
@@ -304,10 +309,13 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
   for (Value& result : results) {
     if (rests) result = builder.to_rest(result, module->is_block);
     const ValueType& input = builder.type(inputs.front());
-    if (options.probes)
+    // A result for each member of a stack is compared once they are combined, so they need not all be held at once.
+    const bool is_by_member = path != options.path && (is_in_stack() || holds_stack);
+    if (options.probes && !is_by_member)
       builder.probe(result, input.dtype == DType::f32 && !input.shape.empty() ? input.shape.back() : 1);
   }
   builder.path = outer;
+  holds_stack = outer_holds_stack;
   return results;
 }
 
