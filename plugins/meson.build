@@ -15,6 +15,7 @@ lazy_options = plugin_options + {'name_suffix': 'lazy.so'}
 shipped_plugins = []
 layers = [
   'attention',
+  'delta_net',
   'embedding',
   'experts',
   'hyper_connection',

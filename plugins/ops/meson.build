@@ -5,6 +5,7 @@ openblas = dependency('openblas', include_type: 'system')
 ops = [
   'attend',
   'convolution',
+  'delta_rule',
   'elementwise',
   'grid',
   'lookup',
