@@ -19,7 +19,7 @@ class Experts final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
     return {"experts",     "hidden", "width",      "activation", "gated",    "fused",
-            "interleaved", "bias",   "transposed", "limit",      "up_offset"};
+            "interleaved", "bias",   "transposed", "limit",      "up_offset", "sharpness"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -37,7 +37,7 @@ class Experts final : public Layer {
 class StackedExperts final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"experts", "hidden", "width", "activation", "interleaved", "bias", "transposed", "limit", "up_offset"};
+    return {"experts", "hidden", "width", "activation", "interleaved", "bias", "transposed", "limit", "up_offset", "sharpness", "gated", "fused"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -51,7 +51,12 @@ class StackedExperts final : public Layer {
       holds.parameter(role, {"experts", transposed ? "in" : "out", transposed ? "out" : "in"});
       if (attributes.flag("bias")) holds.parameter(role + "_bias", {"experts", "out"});
     };
-    projection("gate_up", hidden, Dim::fused({width, width}, gate_rounds(attributes)));
+    if (attributes.flag("gated", true) && attributes.flag("fused", true)) {
+      projection("gate_up", hidden, Dim::fused({width, width}, gate_rounds(attributes)));
+    } else {
+      if (attributes.flag("gated", true)) projection("gate", hidden, width);
+      projection("up", hidden, width);
+    }
     projection("down", width, hidden);
   }
 
@@ -61,11 +66,11 @@ class StackedExperts final : public Layer {
           g.op("matmul", {in, g.stacked_parameter(role)}, {{"trans_y", !g.attributes().flag("transposed")}});
       return g.has(role + "_bias") ? g.op("add", {y, g.stacked_parameter(role + "_bias")}) : y;
     };
-    return project("down", gated(g, project("gate_up", x)));
+    return project("down", activated(g, widened(g, [&](const char* role) { return project(role, x); })));
   }
 
   Example example(const Pick& pick) const override {
-    return experts_example(pick, {"interleaved", "bias", "transposed"});
+    return experts_example(pick, {"gated", "fused", "interleaved", "bias", "transposed"});
   }
 };
 
@@ -77,11 +82,14 @@ SHARDWRIGHT_PLUGIN("experts", registry) {
   registry.add_layer<Experts>("experts", {"expert"})
       .pattern("tp1d", "width", {{"expert", in_mode("width").cut("experts", {"ep"})}})
       .pattern("tp1d", "whole", {{"expert", whole}});
-  registry.add_layer<StackedExperts>("stacked_experts", {"gate_up", "gate_up_bias", "down", "down_bias"})
-      .pattern("tp1d", "width",
-               {{"gate_up", dealt.cut("out", {"tp"})},
-                {"gate_up_bias", dealt.cut("out", {"tp"})},
-                {"down", dealt.cut("in", {"tp"})},
-                {"down_bias", dealt}})
-      .pattern("tp1d", "whole", {{"gate_up", whole}, {"gate_up_bias", whole}, {"down", whole}, {"down_bias", whole}});
+  const std::vector<std::string> roles{"gate_up", "gate_up_bias", "down", "down_bias", "gate", "gate_bias", "up", "up_bias"};
+  Placements by_width;
+  Placements by_expert;
+  for (const std::string& role : roles) {
+    by_width[role] = role == "down_bias" ? dealt : dealt.cut(role == "down" ? "in" : "out", {"tp"});
+    by_expert[role] = whole;
+  }
+  registry.add_layer<StackedExperts>("stacked_experts", roles)
+      .pattern("tp1d", "width", by_width)
+      .pattern("tp1d", "whole", by_expert);
 }

@@ -1,12 +1,18 @@
 // The middle of a feed-forward block, whichever way its weights are stored.
 #pragma once
 
+#include <shardwright/error.hpp>
 #include <shardwright/layer.hpp>
 
 namespace shardwright {
 
+/// With a `sharpness` of a, this is activation(a x) / a, which makes SiLU x × sigmoid(a x).
 inline Value activated(Graph& g, Value x) {
-  return g.op("elementwise_unary", {x}, {{"function", g.attributes().at("activation")}});
+  const double sharpness = g.attributes().real("sharpness", 1);
+  if (!(sharpness > 0)) throw Error("`sharpness` must be above 0", {.where = g.attributes()["sharpness"].origin()});
+  if (sharpness != 1) x = g.op("rescale", {x}, {{"scale", sharpness}});
+  x = g.op("elementwise_unary", {x}, {{"function", g.attributes().at("activation")}});
+  return sharpness == 1 ? x : g.op("rescale", {x}, {{"scale", 1 / sharpness}});
 }
 
 /// activation(gate) × (up + `up_offset`). `limit` first caps the gate from above, and up on both sides.
@@ -27,10 +33,18 @@ inline std::int64_t gate_rounds(const Data& attributes) {
   return attributes.flag("interleaved") ? attributes.at("width").as_count() : 1;
 }
 
-inline Value gated(Graph& g, Value gate_up) {
-  const std::vector<Value> halves =
-      g.ops("split", {gate_up}, {{"axis", -1}, {"num", 2}, {"rounds", gate_rounds(g.attributes())}});
-  return gated(g, halves[0], halves[1]);
+/// x → gate and up, or up alone. `through` applies the projection of a role.
+template <class Projection>
+std::vector<Value> widened(Graph& g, Projection through) {
+  if (g.has("gate_up"))
+    return g.ops("split", {through("gate_up")}, {{"axis", -1}, {"num", 2}, {"rounds", gate_rounds(g.attributes())}});
+  if (g.has("gate")) return {through("gate"), through("up")};
+  return {through("up")};
+}
+
+/// gate and up, or up alone → what `down` takes
+inline Value activated(Graph& g, const std::vector<Value>& wide) {
+  return wide.size() == 1 ? activated(g, wide[0]) : gated(g, wide[0], wide[1]);
 }
 
 }  // namespace shardwright

@@ -6,7 +6,7 @@ using namespace shardwright;
 
 class Linear final : public Layer {
  public:
-  std::vector<std::string> attributes() const override { return {"in", "out", "bias", "transposed"}; }
+  std::vector<std::string> attributes() const override { return {"in", "out", "bias", "transposed", "keeps_partial"}; }
 
   void declare(const Data& attributes, Declaration& holds) const override {
     if (attributes.flag("transposed")) {
@@ -20,7 +20,9 @@ class Linear final : public Layer {
   // With `in` cut, the product is a partial sum. The rule for `add` has it reduced first, which is what keeps the
   // bias from being counted once for each rank.
   Value forward(Graph& g, Value x) const override {
-    const Value y = g.op("matmul", {x, g.parameter("weight")}, {{"trans_y", !g.attributes().flag("transposed")}});
+    Data options{{"trans_y", !g.attributes().flag("transposed")}};
+    if (g.attributes().flag("keeps_partial")) options.set("keeps_partial", true);
+    const Value y = g.op("matmul", {x, g.parameter("weight")}, options);
     return g.has("bias") ? g.op("add", {y, g.parameter("bias")}) : y;
   }
 

@@ -6,11 +6,25 @@
 namespace {
 using namespace shardwright;
 
+using Values = std::vector<Value>;
+
+/// x → gate and up, or up alone
+Values project(Graph& g, const Values& inputs, const Data& keywords) {
+  keywords.allow_only({});
+  if (!g.attributes().flag("gated")) return {g.call("up", {inputs.front()})};
+  return widened(g, [&](const char* role) { return g.call(role, {inputs.front()}); });
+}
+
+Values activate(Graph& g, const Values& inputs, const Data& keywords) {
+  keywords.allow_only({});
+  return {activated(g, inputs)};
+}
+
 class Mlp final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
     return {"hidden",      "width", "activation", "gated", "fused",
-            "interleaved", "bias",  "transposed", "limit", "up_offset"};
+            "interleaved", "bias",  "transposed", "limit", "up_offset", "sharpness"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -31,11 +45,10 @@ class Mlp final : public Layer {
   }
 
   Value forward(Graph& g, Value x) const override {
-    if (!g.attributes().flag("gated")) return g.call("down", {activated(g, g.call("up", {x}))});
-    if (g.has("gate_up")) return g.call("down", {gated(g, g.call("gate_up", {x}))});
-    const Value gate = g.call("gate", {x});
-    return g.call("down", {gated(g, gate, g.call("up", {x}))});
+    return g.call("down", {activated(g, project(g, {x}, {}))});
   }
+
+  std::map<std::string, StepFunction> functions() const override { return {{"project", project}, {"activate", activate}}; }
 
   Example example(const Pick& pick) const override {
     const std::int64_t hidden = pick(3, 9);

@@ -1,5 +1,6 @@
 // Matrix products, with batch dims that broadcast.
 #include "blas.hpp"
+#include "partial.hpp"
 #include "shapes.hpp"
 
 namespace {
@@ -92,6 +93,11 @@ class Matmul final : public Op {
     std::string rule = x_is_vector ? "k," : trans_x ? "...km," : "...mk,";
     rule += y_is_vector ? "k->..." : trans_y ? "...nk->..." : "...kn->...";
     return factors(rule + (x_is_vector ? "" : "m") + (y_is_vector ? "" : "n"), inputs);
+  }
+
+  Inference infer(const Request& request) const override {
+    return request.attributes.flag("keeps_partial") ? keeping_partial(Op::infer(request), request, 0)
+                                                    : Op::infer(request);
   }
 
   void compute(const Kernel& kernel) const override {
