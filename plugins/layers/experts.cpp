@@ -18,7 +18,7 @@ Example experts_example(const Pick& pick, std::initializer_list<const char*> fla
 class Experts final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"experts",     "hidden", "width",      "activation", "gated",    "fused",
+    return {"experts",     "hidden", "width",      "activation", "gated",     "fused",
             "interleaved", "bias",   "transposed", "limit",      "up_offset", "sharpness"};
   }
 
@@ -37,7 +37,8 @@ class Experts final : public Layer {
 class StackedExperts final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"experts", "hidden", "width", "activation", "interleaved", "bias", "transposed", "limit", "up_offset", "sharpness", "gated", "fused"};
+    return {"experts",    "hidden", "width",     "activation", "interleaved", "bias",
+            "transposed", "limit",  "up_offset", "sharpness",  "gated",       "fused"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -82,7 +83,8 @@ SHARDWRIGHT_PLUGIN("experts", registry) {
   registry.add_layer<Experts>("experts", {"expert"})
       .pattern("tp1d", "width", {{"expert", in_mode("width").cut("experts", {"ep"})}})
       .pattern("tp1d", "whole", {{"expert", whole}});
-  const std::vector<std::string> roles{"gate_up", "gate_up_bias", "down", "down_bias", "gate", "gate_bias", "up", "up_bias"};
+  const std::vector<std::string> roles{"gate_up", "gate_up_bias", "down", "down_bias",
+                                       "gate",    "gate_bias",    "up",   "up_bias"};
   Placements by_width;
   Placements by_expert;
   for (const std::string& role : roles) {

@@ -23,8 +23,8 @@ Values activate(Graph& g, const Values& inputs, const Data& keywords) {
 class Mlp final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden",      "width", "activation", "gated", "fused",
-            "interleaved", "bias",  "transposed", "limit", "up_offset", "sharpness"};
+    return {"hidden", "width",      "activation", "gated",     "fused",    "interleaved",
+            "bias",   "transposed", "limit",      "up_offset", "sharpness"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -44,11 +44,11 @@ class Mlp final : public Layer {
     holds.child("down", "linear", linear, {{"in", width}, {"out", hidden}});
   }
 
-  Value forward(Graph& g, Value x) const override {
-    return g.call("down", {activated(g, project(g, {x}, {}))});
-  }
+  Value forward(Graph& g, Value x) const override { return g.call("down", {activated(g, project(g, {x}, {}))}); }
 
-  std::map<std::string, StepFunction> functions() const override { return {{"project", project}, {"activate", activate}}; }
+  std::map<std::string, StepFunction> functions() const override {
+    return {{"project", project}, {"activate", activate}};
+  }
 
   Example example(const Pick& pick) const override {
     const std::int64_t hidden = pick(3, 9);

@@ -56,7 +56,8 @@ Values weigh(Graph& g, Values inputs, const Data& keywords) {
 class Router final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden", "experts", "top_k", "bias", "correction", "score", "normalise", "scale", "groups", "top_groups", "group_best", "least_sum", "softcap", "by_logits", "given"};
+    return {"hidden", "experts",    "top_k",      "bias",      "correction", "score",     "normalise", "scale",
+            "groups", "top_groups", "group_best", "least_sum", "softcap",    "by_logits", "given"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -119,8 +120,9 @@ Values add_shared(Graph& g, const Values& inputs, const Data& keywords) {
 class Moe final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden",  "experts", "top_k",       "router", "width",      "shared_width", "shared_gate", "activation",
-            "stacked", "fused",   "interleaved", "bias",   "transposed", "limit",        "up_offset", "sharpness", "gated", "latent"};
+    return {"hidden",      "experts",    "top_k",     "router",    "width",       "shared_width",
+            "shared_gate", "activation", "stacked",   "fused",     "interleaved", "bias",
+            "transposed",  "limit",      "up_offset", "sharpness", "gated",       "latent"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -183,5 +185,9 @@ SHARDWRIGHT_PLUGIN("moe", registry) {
   Patterns& table = registry.add_layer<Moe>("moe", {"experts", "shared", "shared_gate", "latent_down", "latent_up"});
   for (const char* mode : {"width", "whole"})
     table.pattern("tp1d", mode,
-                  {{"experts", in_mode(mode)}, {"shared", in_mode("width")}, {"shared_gate", replicated()}, {"latent_down", replicated()}, {"latent_up", replicated()}});
+                  {{"experts", in_mode(mode)},
+                   {"shared", in_mode("width")},
+                   {"shared_gate", replicated()},
+                   {"latent_down", replicated()},
+                   {"latent_up", replicated()}});
 }

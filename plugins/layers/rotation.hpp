@@ -68,9 +68,11 @@ inline std::string scaling_type(const Data& rotary) {
   // Older configs name multimodal positions as a scaling. They change which position a frequency follows, not its
   // speed.
   if (type == "mrope") return "default";
-  if (type == "default" || type == "linear" || type == "llama3" || type == "yarn" || type == "longrope") return type;
+  if (type == "default" || type == "linear" || type == "llama3" || type == "yarn" || type == "longrope" ||
+      type == "dynamic" || type == "proportional")
+    return type;
   throw Error("the rotary scaling `" + type + "` is not implemented",
-              {.where = scaling.origin(), .works = "default, linear, llama3, yarn or longrope"});
+              {.where = scaling.origin(), .works = "default, linear, dynamic, llama3, yarn, longrope or proportional"});
 }
 
 /// The attributes of the op `rotary`, from a layer's: `base`, `share` of a head, `interleaved`, `scaling`,
@@ -88,7 +90,18 @@ inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
   // An odd width is rounded up to whole pairs.
   for (int i = 0; 2 * i < width && 2 * i + 1 < head_dim; ++i) frequencies.push_back(std::pow(base, -2 * i / width));
   Data attributes{{"head_dim", head_dim}, {"interleaved", rotary.flag("interleaved")}};
-  if (type == "longrope") {
+  if (type == "proportional") {
+    // The pairs span the whole head, and the slowest stand still.
+    const auto head = static_cast<double>(head_dim);
+    if (head > 65536 || width > head) throw Error("the part of a head that is turned must lie within it");
+    frequencies.assign(static_cast<std::size_t>(head_dim / 2), 0);
+    for (int i = 0; 2 * i + 1 < width; ++i) frequencies[i] = std::pow(base, -2 * i / head) / scaling.real("factor", 1);
+  } else if (type == "dynamic") {
+    if (length < 1 || width <= 2)
+      throw Error("the rotary scaling `dynamic` needs a `max_length`, and more than one pair to turn",
+                  {.where = scaling.origin()});
+    attributes.set("dynamic", {{"factor", scaling.at("factor")}, {"length", length}, {"width", width}});
+  } else if (type == "longrope") {
     const double factor = scaling.real("factor", length / trained);
     attributes.set("gain", scaling.real("attention_factor",
                                         factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(trained))));

@@ -291,8 +291,8 @@ class PositionScale final : public Op {
     for_rows(kernel, kernel.inputs[0].shape[0] * std::ssize(tokens), width, [&](std::int64_t row) {
       const double position =
           static_cast<double>(kernel.position + tokens[row % std::ssize(tokens)]) + attributes.real("offset", 0);
-      const auto gain = static_cast<float>(
-          1 + attributes["beta"].as_real() * std::log1p(std::floor(position / attributes["period"].as_real())));
+      const auto gain = static_cast<float>(1 + attributes["beta"].as_real() *
+                                                   std::log1p(std::floor(position / attributes["period"].as_real())));
       for (std::int64_t i = row * width; i < (row + 1) * width; ++i) out[i] = gain * in[i];
     });
   }

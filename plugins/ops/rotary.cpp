@@ -7,6 +7,19 @@ namespace {
 using namespace shardwright;
 using namespace shardwright::ops;
 
+/// With the table `dynamic`, a sequence of more than its `length` has a larger base. This is the factor that each
+/// frequency then has over the one before.
+double dynamic_decay(const Kernel& kernel) {
+  const Data& dynamic = kernel.attributes["dynamic"];
+  if (dynamic.is_null()) return 1;
+  const double excess =
+      static_cast<double>(kernel.position + kernel.inputs[0].global_shape[1]) / dynamic.at("length").as_real() - 1;
+  if (excess <= 0) return 1;
+  // The keys in the cache were turned with another base.
+  require(kernel.position == 0, "with the rotary scaling `dynamic`, decoding cannot go past max_position_embeddings");
+  return std::pow(1 + dynamic.at("factor").as_real() * excess, -2 / (dynamic.at("width").as_real() - 2));
+}
+
 /// Turns each head's elements i and i + n by position × frequency i, for n frequencies; the rest stay as they are.
 /// With `interleaved` the pairs are 2i and 2i + 1. Both count from `start`. Past `short_length` tokens,
 /// `long_frequencies` serve.
@@ -29,7 +42,10 @@ class Rotary final : public Op {
     const Heads out(kernel.outputs[0], in.width);
     const bool is_long =
         kernel.position + kernel.inputs[0].global_shape[1] > kernel.attributes.integer("short_length", INT64_MAX);
-    const Data::List& frequencies = kernel.attributes[is_long ? "long_frequencies" : "frequencies"].as_list();
+    const double decay = dynamic_decay(kernel);
+    std::vector<float> frequencies;
+    for (const Data& one : kernel.attributes[is_long ? "long_frequencies" : "frequencies"].as_list())
+      frequencies.push_back(static_cast<float>(one.as_real() * std::pow(decay, frequencies.size())));
     const auto gain = static_cast<float>(kernel.attributes.real("gain", 1));
     const std::size_t half = frequencies.size();
     const auto start = static_cast<std::size_t>(kernel.attributes.integer("start", 0));
@@ -41,8 +57,7 @@ class Rotary final : public Op {
       std::vector<float> sines(half);
       for (std::size_t i = 0; i < half; ++i) {
         // Rounded to f32 as transformers rounds it, which shows at large positions.
-        const float angle =
-            static_cast<float>(kernel.position + tokens[token]) * static_cast<float>(frequencies[i].as_real());
+        const float angle = static_cast<float>(kernel.position + tokens[token]) * frequencies[i];
         cosines[i] = gain * std::cos(angle);
         sines[i] = gain * std::sin(angle);
       }

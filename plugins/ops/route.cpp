@@ -72,10 +72,9 @@ class Route final : public Op {
           attributes.flag("given") ? listed(kernel, at / experts) : best(kernel, logits, scores);
       float sum = 1e-20F;
       for (const std::size_t expert : chosen) sum += scores[expert];
-      const float gain = static_cast<float>(attributes.real("scale", 1)) /
-                         (!attributes.flag("normalise") ? 1
-                          : least_sum > 0               ? std::max(sum, least_sum)
-                                                        : sum);
+      const float gain = static_cast<float>(attributes.real("scale", 1)) / (!attributes.flag("normalise") ? 1
+                                                                            : least_sum > 0 ? std::max(sum, least_sum)
+                                                                                            : sum);
       // An expert that is given twice counts twice.
       for (const std::size_t expert : chosen) out[at + expert] += scores[expert] * gain;
     }
@@ -181,9 +180,7 @@ class Combine final : public Op {
   Combine() : Op("bse,ebsh->bsh") {}
 
   /// It is linear in the experts' results, so their sum over ranks can wait until the tensor is small.
-  Inference infer(const Request& request) const override {
-    return keeping_partial(Op::infer(request), request, 1);
-  }
+  Inference infer(const Request& request) const override { return keeping_partial(Op::infer(request), request, 1); }
 
   void compute(const Kernel& kernel) const override {
     const std::int64_t width = kernel.inputs[1].shape[3];
