@@ -37,6 +37,8 @@ void declare_norm(Declaration& holds, const std::string& role, const Data& norm,
     throw Error("a norm cannot span `" + span + "`", {.where = norm["span"].origin(), .works = "head or all"});
   Data attributes = without(norm, {"span"});
   if (span == "head") attributes.set("width", width);
+  if (span == "all") attributes.set("spans_ranks", true);
+  if (span == "all" && all.grain.parts.front().leaders > 0) attributes.set("head_dim", width);
   holds.child(role, "norm", attributes, {{"hidden", span == "head" ? Dim{width} : all}});
 }
 

@@ -1,5 +1,7 @@
 // RMS and layer normalisation over the last dim. The gain is `offset` + weight. With `width`, each stretch of so many
 // features, such as a head, is normalised on its own; a weight of that length then serves them all.
+// With `spans_ranks`, features that are cut stay so, and one small all-reduce joins the groups that lie on several
+// ranks.
 #include <shardwright/plugin.hpp>
 
 namespace {
@@ -8,7 +10,7 @@ using namespace shardwright;
 class Norm final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden", "type", "epsilon", "bias", "offset", "weight", "width"};
+    return {"hidden", "type", "epsilon", "bias", "offset", "weight", "width", "spans_ranks", "head_dim"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -31,6 +33,16 @@ class Norm final : public Layer {
     if (g.has("weight") && g.attributes().has("offset"))
       gain = g.op("rescale", {gain}, {{"shift", g.attributes()["offset"]}});
     const bool is_shared = g.shape(gain).back() == width;
+    const bool is_short = g.has("weight") && g.shape(gain).back() != shape.back();
+    if (g.attributes().flag("spans_ranks") && !is_short) {
+      const Data groups{{"width", width},
+                        {"piece", g.attributes().integer("head_dim", width)},
+                        {"centred", type == "layer"},
+                        {"epsilon", g.attributes().real("epsilon", 1e-5)}};
+      Value y = g.op("norm_by_sums", {x, g.op("norm_sums", {x}, groups)}, groups);
+      if (g.has("weight")) y = g.op("multiply", {y, gain});
+      return g.has("bias") ? g.op("add", {y, g.parameter("bias")}) : y;
+    }
     Value y = g.op(type + "_norm", {last_dims(x, {-1, width}), is_shared ? gain : g.constant({1}, {width})},
                    {{"epsilon", g.attributes().real("epsilon", 1e-5)}});
     if (!is_shared) y = g.op("multiply", {last_dims(y, {-1}), gain});
@@ -41,7 +53,8 @@ class Norm final : public Layer {
   Example example(const Pick& pick) const override {
     Example example = Layer::example(pick);
     example.attributes.set("type", pick(0, 1) == 1 ? "rms" : "layer");
-    example.attributes.set("bias", pick(0, 1) == 1);
+    for (const char* flag : {"bias", "spans_ranks"}) example.attributes.set(flag, pick(0, 1) == 1);
+    example.attributes.set("epsilon", 0.01);
     return example;
   }
 };

@@ -16,6 +16,7 @@ ops = [
   'rotary',
   'route',
   'streams',
+  'spanning_norm',
   'tokens',
 ]
 foreach name : ops
