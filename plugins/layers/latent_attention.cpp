@@ -1,5 +1,6 @@
 // Multi-head latent attention: keys and values come from one narrow vector for each token, and only that is cached.
 #include <shardwright/plugin.hpp>
+#include <shardwright/tables.hpp>
 
 #include "rotation.hpp"
 
@@ -18,7 +19,7 @@ struct Sizes {
       : heads(attributes.at("heads").as_count()),
         latent(attributes.at("kv_rank").as_count()),
         key(attributes.at("key_dim").as_count()),
-        rotary(attributes.at("rotary_dim").as_count()),
+        rotary(attributes.at("rotary_dim").as_count(0)),
         value(attributes.at("value_dim").as_count()) {
     count(Shape{2, std::max({latent, key, rotary, value})});  // Throws if their sums would overflow.
   }
@@ -26,18 +27,83 @@ struct Sizes {
   Dim by_head(std::int64_t width) const { return Dim::of_units(heads, width, "query heads"); }
 };
 
-double score_scale(const Data& rotary, std::int64_t width) {
-  const Data& scaling = rotary["scaling"];
-  const double magnitude = scaling_type(rotary) == "default"
-                               ? 1
-                               : yarn_magnitude(scaling.real("factor", 1), scaling.real("mscale_all_dim", 0));
+using Values = std::vector<Value>;
+
+/// Without the table `rotary` its defaults serve. Only `rotary = false` turns nothing.
+bool is_turned(const Data& attributes) { return attributes["rotary"] != Data(false) && Sizes(attributes).rotary > 0; }
+
+double score_scale(const Data& attributes, std::int64_t width) {
+  if (attributes.has("scale")) return attributes["scale"].as_real();
+  double magnitude = 1;
+  if (const Data& rotary = attributes["rotary"]; is_turned(attributes) && scaling_type(rotary) != "default")
+    magnitude = yarn_magnitude(rotary["scaling"].real("factor", 1), rotary["scaling"].real("mscale_all_dim", 0));
   return magnitude * magnitude / std::sqrt(static_cast<double>(width));
+}
+
+/// Turns `rotary_dim` elements of each head of `head_dim`, the last ones unless `start` is given. Other keywords
+/// override the table `rotary`.
+Values rotate(Graph& g, const Values& inputs, const Data& keywords = {}) {
+  if (!is_turned(g.attributes())) return {inputs.front()};
+  const Sizes sizes(g.attributes());
+  const std::int64_t width = keywords.integer("head_dim", sizes.key + sizes.rotary);
+  Data rotation =
+      rotation_for(overlaid(g.attributes()["rotary"], without(keywords, {"head_dim", "start"})), sizes.rotary);
+  rotation.set("head_dim", width);
+  rotation.set("start", keywords.integer("start", width - sizes.rotary));
+  return {g.op("rotary", inputs, rotation)};
+}
+
+/// x → what the queries are made from, the latents, and the piece of key that all heads share, if there is one
+Values compress(Graph& g, const Values& inputs, const Data& keywords = {}) {
+  keywords.allow_only({});
+  const Sizes sizes(g.attributes());
+  const Value x = inputs.front();
+  const auto normalised = [&](const char* role, Value value) { return g.has(role) ? g.call(role, {value}) : value; };
+  Values narrow{g.call("kv_down", {x})};
+  if (sizes.rotary > 0)
+    narrow = g.ops("split", narrow, {{"axis", -1}, {"sections", Shape{sizes.latent, sizes.rotary}}});
+  narrow[0] = normalised("kv_norm", narrow[0]);
+  narrow.insert(narrow.begin(), g.has("q") ? x : normalised("q_norm", g.call("q_down", {x})));
+  return narrow;
+}
+
+/// What compress() gives → q, k, v, turned. It remembers the narrow values, so k and v are those of all tokens so far.
+Values expand(Graph& g, const Values& narrow, const Data& keywords = {}) {
+  keywords.allow_only({});
+  const Sizes sizes(g.attributes());
+  if (narrow.size() != (sizes.rotary > 0 ? 3U : 2U)) throw Error("expand() takes the values that compress() gives");
+  const Value both = g.call("kv_up", {g.remember("latents", narrow[1])});
+  Values kv;
+  if (sizes.rotary > 0) {
+    const Value shared = g.remember("keys", rotate(g, {narrow[2]}, {{"head_dim", sizes.rotary}}).front());
+    kv = g.ops("latent_heads", {both, shared}, {{"heads", sizes.heads}, {"key_dim", sizes.key}});
+  } else {
+    const Shape sections{sizes.by_head(sizes.key).size, sizes.by_head(sizes.value).size};
+    kv = g.ops("split", {both}, {{"axis", -1}, {"sections", sections}, {"rounds", sizes.heads}});
+  }
+  return {rotate(g, {g.call(g.has("q") ? "q" : "q_up", {narrow[0]})}).front(), kv[0], kv[1]};
+}
+
+/// x → q, k, v
+Values project(Graph& g, const Values& inputs, const Data& keywords = {}) {
+  return expand(g, compress(g, inputs, keywords));
+}
+
+/// q, k, v → each head's result. Further inputs and keywords go to the op.
+Values attend(Graph& g, const Values& inputs, const Data& keywords = {}) {
+  const Sizes sizes(g.attributes());
+  const std::int64_t width = sizes.key + sizes.rotary;
+  Data options{{"head_dim", width}, {"scale", score_scale(g.attributes(), width)}, {"causal", true}};
+  if (g.attributes().has("window")) options.set("window", g.attributes()["window"]);
+  for (const auto& [key, value] : keywords.as_table()) options.set(key, value);
+  return {g.op("attention", inputs, options)};
 }
 
 class LatentAttention final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden", "heads", "q_rank", "kv_rank", "key_dim", "rotary_dim", "value_dim", "epsilon", "bias", "rotary"};
+    return {"hidden",    "heads",   "q_rank", "kv_rank", "key_dim", "rotary_dim",
+            "value_dim", "epsilon", "bias",   "rotary",  "scale",   "window"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -58,35 +124,25 @@ class LatentAttention final : public Layer {
     holds.child("kv_norm", "norm", norm, {{"hidden", {sizes.latent}}});
     holds.child("kv_up", "linear", {}, {{"in", {sizes.latent}}, {"out", sizes.by_head(sizes.key + sizes.value)}});
     holds.child("o", "linear", biased, {{"in", sizes.by_head(sizes.value)}, {"out", hidden}});
+    holds.dim("heads", sizes.by_head(1));
     holds.effect("latents", "cache");
-    holds.effect("keys", "cache");
+    if (sizes.rotary > 0) holds.effect("keys", "cache");
   }
 
-  Value forward(Graph& g, Value x) const override {
-    const Sizes sizes(g.attributes());
-    const Data& rotary = g.attributes()["rotary"];
-    Data rotation = rotation_for(rotary, sizes.rotary);
-    const std::vector<Value> narrow =
-        g.ops("split", {g.call("kv_down", {x})}, {{"axis", -1}, {"sections", Shape{sizes.latent, sizes.rotary}}});
-    const Value latents = g.remember("latents", g.call("kv_norm", {narrow[0]}));
-    const Value shared = g.remember("keys", g.op("rotary", {narrow[1]}, rotation));
-    const std::vector<Value> kv =
-        g.ops("latent_heads", {g.call("kv_up", {latents}), shared}, {{"heads", sizes.heads}, {"key_dim", sizes.key}});
+  Value forward(Graph& g, Value x) const override { return g.call("o", attend(g, project(g, {x}))); }
 
-    const std::int64_t width = sizes.key + sizes.rotary;
-    rotation.set("head_dim", width);
-    rotation.set("start", sizes.key);
-    const Value q = g.has("q") ? g.call("q", {x}) : g.call("q_up", {g.call("q_norm", {g.call("q_down", {x})})});
-    return g.call("o", {g.op("attention", {g.op("rotary", {q}, rotation), kv[0], kv[1]},
-                             {{"head_dim", width}, {"scale", score_scale(rotary, width)}, {"causal", true}})});
+  std::map<std::string, StepFunction> functions() const override {
+    return {{"compress", compress}, {"expand", expand}, {"project", project}, {"rotate", rotate}, {"attend", attend}};
   }
 
   Example example(const Pick& pick) const override {
     const std::int64_t hidden = pick(3, 9);
-    Example example{{{pick(1, 3), pick(1, 4), hidden}},
-                    {{"hidden", hidden}, {"rotary_dim", 2}, {"bias", pick(0, 1) == 1}}};
+    Example example{
+        {{pick(1, 3), pick(1, 4), hidden}},
+        {{"hidden", hidden}, {"rotary_dim", 2 * pick(0, 1)}, {"window", pick(0, 2)}, {"bias", pick(0, 1) == 1}}};
     for (const char* size : {"heads", "kv_rank", "key_dim", "value_dim"}) example.attributes.set(size, pick(2, 5));
     if (pick(0, 1) == 1) example.attributes.set("q_rank", pick(2, 5));
+    if (pick(0, 2) == 0) example.attributes.set("rotary", false);
     return example;
   }
 };

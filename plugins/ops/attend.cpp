@@ -5,6 +5,7 @@
 #include "heads.hpp"
 #include "score_bias.hpp"
 #include "vector_math.hpp"
+#include "visibility.hpp"
 
 namespace {
 using namespace shardwright;
@@ -20,25 +21,23 @@ void leave_to_sink(float* weights, std::int64_t size, Normaliser normaliser, flo
 void attend(const Kernel& kernel, std::int64_t width, std::int64_t value_width, std::int64_t first_position,
             float* sums) {
   constexpr std::int64_t block = 64;
+  const AttentionInputs at(kernel.attributes);
   const Heads q(kernel.inputs[0], width);
   const Heads k(kernel.inputs[1], width);
   const Heads v(kernel.inputs[2], value_width);
   const Heads out(kernel.outputs[0], value_width);
+  const Heads summary_k(kernel.inputs[at.summaries.value_or(1)], width);
+  const Heads summary_v(kernel.inputs[at.summaries.value_or(1) + 1], value_width);
+  const std::int64_t stride = kernel.attributes.integer("summaries", 0);
   const Shape rows = kernel.inputs[0].indices(1);
-  const bool causal = kernel.attributes.flag("causal");
   const auto scale = static_cast<float>(kernel.attributes.real("scale", 1 / std::sqrt(static_cast<double>(width))));
-  const std::int64_t window = kernel.attributes.integer("window", 0);
-  const auto visible = [&](std::int64_t row) {
-    const std::int64_t end = causal ? std::clamp<std::int64_t>(first_position + rows[row] + 1, 0, k.tokens) : k.tokens;
-    return Range{window > 0 ? std::max<std::int64_t>(0, end - window) : 0, end};
-  };
-  const float* sinks = kernel.attributes.flag("sinks") ? kernel.inputs[3].floats().data() : nullptr;
-  const ScoreBias bias(kernel.attributes, kernel.attributes.has("max_distance") ? &kernel.inputs.back() : nullptr,
-                       q.all);
+  const Visibility visibility(kernel, first_position);
+  const float* sinks = at.sinks ? kernel.inputs[*at.sinks].floats().data() : nullptr;
+  const ScoreBias bias(kernel.attributes, at.table ? &kernel.inputs[*at.table] : nullptr, q.all);
   const std::int64_t heads = std::ssize(q.numbers);
 
   kernel.parallel(kernel.inputs[0].shape[0] * heads, [&](Range share) {
-    std::vector<float> scores(static_cast<std::size_t>(std::min(block, q.tokens) * k.tokens));
+    std::vector<float> scores;
     for (std::int64_t item = share.begin; item < share.end; ++item) {
       const std::int64_t batch = item / heads;
       const std::int64_t head = item % heads;
@@ -46,26 +45,61 @@ void attend(const Kernel& kernel, std::int64_t width, std::int64_t value_width, 
       require(key_head < std::ssize(k.numbers), "a rank lacks the KV head of one of its query heads");
       for (std::int64_t first = 0; first < q.tokens; first += block) {
         const std::int64_t queries = std::min(block, q.tokens - first);
-        const std::int64_t start = visible(first).begin;
-        const std::int64_t keys = visible(first + queries - 1).end - start;
-        multiply(queries, keys, width, {q.at(batch, first, head), q.stride()},
-                 {k.at(batch, start, key_head), k.stride(), true}, scores.data(), keys, scale);
+        Range span = visibility.reach(batch, rows[first]);
+        std::int64_t summaries = 0;
         for (std::int64_t i = 0; i < queries; ++i) {
-          const Range seen = visible(first + i);
-          float* all = scores.data() + i * keys;
-          float* row = all + (seen.begin - start);
-          bias.apply(row, seen, first_position + rows[first + i], q.numbers[head], head);
-          const Normaliser normaliser = softmax(row, seen.size());
-          if (sinks != nullptr) leave_to_sink(row, seen.size(), normaliser, sinks[head]);
+          const Range seen = visibility.reach(batch, rows[first + i]);
+          span = {std::min(span.begin, seen.begin), std::max(span.end, seen.end)};
+          summaries = std::max(summaries, visibility.summaries(rows[first + i]));
+        }
+        // A row has the scores of the keys in `span`, and then those of the summaries.
+        const std::int64_t keys = span.size();
+        const std::int64_t columns = keys + summaries;
+        scores.resize(std::max(scores.size(), static_cast<std::size_t>(queries * columns)));
+        const Matrix own{q.at(batch, first, head), q.stride()};
+        multiply(queries, keys, width, own, {k.at(batch, span.begin, key_head), k.stride(), true}, scores.data(),
+                 columns, scale);
+        if (summaries > 0) {
+          multiply(queries, summaries, width, own,
+                   {summary_k.at(batch, stride - 1, key_head), stride * k.stride(), true}, scores.data() + keys,
+                   columns, scale);
+        }
+        for (std::int64_t i = 0; i < queries; ++i) {
+          const Query query{batch, first + i, rows[first + i], q.numbers[head]};
+          const Range seen = visibility.reach(batch, query.token);
+          float* all = scores.data() + i * columns;
+          float* row = all + (seen.begin - span.begin);
+          float* end = row + seen.size();
+          bias.apply(row, seen, first_position + query.token, query.head, head);
+          bool sees_any = visibility.hide_keys(row, seen, query);
+          if (summaries > 0) {
+            std::fill(end, all + keys, hidden);
+            end = all + keys + visibility.summaries(query.token);
+            sees_any |= visibility.hide_summaries(all + keys, query);
+          }
+          if (!sees_any) end = row;
+          const Normaliser normaliser = softmax(row, end - row);
+          if (sinks != nullptr) leave_to_sink(row, end - row, normaliser, sinks[head]);
           std::fill(all, row, 0.0F);
-          std::fill(row + seen.size(), all + keys, 0.0F);
+          std::fill(end, all + columns, 0.0F);
           if (sums != nullptr) sums[item * q.tokens + first + i] = normaliser.largest + std::log(normaliser.sum);
         }
-        multiply(queries, value_width, keys, {scores.data(), keys}, {v.at(batch, start, key_head), v.stride()},
-                 out.at(batch, first, head), out.stride());
+        float* results = out.at(batch, first, head);
+        multiply(queries, value_width, keys, {scores.data(), columns}, {v.at(batch, span.begin, key_head), v.stride()},
+                 results, out.stride());
+        if (summaries > 0) {
+          multiply(queries, value_width, summaries, {scores.data() + keys, columns},
+                   {summary_v.at(batch, stride - 1, key_head), stride * v.stride()}, results, out.stride(), 1, true);
+        }
       }
     }
   });
+}
+
+/// The mean number of keys that a causal query sees, if it sees at most `most` of all `keys`.
+double mean_seen(double most, double keys) {
+  most = std::min(most, keys);
+  return keys > 0 ? most - most * (most - 1) / (2 * keys) : 0;
 }
 
 constexpr int batch_factor = 0;
@@ -73,16 +107,20 @@ constexpr int token_factor = 1;
 constexpr int head_factor = 2;
 
 /// q, k and v are [batch, tokens, heads × head_dim]. Keys lie at their positions; queries start at the kernel's.
-/// With `sinks` a fourth input has one for each head. With `max_distance` the last is a bias for [buckets, heads].
+/// visibility.hpp has the further inputs, and says which keys a query sees. One that sees none yields zeros.
 class Attention final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    const bool has_table = attributes.has("max_distance");
+    const AttentionInputs at(attributes);
+    const bool is_by_group = at.selected && *at.selected < inputs.size() && inputs[*at.selected].size() == 4;
+    std::string rule = "batch token _q, batch _key _k, batch _key _v";
+    if (at.summaries) rule += ", batch _key _k, batch _key _v";
+    if (at.selected) rule += is_by_group ? ", batch token _groups _chosen" : ", batch token _chosen";
+    if (at.segments) rule += ", _rows _tokens";
+    if (at.sinks) rule += ", _h";
+    if (at.table) rule += ", _buckets _h";
     // For its checks of the shapes.
-    Signature signature =
-        factors(std::string("batch token _q, batch _key _k, batch _key _v") + (attributes.flag("sinks") ? ", _h" : "") +
-                    (has_table ? ", _buckets _h" : "") + " -> batch token _q",
-                inputs);
+    Signature signature = factors(rule + " -> batch token _q", inputs);
     const std::int64_t width = attributes.at("head_dim").as_count();
     const std::int64_t queries = inputs[0][2] / width;
     const std::int64_t keys = inputs[1][2] / width;
@@ -92,15 +130,43 @@ class Attention final : public Op {
     signature.outputs[0].shape[2] = inputs[2][2] / keys * queries;
     signature.inputs[0].dims = signature.outputs[0].dims = {{batch_factor}, {token_factor}, {head_factor, queries}};
     signature.inputs[1].dims = signature.inputs[2].dims = {{batch_factor}, {}, {head_factor, keys, true}};
-    for (std::size_t i = 3; i < inputs.size(); ++i) {
-      require(inputs[i].back() == queries, "sinks and biases must be given for each query head");
-      signature.inputs[i].dims.back() = {head_factor, queries};
+    const auto require_leading = [&](std::size_t i, std::size_t like) {
+      require(inputs[i][0] == inputs[like][0] && inputs[i][1] == inputs[like][1],
+              "the operands differ in their batch or their tokens");
+    };
+    if (at.summaries) {
+      for (const std::size_t i : {0U, 1U}) {
+        require(inputs[*at.summaries + i] == inputs[1 + i], "summaries must have the shapes of the keys and values");
+        signature.inputs[*at.summaries + i].dims = signature.inputs[1].dims;
+      }
     }
-    require(!has_table || (inputs.back()[0] >= 4 && attributes["max_distance"].as_int() >
-                                                        inputs.back()[0] / (attributes.flag("causal") ? 2 : 4)),
+    if (at.selected) {
+      require_leading(*at.selected, 0);
+      auto& dims = signature.inputs[*at.selected].dims = {{batch_factor}, {token_factor}, {}};
+      const std::int64_t groups = is_by_group ? inputs[*at.selected][2] : 1;
+      require(groups > 0 && queries % groups == 0, "the query heads do not form the groups that keys are selected for");
+      if (is_by_group) dims.insert(dims.begin() + 2, {head_factor, groups, true});
+    }
+    if (at.segments) {
+      const Shape& ids = inputs[*at.segments];
+      require((ids[0] == 1 || ids[0] == inputs[0][0]) && ids[1] == inputs[0][1], "each token needs a segment's id");
+      require(attributes["segments"] == Data("also") || inputs[1][1] == ids[1],
+              "with `segments = 'only'` the keys must be those of the queries' own tokens");
+      signature.inputs[*at.segments].dims = {{batch_factor}, {}};
+    }
+    for (const std::optional<std::size_t>& i : {at.sinks, at.table}) {
+      if (!i) continue;
+      require(inputs[*i].back() == queries, "sinks and biases must be given for each query head");
+      signature.inputs[*i].dims.back() = {head_factor, queries};
+    }
+    require(!at.table || (inputs.back()[0] >= 4 &&
+                          attributes["max_distance"].as_int() > inputs.back()[0] / (attributes.flag("causal") ? 2 : 4)),
             "there must be at least 4 buckets, and `max_distance` must lie past the exact ones");
-    require(attributes.integer("window", 0) == 0 || attributes.flag("causal"),
-            "only causal attention can have a window");
+    require(!at.summaries || (!at.table && attributes.real("alibi", 0) == 0 && attributes.real("softcap", 0) == 0),
+            "summaries cannot have a bias by distance, or a cap");
+    for (const char* key : {"chunk", "block"}) {
+      if (attributes.has(key)) attributes[key].as_count();
+    }
     return signature;
   }
 
@@ -114,14 +180,27 @@ class Attention final : public Op {
     const Array& q = kernel.inputs[0];
     const auto real = [](std::int64_t size) { return static_cast<double>(size); };
     const double keys = real(kernel.inputs[1].shape[1]);
+    const Data& attributes = kernel.attributes;
+    const AttentionInputs at(attributes);
+    const bool causal = attributes.flag("causal");
+    const std::int64_t window = attributes.integer("window", 0);
+    const std::int64_t chunk = attributes.integer("chunk", 0);
     Cost cost = Op::cost(kernel);
-    cost.window = kernel.attributes.integer("window", 0);
-    // The mean number of keys that a query sees.
-    const double reach = cost.window > 0 ? std::min(real(cost.window), keys) : keys;
-    const double seen = kernel.attributes.flag("causal") ? reach - reach * (reach - 1) / (2 * keys) : keys;
+    cost.window = chunk > 0 && (window <= 0 || chunk < window) ? chunk : window;
+    // A sparse kernel reads only the keys that are selected.
+    const double chosen =
+        at.selected ? real(kernel.inputs[*at.selected].shape.back()) * attributes.real("block", 1) : keys;
+    const double span = chunk > 0 ? std::min(real(chunk), keys) : keys;
+    const double most = std::min(window > 0 ? real(window) * (causal ? 1 : 2) : keys, at.summaries ? keys : chosen);
+    double seen = causal ? mean_seen(most, span) : std::min(most, span);
+    const double summaries = at.summaries ? keys / attributes["summaries"].as_real() : 0;
+    seen += mean_seen(chosen, summaries);
     cost.flops = 2 * seen * real(count(q.shape) + count(kernel.outputs[0].shape));
-    cost.scores = keys * real(count(q.shape) / kernel.attributes.at("head_dim").as_int());
+    cost.scores = (keys + summaries) * real(count(q.shape) / attributes.at("head_dim").as_int());
     cost.kept = {0, 1, 2, kernel.inputs.size()};
+    // Most rows of the summaries are empty, and no query's is.
+    if (at.summaries) cost.fill = 1;
+    if (at.selected) cost.kept.push_back(*at.selected);
     return cost;
   }
 
@@ -134,9 +213,26 @@ class Attention final : public Op {
     Example example{
         {{batch, tokens, queries * width}, {batch, tokens, keys * width}, {batch, tokens, keys * pick(1, 3)}},
         {{"head_dim", width}, {"causal", pick(0, 1) == 1}, {"alibi", pick(0, 1)}, {"softcap", pick(0, 1)}}};
-    if (example.attributes.flag("causal")) example.attributes.set("window", pick(0, 3));
+    example.attributes.set("window", pick(0, 3));
+    if (pick(0, 2) == 0) example.attributes.set("chunk", pick(1, 3));
+    const bool has_summaries = pick(0, 3) == 0;
+    if (has_summaries) {
+      for (const char* key : {"alibi", "softcap"}) example.attributes.set(key, 0);
+      example.attributes.set("summaries", pick(1, 3));
+      example.inputs.insert(example.inputs.end(), {example.inputs[1], example.inputs[2]});
+    }
+    if (example.attributes.set("selected", pick(0, 2) == 0).as_bool()) {
+      example.attributes.set("block", pick(1, 2));
+      example.ids[example.inputs.size()] = tokens;
+      example.inputs.push_back(pick(0, 1) == 1 ? Shape{batch, tokens, keys, 2} : Shape{batch, tokens, 3});
+    }
+    if (pick(0, 2) == 0) {
+      example.attributes.set("segments", pick(0, 1) == 1 ? "only" : "also");
+      example.ids[example.inputs.size()] = 3;
+      example.inputs.push_back({pick(0, 1) == 1 ? batch : 1, tokens});
+    }
     if (example.attributes.set("sinks", pick(0, 1) == 1).as_bool()) example.inputs.push_back({queries});
-    if (pick(0, 1) == 1) {
+    if (!has_summaries && pick(0, 1) == 1) {
       example.attributes.set("max_distance", 5);
       example.inputs.push_back({4, queries});
     }
@@ -147,7 +243,8 @@ class Attention final : public Op {
 /// q, k and v are [batch, tokens, heads, head_dim], and the last query sees the last key. Also yields the log-sum-exp.
 class FlashAttention final : public Op {
  public:
-  Signature signature(const std::vector<Shape>& inputs, const Data& /*attributes*/) const override {
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    require(AttentionInputs(attributes).count == 3, "it takes only q, k and v");
     Signature signature = factors("b _s _h _d, b _t _g _d, b _t _g _e -> b _s _h _e, b _h _s", inputs);
     require(inputs[1][2] > 0 && inputs[0][2] % inputs[1][2] == 0, "the query heads do not form whole groups");
     signature.inputs[0].dims[2] = signature.outputs[0].dims[2] =

@@ -15,6 +15,7 @@ ops = [
   'reduce',
   'rotary',
   'route',
+  'select_keys',
   'streams',
   'spanning_norm',
   'tokens',

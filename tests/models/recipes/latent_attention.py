@@ -1,0 +1,5 @@
+"""Latent attention, and sparse attention with an indexer."""
+
+from recipe import Recipe
+
+RECIPES = {}
