@@ -64,7 +64,8 @@ ModelInput input_from(const std::string& name, const Data& entry, Variables& var
 
 /// The keys of a module's entry that say where and whether it is, and not what.
 const std::vector<std::string>& placing_keys() {
-  static const std::vector<std::string> keys{"kind", "path", "count", "spare", "tie", "when", "from_first", "like"};
+  static const std::vector<std::string> keys{"kind", "path",       "count", "spare", "tie",
+                                             "when", "from_first", "like",  "index"};
   return keys;
 }
 
@@ -263,6 +264,9 @@ class TreeBuilder {
   }
 
   NodePtr node(const std::string& role, const Data& entry, const Place& place, Scope& scope) {
+    if (entry.has("index"))
+      return single(role, entry,
+                    {place.path, scope.variables.compute(entry["index"]).as_count(0), place.list, place.depth}, scope);
     if (!entry.has("count")) return single(role, entry, place, scope);
     const Data copies = scope.variables.compute(entry["count"]);
     if (copies.as_count(0) > max_blocks) throw too_many(copies);

@@ -8,6 +8,7 @@
 #include "model/family.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
+#include "plan/prediction.hpp"
 
 namespace shardwright {
 namespace {
@@ -76,6 +77,7 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
     assembler.report(fmt::format("{} as the family `{}` reads it", config.origin(), family),
                      "the config.json that belongs to these weights; or, to convert them without running them, "
                      "--family none, with [[rule]] entries");
+    add_prediction_layers(model, config, assembler);
   }
   Placed rest = build_by_rules(*model.root, rules, assembler);
   for (const auto& [name, parameter] : assembler.unclaimed()) {

@@ -8,5 +8,6 @@ sources = files(
   'groups.cpp',
   'load.cpp',
   'planner.cpp',
+  'prediction.cpp',
   'stages.cpp',
 )
