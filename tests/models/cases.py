@@ -33,8 +33,9 @@ class Case:
     invalid: str = ""
 
 
-def tiny_config(model_type, recipe):
+def tiny_config(name, recipe):
     """As transformers writes it."""
+    model_type = name.partition("+")[0]
     kind = transformers.CONFIG_MAPPING[model_type]
     try:
         arguments = shrinking.arguments(kind())
@@ -45,7 +46,7 @@ def tiny_config(model_type, recipe):
     if not recipe.architecture and not (architecture and config.sub_configs):
         architecture = CAUSAL[model_type]
     config.architectures = [architecture]
-    return json.loads(config.to_json_string()) | {"dtype": "float32"}
+    return json.loads(config.to_json_string()) | {"dtype": "float32", "model_type": model_type}
 
 
 def share_weights(file):

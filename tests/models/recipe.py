@@ -30,6 +30,7 @@ class Recipe:
 
 
 def recipes():
+    """By model type. Where a type has several classes to judge, the others are `type+anything`."""
     found = {}
     for path in sorted(Path(__file__).with_name("recipes").glob("*.py")):
         own = runpy.run_path(str(path))["RECIPES"]
