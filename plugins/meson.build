@@ -24,6 +24,8 @@ layers = [
   'mlp',
   'moe',
   'norm',
+  'short_convolution',
+  'state_space',
   'strided_convolution',
 ]
 foreach name : layers

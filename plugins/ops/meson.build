@@ -17,6 +17,7 @@ ops = [
   'route',
   'select_keys',
   'streams',
+  'selective_scan',
   'spanning_norm',
   'tokens',
 ]
