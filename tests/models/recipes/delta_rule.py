@@ -1,6 +1,5 @@
 """Hybrids of attention and the delta rule, and models whose attention has a gate."""
 
-import numpy as np
 from recipe import ABSENT, Recipe
 
 # One for the embedding, and in each of the four blocks one for the mixer, of either kind, and one for the MLP.
@@ -9,9 +8,13 @@ USUAL = {"all_reduce": 9}
 SLOW = {"*A_log": lambda values: values - 2}
 
 
+def short_text(config, random):
+    return {"input_ids": random.randint(3, 100, (2, 14))}
+
+
 def long_text(config, random):
     """Longer than the runs of tokens that either side's kernel takes at once."""
-    return {"input_ids": np.asarray(random.randint(3, 100, (1, 70)))}
+    return {"input_ids": random.randint(3, 100, (1, 70))}
 
 
 QWEN = {
@@ -51,8 +54,103 @@ QWEN3_NEXT = QWEN | {
     "no experts": {"num_experts": 0},
 }
 
+MIXED = ["linear_attention", "full_attention", "linear_attention", "linear_attention"]
+WINDOWS = ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]
+DENSE_FIRST = ["dense", "sparse", "sparse", "sparse"]
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
+PLAIN = {"rope_type": "default", "rope_theta": 50.0}
+ROPES = {
+    "yarn without a window": {
+        "partial_rotary_factor": 0.5,
+        "rope_parameters": {
+            "full_attention": YARN | {"beta_fast": 64.0, "attention_factor": 1.0, "partial_rotary_factor": 0.5},
+            "sliding_attention": PLAIN | {"partial_rotary_factor": 1.0},
+            "original_max_position_embeddings": 16,
+        },
+    },
+    "a share at the top, with yarn": {
+        "partial_rotary_factor": 0.5,
+        "rope_parameters": {"full_attention": YARN, "sliding_attention": PLAIN},
+    },
+    "a share at the top": {
+        "partial_rotary_factor": 0.5,
+        "rope_parameters": {"full_attention": PLAIN, "sliding_attention": PLAIN},
+    },
+}
+
+KIMI = {
+    "as published": dict.fromkeys(["layer_types", "mlp_layer_types", "linear_head_dim", "linear_num_heads"], ABSENT)
+    | {
+        "linear_attn_config": {
+            "full_attn_layers": [3, 4],
+            "kda_layers": [1, 2],
+            "head_dim": 8,
+            "num_heads": 6,
+            "short_conv_kernel_size": 3,
+        },
+        "first_k_dense_replace": 2,
+        "head_dim": 16,
+        "mla_use_nope": True,
+        "moe_layer_freq": 1,
+        "moe_router_activation_func": "sigmoid",
+        "num_nextn_predict_layers": 0,
+        "num_expert_group": 1,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+        "use_grouped_topk": True,
+    },
+    "wide heads": {"linear_head_dim": 40},
+}
+BAILING = {
+    "as published": dict.fromkeys(
+        ["layer_types", "mlp_layer_types", "linear_head_dim", "linear_num_heads", "linear_conv_kernel_dim"], ABSENT
+    )
+    | {"head_dim": 20, "layer_group_size": 2, "short_conv_kernel_size": 3, "rope_parameters": ABSENT},
+}
+# Attention's norms of Q and K span the ranks, and are summed together, in its one block.
+OLMO = {"all_reduce": 10}
+
 RECIPES = {
-    "qwen3_5_text": Recipe(tensors=SLOW, variants=QWEN3_5, collectives=USUAL),
+    "qwen3_5_text": Recipe(
+        tensors=SLOW, inputs={"text": short_text, "long": long_text}, variants=QWEN3_5, collectives=USUAL
+    ),
     "qwen3_5_moe_text": Recipe(tensors=SLOW, variants=QWEN3_5, collectives=USUAL),
     "qwen3_next": Recipe(tensors=SLOW, variants=QWEN3_NEXT, collectives=USUAL),
+    "kimi_linear": Recipe(
+        config={"layer_types": MIXED}, tensors=SLOW, variants=KIMI, values={"q_lora_rank": [12]}, collectives=USUAL
+    ),
+    "bailing_hybrid": Recipe(
+        config={
+            "layer_types": MIXED,
+            "expert_swiglu_limit_list": [0, 0, 0.3, 0.6],
+            "share_expert_swiglu_limit_list": [0, 0.5, 0, 0.2],
+        },
+        variants=BAILING,
+        collectives=USUAL,
+    ),
+    "olmo_hybrid": Recipe(
+        tensors=SLOW,
+        variants={
+            "no rope": {"rope_parameters": {"rope_theta": None}},
+            "no rope, at the top": {"rope_parameters": ABSENT, "rope_theta": None},
+            "null rope": {"rope_parameters": None},
+        },
+        collectives=OLMO,
+    ),
+    "lara_mini": Recipe(tensors=SLOW, collectives=USUAL),
+    "laguna": Recipe(
+        config={
+            "layer_types": WINDOWS,
+            "num_attention_heads_per_layer": [4, 6, 6, 4],
+            "moe_routed_scaling_factor": 2.5,
+        },
+        variants=ROPES,
+        values={"gating": ["per-head", "per-element"]},
+        collectives=USUAL,
+    ),
+    "mellum": Recipe(config={"layer_types": WINDOWS, "mlp_layer_types": DENSE_FIRST}, variants=ROPES, collectives=USUAL),
+    "afmoe": Recipe(config={"route_scale": 2.5, "mup_enabled": True}, collectives=USUAL),
+    "muse_glimmer": Recipe(
+        config={"text_config.final_logit_softcapping": 2.0, "text_config.output_multiplier": 0.7}, collectives=USUAL
+    ),
 }
