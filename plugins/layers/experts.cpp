@@ -18,8 +18,8 @@ Example experts_example(const Pick& pick, std::initializer_list<const char*> fla
 class Experts final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"experts",     "hidden", "width",      "activation", "gated",     "fused",
-            "interleaved", "bias",   "transposed", "limit",      "up_offset", "sharpness"};
+    return {"experts", "hidden",     "width", "activation", "gated",     "fused",          "interleaved",
+            "bias",    "transposed", "limit", "up_offset",  "sharpness", "limit_activated"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -37,8 +37,8 @@ class Experts final : public Layer {
 class StackedExperts final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"experts",    "hidden", "width",     "activation", "interleaved", "bias",
-            "transposed", "limit",  "up_offset", "sharpness",  "gated",       "fused"};
+    return {"experts", "hidden",    "width",     "activation",      "interleaved", "bias", "transposed",
+            "limit",   "up_offset", "sharpness", "limit_activated", "gated",       "fused"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {

@@ -15,17 +15,19 @@ inline Value activated(Graph& g, Value x) {
   return sharpness == 1 ? x : g.op("rescale", {x}, {{"scale", 1 / sharpness}});
 }
 
-/// activation(gate) × (up + `up_offset`). `limit` first caps the gate from above, and up on both sides.
+/// activation(gate) × (up + `up_offset`). `limit` first caps the gate from above, and up on both sides. With
+/// `limit_activated` it caps the gate's activation instead.
 inline Value gated(Graph& g, Value gate, Value up) {
   const Data& attributes = g.attributes();
   const Data& limit = attributes["limit"];
-  if (!limit.is_null()) gate = g.op("rescale", {gate}, {{"max", limit}});
+  const auto capped = [&](Value x) { return limit.is_null() ? x : g.op("rescale", {x}, {{"max", limit}}); };
+  gate = attributes.flag("limit_activated") ? capped(activated(g, gate)) : activated(g, capped(gate));
   if (!limit.is_null() || attributes.has("up_offset")) {
     up = g.op(
         "rescale", {up},
         {{"min", limit.is_null() ? Data() : -limit.as_real()}, {"max", limit}, {"shift", attributes["up_offset"]}});
   }
-  return g.op("multiply", {activated(g, gate), up});
+  return g.op("multiply", {gate, up});
 }
 
 /// Gate and up lie end to end, or with `interleaved` take turns.

@@ -23,8 +23,8 @@ Values activate(Graph& g, const Values& inputs, const Data& keywords) {
 class Mlp final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden", "width",      "activation", "gated",     "fused",    "interleaved",
-            "bias",   "transposed", "limit",      "up_offset", "sharpness"};
+    return {"hidden", "width",      "activation", "gated",     "fused",     "interleaved",
+            "bias",   "transposed", "limit",      "up_offset", "sharpness", "limit_activated"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {

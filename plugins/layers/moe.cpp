@@ -120,9 +120,9 @@ Values add_shared(Graph& g, const Values& inputs, const Data& keywords) {
 class Moe final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden",      "experts",    "top_k",     "router",    "width",       "shared_width",
-            "shared_gate", "activation", "stacked",   "fused",     "interleaved", "bias",
-            "transposed",  "limit",      "up_offset", "sharpness", "gated",       "latent"};
+    return {"hidden",     "experts",   "top_k",           "router",      "width", "shared_width", "shared_gate",
+            "activation", "stacked",   "fused",           "interleaved", "bias",  "transposed",   "limit",
+            "up_offset",  "sharpness", "limit_activated", "gated",       "latent"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -133,7 +133,7 @@ class Moe final : public Layer {
 
     const Keys parts{"gate", "up", "gate_up", "down", "gate_bias", "up_bias", "gate_up_bias", "down_bias"};
     Data each = picked(attributes, {"hidden", "width", "activation", "fused", "interleaved", "bias", "transposed",
-                                    "limit", "up_offset", "sharpness"});
+                                    "limit", "up_offset", "sharpness", "limit_activated"});
     each.set("gated", attributes.flag("gated", true));
     // A stack is fused, whatever the shared expert is.
     Data all = named(attributes.flag("stacked") ? without(each, {"fused"}) : each, attributes, parts);

@@ -6,6 +6,8 @@ from recipe import ABSENT, Recipe
 USUAL = {"all_reduce": 9}
 # Memories fade slowly, so that the first token still counts at the last.
 SLOW = {"*A_log": lambda values: values - 2}
+# Qwen's norms add 1 to their weights. With larger gains, rounding alone moves either side's logits by nearly 1e-4.
+CALM = SLOW | {"*layernorm.weight": lambda values: values - 0.9, "*_norm.weight": lambda values: values - 0.9}
 
 
 def short_text(config, random):
@@ -15,6 +17,13 @@ def short_text(config, random):
 def long_text(config, random):
     """Longer than the runs of tokens that either side's kernel takes at once."""
     return {"input_ids": random.randint(3, 100, (1, 70))}
+
+
+def with_placeholders(config, random):
+    """The tokens of an image and a video, though there are no pixels."""
+    inputs = short_text(config, random)
+    inputs["input_ids"][:, 4:6] = config["image_token_id"], config["video_token_id"]
+    return inputs
 
 
 QWEN = {
@@ -107,15 +116,15 @@ BAILING = {
     )
     | {"head_dim": 20, "layer_group_size": 2, "short_conv_kernel_size": 3, "rope_parameters": ABSENT},
 }
-# Attention's norms of Q and K span the ranks, and are summed together, in its one block.
-OLMO = {"all_reduce": 10}
+# In the one block with attention, the norms of Q and of K span the ranks.
+OLMO = {"all_reduce": 11}
 
 RECIPES = {
     "qwen3_5_text": Recipe(
-        tensors=SLOW, inputs={"text": short_text, "long": long_text}, variants=QWEN3_5, collectives=USUAL
+        tensors=CALM, inputs={"text": short_text, "long": long_text}, variants=QWEN3_5, collectives=USUAL
     ),
-    "qwen3_5_moe_text": Recipe(tensors=SLOW, variants=QWEN3_5, collectives=USUAL),
-    "qwen3_next": Recipe(tensors=SLOW, variants=QWEN3_NEXT, collectives=USUAL),
+    "qwen3_5_moe_text": Recipe(tensors=CALM, variants=QWEN3_5, collectives=USUAL),
+    "qwen3_next": Recipe(tensors=CALM, variants=QWEN3_NEXT, collectives=USUAL),
     "kimi_linear": Recipe(
         config={"layer_types": MIXED}, tensors=SLOW, variants=KIMI, values={"q_lora_rank": [12]}, collectives=USUAL
     ),
@@ -148,9 +157,21 @@ RECIPES = {
         values={"gating": ["per-head", "per-element"]},
         collectives=USUAL,
     ),
-    "mellum": Recipe(config={"layer_types": WINDOWS, "mlp_layer_types": DENSE_FIRST}, variants=ROPES, collectives=USUAL),
+    "mellum": Recipe(
+        config={"layer_types": WINDOWS, "mlp_layer_types": DENSE_FIRST}, variants=ROPES, collectives=USUAL
+    ),
     "afmoe": Recipe(config={"route_scale": 2.5, "mup_enabled": True}, collectives=USUAL),
     "muse_glimmer": Recipe(
-        config={"text_config.final_logit_softcapping": 2.0, "text_config.output_multiplier": 0.7}, collectives=USUAL
+        config={
+            "out_hidden_size": 256,
+            "projector_hidden_size": 24,
+            "vision_config.pos_emb_height": 4,
+            "vision_config.pos_emb_width": 4,
+            "vision_config.patch_size": 2,
+            "text_config.final_logit_softcapping": 2.0,
+            "text_config.output_multiplier": 0.7,
+        },
+        inputs={"text": short_text, "placeholders": with_placeholders},
+        collectives=USUAL,
     ),
 }
