@@ -60,6 +60,10 @@ void Executor::start(const Program& program, const Inputs& inputs, std::int64_t 
   parts_.assign(program.values.size(), Parts(kept_.size()));
   expiring_.assign(program.instructions.size(), {});
   if (!keeps_weights_) sweeps_ = sweeps_in(registry_, program);
+  is_swept_.assign(program.instructions.size(), false);
+  for (const auto& entry : sweeps_) {
+    for (const Sweep::Step& step : entry.second.steps) is_swept_[step.instruction] = true;
+  }
   std::vector<bool> needed(program.values.size());
   for (const auto& output : program.outputs) needed[output.second] = true;
   for (std::size_t i = program.instructions.size(); i-- > 0;) {
@@ -120,6 +124,7 @@ void Executor::run_alone(std::int64_t rank, std::size_t end) {
       i = sweep->second.end() - 1;
       continue;
     }
+    if (is_swept_[i]) continue;
     execute(instruction, rank);
     for (const std::size_t value : expiring_[i]) block(value, rank).reset();
   }
@@ -127,8 +132,8 @@ void Executor::run_alone(std::int64_t rank, std::size_t end) {
 
 void Executor::run_sweep(const Sweep& sweep, std::int64_t rank) {
   std::vector<std::size_t> expiring;
-  for (std::size_t i = sweep.begin(); i < sweep.end(); ++i) {
-    if (std::ranges::count(sweep.steps, i, &Sweep::Step::instruction) == 0) execute(program_->instructions[i], rank);
+  for (std::size_t i = sweep.begin; i < sweep.end(); ++i) {
+    if (!is_swept_[i]) execute(program_->instructions[i], rank);
     expiring.insert(expiring.end(), expiring_[i].begin(), expiring_[i].end());
   }
   // Only the results that are needed afterwards get room for all the members.

@@ -83,6 +83,7 @@ class Executor {
   /// For each instruction, the values that nothing needs after it.
   std::vector<std::vector<std::size_t>> expiring_;
   std::map<std::size_t, Sweep> sweeps_;
+  std::vector<bool> is_swept_;
 };
 
 }  // namespace shardwright

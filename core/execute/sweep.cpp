@@ -12,7 +12,7 @@ class SweepFinder {
   SweepFinder(const Registry& registry, const Program& program, std::size_t first_load)
       : registry_(registry),
         program_(program),
-        sweep_{{}, program.instructions[first_load].outputs[0]},
+        sweep_{{}, program.instructions[first_load].outputs[0], first_load},
         members_(program.values[sweep_.stack].shape[0]),
         mesh_({{axis, members_}}) {
     add({first_load, {}, {0}});
@@ -30,7 +30,8 @@ class SweepFinder {
   Sweep find(std::size_t least) && {
     for (std::size_t i = sweep_.end(); i < program_.instructions.size() && takes(i); ++i) {
     }
-    while (sweep_.begin() > least && takes_before(sweep_.begin() - 1)) {
+    if (sweep_.steps.size() == 1) return std::move(sweep_);
+    while (sweep_.begin > least && takes_before(sweep_.begin - 1)) {
     }
     return std::move(sweep_);
   }
@@ -41,7 +42,8 @@ class SweepFinder {
   void add(Sweep::Step step) {
     const std::vector<std::size_t>& outputs = program_.instructions[step.instruction].outputs;
     for (std::size_t i = 0; i < outputs.size(); ++i) made_[outputs[i]] = step.outputs[i];
-    const bool is_first = !sweep_.steps.empty() && step.instruction < sweep_.begin();
+    const bool is_first = step.instruction < sweep_.begin;
+    if (is_first) sweep_.begin = step.instruction;
     sweep_.steps.insert(is_first ? sweep_.steps.begin() : sweep_.steps.end(), std::move(step));
   }
 
@@ -53,6 +55,11 @@ class SweepFinder {
       const bool is_stack = loads_stack(program_, instruction);
       if (is_stack && program_.values[instruction.outputs[0]].shape[0] != members_) return false;
       if (is_stack) add({number, {}, {0}});
+      return true;
+    }
+    if (instruction.kind == Instruction::Kind::collective && sweep_.steps.size() == 1 &&
+        !made_.contains(instruction.inputs[0])) {
+      sweep_.begin = number + 1;
       return true;
     }
     if (instruction.kind != Instruction::Kind::op) return false;
@@ -75,7 +82,7 @@ class SweepFinder {
     const Instruction& instruction = program_.instructions[number];
     if (instruction.kind != Instruction::Kind::op || instruction.outputs.size() != 1) return false;
     Sweep::Along wanted;
-    for (std::size_t later = sweep_.begin(); later < sweep_.end(); ++later) {
+    for (std::size_t later = sweep_.begin; later < sweep_.end(); ++later) {
       const auto step = std::ranges::find(sweep_.steps, later, &Sweep::Step::instruction);
       const std::vector<std::size_t>& inputs = program_.instructions[later].inputs;
       for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -149,8 +156,9 @@ std::map<std::size_t, Sweep> sweeps_in(const Registry& registry, const Program& 
   for (std::size_t i = 0; i < program.instructions.size(); i = std::max(i + 1, covered)) {
     if (!SweepFinder::loads_stack(program, program.instructions[i])) continue;
     Sweep sweep = SweepFinder(registry, program, i).find(covered);
+    if (sweep.steps.size() == 1) continue;
     covered = sweep.end();
-    sweeps.emplace(sweep.begin(), std::move(sweep));
+    sweeps.emplace(sweep.begin, std::move(sweep));
   }
   return sweeps;
 }

@@ -25,12 +25,13 @@ struct Sweep {
   std::vector<Step> steps;
   /// A value whose first dim counts the members.
   std::size_t stack;
+  /// The instruction at which it runs. A load that comes before a collective waits until then.
+  std::size_t begin;
 
-  std::size_t begin() const { return steps.front().instruction; }
   std::size_t end() const { return steps.back().instruction + 1; }
 };
 
-/// By the first instruction of each.
+/// By `begin`.
 std::map<std::size_t, Sweep> sweeps_in(const Registry& registry, const Program& program);
 
 }  // namespace shardwright

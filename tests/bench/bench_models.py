@@ -14,8 +14,9 @@ LAYOUT = ("--pp", 16, "--ep", 64, "--tp", 2)
 WIDTHS = {"F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1}
 
 
-def fill(folder, config):
-    """Writes random bytes for every tensor that a config calls for, in files of up to 500 MB."""
+def fill(folder, config, finite=False):
+    """Writes random bytes for every tensor that a config calls for, in files of up to 500 MB. With `finite`, they are
+    small numbers as bf16."""
     if folder.exists():
         return folder
     folder.mkdir()
@@ -31,7 +32,8 @@ def fill(folder, config):
         text = json.dumps(header).encode()
         with open(folder / f"model-{number + 1:05}-of-{len(files):05}.safetensors", "wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
-            file.write(np.random.default_rng(number).bytes(max(entry["data_offsets"][1] for entry in header.values())))
+            data = np.random.default_rng(number).bytes(max(entry["data_offsets"][1] for entry in header.values()))
+            file.write((np.frombuffer(data, "<u2") & 0x80FF | 0x3C00).tobytes() if finite else data)
     return folder
 
 

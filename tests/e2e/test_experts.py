@@ -2,9 +2,27 @@
 
 import json
 import re
+import subprocess
+from pathlib import Path
 
+import numpy as np
 import pytest
-from support import DATA, SANITIZED, distance, load, merges_to, ranks, refused, same, save, sw, sw_json, write
+from support import (
+    BUILD,
+    DATA,
+    SANITIZED,
+    SHARDWRIGHT,
+    distance,
+    load,
+    merges_to,
+    ranks,
+    refused,
+    same,
+    save,
+    sw,
+    sw_json,
+    write,
+)
 
 GLM, OSS = DATA / "glm4_moe", DATA / "gpt_oss"
 EXPERT = "model.layers.1.mlp.experts.{}.{}_proj.weight"
@@ -131,3 +149,18 @@ def test_a_split_keeps_its_experts_without_the_family():
     sw("reshard", "two", "--family", "none", "--ep", 4, "-o", "four")
     assert [experts_in(one) for one in ranks("four")] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert merges_to("four", GLM)
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer keeps freed memory")
+@pytest.mark.parametrize("layout", ["--tp", "--ep"])
+def test_verify_holds_one_expert_at_a_time(layout):
+    """One projection of all the experts is 128 MiB as f32, and of one 2 MiB."""
+    config = {"model_type": "qwen3_moe", "hidden_size": 64, "moe_intermediate_size": 8192, "num_experts": 64}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 8}
+    Path("model").mkdir()
+    write("model/config.json", json.dumps(config))
+    tensors = sw_json("inspect", "model")["tensors"]
+    save("model/model.safetensors", {one["name"]: np.full(one["shape"], 2**-7, "f2") for one in tensors})
+    command = [BUILD / "tests/measure", SHARDWRIGHT, "verify", "model", layout, "2", "--threads", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert int(done.stderr.split()[-2]) < 80 * 1024

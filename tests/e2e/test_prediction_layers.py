@@ -84,4 +84,4 @@ def test_only_a_marked_block_past_the_count_is_one():
     with_layer(extra, extra, DATA / "llama")
     sw("verify", "model", "--tp", 2)
     write(Path("model/config.json"), json.dumps(config | {"num_hidden_layers": config["num_hidden_layers"] - 1}))
-    refused("verify", "model", "--tp", 2, says=["no step", LAST.rstrip(".")])
+    refused("verify", "model", "--tp", 2, says=["no step", "model.layers.{3-4}"])

@@ -1,11 +1,11 @@
 """Each model type, against what transformers said of its tiny model. These need no torch."""
 
 import json
-import tomllib
 from collections import Counter
 
 import numpy as np
 import pytest
+import tomllib
 from examining import collectives, has_experts
 from kept import FOLDER, restore
 from recipe import recipes
