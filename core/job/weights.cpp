@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <shardwright/spec_data.hpp>
 #include <shardwright/values.hpp>
 
@@ -18,6 +19,16 @@ bool all_finite(std::span<const std::byte> bytes) {
     largest = std::max(largest, std::bit_cast<std::uint32_t>(value) & 0x7FFFFFFFU);
   }
   return largest < 0x7F800000U;
+}
+
+/// From i32 to i64. `in` may be the end of `out`.
+void widen_integers(std::span<const std::byte> in, std::span<std::byte> out) {
+  for (std::size_t i = 0; i < in.size() / sizeof(std::int32_t); ++i) {
+    std::int32_t narrow = 0;
+    std::memcpy(&narrow, &in[i * sizeof narrow], sizeof narrow);
+    const std::int64_t wide = narrow;
+    std::memcpy(&out[i * sizeof wide], &wide, sizeof wide);
+  }
 }
 
 bool is_written_by(const Checkpoint& checkpoint, const Plan& plan) {
@@ -63,8 +74,10 @@ void Weights::read_stored(const Parameter& parameter, std::int64_t rank, const R
 void Weights::read(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) {
   const std::span<std::byte> stored = out.last(static_cast<std::size_t>(bytes_of(parameter.dtype, count(region))));
   read_stored(parameter, rank, region, stored);
-  if (parameter.dtype != DType::f32) convert(parameter.dtype, stored, DType::f32, out);
-  if (looks_for_nan_ && !all_finite(out)) {
+  const bool holds_floats = is_convertible(parameter.dtype);
+  if (holds_floats && parameter.dtype != DType::f32) convert(parameter.dtype, stored, DType::f32, out);
+  if (parameter.dtype == DType::i32) widen_integers(stored, out);
+  if (holds_floats && looks_for_nan_ && !all_finite(out)) {
     const std::lock_guard lock(mutex_);
     non_finite_.emplace(parameter.name, rank);
   }

@@ -101,6 +101,13 @@ class Assembler::Declarer final : public Declaration {
   std::string meant_by(const std::string& kind) const { return assembler_.meant_by(kind, module_.kind); }
 
   std::string name_of(const std::string& role) const {
+    if (const std::size_t mark = role.find('#'); mark != std::string::npos) {
+      const std::string stem = role.substr(0, mark);
+      std::string name = module_.attributes["names"].text(stem, stem + "_*");
+      const std::size_t star = name.find('*');
+      if (star == std::string::npos) throw Error(fmt::format("the name of `{}` needs a * for its number", stem));
+      return name.replace(star, 1, role.substr(mark + 1));
+    }
     const Data& names = module_.attributes["names"][role];
     if (names.is_null()) return role;
     return first_stored(names, [&](const std::string& name) { return assembler_.stores(join_path(path_, name)); });
@@ -108,6 +115,9 @@ class Assembler::Declarer final : public Declaration {
 
   void add(const std::string& role, const std::string& name, NodePtr node, std::vector<std::string> dims = {}) {
     module_.roles[role] = {name, std::move(dims)};
+    // A pattern cannot list children whose number varies, so `part#0`, `part#1` and so on take the mode of `part`.
+    if (const std::size_t mark = role.find('#'); mark != std::string::npos)
+      module_.roles[role].like = role.substr(0, mark);
     insert(module_, name, std::move(node));
   }
 

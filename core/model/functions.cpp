@@ -50,6 +50,34 @@ Data place_of(Arguments a, bool is_last) {
   return place;
 }
 
+/// The numbers in rising order, each once.
+Data distinct_numbers(Arguments a) {
+  std::vector<std::int64_t> numbers = a[0].as_ints();
+  std::ranges::sort(numbers);
+  numbers.erase(std::ranges::unique(numbers).begin(), numbers.end());
+  return numbers;
+}
+
+/// Each once.
+Data keys_of_entries(Arguments a) {
+  Data::List keys;
+  for (const auto& entry : a[0].as_table()) {
+    for (const auto& inner : entry.second.as_table()) {
+      if (!contains(keys, Data(inner.first))) keys.emplace_back(inner.first);
+    }
+  }
+  return keys;
+}
+
+/// JSON's keys are texts, so a number finds the key that spells it, with or without zeros in front.
+Data numbered_entry(const Data& table, std::int64_t number) {
+  for (const auto& [key, value] : table.as_table()) {
+    if (!key.empty() && key.substr(std::min(key.find_first_not_of('0'), key.size() - 1)) == std::to_string(number))
+      return value;
+  }
+  return {};
+}
+
 struct Builtin {
   std::string_view name;
   std::string_view arguments;
@@ -74,6 +102,8 @@ constexpr std::array builtins{
     Builtin{"length", "list", [](Arguments a) -> Data { return items_in(a[0]).size(); }, 1},
     Builtin{"slice", "list, begin, end", stretch_of, 1},
     Builtin{"is_list", "x", [](Arguments a) -> Data { return a[0].is_list(); }, 1},
+    Builtin{"distinct", "list", distinct_numbers, 1},
+    Builtin{"inner_keys", "table", keys_of_entries, 1},
     Builtin{"merged", "a, b", [](Arguments a) { return overlaid(a[0].as_table(), a[1].as_table()); }, 2},
 };
 
@@ -99,7 +129,7 @@ std::string function_forms() {
 }
 
 Data item_of(const Data& sequence, const Data& index) {
-  if (sequence.is_table()) return sequence[index.as_text()];
+  if (sequence.is_table()) return index.is_int() ? numbered_entry(sequence, index.as_int()) : sequence[index.as_text()];
   const std::int64_t size = sequence.is_text() ? std::ssize(sequence.as_text()) : std::ssize(sequence.as_list());
   const std::int64_t at = index.as_int();
   if (at >= size || at < -size) throw Error(fmt::format("the list has no item {}", at), {.where = sequence.origin()});

@@ -57,11 +57,12 @@ Value Builder::constant(const std::vector<double>& numbers, const Shape& shape) 
 }
 
 Value Builder::weight(const std::string& name, Program::Weight weight, std::size_t dims) {
-  if (!is_convertible(weight.dtype)) {
+  const ValueType loaded = loaded_type(weight, dims, program_.mesh);
+  if (loaded.dtype == DType::f32 && !is_convertible(weight.dtype)) {
     throw Error(
         fmt::format("{} is stored as {}, and only f32, bf16 and f16 weights can be run", name, name_of(weight.dtype)));
   }
-  const Value shard = emit({.kind = Kind::load, .name = name}, loaded_type(weight, dims, program_.mesh));
+  const Value shard = emit({.kind = Kind::load, .name = name}, loaded);
   if (!program_.weights.contains(name)) program_.weights[name] = std::move(weight);
   is_weight_[shard.id] = true;
   // fsdp cuts only storage, so the weight is gathered as it is reached.

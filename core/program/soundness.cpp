@@ -189,7 +189,9 @@ class Inspector {
 void require_valid(const Registry& registry, const Program& program) { Inspector(registry, program).run(); }
 
 ValueType loaded_type(const Program::Weight& weight, std::size_t dims, const Mesh& mesh) {
-  ValueType type{weight.shape, DType::f32,
+  // A table of whole numbers, such as each token's experts, is loaded as ids are.
+  const bool holds_ids = weight.members.empty() && (weight.dtype == DType::i64 || weight.dtype == DType::i32);
+  ValueType type{weight.shape, holds_ids ? DType::i64 : DType::f32,
                  without_axes(weight.spec, [&](const std::string& axis) { return mesh.size(axis) == 1; })};
   while (!type.shape.empty() && type.shape.size() < dims) {
     type.shape.insert(type.shape.begin() + 1, 1);

@@ -78,7 +78,8 @@ inline std::string scaling_type(const Data& rotary) {
 /// The attributes of the op `rotary`, from a layer's: `base`, `share` of a head, `interleaved`, `scaling`,
 /// `max_length`; and `type` and `trained_length`, which override the scaling's own.
 inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
-  rotary.allow_only({"base", "share", "interleaved", "scaling", "type", "max_length", "trained_length"});
+  rotary.allow_only({"base", "share", "interleaved", "scaling", "type", "max_length", "trained_length", "at_end",
+                     "offset", "inverse"});
   const Data& scaling = rotary["scaling"];
   const std::string type = scaling_type(rotary);
   const double base = rotary.real("base", 10000);
@@ -119,6 +120,11 @@ inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
     }
   }
   attributes.set("frequencies", frequencies);
+  // What is turned may be the end of each head.
+  if (rotary.flag("at_end")) attributes.set("start", head_dim - 2 * std::ssize(frequencies));
+  for (const char* key : {"offset", "inverse"}) {
+    if (rotary.has(key)) attributes.set(key, rotary[key]);
+  }
   return attributes;
 }
 

@@ -7,18 +7,23 @@ using namespace shardwright::ops;
 
 /// With the vocabulary cut, a rank yields zeros for the ids that it does not own, and the result is a partial sum.
 /// The id `padding_idx` yields zeros everywhere and gets no gradient. `sparse` changes no layout and no value.
+/// The table may be just the rows from `first` on of one that has `total`. A table of whole numbers yields floats too.
 class Embedding final : public Op {
  public:
   explicit Embedding(const char* rule) : Op(rule) {}
 
   void compute(const Kernel& kernel) const override {
     const std::int64_t width = kernel.inputs[1].shape[1];
-    const float* table = kernel.inputs[1].floats().data();
     const std::span<float> out = kernel.outputs[0].floats();
     std::ranges::fill(out, 0.0F);
-    for_owned_ids(kernel, [&](std::int64_t token, std::int64_t row) {
-      std::copy_n(table + row * width, width, out.data() + token * width);
-    });
+    const auto look_up = [&](auto table) {
+      for_owned_ids(kernel, [&](std::int64_t token, std::int64_t row) {
+        std::ranges::transform(table.subspan(row * width, width), out.data() + token * width,
+                               [](auto number) { return static_cast<float>(number); });
+      });
+    };
+    const Array& table = kernel.inputs[1];
+    table.dtype == DType::i64 ? look_up(table.integers()) : look_up(table.floats());
   }
 
   Backward backward(std::size_t /*inputs*/) const override { return {.saved = {0, 1}, .produced = {1}}; }
@@ -51,13 +56,14 @@ class Embedding final : public Op {
     const std::span<std::int64_t> ids = kernel.inputs[0].integers();
     const Array& table = kernel.inputs[1];
     const std::int64_t padding = kernel.attributes.integer("padding_idx", -1);
+    const std::int64_t first = kernel.attributes.has("first") ? kernel.attributes["first"].as_count(0) : 0;
+    const std::int64_t total = kernel.attributes.integer("total", table.global_shape[0]);
     for (std::int64_t token = 0; token < std::ssize(ids); ++token) {
       const std::int64_t id = ids[token];
-      if (id < 0 || id >= table.global_shape[0])
-        throw Error("the id " + std::to_string(id) + " is outside a table of " + std::to_string(table.global_shape[0]) +
-                    " rows");
-      const std::int64_t row = local_index(table.region[0], id);
-      if (id != padding && local_index(table.region[0], id + 1) > row) visit(token, row);
+      if (id < 0 || id >= total)
+        throw Error("the id " + std::to_string(id) + " is outside a table of " + std::to_string(total) + " rows");
+      const std::int64_t row = local_index(table.region[0], id - first);
+      if (id != padding && local_index(table.region[0], id - first + 1) > row) visit(token, row);
     }
   }
 };

@@ -22,7 +22,7 @@ double dynamic_decay(const Kernel& kernel) {
 
 /// Turns each head's elements i and i + n by position × frequency i, for n frequencies; the rest stay as they are.
 /// With `interleaved` the pairs are 2i and 2i + 1. Both count from `start`. Past `short_length` tokens,
-/// `long_frequencies` serve.
+/// `long_frequencies` serve. `offset` is added to each position, and `inverse` turns the other way.
 class Rotary final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
@@ -47,6 +47,8 @@ class Rotary final : public Op {
     for (const Data& one : kernel.attributes[is_long ? "long_frequencies" : "frequencies"].as_list())
       frequencies.push_back(static_cast<float>(one.as_real() * std::pow(decay, frequencies.size())));
     const auto gain = static_cast<float>(kernel.attributes.real("gain", 1));
+    const auto offset = static_cast<float>(kernel.attributes.real("offset", 0));
+    const float direction = kernel.attributes.flag("inverse") ? -1 : 1;
     const std::size_t half = frequencies.size();
     const auto start = static_cast<std::size_t>(kernel.attributes.integer("start", 0));
     const std::size_t step = kernel.attributes.flag("interleaved") ? 2 : 1;
@@ -57,8 +59,8 @@ class Rotary final : public Op {
       std::vector<float> sines(half);
       for (std::size_t i = 0; i < half; ++i) {
         // Rounded to f32 as transformers rounds it, which shows at large positions.
-        const float angle = static_cast<float>(kernel.position + tokens[token]) * frequencies[i];
-        cosines[i] = gain * std::cos(angle);
+        const float angle = (static_cast<float>(kernel.position + tokens[token]) + offset) * frequencies[i];
+        cosines[i] = direction * gain * std::cos(angle);
         sines[i] = gain * std::sin(angle);
       }
       for (std::int64_t batch = 0; batch < kernel.inputs[0].shape[0]; ++batch) {

@@ -25,6 +25,19 @@ std::int64_t tokens_kept(const Registry& registry, const Program& program, std::
   return seq;
 }
 
+/// The share of the remembered rows that are not empty, as where a group of tokens is pooled into one.
+double share_filled(const Registry& registry, const Program& program, std::size_t remember) {
+  std::size_t value = program.instructions[remember].inputs[0];
+  for (std::size_t i = remember; i-- > 0;) {
+    const Instruction& maker = program.instructions[i];
+    if (std::ranges::find(maker.outputs, value) == maker.outputs.end()) continue;
+    const Cost cost = maker.kind == Instruction::Kind::op ? cost_on(registry, program, maker, 0) : Cost{};
+    if (cost.fill || cost.flops > 0 || maker.inputs.empty()) return cost.fill.value_or(1);
+    value = maker.inputs[0];
+  }
+  return 1;
+}
+
 }  // namespace
 
 Serving estimate_serving(const Registry& registry, const Model& model, const Plan& plan, const Gpu& gpu,
@@ -48,7 +61,9 @@ Serving estimate_serving(const Registry& registry, const Model& model, const Pla
   };
   for (std::size_t i = 0; i < program.instructions.size(); ++i) {
     if (program.instructions[i].kind != Instruction::Kind::remember) continue;
-    const double share = static_cast<double>(tokens_kept(registry, program, i, seq)) / static_cast<double>(seq);
+    // Pooled rows are there to reach past the window.
+    double share = share_filled(registry, program, i);
+    if (share == 1) share = static_cast<double>(tokens_kept(registry, program, i, seq)) / static_cast<double>(seq);
     add(program.values[program.instructions[i].outputs[0]], &ServingRank::cache_bytes, share * element_bytes);
   }
   for (const auto& [path, state] : program.states) {

@@ -157,7 +157,11 @@ class Tally {
   }
 
   void add_op(const Instruction& op) {
-    const Cost cost = cost_on(registry_, program_, op, 0);
+    Cost cost = cost_on(registry_, program_, op, 0);
+    // Routing adds a dim. Empty rows along the sequence, as pooling leaves, spare the ops after it nothing.
+    if (cost.fill.value_or(1) < 1 && !op.inputs.empty() &&
+        program_.values[op.outputs[0]].shape.size() <= program_.values[op.inputs[0]].shape.size())
+      cost.fill.reset();
     Facts& first = facts_[op.outputs[0]];
     if (first.is_weight) return;
     const double fill = std::min(first.fill, cost.fill.value_or(1));
