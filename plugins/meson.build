@@ -22,6 +22,7 @@ layers = [
   'grouped_linear',
   'hyper_connection',
   'latent_attention',
+  'lightning_attention',
   'linear',
   'mlp',
   'moe',

@@ -1,6 +1,6 @@
 // Timings that need the inside of the library. Prints seconds: the median of several rounds.
 //   spmd forward MODEL TOKENS TP THREADS   one forward pass with the weights in memory, then its bare sgemm calls
-//   spmd decode MODEL TOKENS               one decoded token on one thread, then its bare sgemv calls
+//   spmd decode MODEL TOKENS [FIRST]       one decoded token, from FIRST on, on one thread, then its bare sgemv calls
 //   spmd rules                             one uncached inference for each op and mesh
 #include <cblas.h>
 #include <fmt/format.h>
@@ -80,7 +80,7 @@ class BareProducts {
 };
 
 void time_model(const Host& host, const std::string& model, std::int64_t tokens, std::int64_t tp, int threads,
-                bool decodes) {
+                bool decodes, std::int64_t first = 0) {
   Job job;
   job.set({{"model", model}, {"mesh", {{"tp", tp}}}});
   const Data settings = job.settings();
@@ -99,7 +99,7 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
   Cluster cluster(cut.mesh, processes, pool, memory);
   Executor executor(cluster, host.registry(), *tree.root, weights.reader(), true);
   const TraceOptions options{.inputs = sample_shapes(tree, {}, 1, decodes ? 1 : tokens),
-                             .capacity = decodes ? tokens : 0};
+                             .capacity = decodes ? first + tokens : 0};
   const Program program = trace(host.registry(), tree, cut, options);
   const Inputs inputs = random_inputs(tree, options.inputs);
   BareProducts bare(program);
@@ -109,7 +109,7 @@ void time_model(const Host& host, const std::string& model, std::int64_t tokens,
     for (std::int64_t position = 0; position < passes; ++position) {
       // Decoding needs the logits in one place. A forward pass leaves them on the ranks.
       if (decodes) {
-        executor.run(program, inputs, position);
+        executor.run(program, inputs, first + position);
       } else {
         executor.start(program, inputs);
         executor.advance();
@@ -160,7 +160,8 @@ int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv, argv + argc);
   const Host host({.shipped = BUILD_FOLDER "/plugins"});
   if (words.at(1) == "rules") time_rules(host);
-  if (words.at(1) == "decode") time_model(host, words.at(2), std::stoi(words.at(3)), 1, 1, true);
+  if (words.at(1) == "decode")
+    time_model(host, words.at(2), std::stoi(words.at(3)), 1, 1, true, argc > 4 ? std::stoi(words[4]) : 0);
   if (words.at(1) == "forward")
     time_model(host, words.at(2), std::stoi(words.at(3)), std::stoi(words.at(4)), std::stoi(words.at(5)), false);
 } catch (const std::exception& problem) {

@@ -1,5 +1,6 @@
 """Hybrids of attention and the delta rule, and models whose attention has a gate."""
 
+import numpy as np
 from recipe import ABSENT, Recipe
 
 # One for the embedding, and in each of the four blocks one for the mixer, of either kind, and one for the MLP.
@@ -119,7 +120,36 @@ BAILING = {
 # In the one block with attention, the norms of Q and of K span the ranks.
 OLMO = {"all_reduce": 11}
 
+
+def slopes(values):
+    return 0.5 ** np.arange(1, len(values.squeeze(0) if values.ndim == 4 else values) + 1)[:, None, None]
+
+
+def fading_between(values):
+    distance = np.subtract.outer(*[np.arange(values.shape[-1])] * 2)
+    return np.tril(np.exp(-slopes(values) * np.abs(distance)))[None]
+
+
+# MiniMax stores tables that follow from its slopes: how much fades since a block's start, until its end, and within it.
+FADING = {
+    "*.slope_rate": slopes,
+    "*.query_decay": lambda values: np.exp(-slopes(values) * np.arange(1, values.shape[1] + 1)[:, None]),
+    "*.key_decay": lambda values: np.exp(-slopes(values) * np.arange(values.shape[1])[::-1, None]),
+    "*.diagonal_decay": fading_between,
+}
+
 RECIPES = {
+    "minimax": Recipe(
+        config={
+            "block_size": 8,
+            "linear_attn_alpha_factor": 1.3,
+            "full_attn_beta_factor": 0.7,
+            "mlp_alpha_factor": 1.2,
+        },
+        tensors=FADING,
+        # The norm in each of the two blocks with linear attention spans the ranks.
+        collectives={"all_reduce": 11},
+    ),
     "qwen3_5_text": Recipe(
         tensors=CALM, inputs={"text": short_text, "long": long_text}, variants=QWEN3_5, collectives=USUAL
     ),
