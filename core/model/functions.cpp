@@ -26,6 +26,8 @@ Data as_integer(double whole, const Data& source) {
   return static_cast<std::int64_t>(whole);
 }
 
+Data length_of(Arguments a) { return a[0].is_table() ? a[0].as_table().size() : items_in(a[0]).size(); }
+
 /// An item in a list, or a piece of a text.
 Data has_within(Arguments a) {
   return a[0].is_text() ? a[0].as_text().find(a[1].as_text()) != std::string::npos : contains(a[0].as_list(), a[1]);
@@ -99,7 +101,7 @@ constexpr std::array builtins{
     Builtin{"count", "list, x", [](Arguments a) -> Data { return std::ranges::count(items_in(a[0]), a[1]); }, 1},
     Builtin{"first", "list, x", [](Arguments a) { return place_of(a, false); }, 1},
     Builtin{"last", "list, x", [](Arguments a) { return place_of(a, true); }, 1},
-    Builtin{"length", "list", [](Arguments a) -> Data { return items_in(a[0]).size(); }, 1},
+    Builtin{"length", "list", length_of, 1},
     Builtin{"slice", "list, begin, end", stretch_of, 1},
     Builtin{"is_list", "x", [](Arguments a) -> Data { return a[0].is_list(); }, 1},
     Builtin{"distinct", "list", distinct_numbers, 1},

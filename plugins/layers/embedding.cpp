@@ -1,5 +1,6 @@
 // A table with one row for each id.
 #include <shardwright/plugin.hpp>
+#include <shardwright/tables.hpp>
 
 namespace {
 using namespace shardwright;
@@ -20,18 +21,26 @@ class Embedding final : public Layer {
   }
 };
 
-/// Learned positions. A kind of its own, since the table is small and is not cut unless a job asks.
+/// A row for each token's position. A kind of its own, since the table is small and is not cut unless a job asks.
+/// With `sinusoids` the rows are computed. A `causal` one remembers how much padding it has passed over.
 class Positions final : public Layer {
  public:
-  std::vector<std::string> attributes() const override { return {"positions", "hidden", "offset", "padding_id"}; }
+  std::vector<std::string> attributes() const override { return {"positions", "hidden", "offset", "padding_id", "sinusoids", "causal"}; }
 
-  void declare(const Data& /*attributes*/, Declaration& holds) const override {
-    holds.parameter("weight", {"positions", "hidden"});
+  void declare(const Data& attributes, Declaration& holds) const override {
+    if (!attributes.has("sinusoids")) holds.parameter("weight", {"positions", "hidden"});
+    if (!attributes.flag("causal") || !attributes.has("padding_id")) return;
+    holds.dim("count", Dim{1});
+    holds.state("padding", {"count"});
   }
 
   Value forward(Graph& g, Value ids) const override {
     const Data counting{{"offset", g.attributes()["offset"]}, {"padding_id", g.attributes()["padding_id"]}};
-    return g.op("embedding", {g.op("positions", {ids}, counting), g.parameter("weight")});
+    const std::vector<Value> counted =
+        g.ops("positions", g.has("padding") ? std::vector{ids, g.state("padding")} : std::vector{ids}, counting);
+    if (g.has("padding")) g.update("padding", counted[1]);
+    if (g.has("weight")) return g.op("embedding", {counted[0], g.parameter("weight")});
+    return g.op("sinusoids", {counted[0]}, overlaid(g.attributes()["sinusoids"], {{"width", g.attributes().at("hidden")}}));
   }
 
   Example example(const Pick& pick) const override {

@@ -1,4 +1,6 @@
 // Rows of a table by id, and the positions of tokens.
+#include <cmath>
+
 #include "shapes.hpp"
 
 namespace {
@@ -69,12 +71,15 @@ class Embedding final : public Op {
 };
 
 /// Counts from `offset`. With `padding_id`, as in RoBERTa, padding takes that number and is not counted.
+/// A second input, [batch, 1], is how much padding came before. A second result is then how much there is so far.
 class Positions final : public Op {
  public:
   Positions() : Op("bs->bs") {}
 
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    Signature signature = factors(attributes.has("padding_id") ? "b_s->b_s" : "bs->bs", inputs);
+    const char* rule = inputs.size() == 2 ? "b_s,b_c->b_s,b_c" : attributes.has("padding_id") ? "b_s->b_s" : "bs->bs";
+    Signature signature = factors(rule, inputs);
+    require(inputs.size() == 1 || inputs[1][1] == 1, "each sequence has one count of padding");
     signature.outputs[0].dtype = DType::i64;
     return signature;
   }
@@ -84,11 +89,15 @@ class Positions final : public Op {
     const std::span<std::int64_t> out = kernel.outputs[0].integers();
     const std::int64_t first = kernel.position + kernel.attributes.integer("offset", 0);
     const std::int64_t padding = kernel.attributes.integer("padding_id", -1);
-    for (std::size_t i = 0, skipped = 0; i < out.size(); ++i) {
-      if (i % indices.size() == 0) skipped = 0;
-      const bool is_padding = padding >= 0 && kernel.inputs[0].integers()[i] == padding;
-      out[i] = is_padding ? padding : first + indices[i % indices.size() - skipped];
-      skipped += is_padding ? 1 : 0;
+    const bool has_count = kernel.inputs.size() == 2;
+    for (std::int64_t batch = 0, i = 0; batch < kernel.outputs[0].shape[0]; ++batch) {
+      std::int64_t skipped = has_count ? std::llround(kernel.inputs[1].floats()[batch]) : 0;
+      for (const std::int64_t index : indices) {
+        const bool is_padding = padding >= 0 && kernel.inputs[0].integers()[i] == padding;
+        out[i++] = is_padding ? padding : first + index - skipped;
+        skipped += is_padding ? 1 : 0;
+      }
+      if (has_count) kernel.outputs[1].floats()[batch] = static_cast<float>(skipped);
     }
   }
 };

@@ -1,4 +1,6 @@
-// Ops that add, choose or move the tokens of a sequence, as class tokens and classifiers need.
+// Ops that add, choose, move or mark the tokens of a sequence, as class tokens and classifiers need.
+#include <cmath>
+
 #include "shapes.hpp"
 
 namespace {
@@ -108,6 +110,7 @@ class ShiftIds final : public Op {
   }
 
   void compute(const Kernel& kernel) const override {
+    require(kernel.position == 0, "it needs whole sequences, so the model cannot generate");
     const std::int64_t length = kernel.inputs[0].shape[1];
     for (std::int64_t batch = 0; batch < kernel.inputs[0].shape[0]; ++batch) {
       const std::span<std::int64_t> ids = kernel.inputs[0].integers().subspan(batch * length, length);
@@ -123,6 +126,61 @@ class ShiftIds final : public Op {
   }
 };
 
+/// The id 0 for each token.
+class ZeroIds final : public Op {
+ public:
+  ZeroIds() : Op("bs->bs") {}
+
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    Signature signature = Op::signature(inputs, attributes);
+    signature.outputs[0].dtype = DType::i64;
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override { std::ranges::fill(kernel.outputs[0].integers(), 0); }
+};
+
+/// Positions → a row of `width` for each: the sines of position / `base`^(i / `steps`), then the cosines. The position
+/// `zero_at` has zeros.
+class Sinusoids final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    attributes.allow_only({"width", "base", "steps", "zero_at"});
+    require(inputs.size() == 1, "it takes one input");
+    const std::int64_t width = attributes.at("width").as_count();
+    require(width % 2 == 0 && width <= 1 << 24, "`width` must be even, and at most 2^24");
+    require(attributes.real("steps", 1) > 0 && attributes.real("base", 1) > 0, "`steps` and `base` must be above 0");
+    Signature signature{{by_position(inputs[0])}, {by_position(inputs[0])}};
+    signature.outputs[0].shape.push_back(width);
+    signature.outputs[0].dims.emplace_back();
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const Data& attributes = kernel.attributes;
+    const std::int64_t half = kernel.outputs[0].shape.back() / 2;
+    const double steps = attributes.real("steps", static_cast<double>(half));
+    std::vector<double> frequencies;
+    for (std::int64_t i = 0; i < half; ++i)
+      frequencies.push_back(std::pow(attributes.real("base", 10000), -static_cast<double>(i) / steps));
+    const std::span<std::int64_t> positions = kernel.inputs[0].integers();
+    const std::int64_t zero_at = attributes.integer("zero_at", -1);
+    for_rows(kernel, std::ssize(positions), 2 * half, [&](std::int64_t token) {
+      float* row = kernel.outputs[0].floats().data() + token * 2 * half;
+      for (std::int64_t i = 0; i < half; ++i) {
+        const double angle = static_cast<double>(positions[token]) * frequencies[i];
+        row[i] = static_cast<float>(std::sin(angle));
+        row[half + i] = static_cast<float>(std::cos(angle));
+      }
+      if (positions[token] == zero_at) std::fill_n(row, 2 * half, 0.0F);
+    });
+  }
+
+  Example example(const Pick& pick) const override {
+    return {{random_shape(pick, 1, 2)}, {{"width", 2 * pick(1, 4)}, {"zero_at", pick(0, 3)}}, {{0, 9}}};
+  }
+};
+
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("tokens", registry) {
@@ -130,4 +188,6 @@ SHARDWRIGHT_PLUGIN("tokens", registry) {
   registry.add<Prepend>("prepend");
   registry.add<LastMarked>("last_marked");
   registry.add<ShiftIds>("shift_ids");
+  registry.add<ZeroIds>("zero_ids");
+  registry.add<Sinusoids>("sinusoids");
 }
