@@ -25,7 +25,9 @@ class Embedding final : public Layer {
 /// With `sinusoids` the rows are computed. A `causal` one remembers how much padding it has passed over.
 class Positions final : public Layer {
  public:
-  std::vector<std::string> attributes() const override { return {"positions", "hidden", "offset", "padding_id", "sinusoids", "causal"}; }
+  std::vector<std::string> attributes() const override {
+    return {"positions", "hidden", "offset", "padding_id", "sinusoids", "causal"};
+  }
 
   void declare(const Data& attributes, Declaration& holds) const override {
     if (!attributes.has("sinusoids")) holds.parameter("weight", {"positions", "hidden"});
@@ -40,7 +42,8 @@ class Positions final : public Layer {
         g.ops("positions", g.has("padding") ? std::vector{ids, g.state("padding")} : std::vector{ids}, counting);
     if (g.has("padding")) g.update("padding", counted[1]);
     if (g.has("weight")) return g.op("embedding", {counted[0], g.parameter("weight")});
-    return g.op("sinusoids", {counted[0]}, overlaid(g.attributes()["sinusoids"], {{"width", g.attributes().at("hidden")}}));
+    return g.op("sinusoids", {counted[0]},
+                overlaid(g.attributes()["sinusoids"], {{"width", g.attributes().at("hidden")}}));
   }
 
   Example example(const Pick& pick) const override {
