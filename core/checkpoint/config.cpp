@@ -19,7 +19,7 @@ std::vector<std::string> names_in_family(const Registry& registry, const std::st
     if (family.empty() || config.is_null()) return names;
     const Data language = language_config(registry, config);
     // The family knows only the language model, and not where in the larger one that lies.
-    if (language.flag(nested_key)) return names;
+    if (language.has(nested_key)) return names;
     walk("", *registry.get<Family>(family).sketch(registry, language).root,
          [&](const std::string& path, const NodePtr& node) {
            if (node_as<Parameter>(*node) != nullptr) names.push_back(path);

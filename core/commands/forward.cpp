@@ -37,7 +37,7 @@ HostTensor next_tokens(const Inputs& outputs, const std::string& name, std::int6
 
 /// Decodes greedily from the state that the prompt's run left. Returns the prompt with the new tokens after it.
 HostTensor generate(Executor& executor, const Program& step, const HostTensor& prompt, const Inputs& first,
-                    std::int64_t tokens, const Context& context) {
+                    const Inputs& lasting, std::int64_t tokens, const Context& context) {
   const std::int64_t batch = prompt.shape[0];
   const std::int64_t length = prompt.shape[1];
   const std::string& logits = step.outputs.front().first;
@@ -45,6 +45,7 @@ HostTensor generate(Executor& executor, const Program& step, const HostTensor& p
   copy_region(whole(prompt.shape), all.dtype, whole(prompt.shape), prompt.bytes, whole(all.shape), all.bytes);
   Inputs inputs{{step.instructions.front().name, next_tokens(first, logits, batch, context.processes)}};
   HostTensor& latest = inputs.begin()->second;
+  inputs.insert(lasting.begin(), lasting.end());
   for (std::int64_t position = length;; ++position) {
     for (std::int64_t b = 0; b < batch; ++b)
       all.as<std::int64_t>()[b * all.shape[1] + position] = latest.as<std::int64_t>()[b];
@@ -71,9 +72,11 @@ Result forward_command(const Context& context) {
   Weights weights(input, plan, context.work);
   const std::int64_t tokens = settings.integer("generate", 0);
   if (tokens > 0) require_token_inputs(model, settings);
-  const Inputs inputs = read_inputs(model, settings.text("input"), std::max<std::int64_t>(0, tokens - 1));
+  Inputs inputs = read_inputs(model, settings.text("input"), std::max<std::int64_t>(0, tokens - 1));
+  const PromptExtras extras = take_extras(model, inputs);
+  const Inputs all = together(inputs, extras.all);
   const HostTensor& prompt = inputs.begin()->second;
-  TraceOptions options{.inputs = shapes_of(inputs),
+  TraceOptions options{.inputs = shapes_of(all),
                        .sequence_parallel = settings.flag("sequence_parallel"),
                        .capacity = tokens > 0 ? checked_add(prompt.shape[1], tokens) : 0};
   const Program program = trace(context.registry, model, plan, options);
@@ -89,7 +92,7 @@ Result forward_command(const Context& context) {
   Executor executor(cluster, context.registry, *model.root, weights.reader(), keeps_weights);
   context.work.begin("running", loaded_bytes(program, cluster.local()));
   auto start = Clock::now();
-  Inputs outputs = executor.run(program, inputs);
+  Inputs outputs = executor.run(program, all);
   const double seconds = seconds_since(start);
   weights.finish();
 
@@ -98,12 +101,12 @@ Result forward_command(const Context& context) {
   Result result{.data = {{"output", target.string()}, {"seconds", seconds}},
                 .text = fmt::format("ran {} on {} ({:.2f} s)\n", ran, to_string(plan.mesh), seconds)};
   if (tokens > 0) {
-    options.inputs.front().shape[1] = 1;
+    options.inputs = shapes_of(together({{inputs.begin()->first, tokens_of(prompt, 0, 1)}}, extras.lasting));
     options.states = program.states;
     const Program step = trace(context.registry, model, plan, options);
     context.work.begin("generating", 0);
     start = Clock::now();
-    const HostTensor ids = generate(executor, step, prompt, outputs, tokens, context);
+    const HostTensor ids = generate(executor, step, prompt, outputs, extras.lasting, tokens, context);
     // The first token comes from the prompt's own run.
     const double rate = static_cast<double>(prompt.shape[0]) *
                         (tokens > 1 ? static_cast<double>(tokens - 1) / seconds_since(start) : 1 / seconds);

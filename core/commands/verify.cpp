@@ -8,12 +8,14 @@
 #include "base/parse.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "checkpoint/side_files.hpp"
+#include "commands/check/values.hpp"
 #include "commands/commands.hpp"
 #include "commands/verify_report.hpp"
 #include "execute/comparison.hpp"
 #include "execute/decoding.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
+#include "job/stand_ins.hpp"
 #include "job/weights.hpp"
 #include "model/tree.hpp"
 #include "transfer/runs.hpp"
@@ -91,10 +93,12 @@ class Verification {
       inputs_ = read_inputs(model_, file);
     } else {
       const std::int64_t batch = settings_.has("seq") ? 1 : usual_batch;
-      inputs_ = random_inputs(model_, sample_shapes(model_, settings_, batch, verified_length));
+      inputs_ = made_up_inputs(model_, settings_, batch, verified_length);
     }
+    extras_ = take_extras(model_, inputs_);
+    all_inputs_ = together(inputs_, extras_.all);
     options_ = {.path = settings_.text("module"),
-                .inputs = shapes_of(inputs_),
+                .inputs = shapes_of(all_inputs_),
                 .sequence_parallel = settings_.flag("sequence_parallel"),
                 .probes = !settings_.has("expect") || settings_.has("against")};
   }
@@ -105,7 +109,7 @@ class Verification {
     const HostTensor to_decode = steps > 0 ? sequences_for(steps) : HostTensor{};
     report_ = {.subject = fmt::format("{} on {}", input_.label(), to_string(plan_.mesh)),
                .input_shape = inputs_.begin()->second.shape};
-    sharded.executor.start(sharded.program, inputs_);
+    sharded.executor.start(sharded.program, all_inputs_);
     if (options_.probes && context_.processes.is_first()) {
       against_whole(sharded);
     } else {
@@ -114,6 +118,7 @@ class Verification {
     }
     if (settings_.has("expect")) against_expected(sharded);
     if (steps > 0) against_full_pass(sharded, to_decode, steps);
+    if (!settings_.has("module")) report_.not_run = idle_towers(sharded.program);
     sharded.weights.finish();
     gather_problems(sharded.weights);
     return to_result(report_);
@@ -134,6 +139,7 @@ class Verification {
           fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));
     }
     if (original) audit(*original, !runs_adapter);
+    if (original) compare_unread(model, sharded.program);
     report_.against_itself = !original && input_.checkpoint().plan.has_value();
     report_.reference = whole_reference(original ? original->label() : "", report_.against_itself);
     ProcessGroup alone;
@@ -141,7 +147,7 @@ class Verification {
                  false);
     context_.work.begin("verifying",
                         loaded_bytes(sharded.program, sharded.cluster.local()) + loaded_bytes(whole.program, {0, 1}));
-    whole.executor.start(whole.program, inputs_);
+    whole.executor.start(whole.program, all_inputs_);
     while (const Instruction* probe = sharded.executor.advance()) {
       const ValueType& type = sharded.program.values[probe->inputs[0]];
       std::vector<Held> parts = sharded.executor.collect(probe->inputs[0]);
@@ -183,6 +189,34 @@ class Verification {
     }
   }
 
+  /// A tower that is not run, or a prediction layer, can only be compared value by value.
+  void compare_unread(const Model& original, const Program& program) {
+    if (settings_.has("module") || !input_.checkpoint().absent.empty()) return;
+    std::set<std::string> seen;
+    for (const auto& [name, weight] : program.weights) {
+      seen.insert(name);
+      seen.insert(weight.members.begin(), weight.members.end());
+    }
+    const auto as_tensor = [](const Parameter& one) {
+      return StateDict::Tensor{one.name, one.dtype, one.shape(), one.source};
+    };
+    std::vector<Pair> pairs;
+    walk("", *model_.root, [&](const std::string& path, const NodePtr& node) {
+      const auto* ours = node_as<Parameter>(*node);
+      if (ours == nullptr || !ours->source || !seen.insert(ours->name).second) return true;
+      if (const auto theirs = original.root->find_as<Parameter>(path); theirs && theirs->source)
+        pairs.push_back({as_tensor(*ours), as_tensor(*theirs)});
+      return true;
+    });
+    report_.has_compared_values = true;
+    if (pairs.empty()) return;
+    compare_values(pairs, context_.work);
+    Findings findings;
+    std::vector<std::string> explained;
+    add_differences(pairs, context_, findings, explained);
+    report_.problems.insert(report_.problems.end(), explained.begin(), explained.end());
+  }
+
   void against_expected(Runner& sharded) {
     const std::string path = settings_.text("expect");
     report_.reference += (report_.reference.empty() ? "" : " and ") + path;
@@ -214,6 +248,7 @@ class Verification {
       require_decoder(trace(context_.registry, model_, plan_, options), inputs_, settings_);
       const auto shapes = sample_shapes(model_, {}, given.shape[0], checked_add(given.shape[1], steps));
       all = random_inputs(model_, shapes).begin()->second;
+      avoid_placeholders(facts_of(*model_.root), all);
     }
     const std::int64_t length = all.shape.size() < 2 ? 0 : all.shape[1];
     if (steps >= length) {
@@ -234,12 +269,23 @@ class Verification {
     context_.work.begin("decoding", 0);
     report_.decoded_steps = steps;
     report_.prompt_length = sequences.shape[1] - steps;
+    TraceOptions of_tokens = options_;
+    of_tokens.inputs = shapes_of(inputs_);
     report_.decoded = compare_decoding(
         executor, [&](const TraceOptions& options) { return trace(context_.registry, model_, plan_, options); },
-        options_, sequences, report_.prompt_length, relative_tolerance);
+        of_tokens, sequences, report_.prompt_length, relative_tolerance, extras_);
     for (ModuleComparison& module : report_.decoded) {
       if (module.path.empty()) module.path = sharded.program.outputs.front().first;
     }
+  }
+
+  std::vector<std::string> idle_towers(const Program& program) const {
+    std::vector<std::string> towers = facts_of(*model_.root).towers;
+    std::erase_if(towers, [&](const std::string& path) {
+      const auto below = program.weights.lower_bound(path + ".");
+      return program.weights.contains(path) || (below != program.weights.end() && below->first.starts_with(path + "."));
+    });
+    return towers;
   }
 
   /// End to end, each block's rounding adds to that of those before it.
@@ -299,7 +345,10 @@ class Verification {
   Input input_;
   Model model_;
   Plan plan_;
+  /// Without the optional ones.
   Inputs inputs_;
+  PromptExtras extras_;
+  Inputs all_inputs_;
   TraceOptions options_;
   Memory memory_;
   ThreadPool pool_;

@@ -121,11 +121,17 @@ Result to_result(const VerifyReport& report) {
     verdict = fmt::format("{} {} {}, on inputs of shape {}\n{}", report.subject, ok ? "agrees with" : "differs from",
                           report.reference, bracketed(report.input_shape), verdict);
   }
+  if (!report.not_run.empty()) {
+    verdict += fmt::format("not run: {}; {}\n", some_of(report.not_run, 6),
+                           report.has_compared_values ? "those tensors' values were compared instead"
+                                                      : "--against ORIGINAL compares those tensors' values");
+  }
   Result result{ok,
                 {{"ok", ok},
                  {"first_difference", first},
                  {"against_itself", report.against_itself},
                  {"modules", modules_data(report.modules)},
+                 {"not_run", report.not_run},
                  {"problems", problems}},
                 error_table(report) + "\n" + verdict};
   if (report.decoded_steps > 0) add_decoding(report, result);

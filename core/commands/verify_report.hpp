@@ -21,6 +21,10 @@ struct VerifyReport {
   std::int64_t decoded_steps = 0;
   std::int64_t prompt_length = 0;
   std::vector<ModuleComparison> decoded{};
+  /// The paths of the parts that the inputs did not reach, or that nothing says how to run.
+  std::vector<std::string> not_run{};
+  /// Whether the values of the tensors that were not run were compared with another checkpoint's.
+  bool has_compared_values = false;
   /// Weights that hold a NaN or an infinity, each with its rank.
   std::vector<std::pair<std::string, std::int64_t>> non_finite{};
   /// Damage to the checkpoint.

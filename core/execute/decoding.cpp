@@ -59,6 +59,11 @@ void share(std::optional<HostTensor>& tensor, const Shape& shape, ProcessGroup& 
 
 }  // namespace
 
+Inputs together(Inputs inputs, const Inputs& more) {
+  inputs.insert(more.begin(), more.end());
+  return inputs;
+}
+
 void require_decoder(const Program& program, const Inputs& inputs, const Data& settings) {
   if (!program.states.empty() && inputs.size() == 1) return;
   throw Error("this model cannot generate", {.where = settings["generate"].origin(),
@@ -75,24 +80,27 @@ HostTensor tokens_of(const HostTensor& sequences, std::int64_t first, std::int64
 
 std::vector<ModuleComparison> compare_decoding(Executor& executor, const Tracing& trace, TraceOptions options,
                                                const HostTensor& sequences, std::int64_t prompt,
-                                               const Tolerance& tolerance) {
+                                               const Tolerance& tolerance, const PromptExtras& extras) {
   const std::string name = options.inputs.front().name;
   const std::int64_t length = sequences.shape[1];
-  const auto traced_for = [&](std::int64_t tokens) {
+  const auto traced_for = [&](std::int64_t tokens, const Inputs& more) {
+    options.inputs.resize(1);
+    for (const auto& [own, tensor] : more) options.inputs.push_back({own, tensor.shape, tensor.dtype});
     options.inputs.front().shape = sequences.shape;
     options.inputs.front().shape[1] = tokens;
     return trace(options);
   };
   options.probes = true;
-  const Program full = traced_for(length);
+  const Program full = traced_for(length, extras.all);
   options.capacity = length;
-  const Program first = traced_for(prompt);
+  const Program first = traced_for(prompt, extras.all);
   options.states = first.states;
-  const Program step = traced_for(1);
+  const Program step = traced_for(1, extras.lasting);
 
   std::map<Call, std::vector<HostTensor>> decoded;
   const auto decode = [&](const Program& program, std::int64_t position, std::int64_t tokens) {
-    for_each_output(executor, program, {{name, tokens_of(sequences, position, tokens)}}, position,
+    const Inputs& more = position == 0 ? extras.all : extras.lasting;
+    for_each_output(executor, program, together({{name, tokens_of(sequences, position, tokens)}}, more), position,
                     [&](const Call& call, const Instruction& probe, std::vector<Held> parts) {
                       const Shape& shape = program.values[probe.inputs[0]].shape;
                       if (!parts.empty()) decoded[call].push_back(assemble(std::move(parts), shape, DType::f32));
@@ -103,7 +111,7 @@ std::vector<ModuleComparison> compare_decoding(Executor& executor, const Tracing
 
   std::vector<ModuleComparison> modules;
   for_each_output(
-      executor, full, {{name, sequences}}, 0,
+      executor, full, together({{name, sequences}}, extras.all), 0,
       [&](const Call& call, const Instruction& probe, const std::vector<Held>& parts) {
         const Shape& shape = full.values[probe.inputs[0]].shape;
         std::optional<HostTensor> theirs;

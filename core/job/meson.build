@@ -7,6 +7,7 @@ sources = files(
   'runnable.cpp',
   'samples.cpp',
   'single_files.cpp',
+  'stand_ins.cpp',
   'storing.cpp',
   'weights.cpp',
 )

@@ -5,12 +5,15 @@
 #include <optional>
 #include <random>
 #include <ranges>
+#include <shardwright/checked.hpp>
+#include <shardwright/config.hpp>
 #include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 #include <utility>
 
 #include "base/file.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "job/stand_ins.hpp"
 #include "model/steps.hpp"
 
 namespace shardwright {
@@ -56,7 +59,9 @@ void require_length(const ModelInput& input, const Shape& shape, std::int64_t mo
               {.where = where, .cause = fmt::format("the model has {} positions", *input.max_length)});
 }
 
-void require_input_shape(const ModelInput& input, const Shape& shape, const fs::path& path) {
+void require_input_shape(const InputRule& rule, const Shape& shape, const fs::path& path) {
+  ModelInput input = rule.input;
+  for (const std::size_t d : rule.free_dims) input.shape[d] = d < shape.size() ? shape[d] : 1;
   if (shape.size() == input.shape.size() && count(shape) > 0 &&
       shape == input.shape_for(size_of(ModelInput::batch, input, shape).value_or(0),
                                size_of(ModelInput::sequence, input, shape).value_or(0)))
@@ -66,21 +71,25 @@ void require_input_shape(const ModelInput& input, const Shape& shape, const fs::
     sizes.push_back(size == ModelInput::batch      ? "batch"
                     : size == ModelInput::sequence ? "sequence"
                                                    : std::to_string(size));
+  for (const std::size_t d : rule.free_dims) sizes[d] = "any";
   throw Error(fmt::format("{} has the shape {}", input.name, bracketed(shape)),
               {.where = path.string(), .works = fmt::format("the shape [{}], with no size of 0", join(sizes))});
 }
 
-void require_values(const ModelInput& input, const HostTensor& tensor, const fs::path& path) {
+/// `placeholders` are ids that need no row of a table.
+void require_values(const InputRule& rule, const HostTensor& tensor, const Shape& placeholders, const fs::path& path) {
+  const ModelInput& input = rule.input;
   if (input.dtype == DType::f32 && tensor.dtype != DType::f32)
     throw Error(fmt::format("{} holds integers", input.name),
                 {.where = path.string(), .works = "a float dtype, such as F32"});
-  if (!input.vocab) return;
-  if (tensor.dtype != DType::i64)
+  if ((input.vocab || rule.is_optional) && input.dtype == DType::i64 && tensor.dtype != DType::i64)
     throw Error(fmt::format("{} holds floats", input.name),
                 {.where = path.string(), .works = "an integer dtype, such as I64"});
+  if (!input.vocab) return;
   const std::int64_t vocab = *input.vocab;
   const auto all = tensor.as<std::int64_t>();
-  const auto bad = std::ranges::find_if(all, [&](std::int64_t id) { return id < 0 || id >= vocab; });
+  const auto bad = std::ranges::find_if(
+      all, [&](std::int64_t id) { return id < 0 || (id >= vocab && !contains(placeholders, id)); });
   if (bad == all.end()) return;
   Shape index = tensor.shape;
   std::int64_t rest = bad - all.begin();
@@ -120,6 +129,23 @@ void refuse_padding(const fs::path& path) {
   }
 }
 
+/// Pixels that nothing reads would leave the logits those of the text alone.
+void refuse_untaken(const FamilyFacts& facts, const std::string& name, const fs::path& path) {
+  if (facts.input(name) != nullptr || !ends_like_any(facts.telling_inputs, name)) return;
+  std::vector<std::string> taken;
+  for (const InputRule& rule : facts.inputs) taken.push_back(rule.input.name);
+  throw Error(
+      fmt::format("the model cannot be run on {}", name),
+      {.where = path.string(),
+       .cause = facts.why_undescribed.empty() ? "no family describes what would read it" : facts.why_undescribed,
+       .works = "a file with no other inputs than " + join(taken)});
+}
+
+/// Not by a distribution, whose results differ between libraries.
+void fill_randomly(std::span<float> values, std::mt19937_64& random) {
+  for (float& value : values) value = static_cast<float>(random() >> 40) * 0x1p-23F - 1;
+}
+
 }  // namespace
 
 Inputs read_tensors(const fs::path& path, const std::vector<std::string>& names) {
@@ -140,21 +166,25 @@ Inputs read_tensors(const fs::path& path, const std::vector<std::string>& names)
 Inputs read_inputs(const Model& model, const fs::path& path, std::int64_t more) {
   require_steps(model);
   const auto entries = safetensors::read_header(path).entries;
+  const FamilyFacts& facts = facts_of(*model.root);
   std::vector<std::string> given;
-  for (const ModelInput& input : model.inputs) {
-    if (given.empty() || !input.fill || std::ranges::count(entries, input.name, &safetensors::Entry::name) > 0)
-      given.push_back(input.name);
+  for (const InputRule& rule : facts.inputs) {
+    const bool is_needed = given.empty() || !(rule.input.fill || rule.is_optional);
+    if (is_needed || std::ranges::count(entries, rule.input.name, &safetensors::Entry::name) > 0)
+      given.push_back(rule.input.name);
   }
   Inputs inputs = read_tensors(path, given);
   refuse_padding(path);
-  for (const ModelInput& input : model.inputs) {
-    if (inputs.contains(input.name)) require_input_shape(input, inputs.at(input.name).shape, path);
-  }
-  for (const ModelInput& input : model.inputs) {
+  for (const safetensors::Entry& entry : entries) refuse_untaken(facts, entry.name, path);
+  for (const auto& [name, tensor] : inputs) require_input_shape(*facts.input(name), tensor.shape, path);
+  for (const InputRule& rule : facts.inputs) {
+    const ModelInput& input = rule.input;
+    if (!inputs.contains(input.name) && rule.is_optional) continue;
     if (!inputs.contains(input.name)) inputs.emplace(input.name, filled_input(input, model, inputs));
-    require_values(input, inputs.at(input.name), path);
+    require_values(rule, inputs.at(input.name), rule.is_optional ? Shape{} : placeholders_in(facts, inputs), path);
     require_length(input, inputs.at(input.name).shape, more, path.string());
   }
+  require_fit(facts, inputs, path.string());
   return inputs;
 }
 
@@ -191,8 +221,7 @@ Inputs random_inputs(const Model& model, const std::vector<ProgramInput>& shapes
   for (const auto& [name, shape, dtype] : shapes) {
     HostTensor& tensor = inputs.emplace(name, HostTensor{shape, dtype}).first->second;
     if (dtype == DType::f32) {
-      // Not by a distribution, whose results differ between libraries.
-      for (float& value : tensor.as<float>()) value = static_cast<float>(random() >> 40) * 0x1p-23F - 1;
+      fill_randomly(tensor.as<float>(), random);
       continue;
     }
     const auto vocab =
@@ -208,6 +237,30 @@ Inputs random_inputs(const Model& model, const std::vector<ProgramInput>& shapes
     }
   }
   return inputs;
+}
+
+Inputs made_up_inputs(const Model& model, const Data& settings, std::int64_t batch, std::int64_t length) {
+  const FamilyFacts& facts = facts_of(*model.root);
+  const std::int64_t room = room_for_stand_ins(facts);
+  const std::vector<ProgramInput> shapes = sample_shapes(model, settings, batch, checked_add(length, room));
+  Inputs inputs = random_inputs(model, shapes);
+  if (room == 0 || shapes.front().shape[1] <= room) return inputs;
+  add_stand_ins(facts, inputs);
+  std::mt19937_64 random(1);
+  for (const InputRule& rule : facts.inputs) {
+    if (rule.placeholder) fill_randomly(inputs.at(rule.input.name).as<float>(), random);
+  }
+  return inputs;
+}
+
+PromptExtras take_extras(const Model& model, Inputs& inputs) {
+  PromptExtras extras;
+  for (const InputRule& rule : facts_of(*model.root).inputs) {
+    if (!rule.is_optional || !inputs.contains(rule.input.name)) continue;
+    if (rule.lasts) extras.lasting.emplace(rule.input.name, inputs.at(rule.input.name));
+    extras.all.insert(inputs.extract(rule.input.name));
+  }
+  return extras;
 }
 
 std::vector<ProgramInput> shapes_of(const Inputs& inputs) {

@@ -260,6 +260,11 @@ bool Assembler::stores(const std::string& path) const {
          (unclaimed_.contains(path) || claimed_.contains(path) || stores_below(path) || has_below(claimed_, path));
 }
 
+Data Assembler::shape_at(const std::string& path) const {
+  const auto found = unclaimed_.find(path);
+  return found == unclaimed_.end() ? Data() : Data(found->second->shape());
+}
+
 Assembler Assembler::below(const std::string& path) const {
   StoredParameters copies;
   for (auto entry = unclaimed_.lower_bound(path + ".");

@@ -54,6 +54,8 @@ class Assembler {
   bool stores_below(const std::string& path) const;
   /// Whether there is a tensor at `path` or below it, taken or not.
   bool stores(const std::string& path) const;
+  /// The sizes of the unclaimed tensor at `path`, or null.
+  Data shape_at(const std::string& path) const;
   /// An assembler with copies of the unclaimed tensors below `path`, to try a layer on.
   Assembler below(const std::string& path) const;
 

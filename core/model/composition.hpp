@@ -27,6 +27,9 @@ class Composition {
     return description[is_parameter(role) ? "parameters" : "modules"][role];
   }
 
+  /// The paths that the first module to run may have, of those whose roles are not among `skipped`.
+  std::vector<std::string> first_paths(const std::vector<std::string>& skipped = {}) const;
+
   Data description;
   std::shared_ptr<std::vector<Step>> steps = std::make_shared<std::vector<Step>>();
   /// Each is a name, or a choice among names.
@@ -38,6 +41,7 @@ class Composition {
   std::map<std::string, bool> constants;
 
  private:
+  void add_steps(const Data& texts, const Data& replacements);
   void note_uses(const Expression& expression, bool is_needed);
   void add_role(const std::string& role);
 };

@@ -8,7 +8,8 @@ namespace shardwright {
 
 Conventions::Conventions(const std::filesystem::path& file) : description_(read_toml_file(file)) {
   description_.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "prediction",
-                           "unsupported", "keep_precision", "leftovers", "leftovers_if_zero", "harmless"});
+                           "towers", "telling_inputs", "unsupported", "keep_precision", "leftovers",
+                           "leftovers_if_zero", "harmless"});
 }
 
 Data conventions_in(const Registry& registry) {

@@ -85,8 +85,9 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
       return answer;
   }
   if (expression.kind != Kind::operation)
-    throw Error(fmt::format("`{}` cannot be computed from the config", text),
-                {.works = fmt::format("operators, {}, has('key') and stored('path')", function_forms())});
+    throw Error(
+        fmt::format("`{}` cannot be computed from the config", text),
+        {.works = fmt::format("operators, {}, has('key'), stored('path') and shape('path')", function_forms())});
 
   if (text == "list") {
     Data::List items;

@@ -8,6 +8,7 @@
 
 #include "model/composition.hpp"
 #include "model/family_tree.hpp"
+#include "model/nesting.hpp"
 #include "model/reading.hpp"
 #include "model/unread_keys.hpp"
 #include "model/variables.hpp"
@@ -21,7 +22,7 @@ constexpr std::int64_t max_family_bytes = 1 << 20;
 /// A shipped file means the shipped layers and ops, also in what a user's family inherits from it.
 Data with_authorship(Data block, const Registry& registry, bool is_shipped) {
   if (!block.is_table()) return block;
-  if (block["steps"].is_list()) block.set(shipped_steps_key, is_shipped);
+  if (block["steps"].is_list() || block.has("family")) block.set(shipped_steps_key, is_shipped);
   if (const std::string kind = block["kind"].is_text() ? block.text("kind") : ""; is_shipped && !kind.empty()) {
     const std::string origin = block["kind"].origin();
     block.set("kind", registry.shipped_name<Layer>(kind)).set_origin(origin);
@@ -35,11 +36,12 @@ Data with_authorship(Data block, const Registry& registry, bool is_shipped) {
 }
 
 void check_family(const Data& description) {
-  description.allow_only({"extends", "model_types", "prefix", "config", "defaults", "nested_defaults", "unsupported",
-                          "keep_precision", "leftovers", "leftovers_if_zero", "harmless", "inputs", "model", "blocks"});
+  description.allow_only({"extends", "model_types", "wraps", "prefix", "config", "defaults", "nested_defaults",
+                          "unsupported", "keep_precision", "leftovers", "leftovers_if_zero", "harmless",
+                          "telling_inputs", "inputs", "model", "blocks"});
   // A trait describes no type of model, and may be any part of a description.
   const bool is_trait = description.has("model_types") && description["model_types"].as_list().empty();
-  if (!description.has("extends") && !is_trait) description.at("model").as_table();
+  if (!description.has("extends") && !description.has("wraps") && !is_trait) description.at("model").as_table();
 }
 
 }  // namespace
@@ -48,7 +50,7 @@ Family::Family(const std::filesystem::path& file) : name_(file.stem()), descript
 
 std::vector<std::string> Family::model_types() const {
   const Data& types = description_.get()["model_types"];
-  return types.is_null() ? std::vector{name_} : types.as_texts();
+  return types.is_null() && !description_.get().has("wraps") ? std::vector{name_} : types.as_texts();
 }
 
 bool Family::describes(const std::string& model_type) const {
@@ -61,6 +63,10 @@ bool Family::describes(const std::string& model_type) const {
     if (listed_types_.find('"' + model_type + '"') == std::string::npos) return false;
   }
   return contains(model_types(), model_type);
+}
+
+bool Family::wraps(const std::string& model_type) const {
+  return contains(description_.get()["wraps"].as_texts(), model_type);
 }
 
 bool Family::is_shipped(const Registry& registry) const {
@@ -82,10 +88,11 @@ void Family::add_lineage(const Registry& registry, std::vector<const Family*>& l
   lineage.push_back(this);
 }
 
-Data Family::resolved(const Registry& registry) const {
+Data Family::resolved(const Registry& registry) const { return laid_over(conventions_in(registry), registry); }
+
+Data Family::laid_over(Data base, const Registry& registry) const {
   std::vector<const Family*> lineage;
   add_lineage(registry, lineage, 0);
-  Data all = conventions_in(registry);
   for (const Family* family : lineage) {
     const bool shipped = family->is_shipped(registry);
     const Data& written = family->description_.get();
@@ -95,13 +102,17 @@ Data Family::resolved(const Registry& registry) const {
     for (const auto& [name, block] : written["blocks"].as_table())
       blocks.set(name, with_authorship(block, registry, shipped));
     if (!blocks.is_null()) own.set("blocks", std::move(blocks));
-    all = overlaid(std::move(all), own, "kind");
+    base = overlaid(std::move(base), own, "kind");
   }
-  return all;
+  return base;
 }
 
 Model Family::build(const Data& config, Assembler& assembler) const {
-  const Data description = resolved(assembler.registry());
+  if (const Data& types = description_.get()["wraps"]; !types.is_null()) {
+    throw Error(fmt::format("the family `{}` only adds to a language model's", name_),
+                {.where = types.origin(), .works = "no --family, or the language model's"});
+  }
+  const Data description = wrapped(resolved(assembler.registry()), config, assembler);
   Model model = build_tree(description, config, assembler);
   // A file that only lends another family's description to a new model type has said no more than --family does.
   const bool is_alias = without(description_.get(), {"extends", "model_types"}).as_table().empty();
@@ -141,6 +152,17 @@ Model outline(const Registry& registry, const std::string& family, const Data& c
     // Whatever needs the whole tree says what is wrong.
     return {};
   }
+}
+
+const Family* wrapper_for(const Registry& registry, const std::string& model_type) {
+  const std::string own = registry.shipped_name<Family>(model_type);
+  const Family* found = nullptr;
+  for (const std::string& name : registry.all_names<Family>()) {
+    const bool is_shipped = registry.is_shipped<Family>(name);
+    if ((is_shipped && name != own) || !registry.get<Family>(name).wraps(model_type)) continue;
+    if (found == nullptr || !is_shipped) found = &registry.get<Family>(name);
+  }
+  return found;
 }
 
 std::vector<std::string> families_for(const Registry& registry, const std::string& model_type) {

@@ -31,6 +31,10 @@ class Family final : public Extension {
 
   /// With all that it extends, and the conventions.
   Data resolved(const Registry& registry) const;
+  /// The same, starting from another description.
+  Data laid_over(Data base, const Registry& registry) const;
+  /// Whether it is laid over the language model's family in a config of that type.
+  bool wraps(const std::string& model_type) const;
 
  private:
   bool is_shipped(const Registry& registry) const;
@@ -47,6 +51,9 @@ class Family final : public Extension {
 /// As much of the model as can be built over copies of `stored`, whether or not they fit. It has no root if there is no
 /// family, or if that cannot read the config.
 Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored);
+
+/// The family that wraps a type of model: a user's, else the shipped one of that name. Null if there is none.
+const Family* wrapper_for(const Registry& registry, const std::string& model_type);
 
 /// The names of the families that claim a type of model: the user's, or if there are none the shipped ones.
 std::vector<std::string> families_for(const Registry& registry, const std::string& model_type);

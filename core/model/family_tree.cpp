@@ -10,6 +10,8 @@
 
 #include "model/composition.hpp"
 #include "model/family_dims.hpp"
+#include "model/family_inputs.hpp"
+#include "model/nesting.hpp"
 #include "model/prefix.hpp"
 #include "model/steps.hpp"
 #include "model/tree.hpp"
@@ -20,19 +22,6 @@ namespace {
 
 constexpr int max_nesting_of_blocks = 8;
 
-/// The paths that the first module to run may have.
-std::vector<std::string> first_paths(const Composition& model) {
-  for (const std::string& role : model.roles) {
-    if (model.is_parameter(role)) continue;
-    const Data& path = model.entry(role)["path"];
-    std::vector<std::string> paths =
-        path.is_list() ? path.as_texts() : std::vector{model.entry(role).text("path", role)};
-    std::erase_if(paths, [](const std::string& one) { return one.empty() || stem_of(one) != one; });
-    if (!paths.empty()) return paths;
-  }
-  return {};
-}
-
 std::vector<std::string> chosen_names(const std::vector<Expression>& choices, const Data& texts, Variables& variables) {
   std::vector<std::string> names;
   for (std::size_t i = 0; i < choices.size(); ++i) {
@@ -41,25 +30,6 @@ std::vector<std::string> chosen_names(const std::vector<Expression>& choices, co
     if (chosen.kind == Expression::Kind::name) names.push_back(chosen.text);
   }
   return names;
-}
-
-ModelInput input_from(const std::string& name, const Data& entry, Variables& variables) {
-  const Data values = variables.compute(entry);
-  ModelInput input{.name = name, .dtype = values.flag("float") ? DType::f32 : DType::i64};
-  if (entry.has("shape")) input.shape.clear();
-  for (const Data& size : entry["shape"].as_list()) {
-    input.shape.push_back(size == Data("batch") ? ModelInput::batch
-                          : size == Data("seq") ? ModelInput::sequence
-                                                : variables.compute(size).as_count());
-  }
-  if (values.has("vocab") && input.dtype == DType::f32)
-    throw Error("an input of floats has no `vocab`", {.where = entry["vocab"].origin()});
-  if (values.has("vocab")) input.vocab = values["vocab"].as_count(0);
-  if (values.has("max_length")) input.max_length = values["max_length"].as_int();
-  if (values.has("default"))
-    input.fill =
-        input.dtype == DType::f32 ? values["default"].as_real() : static_cast<double>(values["default"].as_int());
-  return input;
 }
 
 /// The keys of a module's entry that say where and whether it is, and not what.
@@ -85,23 +55,38 @@ Data constants_for(const Composition& form, const Module& module, Variables& var
 
 class TreeBuilder {
  public:
-  TreeBuilder(const Data& description, const Data& config, Assembler& assembler)
+  /// A family inside another lies at `within`, and that many `levels` down.
+  TreeBuilder(const Data& description, const Data& config, Assembler& assembler, const std::string& within = {},
+              int levels = 0)
       : description_(description),
         config_(config),
         assembler_(assembler),
-        prefix_(description.text("prefix"), first_paths(block_form(description.at("model"))), assembler) {}
+        outer_roles_(description[outer_roles_key].as_texts()),
+        prefix_(description.text("prefix"), block_form(description.at("model")).first_paths(outer_roles_), assembler,
+                within),
+        levels_(levels) {}
 
   Model build() {
     Variables variables = variables_at({});
     Model model{.root = block(description_["model"], {}, {}, {})};
     model.unsupported = variables.holding(description_["unsupported"]);
-    model.leftovers = variables.holding(description_["leftovers"]);
+    model.leftovers = leftovers();
     model.leftovers_if_zero = variables.holding(description_["leftovers_if_zero"]);
     model.spare_lists = spare_lists_;
-    for (const auto& entry : description_["inputs"].as_table())
-      entry.second.allow_only({"shape", "float", "vocab", "max_length", "default"});
-    for (const std::string& name : model.root->steps->inputs)
-      model.inputs.push_back(input_from(name, description_["inputs"][name], variables));
+
+    FamilySteps steps = *model.root->steps;
+    FamilyFacts facts{.inputs = input_rules(description_["inputs"], steps.inputs, variables),
+                      .telling_inputs = variables.holding(description_["telling_inputs"]),
+                      .towers = undescribed_towers(description_["towers"], *model.root, assembler_),
+                      .why_undescribed = description_.text(unwrapped_key)};
+    for (const std::string& role : outer_roles_) {
+      if (model.root->roles.contains(role)) facts.towers.push_back(model.root->roles.at(role).path);
+    }
+    for (const InputRule& rule : facts.inputs) {
+      if (!rule.is_optional) model.inputs.push_back(rule.input);
+    }
+    steps.facts = std::make_shared<const FamilyFacts>(std::move(facts));
+    model.root->steps = std::make_shared<const FamilySteps>(std::move(steps));
     return model;
   }
 
@@ -153,19 +138,32 @@ class TreeBuilder {
   }
 
   Variables variables_at(const Place& place) const {
-    return {description_, config_, place.index, [this, place](const std::string& path) { return stores(place, path); }};
+    return {description_, config_, place.index, [this, place](const std::string& path) { return stores(place, path); },
+            [this, place](const std::string& path) {
+              return assembler_.shape_at(join_path(place.path, below(place, path)));
+            }};
+  }
+
+  /// Its own, and those of the families inside it.
+  std::vector<std::string> leftovers() const {
+    std::vector<std::string> patterns = variables_at({}).holding(description_["leftovers"]);
+    patterns.insert(patterns.end(), inner_leftovers_.begin(), inner_leftovers_.end());
+    return patterns;
   }
 
   /// Below its block.
   std::string path_of(const Composition& form, const std::string& role, const Place& block, const Scope& scope) const {
     const Data& paths = form.entry(role).has("path") ? form.entry(role)["path"] : scope.names[role];
+    const auto located = [&](const std::string& path) {
+      return block.depth == 0 && contains(outer_roles_, role) ? path : below(block, path);
+    };
     const auto is_stored = [&](const std::string& path) {
-      return path.empty() ? assembler_.has_weights() : stores(block, path);
+      return path.empty() ? assembler_.has_weights() : assembler_.stores(join_path(block.path, located(path)));
     };
     const std::string path = paths.is_null() ? role : first_stored(paths, is_stored);
     if (path.empty() && form.is_parameter(role))
       throw Error(fmt::format("the parameter `{}` needs a path", role), {.where = paths.origin()});
-    return below(block, path.empty() ? "(" + role + ")" : path);
+    return located(path.empty() ? "(" + role + ")" : path);
   }
 
   std::shared_ptr<Module> block(const Data& description, const Place& place, Data attributes, const Dims& handed) {
@@ -276,7 +274,7 @@ class TreeBuilder {
       const Place own{join_path(place.path, std::to_string(i)), i, place.path, place.depth};
       Scope of_item{variables_at(own).within(scope.variables.self()), scope.dims};
       const auto item = single(role, entry, own, of_item);
-      item->is_block = place.depth == 1;
+      item->is_block = place.depth == 1 && levels_ == 0;
       list->append(item);
     });
     return list;
@@ -299,7 +297,24 @@ class TreeBuilder {
     }
   }
 
+  /// The whole model of another family, from a config of its own.
+  std::shared_ptr<Module> nested(const Data& entry, const Place& place, Variables& variables) {
+    without(entry, {shipped_steps_key}).allow_only({"family", "config", "path", "when"});
+    if (levels_ == max_nesting_of_blocks) throw Error("a family contains itself", {.where = entry.origin()});
+    const NestedFamily family = nested_family(assembler_.registry(), entry, variables);
+    if (family.description.is_null())
+      throw Error(fmt::format("{} has no family, or no config", place.path), {.where = entry.origin()});
+    TreeBuilder inner(family.description, family.config, assembler_, place.path, levels_ + 1);
+    const auto unsupported = inner.variables_at({place.path}).holding(family.description["unsupported"]);
+    if (!unsupported.empty())
+      throw Error(fmt::format("the config of {} asks for {}, which is not implemented", place.path, join(unsupported)));
+    auto module = inner.block(family.description["model"], {place.path}, {}, {});
+    for (const std::string& pattern : inner.leftovers()) inner_leftovers_.push_back(place.path + ".**." + pattern);
+    return module;
+  }
+
   std::shared_ptr<Module> single(const std::string& role, const Data& entry, const Place& place, Scope& scope) {
+    if (entry.has("family")) return nested(entry, place, scope.variables);
     for (const std::string& name : entry["from_first"].as_texts()) {
       const std::string in_first =
           join_path(place.list, "0") + place.path.substr(join_path(place.list, std::to_string(place.index)).size());
@@ -344,9 +359,12 @@ class TreeBuilder {
   const Data& config_;
   Assembler& assembler_;
   std::map<const Data*, Composition> forms_;
+  std::vector<std::string> outer_roles_;
   Prefix prefix_;
+  int levels_;
   std::int64_t blocks_ = 0;
   std::vector<std::string> spare_lists_;
+  std::vector<std::string> inner_leftovers_;
 };
 
 }  // namespace

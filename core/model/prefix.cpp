@@ -4,11 +4,16 @@
 
 namespace shardwright {
 
-Prefix::Prefix(std::string usual, const std::vector<std::string>& first, const Assembler& assembler)
+Prefix::Prefix(std::string usual, const std::vector<std::string>& first, const Assembler& assembler,
+               const std::string& within)
     : usual_(std::move(usual)), found_(usual_), assembler_(assembler) {
   if (!assembler.has_weights() ||
-      std::ranges::any_of(first, [&](const std::string& path) { return assembler.stores(path); }))
+      std::ranges::any_of(first, [&](const std::string& path) { return assembler.stores(join_path(within, path)); }))
     return;
+  if (!within.empty()) {
+    found_.clear();
+    return;
+  }
   // The shortest, since an extra layer deep inside may have a module of the same name.
   std::optional<std::string> shortest;
   for (const std::string& path : first) {

@@ -7,8 +7,10 @@ namespace shardwright {
 
 class Prefix {
  public:
-  /// `usual` is the prefix in the family's paths, and `first` the paths that its first module may have.
-  Prefix(std::string usual, const std::vector<std::string>& first, const Assembler& assembler);
+  /// `usual` is the prefix in the family's paths, and `first` the paths that its first module may have. A family
+  /// inside another lies at `within`, with its prefix or with none, and its paths are below that.
+  Prefix(std::string usual, const std::vector<std::string>& first, const Assembler& assembler,
+         const std::string& within = {});
 
   /// The checkpoint's path for one of the family's.
   std::string locate(const std::string& path) const;

@@ -40,20 +40,23 @@ void set_values(Data& table, const Data& values) {
   }
 }
 
-/// The key under which a config holds its language model's, and that config. The key is empty if it holds none.
+/// The key under which a config holds its language model's, and that config. The key is empty if the language model's
+/// keys lie among the others, and the config is null if there is no model inside another.
 std::pair<std::string, Data> nested_config(const Registry& registry, const Data& conventions, const Data& config) {
   if (!claimant_of(registry, config).empty()) return {};
   const Data& nested = conventions["nested"];
   const Data description{{"config", overlaid(conventions["config"], nested["config"].as_table())}};
-  for (const std::string& key : nested["keys"].as_texts()) {
-    if (!config[key].is_table()) continue;
-    Data inner = config[key];
+  std::vector<std::string> keys = nested["keys"].as_texts();
+  std::erase_if(keys, [&](const std::string& key) { return !config[key].is_table(); });
+  if (keys.empty() && Variables(description, config).compute(nested["flat"]) == Data(true)) keys.emplace_back();
+  for (const std::string& key : keys) {
+    Data inner = key.empty() ? config : config[key];
     Data outer = config;
     outer.set("inner", inner);
     Variables variables(description, outer);
     set_values(inner, variables.compute(nested["values"]));
     if (claimant_of(registry, inner).empty() && variables.compute(nested["unless"]) == Data(true)) continue;
-    inner.set(nested_key, true);
+    inner.set(nested_key, config);
     return {key, inner};
   }
   return {};
@@ -97,7 +100,7 @@ Data language_config(const Registry& registry, const Data& config) {
   const Data conventions = conventions_in(registry);
   const Data whole = with_whole_counts(config, conventions["counts"].as_texts());
   const auto [key, inner] = nested_config(registry, conventions, whole);
-  return key.empty() ? whole : inner;
+  return inner.is_null() ? whole : inner;
 }
 
 bool is_tied(const Registry& registry, const Data& config) {

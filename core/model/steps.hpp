@@ -10,6 +10,8 @@
 
 namespace shardwright {
 
+struct FamilyFacts;
+
 /// A name in a step is an input, an earlier result, the role of a parameter, or else a constant.
 struct FamilySteps {
   std::vector<std::string> inputs;
@@ -20,6 +22,8 @@ struct FamilySteps {
   std::string where;
   /// A shipped file wrote the steps, and so they mean the shipped ops.
   bool is_shipped = false;
+  /// Only the whole model's steps have these.
+  std::shared_ptr<const FamilyFacts> facts{};
 };
 
 /// A layer keeps the constants of its steps under this attribute. A block has no other attributes.

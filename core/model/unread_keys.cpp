@@ -30,7 +30,10 @@ class KeysRead {
 
  private:
   void add_block(const Data& block) {
-    for (const Data& step : block["steps"].as_list()) add(parse_step(step).expression, {});
+    for (const char* steps : {"before", "steps", "after"}) {
+      for (const Data& step : block[steps].as_list()) add(parse_step(step).expression, {});
+    }
+    add(block["instead"], {});
     for (const char* ends : {"inputs", "outputs"}) {
       for (const Data& choice : block[ends].as_list()) add(choice, {});
     }

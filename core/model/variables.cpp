@@ -13,15 +13,16 @@ MissingKey::MissingKey(std::string name, const Data& config, const Data& asked_b
             {.where = asked_by.origin(), .cause = "the family needs that key"}),
       key(std::move(name)) {}
 
-Variables::Variables(const Data& family, const Data& config, std::int64_t index, IsStored is_stored)
+Variables::Variables(const Data& family, const Data& config, std::int64_t index, IsStored is_stored, ShapeOf shape_of)
     : family_(family),
       definitions_(family["config"]),
       config_(config),
       index_(index),
-      is_stored_(std::move(is_stored)) {}
+      is_stored_(std::move(is_stored)),
+      shape_of_(std::move(shape_of)) {}
 
 Variables Variables::within(Data self) const {
-  Variables inner(family_, config_, index_, is_stored_);
+  Variables inner(family_, config_, index_, is_stored_, shape_of_);
   inner.self_ = std::move(self);
   return inner;
 }
@@ -40,6 +41,7 @@ Data Variables::compute(const Expression& expression, const Data& source) {
       expression, [&](const std::string& name, bool optional) { return lookup(name, optional, source); },
       [&](const std::string& question, const std::string& name) -> Data {
         if (question == "stored") return is_stored_ && is_stored_(name);
+        if (question == "shape") return shape_of_ ? shape_of_(name).as_list() : Data::List{};
         if (question == "has") return is_written(name);
         return {};
       });
@@ -85,6 +87,7 @@ bool Variables::is_written(const std::string& key) const {
 }
 
 Data Variables::setting(const std::string& key) {
+  if (key == "outer" && config_.has(nested_key)) return config_[nested_key];
   if (is_written(key)) return config_[key];
   if (config_.has(nested_key) && family_["nested_defaults"].has(key)) return family_["nested_defaults"][key];
   // TOML has no null, and a family may need to take back a default of the one that it extends.

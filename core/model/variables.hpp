@@ -9,7 +9,8 @@
 
 namespace shardwright {
 
-/// Set in a config that was taken from inside another. Writers leave out the keys of those that have their defaults.
+/// In a config that was taken from inside another, this has the other, which expressions call `outer`. Writers leave
+/// out the keys of an inner config that have their defaults.
 inline constexpr std::string_view nested_key = "shardwright.nested";
 
 struct MissingKey final : Error {
@@ -20,9 +21,12 @@ struct MissingKey final : Error {
 class Variables {
  public:
   using IsStored = std::function<bool(const std::string& path)>;
+  /// Null if there is no such tensor.
+  using ShapeOf = std::function<Data(const std::string& path)>;
 
-  /// For one block: `index` is its number, and `is_stored` looks below it.
-  Variables(const Data& family, const Data& config, std::int64_t index = 0, IsStored is_stored = {});
+  /// For one block: `index` is its number, and the two functions look below it.
+  Variables(const Data& family, const Data& config, std::int64_t index = 0, IsStored is_stored = {},
+            ShapeOf shape_of = {});
 
   /// The same, inside a module whose attributes are `self`.
   Variables within(Data self) const;
@@ -48,6 +52,7 @@ class Variables {
   const Data& config_;
   std::int64_t index_;
   IsStored is_stored_;
+  ShapeOf shape_of_;
   Data self_;
   std::map<std::string, Data> values_;
   std::set<std::string> computing_;

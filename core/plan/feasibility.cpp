@@ -7,6 +7,7 @@
 #include <shardwright/text.hpp>
 
 #include "model/encoded.hpp"
+#include "model/facts.hpp"
 #include "model/tree.hpp"
 #include "plan/draft.hpp"
 #include "sharding/deal.hpp"
@@ -21,6 +22,8 @@ struct Fault {
   std::string cause;
   /// The count that an even cut must divide.
   std::int64_t dealt = 0;
+  /// All that is wrong is that some ranks would hold nothing.
+  bool leaves_ranks_idle = false;
 };
 
 std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, const Mesh& mesh) {
@@ -36,7 +39,7 @@ std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, con
       return Fault{cut.axes,
                    fmt::format("dim {} is dealt out in {} {}, and each must stay whole on one rank", d, dealt,
                                part.bundle > 1 ? "groups" : dim.noun),
-                   dealt};
+                   dealt, true};
     }
     // Cut unevenly, parts of different sizes would no longer line up with each other.
     if (const std::int64_t size = equal_parts ? 0 : count(part_ranges(cut.grain, dim.size, p));
@@ -216,7 +219,16 @@ void require_feasible(const Model& model, const Plan& plan, const Choices& choic
   require_feasible(model, plan, choices, alike_tensors(plan));
 }
 
-void require_feasible(const Model& model, const Plan& plan, const Choices& choices, const Alike& groups) {
+void require_feasible(const Model& model, const Plan& plan, const Choices& choices, const Alike& alike) {
+  // A tower with fewer heads than the language model does not limit the mesh: some ranks hold none of them.
+  const FamilyFacts& facts = facts_of(*model.root);
+  Alike groups;
+  for (const auto& group : alike) {
+    const auto is_in_tower = [&](std::size_t t) { return facts.is_in_tower(plan.tensors[t].name); };
+    const auto fault =
+        std::ranges::all_of(group, is_in_tower) ? fault_in(plan.tensors[group.front()], plan.mesh) : std::nullopt;
+    if (!fault || !fault->leaves_ranks_idle) groups.push_back(group);
+  }
   std::vector<const PlannedTensor*> kinds;
   kinds.reserve(groups.size());
   for (const auto& group : groups) kinds.push_back(&plan.tensors[group.front()]);

@@ -8,7 +8,7 @@
 namespace shardwright {
 
 /// The public one, for a caller that has grouped the plan's tensors already.
-void require_feasible(const Model& model, const Plan& plan, const Choices& choices, const Alike& groups);
+void require_feasible(const Model& model, const Plan& plan, const Choices& choices, const Alike& alike);
 
 /// Why the ranks along `axis` cannot have equal shards of a tensor; empty if they can.
 std::string unevenness(const PlannedTensor& tensor, const std::string& axis, const Mesh& mesh);

@@ -9,6 +9,7 @@
 #include <shardwright/planner.hpp>
 #include <shardwright/text.hpp>
 
+#include "model/facts.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {
@@ -73,6 +74,10 @@ std::map<std::string, std::int64_t> cells_of(const Module& root, const std::vect
   std::map<std::string, std::int64_t> placed_at;
   std::int64_t reached = 0;
   walk("", root, [&](const std::string& path, const NodePtr& node) {
+    if (contains(facts_of(root).towers, path)) {
+      placed_at[path] = 0;
+      return false;
+    }
     const auto block = blocks_to_come.extract(path);
     const bool is_list = node_as<Module>(*node) == nullptr && node_as<Parameter>(*node) == nullptr;
     if (is_list || (!block && !run_by_family.contains(path))) return true;

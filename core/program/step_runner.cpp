@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <optional>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 
@@ -13,7 +12,7 @@ namespace {
 
 class StepRunner {
  public:
-  StepRunner(const Module& module, StepScope& scope, std::map<std::string, Value>& model_wide)
+  StepRunner(const Module& module, StepScope& scope, NamedValues& model_wide)
       : module_(module), scope_(scope), model_wide_(model_wide) {}
 
   std::vector<Value> run() {
@@ -21,7 +20,13 @@ class StepRunner {
     bind(block.inputs, scope_.inputs(), block.where);
     for (const Step& step : *block.steps) {
       // `y = c ? f(x)` is no step at all unless c holds.
-      if (!is_null(step.expression)) bind(step.results, values_of(step.expression), step.where);
+      if (is_null(step.expression)) continue;
+      const std::vector<Value> values = values_of(step.expression);
+      if (step.results.size() == 1 && is_append(decided(step.expression))) {
+        slot(step.results.front()) = values;
+      } else {
+        bind(step.results, values, step.where);
+      }
     }
     std::vector<Value> outputs;
     for (const std::string& name : block.outputs)
@@ -35,18 +40,24 @@ class StepRunner {
     if (names.size() > values.size())
       throw Error(fmt::format("{} for {}", plural(std::ssize(values), "value"), plural(std::ssize(names), "name")),
                   {.where = where});
-    for (std::size_t i = 0; i < names.size(); ++i)
-      (is_model_wide(names[i]) ? model_wide_ : named_)[names[i]] = values[i];
+    for (std::size_t i = 0; i < names.size(); ++i) slot(names[i]) = {values[i]};
   }
 
-  std::optional<Value> named(std::string_view name) const {
+  std::vector<Value>& slot(const std::string& name) { return (is_model_wide(name) ? model_wide_ : named_)[name]; }
+
+  bool is_append(const Expression& expression) const {
+    return expression.kind == Expression::Kind::call && expression.text == "append" && !scope_.has(expression.text);
+  }
+
+  /// Null if no step has set it.
+  const std::vector<Value>* named(std::string_view name) const {
     const auto& values = is_model_wide(name) ? model_wide_ : named_;
     const auto found = values.find(std::string(name));
-    return found == values.end() ? std::nullopt : std::optional(found->second);
+    return found == values.end() ? nullptr : &found->second;
   }
 
   bool is_tensor(const std::string& name) const {
-    return named(name) || std::dynamic_pointer_cast<Parameter>(module_.by_role(name));
+    return named(name) != nullptr || std::dynamic_pointer_cast<Parameter>(module_.by_role(name));
   }
 
   bool is_constant(const Expression& expression) const {
@@ -61,7 +72,7 @@ class StepRunner {
   /// In a condition, a tensor is true.
   Data lookup(const std::string& name, bool optional) const {
     if (is_tensor(name)) return true;
-    if (const auto value = named(without_shape(name))) return scope_.shape(*value);
+    if (const auto* values = named(without_shape(name))) return scope_.shape(values->front());
     const Data& known = constants_of(module_);
     if (optional || is_model_wide(name) || std::ranges::count(known.as_table(), name, &Data::Entry::first) > 0)
       return known[name];
@@ -85,7 +96,9 @@ class StepRunner {
   std::vector<Value> values_of(const Expression& expression) {
     const std::string& text = expression.text;
     if (is_constant(expression)) return {constant_tensor(constant(expression))};
-    if (expression.kind == Expression::Kind::name) return {named(text) ? *named(text) : scope_.parameter(text)};
+    if (expression.kind == Expression::Kind::name)
+      return named(text) != nullptr ? *named(text) : std::vector{scope_.parameter(text)};
+    if (text == "[]") return items_of(expression.operands[0], constant(expression.operands[1]));
     if (text == "?:") return values_of(decided(expression));
     if (text == "??") return values_of(expression.operands[is_null(expression.operands[0]) ? 1 : 0]);
     std::vector<Value> inputs;
@@ -94,10 +107,28 @@ class StepRunner {
       if (operand.kind == Expression::Kind::keyword) {
         keywords.set(operand.text, constant(operand.operands.front()));
       } else if (expression.kind != Expression::Kind::call || !is_null(operand)) {
-        inputs.push_back(values_of(operand).front());
+        // A list of values is as many arguments. Of a call's results, the first serves.
+        const std::vector<Value> values = values_of(operand);
+        const Expression& chosen = decided(operand);
+        const bool is_list = chosen.kind == Expression::Kind::name || chosen.text == "[]";
+        inputs.insert(inputs.end(), values.begin(), is_list ? values.end() : values.begin() + 1);
       }
     }
-    return scope_.run(text, inputs, keywords);
+    return is_append(expression) ? inputs : scope_.run(text, inputs, keywords);
+  }
+
+  /// `places` is an index, which may count from the end, or a list of them.
+  std::vector<Value> items_of(const Expression& list, const Data& places) {
+    const std::vector<Value> all = values_of(list);
+    std::vector<Value> items;
+    for (const std::int64_t at : places.is_list() ? places.as_ints() : std::vector{places.as_int()}) {
+      if (at >= std::ssize(all) || at < -std::ssize(all))
+        throw Error(fmt::format("`{}` has {}, and no item {}", list.text, plural(std::ssize(all), "value"), at),
+                    {.where = places.origin()});
+      items.push_back(all[static_cast<std::size_t>(at < 0 ? at + std::ssize(all) : at)]);
+    }
+    if (items.empty()) throw Error(fmt::format("no item of `{}` is chosen", list.text), {.where = places.origin()});
+    return items;
   }
 
   Value constant_tensor(const Data& numbers) {
@@ -109,13 +140,13 @@ class StepRunner {
 
   const Module& module_;
   StepScope& scope_;
-  std::map<std::string, Value>& model_wide_;
-  std::map<std::string, Value> named_;
+  NamedValues& model_wide_;
+  NamedValues named_;
 };
 
 }  // namespace
 
-std::vector<Value> run_steps(const Module& module, StepScope& scope, std::map<std::string, Value>& model_wide) {
+std::vector<Value> run_steps(const Module& module, StepScope& scope, NamedValues& model_wide) {
   return StepRunner(module, scope, model_wide).run();
 }
 

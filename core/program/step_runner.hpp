@@ -19,7 +19,10 @@ class StepScope : public Graph {
   ~StepScope() = default;
 };
 
+/// A name holds one value, or a list of them that `append` has made.
+using NamedValues = std::map<std::string, std::vector<Value>>;
+
 /// `model_wide` has the values that any step of the model may set and read.
-std::vector<Value> run_steps(const Module& module, StepScope& scope, std::map<std::string, Value>& model_wide);
+std::vector<Value> run_steps(const Module& module, StepScope& scope, NamedValues& model_wide);
 
 }  // namespace shardwright

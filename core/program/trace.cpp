@@ -6,6 +6,7 @@
 #include <shardwright/program.hpp>
 #include <shardwright/text.hpp>
 
+#include "model/facts.hpp"
 #include "model/steps.hpp"
 #include "model/tree.hpp"
 #include "plan/draft.hpp"
@@ -66,7 +67,7 @@ class Tracer {
   /// Whether the running module has used a stack of its own.
   bool holds_stack = false;
   /// The values that all the family's steps share.
-  std::map<std::string, Value> model_wide;
+  NamedValues model_wide;
 
  private:
   Values run_module(const std::string& path, const Module& module, const Values& inputs);
@@ -350,6 +351,11 @@ Program trace(const Registry& registry, const Model& model, const Plan& plan, co
     const auto input = std::ranges::find(options.inputs, name, &ProgramInput::name);
     if (input == options.inputs.end()) throw Error(fmt::format("the input {} is not given", name));
     inputs.push_back(tracer.builder.input(name, input->shape, input->dtype));
+  }
+  for (const ProgramInput& input : options.inputs) {
+    if (const InputRule* rule = facts_of(*model.root).input(input.name);
+        is_whole && rule != nullptr && rule->is_optional)
+      tracer.model_wide["model." + input.name] = {tracer.builder.input(input.name, input.shape, input.dtype)};
   }
   // A module inside a block is on that block's stage.
   for (std::size_t dot = options.path.find('.'); dot != std::string::npos; dot = options.path.find('.', dot + 1))

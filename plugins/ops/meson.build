@@ -14,6 +14,8 @@ ops = [
   'ngrams',
   'normalise',
   'pool_groups',
+  'packed_images',
+  'placeholders',
   'rearrange',
   'reduce',
   'rotary',
