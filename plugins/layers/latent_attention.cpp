@@ -53,40 +53,39 @@ Values rotate(Graph& g, const Values& inputs, const Data& keywords = {}) {
   return {g.op("rotary", inputs, rotation)};
 }
 
-/// x → what the queries are made from, the latents, and the piece of key that all heads share, if there is one
+Value normalised(Graph& g, const std::string& role, Value x) { return g.has(role) ? g.call(role, {x}) : x; }
+
+/// x → the latents, and the piece of key that all heads share, if there is one
 Values compress(Graph& g, const Values& inputs, const Data& keywords = {}) {
   keywords.allow_only({});
   const Sizes sizes(g.attributes());
-  const Value x = inputs.front();
-  const auto normalised = [&](const char* role, Value value) { return g.has(role) ? g.call(role, {value}) : value; };
-  Values narrow{g.call("kv_down", {x})};
+  Values narrow{g.call("kv_down", {inputs.front()})};
   if (sizes.rotary > 0)
     narrow = g.ops("split", narrow, {{"axis", -1}, {"sections", Shape{sizes.latent, sizes.rotary}}});
-  narrow[0] = normalised("kv_norm", narrow[0]);
-  narrow.insert(narrow.begin(), g.has("q") ? x : normalised("q_norm", g.call("q_down", {x})));
+  narrow[0] = normalised(g, "kv_norm", narrow[0]);
   return narrow;
 }
 
-/// What compress() gives → q, k, v, turned. It remembers the narrow values, so k and v are those of all tokens so far.
+/// What compress() gives → k, turned, and v. It remembers the narrow values, so these are of all tokens so far.
 Values expand(Graph& g, const Values& narrow, const Data& keywords = {}) {
   keywords.allow_only({});
   const Sizes sizes(g.attributes());
-  if (narrow.size() != (sizes.rotary > 0 ? 3U : 2U)) throw Error("expand() takes the values that compress() gives");
-  const Value both = g.call("kv_up", {g.remember("latents", narrow[1])});
-  Values kv;
-  if (sizes.rotary > 0) {
-    const Value shared = g.remember("keys", rotate(g, {narrow[2]}, {{"head_dim", sizes.rotary}}).front());
-    kv = g.ops("latent_heads", {both, shared}, {{"heads", sizes.heads}, {"key_dim", sizes.key}});
-  } else {
+  if (narrow.size() != (sizes.rotary > 0 ? 2U : 1U)) throw Error("expand() takes the values that compress() gives");
+  const Value both = g.call("kv_up", {g.remember("latents", narrow[0])});
+  if (sizes.rotary == 0) {
     const Shape sections{sizes.by_head(sizes.key).size, sizes.by_head(sizes.value).size};
-    kv = g.ops("split", {both}, {{"axis", -1}, {"sections", sections}, {"rounds", sizes.heads}});
+    return g.ops("split", {both}, {{"axis", -1}, {"sections", sections}, {"rounds", sizes.heads}});
   }
-  return {rotate(g, {g.call(g.has("q") ? "q" : "q_up", {narrow[0]})}).front(), kv[0], kv[1]};
+  const Value shared = g.remember("keys", rotate(g, {narrow[1]}, {{"head_dim", sizes.rotary}}).front());
+  return g.ops("latent_heads", {both, shared}, {{"heads", sizes.heads}, {"key_dim", sizes.key}});
 }
 
-/// x → q, k, v
+/// x → q, k and v, ready to attend
 Values project(Graph& g, const Values& inputs, const Data& keywords = {}) {
-  return expand(g, compress(g, inputs, keywords));
+  const Value x = inputs.front();
+  const Values kv = expand(g, compress(g, inputs, keywords));
+  const Value q = g.has("q") ? g.call("q", {x}) : g.call("q_up", {normalised(g, "q_norm", g.call("q_down", {x}))});
+  return {rotate(g, {q}).front(), kv[0], kv[1]};
 }
 
 /// q, k, v → each head's result. Further inputs and keywords go to the op.
