@@ -29,7 +29,6 @@ MLPS = ["dense", "sparse", "sparse", "sparse"]
 
 # A key that no head likes scores exactly 0. With 24 heads no two keys do.
 INDEXER = {"index_n_heads": 24}
-SHARING = {"indexer_types": ["full", "shared", "full", "shared"]}
 
 GLM5 = INDEXER | {
     "layer_types": ["linear_attention", "indexed_attention", "indexed_attention", "linear_attention"],
@@ -64,6 +63,46 @@ MINIMAX_PUBLISHED = DERIVED | {
         "sparse_topk_blocks": 4,
         "sparse_local_block": 2,
     },
+}
+HY_V4 = INDEXER | {
+    "indexer_types": ["full", "full", "shared", "full"],
+    "hc_mult": 3,
+    "hc_magnitude": 1.5,
+    "swiglu_limit": 1.5,
+}
+DOTS3 = INDEXER | {
+    "layer_types": ["indexed_attention", "sliding_attention", "indexed_attention", "sliding_attention"],
+    "head_dim": 20,
+    "sliding_window": 4,
+}
+DOTS3_LOCAL = {
+    "swa_num_attention_heads": 6,
+    "swa_num_key_value_heads": 6,
+    "swa_q_lora_rank": 18,
+    "swa_kv_lora_rank": 14,
+    "swa_head_dim": 16,
+    "swa_qk_nope_head_dim": 12,
+    "swa_v_head_dim": 6,
+}
+DOTS3_PUBLISHED = DOTS3_LOCAL | {
+    "per_layer_config": ABSENT,
+    "rope_parameters": ABSENT,
+    "mlp_layer_types": ABSENT,
+    "sliding_window": ABSENT,
+    "layer_types": ["full_attention", "sliding_attention"] * 2,
+    "sliding_window_size": 3,
+    "rope_theta": 500.0,
+    "swa_rope_theta": 50.0,
+    "moe_layer_freq": [1, 1, 0, 1],
+    "moe_shared_expert_intermediate_size": 8,
+}
+MISTRAL4_ROPE = YARN | {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "original_max_position_embeddings": 4,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
 }
 
 
@@ -159,6 +198,30 @@ RECIPES = {
                 "head_dim": 576,
             }
         },
+        collectives=USUAL,
+    ),
+    # Each of the four blocks has two attentions, two MLPs and a mixture.
+    "longcat_flash": Recipe(
+        config={"head_dim": 8, "zero_expert_num": 3, "moe_topk": 3, "routed_scaling_factor": 3.0},
+        variants={"published": OLDER_ROPE | {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "router_bias": False}},
+        values={"zero_expert_num": [0]},
+        collectives={"all_reduce": 21},
+    ),
+    "axk2": Recipe(config=INDEXER, variants={"groups": {"n_group": 4, "topk_group": 2}}, collectives=USUAL),
+    "hy_v4": Recipe(config=HY_V4, collectives=USUAL),
+    "beam": Recipe(config={"final_logit_softcapping": 3.0}, collectives=USUAL),
+    "dots3_note_text": Recipe(
+        config=DOTS3 | DOTS3_LOCAL,
+        variants={
+            "published": DOTS3_PUBLISHED,
+            "derived": DOTS3_PUBLISHED | {"layer_types": ABSENT},
+            "use_dsa": DOTS3_PUBLISHED | {"use_dsa": False},
+        },
+        collectives=USUAL,
+    ),
+    "mistral4": Recipe(
+        config={"rope_parameters": MISTRAL4_ROPE, "first_k_dense_replace": 1},
+        architecture="Mistral4ForCausalLM",
         collectives=USUAL,
     ),
 }
