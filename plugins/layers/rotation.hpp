@@ -79,7 +79,7 @@ inline std::string scaling_type(const Data& rotary) {
 /// `max_length`; and `type` and `trained_length`, which override the scaling's own.
 inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
   rotary.allow_only({"base", "share", "interleaved", "scaling", "type", "max_length", "trained_length", "at_end",
-                     "offset", "inverse"});
+                     "offset", "inverse", "clipped_to"});
   const Data& scaling = rotary["scaling"];
   const std::string type = scaling_type(rotary);
   const double base = rotary.real("base", 10000);
@@ -124,6 +124,11 @@ inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
   if (rotary.flag("at_end")) attributes.set("start", head_dim - 2 * std::ssize(frequencies));
   for (const char* key : {"offset", "inverse"}) {
     if (rotary.has(key)) attributes.set(key, rotary[key]);
+  }
+  // Heads of another width, with the frequencies of these.
+  if (rotary.has("clipped_to")) {
+    attributes.set("head_dim", rotary["clipped_to"]);
+    attributes.set("clipped", true);
   }
   return attributes;
 }

@@ -272,7 +272,7 @@ class Product final : public Binary {
 };
 
 /// Multiplies each token by 1 + `beta` × log(1 + the whole `period`s in its position + `offset`), which sharpens
-/// attention over long sequences.
+/// attention over long sequences. With `power` the factor is (1 + (position + `offset`) / `period`) ^ `beta`.
 class PositionScale final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
@@ -291,8 +291,10 @@ class PositionScale final : public Op {
     for_rows(kernel, kernel.inputs[0].shape[0] * std::ssize(tokens), width, [&](std::int64_t row) {
       const double position =
           static_cast<double>(kernel.position + tokens[row % std::ssize(tokens)]) + attributes.real("offset", 0);
-      const auto gain = static_cast<float>(1 + attributes["beta"].as_real() *
-                                                   std::log1p(std::floor(position / attributes["period"].as_real())));
+      const double periods = position / attributes["period"].as_real();
+      const double beta = attributes["beta"].as_real();
+      const auto gain = static_cast<float>(attributes.flag("power") ? std::pow(1 + periods, beta)
+                                                                    : 1 + beta * std::log1p(std::floor(periods)));
       for (std::int64_t i = row * width; i < (row + 1) * width; ++i) out[i] = gain * in[i];
     });
   }

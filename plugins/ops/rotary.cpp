@@ -22,17 +22,20 @@ double dynamic_decay(const Kernel& kernel) {
 
 /// Turns each head's elements i and i + n by position × frequency i, for n frequencies; the rest stay as they are.
 /// With `interleaved` the pairs are 2i and 2i + 1. Both count from `start`. Past `short_length` tokens,
-/// `long_frequencies` serve. `offset` is added to each position, and `inverse` turns the other way.
+/// `long_frequencies` serve. `offset` is added to each position, and `inverse` turns the other way. With `clipped`,
+/// a head of fewer than 2n elements pairs its own halves, and each element keeps the angle of its place in a full head.
 class Rotary final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
     Signature signature = factors("bsh->bsh", inputs);
     const std::int64_t width = attributes.at("head_dim").as_count();
-    require(inputs[0][2] % width == 0 && attributes.integer("start", 0) >= 0 &&
-                attributes.integer("start", 0) + 2 * std::ssize(attributes["frequencies"].as_list()) <= width &&
-                (!attributes.has("short_length") ||
-                 attributes["long_frequencies"].as_list().size() == attributes["frequencies"].as_list().size()),
-            "the input does not consist of such heads");
+    const std::int64_t turned = 2 * std::ssize(attributes["frequencies"].as_list());
+    require(
+        inputs[0][2] % width == 0 && attributes.integer("start", 0) >= 0 &&
+            attributes.integer("start", 0) + (attributes.flag("clipped") ? std::min(turned, width) : turned) <= width &&
+            (!attributes.has("short_length") ||
+             attributes["long_frequencies"].as_list().size() == attributes["frequencies"].as_list().size()),
+        "the input does not consist of such heads");
     signature.inputs[0].dims[2].units = signature.outputs[0].dims[2].units = inputs[0][2] / width;
     return signature;
   }
@@ -50,9 +53,10 @@ class Rotary final : public Op {
     const auto offset = static_cast<float>(kernel.attributes.real("offset", 0));
     const float direction = kernel.attributes.flag("inverse") ? -1 : 1;
     const std::size_t half = frequencies.size();
+    const std::size_t pairs = std::min(half, static_cast<std::size_t>(in.width / 2));
     const auto start = static_cast<std::size_t>(kernel.attributes.integer("start", 0));
     const std::size_t step = kernel.attributes.flag("interleaved") ? 2 : 1;
-    const std::size_t apart = step == 2 ? 1 : half;
+    const std::size_t apart = step == 2 ? 1 : pairs;
     const Shape tokens = kernel.inputs[0].indices(1);
     for_rows(kernel, in.tokens, kernel.inputs[0].shape[0] * in.stride(), [&](std::int64_t token) {
       std::vector<float> cosines(half);
@@ -61,18 +65,19 @@ class Rotary final : public Op {
         // Rounded to f32 as transformers rounds it, which shows at large positions.
         const float angle = (static_cast<float>(kernel.position + tokens[token]) + offset) * frequencies[i];
         cosines[i] = direction * gain * std::cos(angle);
-        sines[i] = gain * std::sin(angle);
+        sines[i] = direction * gain * std::sin(angle);
       }
       for (std::int64_t batch = 0; batch < kernel.inputs[0].shape[0]; ++batch) {
         for (std::int64_t head = 0; head < std::ssize(in.numbers); ++head) {
           const float* x = in.at(batch, token, head);
           float* y = out.at(batch, token, head);
           std::copy_n(x, start, y);
-          for (std::size_t i = 0, a = start; i < half; ++i, a += step) {
+          for (std::size_t i = 0, a = start; i < pairs; ++i, a += step) {
+            const std::size_t j = step == 2 ? i : i + pairs - (i + pairs < half ? 0 : half);
             y[a] = x[a] * cosines[i] - x[a + apart] * sines[i];
-            y[a + apart] = x[a + apart] * cosines[i] + x[a] * sines[i];
+            y[a + apart] = x[a + apart] * cosines[j] + x[a] * sines[j];
           }
-          std::copy(x + start + 2 * half, x + in.width, y + start + 2 * half);
+          std::copy(x + start + 2 * pairs, x + in.width, y + start + 2 * pairs);
         }
       }
     });

@@ -128,7 +128,12 @@ RECIPES = {
     "glm4_moe_lite": Recipe(
         variants={
             "published": OLDER_ROPE
-            | {"mlp_layer_types": ABSENT, "partial_rotary_factor": 1.0, "rope_scaling": None, "topk_method": "noaux_tc"},
+            | {
+                "mlp_layer_types": ABSENT,
+                "partial_rotary_factor": 1.0,
+                "rope_scaling": None,
+                "topk_method": "noaux_tc",
+            },
             "head_dim": {"head_dim": 4},
         },
         collectives=USUAL,
@@ -203,7 +208,9 @@ RECIPES = {
     # Each of the four blocks has two attentions, two MLPs and a mixture.
     "longcat_flash": Recipe(
         config={"head_dim": 8, "zero_expert_num": 3, "moe_topk": 3, "routed_scaling_factor": 3.0},
-        variants={"published": OLDER_ROPE | {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "router_bias": False}},
+        variants={
+            "published": OLDER_ROPE | {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "router_bias": False}
+        },
         values={"zero_expert_num": [0]},
         collectives={"all_reduce": 21},
     ),
