@@ -59,9 +59,43 @@ class Norm final : public Layer {
   }
 };
 
+/// A norm for each of `heads` stretches of `width` features, with its weight stored under its number.
+class HeadNorms final : public Layer {
+ public:
+  std::vector<std::string> attributes() const override { return {"heads", "width", "type", "epsilon"}; }
+
+  void declare(const Data& attributes, Declaration& holds) const override {
+    const std::int64_t heads = attributes.at("heads").as_count();
+    if (heads > 65536) throw Error("there are more than 65,536 heads", {.where = attributes["heads"].origin()});
+    for (std::int64_t head = 0; head < heads; ++head) holds.parameter(role_of(head), {"width"});
+    holds.child("norm", "norm",
+                {{"width", attributes.at("width")},
+                 {"type", attributes["type"]},
+                 {"epsilon", attributes["epsilon"]},
+                 {"weight", false}},
+                {});
+  }
+
+  Value forward(Graph& g, Value x) const override {
+    std::vector<Value> gains;
+    for (std::int64_t head = 0; g.has(role_of(head)); ++head) gains.push_back(g.parameter(role_of(head)));
+    return g.op("multiply", {g.call("norm", {x}), g.op("concat", gains)});
+  }
+
+  Example example(const Pick& pick) const override {
+    const std::int64_t heads = pick(1, 4);
+    const std::int64_t width = pick(2, 4);
+    return {{{pick(1, 3), pick(1, 4), heads * width}}, {{"heads", heads}, {"width", width}, {"epsilon", 0.01}}};
+  }
+
+ private:
+  static std::string role_of(std::int64_t head) { return std::to_string(head) + ".weight"; }
+};
+
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("norm", registry) {
+  registry.add_layer<HeadNorms>("head_norms", {});
   registry.add_layer<Norm>("norm", {"weight", "bias"})
       .pattern("tp1d", "col", {{"weight", cut("hidden")}, {"bias", cut("hidden")}})
       .default_mode("tp1d", "replicate");

@@ -33,6 +33,22 @@ void keep_groups(std::vector<float>& merits, std::size_t groups, std::size_t kep
     std::fill(start(order[place]), start(order[place] + 1), -HUGE_VALF);
 }
 
+/// SparseMixer: each chosen expert in turn takes its share of a softmax over those that are left, and whose logits fall
+/// short of its own by no more than the fraction `margin`.
+void score_among_rivals(std::span<const float> logits, const std::vector<std::size_t>& chosen, double margin,
+                        std::vector<float>& scores) {
+  std::vector<bool> is_taken(logits.size());
+  for (const std::size_t expert : chosen) {
+    is_taken[expert] = true;
+    float sum = 1;
+    for (std::size_t rival = 0; rival < logits.size(); ++rival) {
+      const float gap = logits[expert] - logits[rival];
+      if (!is_taken[rival] && !(gap / std::max(std::abs(logits[rival]), logits[expert]) > margin)) sum += std::exp(-gap);
+    }
+    scores[expert] = 1 / sum;
+  }
+}
+
 /// From a router's logits, each expert's weight for each token: 0 but for the `top_k`. A second input is added to the
 /// scores for choosing, and not for weighing. With `given` it holds instead the numbers of each token's experts.
 class Route final : public Op {
@@ -67,9 +83,10 @@ class Route final : public Op {
     std::ranges::fill(out, 0.0F);
     for (std::size_t at = 0; at < out.size(); at += experts) {
       const std::span<const float> logits = kernel.inputs[0].floats().subspan(at, experts);
-      const std::vector<float> scores = scores_of(logits, attributes);
+      std::vector<float> scores = scores_of(logits, attributes);
       const std::vector<std::size_t> chosen =
           attributes.flag("given") ? listed(kernel, at / experts) : best(kernel, logits, scores);
+      if (attributes.has("margin")) score_among_rivals(logits, chosen, attributes["margin"].as_real(), scores);
       float sum = 1e-20F;
       for (const std::size_t expert : chosen) sum += scores[expert];
       const float gain = static_cast<float>(attributes.real("scale", 1)) / (!attributes.flag("normalise") ? 1
