@@ -57,7 +57,7 @@ class Router final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
     return {"hidden", "experts",    "top_k",      "bias",      "correction", "score",     "normalise", "scale",
-            "groups", "top_groups", "group_best", "least_sum", "softcap",    "by_logits", "given", "margin"};
+            "groups", "top_groups", "group_best", "least_sum", "softcap",    "by_logits", "given",     "margin"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {

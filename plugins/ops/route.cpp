@@ -43,7 +43,8 @@ void score_among_rivals(std::span<const float> logits, const std::vector<std::si
     float sum = 1;
     for (std::size_t rival = 0; rival < logits.size(); ++rival) {
       const float gap = logits[expert] - logits[rival];
-      if (!is_taken[rival] && !(gap / std::max(std::abs(logits[rival]), logits[expert]) > margin)) sum += std::exp(-gap);
+      if (!is_taken[rival] && !(gap / std::max(std::abs(logits[rival]), logits[expert]) > margin))
+        sum += std::exp(-gap);
     }
     scores[expert] = 1 / sum;
   }
