@@ -271,6 +271,31 @@ class Product final : public Binary {
   Inference infer(const Request& request) const override { return keeping_partial(Binary::infer(request), request, 0); }
 };
 
+/// xIELU(x, above, below, slope, edge), with four learnt numbers: slope × x, plus softplus(above) × x² where x is
+/// positive, and else (slope + softplus(below)) × (e^min(x, edge) - 1 - x).
+class Xielu final : public Op {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& /*attributes*/) const override {
+    require(inputs.size() == 5, "it takes five inputs");
+    Signature signature{.inputs = {by_position(inputs[0])}, .outputs = {by_position(inputs[0])}};
+    for (const Shape& shape : std::span(inputs).subspan(1)) {
+      require(count(shape) == 1, "each input after the first must be one number");
+      signature.inputs.push_back({shape, std::vector<Signature::Use>(shape.size())});
+    }
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const auto number = [&](std::size_t input) { return kernel.inputs[input].floats()[0]; };
+    std::ranges::transform(
+        kernel.inputs[0].floats(), kernel.outputs[0].floats().begin(),
+        [above = softplus(number(1)), below = number(3) + softplus(number(2)), slope = number(3), edge = number(4)](
+            float x) { return slope * x + (x > 0 ? above * x * x : below * (std::expm1(std::min(x, edge)) - x)); });
+  }
+
+  Example example(const Pick& pick) const override { return {{random_shape(pick, 1, 3), {1}, {1}, {}, {}}}; }
+};
+
 /// Multiplies each token by 1 + `beta` × log(1 + the whole `period`s in its position + `offset`), which sharpens
 /// attention over long sequences. With `power` the factor is (1 + (position + `offset`) / `period`) ^ `beta`.
 class PositionScale final : public Op {
@@ -316,6 +341,7 @@ SHARDWRIGHT_PLUGIN("elementwise", registry) {
   registry.add<Rescale>("rescale");
   registry.add<Sum>("add_partial");
   registry.add<Product>("multiply_partial");
+  registry.add<Xielu>("xielu");
   registry.add<PositionScale>("position_scale");
   registry.add<Binary>("elementwise_binary", "add");
   for (const std::string_view name : operator_names) registry.add<Binary>(std::string(name), name);

@@ -93,5 +93,17 @@ RECIPES = {
     "diffllama": kin({"num_attention_heads": 8, "num_key_value_heads": 4}),
 }  # fmt: skip
 RECIPES |= {
-    name: kin() for name in "arcee cwm ernie4_5 glm glm4 iquestcoder jais2 nanochat seed_oss vaultgemma".split()
+    name: kin()
+    for name in (
+        "arcee",
+        "cwm",
+        "ernie4_5",
+        "glm",
+        "glm4",
+        "iquestcoder",
+        "jais2",
+        "nanochat",
+        "seed_oss",
+        "vaultgemma",
+    )
 }
