@@ -220,7 +220,13 @@ class Verification {
   void against_expected(Runner& sharded) {
     const std::string path = settings_.text("expect");
     report_.reference += (report_.reference.empty() ? "" : " and ") + path;
-    for (const auto& [name, value] : sharded.program.outputs) {
+    // Of several outputs the file need have only one.
+    const auto entries = safetensors::read_header(path).entries;
+    auto outputs = sharded.program.outputs;
+    std::erase_if(outputs, [&](const auto& output) {
+      return std::ranges::count(entries, output.first, &safetensors::Entry::name) == 0;
+    });
+    for (const auto& [name, value] : outputs.empty() ? sharded.program.outputs : outputs) {
       const std::vector<Held> parts = sharded.executor.collect(value);
       if (!context_.processes.is_first()) continue;
       const HostTensor expected = std::move(read_tensors(path, {name}).at(name));

@@ -65,7 +65,9 @@ Inputs together(Inputs inputs, const Inputs& more) {
 }
 
 void require_decoder(const Program& program, const Inputs& inputs, const Data& settings) {
-  if (!program.states.empty() && inputs.size() == 1) return;
+  // A classifier may be built on a decoder, but its result has no row for each token.
+  const bool has_rows = program.values[program.outputs.front().second].shape.size() >= 3;
+  if (!program.states.empty() && inputs.size() == 1 && has_rows) return;
   throw Error("this model cannot generate", {.where = settings["generate"].origin(),
                                              .cause = "it is not a decoder with one input and a cache or a state"});
 }

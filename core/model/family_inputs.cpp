@@ -25,7 +25,7 @@ void read_shape(const Data& sizes, Variables& variables, InputRule& rule) {
 InputRule rule_from(const std::string& name, const Data& entry, Variables& variables) {
   const Data values = variables.compute(without(entry, {"grids_of", "marks"}));
   InputRule rule{.input = {.name = name, .dtype = values.flag("float") ? DType::f32 : DType::i64},
-                 .is_optional = entry.flag("optional"),
+                 .is_optional = values.flag("optional"),
                  .lasts = entry.flag("lasts"),
                  .needs = entry["needs"].as_texts(),
                  .grids_of = entry.text("grids_of"),
@@ -77,7 +77,7 @@ std::vector<InputRule> input_rules(const Data& entries, const std::vector<std::s
   for (const auto& [name, entry] : entries.as_table()) {
     entry.allow_only({"shape", "float", "vocab", "max_length", "default", "optional", "lasts", "needs", "placeholder",
                       "rows", "tokens", "grids_of", "multiples", "marks"});
-    if (!entry.flag("optional")) continue;
+    if (!entry.has("optional") || !variables.holds(entry["optional"])) continue;
     if (contains(taken, name))
       throw Error(fmt::format("{} is optional, so it cannot be among the model's `inputs`", name),
                   {.where = entry["optional"].origin(), .works = fmt::format("model.{} in the steps", name)});

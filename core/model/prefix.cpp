@@ -33,9 +33,12 @@ std::string Prefix::without_usual(const std::string& path) const {
   return !usual_.empty() && has_usual(path) ? path.substr(usual_.size() + 1) : path;
 }
 
-std::string Prefix::locate(const std::string& path) const {
-  if (has_usual(path)) return join_path(found_, without_usual(path));
-  // A head lies beside the rest, or further out.
+std::string Prefix::locate(const std::string& written) const {
+  // A head lies beside the rest, or further out. Where the rest has no usual prefix, the head's path says so.
+  constexpr std::string_view outside = "../";
+  const bool is_outside = written.starts_with(outside);
+  if (!is_outside && has_usual(written)) return join_path(found_, without_usual(written));
+  std::string path = written.substr(is_outside ? outside.size() : 0);
   for (std::string outer = found_; outer.find('.') != std::string::npos;) {
     outer.resize(outer.rfind('.'));
     if (assembler_.stores(join_path(outer, path))) return join_path(outer, path);

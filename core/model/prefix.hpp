@@ -13,7 +13,7 @@ class Prefix {
          const std::string& within = {});
 
   /// The checkpoint's path for one of the family's.
-  std::string locate(const std::string& path) const;
+  std::string locate(const std::string& written) const;
 
  private:
   bool has_usual(const std::string& path) const;
