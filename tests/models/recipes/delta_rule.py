@@ -7,8 +7,14 @@ from recipe import ABSENT, Recipe
 USUAL = {"all_reduce": 9}
 # Memories fade slowly, so that the first token still counts at the last.
 SLOW = {"*A_log": lambda values: values - 2}
-# Qwen's norms add 1 to their weights. With larger gains, rounding alone moves either side's logits by nearly 1e-4.
-CALM = SLOW | {"*layernorm.weight": lambda values: values - 0.9, "*_norm.weight": lambda values: values - 0.9}
+# Where a query is nearly at right angles to the first keys, a head's norm blows up the rounding of both sides, beyond
+# 1e-4. Small values let its epsilon damp that. Qwen's other norms add 1 to their weights.
+CALM = SLOW | {
+    "*conv1d.weight": lambda values: values / 8,
+    "*layernorm.weight": lambda values: values - 0.9,
+    "*_norm.weight": lambda values: values - 0.9,
+    "model.norm.weight": lambda values: values - 0.9,
+}
 
 
 def short_text(config, random):
