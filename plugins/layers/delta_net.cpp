@@ -48,6 +48,14 @@ constexpr std::array<Convolution, 3> separate{{{"q_convolution", "q_history", "k
                                                {"k_convolution", "k_history", "keys"},
                                                {"v_convolution", "v_history", "values"}}};
 
+/// The joint filter as equal pieces, which ignore where Q, K and V end. So they are not cut.
+constexpr std::array<const char*, 3> thirds{"first_third", "second_third", "last_third"};
+
+Value filter_of(Graph& g, const Convolution& roles) {
+  if (g.has(roles.filter)) return g.parameter(roles.filter);
+  return g.op("concat", {g.parameter(thirds[0]), g.parameter(thirds[1]), g.parameter(thirds[2])}, {{"axis", 0}});
+}
+
 Value activated(Graph& g, Value x, const char* attribute) {
   const Data& function = g.attributes()[attribute];
   return g.op("elementwise_unary", {x}, {{"function", function.is_null() ? Data("silu") : function}});
@@ -99,11 +107,11 @@ Values convolve(Graph& g, const Values& inputs, const Data& keywords = {}) {
   keywords.allow_only({});
   if (inputs.size() != 1 && inputs.size() != 3) throw Error("the arguments do not fit convolve(q, k, v)");
   const auto apply = [&](const Convolution& roles, Value x) {
-    const Values results = g.ops("causal_convolution", {x, g.parameter(roles.filter), g.state(roles.history)}, {});
+    const Values results = g.ops("causal_convolution", {x, filter_of(g, roles), g.state(roles.history)}, {});
     g.update(roles.history, results[1]);
     return activated(g, results[0], "activation");
   };
-  if (g.has(joint.filter))
+  if (g.has(joint.history))
     return apart(g, {apply(joint, inputs.size() == 1 ? inputs[0] : g.op("concat", inputs, {{"axis", -1}}))});
   Values qkv = apart(g, inputs);
   for (std::size_t i = 0; i < separate.size(); ++i) qkv[i] = apply(separate.at(i), qkv[i]);
@@ -139,9 +147,10 @@ Values recur(Graph& g, const Values& inputs, const Data& keywords = {}) {
 class DeltaNet final : public Layer {
  public:
   std::vector<std::string> attributes() const override {
-    return {"hidden",    "heads",       "key_heads",         "key_dim",     "value_dim",    "taps",
-            "fused",     "interleaved", "fused_convolution", "activation",  "epsilon",      "gate_activation",
-            "gate_rank", "decay_rank",  "decay_per_key",     "decay_floor", "max_strength", "padded_rate"};
+    return {"hidden",      "heads",           "key_heads",   "key_dim",           "value_dim",
+            "taps",        "fused",           "interleaved", "fused_convolution", "activation",
+            "epsilon",     "gate_activation", "gate_rank",   "decay_rank",        "decay_per_key",
+            "decay_floor", "max_strength",    "padded_rate", "convolution_thirds"};
   }
 
   void declare(const Data& attributes, Declaration& holds) const override {
@@ -161,7 +170,13 @@ class DeltaNet final : public Layer {
       holds.parameter(roles.filter, {roles.channels, "one", "taps"});
       holds.state(roles.history, {"past", roles.channels});
     };
-    if (attributes.flag("fused_convolution", true)) {
+    if (attributes.flag("convolution_thirds")) {
+      const std::int64_t third = (channels.size + 2) / 3;
+      holds.dim("third", {third});
+      holds.dim("rest", {channels.size - 2 * third});
+      for (const char* role : thirds) holds.parameter(role, {role == thirds.back() ? "rest" : "third", "one", "taps"});
+      holds.state(joint.history, {"past", joint.channels});
+    } else if (attributes.flag("fused_convolution", true)) {
       declare_convolution(joint);
     } else {
       for (const Convolution& roles : separate) declare_convolution(roles);
@@ -195,6 +210,7 @@ class DeltaNet final : public Layer {
     Data all{{"hidden", hidden}, {"key_heads", key_heads}, {"heads", key_heads * pick(1, 3)}, {"taps", pick(1, 4)}};
     for (const char* size : {"key_dim", "value_dim"}) all.set(size, pick(2, 4));
     for (const char* flag : {"fused", "fused_convolution", "padded_rate"}) all.set(flag, pick(0, 1) == 1);
+    all.set("convolution_thirds", pick(0, 3) == 0);
     if (pick(0, 1) == 1) all.set("decay_floor", -2);
     if (!all.set("interleaved", pick(0, 2) == 0).as_bool()) {
       all.set("decay_per_key", pick(0, 1) == 1);
