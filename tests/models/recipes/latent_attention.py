@@ -40,6 +40,19 @@ GLM5 = INDEXER | {
     "hc_mult": 3,
     "swiglu_limit": 1.5,
 }
+FLAT_SIZES = {
+    "vocab_size": 131,
+    "pad_token_id": 0,
+    "hidden_size": 64,
+    "intermediate_size": 40,
+    "moe_intermediate_size": 12,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "n_routed_experts": 12,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 20,
+}
 MINIMAX = {
     "layer_types": ["full_attention", "indexed_attention", "indexed_attention", "indexed_attention"],
     "mlp_layer_types": MLPS,
@@ -169,6 +182,7 @@ RECIPES = {
                     },
                 }
             ),
+            "flat": {"text_config": ABSENT} | GLM5 | FLAT_SIZES,
             "safe_gate": nested({"linear_attn_config": {"gate_lower_bound": None}}),
             "no safe_gate": nested({"linear_attn_config": {"gate_lower_bound": None, "safe_gate": False}}),
         },
@@ -223,6 +237,20 @@ RECIPES = {
             "published": DOTS3_PUBLISHED,
             "derived": DOTS3_PUBLISHED | {"layer_types": ABSENT},
             "use_dsa": DOTS3_PUBLISHED | {"use_dsa": False},
+        },
+        collectives=USUAL,
+    ),
+    "dots3_note": Recipe(
+        config=nested(DOTS3 | DOTS3_LOCAL)
+        | {
+            "vision_config.num_hidden_layers": 1,
+            "vision_config.mlp_layer_types": ["dense"],
+            "vision_config.adapter_in_dim": 64,
+            "vision_config.adapter_out_dim": 64,
+            "audio_config.num_hidden_layers": 1,
+            "audio_config.downsample_hidden_size": 4,
+            "audio_config.adapter_input_size": 64,
+            "audio_config.adapter_out_dim": 64,
         },
         collectives=USUAL,
     ),
