@@ -79,11 +79,14 @@ inline std::string scaling_type(const Data& rotary) {
 /// `max_length`; and `type` and `trained_length`, which override the scaling's own.
 inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
   rotary.allow_only({"base", "share", "interleaved", "scaling", "type", "max_length", "trained_length", "at_end",
-                     "offset", "inverse", "clipped_to"});
+                     "offset", "inverse", "axes", "sections", "sections_take_turns", "clipped_to"});
   const Data& scaling = rotary["scaling"];
   const std::string type = scaling_type(rotary);
   const double base = rotary.real("base", 10000);
-  const double width = std::floor(static_cast<double>(head_dim) * rotary.real("share", 1));
+  // Each axis of a grid turns a part of its own, with the same frequencies.
+  const std::int64_t axes = rotary.has("axes") ? rotary["axes"].as_count() : 1;
+  if (axes > head_dim) throw Error("a head has fewer elements than there are `axes`");
+  const double width = std::floor(static_cast<double>(head_dim) * rotary.real("share", 1) / static_cast<double>(axes));
   if (!(width >= 0 && width <= 65536)) throw Error("the part of a head that is turned must have 0 to 65,536 elements");
   const double length = rotary.real("max_length", 0);
   const double trained = rotary.real("trained_length", scaling.real("original_max_position_embeddings", length));
@@ -119,10 +122,14 @@ inline Data rotation_for(const Data& rotary, std::int64_t head_dim) {
       frequencies[i] *= kept + (1 - kept) / factor;
     }
   }
+  if (axes > 1) attributes.set("sections", std::vector(static_cast<std::size_t>(axes), frequencies.size()));
+  const std::vector<double> of_one_axis = frequencies;
+  for (std::int64_t axis = 1; axis < axes; ++axis)
+    frequencies.insert(frequencies.end(), of_one_axis.begin(), of_one_axis.end());
   attributes.set("frequencies", frequencies);
   // What is turned may be the end of each head.
   if (rotary.flag("at_end")) attributes.set("start", head_dim - 2 * std::ssize(frequencies));
-  for (const char* key : {"offset", "inverse"}) {
+  for (const char* key : {"offset", "inverse", "sections", "sections_take_turns"}) {
     if (rotary.has(key)) attributes.set(key, rotary[key]);
   }
   // Heads of another width, with the frequencies of these.

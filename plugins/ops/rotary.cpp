@@ -20,14 +20,40 @@ double dynamic_decay(const Kernel& kernel) {
   return std::pow(1 + dynamic.at("factor").as_real() * excess, -2 / (dynamic.at("width").as_real() - 2));
 }
 
+/// Which of a token's `axes` positions each of the frequencies follows. The `sections` lie end to end. If they take
+/// turns, each but the first has every n-th frequency until it has its count, and the first has the rest.
+Shape axes_followed(const Data& attributes, std::int64_t axes) {
+  const std::int64_t frequencies = std::ssize(attributes["frequencies"].as_list());
+  const Shape sections = attributes.at("sections").as_ints();
+  Shape followed;
+  if (attributes.flag("sections_take_turns")) {
+    require(std::ssize(sections) >= axes, "there must be a section for each of a token's positions");
+    for (std::int64_t i = 0; i < frequencies; ++i) followed.push_back(i / axes < sections[i % axes] ? i % axes : 0);
+    return followed;
+  }
+  for (std::int64_t s = 0; s < std::ssize(sections); ++s)
+    followed.insert(followed.end(), std::clamp<std::int64_t>(sections[s], 0, frequencies + 1), s % axes);
+  if (std::ssize(followed) != frequencies) {
+    throw Error("the sections must add up to the " + std::to_string(frequencies) + " rotary frequencies",
+                {.where = attributes["sections"].origin()});
+  }
+  return followed;
+}
+
 /// Turns each head's elements i and i + n by position × frequency i, for n frequencies; the rest stay as they are.
 /// With `interleaved` the pairs are 2i and 2i + 1. Both count from `start`. Past `short_length` tokens,
 /// `long_frequencies` serve. `offset` is added to each position, and `inverse` turns the other way. With `clipped`,
 /// a head of fewer than 2n elements pairs its own halves, and each element keeps the angle of its place in a full head.
+/// A second input [batch, tokens, axes] gives each token several positions, in place of its number.
 class Rotary final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    Signature signature = factors("bsh->bsh", inputs);
+    Signature signature = factors(inputs.size() == 2 ? "bsh,bs_a->bsh" : "bsh->bsh", inputs);
+    if (inputs.size() == 2) {
+      require(inputs[1][0] == inputs[0][0] && inputs[1][1] == inputs[0][1] && inputs[1][2] > 0,
+              "each token must have its positions");
+      axes_followed(attributes, inputs[1][2]);
+    }
     const std::int64_t width = attributes.at("head_dim").as_count();
     const std::int64_t turned = 2 * std::ssize(attributes["frequencies"].as_list());
     require(
@@ -58,16 +84,23 @@ class Rotary final : public Op {
     const std::size_t step = kernel.attributes.flag("interleaved") ? 2 : 1;
     const std::size_t apart = step == 2 ? 1 : pairs;
     const Shape tokens = kernel.inputs[0].indices(1);
+    const Array* given = kernel.inputs.size() == 2 ? &kernel.inputs[1] : nullptr;
+    require(given == nullptr || (!is_long && decay == 1),
+            "given positions cannot go with a scaling that follows the length");
+    const Shape followed = given != nullptr ? axes_followed(kernel.attributes, given->shape[2]) : Shape{};
     for_rows(kernel, in.tokens, kernel.inputs[0].shape[0] * in.stride(), [&](std::int64_t token) {
       std::vector<float> cosines(half);
       std::vector<float> sines(half);
-      for (std::size_t i = 0; i < half; ++i) {
-        // Rounded to f32 as transformers rounds it, which shows at large positions.
-        const float angle = (static_cast<float>(kernel.position + tokens[token]) + offset) * frequencies[i];
-        cosines[i] = direction * gain * std::cos(angle);
-        sines[i] = direction * gain * std::sin(angle);
-      }
       for (std::int64_t batch = 0; batch < kernel.inputs[0].shape[0]; ++batch) {
+        for (std::size_t i = 0; i < half && (batch == 0 || given != nullptr); ++i) {
+          const std::int64_t position =
+              given != nullptr ? given->integers()[(batch * in.tokens + token) * given->shape[2] + followed[i]]
+                               : kernel.position + tokens[token];
+          // Rounded to f32 as transformers rounds it, which shows at large positions.
+          const float angle = (static_cast<float>(position) + offset) * frequencies[i];
+          cosines[i] = gain * std::cos(angle);
+          sines[i] = direction * gain * std::sin(angle);
+        }
         for (std::int64_t head = 0; head < std::ssize(in.numbers); ++head) {
           const float* x = in.at(batch, token, head);
           float* y = out.at(batch, token, head);
@@ -87,11 +120,17 @@ class Rotary final : public Op {
 
   Example example(const Pick& pick) const override {
     const std::int64_t width = pick(4, 5);
-    return {{{pick(1, 3), pick(1, 6), width * pick(1, 4)}},
-            {{"head_dim", width},
-             {"frequencies", std::vector{1.0, 0.1}},
-             {"start", pick(0, width - 4)},
-             {"interleaved", pick(0, 1) == 1}}};
+    Example example{{{pick(1, 3), pick(1, 6), width * pick(1, 4)}},
+                    {{"head_dim", width},
+                     {"frequencies", std::vector{1.0, 0.1}},
+                     {"start", pick(0, width - 4)},
+                     {"interleaved", pick(0, 1) == 1}}};
+    if (pick(0, 1) == 0) return example;
+    example.inputs.push_back({example.inputs[0][0], example.inputs[0][1], 2});
+    example.ids[1] = 9;
+    example.attributes.set("sections", Shape{1, 1});
+    example.attributes.set("sections_take_turns", pick(0, 1) == 1);
+    return example;
   }
 };
 
