@@ -52,6 +52,15 @@ Data place_of(Arguments a, bool is_last) {
   return place;
 }
 
+/// Below which the share p of a standard normal distribution lies.
+Data normal_quantile(Arguments a) {
+  const double share = a[0].as_real();
+  if (!(share > 0 && share < 1)) throw Error("a share must lie between 0 and 1", {.where = a[0].origin()});
+  double x = 0;
+  for (int bit = 4; bit > -56; --bit) x += std::ldexp(std::erfc(-x / std::sqrt(2.0)) / 2 < share ? 1 : -1, bit);
+  return x;
+}
+
 /// The numbers in rising order, each once.
 Data distinct_numbers(Arguments a) {
   std::vector<std::int64_t> numbers = a[0].as_ints();
@@ -93,6 +102,7 @@ constexpr std::array builtins{
     Builtin{"log", "x", [](Arguments a) -> Data { return std::log(a[0].as_real()); }},
     Builtin{"exp", "x", [](Arguments a) -> Data { return std::exp(a[0].as_real()); }},
     Builtin{"pow", "x, y", [](Arguments a) -> Data { return std::pow(a[0].as_real(), a[1].as_real()); }},
+    Builtin{"normal_quantile", "p", normal_quantile},
     Builtin{"floor", "x", [](Arguments a) { return as_integer(std::floor(a[0].as_real()), a[0]); }},
     Builtin{"ceil", "x", [](Arguments a) { return as_integer(std::ceil(a[0].as_real()), a[0]); }},
     Builtin{"min", "a, b", [](Arguments a) { return a[1].as_real() < a[0].as_real() ? a[1] : a[0]; }},

@@ -57,7 +57,8 @@ class PlaceRows final : public Op {
   }
 };
 
-/// Ids with 0 in place of `id`: a placeholder need have no row in the table.
+/// Ids with `to`, or else 0, in place of `id`, and with `and_above` of all larger ones: a placeholder need have no row
+/// in the table.
 class ClearId final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
@@ -68,8 +69,11 @@ class ClearId final : public Op {
   }
 
   void compute(const Kernel& kernel) const override {
-    std::ranges::replace_copy(kernel.inputs[0].integers(), kernel.outputs[0].integers().begin(),
-                              kernel.attributes.at("id").as_int(), std::int64_t{0});
+    const std::int64_t first = kernel.attributes.at("id").as_int();
+    const std::int64_t last = kernel.attributes.flag("and_above") ? INT64_MAX : first;
+    std::ranges::replace_copy_if(
+        kernel.inputs[0].integers(), kernel.outputs[0].integers().begin(),
+        [&](std::int64_t id) { return id >= first && id <= last; }, kernel.attributes.integer("to", 0));
   }
 
   Cost cost(const Kernel& /*kernel*/) const override { return {}; }

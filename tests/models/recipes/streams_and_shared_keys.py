@@ -137,10 +137,29 @@ RECIPES = {
         config=below("text_config", GEMMA | GEMMA_INPUTS)
         | {"vision_config": {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4, "position_embedding_size": 8}},
         tensors=GEMMA_TENSORS,
+        variants={"a placeholder among the ids": {"image_token_id": 40, "video_token_id": 15, "text_config.pad_token_id": 7}},
         collectives={"all_reduce": 3 + 5 * 2},
     ),
     "gemma4_unified_text": Recipe(config=GEMMA, tensors=GEMMA_TENSORS, collectives={"all_reduce": 1 + 5 * 2}),
     "gemma4_unified": Recipe(config=below("text_config", GEMMA), tensors=GEMMA_TENSORS, collectives={"all_reduce": 1 + 5 * 2}),
+    # Two embeddings and a projection, attention and an MLP in each block, and the mean and variance of two sparse gates.
+    "gemma3n_text": Recipe(
+        config=GEMMA_INPUTS
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": GEMMA["layer_types"],
+            "num_kv_shared_layers": 2,
+            "head_dim": 8,
+            "intermediate_size": [40, 32, 40, 48, 40],
+            "activation_sparsity_pattern": [0.7, 0.4, 0.0, 0.0, 0.0],
+            "vocab_size_per_layer_input": 90,
+            "final_logit_softcapping": 3.0,
+        },
+        # The router's input is divided by the hidden size.
+        tensors=GEMMA_TENSORS | {"*modality_router.weight": lambda values: values * 20},
+        values={"altup_num_inputs": [2, 3]},
+        collectives={"all_reduce": 3 + 5 * 2 + 2 * 2},
+    ),
     "qwen4_text": Recipe(config=QWEN4, collectives={"all_reduce": 9}),
     "qwen4": Recipe(config=below("text_config", QWEN4) | TOWER, collectives={"all_reduce": 9}),
 }
