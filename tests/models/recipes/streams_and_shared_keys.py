@@ -70,12 +70,21 @@ NGRAM_TENSORS = {
     "*ngram_heads_vocab_sizes": lambda values: 37 - np.arange(len(values)),
     "*ngram_heads_offsets": lambda values: 37 * np.arange(len(values)),
 }
-TOWER = {"vision_config.out_hidden_size": 64, "vision_config.num_position_embeddings": 16, "vision_config.patch_size": 2}
+TOWER = {
+    "vision_config.out_hidden_size": 64,
+    "vision_config.num_position_embeddings": 16,
+    "vision_config.patch_size": 2,
+}
 
 RECIPES = {
     "deepseek_v4": Recipe(
         config={
-            "layer_types": [LOCAL, "compressed_sparse_attention", "heavily_compressed_attention", "compressed_sparse_attention"],
+            "layer_types": [
+                LOCAL,
+                "compressed_sparse_attention",
+                "heavily_compressed_attention",
+                "compressed_sparse_attention",
+            ],
             "mlp_layer_types": ["hash_moe", "moe", "hash_moe", "moe"],
             "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 3},
             "num_key_value_heads": 1,
@@ -107,7 +116,12 @@ RECIPES = {
         config={"routed_scaling_factor": 1.5},
         variants={
             "as published": dict.fromkeys(["layer_types", "mlp_layer_types", "rope_parameters"], ABSENT)
-            | {"sliding_window_size": 3, "routed_scaling_factor": None, "rope_theta": 5e6, "partial_rotary_factor": 0.334}
+            | {
+                "sliding_window_size": 3,
+                "routed_scaling_factor": None,
+                "rope_theta": 5e6,
+                "partial_rotary_factor": 0.334,
+            }
         },
         collectives={"all_reduce": 9},
     ),
@@ -116,7 +130,13 @@ RECIPES = {
         config=below("text_config", LLAMA4)
         | below(
             "vision_config",
-            {"image_size": 8, "patch_size": 2, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+            {
+                "image_size": 8,
+                "patch_size": 2,
+                "vision_output_dim": 16,
+                "projector_input_dim": 16,
+                "projector_output_dim": 16,
+            },
         ),
         collectives={"all_reduce": 9},
     ),
@@ -129,19 +149,33 @@ RECIPES = {
         variants={
             "as published": GEMMA_PUBLISHED,
             "as the small ones are published": GEMMA_PUBLISHED | {"attention_k_eq_v": False, "enable_moe_block": False},
-            "per_layer_config with zeros in front": {"per_layer_config": {"01": {"head_dim": 32}, "04": {"head_dim": 32}}},
+            "per_layer_config with zeros in front": {
+                "per_layer_config": {"01": {"head_dim": 32}, "04": {"head_dim": 32}}
+            },
         },
         collectives={"all_reduce": 3 + 5 * 3},
     ),
     "gemma4": Recipe(
         config=below("text_config", GEMMA | GEMMA_INPUTS)
-        | {"vision_config": {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4, "position_embedding_size": 8}},
+        | {
+            "vision_config": {
+                "hidden_size": 16,
+                "intermediate_size": 8,
+                "num_hidden_layers": 1,
+                "head_dim": 4,
+                "position_embedding_size": 8,
+            }
+        },
         tensors=GEMMA_TENSORS,
-        variants={"a placeholder among the ids": {"image_token_id": 40, "video_token_id": 15, "text_config.pad_token_id": 7}},
+        variants={
+            "a placeholder among the ids": {"image_token_id": 40, "video_token_id": 15, "text_config.pad_token_id": 7}
+        },
         collectives={"all_reduce": 3 + 5 * 2},
     ),
     "gemma4_unified_text": Recipe(config=GEMMA, tensors=GEMMA_TENSORS, collectives={"all_reduce": 1 + 5 * 2}),
-    "gemma4_unified": Recipe(config=below("text_config", GEMMA), tensors=GEMMA_TENSORS, collectives={"all_reduce": 1 + 5 * 2}),
+    "gemma4_unified": Recipe(
+        config=below("text_config", GEMMA), tensors=GEMMA_TENSORS, collectives={"all_reduce": 1 + 5 * 2}
+    ),
     # Two embeddings and a projection, attention and an MLP in each block, and the mean and variance of two sparse gates.
     "gemma3n_text": Recipe(
         config=GEMMA_INPUTS
