@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <optional>
 #include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
@@ -24,17 +25,48 @@ std::string form_of(const std::string& name) {
   return words.size() < 2 ? form : words[words.size() - 2] + "." + words.back();
 }
 
-Forms forms_of(const Registry& registry, const std::string& family, const Data& config) {
-  Forms forms;
-  if (registry.get<Family>(family).model_types().empty()) return forms;
+struct Candidate {
+  std::string name;
+  /// Of its tensors' names and the stored ones, from 0 to 1.
+  double likeness = 0;
+  std::vector<std::string> odd_names{};
+  std::vector<std::string> unread_keys{};
+  std::size_t description_bytes = 0;
+};
+
+/// Nothing if the family cannot be built from this config.
+std::optional<Candidate> compared(const Registry& registry, const std::string& name, const Data& config, const Forms& stored) {
+  const auto& family = registry.get<Family>(name);
+  if (family.model_types().empty()) return std::nullopt;
+  Forms own;
   try {
-    const auto root = registry.get<Family>(family).sketch(registry, config).root;
-    for_each_node<Parameter>(*root, [&](const Parameter& parameter) { forms.insert(form_of(parameter.name)); });
+    for_each_node<Parameter>(*family.sketch(registry, config, true).root,
+                             [&](const Parameter& parameter) { own.insert(form_of(parameter.name)); });
   } catch (const Error&) {
-    // It cannot be built from this config, so it is no candidate.
-    forms.clear();
+    return std::nullopt;
   }
-  return forms;
+  Candidate candidate{name};
+  std::ranges::set_symmetric_difference(own, stored, std::back_inserter(candidate.odd_names));
+  candidate.likeness = 1 - static_cast<double>(candidate.odd_names.size()) / static_cast<double>(own.size() + stored.size());
+  return candidate.likeness > 0 ? std::optional(std::move(candidate)) : std::nullopt;
+}
+
+/// Many families have the same names. Of those, the one that reads most of the config serves, and then the plainest.
+std::optional<Candidate> closest_family(const Registry& registry, const Data& config, const Forms& stored) {
+  std::vector<Candidate> best;
+  for (const std::string& name : stored.empty() ? std::vector<std::string>{} : registry.names<Family>()) {
+    std::optional<Candidate> candidate = compared(registry, name, config, stored);
+    if (!candidate || (!best.empty() && candidate->likeness < best.front().likeness)) continue;
+    if (!best.empty() && candidate->likeness > best.front().likeness) best.clear();
+    best.push_back(std::move(*candidate));
+  }
+  if (best.empty()) return std::nullopt;
+  for (Candidate& candidate : best) {
+    const Data description = registry.get<Family>(candidate.name).resolved(registry);
+    candidate.unread_keys = unread_keys(description, config);
+    candidate.description_bytes = description.json().size();
+  }
+  return std::ranges::min(best, {}, [](const Candidate& one) { return std::pair(one.unread_keys.size(), one.description_bytes); });
 }
 
 }  // namespace
@@ -42,30 +74,26 @@ Forms forms_of(const Registry& registry, const std::string& family, const Data& 
 std::string unknown_type_advice(const Registry& registry, const Data& config, const std::vector<std::string>& stored) {
   Forms forms;
   for (const std::string& name : stored) forms.insert(form_of(name));
-  std::string closest;
-  double best = 0;
-  std::vector<std::string> differing;
-  for (const std::string& family : forms.empty() ? std::vector<std::string>{} : registry.names<Family>()) {
-    const Forms own = forms_of(registry, family, config);
-    std::vector<std::string> odd;
-    std::ranges::set_symmetric_difference(own, forms, std::back_inserter(odd));
-    const double likeness = 1 - static_cast<double>(odd.size()) / static_cast<double>(own.size() + forms.size());
-    if (likeness <= best) continue;
-    best = likeness;
-    closest = family;
-    differing = std::move(odd);
-  }
   const std::string type = model_type_of(registry, config).json();
   const std::string start = fmt::format("no family describes the model type {}", type);
-  if (closest.empty()) return fmt::format("{}; --family takes one of {}", start, join(registry.names<Family>()));
-  const std::vector<std::string> keys = unread_keys(registry.get<Family>(closest).resolved(registry), config);
+  const auto file = [&](const std::string& family) {
+    return fmt::format("    extends = \"{}\"\n    model_types = [{}]", family, type);
+  };
+  const std::optional<Candidate> closest = closest_family(registry, config, forms);
+  if (!closest) {
+    return fmt::format(
+        "{}.\n  to treat it as a type that `plugins` lists: --family NAME\n"
+        "  to describe it: --plugin FILE.toml, with these lines and then what differs (docs/families.md)\n{}",
+        start, file("NAME"));
+  }
+  const auto& [name, likeness, odd_names, keys, bytes] = *closest;
   return fmt::format(
       "{}. By its tensors' names the closest is `{}`, {}.\n"
       "  to cut it the same way: --family {}. That may compute something else{}\n"
-      "  to run it: --plugin FILE.toml, with the lines `extends = \"{}\"` and `model_types = [{}]`, and what differs",
-      start, closest, differing.empty() ? "which has them all" : "but for " + some_of(differing), closest,
+      "  to run it: --plugin FILE.toml, with these lines and then what differs (docs/families.md)\n{}",
+      start, name, odd_names.empty() ? "which has them all" : "but for " + some_of(odd_names), name,
       keys.empty() ? ", which `verify --expect FILE` shows" : ": it does not read the config's " + some_of(keys, 6),
-      closest, type);
+      file(name));
 }
 
 }  // namespace shardwright

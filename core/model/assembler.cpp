@@ -13,6 +13,8 @@ namespace shardwright {
 namespace {
 
 constexpr std::size_t max_problems = 2000;
+/// Enough to meet each kind of block in a hybrid.
+constexpr std::int64_t abridged_blocks = 8;
 constexpr int max_depth = 32;
 constexpr std::int64_t max_layers = 1'000'000;
 
@@ -217,6 +219,7 @@ std::shared_ptr<Parameter> Assembler::bind(std::shared_ptr<Parameter> stored, co
 void Assembler::repeat(std::int64_t copies, const std::function<void(std::int64_t)>& build_one) {
   const std::size_t level = repeats_.size();
   repeats_.emplace_back();
+  if (is_abridged_) copies = std::min(copies, level == 0 ? abridged_blocks : 1);
   // With so many problems, building on would only waste time and memory.
   for (std::int64_t i = 0; i < copies && missing_.size() + misshapen_.size() <= max_problems; ++i) {
     repeats_[level] = {layers_, copies - 1 - i};

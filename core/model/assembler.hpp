@@ -38,6 +38,9 @@ class Assembler {
   /// built, so a model that is past the limit is refused before it is built.
   void repeat(std::int64_t copies, const std::function<void(std::int64_t)>& build_one);
 
+  /// From now on only the first few blocks of a list are built, and the first member of a stack.
+  void abridge() { is_abridged_ = true; }
+
   /// Makes the parameters below two module paths the same, whichever of them the checkpoint stores.
   /// If it stores both, both are kept. Call this before either is built.
   void tie(const std::string& a, const std::string& b);
@@ -80,6 +83,7 @@ class Assembler {
   StoredParameters unclaimed_;
   StoredParameters claimed_;
   bool has_weights_;
+  bool is_abridged_ = false;
   DType dtype_;
   std::multimap<std::string, std::string> ties_;
   std::vector<std::string> missing_;

@@ -39,6 +39,8 @@ struct FamilyFacts {
   std::vector<std::string> telling_inputs{};
   /// The paths of what runs before the language model and feeds it, described or not.
   std::vector<std::string> towers{};
+  /// The paths of the multi-token prediction layers.
+  std::vector<std::string> predictions{};
   /// If a family would describe the towers and cannot, the reason.
   std::string why_undescribed{};
 

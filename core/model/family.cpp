@@ -124,11 +124,12 @@ Model Family::build(const Data& config, Assembler& assembler) const {
   return model;
 }
 
-Model Family::sketch(const Registry& registry, const Data& config) const {
+Model Family::sketch(const Registry& registry, const Data& config, bool is_abridged) const {
   Data filled = config;
   for (;;) {
     try {
       Assembler assembler(registry, {}, DType::f32);
+      if (is_abridged) assembler.abridge();
       return build(filled, assembler);
     } catch (const MissingKey& missing) {
       if (filled.has(missing.key)) throw;

@@ -27,7 +27,7 @@ class Family final : public Extension {
   Model build(const Data& config, Assembler& assembler) const;
 
   /// A model that is good only for its names: it takes a small size for each key that `config` lacks.
-  Model sketch(const Registry& registry, const Data& config) const;
+  Model sketch(const Registry& registry, const Data& config, bool is_abridged = false) const;
 
   /// With all that it extends, and the conventions.
   Data resolved(const Registry& registry) const;

@@ -6,8 +6,10 @@
 #include <shardwright/text.hpp>
 
 #include "model/conventions.hpp"
+#include "model/facts.hpp"
 #include "model/family.hpp"
 #include "model/family_tree.hpp"
+#include "model/steps.hpp"
 #include "model/tree.hpp"
 
 namespace shardwright {
@@ -24,18 +26,23 @@ class PredictionLayers {
   void add() {
     const std::vector<std::string> words = known_["paths"].as_texts();
     std::vector<std::string> tensors;
+    std::vector<std::string> outermost;
     std::set<std::string> holders;
     for (const auto& entry : assembler_.unclaimed()) {
       const std::string& name = entry.first;
       bool is_inside = false;
       for (std::size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
         const std::string path = name.substr(0, dot);
-        is_inside = is_inside || ends_like_any(words, path) || is_spare_block(path);
+        if (!is_inside && (ends_like_any(words, path) || is_spare_block(path))) {
+          is_inside = true;
+          if (!contains(outermost, path)) outermost.push_back(path);
+        }
         if (is_inside) holders.insert(path);
       }
       if (is_inside) tensors.push_back(name);
     }
     if (tensors.empty()) return;
+    record(std::move(outermost));
     description_ = assembler_.registry().get<Family>(model_.family).resolved(assembler_.registry());
     for (const auto& [role, list] : description_["model"]["modules"].as_table()) {
       const auto blocks = std::dynamic_pointer_cast<ModuleList>(model_.root->by_role(role));
@@ -52,6 +59,14 @@ class PredictionLayers {
   }
 
  private:
+  void record(std::vector<std::string> paths) {
+    FamilyFacts facts = facts_of(*model_.root);
+    facts.predictions = std::move(paths);
+    FamilySteps steps = *model_.root->steps;
+    steps.facts = std::make_shared<const FamilyFacts>(std::move(facts));
+    model_.root->steps = std::make_shared<const FamilySteps>(std::move(steps));
+  }
+
   /// One past the config's count, in a list that the family says may have such, or in which the first such has a mark.
   bool is_spare_block(const std::string& path) {
     const std::size_t dot = path.rfind('.');

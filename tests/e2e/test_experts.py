@@ -160,7 +160,8 @@ def test_verify_holds_one_expert_at_a_time(layout):
     Path("model").mkdir()
     write("model/config.json", json.dumps(config))
     tensors = sw_json("inspect", "model")["tensors"]
-    save("model/model.safetensors", {one["name"]: np.full(one["shape"], 2**-7, "f2") for one in tensors})
+    values = (np.random.RandomState(0).standard_normal(8192 * 64) / 16).astype("f2")
+    save("model/model.safetensors", {one["name"]: np.resize(values, one["shape"]) for one in tensors})
     command = [BUILD / "tests/measure", SHARDWRIGHT, "verify", "model", layout, "2", "--threads", "2"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert int(done.stderr.split()[-2]) < 80 * 1024

@@ -39,9 +39,8 @@ def compare(model, case, scratch, *flags):
     run("forward", model, *flags, "--input", inputs, "-o", scratch / "result.safetensors", "--force", "--no-sync")
     found, (name,) = load(scratch / "result.safetensors"), expected.keys() - {"output_ids"}
     if name not in found or found[name].shape != expected[name].shape:
-        raise Fault(
-            f"the result has { ({key: value.shape for key, value in found.items()}) }, not {name} {expected[name].shape}"
-        )
+        shapes = {key: value.shape for key, value in found.items()}
+        raise Fault(f"the result has {shapes}, not {name} {expected[name].shape}")
     error = np.abs(found[name] - expected[name])
     if not error.max() < TOLERANCE:
         first = np.argwhere(~(error < TOLERANCE).all(axis=(0, -1))).ravel()[:1]
@@ -63,7 +62,7 @@ def split_and_compare(model, case, scratch, *flags):
 
 def has_experts(config):
     return any(
-        re.search("experts|moe_", key) and value or isinstance(value, dict) and has_experts(value)
+        has_experts(value) if isinstance(value, dict) else value and re.search("experts|moe_", key)
         for key, value in config.items()
     )
 

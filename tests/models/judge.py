@@ -56,6 +56,8 @@ def judge_changes(verdict, base, config, recipe, pattern, scratch):
             if case.invalid:
                 verdict.invalid[name] = case.invalid
             elif refusal := examining.examine_change(case, scratch):
+                if name in recipe.variants:
+                    raise examining.Fault(refusal)
                 verdict.refused[name] = refusal
             else:
                 verdict.right += 1

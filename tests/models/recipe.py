@@ -19,7 +19,7 @@ class Recipe:
     tensors: dict[str, Callable] = field(default_factory=dict)
     # Name -> a function of the config.json and a RandomState that gives the model's inputs. Ids alone serve without.
     inputs: dict[str, Callable] = field(default_factory=dict)
-    # Name -> keys of config.json to change together. A value may be ABSENT.
+    # Name -> keys of config.json to change together, which must not be refused. A value may be ABSENT.
     variants: dict[str, dict] = field(default_factory=dict)
     # Key -> further values to try.
     values: dict[str, list] = field(default_factory=dict)

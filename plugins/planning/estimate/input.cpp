@@ -20,20 +20,20 @@ Training training_of(const Data& settings, const Trainer& trainer, const Data& g
 }
 
 TracedModel traced(const Session& session, const OpenModel& input) {
-  require_estimable(session, input);
+  require_estimable(input);
   return {session.registry(), language_config(session.registry(), input.config()), input.family(), session.settings()};
 }
 
 }  // namespace
 
-void require_estimable(const Session& session, const OpenModel& input) {
+void require_estimable(const OpenModel& input) {
   const Data config = input.config();
   if (!config.is_null() && !input.family().empty()) return;
   throw Error(
       fmt::format("cannot estimate {}", input.label()),
       {.cause = config.is_null() ? "it has no config.json"
                                  : fmt::format("no family says what a {} computes", config["model_type"].json()),
-       .works = "a whole model's config.json, and --family with one of " + join(family_names(session.registry()))});
+       .works = "a whole model's config.json, and --family with one of the families that `plugins` lists"});
 }
 
 Gpu gpu_of(const Data& settings) {

@@ -13,7 +13,7 @@ namespace shardwright {
 inline constexpr std::int64_t default_seq = 4096;
 
 /// Throws unless a config and a family say what the model computes.
-void require_estimable(const Session& session, const OpenModel& input);
+void require_estimable(const OpenModel& input);
 /// The job's GPU, with the memory that the job gives it.
 cost::Gpu gpu_of(const Data& settings);
 cost::Trainer trainer_of(const Data& settings, const char* otherwise);

@@ -53,7 +53,7 @@ Result estimate_serving(const Session& session) {
   const bool fp8 = is_fp8(staged["training"]["precision"]);
   const Data settings = settings_for(session, layout);
   const auto input = session.with(settings).open_model();
-  require_estimable(session, *input);
+  require_estimable(*input);
   const Model model = input->model();
   const Serving serving = estimate_serving(session.registry(), model, input->plan_of(model), gpu, seq, fp8 ? 1 : 2);
 
