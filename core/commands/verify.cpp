@@ -118,7 +118,7 @@ class Verification {
     }
     if (settings_.has("expect")) against_expected(sharded);
     if (steps > 0) against_full_pass(sharded, to_decode, steps);
-    if (!settings_.has("module")) report_.not_run = idle_towers(sharded.program);
+    if (!settings_.has("module")) report_.not_run = idle_parts(sharded.program);
     sharded.weights.finish();
     gather_problems(sharded.weights);
     return to_result(report_);
@@ -285,12 +285,14 @@ class Verification {
     }
   }
 
-  std::vector<std::string> idle_towers(const Program& program) const {
+  std::vector<std::string> idle_parts(const Program& program) const {
     std::vector<std::string> towers = facts_of(*model_.root).towers;
     std::erase_if(towers, [&](const std::string& path) {
       const auto below = program.weights.lower_bound(path + ".");
       return program.weights.contains(path) || (below != program.weights.end() && below->first.starts_with(path + "."));
     });
+    const std::vector<std::string>& predictions = facts_of(*model_.root).predictions;
+    towers.insert(towers.end(), predictions.begin(), predictions.end());
     return towers;
   }
 

@@ -31,11 +31,12 @@ struct Candidate {
   double likeness = 0;
   std::vector<std::string> odd_names{};
   std::vector<std::string> unread_keys{};
-  std::size_t description_bytes = 0;
+  std::size_t ancestors = 0;
 };
 
 /// Nothing if the family cannot be built from this config.
-std::optional<Candidate> compared(const Registry& registry, const std::string& name, const Data& config, const Forms& stored) {
+std::optional<Candidate> compared(const Registry& registry, const std::string& name, const Data& config,
+                                  const Forms& stored) {
   const auto& family = registry.get<Family>(name);
   if (family.model_types().empty()) return std::nullopt;
   Forms own;
@@ -47,8 +48,18 @@ std::optional<Candidate> compared(const Registry& registry, const std::string& n
   }
   Candidate candidate{name};
   std::ranges::set_symmetric_difference(own, stored, std::back_inserter(candidate.odd_names));
-  candidate.likeness = 1 - static_cast<double>(candidate.odd_names.size()) / static_cast<double>(own.size() + stored.size());
+  candidate.likeness =
+      1 - static_cast<double>(candidate.odd_names.size()) / static_cast<double>(own.size() + stored.size());
   return candidate.likeness > 0 ? std::optional(std::move(candidate)) : std::nullopt;
+}
+
+std::size_t ancestors_in(const Registry& registry, const Data& description) {
+  const Data& parents = description["extends"];
+  std::size_t ancestors = 0;
+  for (const std::string& name : parents.is_text() ? std::vector{parents.as_text()} : parents.as_texts())
+    ancestors +=
+        1 + ancestors_in(registry, registry.get<Family>(registry.shipped_name<Family>(name)).resolved(registry));
+  return ancestors;
 }
 
 /// Many families have the same names. Of those, the one that reads most of the config serves, and then the plainest.
@@ -64,9 +75,10 @@ std::optional<Candidate> closest_family(const Registry& registry, const Data& co
   for (Candidate& candidate : best) {
     const Data description = registry.get<Family>(candidate.name).resolved(registry);
     candidate.unread_keys = unread_keys(description, config);
-    candidate.description_bytes = description.json().size();
+    candidate.description_bytes = ancestors_in(registry, description);
   }
-  return std::ranges::min(best, {}, [](const Candidate& one) { return std::pair(one.unread_keys.size(), one.description_bytes); });
+  return std::ranges::min(best, {},
+                          [](const Candidate& one) { return std::pair(one.unread_keys.size(), one.ancestors); });
 }
 
 }  // namespace
@@ -86,7 +98,7 @@ std::string unknown_type_advice(const Registry& registry, const Data& config, co
         "  to describe it: --plugin FILE.toml, with these lines and then what differs (docs/families.md)\n{}",
         start, file("NAME"));
   }
-  const auto& [name, likeness, odd_names, keys, bytes] = *closest;
+  const auto& [name, likeness, odd_names, keys, ancestors] = *closest;
   return fmt::format(
       "{}. By its tensors' names the closest is `{}`, {}.\n"
       "  to cut it the same way: --family {}. That may compute something else{}\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, distance, load, merges_to, ranks, refused, same, save, sw, write
+from support import DATA, distance, load, merges_to, ranks, refused, same, save, sw, sw_json, write
 
 SOURCE = DATA / "glm4_moe"
 CONFIG = json.loads((SOURCE / "config.json").read_text())
@@ -53,7 +53,10 @@ def test_it_is_cut_as_the_last_block_is(block, beside):
         assert shard[beside + "eh_proj.weight"].shape == (HIDDEN // 2, 2 * HIDDEN)
     assert merges_to("out")
     assert distance("out", SOURCE) < 1e-4
-    sw("verify", "out", "--against", "model")
+    assert beside.startswith(sw_json("verify", "out", "--against", "model")["not_run"][0])
+    tensors[block + "self_attn.o_proj.weight"] = tensors[block + "self_attn.o_proj.weight"][::-1]
+    save("model/model.safetensors", tensors)
+    assert block + "self_attn.o_proj.weight" in sw("verify", "out", "--against", "model", status=1).stdout
 
 
 def test_its_experts_may_be_stored_otherwise_than_the_models():
