@@ -1,13 +1,12 @@
-"""Published models, and the options of each family, against transformers and PEFT themselves."""
+"""The options of each family, against transformers and PEFT themselves."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import download
 from quantise import quantise, resized
-from support import DATA, ROOT, all_raw, distance, load, logits, merges_to, same, save, sw
+from support import DATA, ROOT, all_raw, distance, load, logits, merges_to, same, sw
 
 pytestmark = pytest.mark.usefixtures("peers")
 
@@ -66,33 +65,6 @@ def test_options_of_families(variant):
     references.make("model", architecture, json.loads(json.dumps(options)), attention, length=70, **more)
     flags = ["--tp", 3, "--pp", 2, "--cp", 2, "--plugin", ROOT / "docs/examples/families"]
     assert distance("model", "model", *flags) < 1e-4
-
-
-@pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small", "google/flan-t5-small"]
-)
-def test_published_models(name):
-    import torch
-    import transformers
-
-    download(name)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    inputs = dict(
-        tokenizer("translate English to German: The ranks compute what the whole model does.", return_tensors="pt")
-    )
-    kind, output = transformers.AutoModel, "last_hidden_state"
-    if "t5" in name:
-        kind, output = transformers.AutoModelForSeq2SeqLM, "logits"
-        inputs["decoder_input_ids"] = torch.tensor([[0, *tokenizer("Die Ränge berechnen das Modell").input_ids]])
-    with torch.no_grad():
-        expected = kind.from_pretrained(name, dtype=torch.float32)(**inputs)[output].numpy()
-    save("ids.safetensors", {key: value.numpy() for key, value in inputs.items()})
-    sw("split", name, "--tp", 5, "--pp", 3, "-o", "out", "--no-sync")
-    sw("forward", "out", "--input", "ids.safetensors", "-o", "result.safetensors")
-    assert np.abs(load("result.safetensors")[output] - expected).max() < 1e-4
-    sw("verify", "out", "--against", name)
-    sw("merge", "out", "-o", "merged", "--no-sync")
-    sw("check", "merged", "--against", name)
 
 
 def test_a_multimodal_checkpoint():

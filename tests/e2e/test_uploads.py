@@ -165,7 +165,7 @@ def test_a_family_that_differs_from_llama_in_names():
         ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
         ("gpt_oss", {"swiglu_alpha": 1}, "swiglu_alpha"),
         ("roberta", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
-        ("roberta", {"is_decoder": True}, "is_decoder"),
+        ("roberta", {"add_cross_attention": True}, "add_cross_attention"),
     ],
 )
 def test_mathematics_that_is_not_implemented_is_refused_by_name(name, changes, says):

@@ -37,10 +37,9 @@ MODERN = {
     }
 }  # fmt: skip
 
-RECIPES = {
-    name: Recipe(collectives=USUAL)
-    for name in "gpt2 gpt-sw3 gpt_neox gpt_bigcode gptj gpt_neox_japanese persimmon openai-gpt ctrl xglm biogpt".split()
-} | {
+PLAIN = "gpt2 gpt-sw3 gpt_neox gpt_bigcode gptj gpt_neox_japanese persimmon openai-gpt ctrl xglm biogpt"
+
+RECIPES = {name: Recipe(collectives=USUAL) for name in PLAIN.split()} | {
     "opt": Recipe(variants=OPT, collectives=USUAL),
     "falcon": Recipe(variants=FALCON, collectives=USUAL),
     "bloom": Recipe(variants=BLOOM, collectives=USUAL),
