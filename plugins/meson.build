@@ -18,6 +18,7 @@ layers = [
   'delta_net',
   'embedding',
   'experts',
+  'gated_recurrence',
   'group_pool',
   'grouped_linear',
   'hyper_connection',

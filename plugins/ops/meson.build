@@ -9,6 +9,7 @@ ops = [
   'elementwise',
   'grid',
   'grouped_product',
+  'linear_recurrence',
   'lookup',
   'matmul',
   'ngrams',

@@ -30,9 +30,14 @@ RECIPES = {
                              "scoring_func": "sigmoid", "use_mtp": True, "num_mtp_modules": 3},
         },
     ),
-    "granite": Recipe(GRANITE, collectives=USUAL, variants={"whole numbers": {"logits_scaling": 8, "embedding_multiplier": 2}}),
+    "granite": Recipe(
+        GRANITE, collectives=USUAL, variants={"whole numbers": {"logits_scaling": 8, "embedding_multiplier": 2}}
+    ),
     "granitemoe": Recipe(GRANITE, collectives=USUAL),
     "granitemoeshared": Recipe(GRANITE | {"shared_intermediate_size": 20}, collectives=USUAL),
-    "granite_swa": Recipe(WINDOWS, collectives=USUAL, variants={"one base": {"layer_rope_theta": ABSENT, "rope_parameters.rope_theta": 50.0}}),
+    "granite_swa": Recipe(
+        WINDOWS, collectives=USUAL,
+        variants={"one base": {"layer_rope_theta": ABSENT, "rope_parameters.rope_theta": 50.0}}
+    ),
     "granitemoe_swa": Recipe(WINDOWS | {"shared_intermediate_size": 20}, collectives=USUAL),
 }  # fmt: skip

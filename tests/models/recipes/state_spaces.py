@@ -62,10 +62,11 @@ RECIPES = {
         values={"time_step_limit": LIMITS, "mamba_dt_limit": LIMITS[1:2], "mamba_conv_bias": [False],
                 "moe_latent_size": [None], "moe_shared_expert_intermediate_size": [0], "tie_word_embeddings": [True]},
         variants={
-            "dense, as published": NEMOTRON_PATTERN | {"hybrid_override_pattern": "M-M*-M-", "attention_head_dim": 24,
-                                                       "rms_norm_eps": 0.1, "n_groups": 8},
-            "sparse, as published": NEMOTRON_PATTERN | {"hybrid_override_pattern": "MEM*EME", "moe_latent_size": ABSENT,
-                                                        "n_group": 1, "rope_theta": 10000, "partial_rotary_factor": 1.0},
+            "dense, as published": NEMOTRON_PATTERN | {"hybrid_override_pattern": "M-M*-M-",
+                                                       "attention_head_dim": 24, "rms_norm_eps": 0.1, "n_groups": 8},
+            "sparse, as published": NEMOTRON_PATTERN | {"hybrid_override_pattern": "MEM*EME", "n_group": 1,
+                                                        "moe_latent_size": ABSENT, "rope_theta": 10000,
+                                                        "partial_rotary_factor": 1.0},
             "older kinds": {"layers_block_type": ["mamba", "attention", "moe", "mlp"]},
             "layer_types": {"layers_block_type": ABSENT, "layer_types": [FULL, LINEAR, "mlp"]},
             "biases, no latent": {"mlp_bias": True, "moe_latent_size": None},
@@ -96,13 +97,20 @@ RECIPES = {
             "layers_block_type": {"layer_types": ABSENT, "layers_block_type": [FULL, LINEAR] * 2},
         },
     ),
+    "recurrent_gemma": Recipe(
+        {"hidden_size": 48, "lru_width": 56, "attention_window_size": 5, "logits_soft_cap": 3.0},
+        # Slow decays, so that the memory matters.
+        tensors={"*.recurrent_param": lambda values: values - 3},
+        collectives=USUAL,
+        values={"sliding_window": [3]},
+    ),
     "lfm2": Recipe(
         {"full_attn_idxs": [1, 3], "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.3},
         collectives=USUAL,
         values={"tie_embedding": [False], "block_ff_dim": [50]},
         variants={
-            "as published": {"layer_types": ABSENT, "full_attn_idxs": [2], "block_ff_dim": 70, "intermediate_size": ABSENT,
-                             "tie_word_embeddings": ABSENT, "rope_parameters": ABSENT, "rope_theta": 1e6},
+            "as published": {"layer_types": ABSENT, "full_attn_idxs": [2], "block_ff_dim": 70, "rope_theta": 1e6,
+                             "tie_word_embeddings": ABSENT, "rope_parameters": ABSENT, "intermediate_size": ABSENT},
             "no attention": {"layer_types": ABSENT, "full_attn_idxs": []},
         },
     ),
