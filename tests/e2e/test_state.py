@@ -2,13 +2,15 @@
 
 import json
 import re
+import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import BUILD, DATA, ROOT, load, logits, refused, save, sw, sw_json, write
 
-MIXER = ("--plugin", BUILD / "tests/mixer.so", "--plugin", ROOT / "docs/examples/state/mamba2.toml")
+MIXER = ("--plugin", BUILD / "tests/mixer.so", "--plugin", ROOT / "docs/examples/state/min_gru.toml")
 HISTORY = BUILD / "tests/history.so"
 HIDDEN, HEADS, WIDTH, GROUPS, SIZE, TAPS, VOCAB, LAYERS = 16, 8, 4, 4, 3, 4, 40, 2
 INNER, CHANNELS = HEADS * WIDTH, HEADS * WIDTH + 2 * GROUPS * SIZE
@@ -81,15 +83,15 @@ def mamba(weights, ids):
 )
 def test_a_recurrent_model_computes_and_decodes_what_numpy_does(weights, layout):
     save("in.safetensors", {"input_ids": IDS})
-    sw("forward", "model", *MIXER, *layout, "--input", "in.safetensors", "--generate", 6, "-o", "out.safetensors")
+    sw("forward", "model", *layout, "--input", "in.safetensors", "--generate", 6, "-o", "out.safetensors")
     out = load("out.safetensors")
     assert np.abs(out["logits"] - mamba(weights, IDS)).max() < 1e-4
     assert np.array_equal(mamba(weights, out["output_ids"]).argmax(-1)[:, 6:-1], out["output_ids"][:, 7:])
-    assert sw_json("verify", "model", *MIXER, *layout, "--seq", 5, "--generate", 4)["decoding"]["ok"]
+    assert sw_json("verify", "model", *layout, "--seq", 5, "--generate", 4)["decoding"]["ok"]
 
 
 def in_first_mixer(*flags):
-    listed = sw_json("plan", "model", *MIXER, *flags)["collectives"]
+    listed = sw_json("plan", "model", *flags)["collectives"]
     return [one for one in listed if one["module"].startswith("backbone.layers.0")]
 
 
@@ -99,24 +101,43 @@ def test_joined_parts_and_groups_of_heads_need_no_gather(weights, tp):
     assert [(one["kind"], one["bytes"]) for one in found] == [("all_reduce", 2 * 10 * HIDDEN * 4)]
 
 
+@pytest.mark.parametrize("tp", [3, 8])
+def test_a_group_on_several_ranks_needs_only_its_sum(weights, tp):
+    found = in_first_mixer("--tp", tp, "--batch", 2, "--seq", 10)
+    assert [(one["kind"], one["bytes"]) for one in found] == [("all_reduce", 2 * 10 * n * 4) for n in (GROUPS, HIDDEN)]
+
+
 def test_why_names_the_op_and_the_operand(weights):
-    # Over 8 ranks, a group of two heads does not lie on one.
-    gather, reduce = in_first_mixer("--tp", 8, "--why")
+    # Over 8 ranks, a group of two heads does not lie on one, and a plain norm needs it whole.
+    family = 'extends = "mamba2"\nblocks.decoder.modules.recurrent.modules.norm.spans_ranks = false'
+    flags = ("--plugin", write("mine.toml", family), "--family", "mine", "--tp", 8)
+    gather, reduce = in_first_mixer(*flags, "--why")
     mixer = "backbone.layers.0.mixer"
     assert gather["kind"] == "all_gather"
-    assert gather["why"] == {"op": "reshape", "module": mixer, "operand": 0, "tensor": "the result of multiply",
-                             "is_for_result": False, "from": "[whole, whole, tp by 8 units]",
-                             "to": "[whole, whole, whole]"}  # fmt: skip
+    assert gather["why"] == {"op": "reshape", "module": f"{mixer}.norm", "operand": 0,
+                             "tensor": "the result of multiply", "is_for_result": False,
+                             "from": "[whole, whole, tp by 8 units]", "to": "[whole, whole, whole]"}  # fmt: skip
     assert [reduce["why"][key] for key in ("op", "operand", "tensor")] == ["matmul", 1, f"{mixer}.out_proj.weight"]
-    text = sw("plan", "model", *MIXER, "--tp", 8, "--why").stdout
-    assert re.search(r"layers\.\{0-1\}\.mixer +all_gather .* reshape needs operand 0 \(the result of multiply\)", text)
-    assert "why" not in in_first_mixer("--tp", 8)[0]
+    text = sw("plan", "model", *flags, "--why").stdout
+    assert re.search(r"\{0-1\}\.mixer\.norm +all_gather .* reshape needs operand 0 \(the result of multiply\)", text)
+    assert "why" not in in_first_mixer(*flags)[0]
+
+
+@pytest.mark.parametrize("infinity", ["Infinity", '{"__float__": "Infinity"}'])
+def test_an_infinite_limit_is_read_and_kept_in_both_spellings(weights, infinity):
+    config = Path("model/config.json")
+    config.write_text(config.read_text()[:-1] + f', "time_step_limit": [0.0, {infinity}]}}')
+    sw("split", "model", "--tp", 2, "-o", "out", "--no-sync")
+    assert np.abs(logits("out", IDS) - mamba(weights, IDS)).max() < 1e-4
+    sw("merge", "out", "-o", "merged", "--no-sync")
+    assert json.loads(Path("merged/config.json").read_text()) == json.loads(config.read_text())
+    sw("check", "merged", "--against", "model")
 
 
 def test_serving_counts_a_state_once_for_a_sequence_of_any_length(weights):
     elements = LAYERS * ((TAPS - 1) * CHANNELS + HEADS * WIDTH * SIZE)
     for tp, seq in ((1, 64), (4, 64), (4, 4096)):
-        served = sw_json("estimate", "model", *MIXER, "--serve", "--gpu", "H200", "--tp", tp, "--seq", seq)
+        served = sw_json("estimate", "model", "--serve", "--gpu", "H200", "--tp", tp, "--seq", seq)
         sizes = {(rank["state_bytes_per_sequence"], rank["cache_bytes_per_token"]) for rank in served["by_rank"]}
         assert sizes == {(2 * elements // tp, 0)}
         assert served["sequences"] > 0
@@ -186,10 +207,16 @@ def test_testing_plugins_finds_a_layer_that_forgets(how, forgets):
     assert all("`smoother`" in test["name"] and "forgets its history" in test["smallest_failure"] for test in failed)
 
 
+def test_the_example_computes_what_its_author_does():
+    pytest.importorskip("safetensors")
+    runpy.run_path(str(ROOT / "docs/examples/state/make_model.py"))
+    sw("verify", "gru", *MIXER, "--tp", 3, "--expect", "gru.safetensors", "--generate", 4)
+
+
 def test_the_example_passes_its_own_tests():
-    write("job.toml", '[plugins]\nload = ["elementwise", "convolution", "rearrange", "reduce", "matmul", "linear"]')
+    write("job.toml", '[plugins]\nload = ["elementwise", "rearrange", "matmul", "linear"]')
     tests = sw_json("plugins", "--test", "--config", "job.toml", *MIXER[:2])["tests"]
-    assert all(next(test["cut"] for test in tests if name in test["name"]) > 10 for name in ("`scan`", "heads of"))
+    assert all(next(test["cut"] for test in tests if name in test["name"]) > 10 for name in ("`blend`", "channels of"))
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,38 @@
-"""The author's side: a small Mamba-2 with random weights, and the logits that transformers gives."""
+"""The author's side: a small recurrent model with random weights, and the logits that it gives."""
 
-import torch
-from safetensors.torch import save_file
-from transformers import Mamba2Config, Mamba2ForCausalLM
+import json
+from pathlib import Path
 
-torch.manual_seed(0)
-torch.set_grad_enabled(False)
-sizes = {"hidden_size": 32, "num_heads": 8, "head_dim": 8, "n_groups": 4, "state_size": 6, "num_hidden_layers": 2}
-model = Mamba2ForCausalLM(Mamba2Config(**sizes, vocab_size=100, chunk_size=4)).eval()
-for parameter in model.parameters():
-    parameter.add_(0.2 * torch.randn_like(parameter))
-model.save_pretrained("mamba")
+import numpy as np
+from safetensors.numpy import save_file
 
-ids = torch.randint(100, (2, 9))
-save_file({"input_ids": ids, "logits": model(ids).logits}, "mamba.safetensors")
+HIDDEN, CHANNELS, VOCAB, LAYERS = 32, 48, 100, 2
+random, weights = np.random.default_rng(0), {}
+
+
+def weight(name, *shape):
+    weights[name] = random.normal(scale=0.3, size=shape).astype(np.float32)
+    return weights[name]
+
+
+def mixer(path, x):
+    candidates, gates = np.split(x @ weight(f"{path}.in_proj.weight", 2 * CHANNELS, HIDDEN).T, 2, -1)
+    gates = 1 / (1 + np.exp(-gates - weight(f"{path}.gate_bias", CHANNELS)))
+    memory, results = 0, []
+    for token in range(x.shape[1]):
+        memory = (1 - gates[:, token]) * memory + gates[:, token] * candidates[:, token]
+        results.append(memory)
+    return np.stack(results, 1) @ weight(f"{path}.out_proj.weight", HIDDEN, CHANNELS).T
+
+
+ids = random.integers(VOCAB, size=(2, 9))
+x = weight("embed.weight", VOCAB, HIDDEN)[ids]
+for block in (f"layers.{layer}" for layer in range(LAYERS)):
+    normalised = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight(f"{block}.norm.weight", HIDDEN)
+    x = x + mixer(f"{block}.mixer", normalised)
+save_file({"input_ids": ids, "logits": x @ weight("head.weight", VOCAB, HIDDEN).T}, "gru.safetensors")
+
+sizes = {"hidden_size": HIDDEN, "channels": CHANNELS, "vocab_size": VOCAB, "num_hidden_layers": LAYERS}
+Path("gru").mkdir(exist_ok=True)
+Path("gru/config.json").write_text(json.dumps({"model_type": "min_gru"} | sizes))
+save_file(weights, "gru/model.safetensors")

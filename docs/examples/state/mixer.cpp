@@ -1,100 +1,64 @@
-// The recurrent layer of Mamba-2 (Dao and Gu, 2024), cut by heads. It has two states: the last few rows that its
-// convolution saw, and each head's memory.
+// A minimal GRU (Feng et al., 2024), cut by channels. Each channel remembers one number, and a gate says how much of
+// that each token replaces.
+#include <algorithm>
 #include <shardwright/plugin.hpp>
-
-#include "scan.hpp"
 
 namespace {
 using namespace shardwright;
 
+/// candidates, gates, memory → the memory after each token, and after the last. Time is never cut.
+class Blend final : public Op {
+ public:
+  Blend() : Op("batch _time channel, batch _time channel, batch channel -> batch _time channel, batch channel") {}
+
+  void compute(const Kernel& kernel) const override {
+    const Shape& shape = kernel.inputs[0].shape;
+    const std::span<float> candidates = kernel.inputs[0].floats();
+    const std::span<float> gates = kernel.inputs[1].floats();
+    const std::span<float> results = kernel.outputs[0].floats();
+    const std::span<float> memories = kernel.outputs[1].floats();
+    std::ranges::copy(kernel.inputs[2].floats(), memories.begin());
+    for (std::int64_t i = 0; i < std::ssize(results); ++i) {
+      float& memory = memories[i / (shape[1] * shape[2]) * shape[2] + i % shape[2]];
+      memory += gates[i] * (candidates[i] - memory);
+      results[i] = memory;
+    }
+  }
+};
+
 class Mixer final : public Layer {
  public:
-  std::vector<std::string> attributes() const override {
-    return {"hidden", "heads", "head_dim", "groups", "state_size", "taps", "epsilon"};
-  }
+  std::vector<std::string> attributes() const override { return {"hidden", "channels"}; }
 
   void declare(const Data& attributes, Declaration& holds) const override {
-    const auto size = [&](const char* name) { return attributes.at(name).as_count(); };
-    const Dim hidden{size("hidden")};
-    const Dim heads = Dim::of_units(size("heads"), 1, "heads");
-    const Dim inner = Dim::of_units(size("heads"), size("head_dim"), "heads");
-    const Dim group = Dim::following(heads, size("groups"), size("state_size"));
-    holds.dim("heads", heads);
-    holds.dim("inner", inner);
-    holds.dim("channels", Dim::fused({inner, group, group}));
-    holds.dim("one", {1});
-    holds.dim("past", {size("taps") - 1});
-
-    holds.child("in_proj", "linear", {}, {{"in", hidden}, {"out", Dim::fused({inner, inner, group, group, heads})}});
-    holds.parameter("conv1d.weight", {"channels", "one", "taps"});
-    holds.parameter("conv1d.bias", {"channels"});
-    for (const char* role : {"dt_bias", "A_log", "D"}) holds.parameter(role, {"heads"});
-    holds.parameter("norm.weight", {"inner"});
-    holds.child("out_proj", "linear", {}, {{"in", inner}, {"out", hidden}});
-    // Wherever the parameters' channels and heads are cut, so are these.
-    holds.state("history", {"past", "channels"});
-    holds.state("memory", {"heads", "head_dim", "state_size"});
+    const Dim hidden{attributes.at("hidden").as_count()};
+    const Dim channels{attributes.at("channels").as_count()};
+    holds.child("in_proj", "linear", {}, {{"in", hidden}, {"out", Dim::fused({channels, channels})}});
+    holds.parameter("gate_bias", {"channels"});
+    holds.child("out_proj", "linear", {}, {{"in", channels}, {"out", hidden}});
+    // Wherever the bias's channels are cut, so are these.
+    holds.state("memory", {"channels"});
   }
 
-  Value forward(Graph& g, Value input) const override {
-    const auto size = [&](const char* name) { return g.attributes().at(name).as_count(); };
-    const std::int64_t inner = size("heads") * size("head_dim");
-    const std::int64_t group = size("groups") * size("state_size");
-    const auto split = [&](Value v, const Shape& sections) {
-      return g.ops("split", {v}, {{"axis", -1}, {"sections", sections}});
-    };
-    const auto silu = [&](Value v) { return g.op("elementwise_unary", {v}, {{"function", "silu"}}); };
-
-    // The gate, all that is convolved, and the steps.
-    const auto parts = split(g.call("in_proj", {input}), {inner, inner + 2 * group, size("heads")});
-    const auto convolved =
-        g.ops("causal_convolution", {parts[1], g.parameter("conv1d.weight"), g.state("history")}, {});
-    g.update("history", convolved[1]);
-    const auto xbc = split(silu(g.op("add", {convolved[0], g.parameter("conv1d.bias")})), {inner, group, group});
-
-    const Value step = g.op("softplus", {g.op("add", {parts[2], g.parameter("dt_bias")})});
-    const Value rate = g.op("multiply", {g.op("exp", {g.parameter("A_log")}), g.constant(-1)});
-    const auto scanned = g.ops("scan", {xbc[0], step, rate, xbc[1], xbc[2], g.parameter("D"), g.state("memory")}, {});
-    g.update("memory", scanned[1]);
-
-    const Value gated = normalised(g, g.op("multiply", {scanned[0], silu(parts[0])}), size("groups"));
-    return g.call("out_proj", {g.op("multiply", {gated, g.parameter("norm.weight")})});
+  Value forward(Graph& g, Value x) const override {
+    const auto halves = g.ops("split", {g.call("in_proj", {x})}, {{"axis", -1}, {"num", 2}});
+    const Value gates = g.op("sigmoid", {g.op("add", {halves[1], g.parameter("gate_bias")})});
+    const auto blended = g.ops("blend", {halves[0], gates, g.state("memory")}, {});
+    g.update("memory", blended[1]);
+    return g.call("out_proj", {blended[0]});
   }
 
   Example example(const Pick& pick) const override {
     const std::int64_t hidden = pick(3, 9);
-    const std::int64_t groups = pick(1, 3);
-    Data sizes{{"hidden", hidden}, {"groups", groups}, {"heads", groups * pick(1, 4)}};
-    for (const char* name : {"head_dim", "state_size", "taps"}) sizes.set(name, pick(2, 4));
-    return {{{pick(1, 3), pick(1, 6), hidden}}, sizes};
-  }
-
- private:
-  /// Divides each group of heads by its root mean square.
-  static Value normalised(Graph& g, Value x, std::int64_t groups) {
-    const Value grouped = g.op("reshape", {x}, {{"shape", Shape{0, 0, groups, -1}}});
-    const Value squares = g.op("multiply", {grouped, grouped});
-    const Value sum = g.op("reduce_sum", {squares}, {{"axis", Shape{3}}, {"keep_dim", true}});
-    const Value mean = g.op("divide", {sum, g.constant(static_cast<double>(g.shape(grouped)[3]))});
-    const Value scale = g.op("rsqrt", {g.op("add", {mean, g.constant(g.attributes().real("epsilon", 1e-5))})});
-    return g.op("reshape", {g.op("multiply", {grouped, scale})}, {{"shape", Shape{0, 0, -1}}});
+    return {{{pick(1, 3), pick(1, 6), hidden}}, {{"hidden", hidden}, {"channels", pick(2, 9)}}};
   }
 };
 
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("mixer", registry) {
-  registry.add<example::Scan>("scan");
-  registry
-      .add_layer<Mixer>("mixer",
-                        {"in_proj", "conv1d.weight", "conv1d.bias", "dt_bias", "A_log", "D", "norm.weight", "out_proj"})
-      .pattern("tp1d", "heads",
-               {{"in_proj", in_mode("col")},
-                {"conv1d.weight", cut("channels")},
-                {"conv1d.bias", cut("channels")},
-                {"dt_bias", cut("heads")},
-                {"A_log", cut("heads")},
-                {"D", cut("heads")},
-                {"norm.weight", cut("inner")},
-                {"out_proj", in_mode("row")}});
+  registry.add<Blend>("blend");
+  registry.add_layer<Mixer>("mixer", {"in_proj", "gate_bias", "out_proj"})
+      .pattern("tp1d", "channels",
+               {{"in_proj", in_mode("col")}, {"gate_bias", cut("channels")}, {"out_proj", in_mode("row")}});
 }
