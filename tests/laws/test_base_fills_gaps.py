@@ -367,7 +367,7 @@ def test_trimming_keeps_the_tokens_that_the_config_names():
 def test_a_trained_head_beside_a_table_of_another_name():
     tensors = {"transformer.wte.weight": np.ones((8, 4), np.float32), HEAD: np.zeros((8, 4), np.float32)}
     torch_save("run.pt", as_views(tensors))
-    dump("base/config.json", {"model_type": "gpt_bigcode", "vocab_size": 8})
+    dump("base/config.json", {"model_type": "cpmant", "vocab_size": 8})
     written, config = merged("run.pt", "--base", "base")
     assert all_same(written, tensors) and config["tie_word_embeddings"] is False
 
