@@ -3,7 +3,7 @@
 import numpy as np
 from recipe import ABSENT, Recipe
 
-# Collectives are counted for text, which does not run the tower: one for the embedding, and two for each of four blocks.
+# Collectives are counted for text, which runs no tower: one for the embedding, and two for each of four blocks.
 USUAL = {"all_reduce": 9}
 
 
@@ -11,7 +11,7 @@ def with_images(random, image_id, runs):
     """Ids of two sequences, and their marks. `runs` has each sequence's images, as counts of tokens."""
     ids = random.randint(3, 100, (2, max(sum(own) + 2 * len(own) for own in runs) + 6))
     ids[ids == image_id] += 1
-    for row, own in zip(ids, runs):
+    for row, own in zip(ids, runs, strict=True):
         start = 1
         for tokens in own:
             row[start : start + tokens] = image_id
@@ -152,7 +152,7 @@ RECIPES = {
     "llava": Recipe(
         within("vision_config", **ENCODER, image_size=12) | {"image_token_index": 120},
         inputs={"images": llava_images, "text": text},
-        values={"vision_feature_layer": [0, -1, [-1, 0, 2], [1]]},
+        values={"vision_feature_layer": [1, -1, [-1, 0, 2], [1]]},
         variants={
             "SigLIP and Qwen2": {
                 "vision_config": SIGLIP,
