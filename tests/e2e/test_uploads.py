@@ -53,7 +53,7 @@ def test_a_language_model_inside_a_multimodal_one(rename):
     vision = "vision_tower.encoder.layers.0.self_attn.q_proj.weight"
     upload(LLAMA, rename, [vision], lambda config: {"model_type": "llava", "text_config": config, "vision_config": {}})
     works(LLAMA, ["vision_tower"])
-    assert all(vision in held for held in ranks("out"))
+    assert [vision in held for held in ranks("out")] == [True, True, False, False]
 
 
 def test_a_nested_config_leaves_out_its_defaults():

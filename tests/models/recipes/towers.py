@@ -199,13 +199,26 @@ RECIPES = {
     "moss_transcribe_diarize": Recipe(collectives=USUAL),
     "fuyu": Recipe({"patch_size": 2}, collectives=USUAL),
     "emu3": Recipe(
-        within("vq_config", base_channels=32, channel_multiplier=[1], num_res_blocks=1, codebook_size=16, attn_resolutions=[])
+        within(
+            "vq_config",
+            base_channels=32,
+            channel_multiplier=[1],
+            num_res_blocks=1,
+            codebook_size=16,
+            attn_resolutions=[],
+        )
         | {"vocabulary_map": {"<image>": 120, "<|extra_200|>": 121}},
         collectives=USUAL,
     ),
     "phi4_multimodal": Recipe(
         within("vision_config", **ENCODER, image_size=16, crop_size=16)
-        | within("audio_config", num_blocks=1, ext_pw_out_channel=64, depthwise_separable_out_channel=64, nemo_conv_channels=8),
+        | within(
+            "audio_config",
+            num_blocks=1,
+            ext_pw_out_channel=64,
+            depthwise_separable_out_channel=64,
+            nemo_conv_channels=8,
+        ),
         collectives=USUAL,
     ),
     "aria_text": Recipe(collectives=USUAL),
