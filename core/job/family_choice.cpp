@@ -75,7 +75,7 @@ std::optional<Candidate> closest_family(const Registry& registry, const Data& co
   for (Candidate& candidate : best) {
     const Data description = registry.get<Family>(candidate.name).resolved(registry);
     candidate.unread_keys = unread_keys(description, config);
-    candidate.description_bytes = ancestors_in(registry, description);
+    candidate.ancestors = ancestors_in(registry, description);
   }
   return std::ranges::min(best, {},
                           [](const Candidate& one) { return std::pair(one.unread_keys.size(), one.ancestors); });
