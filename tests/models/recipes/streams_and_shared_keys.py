@@ -49,11 +49,18 @@ QWEN4 = {
     "hc_lowrank": 10,
     "indexer_n_heads": 12,
     "indexer_kv_heads": 1,
-    "indexer_head_dim": 16,
+    "indexer_head_dim": 28,
     "indexer_budget": 6,
     "indexer_compress_ratio": 3,
     "output_gate_type": "sigmoid",
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+# A head's norm magnifies the rounding of both sides where a query is nearly at right angles to the first keys. Small
+# values let its epsilon damp that. The other norms add 1 to their weights.
+CALM = {
+    "*A_log": lambda values: values - 2,
+    "*linear_attn.conv1d.weight": lambda values: values / 8,
+    "*_norm.weight": lambda values: values - 0.7,
 }
 NGRAMS = {
     "ple_layer_ids": [1, 3],
@@ -65,10 +72,17 @@ NGRAMS = {
     "eos_token_id": 12,
 }
 # transformers fills these only when it initialises a model. No head's stretch is shorter than 37 rows.
-NGRAM_TENSORS = {
+NGRAM_TENSORS = CALM | {
     "*layer_multipliers": lambda values: (np.abs(values) * 1e16).astype(np.int64) | 1,
     "*ngram_heads_vocab_sizes": lambda values: 37 - np.arange(len(values)),
     "*ngram_heads_offsets": lambda values: 37 * np.arange(len(values)),
+}
+QWEN4_VARIANTS = {
+    "as published": {"layer_types": ABSENT, "full_attention_interval": 2, "eos_token_id": [15, 12], "ple_embed_dim": None},
+    "full_attention in layer_types": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "groups of four": {"indexer_budget": 8, "indexer_compress_ratio": 4},
+    "groups of one": {"indexer_budget": 5, "indexer_compress_ratio": 1},
+    "longer n-grams": {"ngram_size": 4, "split_ngram_parts": 512},
 }
 TOWER = {
     "vision_config.out_hidden_size": 64,
@@ -145,9 +159,12 @@ RECIPES = {
     "gemma4_text": Recipe(
         config=GEMMA | GEMMA_INPUTS | GEMMA_MIXTURE,
         tensors=GEMMA_TENSORS,
-        values={"hidden_size_per_layer_input": [0], "num_kv_shared_layers": [0]},
+        values={"hidden_size_per_layer_input": [0, 5], "num_kv_shared_layers": [0]},
         variants={
             "as published": GEMMA_PUBLISHED,
+            "another window": {"sliding_window": 3},
+            "no layer_types": GEMMA_PUBLISHED | {"layer_types": ABSENT, "num_hidden_layers": 7, "num_kv_shared_layers": 1},
+            "a window in the last of layer_types": GEMMA_PUBLISHED | {"layer_types": [LOCAL, GLOBAL, LOCAL, GLOBAL, LOCAL]},
             "as the small ones are published": GEMMA_PUBLISHED | {"attention_k_eq_v": False, "enable_moe_block": False},
             "per_layer_config with zeros in front": {
                 "per_layer_config": {"01": {"head_dim": 32}, "04": {"head_dim": 32}}
@@ -176,7 +193,7 @@ RECIPES = {
     "gemma4_unified": Recipe(
         config=below("text_config", GEMMA), tensors=GEMMA_TENSORS, collectives={"all_reduce": 1 + 5 * 2}
     ),
-    # Two embeddings and a projection, attention and an MLP in each block, and the mean and variance of two sparse gates.
+    # Two embeddings and a projection, each block's attention and MLP, and the mean and variance of two sparse gates.
     "gemma3n_text": Recipe(
         config=GEMMA_INPUTS
         | {
@@ -194,12 +211,12 @@ RECIPES = {
         values={"altup_num_inputs": [2, 3]},
         collectives={"all_reduce": 3 + 5 * 2 + 2 * 2},
     ),
-    "qwen4_text": Recipe(config=QWEN4, collectives={"all_reduce": 9}),
-    "qwen4": Recipe(config=below("text_config", QWEN4) | TOWER, collectives={"all_reduce": 9}),
+    "qwen4_text": Recipe(config=QWEN4, tensors=CALM, collectives={"all_reduce": 9}),
+    "qwen4": Recipe(config=below("text_config", QWEN4) | TOWER, tensors=CALM, collectives={"all_reduce": 9}),
 }
 for name in ("qwen4_exp", "qwen4_moe"):
     # One more for each of the two tables of n-grams.
-    RECIPES[f"{name}_text"] = Recipe(config=QWEN4 | NGRAMS, tensors=NGRAM_TENSORS, collectives={"all_reduce": 11})
+    RECIPES[f"{name}_text"] = Recipe(config=QWEN4 | NGRAMS, tensors=NGRAM_TENSORS, variants=QWEN4_VARIANTS, collectives={"all_reduce": 11})
     RECIPES[name] = Recipe(
         config=below("text_config", QWEN4 | NGRAMS) | TOWER, tensors=NGRAM_TENSORS, collectives={"all_reduce": 11}
     )
