@@ -78,7 +78,12 @@ NGRAM_TENSORS = CALM | {
     "*ngram_heads_offsets": lambda values: 37 * np.arange(len(values)),
 }
 QWEN4_VARIANTS = {
-    "as published": {"layer_types": ABSENT, "full_attention_interval": 2, "eos_token_id": [15, 12], "ple_embed_dim": None},
+    "as published": {
+        "layer_types": ABSENT,
+        "full_attention_interval": 2,
+        "eos_token_id": [15, 12],
+        "ple_embed_dim": None,
+    },
     "full_attention in layer_types": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "groups of four": {"indexer_budget": 8, "indexer_compress_ratio": 4},
     "groups of one": {"indexer_budget": 5, "indexer_compress_ratio": 1},
@@ -163,8 +168,10 @@ RECIPES = {
         variants={
             "as published": GEMMA_PUBLISHED,
             "another window": {"sliding_window": 3},
-            "no layer_types": GEMMA_PUBLISHED | {"layer_types": ABSENT, "num_hidden_layers": 7, "num_kv_shared_layers": 1},
-            "a window in the last of layer_types": GEMMA_PUBLISHED | {"layer_types": [LOCAL, GLOBAL, LOCAL, GLOBAL, LOCAL]},
+            "no layer_types": GEMMA_PUBLISHED
+            | {"layer_types": ABSENT, "num_hidden_layers": 7, "num_kv_shared_layers": 1},
+            "a window in the last of layer_types": GEMMA_PUBLISHED
+            | {"layer_types": [LOCAL, GLOBAL, LOCAL, GLOBAL, LOCAL]},
             "as the small ones are published": GEMMA_PUBLISHED | {"attention_k_eq_v": False, "enable_moe_block": False},
             "per_layer_config with zeros in front": {
                 "per_layer_config": {"01": {"head_dim": 32}, "04": {"head_dim": 32}}
@@ -216,7 +223,9 @@ RECIPES = {
 }
 for name in ("qwen4_exp", "qwen4_moe"):
     # One more for each of the two tables of n-grams.
-    RECIPES[f"{name}_text"] = Recipe(config=QWEN4 | NGRAMS, tensors=NGRAM_TENSORS, variants=QWEN4_VARIANTS, collectives={"all_reduce": 11})
+    RECIPES[f"{name}_text"] = Recipe(
+        config=QWEN4 | NGRAMS, tensors=NGRAM_TENSORS, variants=QWEN4_VARIANTS, collectives={"all_reduce": 11}
+    )
     RECIPES[name] = Recipe(
         config=below("text_config", QWEN4 | NGRAMS) | TOWER, tensors=NGRAM_TENSORS, collectives={"all_reduce": 11}
     )
