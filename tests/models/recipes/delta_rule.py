@@ -8,7 +8,9 @@ USUAL = {"all_reduce": 9}
 # Memories fade slowly, so that the first token still counts at the last.
 SLOW = {"*A_log": lambda values: values - 2}
 # Where a query is nearly at right angles to the first keys, a head's norm blows up the rounding of both sides, beyond
-# 1e-4. Small values let its epsilon damp that. Qwen's other norms add 1 to their weights.
+# 1e-4. Small values let its epsilon damp that.
+DAMPED = {"*conv1d.weight": lambda values: values / 4}
+# Qwen's other norms add 1 to their weights.
 CALM = SLOW | {
     "*conv1d.weight": lambda values: values / 8,
     "*layernorm.weight": lambda values: values - 0.9,
@@ -170,6 +172,7 @@ RECIPES = {
             "expert_swiglu_limit_list": [0, 0, 0.3, 0.6],
             "share_expert_swiglu_limit_list": [0, 0.5, 0, 0.2],
         },
+        tensors=DAMPED,
         variants=BAILING,
         collectives=USUAL,
     ),
@@ -194,7 +197,7 @@ RECIPES = {
         collectives=USUAL,
     ),
     "mellum": Recipe(
-        config={"layer_types": WINDOWS, "mlp_layer_types": DENSE_FIRST}, variants=ROPES, collectives=USUAL
+        config={"layer_types": WINDOWS, "mlp_layer_types": DENSE_FIRST}, variants={"yarn without a window": {"rope_parameters.full_attention": YARN}}, collectives=USUAL
     ),
     "afmoe": Recipe(config={"route_scale": 2.5, "mup_enabled": True}, collectives=USUAL),
     "muse_glimmer": Recipe(
