@@ -20,12 +20,16 @@ constexpr Swish silu{1, 0};
 constexpr Swish tanh_gelu{1.5957691216F, 1.5957691216F * 0.044715F};
 constexpr Swish quick_gelu{1.702F, 0};
 
+/// In three short loops, whose turns overlap in the processor. As one, it takes four times as long on AMD's Zen.
 VECTORISED void apply_swish(Swish f, const float* in, float* out, std::int64_t size) {
-  for (std::int64_t i = 0; i < size; ++i) {
-    const float t = -in[i] * (f.a + f.b * in[i] * in[i]);
-    const float y = in[i] / (1 + exponential(t));
+  constexpr std::int64_t stretch = 512;
+  std::array<float, stretch> odds;  // NOLINT(*-member-init)
+  for (; size > 0; size -= stretch, in += stretch, out += stretch) {
+    const std::int64_t length = std::min(stretch, size);
+    for (std::int64_t i = 0; i < length; ++i) odds[i] = -in[i] * (f.a + f.b * in[i] * in[i]);
+    for (std::int64_t i = 0; i < length; ++i) odds[i] = exponential(odds[i]);
     // Results this small would slow the next product by turning subnormal.
-    out[i] = t > 60.0F ? 0.0F : y;
+    for (std::int64_t i = 0; i < length; ++i) out[i] = (odds[i] > 1e26F ? 0.0F : in[i]) / (1 + odds[i]);
   }
 }
 
