@@ -197,7 +197,9 @@ RECIPES = {
         collectives=USUAL,
     ),
     "mellum": Recipe(
-        config={"layer_types": WINDOWS, "mlp_layer_types": DENSE_FIRST}, variants={"yarn without a window": {"rope_parameters.full_attention": YARN}}, collectives=USUAL
+        config={"layer_types": WINDOWS, "mlp_layer_types": DENSE_FIRST},
+        variants={"yarn without a window": {"rope_parameters.full_attention": YARN}},
+        collectives=USUAL,
     ),
     "afmoe": Recipe(config={"route_scale": 2.5, "mup_enabled": True}, collectives=USUAL),
     "muse_glimmer": Recipe(
