@@ -112,3 +112,18 @@ def test_experts_as_qwen3_vl_publishes_them():
     turned = {name: tensor.transpose(0, 2, 1).copy() for name, tensor in tensors.items() if ".experts." in name}
     save("model/model.safetensors", tensors | turned)
     assert np.abs(logits(inputs, "--tp", 2, "--ep", 2) - expected).max() < 1e-4
+
+
+def test_a_split_with_the_tower_whole_on_every_rank_still_serves():
+    """Release 0.1.0 wrote such folders."""
+    inputs = prepare("llava")
+    older = ["--plugin", write("older.toml", 'wraps = ["llava"]'), "--plugin", write("z.conventions.toml", "towers = []")]
+    sw("split", "model", "--tp", 2, "--pp", 2, *older, "-o", "out", "--no-sync")
+    name = "model.vision_tower.encoder.layers.0.mlp.fc1.weight"
+    assert [rank[name].shape for rank in ranks("out")] == [(40, 32)] * 4
+    sw("check", "out", "--against", "model")
+    assert sw_json("verify", "out", "--against", "model")["not_run"] == []
+    assert np.abs(logits(inputs, model="out") - logits(inputs)).max() < 1e-4
+    assert merges_to("out")
+    sw("split", "out", "--tp", 4, "-o", "again", "--no-sync")
+    assert [rank[name].shape for rank in ranks("again")] == [(10, 32)] * 4
