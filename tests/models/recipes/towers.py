@@ -114,12 +114,14 @@ QWEN3_TOWER = {"hidden_size": 32, "out_hidden_size": 64, "num_position_embedding
 DEEPSTACK = {
     "values": {"vision_config.deepstack_visual_indexes": [[], [2, 0, 1], [1, 7], [1, 1, 0]]},
 }
-QWEN3_5_TEXT = {"head_dim": 48, "layer_types": ["linear_attention", "full_attention"] * 2}
+# A head of the delta rule may give nearly nothing, and with a small epsilon its norm then magnifies rounding.
+QWEN3_5_TEXT = {"head_dim": 48, "rms_norm_eps": 1e-3, "layer_types": ["linear_attention", "full_attention"] * 2}
 # Qwen3.5's norms add 1 to their weights. With larger gains, rounding alone moves either side's logits by nearly 1e-4.
 CALM = {
     "*A_log": lambda values: values - 2,
     "*layernorm.weight": lambda values: values - 0.9,
     "*_norm.weight": lambda values: values - 0.9,
+    "*language_model.norm.weight": lambda values: values - 0.9,
 }
 ENCODER = {"hidden_size": 32, "num_hidden_layers": 3, "patch_size": 4}
 LLAMA = {
