@@ -117,7 +117,12 @@ def test_experts_as_qwen3_vl_publishes_them():
 def test_a_split_with_the_tower_whole_on_every_rank_still_serves():
     """Release 0.1.0 wrote such folders."""
     inputs = prepare("llava")
-    older = ["--plugin", write("older.toml", 'wraps = ["llava"]'), "--plugin", write("z.conventions.toml", "towers = []")]
+    older = [
+        "--plugin",
+        write("older.toml", 'wraps = ["llava"]'),
+        "--plugin",
+        write("z.conventions.toml", "towers = []"),
+    ]
     sw("split", "model", "--tp", 2, "--pp", 2, *older, "-o", "out", "--no-sync")
     name = "model.vision_tower.encoder.layers.0.mlp.fc1.weight"
     assert [rank[name].shape for rank in ranks("out")] == [(40, 32)] * 4
