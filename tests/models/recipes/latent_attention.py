@@ -23,6 +23,8 @@ V3 = OLDER_ROPE | {
     "num_nextn_predict_layers": 1,
     "head_dim": ABSENT,
 }
+# transformers runs latent attention only with as many KV heads as query heads.
+SIZES = {"num_attention_heads": 2, "num_key_value_heads": 2, "qk_rope_head_dim": 4, "head_dim": ABSENT}
 GROUPED = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 DERIVED = {"layer_types": ABSENT, "mlp_layer_types": ABSENT}
 MLPS = ["dense", "sparse", "sparse", "sparse"]
@@ -129,6 +131,7 @@ RECIPES = {
         variants={
             "V2-Lite": V2 | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
             "V2": V2 | GROUPED | {"routed_scaling_factor": 16.0},
+            "other sizes": SIZES,
             "num_experts": {"n_routed_experts": ABSENT, "num_experts": 6},
         },
         collectives=USUAL,
@@ -153,7 +156,11 @@ RECIPES = {
     ),
     "deepseek_v32": Recipe(
         config=INDEXER,
-        variants={"published": V3 | DERIVED, "older names": {"layer_types": ["deepseek_sparse_attention"] * 4}},
+        variants={
+            "published": V3 | DERIVED,
+            "other sizes": SIZES,
+            "older names": {"layer_types": ["deepseek_sparse_attention"] * 4},
+        },
         values={"index_topk": [1, 2048]},
         collectives=USUAL,
     ),
@@ -193,6 +200,7 @@ RECIPES = {
         config=MINIMAX,
         variants={
             "published": MINIMAX_PUBLISHED,
+            "no groups": {"index_n_heads": 4, "num_key_value_heads": 4},
             "one group": {"index_n_heads": 1, "num_key_value_heads": 1},
             "older names": {"layer_types": ["minimax_m3_sparse"] * 4},
         },
