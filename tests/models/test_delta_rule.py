@@ -55,4 +55,5 @@ def test_a_convolution_parted_by_q_k_and_v_is_the_joint_one():
 def test_only_attention_has_a_cache_that_grows():
     resized("qwen3_5_text", {"layer_types": ["linear_attention"] * 4})
     short, long = (sw_json("estimate", "model", "--serve", "--gpu", "h100", "--seq", seq) for seq in (10, 60))
-    assert short["ranks"] == long["ranks"]
+    assert short["by_rank"] == long["by_rank"]
+    assert short["by_rank"][0]["cache_bytes_per_token"] == 0 < short["by_rank"][0]["state_bytes_per_sequence"]
