@@ -8,7 +8,7 @@ import transformers
 from bench_spmd import CORES, TOKENS, median_seconds, medians, start, words
 from harness import BUILD, interleaved, print_machine, report
 
-# Qwen3.5's proportions: three blocks of gated DeltaNet to one of attention. It has 152M parameters.
+# Qwen3.5's proportions: three blocks of gated DeltaNet to one of attention. It has 151M parameters.
 SIZES = {
     "vocab_size": 32000,
     "hidden_size": 768,
