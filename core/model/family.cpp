@@ -114,8 +114,9 @@ Model Family::build(const Data& config, Assembler& assembler) const {
   }
   const Data description = wrapped(resolved(assembler.registry()), config, assembler);
   Model model = build_tree(description, config, assembler);
-  // A file that only lends another family's description to a new model type has said no more than --family does.
-  const bool is_alias = without(description_.get(), {"extends", "model_types"}).as_table().empty();
+  // A user's file that only lends another family's description to a new model type has said no more than --family does.
+  const bool is_alias =
+      !is_shipped(assembler.registry()) && without(description_.get(), {"extends", "model_types"}).as_table().empty();
   const Data type = model_type_of(assembler.registry(), config);
   if (is_alias || !type.is_text() || !contains(model_types(), type.as_text())) {
     model.foreign_type = type.json();
