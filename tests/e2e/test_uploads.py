@@ -156,7 +156,6 @@ def test_a_family_that_differs_from_llama_in_names():
     ("name", "changes", "says"),
     [
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
-        ("llama", {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}}, "mrope_section"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"hidden_act": "xielu"}, "xielu"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

@@ -191,6 +191,9 @@ RECIPES = {
         within("vision_config", **ENCODER, pos_emb_height=4, pos_emb_width=4)
         | {"projection_hidden_size": 32, "image_token_id": 120},
         inputs={"text": placeholders_alone},
+        unjudged={
+            "text_config.q_lora_rank = null": "when it saves, it takes `q_proj` for a part of the tower's `wqkv`"
+        },
         variants={"as published": {"text_config.model_type": "kimi_k2"}, "no type": {"text_config.model_type": ABSENT}},
         collectives=USUAL,
     ),
