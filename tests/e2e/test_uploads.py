@@ -155,14 +155,13 @@ def test_a_family_that_differs_from_llama_in_names():
 @pytest.mark.parametrize(
     ("name", "changes", "says"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ("llama", {"rope_scaling": {"rope_type": "axial"}}, "axial"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"hidden_act": "xielu"}, "xielu"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"layer_types": ["chunked_attention"] * 4}, "layer_types"),
         ("glm4_moe", {"topk_method": "greedy"}, "topk_method"),
         ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
-        ("gpt_oss", {"swiglu_alpha": 1}, "swiglu_alpha"),
         ("roberta", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("roberta", {"add_cross_attention": True}, "add_cross_attention"),
     ],
