@@ -1,7 +1,10 @@
 #include "checkpoint/identity.hpp"
 
+#include <elf.h>
 #include <fmt/format.h>
 
+#include <cstring>
+#include <shardwright/files.hpp>
 #include <shardwright/tables.hpp>
 
 #include "registry/ledger.hpp"
@@ -10,10 +13,25 @@
 namespace shardwright {
 namespace {
 
+/// The linker's hash of a library, which it notes near the start. Empty if there is none.
+std::string build_id_of(const std::filesystem::path& file, std::int64_t size) {
+  constexpr std::uint32_t hash_bytes = 20;
+  const Elf64_Nhdr header{sizeof ELF_NOTE_GNU, hash_bytes, NT_GNU_BUILD_ID};
+  std::string note(sizeof header, '\0');
+  std::memcpy(note.data(), &header, sizeof header);
+  note.append(ELF_NOTE_GNU, sizeof ELF_NOTE_GNU);
+  const std::string start = read_bytes(file, 0, std::min<std::int64_t>(size, 4096));
+  const std::size_t at = start.starts_with(ELFMAG) ? start.find(note) : std::string::npos;
+  return at == std::string::npos ? "" : start.substr(at + note.size(), hash_bytes);
+}
+
 /// By their contents, since a job that is moved to another machine meets other copies of the same files.
 std::string plugins_text(const Registry& registry) {
-  return Ledger::of(registry).fingerprint([](const std::filesystem::path& file) {
-    return std::filesystem::exists(file) ? to_hex(stream_file(file, [](auto... /*stretch*/) {})) : "";
+  return Ledger::of(registry).fingerprint([](const std::filesystem::path& file) -> std::string {
+    if (!std::filesystem::exists(file)) return "";
+    const auto size = static_cast<std::int64_t>(std::filesystem::file_size(file));
+    const std::string id = file.extension() == ".toml" ? "" : build_id_of(file, size);
+    return id.empty() ? to_hex(stream_file(file, [](auto... /*stretch*/) {})) : fmt::format("{}:{}", size, id);
   });
 }
 

@@ -10,6 +10,7 @@ namespace shardwright {
 namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr std::int64_t least_scaled_elements = 16;
 
 Shape index_at(std::int64_t element, const Shape& shape) {
   Shape index(shape.size());
@@ -26,10 +27,14 @@ double relative_tolerance(double terms) {
 
 Comparison compare(const std::vector<Held>& parts, const HostTensor& expected, double relative) {
   const std::span<const float> right = expected.as<float>();
-  const std::int64_t row = expected.shape.empty() ? 1 : std::max<std::int64_t>(1, expected.shape.back());
-  // One scale for each token: some models have a few activations thousands of times larger than the rest.
-  std::vector<float> scales(right.size() / static_cast<std::size_t>(row), std::numeric_limits<float>::min());
-  for (std::size_t i = 0; i < right.size(); ++i) scales[i / row] = std::max(scales[i / row], std::fabs(right[i]));
+  const std::int64_t width = expected.shape.empty() ? 1 : std::max<std::int64_t>(1, expected.shape.back());
+  // One scale for each token: some models have a few activations thousands of times larger than the rest. A few sums
+  // may all happen to be near 0, though their terms are not, so narrow rows share a scale with their neighbours.
+  const std::int64_t row = (least_scaled_elements + width - 1) / width * width;
+  std::vector<float> scales(std::max<std::size_t>(1, right.size() / static_cast<std::size_t>(row)),
+                            std::numeric_limits<float>::min());
+  const auto scale_at = [&](std::int64_t i) -> float& { return scales[std::min(i / row, std::ssize(scales) - 1)]; };
+  for (std::int64_t i = 0; i < std::ssize(right); ++i) scale_at(i) = std::max(scale_at(i), std::fabs(right[i]));
 
   Comparison worst;
   for (const Held& part : parts) {
@@ -39,7 +44,7 @@ Comparison compare(const std::vector<Held>& parts, const HostTensor& expected, d
       for (std::int64_t i = 0; i < run.size; ++i) {
         const double error = std::fabs(double{got[run.from + i]} - right[run.to + i]);
         if (error == 0 || std::isnan(worst.error)) continue;
-        const double tolerance = relative * scales[(run.to + i) / row];
+        const double tolerance = relative * scale_at(run.to + i);
         const double severity = std::isfinite(error) ? error / tolerance : infinity;
         worst.error = std::isfinite(error) ? std::max(worst.error, error) : std::numeric_limits<double>::quiet_NaN();
         if (severity > worst.severity)

@@ -80,9 +80,9 @@ Data evaluate(const Expression& expression, const Lookup& lookup, const Ask& ask
   if (expression.kind == Kind::call) {
     Data::List arguments;
     for (std::size_t i = 0; i < expression.operands.size(); ++i) arguments.push_back(operand(i, takes_absent(text, i)));
+    const bool may_ask = ask && arguments.size() == 1 && arguments[0].is_text();
+    if (Data answer = may_ask ? ask(text, arguments[0].as_text()) : Data(); !answer.is_null()) return answer;
     if (std::optional<Data> result = call_function(text, arguments)) return std::move(*result);
-    if (Data answer = arguments.size() == 1 && ask ? ask(text, arguments[0].as_text()) : Data(); !answer.is_null())
-      return answer;
   }
   if (expression.kind != Kind::operation)
     throw Error(

@@ -118,7 +118,7 @@ class ModuleGraph final : public StepScope {
     const auto child = part<Branch>(role, "child");
     if (const std::int64_t copies = module_.roles.at(role).copies; copies > 0)
       return tracer_.run_stack(path_, module_, copies, inputs);
-    return tracer_.run(path_of(role), child, inputs, false).front();
+    return run_child(role, child, inputs).front();
   }
 
   Values ops(const std::string& name, const Values& inputs, const Data& attributes) override {
@@ -145,6 +145,7 @@ class ModuleGraph final : public StepScope {
   void update(const std::string& role, Value value) override {
     part<Effect>(role, "state");
     tracer_.builder.update(state_name(role), value);
+    has_updated_state_ = true;
   }
 
   Value constant(const std::vector<double>& numbers, const Shape& shape) override {
@@ -156,8 +157,7 @@ class ModuleGraph final : public StepScope {
     if (node && inputs.empty()) throw Error(fmt::format("`{}` is given no input", name));
     if (node && node_as<Effect>(*node) != nullptr) return {remember(name, inputs.front())};
     if (node && module_.roles.at(name).copies > 0) return {call(name, inputs)};
-    // Within a layer, sums stay partial for as long as the rules allow.
-    if (node) return tracer_.run(path_of(name), node, inputs, module_.kind.empty());
+    if (node) return run_child(name, node, inputs);
     if (const Layer::StepFunction function = function_named(name)) {
       if (inputs.empty()) throw Error(fmt::format("`{}` is given no input", name));
       const Values outer = std::exchange(inputs_, inputs);
@@ -173,6 +173,19 @@ class ModuleGraph final : public StepScope {
   }
 
  private:
+  Values run_child(const std::string& role, const NodePtr& child, const Values& inputs) {
+    // A recurrence may leave a head near 0, and a norm would then magnify its rounding. So that is compared first.
+    if (has_updated_state_ && tracer_.options.probes && !inputs.empty()) {
+      const std::string outer = std::exchange(tracer_.builder.path, path_of(role));
+      const Shape input = shape(inputs.front());
+      tracer_.builder.probe(inputs.front(), input.empty() ? 1 : input.back());
+      tracer_.builder.path = outer;
+    }
+    has_updated_state_ = false;
+    // Within a layer, sums stay partial for as long as the rules allow.
+    return tracer_.run(path_of(role), child, inputs, module_.kind.empty());
+  }
+
   /// Null if the module's layer has none of that name.
   Layer::StepFunction function_named(const std::string& name) const {
     if (module_.kind.empty()) return {};
@@ -217,6 +230,8 @@ class ModuleGraph final : public StepScope {
   Values inputs_;
   bool is_shipped_;
   std::int64_t call_ = 0;
+  /// Since it last ran a child.
+  bool has_updated_state_ = false;
   std::set<std::string> remembered_;
 };
 

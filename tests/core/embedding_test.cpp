@@ -77,7 +77,8 @@ TEST_CASE("the C API returns errors for null handles, wrong sizes and unknown na
                       {"mesh", {{"tp", 2}, {"pp", 2}}},
                       {"plugins",
                        {{"paths", std::vector<std::string>{BUILD_FOLDER "/plugins", BUILD_FOLDER "/plugins/adapters",
-                                                           BUILD_FOLDER "/plugins/huggingface"}}}}};
+                                                           BUILD_FOLDER "/plugins/huggingface",
+                                                           BUILD_FOLDER "/plugins/families/llama.toml"}}}}};
   sw_job* job = nullptr;
   sw_host* host = nullptr;
   sw_shards* shards = nullptr;

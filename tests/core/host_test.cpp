@@ -18,12 +18,12 @@ TEST_CASE("the host answers for the shipped layers' patterns") {
 
 TEST_CASE("two hosts in one process do not meet") {
   HostOptions few = shipped_plugins();
-  few.load = {"norm"};
+  few.load = {"linear"};
   Host changed(shipped_plugins());
-  changed.registry().patterns("norm").pattern("tp1d", "mine", {{"weight", replicated()}, {"bias", replicated()}});
+  changed.registry().patterns("linear").pattern("tp1d", "mine", {{"weight", replicated()}, {"bias", replicated()}});
   const Host small(few);
-  CHECK(small.registry().names<Layer>() == std::vector<std::string>{"norm"});
-  CHECK_FALSE(small.registry().patterns("norm").has("tp1d", "mine"));
+  CHECK(small.registry().names<Layer>() == std::vector<std::string>{"linear"});
+  CHECK_FALSE(small.registry().patterns("linear").has("tp1d", "mine"));
 }
 
 TEST_CASE("a job reports progress, and cancelling it at any point leaves nothing") {

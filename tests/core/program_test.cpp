@@ -147,6 +147,8 @@ TEST_CASE("law: every op's kernel, run rank by rank as its rule says, gives the 
     const bool has_gradient = name.starts_with("embedding") || name.starts_with("elementwise") || name == "matmul" ||
                               name == "multiply" || name == "divide" || name == "exp" || name == "softplus" ||
                               name == "rsqrt" || name == "causal_convolution";
+    // They count along all the images.
+    const bool is_never_cut = name == "grid_positions" || name == "patch_places";
     for (const Direction direction : {Direction::forward, Direction::reverse, Direction::gradient}) {
       int cut = 0;
       for (std::uint32_t seed = 0; seed < 400; ++seed) {
@@ -155,7 +157,7 @@ TEST_CASE("law: every op's kernel, run rank by rank as its rule says, gives the 
                         name << ", direction " << int(direction) << ", seed " << seed << ": " << trial.failure);
         cut += trial.was_cut ? 1 : 0;
       }
-      if (direction != Direction::gradient || has_gradient) CHECK_MESSAGE(cut > 20, name);
+      if (direction != Direction::gradient || has_gradient) CHECK_MESSAGE((cut > 20) != is_never_cut, name);
     }
   }
 }

@@ -121,7 +121,9 @@ def test_a_family_that_differs_in_names_takes_a_few_lines():
 def test_the_shipped_plugins_pass_their_own_tests():
     tests = sw_json("plugins", "--test")["tests"]
     assert len(tests) > 50
-    assert all(test["cut"] > 5 and not test["failed"] for test in tests)
+    assert not any(test["failed"] for test in tests)
+    # These count along all the images, and have no dim to cut.
+    assert all(test["cut"] > 5 or "grid_positions" in str(test) or "patch_places" in str(test) for test in tests)
 
 
 @pytest.mark.parametrize(

@@ -181,12 +181,8 @@ def test_decoding_with_a_cache_equals_running_again(name):
     assert same(logits(DATA / name, generated[:, :-1])[:, 3:].argmax(-1), generated[:, 4:])
 
 
-def test_the_manual_lists_every_family_and_encoding():
+def test_the_manual_lists_every_model_type_and_encoding():
     page = (ROOT / "docs/models.md").read_text()
-    for name in [path.stem for path in Path(ROOT / "plugins/families").glob("*.toml")] + [
-        "gptq",
-        "awq",
-        "fp8",
-        "mxfp4",
-    ]:
-        assert f"`{name}`" in page
+    assert all(f"`{name}`" in page for name in ("gptq", "awq", "fp8", "mxfp4"))
+    passing = (ROOT / "docs/model-types.md").read_text().partition("## Types that do not pass")[0]
+    assert [path.stem for path in (DATA / "models").glob("*.json") if f"| `{path.stem}` |" not in passing] == []

@@ -154,10 +154,11 @@ void trainers(const std::string& input) {
 void family(const std::string& input) {
   if (!fs::exists("few")) {
     fs::create_directory("few");
+    fs::create_symlink(fs::path(shipped) / "families/llama.toml", "few/llama.toml");
     for (const auto& entry : fs::directory_iterator(shipped)) {
       const fs::path name = entry.path().filename();
-      if (name == "llama.toml" || name == "ops" || name == "huggingface" || name == "adapters" ||
-          name.extension() == ".so" || name.native().ends_with(".conventions.toml"))
+      if (name == "ops" || name == "huggingface" || name == "adapters" || name.extension() == ".so" ||
+          name.native().ends_with(".conventions.toml"))
         fs::create_symlink(entry, "few" / name);
     }
   }

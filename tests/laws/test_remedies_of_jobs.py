@@ -167,7 +167,7 @@ OUTPUTS = [
 
 SCALING = {"rope_type": "ours", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
            "original_max_position_embeddings": 128, "short_factor": [1] * 4, "long_factor": [2] * 4}  # fmt: skip
-LLAMA = (BUILD / "plugins/llama.toml").read_text()
+LLAMA = (BUILD / "plugins/families/llama.toml").read_text()
 ROUTED = '''model_types = ["ours"]\nextends = "glm4_moe"\nblocks.decoder.modules.moe.router.score = "\'tanh\'"'''
 SMALL = FORWARD.replace("model", "small")
 

@@ -40,5 +40,11 @@ def test_each_type_has_one_family_and_is_judged():
         return {config.get("model_type")}.union(*map(types_in, inner))
 
     judged = set().union(*(types_in(json.loads(path.read_text())["config"]) for path in FOLDER.glob("*.json")))
-    # transformers has no class for Kimi K2, whose own code is DeepSeek-V3's.
-    assert claims.keys() - judged - RECIPES.keys() <= {"kimi_k2"}
+    # transformers has no class for Kimi K2, whose own code is DeepSeek-V3's, nor for Falcon's first names.
+    assert claims.keys() - judged - RECIPES.keys() <= {"kimi_k2", "RefinedWeb", "RefinedWebModel"}
+
+
+@pytest.mark.parametrize("length", range(20, 140, 20))
+def test_verify_is_not_misled_by_a_gate_or_a_head_near_zero(length):
+    restore("qwen3_next", RECIPES["qwen3_next"])
+    sw("verify", "model", "--tp", 3, "--seq", length, "--batch", 3, "--generate", 8)

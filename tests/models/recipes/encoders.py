@@ -50,9 +50,12 @@ def vision(architecture, variants=None, **inputs):
 OBLONG = {"oblong": {"image_size": [12, 20], "patch_size": [4, 5]}}
 GIANT = {"giant": {"use_swiglu_ffn": True, "mlp_ratio": 2, "use_mask_token": ABSENT}}
 
-ROBERTAS = "roberta xlm-roberta camembert data2vec-text roberta-prelayernorm xlm-roberta-xl"
+ROBERTAS = "roberta data2vec-text roberta-prelayernorm xlm-roberta-xl"
 
 RECIPES = {name: decoder(padded=with_padding) for name in ROBERTAS.split()} | {
+    # Tied, these would be kept with the table under the head's name alone, which is not how transformers saves them.
+    "xlm-roberta": decoder({"tie_word_embeddings": False}, padded=with_padding),
+    "camembert": decoder({"tie_word_embeddings": False}, padded=with_padding),
     "bert": decoder(text=text, types=with_types),
     "bert+encoder": encoder("BertModel", types=with_types),
     "roberta+encoder": encoder("RobertaModel", padded=with_padding),

@@ -105,7 +105,7 @@ RECIPES = {
         values={"sliding_window": [3]},
     ),
     "lfm2": Recipe(
-        {"full_attn_idxs": [1, 3], "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.3},
+        {"layer_types": ["conv", FULL] * 2, "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.3},
         collectives=USUAL,
         values={"tie_embedding": [False], "block_ff_dim": [50]},
         variants={
