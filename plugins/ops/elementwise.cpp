@@ -300,41 +300,6 @@ class Xielu final : public Op {
   Example example(const Pick& pick) const override { return {{random_shape(pick, 1, 3), {1}, {1}, {}, {}}}; }
 };
 
-/// Multiplies each token by 1 + `beta` × log(1 + the whole `period`s in its position + `offset`), which sharpens
-/// attention over long sequences. With `power` the factor is (1 + (position + `offset`) / `period`) ^ `beta`.
-class PositionScale final : public Op {
- public:
-  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    attributes.at("beta").as_real();
-    require(attributes.at("period").as_real() > 0 && attributes.real("offset", 0) >= 0,
-            "`period` must be above 0, and `offset` not below");
-    return factors("bsh->bsh", inputs);
-  }
-
-  void compute(const Kernel& kernel) const override {
-    const Data& attributes = kernel.attributes;
-    const Shape tokens = kernel.inputs[0].indices(1);
-    const std::int64_t width = kernel.inputs[0].shape[2];
-    const float* in = kernel.inputs[0].floats().data();
-    float* out = kernel.outputs[0].floats().data();
-    for_rows(kernel, kernel.inputs[0].shape[0] * std::ssize(tokens), width, [&](std::int64_t row) {
-      const double position =
-          static_cast<double>(kernel.position + tokens[row % std::ssize(tokens)]) + attributes.real("offset", 0);
-      const double periods = position / attributes["period"].as_real();
-      const double beta = attributes["beta"].as_real();
-      const auto gain = static_cast<float>(attributes.flag("power") ? std::pow(1 + periods, beta)
-                                                                    : 1 + beta * std::log1p(std::floor(periods)));
-      for (std::int64_t i = row * width; i < (row + 1) * width; ++i) out[i] = gain * in[i];
-    });
-  }
-
-  Cost cost(const Kernel& kernel) const override { return {.elements = Op::cost(kernel).elements}; }
-
-  Example example(const Pick& pick) const override {
-    return {{{pick(1, 3), pick(1, 7), pick(1, 6)}}, {{"beta", 0.5}, {"period", pick(1, 3)}, {"offset", pick(0, 1)}}};
-  }
-};
-
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("elementwise", registry) {
@@ -346,7 +311,6 @@ SHARDWRIGHT_PLUGIN("elementwise", registry) {
   registry.add<Sum>("add_partial");
   registry.add<Product>("multiply_partial");
   registry.add<Xielu>("xielu");
-  registry.add<PositionScale>("position_scale");
   registry.add<Binary>("elementwise_binary", "add");
   for (const std::string_view name : operator_names) registry.add<Binary>(std::string(name), name);
 }

@@ -1,6 +1,4 @@
-// Rows of a table by id, and the positions of tokens.
-#include <cmath>
-
+// Rows of a table by id.
 #include "shapes.hpp"
 
 namespace {
@@ -70,42 +68,9 @@ class Embedding final : public Op {
   }
 };
 
-/// Counts from `offset`. With `padding_id`, as in RoBERTa, padding takes that number and is not counted.
-/// A second input, [batch, 1], is how much padding came before. A second result is then how much there is so far.
-class Positions final : public Op {
- public:
-  Positions() : Op("bs->bs") {}
-
-  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    const char* rule = inputs.size() == 2 ? "b_s,b_c->b_s,b_c" : attributes.has("padding_id") ? "b_s->b_s" : "bs->bs";
-    Signature signature = factors(rule, inputs);
-    require(inputs.size() == 1 || inputs[1][1] == 1, "each sequence has one count of padding");
-    signature.outputs[0].dtype = DType::i64;
-    return signature;
-  }
-
-  void compute(const Kernel& kernel) const override {
-    const std::vector<std::int64_t> indices = kernel.outputs[0].indices(1);
-    const std::span<std::int64_t> out = kernel.outputs[0].integers();
-    const std::int64_t first = kernel.position + kernel.attributes.integer("offset", 0);
-    const std::int64_t padding = kernel.attributes.integer("padding_id", -1);
-    const bool has_count = kernel.inputs.size() == 2;
-    for (std::int64_t batch = 0, i = 0; batch < kernel.outputs[0].shape[0]; ++batch) {
-      std::int64_t skipped = has_count ? std::llround(kernel.inputs[1].floats()[batch]) : 0;
-      for (const std::int64_t index : indices) {
-        const bool is_padding = padding >= 0 && kernel.inputs[0].integers()[i] == padding;
-        out[i++] = is_padding ? padding : first + index - skipped;
-        skipped += is_padding ? 1 : 0;
-      }
-      if (has_count) kernel.outputs[1].floats()[batch] = static_cast<float>(skipped);
-    }
-  }
-};
-
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("lookup", registry) {
   registry.add<Embedding>("embedding", "...,vh->...h");
   registry.add<Embedding>("embedding_no_vocab_parallel", "...,_vh->...h");
-  registry.add<Positions>("positions");
 }

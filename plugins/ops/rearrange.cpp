@@ -1,4 +1,4 @@
-// Ops that only move elements: transpose, reshape, split and concat.
+// Ops that only move elements: transpose, reshape, split, concat and narrow.
 #include <optional>
 
 #include "shapes.hpp"
@@ -317,6 +317,41 @@ class Concat final : public Rearrangement {
   }
 };
 
+/// The `length` indices from `start` along `axis`. By default it goes to the end.
+class Narrow final : public Rearrangement {
+ public:
+  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
+    require(inputs.size() == 1, "it takes one input");
+    const std::size_t axis = dim_for(attributes.at("axis").as_int(), inputs[0]);
+    const std::int64_t start = attributes.integer("start", 0);
+    require(start >= 0 && start < inputs[0][axis], "`start` is outside the dim");
+    const std::int64_t length = attributes.integer("length", inputs[0][axis] - start);
+    require(length > 0 && length <= inputs[0][axis] - start, "`length` does not fit the dim");
+    Signature signature{{by_position(inputs[0], axis)}, {by_position(inputs[0], axis)}};
+    signature.outputs[0].shape[axis] = length;
+    signature.keeps_partial = true;
+    return signature;
+  }
+
+  void compute(const Kernel& kernel) const override {
+    const std::size_t axis = dim_for(kernel.attributes.at("axis").as_int(), kernel.inputs[0].shape);
+    const Around around(kernel.inputs[0].shape, axis);
+    const std::int64_t start = kernel.attributes.integer("start", 0);
+    const std::int64_t row = kernel.outputs[0].shape[axis] * around.inner;
+    for_rows(kernel, around.outer, row, [&](std::int64_t outer) {
+      std::copy_n(kernel.inputs[0].floats().data() + (outer * around.size + start) * around.inner, row,
+                  kernel.outputs[0].floats().data() + outer * row);
+    });
+  }
+
+  Example example(const Pick& pick) const override {
+    const Shape shape = random_shape(pick, 1, 3);
+    const std::int64_t axis = pick(0, std::ssize(shape) - 1);
+    const std::int64_t start = pick(0, shape[axis] - 1);
+    return {{shape}, {{"axis", axis}, {"start", start}, {"length", pick(1, shape[axis] - start)}}};
+  }
+};
+
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("rearrange", registry) {
@@ -324,4 +359,5 @@ SHARDWRIGHT_PLUGIN("rearrange", registry) {
   registry.add<Reshape>("reshape");
   registry.add<Split>("split");
   registry.add<Concat>("concat");
+  registry.add<Narrow>("narrow");
 }

@@ -1,48 +1,9 @@
 // Ops that add, choose, move or mark the tokens of a sequence, as class tokens and classifiers need.
-#include <cmath>
-
 #include "shapes.hpp"
 
 namespace {
 using namespace shardwright;
 using namespace shardwright::ops;
-
-/// The `length` indices from `start` along `axis`. By default it goes to the end.
-class Narrow final : public Op {
- public:
-  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    require(inputs.size() == 1, "it takes one input");
-    const std::size_t axis = dim_for(attributes.at("axis").as_int(), inputs[0]);
-    const std::int64_t start = attributes.integer("start", 0);
-    require(start >= 0 && start < inputs[0][axis], "`start` is outside the dim");
-    const std::int64_t length = attributes.integer("length", inputs[0][axis] - start);
-    require(length > 0 && length <= inputs[0][axis] - start, "`length` does not fit the dim");
-    Signature signature{{by_position(inputs[0], axis)}, {by_position(inputs[0], axis)}};
-    signature.outputs[0].shape[axis] = length;
-    signature.keeps_partial = true;
-    return signature;
-  }
-
-  void compute(const Kernel& kernel) const override {
-    const std::size_t axis = dim_for(kernel.attributes.at("axis").as_int(), kernel.inputs[0].shape);
-    const Around around(kernel.inputs[0].shape, axis);
-    const std::int64_t start = kernel.attributes.integer("start", 0);
-    const std::int64_t row = kernel.outputs[0].shape[axis] * around.inner;
-    for_rows(kernel, around.outer, row, [&](std::int64_t outer) {
-      std::copy_n(kernel.inputs[0].floats().data() + (outer * around.size + start) * around.inner, row,
-                  kernel.outputs[0].floats().data() + outer * row);
-    });
-  }
-
-  Cost cost(const Kernel& /*kernel*/) const override { return {}; }
-
-  Example example(const Pick& pick) const override {
-    const Shape shape = random_shape(pick, 1, 3);
-    const std::int64_t axis = pick(0, std::ssize(shape) - 1);
-    const std::int64_t start = pick(0, shape[axis] - 1);
-    return {{shape}, {{"axis", axis}, {"start", start}, {"length", pick(1, shape[axis] - start)}}};
-  }
-};
 
 /// rows [..., width], x [batch, tokens, width] → each sequence with those rows before it.
 class Prepend final : public Op {
@@ -140,54 +101,11 @@ class ZeroIds final : public Op {
   void compute(const Kernel& kernel) const override { std::ranges::fill(kernel.outputs[0].integers(), 0); }
 };
 
-/// Positions → a row of `width` for each: the sines of position / `base`^(i / `steps`), then the cosines. The position
-/// `zero_at` has zeros.
-class Sinusoids final : public Op {
- public:
-  Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
-    attributes.allow_only({"width", "base", "steps", "zero_at"});
-    require(inputs.size() == 1, "it takes one input");
-    const std::int64_t width = attributes.at("width").as_count();
-    require(width % 2 == 0 && width <= 1 << 24, "`width` must be even, and at most 2^24");
-    require(attributes.real("steps", 1) > 0 && attributes.real("base", 1) > 0, "`steps` and `base` must be above 0");
-    Signature signature{{by_position(inputs[0])}, {by_position(inputs[0])}};
-    signature.outputs[0].shape.push_back(width);
-    signature.outputs[0].dims.emplace_back();
-    return signature;
-  }
-
-  void compute(const Kernel& kernel) const override {
-    const Data& attributes = kernel.attributes;
-    const std::int64_t half = kernel.outputs[0].shape.back() / 2;
-    const double steps = attributes.real("steps", static_cast<double>(half));
-    std::vector<double> frequencies;
-    for (std::int64_t i = 0; i < half; ++i)
-      frequencies.push_back(std::pow(attributes.real("base", 10000), -static_cast<double>(i) / steps));
-    const std::span<std::int64_t> positions = kernel.inputs[0].integers();
-    const std::int64_t zero_at = attributes.integer("zero_at", -1);
-    for_rows(kernel, std::ssize(positions), 2 * half, [&](std::int64_t token) {
-      float* row = kernel.outputs[0].floats().data() + token * 2 * half;
-      for (std::int64_t i = 0; i < half; ++i) {
-        const double angle = static_cast<double>(positions[token]) * frequencies[i];
-        row[i] = static_cast<float>(std::sin(angle));
-        row[half + i] = static_cast<float>(std::cos(angle));
-      }
-      if (positions[token] == zero_at) std::fill_n(row, 2 * half, 0.0F);
-    });
-  }
-
-  Example example(const Pick& pick) const override {
-    return {{random_shape(pick, 1, 2)}, {{"width", 2 * pick(1, 4)}, {"zero_at", pick(0, 3)}}, {{0, 9}}};
-  }
-};
-
 }  // namespace
 
 SHARDWRIGHT_PLUGIN("tokens", registry) {
-  registry.add<Narrow>("narrow");
   registry.add<Prepend>("prepend");
   registry.add<LastMarked>("last_marked");
   registry.add<ShiftIds>("shift_ids");
   registry.add<ZeroIds>("zero_ids");
-  registry.add<Sinusoids>("sinusoids");
 }
