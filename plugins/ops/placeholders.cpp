@@ -59,7 +59,7 @@ class PlaceRows final : public Op {
 
 /// Ids with `to`, or else 0, in place of `id`, and with `and_above` of all larger ones: a placeholder need have no row
 /// in the table.
-class ClearId final : public Op {
+class ReplaceId final : public Op {
  public:
   Signature signature(const std::vector<Shape>& inputs, const Data& attributes) const override {
     attributes.at("id").as_int();
@@ -117,6 +117,6 @@ class NumberRuns final : public Op {
 
 SHARDWRIGHT_PLUGIN("placeholders", registry) {
   registry.add<PlaceRows>("place_rows");
-  registry.add<ClearId>("clear_id");
+  registry.add<ReplaceId>("replace_id");
   registry.add<NumberRuns>("number_runs");
 }
