@@ -1,37 +1,11 @@
 // A causal convolution over time with a filter for each channel, as in Mamba and its kin.
 #include <shardwright/checked.hpp>
 
-#include "shapes.hpp"
+#include "timeline.hpp"
 
 namespace {
 using namespace shardwright;
 using namespace shardwright::ops;
-
-/// Each sequence's rows, with those of its history before them.
-class Timeline {
- public:
-  /// `history` may be null.
-  Timeline(const Array& x, const Array* history)
-      : tokens(x.shape[1]),
-        channels(x.shape[2]),
-        past_(history != nullptr ? history->shape[1] : 0),
-        rows_(x.floats().data()),
-        history_(history != nullptr ? history->floats().data() : nullptr) {}
-
-  /// `token` is negative in the history. Null before that, where everything is 0.
-  float* row(std::int64_t batch, std::int64_t token) const {
-    if (token >= 0) return rows_ + (batch * tokens + token) * channels;
-    return token < -past_ ? nullptr : history_ + (batch * past_ + past_ + token) * channels;
-  }
-
-  std::int64_t tokens;
-  std::int64_t channels;
-
- private:
-  std::int64_t past_;
-  float* rows_;
-  float* history_;
-};
 
 /// The tokens from one tap to the next.
 std::int64_t dilation_of(const Data& attributes) {
@@ -83,12 +57,7 @@ class CausalConvolution final : public Op {
         for (std::int64_t c = 0; c < x.channels; ++c) out[c] += in[c] * by_tap[tap * x.channels + c];
       }
     });
-    if (!has_history) return;
-    float* next = kernel.outputs[1].floats().data();
-    for (std::int64_t batch = 0; batch < batches; ++batch) {
-      for (std::int64_t back = (taps - 1) * dilation; back > 0; --back)
-        next = std::copy_n(x.row(batch, x.tokens - back), x.channels, next);
-    }
+    if (has_history) x.write_history(kernel.outputs[1]);
   }
 
   bool gradient(const Kernel& kernel) const override {

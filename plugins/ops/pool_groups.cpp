@@ -2,7 +2,7 @@
 #include <cmath>
 #include <shardwright/checked.hpp>
 
-#include "shapes.hpp"
+#include "timeline.hpp"
 
 namespace {
 using namespace shardwright;
@@ -51,12 +51,8 @@ class PoolGroups final : public Op {
     const std::int64_t tokens = kernel.inputs[0].shape[1];
     const std::int64_t features = kernel.inputs[0].shape[2];
     const Pooling p(kernel.attributes, kernel.inputs.size(), features);
-    const float* x = kernel.inputs[0].floats().data();
-    const float* history = kernel.inputs[1].floats().data();
+    const Timeline x(kernel.inputs[0], &kernel.inputs[1]);
     const float* bias = p.is_gated ? kernel.inputs[2].floats().data() : nullptr;
-    const auto row = [&, past = p.past()](std::int64_t batch, std::int64_t token) {
-      return token >= 0 ? x + (batch * tokens + token) * features : history + ((batch + 1) * past + token) * features;
-    };
     const std::span<float> pooled = kernel.outputs[0].floats();
     std::ranges::fill(pooled, 0.0F);
     for_rows(kernel, batches * tokens, features, [&](std::int64_t r) {
@@ -68,16 +64,12 @@ class PoolGroups final : public Op {
       std::vector<const float*> biases;
       for (std::int64_t place = p.past() - taken; place < p.past(); ++place) {
         const std::int64_t half = place / p.group * p.width;
-        values.push_back(row(r / tokens, r % tokens + 1 - p.past() + place) + half);
+        values.push_back(x.row(r / tokens, r % tokens + 1 - p.past() + place) + half);
         if (p.is_gated) biases.push_back(bias + place % p.group * p.spans * p.width + half);
       }
       pool(values, biases, features / 2, pooled.subspan(r * p.width, p.width));
     });
-    float* next = kernel.outputs[1].floats().data();
-    for (std::int64_t batch = 0; batch < batches; ++batch) {
-      for (std::int64_t back = p.past(); back > 0; --back)
-        next = std::copy_n(row(batch, tokens - back), features, next);
-    }
+    x.write_history(kernel.outputs[1]);
   }
 
   Cost cost(const Kernel& kernel) const override {
