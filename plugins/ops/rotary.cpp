@@ -58,7 +58,7 @@ class Rotary final : public Op {
     const std::int64_t turned = 2 * std::ssize(attributes["frequencies"].as_list());
     require(
         inputs[0][2] % width == 0 && attributes.integer("start", 0) >= 0 &&
-            attributes.integer("start", 0) + (attributes.flag("clipped") ? std::min(turned, width) : turned) <= width &&
+            attributes.integer("start", 0) <= width - (attributes.flag("clipped") ? std::min(turned, width) : turned) &&
             (!attributes.has("short_length") ||
              attributes["long_frequencies"].as_list().size() == attributes["frequencies"].as_list().size()),
         "the input does not consist of such heads");
