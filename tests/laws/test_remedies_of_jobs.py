@@ -168,7 +168,7 @@ OUTPUTS = [
 SCALING = {"rope_type": "ours", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
            "original_max_position_embeddings": 128, "short_factor": [1] * 4, "long_factor": [2] * 4}  # fmt: skip
 LLAMA = (BUILD / "plugins/families/llama.toml").read_text()
-ROUTED = '''model_types = ["ours"]\nextends = "glm4_moe"\nblocks.decoder.modules.moe.router.score = "\'tanh\'"'''
+ROUTED = '''model_types = ["ours"]\nextends = "glm4_moe"\nblocks.decoder.modules.moe.router.score = "\'novel\'"'''
 SMALL = FORWARD.replace("model", "small")
 
 RUNNING = [
@@ -192,8 +192,8 @@ RUNNING = [
     case("the function `ours`", SMALL, each(r"(.*)", "ours=>{}"), given=running(hidden_act="ours")),
     case("the module's input", "verify model --module model.norm", told("--expect FILE", "--expect pair.safetensors"),
          given=lambda: save("pair.safetensors", dict.fromkeys(["input", "output"], np.zeros((1, 2, 32), "f4")))),
-    case("the routing score", FORWARD.replace("model", "moe") + " --plugin ours.toml --family ours",
-         each(r"(.*)", "tanh=>{}"),
+    case("the function `novel`", FORWARD.replace("model", "moe") + " --plugin ours.toml --family ours",
+         each(r"(.*)", "novel=>{}"),
          given=lambda: (shutil.copytree(DATA / "glm4_moe", "moe"), ids()()), files={"ours.toml": ROUTED}),
     case("does not say what input_ids may hold", "verify small --plugin ours.toml --family ours",
          told("--input FILE", "--input ids.safetensors"),
