@@ -141,6 +141,35 @@ void refuse_untaken(const FamilyFacts& facts, const std::string& name, const fs:
        .works = "a file with no other inputs than " + join(taken)});
 }
 
+/// A tensor that the model does not take may only say what the run goes by anyway.
+void require_as_assumed(const AssumedInput& assumed, const HostTensor& given, const Inputs& inputs,
+                        const fs::path& path) {
+  const auto refusal = [&](const std::string& cause) {
+    return Error(fmt::format("the model cannot be run on these {}", assumed.name),
+                 {.where = path.string(), .cause = cause, .works = "a file without " + assumed.name});
+  };
+  for (const std::string& other : assumed.unless_given) {
+    if (inputs.contains(other)) throw refusal("the run works out its own from " + other);
+  }
+  const HostTensor& ids = inputs.at(assumed.of);
+  if (ids.dtype != DType::i64 || ids.shape.empty() || given.shape.empty() || given.shape.back() != ids.shape.back())
+    throw refusal(
+        fmt::format("its shape is {}, and that of {} is {}", bracketed(given.shape), assumed.of, bracketed(ids.shape)));
+  // Either may have more rows than the other, whose rows then repeat.
+  const std::int64_t size = count(given.shape);
+  std::int64_t next = 0;
+  for (std::int64_t i = 0; size > 0 && i < std::max(size, count(ids.shape)); ++i) {
+    const std::int64_t token = i % ids.shape.back();
+    if (token == 0) next = assumed.first;
+    const bool is_padding = ids.as<std::int64_t>()[i % count(ids.shape)] == assumed.padding;
+    const std::int64_t used = is_padding ? assumed.first - assumed.step : next;
+    if (!is_padding) next = checked_add(next, assumed.step);
+    const double value = number_at(given.dtype, given.bytes.data(), i % size).value_or(0);
+    if (value != static_cast<double>(used))
+      throw refusal(fmt::format("it has {} for token {}, where the run goes by {}", value, token, used));
+  }
+}
+
 /// Not by a distribution, whose results differ between libraries.
 void fill_randomly(std::span<float> values, std::mt19937_64& random) {
   for (float& value : values) value = static_cast<float>(random() >> 40) * 0x1p-23F - 1;
@@ -185,6 +214,11 @@ Inputs read_inputs(const Model& model, const fs::path& path, std::int64_t more) 
     require_length(input, inputs.at(input.name).shape, more, path.string());
   }
   require_fit(facts, inputs, path.string());
+  for (const AssumedInput& assumed : facts.assumed_inputs) {
+    const auto entry = std::ranges::find(entries, assumed.name, &safetensors::Entry::name);
+    if (entry != entries.end() && facts.input(assumed.name) == nullptr && inputs.contains(assumed.of))
+      require_as_assumed(assumed, read_tensor(path, *entry), inputs, path);
+  }
   return inputs;
 }
 

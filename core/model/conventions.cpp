@@ -8,7 +8,7 @@ namespace shardwright {
 
 Conventions::Conventions(const std::filesystem::path& file) : description_(read_toml_file(file)) {
   description_.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "prediction",
-                           "towers", "telling_inputs", "unsupported", "keep_precision", "leftovers",
+                           "towers", "telling_inputs", "assumed_inputs", "unsupported", "keep_precision", "leftovers",
                            "leftovers_if_zero", "harmless"});
 }
 

@@ -32,11 +32,26 @@ struct InputRule {
   std::string marks{};
 };
 
+/// An entry of [assumed_inputs]: a tensor that the model does not take, and the values that a run goes by.
+struct AssumedInput {
+  std::string name;
+  /// The input whose tokens its last dim follows.
+  std::string of;
+  /// Its value at the first token, and what each further token adds.
+  std::int64_t first = 0;
+  std::int64_t step = 0;
+  /// Tokens of this id are not counted, and have the value before the first.
+  std::optional<std::int64_t> padding{};
+  /// With one of these inputs, a run goes by other values.
+  std::vector<std::string> unless_given{};
+};
+
 struct FamilyFacts {
   /// Those of Model::inputs, then the optional ones.
   std::vector<InputRule> inputs{};
   /// Patterns of the inputs that change a result, so that a model which does not take one must refuse it.
   std::vector<std::string> telling_inputs{};
+  std::vector<AssumedInput> assumed_inputs{};
   /// The paths of what runs before the language model and feeds it, described or not.
   std::vector<std::string> towers{};
   /// The paths of the multi-token prediction layers.

@@ -90,4 +90,20 @@ std::vector<InputRule> input_rules(const Data& entries, const std::vector<std::s
   return rules;
 }
 
+std::vector<AssumedInput> assumed_inputs(const Data& entries, Variables& variables) {
+  std::vector<AssumedInput> all;
+  for (const auto& [name, entry] : entries.as_table()) {
+    entry.allow_only({"of", "first", "step", "padding", "unless_given", "when"});
+    if (entry.has("when") && !variables.holds(entry["when"])) continue;
+    const Data values = variables.compute(without(entry, {"of", "unless_given", "when"}));
+    all.push_back({.name = name,
+                   .of = entry.at("of").as_text(),
+                   .first = values.integer("first", 0),
+                   .step = values.integer("step", 0),
+                   .padding = values.has("padding") ? std::optional(values["padding"].as_int()) : std::nullopt,
+                   .unless_given = entry["unless_given"].as_texts()});
+  }
+  return all;
+}
+
 }  // namespace shardwright

@@ -32,6 +32,20 @@ std::vector<std::string> chosen_names(const std::vector<Expression>& choices, co
   return names;
 }
 
+/// One that is offered by a choice after the first is left out if no step sets it, as in steps that replace the
+/// inherited ones.
+std::vector<std::string> outputs_of(const Composition& form, Variables& variables) {
+  std::vector<std::string> names = chosen_names(form.outputs, form.description["outputs"], variables);
+  const auto is_absent = [&](const std::string& name) {
+    const auto is_it = [&](const Expression& one) { return one.kind == Expression::Kind::name && one.text == name; };
+    const auto sets_it = [&](const Step& step) { return contains(step.results, name); };
+    return !is_model_wide(name) && std::ranges::none_of(form.outputs, is_it) &&
+           std::ranges::none_of(form.inputs, is_it) && std::ranges::none_of(*form.steps, sets_it);
+  };
+  if (!names.empty()) names.erase(std::remove_if(names.begin() + 1, names.end(), is_absent), names.end());
+  return names;
+}
+
 /// The keys of a module's entry that say where and whether it is, and not what.
 const std::vector<std::string>& placing_keys() {
   static const std::vector<std::string> keys{"kind", "path",       "count", "spare", "tie",
@@ -63,7 +77,7 @@ class TreeBuilder {
         assembler_(assembler),
         outer_roles_(description[outer_roles_key].as_texts()),
         prefix_(description.text("prefix"), block_form(description.at("model")).first_paths(outer_roles_), assembler,
-                within),
+                within, config.has(nested_key) ? description["towers"].as_texts() : std::vector<std::string>{}),
         levels_(levels) {}
 
   Model build() {
@@ -77,6 +91,7 @@ class TreeBuilder {
     FamilySteps steps = *model.root->steps;
     FamilyFacts facts{.inputs = input_rules(description_["inputs"], steps.inputs, variables),
                       .telling_inputs = variables.holding(description_["telling_inputs"]),
+                      .assumed_inputs = assumed_inputs(description_["assumed_inputs"], variables),
                       .towers = undescribed_towers(description_["towers"], *model.root, assembler_),
                       .why_undescribed = description_.text(unwrapped_key)};
     for (const std::string& role : outer_roles_) {
@@ -204,9 +219,8 @@ class TreeBuilder {
     Variables& variables = scope.variables;
     if (module.kind.empty() || !form.steps->empty()) {
       module.steps = std::make_shared<const FamilySteps>(
-          FamilySteps{chosen_names(form.inputs, description["inputs"], variables),
-                      chosen_names(form.outputs, description["outputs"], variables), form.steps,
-                      description["inputs"].origin(), description.flag(shipped_steps_key)});
+          FamilySteps{chosen_names(form.inputs, description["inputs"], variables), outputs_of(form, variables),
+                      form.steps, description["inputs"].origin(), description.flag(shipped_steps_key)});
     }
     scope.dims = with_defined(std::move(scope.dims), description["dims"], variables);
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <set>
+#include <shardwright/tables.hpp>
 #include <shardwright/text.hpp>
 
 #include "model/composition.hpp"
@@ -30,6 +31,27 @@ std::string obstacle_to(const std::string& role, const Data& entry, Variables& v
   return {};
 }
 
+/// With the conventions' `nested.head` in place of the steps that follow the body, if its `when` holds. A family that
+/// has no such body or no such modules stays as it is.
+Data with_outer_head(Data description, const Data& config) {
+  const Data head = description["nested"]["head"];
+  if (head.is_null() || !config.has(nested_key)) return description;
+  Data changed = overlaid(description, {{"config", head["config"].as_table()}});
+  if (!Variables(changed, config).holds(head.at("when"))) return description;
+  for (const auto& [role, entry] : head["modules"].as_table()) {
+    if (!description["model"]["modules"].has(role)) return description;
+  }
+  Data::List steps = description["model"]["steps"].as_list();
+  const std::string body = head.at("follows").as_text();
+  while (!steps.empty() && !contains(parse_step(steps.back()).results, body)) steps.pop_back();
+  if (steps.empty()) return description;
+  for (const Data& step : head.at("steps").as_list()) steps.push_back(step);
+  Data model = overlaid(description["model"], {{"modules", head["modules"].as_table()}});
+  model.set("steps", std::move(steps));
+  changed.set("model", std::move(model));
+  return changed;
+}
+
 }  // namespace
 
 NestedFamily nested_family(const Registry& registry, const Data& entry, Variables& variables) {
@@ -43,6 +65,7 @@ NestedFamily nested_family(const Registry& registry, const Data& entry, Variable
 }
 
 Data wrapped(Data description, const Data& config, const Assembler& assembler) {
+  description = with_outer_head(std::move(description), config);
   const Registry& registry = assembler.registry();
   const Data type = model_type_of(registry, config[nested_key]);
   const Family* wrapper = type.is_text() ? wrapper_for(registry, type.as_text()) : nullptr;

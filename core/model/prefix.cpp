@@ -1,11 +1,14 @@
 #include "model/prefix.hpp"
 
 #include <algorithm>
+#include <shardwright/text.hpp>
+
+#include "model/conventions.hpp"
 
 namespace shardwright {
 
 Prefix::Prefix(std::string usual, const std::vector<std::string>& first, const Assembler& assembler,
-               const std::string& within)
+               const std::string& within, const std::vector<std::string>& towers)
     : usual_(std::move(usual)), found_(usual_), assembler_(assembler) {
   if (!assembler.has_weights() ||
       std::ranges::any_of(first, [&](const std::string& path) { return assembler.stores(join_path(within, path)); }))
@@ -20,8 +23,10 @@ Prefix::Prefix(std::string usual, const std::vector<std::string>& first, const A
     const std::string bare = "." + without_usual(path) + ".";
     for (const auto& entry : assembler.unclaimed()) {
       const std::size_t at = ("." + entry.first).find(bare);
-      if (at != std::string::npos && (!shortest || at <= shortest->size()))
-        shortest = entry.first.substr(0, std::max<std::size_t>(at, 1) - 1);
+      if (at == std::string::npos || (shortest && at > shortest->size())) continue;
+      std::string before = entry.first.substr(0, std::max<std::size_t>(at, 1) - 1);
+      const auto is_tower = [&](const std::string& word) { return ends_like_any(towers, word); };
+      if (std::ranges::none_of(split(before, '.'), is_tower)) shortest = std::move(before);
     }
   }
   found_ = shortest.value_or(assembler.stores(usual_) ? usual_ : "");

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <set>
+#include <shardwright/checked.hpp>
 #include <shardwright/text.hpp>
 
 #include "model/encoded.hpp"
@@ -24,6 +25,8 @@ struct Fault {
   std::int64_t dealt = 0;
   /// All that is wrong is that some ranks would hold nothing.
   bool leaves_ranks_idle = false;
+  /// The dim, if what it deals out are a quantiser's groups.
+  std::optional<std::size_t> grouped_dim{};
 };
 
 std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, const Mesh& mesh) {
@@ -39,7 +42,7 @@ std::optional<Fault> fault_in(const Cut& cut, const Dim& dim, std::size_t d, con
       return Fault{cut.axes,
                    fmt::format("dim {} is dealt out in {} {}, and each must stay whole on one rank", d, dealt,
                                part.bundle > 1 ? "groups" : dim.noun),
-                   dealt, true};
+                   dealt, true, part.bundle > 1 ? std::optional(d) : std::nullopt};
     }
     // Cut unevenly, parts of different sizes would no longer line up with each other.
     if (const std::int64_t size = equal_parts ? 0 : count(part_ranges(cut.grain, dim.size, p));
@@ -175,6 +178,24 @@ std::vector<Dim> dims_of(const PlannedTensor& tensor, const Model& model) {
   return dims;
 }
 
+/// A layer's weights are cut alike, so a narrow one's groups bind a wide one. Empty if the tensor's own do.
+std::string why_so_few_groups(const PlannedTensor& tensor, const Fault& fault, const Model& model, const Plan& plan) {
+  if (!fault.grouped_dim) return {};
+  const auto parent = [](const std::string& path) { return path.substr(0, path.rfind('.')); };
+  const std::string layer = parent(parent(tensor.name)) + ".";
+  std::vector<std::string> narrow;
+  for_each_node<Parameter>(*model.root, [&](const Parameter& weight) {
+    if (!weight.encoded || !weight.name.starts_with(layer)) return;
+    const auto planned = std::ranges::find(plan.tensors, weight.encoded->tensors.front()->name, &PlannedTensor::name);
+    const auto own = planned == plan.tensors.end() ? std::nullopt : fault_in(*planned, plan.mesh);
+    if (!own || !own->grouped_dim || planned->shape != weight.shape()) return;
+    const std::size_t d = *own->grouped_dim;
+    if (ceil_divide(weight.dims[d].size, weight.encoded->group(d)) == fault.dealt) narrow.push_back(planned->name);
+  });
+  if (narrow.empty() || contains(narrow, tensor.name)) return {};
+  return fmt::format("; it is cut as {} must be, whose quantisation has no more groups", some_of(narrow));
+}
+
 }  // namespace
 
 Infeasible::~Infeasible() = default;
@@ -246,7 +267,7 @@ void require_feasible(const Model& model, const Plan& plan, const Choices& choic
     throw Infeasible(fmt::format("cannot cut {} {} over {} = {}", tensor.name, bracketed(tensor.shape),
                                  join(fault.axes, " × "), plan.mesh.size(fault.axes)),
                      {.where = origin_of_axis(choices, fault.axes.back()),
-                      .cause = fault.cause,
+                      .cause = fault.cause + why_so_few_groups(tensor, fault, model, plan),
                       .works = remedies(fault, plan, kinds) +
                                (others.empty() ? "" : "\n  the same applies to " + some_of(fold_numbered(others)))});
   }

@@ -71,7 +71,8 @@ inline Packing fitting(const std::vector<Packing>& offered, const Encoding::Find
 }
 
 /// Whether one of the config's lists of plain modules names this weight. The lists hold pieces of paths, globs and
-/// simple regular expressions; here each means its words, in order.
+/// simple regular expressions; here each means its words, in order. From a config alone a language model has its usual
+/// paths, without the word that a multimodal checkpoint has for it.
 inline bool is_exempt(const std::string& weight, const Data& config) {
   for (const char* key : {"modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"}) {
     for (std::string pattern : config[key].as_texts()) {
@@ -82,7 +83,10 @@ inline bool is_exempt(const std::string& weight, const Data& config) {
       std::size_t at = 0;
       for (std::size_t start = 0, end = 0; start < pattern.size() && at != std::string::npos; start = end + 1) {
         end = std::min(pattern.find('.', start), pattern.size());
-        if (end > start) at = path.find("." + pattern.substr(start, end - start) + ".", at);
+        const std::string word = pattern.substr(start, end - start);
+        if (word.empty()) continue;
+        const std::size_t found = path.find("." + word + ".", at);
+        if (found != std::string::npos || !is_one_of(word, {"language_model", "text_model", "llm"})) at = found;
       }
       if (at != std::string::npos) return true;
     }
