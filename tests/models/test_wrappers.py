@@ -1,4 +1,4 @@
-"""Inputs that a model does not take, base models, and a multimodal config's names for its tensors. These need no torch."""
+"""Inputs that a model does not take, base models, and a multimodal config's tensor names. These need no torch."""
 
 import json
 from pathlib import Path
