@@ -34,9 +34,8 @@ struct Recipe {
 };
 
 std::string advice_for(const Context& context, const Input& input) {
-  std::vector<std::string> names;
-  for (const StoredTensor& tensor : input.checkpoint().tensors) names.push_back(tensor.name);
-  return unknown_type_advice(context.registry, language_config(context.registry, input.config()), names);
+  return unknown_type_advice(context.registry, language_config(context.registry, input.config()),
+                             parameters_of(input.state()));
 }
 
 Model describe_own(const Input& input, const Recipe& recipe) {

@@ -44,6 +44,17 @@ void check_family(const Data& description) {
   if (!description.has("extends") && !description.has("wraps") && !is_trait) description.at("model").as_table();
 }
 
+/// Building gives parameters their dims.
+StoredParameters copies_of(const StoredParameters& stored) {
+  StoredParameters copies;
+  for (const auto& [name, parameter] : stored) {
+    auto copy = std::make_shared<Parameter>(*parameter);
+    copy->name = name;
+    copies.emplace_hint(copies.end(), name, std::move(copy));
+  }
+  return copies;
+}
+
 }  // namespace
 
 Family::Family(const std::filesystem::path& file) : name_(file.stem()), description_(file, check_family) {}
@@ -88,6 +99,13 @@ void Family::add_lineage(const Registry& registry, std::vector<const Family*>& l
   lineage.push_back(this);
 }
 
+std::vector<std::string> Family::shipped_types(const Registry& registry) const {
+  std::vector<const Family*> lineage;
+  add_lineage(registry, lineage, 0);
+  std::erase_if(lineage, [&](const Family* one) { return !one->is_shipped(registry) || one->model_types().empty(); });
+  return lineage.empty() ? std::vector<std::string>{} : lineage.back()->model_types();
+}
+
 Data Family::resolved(const Registry& registry) const { return laid_over(conventions_in(registry), registry); }
 
 Data Family::laid_over(Data base, const Registry& registry) const {
@@ -112,7 +130,9 @@ Model Family::build(const Data& config, Assembler& assembler) const {
     throw Error(fmt::format("the family `{}` only adds to a language model's", name_),
                 {.where = types.origin(), .works = "no --family, or the language model's"});
   }
-  const Data description = wrapped(resolved(assembler.registry()), config, assembler);
+  Data own = resolved(assembler.registry());
+  own.set("config", overlaid(own["config"], {{"shipped_types", shipped_types(assembler.registry())}}));
+  const Data description = wrapped(std::move(own), config, assembler);
   Model model = build_tree(description, config, assembler);
   // A user's file that only lends another family's description to a new model type has said no more than --family does.
   const bool is_alias =
@@ -125,12 +145,12 @@ Model Family::build(const Data& config, Assembler& assembler) const {
   return model;
 }
 
-Model Family::sketch(const Registry& registry, const Data& config, bool is_abridged) const {
+Model Family::sketch(const Registry& registry, const Data& config, const StoredParameters& stored) const {
   Data filled = config;
   for (;;) {
     try {
-      Assembler assembler(registry, {}, DType::f32);
-      if (is_abridged) assembler.abridge();
+      Assembler assembler(registry, copies_of(stored), DType::f32);
+      if (!stored.empty()) assembler.abridge();
       return build(filled, assembler);
     } catch (const MissingKey& missing) {
       if (filled.has(missing.key)) throw;
@@ -141,13 +161,7 @@ Model Family::sketch(const Registry& registry, const Data& config, bool is_abrid
 
 Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored) {
   if (family.empty()) return {};
-  StoredParameters copies;
-  for (const auto& [name, parameter] : stored) {
-    auto copy = std::make_shared<Parameter>(*parameter);
-    copy->name = name;
-    copies.emplace_hint(copies.end(), name, std::move(copy));
-  }
-  Assembler assembler(registry, std::move(copies), DType::f32);
+  Assembler assembler(registry, copies_of(stored), DType::f32);
   try {
     return registry.get<Family>(family).build(language_config(registry, config), assembler);
   } catch (const Error&) {

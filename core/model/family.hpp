@@ -26,8 +26,9 @@ class Family final : public Extension {
 
   Model build(const Data& config, Assembler& assembler) const;
 
-  /// A model that is good only for its names: it takes a small size for each key that `config` lacks.
-  Model sketch(const Registry& registry, const Data& config, bool is_abridged = false) const;
+  /// A model that is good only for its names: it takes a small size for each key that `config` lacks. Over
+  /// copies of `stored`, it has only the first few blocks.
+  Model sketch(const Registry& registry, const Data& config, const StoredParameters& stored = {}) const;
 
   /// With all that it extends, and the conventions.
   Data resolved(const Registry& registry) const;
@@ -38,6 +39,8 @@ class Family final : public Extension {
 
  private:
   bool is_shipped(const Registry& registry) const;
+  /// Those of the nearest shipped family that has any, among itself and all that it extends.
+  std::vector<std::string> shipped_types(const Registry& registry) const;
   /// Adds those that it extends and that are not in `lineage` yet, each after its own parents, and then itself.
   void add_lineage(const Registry& registry, std::vector<const Family*>& lineage, int depth) const;
 

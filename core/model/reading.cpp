@@ -6,6 +6,7 @@
 
 #include "model/conventions.hpp"
 #include "model/family.hpp"
+#include "model/unread_keys.hpp"
 
 namespace shardwright {
 namespace {
@@ -40,14 +41,24 @@ void set_values(Data& table, const Data& values) {
   }
 }
 
+/// Where a config and the one inside it have the same type, a family that does not look inside describes the inner one.
+bool means_inner(const Registry& registry, const std::string& family, const Data& config, const std::string& key) {
+  const Data type = model_type_of(registry, config[key]);
+  return (type.is_null() || type == model_type_of(registry, config)) &&
+         !unread_keys(registry.get<Family>(family).resolved(registry), Data{{key, config[key]}}).empty();
+}
+
 /// The key under which a config holds its language model's, and that config. The key is empty if the language model's
 /// keys lie among the others, and the config is null if there is no model inside another.
 std::pair<std::string, Data> nested_config(const Registry& registry, const Data& conventions, const Data& config) {
-  if (!claimant_of(registry, config).empty()) return {};
+  const std::string claimant = claimant_of(registry, config);
   const Data& nested = conventions["nested"];
-  const Data description{{"config", overlaid(conventions["config"], nested["config"].as_table())}};
   std::vector<std::string> keys = nested["keys"].as_texts();
-  std::erase_if(keys, [&](const std::string& key) { return !config[key].is_table(); });
+  std::erase_if(keys, [&](const std::string& key) {
+    return !config[key].is_table() || (!claimant.empty() && !means_inner(registry, claimant, config, key));
+  });
+  if (keys.empty() && !claimant.empty()) return {};
+  const Data description{{"config", overlaid(conventions["config"], nested["config"].as_table())}};
   if (keys.empty() && Variables(description, config).compute(nested["flat"]) == Data(true)) keys.emplace_back();
   for (const std::string& key : keys) {
     Data inner = key.empty() ? config : config[key];
@@ -55,7 +66,8 @@ std::pair<std::string, Data> nested_config(const Registry& registry, const Data&
     outer.set("inner", inner);
     Variables variables(description, outer);
     set_values(inner, variables.compute(nested["values"]));
-    if (claimant_of(registry, inner).empty() && variables.compute(nested["unless"]) == Data(true)) continue;
+    const bool is_sure = claimant.empty() && !claimant_of(registry, inner).empty();
+    if (!is_sure && variables.compute(nested["unless"]) == Data(true)) continue;
     inner.set(nested_key, config);
     return {key, inner};
   }

@@ -18,7 +18,18 @@ class KeysRead {
     add_block(description["model"]);
     for (const auto& [name, block] : description["blocks"].as_table()) add_block(block);
     for (const auto& [name, input] : description["inputs"].as_table()) add_tensor(input);
+    follow_definitions();
+    for (const std::string& key : keys_) computed_with_.set(key, true);
     add(description["unsupported"], {});
+    follow_definitions();
+  }
+
+  bool contains(const std::string& key) const { return keys_.contains(key); }
+  /// A table that is true for each key but those that are read only to refuse them.
+  const Data& computed_with() const { return computed_with_; }
+
+ private:
+  void follow_definitions() {
     while (!waiting_.empty()) {
       const std::string name = std::move(waiting_.back());
       waiting_.pop_back();
@@ -26,9 +37,6 @@ class KeysRead {
     }
   }
 
-  bool contains(const std::string& key) const { return keys_.contains(key); }
-
- private:
   void add_block(const Data& block) {
     for (const char* steps : {"before", "steps", "after"}) {
       for (const Data& step : block[steps].as_list()) add(parse_step(step).expression, {});
@@ -82,6 +90,7 @@ class KeysRead {
 
   const Data& definitions_;
   std::set<std::string> keys_;
+  Data computed_with_ = Data::Table{};
   std::set<std::string> followed_;
   std::vector<std::string> waiting_;
 };
@@ -97,6 +106,7 @@ std::vector<std::string> unread_keys(const Data& description, const Data& config
   const KeysRead read(description);
   const Data& harmless = description["harmless"];
   Data with_value = config;
+  with_value.set("reads", read.computed_with());
   std::vector<std::string> keys;
   for (const auto& [key, value] : config.as_table()) {
     if (key == nested_key || asks_for_nothing(value)) continue;

@@ -4,6 +4,7 @@
 
 #include <shardwright/text.hpp>
 
+#include "model/conventions.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
 #include "model/reading.hpp"
@@ -62,6 +63,18 @@ void mark_blocks(const Module& root) {
   });
 }
 
+/// A type that is not the family's own may tie its head by default, and then its config need not say so.
+std::string tying_advice(const Registry& registry, const Model& model, const Data& config) {
+  const std::string key = config_key(registry, "tie");
+  if (!model.foreign_type || key.empty() || config.has(key)) return {};
+  const std::vector<std::string> heads = conventions_in(registry)["vocabulary"]["heads"].as_texts();
+  bool lacks_head = false;
+  for_each_node<Parameter>(*model.root, [&](const Parameter& parameter) {
+    lacks_head = lacks_head || (!parameter.source && ends_like_any(heads, parameter.name));
+  });
+  return lacks_head ? fmt::format(R"("{}": true in the config, if the head shares the embedding's table; )", key) : "";
+}
+
 }  // namespace
 
 Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,
@@ -75,8 +88,9 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
     model = registry.get<Family>(family).build(config, assembler);
     model.family = family;
     assembler.report(fmt::format("{} as the family `{}` reads it", config.origin(), family),
-                     "the config.json that belongs to these weights; or, to convert them without running them, "
-                     "--family none, with [[rule]] entries");
+                     tying_advice(registry, model, config) +
+                         "the config.json that belongs to these weights; or, to convert them without running them, "
+                         "--family none, with [[rule]] entries");
     add_prediction_layers(model, config, assembler);
   }
   Placed rest = build_by_rules(*model.root, rules, assembler);

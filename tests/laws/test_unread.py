@@ -11,7 +11,7 @@ from support import DATA, all_raw, distance, load, logits, merges_to, refused, s
 LLAMA = DATA / "llama"
 REFERENCE = LLAMA / "expected/reference.safetensors"
 FORWARD = ["forward", "--input", REFERENCE, "-o", "result.safetensors", "--no-sync"]
-GRANITE = {"model_type": "granite", "residual_multiplier": 0.22, "logits_scaling": 8.0}
+NOVEL = {"model_type": "novel", "depth_multiplier": 0.22, "logits_divisor": 8.0}
 
 
 def upload(source=LLAMA, extra=(), **config):
@@ -76,13 +76,13 @@ def test_a_family_lists_its_own_leftovers():
 
 
 def test_a_borrowed_family_splits_but_does_not_run_past_keys_that_it_does_not_read():
-    upload(**GRANITE)
-    refused("verify", "model", says=["--family llama", "does not read", "residual_multiplier"])
+    upload(**NOVEL)
+    refused("verify", "model", says=["--family llama", "does not read", "depth_multiplier"])
     sw("split", "model", "--family", "llama", "--tp", 2, "-o", "out", "--no-sync")
     assert merges_to("out")
-    says = ["residual_multiplier", "logits_scaling", "granite"]
+    says = ["depth_multiplier", "logits_divisor", "novel"]
     refused(*FORWARD, "model", "--family", "llama", says=says)
-    refused("verify", "out", "--allow-key", "logits_scaling", says=["residual_multiplier"])
+    refused("verify", "out", "--allow-key", "logits_divisor", says=["depth_multiplier"])
     message = refused("verify", "out", says=says)
     assert distance("out", LLAMA, *remedy_in(message)) < 1e-4
     sw("verify", "out", "--expect", REFERENCE)
