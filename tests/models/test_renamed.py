@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import textwrap
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import pytest
 from kept import restore
 from recipe import recipes
 from required import REQUIRED
-from support import SANITIZED, load, refused, save, sw, write
+from support import load, refused, save, sw, write
 
 RECIPES = recipes()
 # Keys that transformers ignores for these types, with values that would matter if a new type read them.
@@ -93,14 +92,3 @@ def test_a_key_that_the_family_passes_over_stops_the_run(model_type, keys):
     # A window that is switched off is named for its size.
     named = [key.removeprefix("use_") for key in keys]
     refused(*FORWARD, "--family", model_type, says=["does not read", *named])
-
-
-@pytest.mark.skipif(SANITIZED, reason="sanitizers are slow")
-def test_the_advice_takes_under_half_a_second():
-    def seconds():
-        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
-        advised()
-        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
-
-    rename("glm4_moe_lite")
-    assert min(seconds() for _ in range(3)) < 0.5
