@@ -11,7 +11,7 @@ using namespace shardwright::ops;
 
 /// An attribute with a number for each dim of the grid, or one for all.
 Shape for_each_dim(const Data& numbers, std::size_t dims, std::int64_t least) {
-  const Shape each = numbers.is_list() ? numbers.as_ints() : Shape(dims, numbers.is_null() ? least : numbers.as_int());
+  Shape each = numbers.is_list() ? numbers.as_ints() : Shape(dims, numbers.is_null() ? least : numbers.as_int());
   require(each.size() == dims, "an attribute must have one number, or one for each dim of the grid");
   require(std::ranges::all_of(each, [&](std::int64_t one) { return one >= least && one <= 1 << 24; }),
           "a size, a stride or a padding is out of range");
