@@ -221,11 +221,19 @@ RECIPES = {
     "qwen4_text": Recipe(config=QWEN4, tensors=CALM, collectives={"all_reduce": 9}),
     "qwen4": Recipe(config=below("text_config", QWEN4) | TOWER, tensors=CALM, collectives={"all_reduce": 9}),
 }
+TIES = {"*indexer_n_heads: absent": "with 4 heads several keys score 0, and torch.topk breaks ties in no set order"}
 for name in ("qwen4_exp", "qwen4_moe"):
     # One more for each of the two tables of n-grams.
     RECIPES[f"{name}_text"] = Recipe(
-        config=QWEN4 | NGRAMS, tensors=NGRAM_TENSORS, variants=QWEN4_VARIANTS, collectives={"all_reduce": 11}
+        config=QWEN4 | NGRAMS,
+        tensors=NGRAM_TENSORS,
+        variants=QWEN4_VARIANTS,
+        collectives={"all_reduce": 11},
+        unjudged=TIES,
     )
     RECIPES[name] = Recipe(
-        config=below("text_config", QWEN4 | NGRAMS) | TOWER, tensors=NGRAM_TENSORS, collectives={"all_reduce": 11}
+        config=below("text_config", QWEN4 | NGRAMS) | TOWER,
+        tensors=NGRAM_TENSORS,
+        collectives={"all_reduce": 11},
+        unjudged=TIES,
     )
