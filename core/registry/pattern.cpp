@@ -64,11 +64,18 @@ struct Patterns::State {
 
   std::string kind;
   std::vector<std::string> parameters;
+  /// Those that a mode may omit.
+  std::vector<std::string> optional{};
   std::map<std::string, Modes> patterns{};
 };
 
 Patterns::Patterns(std::string kind, std::vector<std::string> parameters)
     : state_(std::make_unique<State>(State{std::move(kind), std::move(parameters)})) {
+  for (std::string& name : state_->parameters) {
+    if (!name.ends_with('?')) continue;
+    name.pop_back();
+    state_->optional.push_back(name);
+  }
   state_->open(default_pattern);
 }
 
@@ -77,6 +84,7 @@ Patterns::~Patterns() = default;
 const std::vector<std::string>& Patterns::parameters() const { return state_->parameters; }
 
 Patterns& Patterns::pattern(const std::string& pattern, const std::string& mode, Placements placements) {
+  for (const std::string& name : state_->optional) placements.try_emplace(name, replicated());
   if (const auto faults = faults_of(placements, state_->parameters); !faults.empty()) {
     throw Error(fmt::format("cannot register mode `{}` of pattern `{}` for layer `{}`", mode, pattern, state_->kind),
                 {.cause = join(faults, "; "), .works = "one placement for each of: " + join(state_->parameters)});

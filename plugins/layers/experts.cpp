@@ -83,15 +83,16 @@ SHARDWRIGHT_PLUGIN("experts", registry) {
   registry.add_layer<Experts>("experts", {"expert"})
       .pattern("tp1d", "width", {{"expert", in_mode("width").cut("experts", {"ep"})}})
       .pattern("tp1d", "whole", {{"expert", whole}});
-  const std::vector<std::string> roles{"gate_up", "gate_up_bias", "down", "down_bias",
-                                       "gate",    "gate_bias",    "up",   "up_bias"};
   Placements by_width;
   Placements by_expert;
-  for (const std::string& role : roles) {
+  for (const std::string role :
+       {"gate_up", "gate_up_bias", "down", "down_bias", "gate", "gate_bias", "up", "up_bias"}) {
     by_width[role] = role == "down_bias" ? dealt : dealt.cut(role == "down" ? "in" : "out", {"tp"});
     by_expert[role] = whole;
   }
-  registry.add_layer<StackedExperts>("stacked_experts", roles)
+  registry
+      .add_layer<StackedExperts>(
+          "stacked_experts", {"gate_up", "gate_up_bias", "down", "down_bias", "gate?", "gate_bias?", "up?", "up_bias?"})
       .pattern("tp1d", "width", by_width)
       .pattern("tp1d", "whole", by_expert);
 }

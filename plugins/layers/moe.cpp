@@ -182,12 +182,8 @@ class Moe final : public Layer {
 
 SHARDWRIGHT_PLUGIN("moe", registry) {
   registry.add_layer<Router>("router", {});
-  Patterns& table = registry.add_layer<Moe>("moe", {"experts", "shared", "shared_gate", "latent_down", "latent_up"});
+  Patterns& table = registry.add_layer<Moe>("moe", {"experts", "shared", "shared_gate", "latent_down?", "latent_up?"});
   for (const char* mode : {"width", "whole"})
     table.pattern("tp1d", mode,
-                  {{"experts", in_mode(mode)},
-                   {"shared", in_mode("width")},
-                   {"shared_gate", replicated()},
-                   {"latent_down", replicated()},
-                   {"latent_up", replicated()}});
+                  {{"experts", in_mode(mode)}, {"shared", in_mode("width")}, {"shared_gate", replicated()}});
 }
