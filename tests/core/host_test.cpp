@@ -26,6 +26,19 @@ TEST_CASE("two hosts in one process do not meet") {
   CHECK_FALSE(small.registry().patterns("linear").has("tp1d", "mine"));
 }
 
+TEST_CASE("a mode may leave out the parts that a shipped layer has gained since the first release") {
+  Host host(shipped_plugins());
+  Patterns& mixture = host.registry().patterns("moe");
+  mixture.pattern("tp1d", "mine",
+                  {{"experts", in_mode("whole")}, {"shared", replicated()}, {"shared_gate", replicated()}});
+  CHECK(mixture.placements("tp1d", "mine").at("latent_up") == replicated());
+  const Placement dealt = cut("experts", {"ep"});
+  Patterns& stack = host.registry().patterns("stacked_experts");
+  stack.pattern("tp1d", "mine", {{"gate_up", dealt}, {"gate_up_bias", dealt}, {"down", dealt}, {"down_bias", dealt}});
+  CHECK(stack.placements("tp1d", "mine").at("up") == replicated());
+  CHECK_REFUSED(stack.pattern("tp1d", "less", {{"gate_up", dealt}}), "omits the parameter `down`");
+}
+
 TEST_CASE("a job reports progress, and cancelling it at any point leaves nothing") {
   const Host host(shipped_plugins());
   const TemporaryFolder folder;
@@ -52,16 +65,3 @@ TEST_CASE("a job reports progress, and cancelling it at any point leaves nothing
 }
 
 }  // namespace shardwright::testing
-
-TEST_CASE("a mode may leave out the parts that a shipped layer has gained since the first release") {
-  Host host(shipped_plugins());
-  Patterns& mixture = host.registry().patterns("moe");
-  mixture.pattern("tp1d", "mine",
-                  {{"experts", in_mode("whole")}, {"shared", replicated()}, {"shared_gate", replicated()}});
-  CHECK(mixture.placements("tp1d", "mine").at("latent_up") == replicated());
-  const Placement dealt = cut("experts", {"ep"});
-  Patterns& stack = host.registry().patterns("stacked_experts");
-  stack.pattern("tp1d", "mine", {{"gate_up", dealt}, {"gate_up_bias", dealt}, {"down", dealt}, {"down_bias", dealt}});
-  CHECK(stack.placements("tp1d", "mine").at("up") == replicated());
-  CHECK_REFUSED(stack.pattern("tp1d", "less", {{"gate_up", dealt}}), "omits the parameter `down`");
-}
