@@ -48,7 +48,8 @@ std::string Prefix::locate(const std::string& written) const {
     outer.resize(outer.rfind('.'));
     if (assembler_.stores(join_path(outer, path))) return join_path(outer, path);
   }
-  return path;
+  // Some files keep it among the rest.
+  return !assembler_.stores(path) && assembler_.stores(join_path(found_, path)) ? join_path(found_, path) : path;
 }
 
 }  // namespace shardwright

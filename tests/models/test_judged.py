@@ -14,6 +14,16 @@ from support import sw_json
 
 pytestmark = pytest.mark.usefixtures("peers")
 
+# transformers has no defaults for these.
+INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+UNSET = {"deepseek_v2": {"num_experts_per_tok": 6}, "qwen4_exp": {"text_config": INDEXER}}
+
 
 @pytest.fixture(scope="module")
 def verdicts(peers):
@@ -33,7 +43,7 @@ def test_its_default_size_is_counted_and_priced(model_type):
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(model_type)
+    config = transformers.AutoConfig.for_model(model_type, **UNSET.get(model_type, {}))
     config.architectures = json.loads((FOLDER / f"{model_type}.json").read_text())["config"]["architectures"]
     config.save_pretrained("model")
     with torch.device("meta"):
