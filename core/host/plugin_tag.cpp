@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <shardwright/plugin.hpp>
+#include <vector>
 
 #include "base/file.hpp"
 
@@ -33,18 +34,16 @@ class Elf {
       refuse("it was built for another processor", "rebuild it on this kind of machine");
     }
     if (header.e_type != ET_DYN) refuse("it is not a shared library", "link it with -shared");
-    for (std::uint64_t i = 0; i < header.e_phnum; ++i) {
-      const auto segment = read<Elf64_Phdr>(header.e_phoff + i * sizeof(Elf64_Phdr));
+    for (const Elf64_Phdr& segment : read_all<Elf64_Phdr>(header.e_phoff, header.e_phnum))
       require(segment.p_offset, segment.p_filesz);
-    }
-    require(header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr));
-    const auto section = [&](std::uint64_t i) { return read<Elf64_Shdr>(header.e_shoff + i * sizeof(Elf64_Shdr)); };
-    for (std::uint64_t i = 0; i < header.e_shnum; ++i) {
-      const Elf64_Shdr names = section(header.e_shstrndx);
-      const Elf64_Shdr here = section(i);
-      if (here.sh_name + tag_section.size() > names.sh_size) continue;
-      const auto name = read<std::array<char, tag_section.size()>>(names.sh_offset + here.sh_name);
-      if (std::string_view(name.data(), name.size()) == tag_section) return read<PluginTag>(here.sh_offset);
+    const std::vector<Elf64_Shdr> sections = read_all<Elf64_Shdr>(header.e_shoff, header.e_shnum);
+    if (header.e_shstrndx >= sections.size()) return {};
+    const std::vector<char> names =
+        read_all<char>(sections[header.e_shstrndx].sh_offset, sections[header.e_shstrndx].sh_size);
+    for (const Elf64_Shdr& here : sections) {
+      if (here.sh_name < names.size() &&
+          std::string_view(names.data(), names.size()).substr(here.sh_name).starts_with(tag_section))
+        return read<PluginTag>(here.sh_offset);
     }
     return {};
   }
@@ -55,11 +54,16 @@ class Elf {
   }
 
   template <class T>
+  std::vector<T> read_all(std::uint64_t offset, std::uint64_t count) const {
+    require(offset, count * sizeof(T));
+    std::vector<T> values(count);
+    file_.read(static_cast<std::int64_t>(offset), std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+
+  template <class T>
   T read(std::uint64_t offset) const {
-    require(offset, sizeof(T));
-    T value{};
-    file_.read(static_cast<std::int64_t>(offset), std::as_writable_bytes(std::span(&value, 1)));
-    return value;
+    return read_all<T>(offset, 1).front();
   }
 
   File file_;

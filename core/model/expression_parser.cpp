@@ -26,6 +26,15 @@ Expression operation(std::string_view symbol, std::vector<Expression> operands) 
   return {.kind = Kind::operation, .text = std::string(symbol), .operands = std::move(operands)};
 }
 
+/// A list in braces would copy the operands.
+template <std::same_as<Expression>... Operands>
+Expression operation(std::string_view symbol, Operands... operands) {
+  std::vector<Expression> all;
+  all.reserve(sizeof...(operands));
+  (all.push_back(std::move(operands)), ...);
+  return operation(symbol, std::move(all));
+}
+
 class Parser {
  public:
   explicit Parser(const Data& source) : source_(source), rest_(source.as_text()) {
@@ -89,19 +98,20 @@ class Parser {
     Expression condition = binary(0);
     if (!take("?")) return condition;
     Expression chosen = conditional();
-    return operation("?:", {std::move(condition), std::move(chosen), take(":") ? conditional() : Expression{}});
+    return operation("?:", std::move(condition), std::move(chosen), take(":") ? conditional() : Expression{});
   }
 
   Expression binary(std::size_t level) {
     if (level == binary_levels().size()) return unary();
     Expression left = binary(level + 1);
-    for (;;) {
+    while (!rest_.empty()) {
       const auto& symbols = binary_levels()[level];
       const auto symbol = std::ranges::find_if(symbols, [&](std::string_view s) { return take(s); });
       if (symbol == symbols.end()) return left;
       Expression right = binary(level + 1);
-      left = operation(*symbol, {std::move(left), std::move(right)});
+      left = operation(*symbol, std::move(left), std::move(right));
     }
+    return left;
   }
 
   Expression unary() {

@@ -166,7 +166,7 @@ class ModuleGraph final : public StepScope {
       if (results.empty()) throw Error(fmt::format("its function `{}` gives nothing", name));
       return results;
     }
-    const std::map<std::string, std::string> operators{
+    static const std::map<std::string, std::string> operators{
         {"+", "add"}, {"-", "subtract"}, {"*", "multiply"}, {"/", "divide"}};
     return tracer_.op(operators.contains(name) ? operators.at(name) : name, module_.steps->is_shipped, inputs,
                       keywords);

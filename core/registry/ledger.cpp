@@ -13,8 +13,8 @@ namespace {
 constexpr std::string_view mode_category = "mode";
 
 template <class Table, class Visit>
-void for_each_mode(Table& registry, const Visit& visit) {
-  for (const std::string& kind : registry.template all_names<Layer>()) {
+void for_each_mode(Table& registry, const std::vector<std::string>& kinds, const Visit& visit) {
+  for (const std::string& kind : kinds) {
     auto& table = registry.patterns(kind);
     for (const std::string& pattern : table.patterns()) {
       for (const std::string& mode : table.modes(pattern)) visit(table, pattern, mode, mode_claim(kind, pattern, mode));
@@ -110,11 +110,16 @@ Error Ledger::clash(std::string_view category, const std::string& name) const {
 }
 
 void Ledger::claim_new_modes(const Registry& registry) {
-  for_each_mode(registry, [&](const Patterns& table, const auto& pattern, const auto& mode, const std::string& name) {
-    if (!table.yields(pattern, mode) && yielding_modes_.erase(name) > 0)
-      claims_[numbers_.at({std::string(mode_category), name})].owner = running_;
-    claim(mode_category, name);
-  });
+  std::vector<std::string> kinds = registry.all_names<Layer>();
+  // A shipped plugin gives modes only to its own layers, and there are many of both.
+  if (shipped_claims_ == 0)
+    std::erase_if(kinds, [&](const std::string& kind) { return owner(Layer::category, kind) != running_; });
+  for_each_mode(registry, kinds,
+                [&](const Patterns& table, const auto& pattern, const auto& mode, const std::string& name) {
+                  if (!table.yields(pattern, mode) && yielding_modes_.erase(name) > 0)
+                    claims_[numbers_.at({std::string(mode_category), name})].owner = running_;
+                  claim(mode_category, name);
+                });
 }
 
 void Ledger::end_shipped(Registry& registry) {
@@ -122,11 +127,12 @@ void Ledger::end_shipped(Registry& registry) {
   ledger.shipped_claims_ = ledger.claims_.size();
   // Shipped layers must go on getting the modes that they default to, or hand to their children.
   std::set<std::string> handed_down{Patterns::replicate};
-  for_each_mode(registry,
+  const std::vector<std::string> kinds = registry.all_names<Layer>();
+  for_each_mode(registry, kinds,
                 [&](const Patterns& table, const auto& pattern, const auto& mode, const std::string& /*name*/) {
                   for (const auto& entry : table.placements(pattern, mode)) handed_down.insert(entry.second.child_mode);
                 });
-  for_each_mode(registry, [&](Patterns& table, const auto& pattern, const auto& mode, const std::string& name) {
+  for_each_mode(registry, kinds, [&](Patterns& table, const auto& pattern, const auto& mode, const std::string& name) {
     if (handed_down.contains(mode) || mode == table.default_mode(pattern)) return;
     table.yield(pattern, mode);
     ledger.yielding_modes_.insert(name);

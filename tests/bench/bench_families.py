@@ -1,10 +1,12 @@
 """What many families cost at start-up, and the memory that verifying a mixture of experts takes."""
 
 import os
+import random
 import shutil
+import statistics
 
 from bench_models import fill
-from harness import BUILD, ROOT, SHARDWRIGHT, SHARED, interleaved, report, run, run_parts
+from harness import BUILD, ROOT, SHARDWRIGHT, SHARED, report, run, run_parts
 
 
 class Bench:
@@ -27,7 +29,12 @@ def starting(bench):
     if before := os.environ.get("SHARDWRIGHT_BEFORE"):
         programs["the earlier build"] = before
     job = ("plan", SHARED / "zoo/real/Llama-3.1-405B", "--tp", 8, "--pp", 16)
-    s = interleaved({name: lambda p=path: run(p, *job).seconds for name, path in programs.items()}, 6 * bench.rounds)
+    # Whichever runs after another program is slower, so the order changes.
+    times = {name: [] for name in programs}
+    for _ in range(12 * bench.rounds):
+        for name in random.sample(list(programs), len(programs)):
+            times[name].append(run(programs[name], *job).seconds)
+    s = {name: statistics.median(values) for name, values in times.items()}
     for name in list(programs)[1:]:
         detail = f"{1000 * s['all']:.1f} ms / {1000 * s[name]:.1f} ms"
         report(
