@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from kept import FOLDER
-from required import REQUIRED
+from required import sampled
 from support import sw_json, write
 
 
@@ -20,7 +20,7 @@ def served(*flags):
     return sw_json("estimate", "model", "--serve", "--gpu", "H200", *flags)["by_rank"]
 
 
-@pytest.mark.parametrize("model_type", REQUIRED)
+@pytest.mark.parametrize("model_type", sampled())
 def test_a_type_is_estimated_and_searched(model_type):
     tiny(model_type)
     job = ("model", "--gpu", "H200", "--gpus", 4, "--seq", 32, "--global-batch", 4)

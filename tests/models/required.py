@@ -1,5 +1,9 @@
 """The model types that `./dev test --peers` judges in full. `./dev models` judges all."""
 
+import os
+
+import pytest
+
 REQUIRED = [
     *("qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear", "laguna", "muse_glimmer"),
     *("mamba2", "nemotron_h", "falcon_h1", "granitemoehybrid", "lfm2"),
@@ -9,3 +13,9 @@ REQUIRED = [
     *("minimax_m2", "glm4_moe_lite", "hy_v3", "ernie4_5_moe", "exaone4", "exaone_moe", "olmo2", "olmo3", "olmoe"),
     *("ministral3", "granite", "smollm3", "deepseek_v2", "qwen2_moe", "gemma", "opt", "bloom", "starcoder2"),
 ]
+
+
+def sampled():
+    """As parameters. All but every fifth wait for `./dev test --peers`, which keeps the quick tests quick."""
+    later = pytest.mark.skipif(not os.environ.get("SHARDWRIGHT_TEST_PEERS"), reason="slow: ./dev test --peers")
+    return [pytest.param(name, marks=[later] * (number % 5 > 0)) for number, name in enumerate(REQUIRED)]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from kept import restore
 from recipe import recipes
-from required import REQUIRED
+from required import sampled
 from support import load, refused, save, sw, write
 
 RECIPES = recipes()
@@ -54,7 +54,7 @@ def assert_runs_as(kept, *flags):
     assert error < 1e-4, Path("novel.toml").read_text()
 
 
-@pytest.mark.parametrize("model_type", REQUIRED)
+@pytest.mark.parametrize("model_type", sampled())
 def test_the_advice_gives_the_result(model_type):
     kept = rename(model_type)
     flags = []
