@@ -7,15 +7,16 @@ import numpy as np
 from safetensors.numpy import save_file
 
 HIDDEN, CHANNELS, VOCAB, LAYERS = 32, 48, 100, 2
-random, weights = np.random.default_rng(0), {}
+random = np.random.default_rng(0)
+weights: dict[str, np.ndarray] = {}
 
 
-def weight(name, *shape):
+def weight(name: str, *shape: int) -> np.ndarray:
     weights[name] = random.normal(scale=0.3, size=shape).astype(np.float32)
     return weights[name]
 
 
-def mixer(path, x):
+def mixer(path: str, x: np.ndarray) -> np.ndarray:
     candidates, gates = np.split(x @ weight(f"{path}.in_proj.weight", 2 * CHANNELS, HIDDEN).T, 2, -1)
     gates = 1 / (1 + np.exp(-gates - weight(f"{path}.gate_bias", CHANNELS)))
     memory, results = 0, []
