@@ -48,12 +48,15 @@ class StridedConvolution final : public Layer {
     Shape shape{pick(1, 3)};
     for (const std::int64_t size : kernel) shape.push_back(size + pick(0, 3));
     shape.insert(channels_last ? shape.end() : shape.begin() + 1, in);
+    const std::int64_t stride = pick(1, 2);
+    // With both, a short input may have a row for each token by chance, and be taken for a decoder's.
+    const std::int64_t padding = pick(0, 2 - stride);
     return {{shape},
             {{"in", in},
              {"out", pick(2, 9)},
              {"kernel", kernel},
-             {"stride", pick(1, 2)},
-             {"padding", pick(0, 1)},
+             {"stride", stride},
+             {"padding", padding},
              {"bias", pick(0, 1) == 1},
              {"channels_last", channels_last}}};
   }
