@@ -17,6 +17,7 @@ sources = files(
   'native/native.cpp',
   'native/rank_header.cpp',
   'opening.cpp',
+  'rearranging.cpp',
   'safetensors.cpp',
   'side_files.cpp',
   'tensors.cpp',

@@ -4,6 +4,7 @@ sources = files(
   'input.cpp',
   'input_plans.cpp',
   'output_naming.cpp',
+  'quantising.cpp',
   'runnable.cpp',
   'samples.cpp',
   'single_files.cpp',

@@ -56,6 +56,10 @@ std::optional<KnownKeys> Encoding::known_keys() const { return std::nullopt; }
 std::vector<std::string> Encoding::files() const { return {}; }
 Data Encoding::config_from(const Data& file) const { return file; }
 
+Data Encoding::exempting(const Data& /*config*/, const std::vector<std::string>& /*weights*/) const {
+  throw Error("its config has no way to say that a weight is plain");
+}
+
 Encoding::Holds Encoding::holds(const TensorHeader& stored) const {
   try {
     return weight_in(stored, {}) ? Holds::values : Holds::nothing;

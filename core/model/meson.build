@@ -21,6 +21,7 @@ sources = files(
   'nesting.cpp',
   'precision.cpp',
   'prefix.cpp',
+  'quantiser.cpp',
   'reading.cpp',
   'tree.cpp',
   'unread_keys.cpp',

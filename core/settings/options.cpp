@@ -69,6 +69,8 @@ std::vector<Option> host_options() {
       {"output.names", "--output-names", text, "NAMING", "write the tensors under a trainer's names"},
       {"output.dtype", "--dtype", text, "TYPE", "convert f32, bf16 and f16 tensors to one of these"},
       {"output.dequantise", "--dequantise,--dequantize", flag, "", "write quantised weights as plain floats"},
+      {"output.quantise", "--quantise,--quantize", text, "SCHEME", "round the weights to nearest, such as `fp8-block`"},
+      {"like", "--like", model, "RELEASE", "write it as this model is stored: names, experts, dtypes, quantisation"},
       {"output.max_file_size", "--max-file-size", other, "SIZE",
        "start a new file at this size (default: 1GB to 5GB, by the model's)"},
       {"output.only_ranks", "--only-ranks", other, "RANKS", "write only these ranks' files, such as 0-3"},

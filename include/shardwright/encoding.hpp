@@ -17,6 +17,8 @@ struct TensorHeader {
   std::string name;
   DType dtype = DType::f32;
   Shape shape{};
+  /// Of a stored vector of at most 8 integers, such as a weight's shape, when `Encoding::Find` gives it.
+  std::vector<std::int64_t> values{};
 
   bool operator==(const TensorHeader&) const = default;
 };
@@ -34,11 +36,24 @@ struct PackedDim {
   bool operator==(const PackedDim&) const = default;
 };
 
+/// How far rounding to nearest can take a value x: by `of_value` × |x|, or by `of_largest` × the largest magnitude in
+/// its group, whichever is more. `check` judges a quantisation by this.
+struct Rounding {
+  float of_value = 0;
+  float of_largest = 0;
+  /// The sizes of a group along the weight's last dims; 0 is all of a dim.
+  Shape group{};
+
+  bool operator==(const Rounding&) const = default;
+};
+
 struct Packing {
   struct Tensor {
     TensorHeader header;
     /// One for each of its dims.
     std::vector<PackedDim> dims;
+    /// It comes from calibration, and not from the weight.
+    bool is_for_activations = false;
 
     bool operator==(const Tensor&) const = default;
   };
@@ -50,6 +65,10 @@ struct Packing {
   Shape shape{};
   /// Whether the decoded weight includes a scale that the quantised model applies to the layer's input.
   bool includes_input_scale = false;
+  /// Whatever the encoding found out about this weight, and wants back when it decodes or encodes.
+  Data attributes{};
+  /// Set if the encoding can write it.
+  std::optional<Rounding> rounding{};
 
   bool operator==(const Packing&) const = default;
 };
@@ -95,6 +114,8 @@ class SHARDWRIGHT_API Encoding : public Extension {
   virtual std::vector<std::string> files() const;
   /// One of those files as a `quantization_config`. The host supplies `quant_method` if that is left out.
   virtual Data config_from(const Data& file) const;
+  /// The config, saying too that these weights are plain. By default it throws.
+  virtual Data exempting(const Data& config, const std::vector<std::string>& weights) const;
 };
 
 }  // namespace shardwright

@@ -6,6 +6,7 @@
 #include <shardwright/extension.hpp>
 #include <shardwright/open_model.hpp>
 #include <shardwright/training_state.hpp>
+#include <shardwright/view.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,10 @@ namespace shardwright {
 
 /// What becomes of a stored head that equals the table which the config ties it to.
 enum class HeadCopy : std::uint8_t { keep, drop };
+
+/// An arrangement of a model's tensors: the one that they have, the one that its library holds them in, or the one that
+/// its library saves them in.
+enum class Form : std::uint8_t { as_is, in_memory, saved };
 
 /// The steps of a conversion, in the order in which the host takes them. Each writes what it does to the account.
 class SHARDWRIGHT_API ModelLibrary : public Extension {
@@ -37,7 +42,12 @@ class SHARDWRIGHT_API ModelLibrary : public Extension {
   virtual void conform(const OpenModel& model, StateDict& state) const = 0;
   /// Makes the config and the files describe `output`, whose tensors are what the job made of the model's.
   virtual void describe(const OpenModel& model, HeadCopy copy, StateDict& output) const = 0;
+  /// The same once `output` is stored as `release` is. `taken` are the tensors that it has from there.
+  virtual void describe_like(const OpenModel& release, const std::vector<std::string>& taken,
+                             StateDict& output) const = 0;
 
+  /// Of the model's tensors, from their headers and the config.
+  virtual Arrangement arrangement(const Registry& registry, const StateDict& state, Form form) const = 0;
   /// A rotary frequency under a config's table of scaling, for a naming whose files store the frequencies.
   virtual double scaled_frequency(double frequency, const Data& scaling) const = 0;
   /// The format that it loads, which `merge` writes by default.

@@ -23,6 +23,7 @@ using NodePtr = std::shared_ptr<Node>;
 
 class Encoded;
 struct FamilySteps;
+struct InMemory;
 
 class SHARDWRIGHT_API Parameter final : public Node {
  public:
@@ -40,6 +41,8 @@ class SHARDWRIGHT_API Parameter final : public Node {
   std::shared_ptr<const Encoded> encoded;
   /// A cast passes it over, since rounding it changes what the model does: a routing bias, rotary frequencies.
   bool keeps_precision = false;
+  /// While an adapter is joined, and if its library holds it under another name or in another shape (view.hpp).
+  std::shared_ptr<const InMemory> in_memory;
 };
 
 /// A parameter like `parameter` whose values are converted, between f32, bf16 and f16, as they are read.

@@ -28,6 +28,7 @@ shipped_plugins += shared_module(
   'huggingface',
   'huggingface.cpp',
   files(
+    'steps/arrangements.cpp',
     'steps/audit.cpp',
     'steps/completeness.cpp',
     'steps/config_keys.cpp',

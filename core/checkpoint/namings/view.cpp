@@ -21,8 +21,6 @@ Segment within(const Segment& segment, Range stored) {
 
 }  // namespace
 
-Shape View::logical_shape() const { return is_transposed ? Shape(shape.rbegin(), shape.rend()) : shape; }
-
 std::vector<Piece> pieces_through(const View& view, const StoredTensor& stored) {
   const std::size_t dim = view.place.size();
   const auto from_rows = static_cast<std::ptrdiff_t>(dim);

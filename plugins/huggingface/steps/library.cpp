@@ -10,6 +10,7 @@
 
 #include "../extensions.hpp"
 #include "../folders/file_names.hpp"
+#include "arrangements.hpp"
 #include "config_keys.hpp"
 #include "description.hpp"
 #include "filling.hpp"
@@ -129,6 +130,13 @@ class Transformers final : public ModelLibrary {
     follow_dtype(input, output);
     if (!output.config.is_null() && is_tied(input.registry(), output.config) && input.checkpoint().absent.empty())
       settle_tie(output, input.registry(), input.vocabulary(output), copy, input.settings()["set"], input.work());
+  }
+
+  void describe_like(const OpenModel& /*release*/, const std::vector<std::string>& /*taken*/,
+                     StateDict& /*output*/) const override {}
+
+  Arrangement arrangement(const Registry& registry, const StateDict& state, Form form) const override {
+    return arrangement_of(registry, state, form);
   }
 
   /// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.

@@ -1,0 +1,11 @@
+// --quantise: choosing the weights that a scheme packs, and saying so in the config.
+#pragma once
+
+#include "job/input.hpp"
+
+namespace shardwright {
+
+/// `state` is what the job has made of `input`: plain tensors, with a config that describes them.
+void quantise_by_scheme(const Context& context, const Input& input, StateDict& state);
+
+}  // namespace shardwright
