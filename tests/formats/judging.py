@@ -15,6 +15,7 @@ from support import DATA, all_raw, load, sw
 JUDGES = Path(__file__).parent / "judges"
 KEPT = DATA / "formats"
 SCRATCH = tempfile.TemporaryDirectory()
+QUANTISERS = ("llmcompressor", "compressed_tensors", "auto_round")
 
 kept_and_fresh = pytest.mark.parametrize("age", ["kept", "fresh"])
 
@@ -23,7 +24,8 @@ def python_for(name):
     """The interpreter that has a judge's program. Skips the test if there is none."""
     if not os.environ.get("SHARDWRIGHT_TEST_PEERS"):
         pytest.skip(f"needs {name} itself: ./dev test --peers")
-    kind, variable = ("ENGINES", name.upper()) if name in ("vllm", "sglang") else ("TRAINERS", "TRAINERS")
+    kind = "QUANTISERS" if name in QUANTISERS else "ENGINES" if name in ("vllm", "sglang") else "TRAINERS"
+    variable = name.upper() if kind == "ENGINES" else kind
     python = sys.executable if name == "torch" else os.environ.get(f"SHARDWRIGHT_TEST_{variable}")
     if not python:
         pytest.skip(f"needs {name} itself: ./dev test --peers, without SHARDWRIGHT_NO_{kind}")
