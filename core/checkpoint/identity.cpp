@@ -36,8 +36,8 @@ std::string plugins_text(const Registry& registry) {
 }
 
 std::string settings_text(const Data& settings) {
-  Data decisive = without(
-      settings, {"model", "adapter", "base", "job_file", "plugins", "steps", "threads", "runtime", "quiet", "json"});
+  Data decisive = without(settings, {"model", "adapter", "base", "like", "job_file", "plugins", "steps", "threads",
+                                     "runtime", "quiet", "json"});
   decisive.set("output", without(settings["output"], {"path", "force", "sync"}));
   return decisive.json();
 }

@@ -82,9 +82,10 @@ class HostCommand final : public Command {
 std::vector<CommandRow> all_commands() {
   const Keys model = model_keys();
   const Keys layout = layout_keys();
-  const Keys writing{"output.path", "output.format",        "output.names", "output.dtype", "output.dequantise",
-                     "adapter",     "output.max_file_size", "output.force", "output.sync",  "replicas",
-                     "runtime"};
+  const Keys writing{
+      "output.path",          "output.format", "output.names", "output.dtype", "output.dequantise", "adapter",
+      "output.max_file_size", "output.force",  "output.sync",  "replicas",     "runtime",           "like",
+      "output.quantise"};
   const Keys activations{"mesh.cp", "sequence_parallel"};
   const Keys splitting = model + layout + writing + Keys{"output.only_ranks"};
   return {
@@ -118,14 +119,15 @@ std::vector<CommandRow> all_commands() {
        Chaining::writes},
       {"merge",
        "Join the ranks into a whole model",
-       {"merge out/tp3 -o out/whole"},
+       {"merge out/tp3 -o out/whole", "merge runs/step-400 --like models/release-fp8 -o served"},
        model + writing + Keys{"family"},
        merge_command,
        Chaining::writes},
       {"check",
        "Check checksums, coverage and replicas, or compare two checkpoints",
        {"check out/ranks", "check out/ranks --against models/base"},
-       model + Keys{"against", "replicas", "family", "adapter", "output.dtype", "output.dequantise"},
+       model + Keys{"against", "replicas", "family", "adapter", "output.dtype", "output.dequantise", "like",
+                    "output.quantise"},
        check_command,
        Chaining::compares},
       {"forward",

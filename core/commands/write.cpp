@@ -21,28 +21,30 @@ void note_missing_side_files(const Context& context, const Payload& payload) {
                                 join(missing)));
 }
 
-Model whole_model(const Context& context, const Input& input) {
-  context.ask<Auditor>().require_whole_model(input);
-  return input.whole();
+Conversion conversion_of(const Context& context, const Input& input, bool is_cut, bool has_naming) {
+  const HeadCopy copy = has_naming ? HeadCopy::drop : HeadCopy::keep;
+  if (input.is_repacked()) return repacked(context, input, copy);
+  const bool is_whole = !is_cut || has_naming;
+  if (is_whole) context.ask<Auditor>().require_whole_model(input);
+  const Model model = is_whole ? input.whole() : input.model();
+  return {model, converted(context, input, model, copy)};
 }
 
 Payload under_own_names(const Context& context, const Input& input, const std::string& format, const Model& model,
-                        bool is_cut) {
+                        StateDict state, bool is_cut) {
   Plan cut = is_cut ? input.plan(model) : plan(context.registry, model, {}, {});
   for (const std::string& note : cut.notes) context.work.note(note);
-  StateDict state = converted(context, input, model, HeadCopy::keep);
   add_training_state(context, input, format, state);
   plan_training_state(state, false, cut);
   return payload_of(context, input, format, std::move(state), std::move(cut));
 }
 
 Payload under_naming(const Context& context, const Input& input, const std::string& format, const Model& model,
-                     bool is_cut) {
+                     StateDict state, bool is_cut) {
   const Data& settings = context.settings;
   if (is_cut && (settings.has("rule") || settings.has("patterns") || settings.has("strategy")))
     context.work.note(
         fmt::format("`{}` fixes its own cuts, so the job's patterns, rules and strategy are not used", format));
-  StateDict state = converted(context, input, model, HeadCopy::drop);
   add_training_state(context, input, format, state);
   auto [cut, provenance] =
       apply_naming(context, input, format, model, is_cut ? read_mesh(settings).stored() : Mesh(), state);
@@ -68,8 +70,9 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   if (is_for_library && context.settings["names"] != Data(stored_names))
     context.ask<AdapterFormat>().require_loadable(input);
   context.ask<Auditor>().require_complete(input);
-  const Model model = is_cut && !has_naming ? input.model() : whole_model(context, input);
-  const Payload payload = (has_naming ? under_naming : under_own_names)(context, input, format, model, is_cut);
+  auto [model, state] = conversion_of(context, input, is_cut, has_naming);
+  const Payload payload =
+      (has_naming ? under_naming : under_own_names)(context, input, format, model, std::move(state), is_cut);
   const Written written = write_payload(context, payload, Destination::from(context.registry, options));
   if (input.checkpoint().provenance && is_for_library && !input.is_adapter()) note_missing_side_files(context, payload);
 

@@ -89,7 +89,9 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options) 
 const Data& Input::setting(std::string_view name) const {
   static const Data none;
   if (is_output_) return context_.settings[key_]["settings"][name];
-  return key_ == "model" || key_ == "against" ? context_.settings[name] : none;
+  if (key_ != "model" && key_ != "against") return none;
+  // A run that is to be stored like a release was trained from it, unless the user names another base.
+  return context_.settings[name == "base" && !context_.settings.has("base") ? "like" : name];
 }
 
 bool Input::is_dropped(const std::string& name) const {

@@ -77,6 +77,12 @@ class Input final : public OpenModel {
   Model uncut(const std::string& usual_family, bool with_mutators, Joining joining) const;
   /// To be written with every tensor whole. This needs neither a family nor a config.
   Model whole() const;
+  /// The same with no weight quantised. With `is_exact`, dequantised and folded ones are left as f32.
+  Model plain(bool is_exact) const;
+  /// Of what a job has made of it, by the family of that state's config.
+  Model decoded(const StateDict& state, const std::vector<Rule>& rules) const;
+  /// Whether it is to be stored as a release is, or quantised.
+  bool is_repacked() const { return !setting("like").is_null() || setting("output").has("quantise"); }
 
   /// Cuts one of its models as the job says.
   Plan plan(const Model& model) const;

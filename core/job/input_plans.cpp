@@ -31,6 +31,8 @@ struct Recipe {
   bool with_mutators = true;
   /// Leaves dequantised and folded weights as f32.
   bool is_exact = false;
+  /// Dequantises, whether or not the job says so.
+  bool is_plain = false;
 };
 
 std::string advice_for(const Context& context, const Input& input) {
@@ -90,7 +92,7 @@ void change(Model& model, const Context& context, const Input& base, const Input
   if (adapter != nullptr) show_tied_head(model, context.registry, base, *adapter);
   if (folds) refuse_unseen_tie(model, context, base, *adapter);
   std::map<std::string, DType> dtypes = folds ? dtypes_in(*model.root) : std::map<std::string, DType>{};
-  if (output.flag("dequantise") || (folds && recipe.is_exact)) {
+  if (output.flag("dequantise") || recipe.is_plain || (folds && recipe.is_exact)) {
     const DType usual = config_dtype(context.registry, language_config(context.registry, base.config()));
     const TreeWatch watch(*model.root);
     for (const std::string& name : dequantise(*model.root)) dtypes[name] = usual;
@@ -112,18 +114,19 @@ void change(Model& model, const Context& context, const Input& base, const Input
 }
 
 /// The config by which the tensors are decoded. Some quantisers keep theirs in a file of its own.
-Data decoding_config(const Context& context, const Input& input, const StoredParameters& stored) {
+Data decoding_config(const Context& context, const Input& input, const StateDict& state,
+                     const StoredParameters& stored) {
   const Registry& registry = context.registry;
-  Data config = language_config(registry, input.config());
+  Data config = language_config(registry, &state == &input.state() ? input.config() : state.config);
   const std::string packed = packed_tensor_in(registry, stored);
   const std::string quantisation_key = config_key(registry, "quantisation");
   Data scheme = config[quantisation_key];
   if (!packed.empty())
     scheme = quantisation_from(
-        registry, [&](const std::string& file) { return read_json(input.state(), file); }, scheme);
+        registry, [&](const std::string& file) { return read_json(state, file); }, scheme);
   if (!scheme.is_null()) {
     config.set(quantisation_key, without_keys(registry, scheme, context.settings["allow_key"].as_texts()));
-  } else if (const bool dequantises = context.settings["output"].flag("dequantise");
+  } else if (const bool dequantises = context.settings["output"].flag("dequantise") || input.is_repacked();
              !packed.empty() && (dequantises || has_weight_scales(registry, stored))) {
     throw Error(fmt::format("cannot {} {}", dequantises ? "dequantise" : "cast, cut or run", input.label()),
                 {.cause = fmt::format("{} is quantised, and no config says how", packed),
@@ -239,8 +242,8 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
   const Data& output = context_.settings["output"];
   const bool may_cast = output.has("dtype") || context_.settings.has("mutator");
   // Whole tensors can be moved about in ignorance of how they are packed.
-  const bool needs_config =
-      !family.empty() || !rules.empty() || may_cast || output.flag("dequantise") || context_.settings.has("adapter");
+  const bool needs_config = !family.empty() || !rules.empty() || may_cast || output.flag("dequantise") ||
+                            context_.settings.has("adapter") || is_repacked();
   if (!family.empty()) context_.ask<AdapterFormat>().require_loadable(*this);
   if (!family.empty() && config().is_null())
     throw Error(fmt::format("{} has no {}", label_, config_name),
@@ -248,7 +251,7 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
   if (family.empty() && checkpoint().tensors.empty())
     throw Error(fmt::format("{} has no weights, and {}", label_, advice_for(context_, *this)));
   StoredParameters stored = parameters_of(state_);
-  const Data settings = needs_config ? decoding_config(context_, *this, stored) : Data();
+  const Data settings = needs_config ? decoding_config(context_, *this, state_, stored) : Data();
   for (const std::string& name : may_cast ? precise_tensors() : std::set<std::string>())
     stored.at(name)->keeps_precision = true;
   return describe(context_.registry, std::move(stored), settings, family, rules);
@@ -283,6 +286,16 @@ Model Input::whole() const {
   Model result = model(needs_family ? family() : "", {});
   change(result, context_, *this, adapter(), {.rules = {}, .joining = Joining::fold});
   return result;
+}
+
+Model Input::plain(bool is_exact) const {
+  return model_by(context_, *this, {.rules = {}, .joining = Joining::fold, .is_exact = is_exact, .is_plain = true});
+}
+
+Model Input::decoded(const StateDict& state, const std::vector<Rule>& rules) const {
+  StoredParameters stored = parameters_of(state);
+  const Data settings = decoding_config(context_, *this, state, stored);
+  return describe(context_.registry, std::move(stored), settings, family_for(state.config), rules);
 }
 
 Plan Input::plan(const Model& model) const {

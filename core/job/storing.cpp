@@ -7,9 +7,41 @@
 
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
+#include "job/likeness.hpp"
 #include "job/output_naming.hpp"
+#include "job/quantising.hpp"
+#include "plan/planner.hpp"
 
 namespace shardwright {
+namespace {
+
+std::vector<StateDict::Tensor> stored_tensors(const Model& model) {
+  std::vector<StateDict::Tensor> tensors;
+  for (const auto& parameter : tensors_of(model))
+    tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
+  return tensors;
+}
+
+void put_config_among_files(StateDict& state) {
+  if (!state.config.is_null() && state.file(config_name) == nullptr) write_json(state, config_name, state.config);
+  std::ranges::sort(state.files, natural_less, &SideFile::name);
+}
+
+void require_repackable(const Input& input) {
+  if (input.is_adapter()) {
+    throw Error(fmt::format("{} is an adapter, and --like and --quantise write a whole model", input.label()),
+                {.works = fmt::format("its base as the model, with --adapter {}", input.label())});
+  }
+  for (const char* key : {"dtype", "dequantise"}) {
+    const Data& given = input.settings()["output"][key];
+    if (input.setting("like").is_null() || given.is_null() || given == Data(false)) continue;
+    throw Error(
+        fmt::format("--like and --{} do not go together", key),
+        {.where = given.origin(), .cause = "the release says how each tensor is stored", .works = "one of them"});
+  }
+}
+
+}  // namespace
 
 void leave_out_training_state(const Input& input, const std::string& why, Account& account) {
   std::map<std::string, std::int64_t> bytes;
@@ -25,25 +57,43 @@ void leave_out_training_state(const Input& input, const std::string& why, Accoun
 
 StateDict converted(const Context& context, const Input& input, const Model& model, HeadCopy copy) {
   const StateDict& source = input.state();
-  StateDict state{{}, source.config, source.files, source.metadata, source.account};
+  StateDict state{stored_tensors(model), source.config, source.files, source.metadata, source.account};
   std::map<std::string, StateEntry> entries;
   for (const StateDict::Tensor& tensor : source.tensors) {
     if (tensor.entry && !tensor.is_training_state) entries[tensor.name] = *tensor.entry;
   }
-  for (const auto& parameter : tensors_of(model)) {
-    state.tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
-    if (const auto entry = entries.find(parameter->name); entry != entries.end())
-      state.tensors.back().entry = entry->second;
+  for (StateDict::Tensor& tensor : state.tensors) {
+    if (const auto entry = entries.find(tensor.name); entry != entries.end()) tensor.entry = entry->second;
   }
   context.ask<ModelLibrary>().describe(input, copy, state);
-  if (!state.config.is_null() && state.file(config_name) == nullptr) write_json(state, config_name, state.config);
-  std::ranges::sort(state.files, natural_less, &SideFile::name);
+  put_config_among_files(state);
   for (const std::string& note : input.checkpoint().notes) context.work.note(note);
   return state;
 }
 
+Conversion repacked(const Context& context, const Input& input, HeadCopy copy) {
+  require_repackable(input);
+  context.ask<Auditor>().require_whole_model(input);
+  const bool has_release = !input.setting("like").is_null();
+  const Model plain = input.plain(has_release);
+  StateDict state = converted(context, input, plain, has_release ? HeadCopy::drop : copy);
+  if (has_release) store_like(context, input, plain, copy, state);
+  if (const Data& scheme = input.setting("output")["quantise"]; !scheme.is_null()) {
+    if (!packed_tensor_in(context.registry, state).empty()) {
+      throw Error("--like and --quantise do not go together",
+                  {.where = scheme.origin(), .cause = "the release is quantised already", .works = "one of them"});
+    }
+    quantise_by_scheme(context, input, state);
+  }
+  put_config_among_files(state);
+  Model model = input.decoded(state, read_choices(context.registry, context.settings).rules);
+  state.tensors = stored_tensors(model);
+  return {std::move(model), std::move(state)};
+}
+
 void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state) {
   if (!input.has_training_state()) return;
+  if (input.is_repacked()) return leave_out_training_state(input, "which a served model does without", state.account);
   if (!keeps_training_state(context, format)) {
     const bool by_choice = context.settings.flag("weights_only");
     return leave_out_training_state(
@@ -98,7 +148,8 @@ Payload payload_of(const Context& context, const Input& input, const std::string
   require_settled(context.registry, state.account, input.setting("drop"));
   context.account.add(state.account);
 
-  const Data::List model_path = keeps_training_state(context, format) ? input.model_path() : Data::List();
+  const Data::List model_path =
+      keeps_training_state(context, format) && !input.is_repacked() ? input.model_path() : Data::List();
   for (const StateDict::Tensor& tensor : state.tensors) {
     if (!tensor.source) throw Error(fmt::format("{} has no values to write", tensor.name));
     payload.sources.push_back(tensor.source);

@@ -12,6 +12,15 @@ namespace shardwright {
 /// they are in the order of its plans.
 StateDict converted(const Context& context, const Input& input, const Model& model, HeadCopy copy);
 
+struct Conversion {
+  Model model;
+  /// As converted() gives it.
+  StateDict state;
+};
+
+/// For an input that is_repacked(): the model as --like and --quantise store it.
+Conversion repacked(const Context& context, const Input& input, HeadCopy copy);
+
 /// `why` follows a comma.
 void leave_out_training_state(const Input& input, const std::string& why, Account& account);
 

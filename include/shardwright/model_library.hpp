@@ -42,9 +42,8 @@ class SHARDWRIGHT_API ModelLibrary : public Extension {
   virtual void conform(const OpenModel& model, StateDict& state) const = 0;
   /// Makes the config and the files describe `output`, whose tensors are what the job made of the model's.
   virtual void describe(const OpenModel& model, HeadCopy copy, StateDict& output) const = 0;
-  /// The same once `output` is stored as `release` is. `taken` are the tensors that it has from there.
-  virtual void describe_like(const OpenModel& release, const std::vector<std::string>& taken,
-                             StateDict& output) const = 0;
+  /// The same once `output` is stored as `release` is. With `takes_predictions`, its prediction layers are from there.
+  virtual void describe_like(const OpenModel& release, bool takes_predictions, StateDict& output) const = 0;
 
   /// Of the model's tensors, from their headers and the config.
   virtual Arrangement arrangement(const Registry& registry, const StateDict& state, Form form) const = 0;

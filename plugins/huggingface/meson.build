@@ -36,6 +36,7 @@ shipped_plugins += shared_module(
     'steps/diagnosis.cpp',
     'steps/filling.cpp',
     'steps/library.cpp',
+    'steps/likeness.cpp',
     'steps/nested_state.cpp',
     'steps/tensors.cpp',
     'steps/tokenizer.cpp',

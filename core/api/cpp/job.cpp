@@ -124,11 +124,12 @@ Data with_changes_of(const Data& step, Data settings) {
     for (const Data& item : step[key].as_list()) settings.set(key, Data(settings[key])).push(item);
   }
   Data changes;
-  for (const char* key : {"set", "trim_vocab"}) {
+  for (const char* key : {"set", "trim_vocab", "like"}) {
     if (step.has(key)) changes.set(key, step[key]);
   }
   Data output;
   if (step["output"].flag("dequantise")) output.set("dequantise", true);
+  if (step["output"].has("quantise")) output.set("quantise", step["output"]["quantise"]);
   // Widening does not undo an earlier rounding.
   if (const Data& dtype = step["output"]["dtype"];
       !dtype.is_null() && (parse_dtype(dtype.as_text()) != DType::f32 || !settings["output"].has("dtype")))
@@ -158,7 +159,11 @@ std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& regi
     Data settings = merged_settings(
         merged_settings(own.has("mesh") ? without(from_file, {"mesh", "pipeline"}) : from_file, own), overrides);
     if (!last_output.is_null() && !own.has("model")) {
-      if (chaining == Chaining::compares && !settings.has("against")) settings.set("against", settings["model"]);
+      // A quantised model computes something else than its source, so only `check` can compare the two.
+      const Data changed = with_changes_of(asked, settings);
+      const bool is_comparable = name == "check" || !(changed.has("like") || changed["output"].has("quantise"));
+      if (chaining == Chaining::compares && is_comparable && !settings.has("against"))
+        settings.set("against", settings["model"]);
       settings.set("model", {{"name", last_output}, {"base", ""}, {"is_output", true}, {"settings", own}});
       // That output is already cut and changed as the job says.
       if (!own.has("mutator") && name != "check") settings = without(settings, {"mutator"});

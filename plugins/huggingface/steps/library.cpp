@@ -14,6 +14,7 @@
 #include "config_keys.hpp"
 #include "description.hpp"
 #include "filling.hpp"
+#include "likeness.hpp"
 #include "nested_state.hpp"
 #include "tensors.hpp"
 #include "tokenizer.hpp"
@@ -40,7 +41,8 @@ void object_to_quantised_files(const Registry& registry, StateDict& state) {
 
 void follow_dtype(const OpenModel& input, StateDict& state) {
   const Data& options = input.settings()["output"];
-  if (options.flag("dequantise")) {
+  const bool requantises = options.has("quantise") || input.settings().has("like");
+  if (options.flag("dequantise") || (requantises && packed_tensor_in(input.registry(), state).empty())) {
     forget_quantisation(state, input.registry());
     object_to_quantised_files(input.registry(), state);
   }
@@ -132,8 +134,9 @@ class Transformers final : public ModelLibrary {
       settle_tie(output, input.registry(), input.vocabulary(output), copy, input.settings()["set"], input.work());
   }
 
-  void describe_like(const OpenModel& /*release*/, const std::vector<std::string>& /*taken*/,
-                     StateDict& /*output*/) const override {}
+  void describe_like(const OpenModel& release, bool takes_predictions, StateDict& output) const override {
+    huggingface::describe_like(release, takes_predictions, output);
+  }
 
   Arrangement arrangement(const Registry& registry, const StateDict& state, Form form) const override {
     return arrangement_of(registry, state, form);
