@@ -23,7 +23,9 @@ configure_file(input: 'packaging/places.hpp.in', output: '@BASENAME@', configura
 # A build tree reads GPUs and stacks from the sources, so a file that is added there needs no build.
 run_command('ln', '-sfn', meson.project_source_root() / 'configs', meson.project_build_root() / 'configs', check: true)
 
-cli_sources = files('cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/terminal.cpp')
+cli_sources = files('cli/arguments.cpp', 'cli/completion.cpp', 'cli/main.cpp', 'cli/python.cpp', 'cli/terminal.cpp')
+text_script = import('fs').read('api/python/shardwright/_text.py')
+configure_file(input: 'cli/text_script.hpp.in', output: '@BASENAME@', configuration: {'script': text_script})
 
 xxhash = dependency('libxxhash', include_type: 'system')
 zlib = dependency('zlib', include_type: 'system')

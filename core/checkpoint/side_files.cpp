@@ -21,7 +21,16 @@ std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& sid
 std::string side_file_problem(const Checkpoint& checkpoint, const SideFile& side, std::uint64_t checksum) {
   if (side.checksum.value_or(checksum) == checksum) return {};
   return fmt::format("{}: the checksum fails, so it changed after it was written",
-                     (checkpoint.folder / side.name).string());
+                     path_of(checkpoint, side).string());
+}
+
+std::string verified_contents(const SideFile& side) {
+  std::string all;
+  const std::uint64_t checksum = stream_side_file({}, side, [&](std::int64_t /*offset*/, auto bytes) {
+    all.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  });
+  if (const std::string problem = side_file_problem({}, side, checksum); !problem.empty()) throw Error(problem);
+  return all;
 }
 
 StateDict files_of(const Checkpoint& checkpoint) {

@@ -12,4 +12,7 @@ std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& sid
 /// What is wrong with a side file whose bytes have `checksum`; empty if nothing is.
 std::string side_file_problem(const Checkpoint& checkpoint, const SideFile& side, std::uint64_t checksum);
 
+/// All of a state dict's file. Throws if its checksum fails.
+std::string verified_contents(const SideFile& side);
+
 }  // namespace shardwright

@@ -109,6 +109,26 @@ Job job_from(const CLI::App& command, const Data& description) {
 
 }  // namespace
 
+Data take_prompt(std::vector<const char*>& words) {
+  constexpr std::string_view flag = "--prompt";
+  Data prompt;
+  if (words.size() < 2 || std::string_view(words[1]) != "forward") return prompt;
+  for (auto at = words.begin() + 2; at != words.end() && std::string_view(*at) != "--";) {
+    const std::string_view word = *at;
+    if (word == flag && at + 1 != words.end()) {
+      prompt = at[1];
+      at = words.erase(at, at + 2);
+    } else if (word.starts_with(flag) && word.substr(flag.size()).starts_with('=')) {
+      prompt = word.substr(flag.size() + 1);
+      at = words.erase(at);
+    } else {
+      ++at;
+    }
+  }
+  prompt.set_origin(std::string(flag));
+  return prompt;
+}
+
 HostOptions plugins_asked_for(int argc, const char* const* argv) {
   CLI::App app;
   app.allow_extras()->set_help_flag();

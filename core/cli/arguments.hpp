@@ -3,6 +3,7 @@
 
 #include <shardwright/job.hpp>
 #include <string>
+#include <vector>
 
 namespace shardwright::cli {
 
@@ -12,6 +13,10 @@ struct Invocation {
   Job job{};
   std::string message{};
 };
+
+/// Takes `forward`'s prompt out of the words, and returns it as a setting; null if there is none. It is any text, and
+/// the parser would read something into one that is empty or looks like a flag.
+Data take_prompt(std::vector<const char*>& words);
 
 /// Read first, since plugins bring commands and flags of their own.
 HostOptions plugins_asked_for(int argc, const char* const* argv);

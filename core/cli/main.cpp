@@ -6,8 +6,10 @@
 #include <shardwright/error.hpp>
 #include <utility>
 
+#include "api/cpp/asking_tokenizer.hpp"
 #include "base/account_text.hpp"
 #include "cli/arguments.hpp"
+#include "cli/python.hpp"
 #include "cli/terminal.hpp"
 
 namespace shardwright::cli {
@@ -36,8 +38,12 @@ void catch_signals() {
 int run(int argc, char** argv, Terminal& terminal) {
   // Otherwise OpenBLAS starts a spinning thread on every core as it loads, though the kernels never use them.
   setenv("OPENBLAS_NUM_THREADS", "1", 1);
-  const Host host(plugins_asked_for(argc, argv));
-  Invocation invocation = parse_arguments(argc, argv, host);
+  std::vector<const char*> words(argv, argv + argc);
+  const Data prompt = take_prompt(words);
+  Host host(plugins_asked_for(static_cast<int>(words.size()), words.data()));
+  AskingTokenizer::add_to(host.registry(), ask_python);
+  Invocation invocation = parse_arguments(static_cast<int>(words.size()), words.data(), host);
+  if (!prompt.is_null()) invocation.job.set({{"prompt", prompt}});
   if (invocation.command.empty()) {
     terminal.result(invocation.message);
     return 0;

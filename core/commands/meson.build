@@ -7,6 +7,7 @@ sources = files(
   'plan.cpp',
   'plugins.cpp',
   'plugins_test.cpp',
+  'prompt.cpp',
   'propagate.cpp',
   'session.cpp',
   'table.cpp',

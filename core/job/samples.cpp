@@ -222,6 +222,28 @@ Inputs read_inputs(const Model& model, const fs::path& path, std::int64_t more) 
   return inputs;
 }
 
+Inputs token_inputs(const Model& model, const Shape& ids, const std::string& where, std::int64_t more) {
+  require_steps(model);
+  const FamilyFacts& facts = facts_of(*model.root);
+  Inputs inputs;
+  for (const InputRule& rule : facts.inputs) {
+    const ModelInput& input = rule.input;
+    if (rule.is_optional) continue;
+    if (inputs.empty() && input.dtype == DType::i64 && input.shape == ModelInput().shape) {
+      HostTensor& tensor = inputs.emplace(input.name, HostTensor{{1, std::ssize(ids)}, DType::i64}).first->second;
+      std::ranges::copy(ids, tensor.as<std::int64_t>().begin());
+    } else if (!inputs.empty() && input.fill) {
+      inputs.emplace(input.name, filled_input(input, model, inputs));
+    } else {
+      throw Error("this model cannot be run on text alone",
+                  {.where = where, .cause = "it needs " + input.name, .works = "--input FILE"});
+    }
+    require_values(rule, inputs.at(input.name), {}, where);
+    require_length(input, inputs.at(input.name).shape, more, where);
+  }
+  return inputs;
+}
+
 void require_token_inputs(const Model& model, const Data& settings) {
   for (const ModelInput& input : model.inputs) {
     if (input.dtype == DType::i64 && input.shape == ModelInput().shape) continue;

@@ -18,6 +18,9 @@ Inputs read_tensors(const std::filesystem::path& path, const std::vector<std::st
 /// length. The optional ones are among them if the file has them.
 Inputs read_inputs(const Model& model, const std::filesystem::path& path, std::int64_t more = 0);
 
+/// The same for one sequence of ids, which came from `where`.
+Inputs token_inputs(const Model& model, const Shape& ids, const std::string& where, std::int64_t more);
+
 /// For the setting `generate`, which feeds tokens back. Throws unless the inputs are ids of shape [batch, sequence].
 void require_token_inputs(const Model& model, const Data& settings);
 

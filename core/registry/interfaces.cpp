@@ -8,6 +8,7 @@
 #include <shardwright/runtime.hpp>
 #include <shardwright/schedule.hpp>
 #include <shardwright/strategy.hpp>
+#include <shardwright/tokenizer.hpp>
 
 namespace shardwright {
 
@@ -17,6 +18,7 @@ std::optional<KnownKeys> Adapter::known_keys() const { return std::nullopt; }
 Command::~Command() = default;
 Exporter::~Exporter() = default;
 Report::~Report() = default;
+Tokenizer::~Tokenizer() = default;
 MutatorFactory::~MutatorFactory() = default;
 Schedule::~Schedule() = default;
 Strategy::~Strategy() = default;

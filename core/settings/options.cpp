@@ -36,6 +36,7 @@ std::vector<Option> host_options() {
       {"against", "--against", model, "MODEL", "the checkpoint to compare with, in any layout or format"},
       {"replicas", "--replicas", text, "HOW", "`compare` all copies of a tensor (the default), or take the `first`"},
       {"input", "--input", path, "FILE", "safetensors with the model's inputs, such as input_ids"},
+      {"prompt", "--prompt", text, "TEXT", "text to go on from; it needs Python's `tokenizers` package"},
       {"generate", "--generate", count, "N", "decode N more tokens: forward writes them, and verify checks each step"},
       {"why", "--why", flag, "", "name the op and the operand behind each collective"},
       {"expect", "--expect", path, "FILE", "safetensors with inputs, and the outputs that they must give"},

@@ -2,7 +2,8 @@
  *
  * Handles are opaque, and each create has its destroy, which accepts NULL. A function that can fail returns NULL on
  * success, and otherwise an error that the caller destroys. No exception escapes. Text is UTF-8. Settings and results
- * are JSON, with the keys of a job file and of `--json`. Hosts and shards may be used by several threads at once. */
+ * are JSON, with the keys of a job file and of `--json`. Several threads may use hosts, shards and merged
+ * models at once. */
 #ifndef SHARDWRIGHT_H
 #define SHARDWRIGHT_H
 
@@ -20,6 +21,7 @@ typedef struct sw_job sw_job;
 typedef struct sw_host sw_host;
 typedef struct sw_monitor sw_monitor;
 typedef struct sw_shards sw_shards;
+typedef struct sw_merged sw_merged;
 
 SW_API const char* sw_version(void);
 /* Frees text that a function returned through a `char**`. */
@@ -77,6 +79,29 @@ SW_API sw_error* sw_shards_cut(const sw_shards* shards, int64_t rank, const void
                                const sw_buffer* shard);
 SW_API sw_error* sw_shards_join(const sw_shards* shards, int64_t rank, const sw_buffer* shard, void* whole,
                                 size_t whole_bytes);
+
+/* The job's model as `merge` would write it: see merged.hpp. It keeps what it needs of the host and the job. */
+SW_API sw_error* sw_merged_create(const sw_host* host, const sw_job* job, sw_merged** merged);
+SW_API void sw_merged_destroy(sw_merged* merged);
+/* "tensors", each with "dtype" and "shape"; "files", each with "bytes" and, if it is a local file as it stands, "path";
+ * "account" and "notes". */
+SW_API sw_error* sw_merged_list(const sw_merged* merged, char** json);
+
+/* The indices from `begin` to before `end` of one dim. */
+typedef struct sw_range {
+  size_t dim;
+  int64_t begin;
+  int64_t end;
+} sw_range;
+
+enum { SW_VERIFY_NOW = 0, SW_VERIFY_LATER = 1 };
+/* Reads part of the tensor that `part` names. A dim is whole if it has no range; if it has several, they ascend.
+ * After SW_VERIFY_LATER, use no value until sw_merged_verify has succeeded. */
+SW_API sw_error* sw_merged_read(const sw_merged* merged, const sw_buffer* part, const sw_range* ranges, size_t count,
+                                int verifying);
+SW_API sw_error* sw_merged_verify(const sw_merged* merged);
+/* Reads the whole of the file that `file` names. */
+SW_API sw_error* sw_merged_file(const sw_merged* merged, const sw_buffer* file);
 
 #ifdef __cplusplus
 }

@@ -8,6 +8,9 @@ extern "C" {
 /* Every command and its options. */
 SW_API sw_error* sw_internal_commands(const sw_host* host, char** json);
 
+/* Gives the host a tokenizer: see asking_tokenizer.hpp. An answer must stay valid until the next question. */
+SW_API sw_error* sw_internal_tokenizer(sw_host* host, const char* (*answer)(const char* request));
+
 struct sw_memory;
 /* Memory that can be lent to other libraries through DLPack. It is freed when it is destroyed and all are done. */
 SW_API sw_error* sw_internal_memory_create(size_t bytes, sw_memory** memory, void** data);

@@ -1,10 +1,12 @@
 #include <atomic>
 #include <cstring>
+#include <shardwright/merged.hpp>
 #include <shardwright/shards.hpp>
 #include <shardwright/spec_data.hpp>
 
 #include "api/c/binding.hpp"
 #include "api/c/guard.hpp"
+#include "api/cpp/asking_tokenizer.hpp"
 #include "base/account_text.hpp"
 #include "base/parse.hpp"
 #include "commands/describe.hpp"
@@ -17,7 +19,7 @@ struct sw_job {
 };
 
 struct sw_host {
-  std::shared_ptr<const Host> host;
+  std::shared_ptr<Host> host;
 };
 
 struct sw_monitor {
@@ -30,6 +32,11 @@ struct sw_monitor {
 struct sw_shards {
   std::shared_ptr<const Host> host;
   Shards shards;
+};
+
+struct sw_merged {
+  std::shared_ptr<const Host> host;
+  Merged merged;
 };
 
 namespace {
@@ -75,6 +82,19 @@ Buffers<Byte> buffers_of(const sw_buffer* buffers, std::size_t count) {
   return all;
 }
 
+Region region_of(const StateDict::Tensor& tensor, std::span<const sw_range> ranges) {
+  Region region = whole(tensor.shape);
+  for (const sw_range& range : ranges) {
+    if (range.dim >= region.size()) throw Error(tensor.name + " has no dim " + std::to_string(range.dim));
+    region[range.dim].clear();
+  }
+  for (const auto& [dim, begin, end] : ranges) {
+    // One that runs backwards is kept, to be refused.
+    end < begin ? region[dim].push_back({begin, end}) : append(region[dim], {begin, end});
+  }
+  return region;
+}
+
 }  // namespace
 
 sw_error* capi::current_error() noexcept try {
@@ -101,6 +121,15 @@ sw_error* sw_internal_commands(const sw_host* host, char** json) {
       [&] { *given(json, "json") = text_of(internal::describe_commands(given(host, "host")->host->registry())); });
 }
 
+sw_error* sw_internal_tokenizer(sw_host* host, const char* (*answer)(const char* request)) {
+  return guarded([&] {
+    AskingTokenizer::add_to(given(host, "host")->host->registry(),
+                            [ask = given(answer, "answer")](const std::string& request) {
+                              return std::string(given(ask(request.c_str()), "the tokenizer's answer"));
+                            });
+  });
+}
+
 int sw_error_code(const sw_error* error) { return error != nullptr ? error->code : 0; }
 const char* sw_error_message(const sw_error* error) { return error != nullptr ? error->message.c_str() : ""; }
 
@@ -123,7 +152,7 @@ void sw_job_destroy(sw_job* job) { delete job; }
 sw_error* sw_host_create(const sw_job* job, sw_host** host) {
   return guarded([&] {
     sw_host*& made = result(host, "host");
-    made = new sw_host{std::make_shared<const Host>(job != nullptr ? job->job.host_options() : HostOptions{})};
+    made = new sw_host{std::make_shared<Host>(job != nullptr ? job->job.host_options() : HostOptions{})};
   });
 }
 
@@ -229,5 +258,57 @@ sw_error* sw_shards_join(const sw_shards* shards, int64_t rank, const sw_buffer*
   return guarded([&] {
     const auto [name, bytes] = *buffers_of<const std::byte>(shard, 1).begin();
     given(shards, "shards")->shards.join(name, rank, bytes, span_of<std::byte>(whole, whole_bytes));
+  });
+}
+
+sw_error* sw_merged_create(const sw_host* host, const sw_job* job, sw_merged** merged) {
+  return guarded([&] {
+    sw_merged*& made = result(merged, "merged");
+    made = new sw_merged{given(host, "host")->host, {*host->host, given(job, "job")->job}};
+  });
+}
+
+void sw_merged_destroy(sw_merged* merged) { delete merged; }
+
+sw_error* sw_merged_list(const sw_merged* merged, char** json) {
+  return guarded([&] {
+    char*& made = result(json, "json");
+    const StateDict& state = given(merged, "merged")->merged.state();
+    Data::Table tensors;
+    for (const StateDict::Tensor& tensor : state.tensors)
+      tensors.emplace_back(tensor.name, Data{{"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}});
+    Data::Table files;
+    for (const SideFile& side : state.files) {
+      Data& file = files.emplace_back(side.name, Data{{"bytes", side.size_bytes}}).second;
+      if (side.literal.empty() && side.source.is_local()) file.set("path", side.source.path().string());
+    }
+    made = text_of({{"tensors", std::move(tensors)},
+                    {"files", std::move(files)},
+                    {"account", to_data(state.account)},
+                    {"notes", merged->merged.notes()}});
+  });
+}
+
+sw_error* sw_merged_read(const sw_merged* merged, const sw_buffer* part, const sw_range* ranges, size_t count,
+                         int verifying) {
+  return guarded([&] {
+    const Merged& all = given(merged, "merged")->merged;
+    const auto [name, bytes] = *buffers_of<std::byte>(part, 1).begin();
+    const Region region = region_of(all.tensor(name), {count == 0 ? ranges : given(ranges, "ranges"), count});
+    all.read(name, region, bytes, verifying == SW_VERIFY_LATER ? Verifying::later : Verifying::now);
+  });
+}
+
+sw_error* sw_merged_verify(const sw_merged* merged) {
+  return guarded([&] { given(merged, "merged")->merged.verify(); });
+}
+
+sw_error* sw_merged_file(const sw_merged* merged, const sw_buffer* file) {
+  return guarded([&] {
+    const auto [name, bytes] = *buffers_of<std::byte>(file, 1).begin();
+    const std::string contents = given(merged, "merged")->merged.file(name);
+    if (contents.size() != bytes.size())
+      throw Error(name + " has " + std::to_string(contents.size()) + " bytes, and its buffer has another size");
+    std::ranges::copy(std::as_bytes(std::span(contents)), bytes.begin());
   });
 }

@@ -28,12 +28,14 @@ from ._commands import (
 )
 from ._job import Host as _Host
 from ._library import Error, version
+from ._merged import Merged
 from ._shards import Shard, Shards
 from ._tensor import Tensor
 
 __version__ = version()
 __all__ = [
     "Error",
+    "Merged",
     "Shard",
     "Shards",
     "Tensor",

@@ -59,8 +59,8 @@ def check(model: StrPath, **options: Any) -> Result:
     return _run("check", options, model=model)
 
 
-def forward(model: StrPath, input: StrPath, output: StrPath, **options: Any) -> Result:
-    """Runs the ranks on the ids in `input`, and writes the logits."""
+def forward(model: StrPath, input: StrPath | None = None, output: StrPath | None = None, **options: Any) -> Result:
+    """Runs the ranks on the ids in `input`, and writes the logits. With `prompt=` and `generate=`, gives "text"."""
     return _run("forward", options, model=model, input=input, output=output)
 
 

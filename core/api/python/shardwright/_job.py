@@ -1,14 +1,25 @@
 """From keywords to a job, and to the host that it asks for."""
 
+import ctypes
 import json
 import operator
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ._library import Handle, call_for_json
+from ._library import Handle, call, call_for_json
+from ._text import answer
 
 StrPath = str | os.PathLike[str]
+
+_latest = threading.local()
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+def _tokenizer(request: bytes) -> int:
+    _latest.answer = ctypes.create_string_buffer(answer(request))
+    return ctypes.addressof(_latest.answer)
 
 
 def _plain(value: Any) -> object:
@@ -38,6 +49,7 @@ class Host:
             name: value for name, value in options.items() if name.split(".")[0] in ("config", "plugin", "plugins")
         }
         self.handle = Handle("host", _job(asked, {"plugin": "plugins.paths"}))
+        call("internal_tokenizer", self.handle, _tokenizer)
         self.commands: dict[str, Any] = call_for_json("internal_commands", self.handle)
 
     def _options_of(self, command: str) -> list[dict[str, str]]:

@@ -22,6 +22,10 @@ class Buffer(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("data", c_void_p), ("bytes", c_size_t))
 
 
+class Range(ctypes.Structure):
+    _fields_ = (("dim", c_size_t), ("begin", c_int64), ("end", c_int64))
+
+
 _PROGRESS = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, c_int64, c_int64)
 _NOTE = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
 _OUT = POINTER(c_void_p)
@@ -30,6 +34,7 @@ _OUT_OF_MEMORY = 3
 # The functions that return an error, and their arguments.
 _FALLIBLE: dict[str, list[Any]] = {
     "internal_commands": [c_void_p, _OUT],
+    "internal_tokenizer": [c_void_p, c_void_p],
     "job_create": [c_char_p, c_char_p, _OUT],
     "host_create": [c_void_p, _OUT],
     "monitor_create": [c_void_p, c_void_p, c_void_p, _OUT],
@@ -43,6 +48,11 @@ _FALLIBLE: dict[str, list[Any]] = {
     "shards_save": [c_void_p, c_int64, POINTER(Buffer), c_size_t, c_char_p, c_char_p, c_void_p],
     "shards_cut": [c_void_p, c_int64, c_void_p, c_size_t, POINTER(Buffer)],
     "shards_join": [c_void_p, c_int64, POINTER(Buffer), c_void_p, c_size_t],
+    "merged_create": [c_void_p, c_void_p, _OUT],
+    "merged_list": [c_void_p, _OUT],
+    "merged_read": [c_void_p, POINTER(Buffer), POINTER(Range), c_size_t, c_int],
+    "merged_verify": [c_void_p],
+    "merged_file": [c_void_p, POINTER(Buffer)],
     "internal_memory_create": [c_size_t, _OUT, _OUT],
     "internal_memory_lend": [c_void_p, c_int, c_int, POINTER(c_int64), c_size_t, c_int, _OUT],
 }

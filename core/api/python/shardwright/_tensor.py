@@ -32,6 +32,11 @@ _open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_Get
 _CAPSULE_NAMES = (b"dltensor", b"dltensor_versioned")
 
 
+def bits_of(dtype: str) -> int:
+    """Those that fill no whole byte are called F4, F6_E2M3 and so on."""
+    return _DLPACK_TYPES[dtype][1] if dtype in _DLPACK_TYPES else int(dtype[1])
+
+
 class Tensor:
     """Dense and row-major. `torch.from_dlpack` and `numpy.from_dlpack` share its memory, and keep it alive."""
 

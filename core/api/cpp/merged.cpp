@@ -1,0 +1,162 @@
+#include <fmt/format.h>
+
+#include <mutex>
+#include <shardwright/merged.hpp>
+#include <shardwright/text.hpp>
+#include <shardwright/values.hpp>
+#include <shardwright/work.hpp>
+#include <utility>
+
+#include "api/cpp/disk_errors.hpp"
+#include "api/cpp/hearing.hpp"
+#include "checkpoint/dropping.hpp"
+#include "checkpoint/side_files.hpp"
+#include "job/storing.hpp"
+#include "settings/settings.hpp"
+
+namespace shardwright {
+namespace {
+
+/// Worth a thread of its own.
+constexpr std::int64_t merged_band_bytes = 4 << 20;
+
+/// A layout, or a format, would be passed over.
+void refuse_layout(const Data& settings) {
+  for (const char* key : {"mesh", "pipeline", "patterns", "rule", "strategy", "output.format", "output.names"}) {
+    if (setting_at(settings, key).is_null()) continue;
+    throw Error(fmt::format("a merged model takes no `{}`", key),
+                {.cause = "its tensors are whole, and under the model's own names", .works = "leave it out"});
+  }
+}
+
+StateDict merged_state(const Context& context, const Input& input) {
+  refuse_layout(context.settings);
+  input.require_weights();
+  input.require_convertible();
+  if (context.settings["names"] != Data(stored_names)) context.ask<AdapterFormat>().require_loadable(input);
+  context.ask<Auditor>().require_complete(input);
+  context.ask<Auditor>().require_whole_model(input);
+  StateDict state = converted(context, input, input.whole(), HeadCopy::keep);
+  leave_out_training_state(input, "which is no part of the model", state.account);
+  drop_files(context.registry, state, context.settings["drop"].as_texts());
+  require_settled(context.registry, state.account, input.setting("drop"));
+  state.account.add(context.account);
+  return state;
+}
+
+bool is_within(const Ranges& ranges, std::int64_t size) {
+  std::int64_t least = 0;
+  for (const Range& range : ranges) {
+    if (range.begin < least || range.end <= range.begin || range.end > size) return false;
+    least = range.end + 1;
+  }
+  return true;
+}
+
+void require_region(const StateDict::Tensor& tensor, const Region& region, std::size_t given_bytes) {
+  if (!std::ranges::equal(region, tensor.shape, is_within)) {
+    throw Error(fmt::format("that is no region of {}, whose shape is {}", tensor.name, bracketed(tensor.shape)),
+                {.works = "for each dim, ascending ranges within its size"});
+  }
+  const auto cuts_byte = [&](const Range& range) {
+    return range.begin * bits_of(tensor.dtype) % 8 != 0 || range.end * bits_of(tensor.dtype) % 8 != 0;
+  };
+  if (region != whole(tensor.shape) && std::ranges::any_of(region.back(), cuts_byte))
+    throw Error(fmt::format("the region cuts through a byte of {}, which is {}", tensor.name, name_of(tensor.dtype)));
+  if (const std::int64_t needed = bytes_of(tensor.dtype, count(region)); std::cmp_not_equal(given_bytes, needed)) {
+    throw Error(fmt::format("the buffer for {} has {} bytes, but {} {} takes {}", tensor.name, given_bytes,
+                            name_of(tensor.dtype), bracketed(shape_of(region)), needed));
+  }
+}
+
+void read_in_bands(const StateDict::Tensor& tensor, const Region& region, std::span<std::byte> out,
+                   std::size_t threads) {
+  const Shape shape = shape_of(region);
+  const Bands bands(shape, tensor.dtype, merged_band_bytes);
+  parallel_for(bands.size(), threads, [&](std::size_t number, std::size_t /*thread*/) {
+    Region part = bands[static_cast<std::int64_t>(number)];
+    std::int64_t first = 0;
+    for (std::size_t d = 0; d < part.size(); ++d) {
+      first = first * shape[d] + part[d].front().begin;
+      part[d] = select(region[d], part[d]);
+    }
+    tensor.source->read(part, out.subspan(bytes_of(tensor.dtype, first), bytes_of(tensor.dtype, count(part))));
+  });
+}
+
+}  // namespace
+
+struct Merged::State {
+  State(const Host& host, const Job& job)
+      : settings(job.settings(host, "merge")),
+        work(thread_count(settings, 1), hearing.callbacks()),
+        context{host.registry(), settings, work, alone, originals, account},
+        input(context, "model", {.compare_replicas = false, .defers_checksums = true}),
+        contents(merged_state(context, input)) {
+    for (const StateDict::Tensor& tensor : contents.tensors) by_name.emplace(tensor.name, &tensor);
+  }
+
+  Data settings;
+  Hearing hearing{Callbacks()};
+  Work work;
+  ProcessGroup alone;
+  Originals originals;
+  Account account;
+  Context context;
+  Input input;
+  StateDict contents;
+  std::map<std::string, const StateDict::Tensor*> by_name;
+  std::mutex verifying;
+  /// Each damaged extent is reported only once, and it may hold what another caller has read.
+  std::exception_ptr damage;
+};
+
+Merged::Merged(const Host& host, const Job& job) try : state_(std::make_unique<State>(host, job)) {
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
+}
+Merged::~Merged() = default;
+
+const StateDict& Merged::state() const { return state_->contents; }
+const std::vector<std::string>& Merged::notes() const { return state_->hearing.notes(); }
+
+const StateDict::Tensor& Merged::tensor(const std::string& name) const {
+  if (const auto found = state_->by_name.find(name); found != state_->by_name.end()) return *found->second;
+  std::vector<std::string> names;
+  for (const StateDict::Tensor& tensor : state().tensors) names.push_back(tensor.name);
+  const std::string close = nearest(name, names);
+  throw Error(fmt::format("the model has no tensor `{}`", name),
+              {.works = close.empty() ? some_of(names) : fmt::format("did you mean `{}`?", close)});
+}
+
+void Merged::read(const std::string& name, const Region& region, std::span<std::byte> out, Verifying when) const try {
+  const StateDict::Tensor& all = tensor(name);
+  require_region(all, region, out.size());
+  if (!out.empty()) read_in_bands(all, region, out, state_->work.threads());
+  if (when == Verifying::now) verify();
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
+}
+
+void Merged::verify() const try {
+  const std::lock_guard lock(state_->verifying);
+  if (state_->damage) std::rethrow_exception(state_->damage);
+  try {
+    state_->input.open()->finish(false, state_->work);
+  } catch (const Error&) {
+    state_->damage = std::current_exception();
+    throw;
+  }
+  state_->input.require_unchanged();
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
+}
+
+std::string Merged::file(const std::string& name) const try {
+  if (const SideFile* side = state().file(name)) return verified_contents(*side);
+  throw Error(fmt::format("the model has no file `{}`", name));
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
+}
+
+}  // namespace shardwright
