@@ -20,8 +20,7 @@ std::uint64_t stream_side_file(const Checkpoint& checkpoint, const SideFile& sid
 
 std::string side_file_problem(const Checkpoint& checkpoint, const SideFile& side, std::uint64_t checksum) {
   if (side.checksum.value_or(checksum) == checksum) return {};
-  return fmt::format("{}: the checksum fails, so it changed after it was written",
-                     path_of(checkpoint, side).string());
+  return fmt::format("{}: the checksum fails, so it changed after it was written", path_of(checkpoint, side).string());
 }
 
 std::string verified_contents(const SideFile& side) {

@@ -153,7 +153,8 @@ Inputs run_forward(const Context& context, const Input& input, const Model& mode
                       (made > 1 ? static_cast<double>(made - 1) / seconds_since(start) : 1 / seconds);
   outputs.emplace("output_ids", std::move(ids));
   result.data.set("tokens_per_second", rate);
-  result.text += fmt::format("generated {} at {:.1f} tokens per second\n", plural(made * prompt.shape[0], "token"), rate);
+  result.text +=
+      fmt::format("generated {} at {:.1f} tokens per second\n", plural(made * prompt.shape[0], "token"), rate);
   return outputs;
 }
 

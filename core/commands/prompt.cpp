@@ -66,7 +66,8 @@ class GenerationSettings {
     std::vector<std::string> unapplied;
     for (const auto& [key, neutral] : keys_["unapplied"].as_table()) {
       const Data& value = own_[key];
-      const bool is_same = value.is_number() && neutral.is_number() ? value.as_real() == neutral.as_real() : value == neutral;
+      const bool is_same =
+          value.is_number() && neutral.is_number() ? value.as_real() == neutral.as_real() : value == neutral;
       if (!value.is_null() && !is_same) unapplied.push_back(key);
     }
     if (!unapplied.empty()) work.note(fmt::format("not applied, from {}: {}", keys_.text("file"), join(unapplied)));

@@ -89,8 +89,10 @@ Region region_of(const StateDict::Tensor& tensor, std::span<const sw_range> rang
     region[range.dim].clear();
   }
   for (const auto& [dim, begin, end] : ranges) {
-    // One that runs backwards is kept, to be refused.
-    end < begin ? region[dim].push_back({begin, end}) : append(region[dim], {begin, end});
+    // One that is out of order stays as it is, to be refused.
+    Ranges& so_far = region[dim];
+    const bool ascends = begin >= (so_far.empty() ? 0 : so_far.back().end) && end >= begin;
+    ascends ? append(so_far, {begin, end}) : so_far.push_back({begin, end});
   }
   return region;
 }

@@ -35,8 +35,9 @@ StateDict merged_state(const Context& context, const Input& input) {
   input.require_convertible();
   if (context.settings["names"] != Data(stored_names)) context.ask<AdapterFormat>().require_loadable(input);
   context.ask<Auditor>().require_complete(input);
-  context.ask<Auditor>().require_whole_model(input);
-  StateDict state = converted(context, input, input.whole(), HeadCopy::keep);
+  if (!input.is_repacked()) context.ask<Auditor>().require_whole_model(input);
+  StateDict state = input.is_repacked() ? repacked(context, input, HeadCopy::keep).state
+                                        : converted(context, input, input.whole(), HeadCopy::keep);
   leave_out_training_state(input, "which is no part of the model", state.account);
   drop_files(context.registry, state, context.settings["drop"].as_texts());
   require_settled(context.registry, state.account, input.setting("drop"));

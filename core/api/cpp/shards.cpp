@@ -40,10 +40,12 @@ void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t g
                           name_of(tensor.dtype), bracketed(shape), needed));
 }
 
-Model model_for_shards(const Context& context, const Input& input) {
+Conversion conversion_for_shards(const Context& context, const Input& input) {
   input.require_convertible();
   context.ask<Auditor>().require_complete(input);
-  return input.prepared(Joining::attach);
+  if (input.is_repacked()) return repacked(context, input, HeadCopy::keep);
+  const Model model = input.prepared(Joining::attach);
+  return {model, converted(context, input, model, HeadCopy::keep)};
 }
 
 }  // namespace
@@ -54,10 +56,10 @@ struct Shards::State {
         work(thread_count(settings, 1), hearing.callbacks()),
         context{host.registry(), settings, work, alone, originals, account},
         input(context, "model", {.compare_replicas = false}),
-        model(model_for_shards(context, input)),
-        plan(input.plan_of(model)),
-        tensors(tensors_of(model)),
-        described(converted(context, input, model, HeadCopy::keep)) {
+        conversion(conversion_for_shards(context, input)),
+        plan(input.plan_of(conversion.model)),
+        tensors(tensors_of(conversion.model)),
+        described(std::move(conversion.state)) {
     for (const std::string& note : plan.notes) work.note(note);
     described.account.add(account);
     leave_out_training_state(input, "which Shards does not hold", described.account);
@@ -73,7 +75,7 @@ struct Shards::State {
   Account account;
   Context context;
   Input input;
-  Model model;
+  Conversion conversion;
   Plan plan;
   /// One for each of the plan's.
   std::vector<std::shared_ptr<const Parameter>> tensors;

@@ -16,7 +16,9 @@ def _added_tokens(files: dict[str, str], settings: dict[str, Any]) -> Iterator[d
     listed = settings.get("added_tokens_decoder")
     if listed is None:
         settings = settings | json.loads(files.get("special_tokens_map.json", "{}"))
-        listed = {number: {"content": text} for text, number in json.loads(files.get("added_tokens.json", "{}")).items()}
+        listed = {
+            number: {"content": text} for text, number in json.loads(files.get("added_tokens.json", "{}")).items()
+        }
     special = [value for key, value in settings.items() if key.endswith("_token") and isinstance(value, (str, dict))]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     special += extra.values() if isinstance(extra, dict) else extra
@@ -43,7 +45,9 @@ def _load(files: dict[str, str]) -> Any:
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
     if _has_old_prefix(description, settings):
-        scheme = "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
+        scheme = (
+            "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
+        )
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     elif settings.get("add_prefix_space") and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
