@@ -54,9 +54,10 @@ shipped_plugins += shared_module('default', 'strategies/default.cpp', dependenci
 run_command('ln', '-sfn', meson.current_source_dir() / 'families', meson.current_build_dir() / 'families', check: true)
 install_subdir('families', install_dir: plugin_folder, strip_directory: true)
 
-conventions = 'huggingface.conventions.toml'
-shipped_plugins += import('fs').copyfile('huggingface' / conventions, conventions)
-install_data('huggingface' / conventions, install_dir: plugin_folder)
+foreach conventions : ['arrangements.conventions.toml', 'huggingface.conventions.toml']
+  shipped_plugins += import('fs').copyfile('huggingface' / conventions, conventions)
+  install_data('huggingface' / conventions, install_dir: plugin_folder)
+endforeach
 
 subdir('schedules')
 subdir('exporters')

@@ -1,5 +1,6 @@
 sources = files(
   'adapters.cpp',
+  'arranging.cpp',
   'family_choice.cpp',
   'input.cpp',
   'input_plans.cpp',

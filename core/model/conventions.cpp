@@ -7,6 +7,8 @@
 namespace shardwright {
 
 Conventions::Conventions(const std::filesystem::path& file) : description_(read_toml_file(file)) {
+  arrangements_ = description_["arrangements"];
+  if (!arrangements_.is_null()) description_ = without(description_, {"arrangements"});
   description_.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "prediction",
                            "towers", "telling_inputs", "assumed_inputs", "unsupported", "keep_precision", "leftovers",
                            "leftovers_if_zero", "harmless"});
@@ -16,6 +18,15 @@ Data conventions_in(const Registry& registry) {
   Data all = Data::Table{};
   for (const std::string& name : registry.names<Conventions>())
     all = overlaid(std::move(all), registry.get<Conventions>(name).description_);
+  return all;
+}
+
+Data arrangements_in(const Registry& registry) {
+  Data all;
+  for (const std::string& name : registry.names<Conventions>()) {
+    if (const Data& own = registry.get<Conventions>(name).arrangements_; !own.is_null())
+      all = overlaid(std::move(all), own);
+  }
   return all;
 }
 

@@ -22,8 +22,10 @@ class Conventions final : public Extension {
  private:
   /// Every family starts from what this gives.
   friend Data conventions_in(const Registry& registry);
+  friend Data arrangements_in(const Registry& registry);
 
   Data description_;
+  Data arrangements_;
 };
 
 }  // namespace shardwright

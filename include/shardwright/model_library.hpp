@@ -17,8 +17,8 @@ namespace shardwright {
 enum class HeadCopy : std::uint8_t { keep, drop };
 
 /// An arrangement of a model's tensors: the one that they have, the one that its library holds them in, or the one that
-/// its library saves them in.
-enum class Form : std::uint8_t { as_is, in_memory, saved };
+/// its library saves them in. `one_by_one` is the saved one, with no stacks of experts.
+enum class Form : std::uint8_t { as_is, in_memory, saved, one_by_one };
 
 /// The steps of a conversion, in the order in which the host takes them. Each writes what it does to the account.
 class SHARDWRIGHT_API ModelLibrary : public Extension {

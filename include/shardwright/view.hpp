@@ -30,6 +30,9 @@ struct View {
   Shape shape;
   /// The logical tensor is a matrix whose columns are these rows.
   bool is_transposed = false;
+  /// What lies at `place` is a matrix, and is transposed first: `rows` count its columns. A stack of experts that is
+  /// [experts, in, out] has such parts, each [out, in].
+  bool is_turned = false;
 
   Shape logical_shape() const { return is_transposed ? Shape(shape.rbegin(), shape.rend()) : shape; }
 

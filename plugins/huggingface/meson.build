@@ -1,4 +1,4 @@
-# A target of its own, so that a unity build makes two units of this plugin.
+# Targets of their own, so that a unity build makes three units of this plugin.
 huggingface_folders = static_library(
   'huggingface_folders',
   files(
@@ -24,11 +24,23 @@ huggingface_folders = static_library(
   gnu_symbol_visibility: 'inlineshidden',
 )
 
+huggingface_arrangements = static_library(
+  'huggingface_arrangements',
+  files(
+    'arrangements/arrangements.cpp',
+    'arrangements/fusions.cpp',
+    'arrangements/renames.cpp',
+    'arrangements/stacks.cpp',
+  ),
+  include_directories: public_headers,
+  dependencies: fmt,
+  gnu_symbol_visibility: 'inlineshidden',
+)
+
 shipped_plugins += shared_module(
   'huggingface',
   'huggingface.cpp',
   files(
-    'steps/arrangements.cpp',
     'steps/audit.cpp',
     'steps/completeness.cpp',
     'steps/config_keys.cpp',
@@ -44,6 +56,6 @@ shipped_plugins += shared_module(
     'steps/wrappers.cpp',
   ),
   dependencies: [shardwright_dep, fmt],
-  link_with: huggingface_folders,
+  link_with: [huggingface_folders, huggingface_arrangements],
   kwargs: builtin_options,
 )

@@ -19,7 +19,87 @@ Segment within(const Segment& segment, Range stored) {
           segment.step};
 }
 
+/// A matrix transposed, or each of a stack.
+class TurnedSource final : public Source {
+ public:
+  TurnedSource(DType dtype, std::shared_ptr<const Source> source) : dtype_(dtype), source_(std::move(source)) {}
+
+  void read(const Region& region, std::span<std::byte> out) const override {
+    if (out.empty()) return;
+    Region turned = region;
+    std::iter_swap(turned.rbegin(), turned.rbegin() + 1);
+    Buffer buffer;
+    const std::span<std::byte> values = buffer.take(std::ssize(out));
+    source_->read(turned, values);
+    Shape strides = dense_strides(turned);
+    std::iter_swap(strides.rbegin(), strides.rbegin() + 1);
+    Runs(region, region, region, strides).copy(dtype_, values, out);
+  }
+
+  std::vector<std::string> remarks() const override { return source_->remarks(); }
+
+ private:
+  DType dtype_;
+  std::shared_ptr<const Source> source_;
+};
+
+/// Some rows at one place of a stored tensor.
+class RowsSource final : public Source {
+ public:
+  RowsSource(const View& view, std::shared_ptr<const Source> stored)
+      : place_(view.place), rows_(view.rows), stored_(std::move(stored)) {}
+
+  void read(const Region& region, std::span<std::byte> out) const override {
+    if (out.empty()) return;
+    const std::int64_t row_bytes = std::ssize(out) / count(region.front());
+    Region stored;
+    for (const std::int64_t index : place_) stored.push_back({{index, index + 1}});
+    stored.insert(stored.end(), region.begin(), region.end());
+    Buffer buffer;
+    for (const Segment& segment : rows_) {
+      for (const Range& rows : intersect(region.front(), {{segment.logical, segment.logical + segment.size}})) {
+        const std::span<std::byte> to =
+            slice(out, local_index(region.front(), rows.begin) * row_bytes, rows.size() * row_bytes);
+        // One read with gaps costs less than one for each row.
+        const std::int64_t first = segment.stored + (rows.begin - segment.logical) * segment.step;
+        const std::int64_t reach = (rows.size() - 1) * segment.step + 1;
+        const std::span<std::byte> from = segment.step == 1 ? to : buffer.take(reach * row_bytes);
+        stored[place_.size()] = {{first, first + reach}};
+        stored_->read(stored, from);
+        for (std::int64_t row = 0; row < rows.size() && segment.step > 1; ++row)
+          std::memcpy(to.data() + row * row_bytes, from.data() + row * segment.step * row_bytes, row_bytes);
+      }
+    }
+  }
+
+  std::vector<std::string> remarks() const override { return stored_->remarks(); }
+
+ private:
+  Shape place_;
+  std::vector<Segment> rows_;
+  std::shared_ptr<const Source> stored_;
+};
+
+bool is_all_of(const View& view, const Shape& shape) { return view == whole_view(view.name, shape); }
+
 }  // namespace
+
+std::shared_ptr<const Source> source_through(const View& view, const Shape& stored_shape, DType dtype,
+                                             std::shared_ptr<const Source> stored) {
+  if (is_all_of(view, stored_shape)) return stored;
+  if (view.is_turned) stored = std::make_shared<TurnedSource>(dtype, std::move(stored));
+  stored = std::make_shared<RowsSource>(view, std::move(stored));
+  return view.is_transposed ? std::make_shared<TurnedSource>(dtype, std::move(stored)) : stored;
+}
+
+std::shared_ptr<const Source> source_from(const Composite& composite, DType dtype,
+                                          const std::vector<std::shared_ptr<const Source>>& parts) {
+  if (is_all_of(composite.parts.front(), composite.shape)) return parts.front();
+  const auto all = std::make_shared<ViewedSource>(dtype);
+  for (std::size_t i = 0; i < parts.size(); ++i) all->add(composite.parts[i], parts[i]);
+  if (composite.parts.front().is_turned) return std::make_shared<TurnedSource>(dtype, all);
+  return all;
+}
 
 std::vector<Piece> pieces_through(const View& view, const StoredTensor& stored) {
   const std::size_t dim = view.place.size();
@@ -81,7 +161,7 @@ void ViewedSource::read_place(Shape& place, const Region& region, std::span<std:
   }
   std::int64_t filled_rows = 0;
   for (const Part& part : parts_.at(place)) {
-    filled_rows += part.view.shape.front();
+    for (const Segment& all : part.view.rows) filled_rows += all.size;
     for (const Range& range : region[dim]) {
       for (const Segment& all : part.view.rows) {
         const Segment rows = within(all, range);

@@ -9,8 +9,15 @@
 
 namespace shardwright {
 
-/// The pieces of the logical tensor, in the same files.
+/// The pieces of the logical tensor, in the same files. The view is not turned.
 std::vector<Piece> pieces_through(const View& view, const StoredTensor& stored);
+
+/// The values of the logical tensor, from those of a stored one of this shape.
+std::shared_ptr<const Source> source_through(const View& view, const Shape& stored_shape, DType dtype,
+                                             std::shared_ptr<const Source> stored);
+/// The values of a composite, from those of its parts.
+std::shared_ptr<const Source> source_from(const Composite& composite, DType dtype,
+                                          const std::vector<std::shared_ptr<const Source>>& parts);
 
 /// A stored tensor made from logical ones. Rows that none of them fills are zero.
 class ViewedSource final : public Source {

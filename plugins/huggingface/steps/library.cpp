@@ -8,9 +8,9 @@
 #include <shardwright/safetensors.hpp>
 #include <shardwright/text.hpp>
 
+#include "../arrangements/arrangements.hpp"
 #include "../extensions.hpp"
 #include "../folders/file_names.hpp"
-#include "arrangements.hpp"
 #include "config_keys.hpp"
 #include "description.hpp"
 #include "filling.hpp"
