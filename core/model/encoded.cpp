@@ -99,12 +99,17 @@ void Encoded::decode(const Region& region, const Reader& reader, std::span<std::
   Region groups(region.size());
   for (std::size_t d = 0; d < region.size(); ++d) {
     wanted[d] = region[turned(d)];
-    groups[d] = groups_in(wanted[d], group(turned(d)), group(turned(d)), shape[d]);
+    groups[d] =
+        packing->decodes_as_stored ? wanted[d] : groups_in(wanted[d], group(turned(d)), group(turned(d)), shape[d]);
   }
 
   std::vector<Buffer> buffers(2 * tensors.size() + 1);
   std::vector<Array> packed;
   for (std::size_t t = 0; t < tensors.size(); ++t) {
+    if (packing->decodes_as_stored && packing->tensors[t].is_for_activations) {
+      packed.emplace_back();
+      continue;
+    }
     const Shape all = tensors[t]->shape();
     Region part = whole(all);
     for (std::size_t d = 0; d < all.size(); ++d) {
@@ -113,7 +118,8 @@ void Encoded::decode(const Region& region, const Reader& reader, std::span<std::
     }
     const Array stored = array_of(all, std::move(part), tensors[t]->dtype, buffers[2 * t]);
     reader(*tensors[t], stored.region, stored.bytes());
-    packed.push_back(is_narrow_float(stored.dtype) ? as_f32(stored, buffers[2 * t + 1]) : stored);
+    const bool is_widened = !packing->decodes_as_stored && is_narrow_float(stored.dtype);
+    packed.push_back(is_widened ? as_f32(stored, buffers[2 * t + 1]) : stored);
   }
 
   const bool is_direct = groups == wanted && !is_transposed;

@@ -15,6 +15,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::size_t max_shared_packings = 256;
+constexpr std::int64_t max_listed_values = 8;
 constexpr const char* moving_whole =
     "a plain `merge`, or `split --family none` over pp or fsdp, which need no knowledge of the packing";
 
@@ -33,6 +34,25 @@ std::vector<std::string> files_of(const Registry& registry, const std::string& m
 }
 
 TensorHeader header_of(const Parameter& parameter) { return {parameter.name, parameter.dtype, parameter.shape()}; }
+
+TensorHeader header_with_values(const Parameter& parameter) {
+  TensorHeader header = header_of(parameter);
+  const bool is_integer = header.dtype == DType::i64 || header.dtype == DType::i32;
+  if (!is_integer || header.shape.size() != 1 || header.shape[0] > max_listed_values || !parameter.source)
+    return header;
+  std::vector<std::byte> bytes(static_cast<std::size_t>(bytes_of(header.dtype, header.shape[0])));
+  try {
+    if (!bytes.empty()) parameter.source->read(whole(header.shape), bytes);
+  } catch (const Error&) {
+    // A checkpoint with a file missing can still be described. Whatever reads the weight meets this error again.
+    return header;
+  }
+  for (std::int64_t i = 0; i < header.shape[0]; ++i) {
+    const double value = number_at(header.dtype, bytes.data(), i).value_or(0);
+    header.values.push_back(static_cast<std::int64_t>(std::clamp(value, -0x1p53, 0x1p53)));
+  }
+  return header;
+}
 
 std::shared_ptr<Parameter> parameter_for(const TensorHeader& header) {
   auto parameter = std::make_shared<Parameter>();
@@ -162,7 +182,7 @@ void Encoder::gather(StoredParameters& stored) {
     if (weight) weights.push_back(std::move(*weight));
   }
   const Encoding::Find find = [&](const std::string& name) {
-    return stored.contains(name) ? std::optional(header_of(*stored.at(name))) : std::nullopt;
+    return stored.contains(name) ? std::optional(header_with_values(*stored.at(name))) : std::nullopt;
   };
   for (const TensorHeader& header : weights) {
     auto packing = ask(header.name, [&](const Encoding& encoding, const Data& config) {
@@ -256,7 +276,8 @@ Data quantisation_from(const Registry& registry, const std::function<Data(const 
       Data config = call_plugin<Encoding>(registry, method, [&](const Encoding& one) { return one.config_from(file); });
       if (const std::string key = config_key(registry, "method"); !config.has(key)) config.set(key, method);
       if (own.is_null()) return config;
-      if (!own.is_table() || method_in(registry, config) != method_in(registry, own)) continue;
+      const std::string own_method = own.is_table() ? method_in(registry, own) : "";
+      if (!own.is_table() || (!own_method.empty() && own_method != method_in(registry, config))) continue;
       Data filled = own;
       for (const auto& [key, value] : config.as_table()) {
         if (!own.has(key)) filled.set(key, value);

@@ -69,6 +69,9 @@ struct Packing {
   Data attributes{};
   /// Set if the encoding can write it.
   std::optional<Rounding> rounding{};
+  /// Whether `decode` takes the tensors in their stored dtypes, and a region with any edges. That spares the host a
+  /// pass over the values, and the rest of each group. Tensors for activations then come with no data.
+  bool decodes_as_stored = false;
 
   bool operator==(const Packing&) const = default;
 };
@@ -101,7 +104,7 @@ class SHARDWRIGHT_API Encoding : public Extension {
   /// every matrix in the blocks, and the answer is nothing for one that stays plain. Throws for an unknown variant.
   virtual std::optional<Packing> packing(const TensorHeader& weight, const Data& config, const Find& stored) const = 0;
   /// Fills `weight`, whose region ends on the edges of groups, from the matching parts of the packing's tensors.
-  /// Floats of any type arrive as f32, and integers as they are stored.
+  /// Floats of any type arrive as f32, and integers as they are stored. But see `Packing::decodes_as_stored`.
   virtual void decode(const Packing& packing, const Data& config, const std::vector<Array>& packed,
                       const Array& weight) const = 0;
 

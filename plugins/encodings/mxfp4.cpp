@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common_keys.hpp"
+#include "module_names.hpp"
 #include "packed.hpp"
 
 namespace {
@@ -25,7 +26,8 @@ class Mxfp4 final : public Encoding {
 
   std::optional<Packing> packing(const TensorHeader& weight, const Data& config, const Find& stored) const override {
     const Shape& shape = weight.shape;
-    if (shape.size() != 3 || shape[1] % block != 0 || (!stored && is_exempt(weight.name, config))) return std::nullopt;
+    if (shape.size() != 3 || shape[1] % block != 0 || (!stored && names_.is_exempt(weight.name, config)))
+      return std::nullopt;
     const std::int64_t blocks = shape[1] / block;
     return Packing{
         {{{weight.name + "_blocks", DType::u8, {shape[0], shape[2], blocks, block / 2}}, {{0}, {2}, {1, block}, {}}},
@@ -53,6 +55,12 @@ class Mxfp4 final : public Encoding {
 
   std::optional<KnownKeys> known_keys() const override { return common_keys(); }
   Holds holds(const TensorHeader& stored) const override { return held_by(stored); }
+  Data exempting(const Data& config, const std::vector<std::string>& weights) const override {
+    return with_unconverted(config, weights);
+  }
+
+ private:
+  ModuleNames names_;
 };
 
 }  // namespace

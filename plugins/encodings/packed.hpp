@@ -5,6 +5,7 @@
 #include <shardwright/checked.hpp>
 #include <shardwright/encoding.hpp>
 #include <shardwright/plugin.hpp>
+#include <shardwright/values.hpp>
 #include <string>
 
 namespace shardwright::encodings {
@@ -22,76 +23,82 @@ inline bool is_one_of(std::string_view name, std::initializer_list<std::string_v
 /// What follows the last dot.
 inline std::string_view last_name(std::string_view path) { return path.substr(path.rfind('.') + 1); }
 
+/// The module that holds a weight. Stacked experts' tensors stand for their own.
+inline std::string module_of(const std::string& weight) { return renamed(weight, ".weight", "").value_or(weight); }
+
+inline bool is_fp8(DType dtype) {
+  return dtype == DType::f8_e4m3 || dtype == DType::f8_e5m2 || dtype == DType::f8_e4m3fnuz;
+}
+
+inline bool is_for_activations(const TensorHeader& stored) {
+  const std::string_view name = last_name(stored.name);
+  if (stored.name.ends_with("k_proj.k_bias") || stored.name.ends_with("v_proj.v_bias")) return true;
+  // Some plain models have gains of these names, but those are vectors.
+  return (stored.shape.empty() || stored.shape.back() == 1) &&
+         is_one_of(name, {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point", "k_zero_point",
+                          "v_zero_point", "q_global_scale", "k_global_scale", "v_global_scale", "input_scale",
+                          "input_zero_point", "input_global_scale", "output_scale", "output_zero_point",
+                          "output_global_scale"});
+}
+
 /// It also knows the tensors of the methods that no shipped encoding reads, so that none passes for a plain one.
 inline Encoding::Holds held_by(const TensorHeader& stored) {
   using Holds = Encoding::Holds;
+  if (is_for_activations(stored)) return Holds::activation_scales;
   const std::string_view name = last_name(stored.name);
   const bool is_narrow = bits_of(stored.dtype) <= 8 && stored.dtype != DType::boolean;
-  // Some plain models have gains of these names, but those are vectors.
-  if ((stored.shape.empty() || stored.shape.back() == 1) &&
-      is_one_of(name, {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point", "k_zero_point",
-                       "v_zero_point", "input_scale", "input_zero_point", "output_scale", "output_zero_point"}))
-    return Holds::activation_scales;
-  if (name.starts_with("weight_scale") || name.ends_with("_scale_inv") || name.ends_with("_proj_scale") ||
-      (name.ends_with("_scales") && is_narrow) ||
-      is_one_of(name, {"scales", "qzeros", "g_idx", "weight_zero_point", "weight_g_idx", "weight_global_scale",
-                       "weight_offset", "pre_quant_scale", "smooth_scale", "input_scale", "input_global_scale"}))
+  if (name.find("weight_scale") != std::string_view::npos || name.ends_with("_scale_inv") ||
+      name.ends_with("_proj_scale") || stored.dtype == DType::f8_e8m0 ||
+      (is_narrow && (name.ends_with("_scales") || name.ends_with("scale") || name.ends_with("_zero_point"))) ||
+      is_one_of(name, {"scales", "qzeros", "g_idx", "weight_zero_point", "weight_zp", "weight_g_idx",
+                       "weight_global_scale", "weight_offset", "qscale_weight", "pre_quant_scale", "smooth_scale",
+                       "input_scale", "input_global_scale"}))
     return Holds::weight_scales;
   // A causal mask may be bytes too, but its first dim is 1.
-  const bool is_matrix = stored.shape.size() >= 2 && stored.shape.front() > 1;
+  const bool is_matrix =
+      stored.shape.size() >= 2 && (stored.shape.front() > 1 || name == "weight" || is_fp8(stored.dtype));
   const bool is_words = stored.dtype == DType::i32 || stored.dtype == DType::u32;
-  return is_one_of(name, {"qweight", "weight_packed"}) || (is_matrix && (is_narrow || (is_words && name == "weight")))
-             ? Holds::values
-             : Holds::nothing;
+  const bool is_named = is_one_of(name, {"qweight", "weight_packed"}) || name.ends_with("_proj_packed");
+  return is_named || (is_matrix && (is_narrow || (is_words && name == "weight"))) ? Holds::values : Holds::nothing;
 }
 
-/// A config may give its modules different packings. This is the one that the stored shapes show, or else the first.
-inline Packing fitting(const std::vector<Packing>& offered, const Encoding::Find& stored) {
-  const auto is_stored = [&](const Packing::Tensor& tensor) {
+/// Whether the checkpoint has each of a packing's tensors, as it says.
+inline bool is_stored(const Packing& packing, const Encoding::Find& stored) {
+  return std::ranges::all_of(packing.tensors, [&](const Packing::Tensor& tensor) {
     const auto found = stored(tensor.header.name);
-    return found && found->shape == tensor.header.shape;
-  };
-  const auto has_same_groups = [](const Packing::Tensor& a, const Packing::Tensor& b) {
+    return found && found->shape == tensor.header.shape &&
+           (found->dtype == tensor.header.dtype ||
+            (is_convertible(found->dtype) && is_convertible(tensor.header.dtype)));
+  });
+}
+
+inline bool has_same_groups(const Packing& one, const Packing& other) {
+  return std::ranges::equal(one.tensors, other.tensors, [](const Packing::Tensor& a, const Packing::Tensor& b) {
     for (std::size_t d = 0; d < a.dims.size(); ++d) {
-      if (a.header.shape[d] > 1 && a.dims[d].elements / a.dims[d].stored != b.dims[d].elements / b.dims[d].stored)
-        return false;
+      if (a.header.shape[d] > 1 && a.dims[d] != b.dims[d]) return false;
     }
     return true;
-  };
-  if (!stored || offered.size() == 1) return offered.front();
-  const Packing* chosen = nullptr;
-  for (const Packing& packing : offered) {
-    if (!std::ranges::all_of(packing.tensors, is_stored)) continue;
-    if (chosen == nullptr) chosen = &packing;
-    if (!std::ranges::equal(chosen->tensors, packing.tensors, has_same_groups))
-      throw Error(
-          "two of the config's group sizes fit its shapes, and choosing by the module's name is not implemented");
-  }
-  return chosen != nullptr ? *chosen : offered.front();
+  });
 }
 
-/// Whether one of the config's lists of plain modules names this weight. The lists hold pieces of paths, globs and
-/// simple regular expressions; here each means its words, in order. From a config alone a language model has its usual
-/// paths, without the word that a multimodal checkpoint has for it.
-inline bool is_exempt(const std::string& weight, const Data& config) {
-  for (const char* key : {"modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"}) {
-    for (std::string pattern : config[key].as_texts()) {
-      if (pattern.starts_with("re:")) pattern.erase(0, 3);
-      std::ranges::replace_if(
-          pattern, [](char c) { return c == '*' || c == '$' || c == '^' || c == '\\'; }, '.');
-      const std::string path = "." + weight + ".";
-      std::size_t at = 0;
-      for (std::size_t start = 0, end = 0; start < pattern.size() && at != std::string::npos; start = end + 1) {
-        end = std::min(pattern.find('.', start), pattern.size());
-        const std::string word = pattern.substr(start, end - start);
-        if (word.empty()) continue;
-        const std::size_t found = path.find("." + word + ".", at);
-        if (found != std::string::npos || !is_one_of(word, {"language_model", "text_model", "llm"})) at = found;
-      }
-      if (at != std::string::npos) return true;
-    }
+/// A config may give its modules different packings. The stored tensors mostly show which, and they are asked first,
+/// since a config may name modules as they are in memory and not as they are stored. `named` gives the packing, if any,
+/// that the module's name selects. If none fits, the host says what the result lacks.
+template <class Named>
+Packing fitting(const std::vector<Packing>& offered, const Encoding::Find& stored, Named named) {
+  std::vector<const Packing*> fit;
+  for (const Packing& packing : offered) {
+    if (offered.size() > 1 && !is_stored(packing, stored)) continue;
+    if (!fit.empty() && packing.tensors.size() > fit.front()->tensors.size()) fit.clear();
+    if (fit.empty() || (packing.tensors.size() == fit.front()->tensors.size() && packing != *fit.front()))
+      fit.push_back(&packing);
   }
-  return false;
+  if (fit.size() == 1) return *fit.front();
+  if (const std::optional<Packing> own = named(); own && (fit.empty() || is_stored(*own, stored))) return *own;
+  if (fit.empty()) return offered.front();
+  if (std::ranges::all_of(fit, [&](const Packing* other) { return has_same_groups(*fit.front(), *other); }))
+    return *fit.front();
+  throw Error("two of the config's group sizes fit its shapes, and its name selects neither");
 }
 
 /// For each of a weight's local indices along `dim`, the local index in `packed` of what covers it.

@@ -1,0 +1,33 @@
+#include "scaled.hpp"
+
+#include "packed.hpp"
+#include "rows.hpp"
+
+namespace shardwright::encodings {
+
+std::optional<TensorHeader> Scaled::weight_in(const TensorHeader& stored, const Data& /*config*/) const {
+  if (stored.shape.size() < 2 || held_by(stored) != Holds::values || last_name(stored.name) == "qweight")
+    return std::nullopt;
+  return TensorHeader{renamed(stored.name, "_packed", "").value_or(stored.name), DType::f32, stored.shape};
+}
+
+std::optional<Packing> Scaled::packing(const TensorHeader& weight, const Data& config, const Find& stored) const {
+  if (weight.shape.size() < 2) return std::nullopt;
+  const auto named = [&]() -> std::optional<Packing> {
+    const std::optional<Layout> layout = layout_by_name(weight, config);
+    return layout ? std::optional(packed_as(*layout, weight, stored)) : std::nullopt;
+  };
+  if (!stored) return named();
+  std::vector<Packing> offered;
+  for (const Layout& layout : layouts(weight, config)) offered.push_back(packed_as(layout, weight, stored));
+  return offered.empty() ? std::nullopt : std::optional(fitting(offered, stored, named));
+}
+
+void Scaled::decode(const Packing& packing, const Data& /*config*/, const std::vector<Array>& packed,
+                    const Array& weight) const {
+  decode_rows(packing, packed, weight);
+}
+
+Encoding::Holds Scaled::holds(const TensorHeader& stored) const { return held_by(stored); }
+
+}  // namespace shardwright::encodings
