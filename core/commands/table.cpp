@@ -45,8 +45,9 @@ std::string_view type_name(OptionType type) {
 }
 
 Keys model_keys() {
-  return {"model",      "base", "state", "names",     "weights_only", "set",
-          "trim_vocab", "drop", "keep",  "allow_key", "follow_links", "assume_complete"};
+  return {"model",        "base",           "state",         "names",       "weights_only", "set",
+          "trim_vocab",   "drop",           "keep",          "allow_key",   "follow_links", "assume_complete",
+          "adapter_only", "adapter_config", "adapter_alpha", "adapter_name"};
 }
 
 Keys layout_keys() {

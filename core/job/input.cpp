@@ -9,7 +9,6 @@
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
-#include "job/adapters.hpp"
 #include "model/precision.hpp"
 #include "storage/staging.hpp"
 
@@ -77,13 +76,24 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options) 
     context.originals.add_watched(found.checkpoint.folder / file.name);
   checkpoint_ = &found.checkpoint;
   open_files(options);
-  name_tensors(found.checkpoint);
+  unwrap(found.checkpoint, options);
+  // An adapter's tensors have the names that its config knows, and are not what a model's config describes.
+  const bool is_model = parted_.content != Parted::Content::adapter && !is_live();
+  if (is_model) {
+    name_tensors(found.checkpoint);
+  } else {
+    rename_tensors(found.checkpoint, training_, setting("rename"), false);
+    opened_.account.add(found.checkpoint.account);
+  }
   open_ = std::make_shared<const OpenCheckpoint>(std::move(found.checkpoint));
   checkpoint_ = &open_->checkpoint;
   if (!compares_replicas(context.settings["replicas"])) options.compare_replicas = false;
   open_tensors(options);
   state_ = opened_;
-  context.ask<ModelLibrary>().conform(*this, state_);
+  if (is_model) context.ask<ModelLibrary>().conform(*this, state_);
+  if (!holds_adapter()) return;
+  adapter_.reset(new Input(*this, std::move(parted_.adapter), options));
+  sources_.insert(sources_.end(), adapter_->sources_.begin(), adapter_->sources_.end());
 }
 
 const Data& Input::setting(std::string_view name) const {
@@ -154,16 +164,27 @@ StateDict Input::base_tensors() const {
   return base;
 }
 
+void Input::unwrap(Checkpoint& checkpoint, const ReadOptions& options) {
+  const bool is_alone = !context_.settings.has("against") && !context_.settings.has("steps");
+  Account found = std::exchange(checkpoint.account, {});
+  training_ = restore_entries(checkpoint);
+  context_.ask<ModelLibrary>().unwrap(*this, is_alone, checkpoint, training_);
+  if (!training_.model_path.empty() && !checkpoint.plan)
+    context_.work.note(fmt::format("the model is the state `{}`", dotted(training_.model_path)));
+  part(checkpoint);
+  if (parted_.content == Parted::Content::unchanged) return;
+  // It has other files now, and an adapter takes none from a base.
+  found.add(checkpoint.account);
+  checkpoint.account = std::move(found);
+  has_base_config_ = false;
+  open_files(options);
+  checkpoint.account = {};
+}
+
 void Input::name_tensors(Checkpoint& checkpoint) {
   const Data& settings = context_.settings;
   const ModelLibrary& library = context_.ask<ModelLibrary>();
   const bool is_alone = !settings.has("against") && !settings.has("steps");
-  checkpoint.account = {};
-  training_ = restore_entries(checkpoint);
-  library.unwrap(*this, is_alone, checkpoint, training_);
-  if (!training_.model_path.empty() && !checkpoint.plan)
-    context_.work.note(fmt::format("the model is the state `{}`", dotted(training_.model_path)));
-
   const Data names = checkpoint.provenance || is_alone ? setting("names") : Data();
   const auto apply_naming = [&] {
     if (checkpoint.plan || (!checkpoint.provenance && !has_base_ && names.is_null())) return;
@@ -241,16 +262,6 @@ std::set<std::string> Input::precise_tensors() const {
                                       parameters_of(state_));
 }
 
-const Input* Input::adapter() const {
-  if (adapter_ || !context_.settings.has("adapter") || is_output_) return adapter_.get();
-  auto opened = std::make_unique<const Input>(context_, "adapter");
-  if (!opened->checkpoint().tensors.empty()) opened->require_weights();
-  context_.ask<AdapterFormat>().require_loadable(*opened);
-  require_revision(context_, context_.settings[key_], *this, *opened);
-  adapter_ = std::move(opened);
-  return adapter_.get();
-}
-
 std::string Input::absence() const {
   if (checkpoint().absent.empty()) return {};
   std::vector<std::string> names;
@@ -270,6 +281,7 @@ std::string Input::absence() const {
 }
 
 void Input::require_convertible() const {
+  require_parted();
   if (translation_.refusal.empty()) return;
   throw Error(fmt::format("cannot convert {}", label_), {.cause = translation_.refusal, .works = translation_.remedy});
 }

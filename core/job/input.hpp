@@ -39,7 +39,7 @@ class Input final : public OpenModel {
   Data config() const override;
   bool has_base_config() const override { return has_base_config_; }
   StateDict base_tensors() const override;
-  bool is_adapter() const override { return context_.ask<AdapterFormat>().recognise(checkpoint()); }
+  bool is_adapter() const override { return !is_live() && context_.ask<AdapterFormat>().recognise(checkpoint()); }
   const Input* adapter() const override;
   std::string family() const override;
   std::string likely_family(const Data& config) const override;
@@ -55,6 +55,10 @@ class Input final : public OpenModel {
   /// Where the model's tensors lay in a trainer's nested state; empty at the top.
   const Data::List& model_path() const { return training_.model_path; }
   bool has_training_state() const { return !training_.items.empty(); }
+  /// Whether it is a frozen base whose adapter() lies in the same files. That one is always folded in.
+  bool holds_adapter() const { return parted_.content == Parted::Content::both; }
+  /// Whether it has an adapter, and all its tensors are still named as the trainer had them.
+  bool is_live() const { return parted_.content == Parted::Content::live; }
   /// Whether a file is the model's config or an adapter's. Those are parsed, and decide the tensors' values.
   bool is_config(const SideFile& side) const;
   /// The tensors that a cast must leave alone.
@@ -65,6 +69,8 @@ class Input final : public OpenModel {
   void require_weights() const;
   /// Throws if the format's naming cannot be applied, so that the tensors are not yet the model's.
   void require_convertible() const;
+  /// Throws if an adapter in its files could not be told from the base, or lacks its config.
+  void require_parted() const;
   /// Throws if a file of this checkpoint, or of another that the command has opened, is no longer as it was.
   void require_unchanged() const { context_.originals.require_unchanged(); }
 
@@ -90,9 +96,16 @@ class Input final : public OpenModel {
   Plan plan_of(const Model& model) const override;
 
  private:
+  /// The adapter that lies in the files of `whole`.
+  Input(const Input& whole, Checkpoint adapter, ReadOptions options);
+
   std::string family_for(const Data& config) const;
   void add_originals(const StateDict& state) const;
   void open_files(const ReadOptions& options);
+  void unwrap(Checkpoint& checkpoint, const ReadOptions& options);
+  AdapterChoices adapter_choices() const;
+  void part(Checkpoint& checkpoint);
+  void require_frozen_base(const Input& run) const;
   void name_tensors(Checkpoint& checkpoint);
   void open_tensors(ReadOptions options);
 
@@ -115,6 +128,10 @@ class Input final : public OpenModel {
   bool has_base_config_ = false;
   StateDict opened_;
   StateDict state_;
+  Parted parted_;
+  /// Why it is live against the job's wish. It can still be inspected and checked.
+  std::exception_ptr parting_problem_;
+  /// The one in its own files, else what the job names.
   mutable std::unique_ptr<const Input> adapter_;
 };
 

@@ -167,8 +167,10 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
   return model;
 }
 
-Model model_by(const Context& context, const Input& input, const Recipe& recipe) {
+Model model_by(const Context& context, const Input& input, Recipe recipe) {
+  input.require_parted();
   if (input.is_adapter()) return adapter_model(context, input, recipe);
+  if (input.holds_adapter()) recipe.joining = Joining::fold;
   Model model = describe_own(input, recipe);
   change(model, context, input, input.adapter(), recipe);
   return model;
@@ -182,7 +184,7 @@ bool was_split_by_loaded_family(const Registry& registry, const Checkpoint& chec
 
 void Input::note_unknown_type() const {
   try {
-    if (!context_.settings.has("family") && family().empty() && !is_adapter() &&
+    if (!context_.settings.has("family") && family().empty() && !is_adapter() && !is_live() &&
         !model_type_of(context_.registry, config()).is_null())
       context_.work.note(advice_for(context_, *this));
   } catch (const Error&) {
@@ -211,7 +213,7 @@ std::string Input::family_for(const Data& config) const {
     registry.get<Family>(chosen.as_text(), chosen.origin());
     return chosen.as_text();
   }
-  if (is_adapter()) return {};
+  if (is_adapter() || is_live()) return {};
   const auto& stored = checkpoint().plan;
   const Data type = model_type_of(registry, language_config(registry, config));
   const std::vector<std::string> names =
@@ -243,7 +245,7 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
   const bool may_cast = output.has("dtype") || context_.settings.has("mutator");
   // Whole tensors can be moved about in ignorance of how they are packed.
   const bool needs_config = !family.empty() || !rules.empty() || may_cast || output.flag("dequantise") ||
-                            context_.settings.has("adapter") || is_repacked();
+                            holds_adapter() || context_.settings.has("adapter") || is_repacked();
   if (!family.empty()) context_.ask<AdapterFormat>().require_loadable(*this);
   if (!family.empty() && config().is_null())
     throw Error(fmt::format("{} has no {}", label_, config_name),
@@ -282,7 +284,7 @@ Model Input::uncut(const std::string& usual_family, bool with_mutators, Joining 
 Model Input::whole() const {
   const Data& settings = context_.settings;
   // Only a family knows which way round a layer keeps its matrix.
-  const bool needs_family = settings.has("adapter") || settings["output"].flag("dequantise");
+  const bool needs_family = adapter() != nullptr || settings["output"].flag("dequantise");
   Model result = model(needs_family ? family() : "", {});
   change(result, context_, *this, adapter(), {.rules = {}, .joining = Joining::fold});
   return result;

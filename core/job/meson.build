@@ -3,6 +3,7 @@ sources = files(
   'arranging.cpp',
   'family_choice.cpp',
   'input.cpp',
+  'input_adapter.cpp',
   'input_plans.cpp',
   'likeness.cpp',
   'output_naming.cpp',

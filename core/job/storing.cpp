@@ -94,6 +94,10 @@ Conversion repacked(const Context& context, const Input& input, HeadCopy copy) {
 void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state) {
   if (!input.has_training_state()) return;
   if (input.is_repacked()) return leave_out_training_state(input, "which a served model does without", state.account);
+  if (input.holds_adapter()) {
+    return leave_out_training_state(input, "which is the folded adapter's; --names stored keeps both as they are",
+                                    state.account);
+  }
   if (!keeps_training_state(context, format)) {
     const bool by_choice = context.settings.flag("weights_only");
     return leave_out_training_state(
@@ -148,8 +152,9 @@ Payload payload_of(const Context& context, const Input& input, const std::string
   require_settled(context.registry, state.account, input.setting("drop"));
   context.account.add(state.account);
 
-  const Data::List model_path =
-      keeps_training_state(context, format) && !input.is_repacked() ? input.model_path() : Data::List();
+  const Data::List model_path = keeps_training_state(context, format) && !input.is_repacked() && !input.holds_adapter()
+                                    ? input.model_path()
+                                    : Data::List();
   for (const StateDict::Tensor& tensor : state.tensors) {
     if (!tensor.source) throw Error(fmt::format("{} has no values to write", tensor.name));
     payload.sources.push_back(tensor.source);

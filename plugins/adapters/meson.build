@@ -5,4 +5,9 @@ shipped_plugins += shared_module(
   dependencies: shardwright_dep,
   kwargs: plugin_options,
 )
-shipped_plugins += shared_module('peft', 'peft.cpp', dependencies: [shardwright_dep, fmt], kwargs: builtin_options)
+shipped_plugins += shared_module(
+  'peft',
+  ['peft.cpp', 'peft_config.cpp', 'peft_names.cpp', 'peft_parting.cpp'],
+  dependencies: [shardwright_dep, fmt],
+  kwargs: builtin_options,
+)

@@ -1,4 +1,4 @@
-// An adapter as PEFT's save_pretrained writes it.
+// An adapter as PEFT's save_pretrained writes it, or as a trainer saves the model that PEFT has wrapped.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,11 +7,14 @@
 #include <shardwright/plugin.hpp>
 #include <shardwright/text.hpp>
 
+#include "peft_config.hpp"
+#include "peft_parting.hpp"
+
 namespace {
 using namespace shardwright;
+using namespace shardwright::peft;
 
-constexpr std::string_view adapter_config_name = "adapter_config.json";
-/// What PEFT puts before the names of the model that it wraps.
+/// How the names in an adapter's file start.
 constexpr std::string_view adapter_prefix = "base_model.";
 
 Data adapter_config(const OpenModel& adapter) {
@@ -20,8 +23,15 @@ Data adapter_config(const OpenModel& adapter) {
                 {.cause = adapter.state().file(adapter_config_name) == nullptr
                               ? fmt::format("it has no {}", adapter_config_name)
                               : "its weights are a whole model's",
-                 .works = "a folder with only an adapter's files, as PEFT's save_pretrained writes them"});
-  return read_json_file(adapter.checkpoint().folder / adapter_config_name);
+                 .works = "a folder as PEFT's save_pretrained writes it, or a trainer's save of a PEFT model"});
+  Data config = read_json(adapter.opened(), adapter_config_name);
+  if (config.has("lora_alpha") && !states_alpha(config) && config["alpha_pattern"].as_table().empty()) {
+    throw Error(fmt::format("the adapter {} has an alpha of 0, so it would change nothing", adapter.label()),
+                {.where = config["lora_alpha"].origin(),
+                 .cause = "verl writes that where it does not know the alpha",
+                 .works = "--adapter-alpha N, with the alpha that it was trained with"});
+  }
+  return config;
 }
 
 class Peft final : public AdapterFormat {
@@ -40,43 +50,29 @@ class Peft final : public AdapterFormat {
     return {config, "peft_type", config["base_model_name_or_path"], config["revision"]};
   }
 
+  Parted part(const OpenModel& model, const AdapterChoices& choices, Checkpoint& checkpoint,
+              TrainingState& training) const override {
+    return part_checkpoint(model, choices, recognise(checkpoint), checkpoint, training);
+  }
+
   void require_loadable(const OpenModel& input) const override {
-    const bool has_config = input.is_adapter();
     const auto& tensors = input.state().tensors;
-    const auto any_name = [&](std::string_view part) {
-      return std::ranges::any_of(
-          tensors, [&](const StateDict::Tensor& one) { return one.name.find(part) != std::string::npos; });
-    };
-    const bool is_wrapped = any_name(adapter_prefix);
-    const auto is_live = [&](const StateDict::Tensor& tensor) {
+    const bool is_saved = input.is_adapter();
+    const bool is_wrapped = std::ranges::any_of(
+        tensors, [](const StateDict::Tensor& one) { return one.name.find(adapter_prefix) != std::string::npos; });
+    const auto live = std::ranges::find_if(tensors, [&](const StateDict::Tensor& tensor) {
       // Some published models keep their adapters' modules, but none keeps PEFT's outer one.
       if (tensor.is_training_state || (!input.checkpoint().provenance && !tensor.name.starts_with(adapter_prefix)))
         return false;
       const std::vector<std::string> parts = split(tensor.name, '.');
-      const auto lora = std::ranges::find_if(
-          parts, [](const std::string& part) { return part == "lora_A" || part == "lora_embedding_A"; });
-      if (lora == parts.end())
-        return (!has_config && contains(parts, "base_layer")) || (is_wrapped && contains(parts, "default"));
-      // In memory the adapter's own name follows, such as `default`.
-      return lora + 1 != parts.end() && lora[1] != "weight" && lora[1] != "bias";
-    };
-    const auto live = std::ranges::find_if(tensors, is_live);
+      return (!is_saved && contains(parts, "base_layer")) || (is_wrapped && contains(parts, usual_adapter));
+    });
     if (live == tensors.end()) return;
-    std::string folder = "FOLDER";
-    for (const Location& entry : is_directory(input.path()) ? list_folder(input.path()) : std::vector<Location>()) {
-      std::error_code unreadable;
-      if (exists(entry / adapter_config_name, unreadable)) folder = entry.string();
-    }
-    const bool is_lora = any_name(".lora_");
-    const std::string fold = is_lora ? fmt::format(
-                                           "`merge BASE --adapter {}`, with the model that it started from and the "
-                                           "adapter as PEFT's save_pretrained writes it",
-                                           folder)
-                                     : "the model as PEFT's merge_and_unload leaves it";
-    throw Error(fmt::format("{} holds {} adapter as PEFT has it while training, which cannot be read yet",
-                            input.label(), is_lora ? "a LoRA" : "an"),
-                {.cause = fmt::format("it has {}, and no library loads a model from such names", live->name),
-                 .works = fold + "; or `merge --names stored`, which keeps these names"});
+    throw Error(
+        fmt::format("{} holds an adapter as PEFT has it while training", input.label()),
+        {.cause = fmt::format("it has {}, and only LoRA's tensors are told from their base's", live->name),
+         .works = "the model as PEFT's merge_and_unload leaves it; or `merge --names stored`, which keeps these "
+                  "names"});
   }
 
   bool unties(const OpenModel& adapter, const std::string& table) const override {

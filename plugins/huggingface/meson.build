@@ -17,6 +17,7 @@ huggingface_folders = static_library(
     'folders/occupant.cpp',
     'folders/references.cpp',
     'folders/run_names.cpp',
+    'folders/verl_layout.cpp',
     'folders/weight_names.cpp',
   ),
   include_directories: public_headers,

@@ -31,6 +31,19 @@ class Side {
     }
   }
 
+  /// Takes the model as `merge` writes it.
+  void fold() {
+    numbers_.clear();
+    tensors_.clear();
+    for (const auto& parameter : tensors_of(input_.whole()))
+      add({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
+  }
+
+  void add_own_adapter() {
+    if (!input_.holds_adapter()) return;
+    for (const StateDict::Tensor& tensor : input_.adapter()->state().tensors) add(tensor);
+  }
+
   /// Returns whether there is any.
   bool find_training_state(Findings& findings) {
     for (const StateDict::Tensor& tensor : input_.state().tensors) {
@@ -51,6 +64,7 @@ class Side {
   }
 
   const std::vector<StateDict::Tensor>& tensors() const { return tensors_; }
+  const Input& input() const { return input_; }
   const std::string& label() const { return input_.label(); }
   bool stores(const std::string& name) const { return numbers_.contains(name); }
   bool is_changed(const std::string& name) const { return changed_.contains(name); }
@@ -105,6 +119,20 @@ class Side {
   std::optional<Vocabulary> vocabulary_;
 };
 
+/// Two runs that each hold a base and its adapter are compared as they are. Against anything else, a run is folded.
+void take_models(const Data& settings, Side& ours, Side& theirs) {
+  const Input& a = ours.input();
+  const Input& b = theirs.input();
+  if (a.is_live() != b.is_live()) (a.is_live() ? a : b).require_parted();
+  if (a.holds_adapter() && b.holds_adapter()) {
+    for (Side* side : {&ours, &theirs}) side->add_own_adapter();
+    return;
+  }
+  if (a.holds_adapter()) ours.fold();
+  if (settings.has("adapter") || b.holds_adapter() || settings.has("mutator") || settings["output"].flag("dequantise"))
+    theirs.change();
+}
+
 /// Shortens a tensor by its padding, and by the rows that the user asked to go without.
 void excuse_rows(const Data& trimmed, Side& side, StateDict::Tensor& tensor, Findings& findings) {
   if (tensor.shape.empty() || tensor.is_training_state) return;
@@ -133,12 +161,13 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
   const bool has_state = with_state && a.find_training_state(findings);
   std::vector<Pair> pairs;
   if (theirs == nullptr) {
+    a.add_own_adapter();
     a.add_training_state();
     for (const StateDict::Tensor& tensor : a.tensors()) pairs.push_back({tensor});
     return pairs;
   }
   Side b(context, *theirs);
-  if (settings.has("adapter") || settings.has("mutator") || settings["output"].flag("dequantise")) b.change();
+  take_models(settings, a, b);
   if (has_state != (with_state && b.find_training_state(findings))) {
     context.work.note("only one of the two has training state, so only the models are compared");
   } else {

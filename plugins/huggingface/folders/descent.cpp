@@ -14,6 +14,7 @@
 #include "library_files.hpp"
 #include "references.hpp"
 #include "run_names.hpp"
+#include "verl_layout.hpp"
 
 namespace shardwright::huggingface {
 namespace {
@@ -139,6 +140,7 @@ bool is_dangling_link(const Location& path) {
 }
 
 Descent descent_from(const Location& folder, bool is_step, const Probes& probes) {
+  if (Descent part = verl_descent(folder, is_step); !part.entry.empty()) return part;
   const Paths entries = list_folder(folder);
   auto [finals, steps, others, has_trainer_state] = contenders_in(folder, entries, probes);
   const Location tracker = tracker_among(entries);

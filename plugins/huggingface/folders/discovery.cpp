@@ -14,6 +14,7 @@
 #include "lifting.hpp"
 #include "references.hpp"
 #include "run_names.hpp"
+#include "verl_layout.hpp"
 
 namespace shardwright::huggingface {
 namespace fs = std::filesystem;
@@ -57,7 +58,14 @@ class Explorer {
     const std::string format = surest_format(registry_, path).first;
     const bool is_put_off = format == format_name && descents < max_descents && defers_to_steps(path);
     std::optional<Route> found = is_put_off ? std::nullopt : read(path, format);
-    if (descents == max_descents || (found && has_weights(*found))) return found;
+    if (descents == max_descents || (found && has_weights(*found))) {
+      // Trainer leaves the step that DeepSpeed or FSDP saved beside its own copy of the weights.
+      const bool is_hollow = descents < max_descents && is_ungathered(found->checkpoint);
+      std::optional<Route> inner = is_hollow ? descend(path, descents) : std::nullopt;
+      if (!inner || is_ungathered(inner->checkpoint)) return found;
+      inner->why = fmt::format("since {} was saved without its values", found->checkpoint.files.front().name);
+      return inner;
+    }
     if (auto inner = descend(path, descents)) return inner;
     return is_put_off ? read(path, format) : std::move(found);
   }
@@ -82,9 +90,18 @@ class Explorer {
     return !route.checkpoint.files.empty() || !route.checkpoint.absent.empty();
   }
 
+  static bool is_ungathered(const Checkpoint& checkpoint) {
+    return !checkpoint.files.empty() && !checkpoint.plan &&
+           std::ranges::any_of(checkpoint.tensors, [](const StoredTensor& tensor) {
+             return tensor.shape == Shape{0} && tensor.name.ends_with(".weight");
+           });
+  }
+
   std::optional<Route> read(const Location& path, const std::string& format) const {
     if (format.empty()) return std::nullopt;
     Route route{format, read_checkpoint(registry_, format, path), path};
+    if (auto& provenance = route.checkpoint.provenance; provenance && provenance->side_folder.empty())
+      provenance->side_folder = verl_side_folder(path);
     if (is_directory(path)) route.folders.push_back(path);
     return route;
   }

@@ -14,6 +14,7 @@
 #include "library_files.hpp"
 #include "references.hpp"
 #include "run_names.hpp"
+#include "verl_layout.hpp"
 
 namespace shardwright::huggingface {
 namespace fs = std::filesystem;
@@ -29,6 +30,7 @@ constexpr const char* hidden = "hidden";
 constexpr const char* unnamed = "no config, index or loader names the folder";
 constexpr const char* other_step = "another step of the run";
 constexpr const char* trainer_state = "a trainer's state, which is no part of the model";
+constexpr const char* critic = "the value model that served the training; name the folder to convert it";
 constexpr const char* bookkeeping = "a trainer's bookkeeping";
 constexpr const char* copy = "another copy of the weights";
 constexpr const char* unused_rank = "a rank's file that the checkpoint does not use";
@@ -317,6 +319,7 @@ class Inventory {
     if (entry.reach == Reach::named) return is_working_folder(entry.path) ? stays::unnamed : nullptr;
     if (scope_ == Scope::lone_file) return stays::beside_file;
     if (is_trainer_state(entry.path)) return stays::trainer_state;
+    if (is_verl_critic(entry.path)) return stays::critic;
     return step_in(entry.path) ? stays::other_step : stays::unnamed;
   }
 

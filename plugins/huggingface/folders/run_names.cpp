@@ -62,7 +62,9 @@ bool is_tracker(const Location& path) {
 
 bool is_trainer_state(const Location& path) {
   const std::string name = path.filename();
-  if (name_fits(name, {"random_states*.pkl", "data.pt", "trainer_state.pt"})) return true;
+  if (name_fits(name, {"random_states*.pkl", "data.pt", "data_[0-9].pt", "data_[0-9][0-9].pt",
+                       "data_[0-9][0-9][0-9].pt", "trainer_state.pt"}))
+    return true;
   if (!is_directory_quietly(path) && !is_weights_file(name)) return false;
   const std::string stem = bare_name(path);
   const bool is_optimizers = name_fits(

@@ -199,13 +199,17 @@ void require_complete(const OpenModel& input) {
   require_base_fit(input);
   const auto& provenance = input.checkpoint().provenance;
   if (!provenance || provenance->doubt.empty() || input.settings().flag("assume_complete")) return;
+  if (input.is_adapter() && input.settings().has("base")) {
+    input.model();  // Its base has the sizes that it must fit.
+    return;
+  }
   if (!input.state().config.is_null() && !has_trainers_names(input)) {
     if (const std::string family = input.family(); !family.empty()) return require_fit(input, family);
     if (has_configured_sizes(input)) return;
   }
   throw Error(fmt::format("nothing shows that {} is complete", input.label()),
               {.cause = provenance->doubt,
-               .works = input.state().config.is_null() && !has_trainers_names(input)
+               .works = (input.is_adapter() || input.state().config.is_null()) && !has_trainers_names(input)
                             ? "--base MODEL, whose config gives the sizes; or --assume-complete, if no file is missing"
                             : "--assume-complete, if no file is missing"});
 }
