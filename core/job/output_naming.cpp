@@ -5,6 +5,7 @@
 #include <shardwright/text.hpp>
 
 #include "checkpoint/namings/arguments.hpp"
+#include "checkpoint/namings/copies.hpp"
 #include "checkpoint/namings/naming_write.hpp"
 #include "plan/planner.hpp"
 
@@ -62,6 +63,7 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
               .mesh = mesh,
               .dtype = torch_dtype_of(state.tensors),
               .writing = true};
+  for (const StateDict::Tensor& tensor : state.tensors) facts.names.push_back(tensor.name);
   Convention convention(context.registry, chosen.is_null() ? Data(naming) : chosen, facts);
   const auto refuse = [&](const std::string& cause, const std::string& works) {
     return Error(fmt::format("cannot write {} as `{}`", input.label(), naming), {.cause = cause, .works = works});
@@ -78,6 +80,7 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
   convention = convention.with(facts);
   if (needs_views) {
     const bool is_resumed = keeps_spellings(context, input, format);
+    leave_out_copies(convention, state, context.work);
     state = apply_views(convention, state,
                         {.spellings = is_resumed ? translation.spellings : std::set<std::string>(),
                          .keeps_unknown = is_same || convention["needs"].is_null()});

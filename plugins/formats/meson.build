@@ -16,7 +16,7 @@ format_support = static_library(
   gnu_symbol_visibility: 'inlineshidden',
 )
 
-foreach name : ['dcp', 'deepspeed', 'fsdp', 'megatron', 'meta', 'sat', 'sharded_state', 'torch']
+foreach name : ['dcp', 'deepspeed', 'fsdp', 'meta', 'sat', 'sharded_state', 'torch']
   shipped_plugins += shared_module(
     name,
     name + '.cpp',
@@ -26,7 +26,18 @@ foreach name : ['dcp', 'deepspeed', 'fsdp', 'megatron', 'meta', 'sat', 'sharded_
   )
 endforeach
 
-namings = ['decoder', 'engine', 'megatron', 'megatron-arguments', 'meta', 'sat', 'sglang', 'sizes', 'torchtitan']
+shipped_plugins += shared_module(
+  'megatron',
+  files('megatron/megatron.cpp', 'megatron/nested_dcp.cpp', 'megatron/rank_files.cpp', 'megatron/torch_dist.cpp'),
+  dependencies: shardwright_dep,
+  link_with: format_support,
+  kwargs: plugin_options,
+)
+
+namings = ['decoder', 'engine', 'megatron', 'meta', 'sat', 'sglang', 'sizes', 'torchtitan']
+foreach part : ['arguments', 'dense', 'experts', 'fsdp', 'fsdp-local', 'gpt2', 'harmless', 'hybrids', 'te']
+  namings += 'megatron-' + part
+endforeach
 foreach name : namings + ['transformers', 'vllm', 'vllm-legacy']
   shipped_plugins += import('fs').copyfile('namings' / name + '.naming.toml', name + '.naming.toml')
   install_data('namings' / name + '.naming.toml', install_dir: plugin_folder)

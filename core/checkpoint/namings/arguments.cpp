@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/module.hpp>
 #include <shardwright/text.hpp>
 
 namespace shardwright {
@@ -115,11 +116,12 @@ std::vector<std::string> stated_settings(const Convention& convention) {
 /// The values, by dotted key, with which the config says what the arguments do. Null if it cannot.
 Data amendment(const Convention& convention, const Clash& clash) {
   const Data locals{{"stated", clash.stated}};
+  const std::string table = convention.settings_table();
   for (const Data& way : convention["settings"][clash.setting]["set"].as_list()) {
     if (!convention.holds(way["when"], locals)) continue;
     Data values;
     for (const auto& [key, source] : way.as_table()) {
-      if (key != "when") values.set(key, convention.compute(source, locals));
+      if (key != "when") values.set(join_path(table, key), convention.compute(source, locals));
     }
     if (!clash_over(under_config(convention, with_settings(convention.facts().config, values)), clash.setting))
       return values;
@@ -130,6 +132,7 @@ Data amendment(const Convention& convention, const Clash& clash) {
 bool is_overridden(const Convention& convention, const ArgumentChoices& choices, const std::string& setting) {
   std::vector<std::string> keys = convention["settings"][setting]["keys"].as_texts();
   keys.push_back(setting);
+  for (const std::string& key : std::vector(keys)) keys.push_back(join_path(convention.settings_table(), key));
   return std::ranges::any_of(choices.overrides.as_table(), [&](const Data::Entry& given) {
     return std::ranges::any_of(keys, [&](const std::string& key) {
       return (given.first + ".").starts_with(key + ".") || key.starts_with(given.first + ".");
@@ -197,7 +200,8 @@ Data derive_config(const Convention& convention, const ArgumentChoices& choices)
 }
 
 void require_same_sizes(const Convention& convention) {
-  const Data& config = convention.facts().config;
+  const std::string table = convention.settings_table();
+  const Data& config = table.empty() ? convention.facts().config : convention.facts().config[table];
   const Convention by_arguments = under_config(convention, {});
   for (const std::string& key : convention["needs"].as_texts()) {
     Data stored;
@@ -256,7 +260,8 @@ void list_unknown_arguments(const Convention& convention, Account& account) {
   // A naming that lists nothing as harmless does not claim to know its trainer's arguments.
   if (convention["harmless"].is_null()) return;
   std::set<std::string> known;
-  for (const char* part : {"applies", "sizes", "unsupported", "underivable", "refused", "stated", "config", "tensor"})
+  for (const char* part :
+       {"applies", "sizes", "unsupported", "underivable", "refused", "stated", "config", "tensor", "scope", "copy"})
     add_mentioned(convention[part], known);
   for (const auto& entry : convention["layout"].as_table()) known.insert(entry.first);
   const std::vector<NamePattern> harmless = NamePattern::all_in(convention["harmless"]);

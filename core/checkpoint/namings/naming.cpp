@@ -15,7 +15,7 @@
 namespace shardwright {
 namespace {
 
-constexpr int max_depth = 16;
+constexpr int max_depth = 32;
 /// Of the logical tensors in one stored tensor, of the segments of one, and of a constant's elements.
 constexpr std::int64_t max_parts = 200'000;
 /// Of a list with an item for each layer.
@@ -44,19 +44,83 @@ void add_rows(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_
   }
 }
 
+/// A part that is one of several in its logical tensor, where they take turns as in a stored one.
+struct Slot {
+  Slot(const Data& within, const Data& slot) {
+    const Shape rows = within.at("rows").as_ints();
+    const std::int64_t groups = within.has("groups") ? within["groups"].as_count() : 1;
+    const std::int64_t own = slot.as_count(0);
+    if (own >= std::ssize(rows) || groups > max_parts ||
+        std::ranges::any_of(rows, [&](std::int64_t one) { return one <= 0 || one % groups != 0; }))
+      throw Error(fmt::format("{} rows do not form {} groups", bracketed(rows), groups), {.where = slot.origin()});
+    total = sum_of(rows);
+    size = rows[static_cast<std::size_t>(own)];
+    run = size / groups;
+    period = total / groups;
+    first = sum_of(Shape(rows.begin(), rows.begin() + own)) / groups;
+  }
+
+  /// `rows.logical` counts within the part.
+  void add_to(std::vector<Segment>& segments, Segment rows, std::int64_t rotary_head) const {
+    while (rows.size > 0) {
+      const std::int64_t taken = std::min(rows.size, run - rows.logical % run);
+      add_rows(segments, {rows.logical / run * period + first + rows.logical % run, rows.stored, taken}, rotary_head);
+      rows = {rows.logical + taken, rows.stored + taken, rows.size - taken};
+    }
+  }
+
+  std::int64_t total = 0;
+  std::int64_t size = 0;
+  std::int64_t run = 0;
+  std::int64_t period = 0;
+  std::int64_t first = 0;
+};
+
+std::optional<Slot> slot_of(const Convention& convention, const Data& entry, std::size_t part) {
+  const Data within = convention.compute(for_part(entry["within"], part));
+  return within.is_table() ? std::optional(Slot(within, for_part(entry.at("slot"), part))) : std::nullopt;
+}
+
+/// Gives a view the stored rows of one part, which lie as `turn` does in each of `groups` periods.
+void add_part(View& view, const std::optional<Slot>& slot, Segment turn, std::int64_t groups, std::int64_t period,
+              std::int64_t rotary_head) {
+  turn.logical = slot ? 0 : view.shape.front();
+  for (std::int64_t group = 0; group < groups; ++group, turn.logical += turn.size, turn.stored += period)
+    slot ? slot->add_to(view.rows, turn, rotary_head) : add_rows(view.rows, turn, rotary_head);
+  view.shape.front() = slot ? slot->total : turn.logical;
+}
+
+/// The lists in which a naming's own items come before those that it inherits.
+bool is_joined(const std::string& key) {
+  return key == "tensor" || key == "scope" || key == "copy" || key == "harmless";
+}
+
+void inherit(Data& merged, const Data& description) {
+  for (const auto& [key, own] : description.as_table()) {
+    Data value = own.is_table() && merged.has(key) ? merged[key] : own;
+    for (const auto& [name, item] : own.is_table() ? own.as_table() : Data::Table()) value.set(name, item);
+    for (const Data& item : is_joined(key) ? merged[key].as_list() : Data::List()) value.push(item);
+    merged.set(key, std::move(value));
+  }
+}
+
 void check_naming(const Data& description) {
-  description.allow_only({"extends",   "detect",   "applies",   "needs",   "axes",        "stacks",
-                          "numbered",  "ignore",   "sizes",     "shapes",  "unsupported", "underivable",
-                          "caveats",   "config",   "arguments", "layout",  "tensor",      "blocks",
-                          "null_keys", "settings", "stated",    "refused", "harmless",    "counts"});
+  description.allow_only({"extends",   "detect",   "applies", "needs",       "axes",        "stacks",   "numbered",
+                          "ignore",    "sizes",    "shapes",  "unsupported", "underivable", "caveats",  "config",
+                          "arguments", "layout",   "tensor",  "blocks",      "null_keys",   "settings", "stated",
+                          "refused",   "harmless", "counts",  "scope",       "copy",        "nested",   "unwritten"});
+  for (const Data& scope : description["scope"].as_list())
+    scope.allow_only({"name", "stored", "holds", "when", "written", "first", "sizes"});
+  for (const Data& copy : description["copy"].as_list()) copy.allow_only({"name", "of", "beside", "when"});
   for (const auto& setting : description["settings"].as_table())
     setting.second.allow_only({"value", "keys", "set", "yields"});
   for (const auto& [name, statement] : description["stated"].as_table()) {
     if (name != "when") statement.allow_only({"by", "value"});
   }
   for (const Data& mapping : description["tensor"].as_list()) {
-    mapping.allow_only({"stored", "holds", "when", "written", "rows", "groups", "stacked", "rotary", "transposed",
-                        "padded", "cut", "stride", "units", "repeats", "constant", "bias", "required"});
+    mapping.allow_only({"stored",   "holds",      "when",     "written", "rows",   "groups", "stacked",
+                        "rotary",   "transposed", "padded",   "cut",     "stride", "units",  "repeats",
+                        "constant", "bias",       "required", "in",      "within", "slot",   "plus"});
   }
 }
 
@@ -69,14 +133,10 @@ Data Naming::resolved(const Registry& registry, int depth) const {
   const Data& parent = description["extends"];
   if (parent.is_null()) return description;
   if (depth > max_depth) throw Error("a naming extends itself", {.where = parent.origin()});
-  Data merged = registry.get<Naming>(parent.as_text(), parent.origin()).resolved(registry, depth + 1);
-  for (const auto& [key, own] : description.as_table()) {
-    Data value = own.is_table() && merged.has(key) ? merged[key] : own;
-    for (const auto& [name, item] : own.is_table() ? own.as_table() : Data::Table()) value.set(name, item);
-    for (const Data& mapping : key == "tensor" || key == "harmless" ? merged[key].as_list() : Data::List())
-      value.push(mapping);
-    merged.set(key, std::move(value));
-  }
+  Data merged;
+  for (const std::string& name : parent.is_text() ? std::vector{parent.as_text()} : parent.as_texts())
+    inherit(merged, registry.get<Naming>(name, parent.origin()).resolved(registry, depth + 1));
+  inherit(merged, description);
   return merged;
 }
 
@@ -85,21 +145,37 @@ Convention::Convention(const Registry& registry, const Data& name, Facts facts)
       description_(registry.get<Naming>(name_, name.origin()).resolved(registry)),
       ignored_(NamePattern::all_in(description_["ignore"])),
       facts_(std::move(facts)),
-      registry_(&registry) {
+      registry_(&registry) {}
+
+const std::vector<Mapping>& Convention::mappings() const {
+  if (mappings_) return *mappings_;
+  const Data::List& scopes = description_["scope"].as_list();
   for (const Data& entry : description_["tensor"].as_list()) {
-    Mapping& mapping = mappings_.emplace_back(Mapping{entry, NamePattern::all_in(entry.at("stored")), {}});
-    const Data& holds = entry.has("holds") ? entry["holds"] : entry["stored"];
-    for (const Data& part : holds.is_text() ? Data::List(1, holds) : holds.as_list())
-      mapping.holds.push_back(NamePattern::all_in(part));
-    if (mapping.stored.empty() || mapping.holds.empty() ||
-        std::ranges::count(mapping.holds, 0U, &std::vector<NamePattern>::size) > 0)
-      throw Error("a tensor needs a name", {.where = entry.origin()});
+    if (entry.has("in") && std::ranges::none_of(scopes, [&](const Data& one) { return one["name"] == entry["in"]; }))
+      throw Error(fmt::format("no scope is called {}", entry["in"].json()), {.where = entry["in"].origin()});
   }
+  Data::List in_force;
+  for (const Data& scope : scopes) {
+    if (holds(scope["when"])) in_force.emplace_back(scope).set("first", compute(scope["first"]));
+  }
+  return mappings_.emplace(mappings_of(description_["tensor"], in_force));
+}
+
+std::string Convention::settings_table() const {
+  const std::string key = description_.text("nested");
+  return !key.empty() && facts_.config[key].is_table() ? key : "";
+}
+
+const Data& Convention::configured(const std::string& key) const {
+  const Data& whole = reading_->whole_config();
+  const std::string table = settings_table();
+  return !table.empty() && whole[table].has(key) ? whole[table][key] : whole[key];
 }
 
 Convention Convention::with(Facts facts) const {
   Convention other = *this;
   other.facts_ = std::move(facts);
+  other.mappings_.reset();
   other.sizes_.clear();
   other.reading_.reset();
   return other;
@@ -128,9 +204,7 @@ Data Convention::lookup(const std::string& name, bool optional, const Data& aske
     const std::unique_ptr<int, void (*)(int*)> leave(&depth_, [](int* depth) { --*depth; });
     sizes_[first] = compute(description_["sizes"][first]);
   }
-  const Data* value = is_size           ? &sizes_.at(first)
-                      : first == "args" ? &facts_.arguments
-                                        : &reading_->whole_config()[first];
+  const Data* value = is_size ? &sizes_.at(first) : first == "args" ? &facts_.arguments : &configured(first);
   for (std::size_t i = 1; i < keys.size(); ++i) value = &(*value)[keys[i]];
   if (!value->is_null() || optional || is_size) return *value;
   throw Error(first == "args" ? fmt::format("the stored arguments have no `{}`", keys.back())
@@ -140,12 +214,21 @@ Data Convention::lookup(const std::string& name, bool optional, const Data& aske
 Data Convention::answer(const std::string& question, const std::string& name, const Data& asked_by) const {
   if (question == "length") return lookup(name, true, asked_by).as_list().size();
   if (question == "is_list") return lookup(name, true, asked_by).is_list();
+  if (question == "stored") {
+    const std::vector<NamePattern> patterns = NamePattern::all_in(name);
+    return std::ranges::count_if(facts_.names, [&](const std::string& one) {
+      return std::ranges::any_of(patterns, [&](const NamePattern& pattern) { return pattern.match(one).has_value(); });
+    });
+  }
   if (question != "has") return {};
   // A key that is null is there, which for some keys means other than their default.
   const std::string_view prefix = "args.";
   const bool is_argument = name.starts_with(prefix);
-  return std::ranges::count((is_argument ? facts_.arguments : facts_.config).as_table(),
-                            name.substr(is_argument ? prefix.size() : 0), &Data::Entry::first) > 0;
+  const auto is_in = [key = name.substr(is_argument ? prefix.size() : 0)](const Data& table) {
+    return std::ranges::count(table.as_table(), key, &Data::Entry::first) > 0;
+  };
+  if (is_argument) return is_in(facts_.arguments);
+  return is_in(facts_.config) || (!settings_table().empty() && is_in(facts_.config[settings_table()]));
 }
 
 Data Convention::compute_each(const Data& source, Data locals) const {
@@ -209,16 +292,17 @@ bool Convention::ignores(const std::string& name) const {
 std::size_t Convention::Match::row_dim() const { return stacked.size() + (mapping->entry.flag("stacked") ? 1 : 0); }
 
 Convention::Match Convention::match_of(const Mapping& mapping, const NamePattern& stored, const Captures& captures) {
-  Match match{&mapping, stored.fill(captures), captures, mapping.holds.front().front().holes()};
+  Match match{&mapping, stored.fill(mapping.stored_captures(captures).value()), captures,
+              mapping.holds.front().front().holes()};
   std::erase_if(match.stacked, [own = stored.holes()](const std::string& hole) { return contains(own, hole); });
   return match;
 }
 
 std::optional<Convention::Match> Convention::match(const std::string& stored_name) const {
-  for (const Mapping& mapping : mappings_) {
+  for (const Mapping& mapping : mappings()) {
     for (const NamePattern& pattern : mapping.stored) {
       if (const auto captures = pattern.match(stored_name); captures && holds(mapping.entry["when"]))
-        return match_of(mapping, pattern, *captures);
+        return match_of(mapping, pattern, mapping.logical_captures(*captures));
     }
   }
   return std::nullopt;
@@ -228,7 +312,13 @@ Shape Convention::part_rows(const Match& match, std::int64_t total) const {
   const Data given = compute(match.mapping->entry["rows"]);
   const std::size_t parts = match.mapping->holds.size();
   Shape rows(parts, match.mapping->entry.flag("stacked") ? total : total / std::int64_t(parts));
-  for (std::size_t p = 0; p < parts && !given.is_null(); ++p) rows[p] = for_part(given, p).as_count();
+  for (std::size_t p = 0; p < parts; ++p) {
+    if (const auto slot = slot_of(*this, match.mapping->entry, p)) {
+      rows[p] = slot->size;
+    } else if (!given.is_null()) {
+      rows[p] = for_part(given, p).as_count();
+    }
+  }
   return rows;
 }
 
@@ -258,12 +348,16 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
 
   const Data rotary = compute(entry["rotary"]);
   const bool is_transposed = entry.has("transposed") && holds(entry["transposed"]) && shape.size() - dim == 2;
+  std::vector<std::optional<Slot>> slots;
+  for (std::size_t p = 0; p < parts; ++p) slots.push_back(slot_of(*this, entry, p));
   std::vector<View> views;
-  Captures captures = match.captures;
   for (std::int64_t item = 0; item < count(stack); ++item) {
     Shape place(stack.size());
+    Captures captures;
     for (std::int64_t d = std::ssize(stack) - 1, rest = item; d >= 0; rest /= stack[d--])
       captures[match.stacked[d]] = std::to_string(place[d] = rest % stack[d]);
+    captures = match.mapping->logical_captures(std::move(captures));
+    captures.insert(match.captures.begin(), match.captures.end());
     const std::size_t first = views.size();
     std::int64_t before = 0;
     for (std::size_t p = 0; p < parts; ++p) {
@@ -274,12 +368,9 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
         views.back().shape.front() = 0;
         if (is_stacked) views.back().place.push_back(std::int64_t(p));
       }
-      View& view = views.back();
       const std::int64_t size = rows[p] / groups;
-      for (std::int64_t group = 0; group < groups; ++group, view.shape.front() += size) {
-        add_rows(view.rows, {view.shape.front(), group * (wanted / groups) + before, size},
-                 for_part(rotary, p).is_null() ? 0 : for_part(rotary, p).as_count(0));
-      }
+      add_part(views.back(), slots[p], {0, before, size}, groups, wanted / groups,
+               for_part(rotary, p).is_null() ? 0 : for_part(rotary, p).as_count(0));
       before += is_stacked ? 0 : size;
     }
   }

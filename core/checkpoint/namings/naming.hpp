@@ -5,7 +5,7 @@
 #include <shardwright/registry.hpp>
 #include <shardwright/spec.hpp>
 
-#include "checkpoint/namings/name_pattern.hpp"
+#include "checkpoint/namings/mapping.hpp"
 #include "checkpoint/namings/view.hpp"
 #include "model/description.hpp"
 #include "model/reading.hpp"
@@ -37,6 +37,8 @@ struct Facts {
   Data arguments{};
   /// The shapes that [shapes] asks for, by stored name.
   std::map<std::string, Shape> shapes{};
+  /// Of the tensors that are given: the stored ones when reading, and the logical ones when writing.
+  std::vector<std::string> names{};
   Mesh mesh{};
   /// As torch calls the weights' type.
   std::string dtype{};
@@ -52,18 +54,13 @@ struct Facts {
 /// A naming, applied to one model.
 class Convention {
  public:
-  /// One [[tensor]] entry.
-  struct Mapping {
-    Data entry;
-    std::vector<NamePattern> stored;
-    /// For each part, the ways to name it.
-    std::vector<std::vector<NamePattern>> holds;
-  };
+  using Mapping = shardwright::Mapping;
 
   /// A stored tensor that a mapping describes.
   struct Match {
     const Mapping* mapping;
     std::string name;
+    /// With the numbers of the logical names.
     Captures captures;
     /// The holes that its name leaves out. It has a dim for each.
     std::vector<std::string> stacked;
@@ -76,7 +73,7 @@ class Convention {
 
   const std::string& name() const { return name_; }
   const Data& operator[](std::string_view key) const { return description_[key]; }
-  const std::vector<Mapping>& mappings() const { return mappings_; }
+  const std::vector<Mapping>& mappings() const;
   const Facts& facts() const { return facts_; }
   /// The same naming under other facts.
   Convention with(Facts facts) const;
@@ -89,7 +86,10 @@ class Convention {
   /// The keys of a table whose conditions hold.
   std::vector<std::string> reasons(std::string_view table) const;
   bool ignores(const std::string& name) const;
+  /// The key of the table in which the config keeps the settings; empty if they lie at its top.
+  std::string settings_table() const;
 
+  /// `captures` are a logical name's, and lie in the mapping's scope.
   static Match match_of(const Mapping& mapping, const NamePattern& stored, const Captures& captures);
   std::optional<Match> match(const std::string& stored_name) const;
   /// The logical tensors in a stored one. Throws if its shape is not what the config gives. Reading keeps padding.
@@ -104,14 +104,15 @@ class Convention {
  private:
   Data lookup(const std::string& name, bool optional, const Data& asked_by) const;
   Data answer(const std::string& question, const std::string& name, const Data& asked_by) const;
+  const Data& configured(const std::string& key) const;
   Data compute_each(const Data& source, Data locals) const;
 
   std::string name_;
   Data description_;
-  std::vector<Mapping> mappings_;
   std::vector<NamePattern> ignored_;
   Facts facts_;
   const Registry* registry_;
+  mutable std::optional<std::vector<Mapping>> mappings_;
   mutable std::shared_ptr<Reading> reading_;
   mutable std::map<std::string, Data> sizes_;
   mutable int depth_ = 0;

@@ -31,12 +31,25 @@ std::vector<Captures> fillings_of(const Convention& convention, const NamePatter
   return all;
 }
 
+/// What a `written` condition sees: the numbers in the name, and what its scope makes of them.
+bool is_wanted(const Convention& convention, const Convention::Mapping& mapping, const Captures& captures) {
+  Data locals;
+  for (const auto& [hole, value] : captures) {
+    if (is_digits(value) && !is_digits(hole)) locals.set(hole, std::int64_t{std::stoll(value)});
+  }
+  if (!convention.holds(mapping.scope["written"], locals)) return false;
+  if (!mapping.entry["written"].is_text()) return convention.holds(mapping.entry["written"]);
+  const Data sizes = convention.compute(mapping.scope["sizes"], locals);
+  for (const auto& [name, value] : sizes.as_table()) locals.set(name, value);
+  return convention.holds(mapping.entry["written"], locals);
+}
+
 }  // namespace
 
 bool takes_known_tensors_only(const Convention& convention) { return convention["counts"].is_table(); }
 
 bool is_written(const Convention& convention, const Convention::Mapping& mapping, const Captures& captures) {
-  return convention.holds(mapping.entry["written"]) && std::ranges::all_of(captures, [&](const auto& capture) {
+  return is_wanted(convention, mapping, captures) && std::ranges::all_of(captures, [&](const auto& capture) {
            const auto& [hole, value] = capture;
            if (hole == "kind") return value != "bias" || convention.holds(mapping.entry["bias"]);
            const Data count = convention.compute(convention["counts"][hole]);
@@ -49,8 +62,10 @@ void require_demanded(const Convention& convention, const std::set<std::string>&
   for (const Convention::Mapping& mapping : convention.mappings()) {
     if (!mapping.entry.flag("required") || !convention.holds(mapping.entry["when"])) continue;
     for (const Captures& captures : fillings_of(convention, mapping.holds.front().front(), std::ssize(stored) + 1)) {
-      const auto is_stored = [&](const NamePattern& name) { return stored.contains(name.fill(captures)); };
-      if (!is_written(convention, mapping, captures) || std::ranges::any_of(mapping.stored, is_stored)) continue;
+      const auto own = mapping.stored_captures(captures);
+      const auto is_stored = [&](const NamePattern& name) { return stored.contains(name.fill(*own)); };
+      if (!own || !is_written(convention, mapping, captures) || std::ranges::any_of(mapping.stored, is_stored))
+        continue;
       for (const auto& part : mapping.holds) {
         const std::string name = part.front().fill(captures);
         if (missing.empty() || missing.back() != name) missing.push_back(name);

@@ -9,7 +9,8 @@
 #include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
-#include "transfer/stored_source.hpp"
+#include "checkpoint/namings/copies.hpp"
+#include "checkpoint/namings/shift.hpp"
 
 namespace shardwright {
 namespace {
@@ -45,6 +46,12 @@ void place(const Convention& convention, const Convention::Match& match, const C
 
 bool is_whole(const View& view, const StoredTensor& stored) {
   return view.shape == stored.shape && view.rows.size() == 1 && !view.is_transposed;
+}
+
+bool is_partial(const View& view) {
+  std::int64_t rows = 0;
+  for (const Segment& segment : view.rows) rows += segment.size;
+  return rows < view.shape.front();
 }
 
 /// Two stored tensors that hold one logical tensor become its replicas, and so are compared.
@@ -117,7 +124,7 @@ Convention untied_if_both_are_stored(const Convention& convention, const Checkpo
 /// An item with its parameter's shape is viewed as that is. Any other goes to each logical tensor as it is.
 void view_items(const std::map<std::string, std::pair<Shape, std::vector<View>>>& by_parameter, TrainingState& state) {
   std::vector<TrainingState::Item> items;
-  std::set<std::string> names;
+  std::map<std::string, std::size_t> numbers;
   for (TrainingState::Item& item : state.items) {
     if (!item.owner || !by_parameter.contains(item.owner->parameter)) {
       items.push_back(std::move(item));
@@ -125,13 +132,26 @@ void view_items(const std::map<std::string, std::pair<Shape, std::vector<View>>>
     }
     const auto& [shape, views] = by_parameter.at(item.owner->parameter);
     for (const View& view : views) {
-      if (!names.insert(item.owner->with(view.name)).second) continue;
-      StoredTensor& tensor = items.emplace_back(item.moved(view.name)).tensor;
-      if (tensor.shape == shape && !item.entry.is_opaque && !is_whole(view, tensor))
-        tensor = {tensor.name, tensor.dtype, view.logical_shape(), pieces_through(view, tensor)};
+      const bool is_viewed = item.tensor.shape == shape && !item.entry.is_opaque && !is_whole(view, item.tensor);
+      const auto [number, is_new] = numbers.emplace(item.owner->with(view.name), items.size());
+      if (is_new) items.push_back(item.moved(view.name));
+      StoredTensor& tensor = items[number->second].tensor;
+      if (is_new && is_viewed) tensor = {tensor.name, tensor.dtype, view.logical_shape()};
+      // Several stored tensors may each hold some rows of one logical tensor.
+      if (is_viewed && (is_new || (is_partial(view) && tensor.shape == view.logical_shape())))
+        std::ranges::move(pieces_through(view, item.tensor), std::back_inserter(tensor.pieces));
     }
   }
   state.items = std::move(items);
+}
+
+void note_padding(const Convention& convention, const Convention::Match& match, const std::vector<View>& views,
+                  Viewed& viewed) {
+  // A multiple that is always 1 lets a tensor have more rows than the config counts, and pads nothing.
+  const Data& multiple = match.mapping->entry["padded"];
+  if (multiple.is_null() || multiple == Data(1)) return;
+  const Data known = convention.compute(multiple);
+  for (const View& view : views) viewed.padded[view.name] = known.is_null() ? 0 : known.as_count();
 }
 
 }  // namespace
@@ -154,6 +174,7 @@ Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, Trainin
   std::map<std::string, std::size_t> numbers;
   std::map<std::string, std::pair<Shape, std::vector<View>>> by_parameter;
   const std::vector<NamePattern> blocks = NamePattern::all_in(reader["blocks"]);
+  std::map<std::string, double> addends;
   Viewed viewed;
   for (const StoredTensor& stored : checkpoint.tensors) {
     if (reader.ignores(stored.name)) {
@@ -170,15 +191,19 @@ Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, Trainin
     } else {
       std::vector<View> views = reader.views(*match, stored.shape);
       for (const View& view : views) add_view(view, view.name, stored, tensors, numbers);
-      // A multiple that is always 1 lets a tensor have more rows than the config counts, and pads nothing.
-      if (const Data& multiple = match->mapping->entry["padded"]; !multiple.is_null() && multiple != Data(1)) {
-        const Data known = reader.compute(multiple);
-        for (const View& view : views) viewed.padded[view.name] = known.is_null() ? 0 : known.as_count();
+      note_padding(reader, *match, views, viewed);
+      if (const Data plus = reader.compute(match->mapping->entry["plus"]); !plus.is_null()) {
+        for (const View& view : views) addends[view.name] = plus.as_real();
       }
       if (!state.items.empty()) by_parameter[stored.name] = {stored.shape, std::move(views)};
     }
   }
+  const DType usual = parse_dtype(reader.facts().dtype).value_or(DType::f32);
+  for (const auto& [name, plus] : addends) shift_stored(files, plus, usual, tensors[numbers[name]], checkpoint.account);
   checkpoint.tensors = std::move(tensors);
+  for (const auto& [copy, original] : add_copies(reader, checkpoint)) {
+    if (viewed.padded.contains(original)) viewed.padded[copy] = viewed.padded[original];
+  }
   view_items(by_parameter, state);
   return viewed;
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
 #include <optional>
 #include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
@@ -9,8 +10,8 @@
 #include <shardwright/training_state.hpp>
 
 #include "checkpoint/namings/naming_demands.hpp"
+#include "checkpoint/namings/shift.hpp"
 #include "plan/feasibility.hpp"
-#include "transfer/runs.hpp"
 
 namespace shardwright {
 namespace {
@@ -18,19 +19,6 @@ namespace {
 using Match = Convention::Match;
 
 constexpr std::int64_t max_tp_listed = 256;
-
-class ConstantSource final : public Source {
- public:
-  ConstantSource(Shape shape, std::vector<float> values) : shape_(std::move(shape)), values_(std::move(values)) {}
-
-  void read(const Region& region, std::span<std::byte> out) const override {
-    copy_region(region, DType::f32, whole(shape_), std::as_bytes(std::span(values_)), region, out);
-  }
-
- private:
-  Shape shape_;
-  std::vector<float> values_;
-};
 
 std::int64_t padded_rows(const Convention& convention, const Convention::Mapping& mapping, std::int64_t rows) {
   const Data multiple = convention.compute(mapping.entry["padded"]);
@@ -41,7 +29,10 @@ std::int64_t padded_rows(const Convention& convention, const Convention::Mapping
 class Storer {
  public:
   Storer(const Convention& convention, const StoringOptions& options, const StateDict& logical)
-      : convention_(convention), options_(options), logical_(logical) {}
+      : convention_(convention),
+        options_(options),
+        logical_(logical),
+        unwritten_(NamePattern::all_in(convention.compute(convention["unwritten"]))) {}
 
   /// Returns false if no mapping describes it.
   bool add(const std::string& name, std::size_t tensor) {
@@ -76,8 +67,10 @@ class Storer {
     const Convention::Mapping& mapping = *stored.match.mapping;
     StateDict::Tensor tensor{stored.match.name, logical_.tensors[stored.sample].dtype, stored.stack};
     if (mapping.entry.has("constant")) {
-      auto [shape, values] = convention_.constant(mapping);
-      return {tensor.name, DType::f32, shape, std::make_shared<ConstantSource>(shape, std::move(values))};
+      const auto [shape, values] = convention_.constant(mapping);
+      std::string bytes(values.size() * sizeof(float), '\0');
+      std::ranges::copy(std::as_bytes(std::span(values)), std::as_writable_bytes(std::span(bytes)).begin());
+      return {tensor.name, DType::f32, shape, source_of_bytes(DType::f32, shape, std::move(bytes))};
     }
     if (mapping.entry.flag("stacked")) tensor.shape.push_back(std::ssize(mapping.holds));
     for (const std::int64_t size : unstacked_shape(stored)) tensor.shape.push_back(size);
@@ -99,18 +92,22 @@ class Storer {
 
  private:
   std::optional<Match> spelled(const Convention::Mapping& mapping, const Captures& captures) const {
-    if (!convention_.holds(mapping.entry["when"])) return std::nullopt;
+    if (!mapping.stored_captures(captures) || !convention_.holds(mapping.entry["when"])) return std::nullopt;
     if (options_.spellings.empty()) {
       if (!is_written(convention_, mapping, captures)) return std::nullopt;
       // A model with unlike layers cannot stack them, and takes the first name that numbers them.
       const std::vector<std::string> numbered = convention_.compute(convention_["numbered"]).as_texts();
       for (const NamePattern& pattern : mapping.stored) {
         Match match = Convention::match_of(mapping, pattern, captures);
-        if (std::ranges::find_first_of(match.stacked, numbered) == match.stacked.end()) return match;
+        const auto fits = [&](const NamePattern& one) { return one.match(match.name).has_value(); };
+        if (std::ranges::find_first_of(match.stacked, numbered) == match.stacked.end() &&
+            std::ranges::none_of(unwritten_, fits))
+          return match;
       }
     }
     for (const NamePattern& pattern : mapping.stored) {
-      if (options_.spellings.contains(pattern.fill(captures))) return Convention::match_of(mapping, pattern, captures);
+      if (Match match = Convention::match_of(mapping, pattern, captures); options_.spellings.contains(match.name))
+        return match;
     }
     return std::nullopt;
   }
@@ -121,8 +118,9 @@ class Storer {
     if (is_new) stored_.push_back({match, Shape(match.stacked.size()), tensor});
     Stored& stored = stored_[number->second];
     if (match.mapping < stored.match.mapping) stored = {match, Shape(match.stacked.size()), tensor};
+    const Captures own = match.mapping->stored_captures(match.captures).value();
     for (std::size_t d = 0; d < stored.stack.size() && match.mapping == stored.match.mapping; ++d)
-      stored.stack[d] = std::max<std::int64_t>(stored.stack[d], std::stoll(match.captures.at(match.stacked[d])) + 1);
+      stored.stack[d] = std::max<std::int64_t>(stored.stack[d], std::stoll(own.at(match.stacked[d])) + 1);
   }
 
   std::size_t find(const std::string& name, const Stored& stored) const {
@@ -148,6 +146,10 @@ class Storer {
         shape.front() = checked_add(shape.front(), own.front());
       }
     }
+    if (mapping.entry.has("within")) {
+      const Shape rows = convention_.part_rows(stored.match, shape.front());
+      shape.front() = std::accumulate(rows.begin(), rows.end(), std::int64_t{0}, checked_add);
+    }
     shape.front() = padded_rows(convention_, mapping, shape.front());
     return shape;
   }
@@ -155,6 +157,7 @@ class Storer {
   const Convention& convention_;
   const StoringOptions& options_;
   const StateDict& logical_;
+  std::vector<NamePattern> unwritten_;
   /// By the first of the ways to name each.
   std::map<std::string, std::size_t> tensors_;
   std::vector<Stored> stored_;
@@ -257,6 +260,8 @@ StateDict apply_views(const Convention& convention, const StateDict& logical, co
   require_demanded(convention, names);
   for (const Storer::Stored& one : storer.stored()) {
     stored.tensors.push_back(storer.build(one));
+    if (const Data plus = convention.compute(one.match.mapping->entry["plus"]); !plus.is_null())
+      shift_for_storing(plus.as_real(), stored.tensors.back(), stored.account);
     if (!one.match.mapping->entry.has("padded")) continue;
     const StateDict::Tensor& given = logical.tensors[one.sample];
     if (const std::int64_t rows = stored.tensors.back().shape[one.match.row_dim()]; rows > given.shape.front())

@@ -111,7 +111,10 @@ Translation translate(const Registry& registry, const TranslationOptions& option
               .mesh = provenance.unplaced.value_or(Mesh()),
               .dtype = torch_dtype_of(checkpoint.tensors),
               .own = !options.own_config.is_null()};
-  for (const StoredTensor& tensor : checkpoint.tensors) facts.shapes[tensor.name] = tensor.shape;
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    facts.shapes[tensor.name] = tensor.shape;
+    facts.names.push_back(tensor.name);
+  }
   const bool keeps_names = chosen == Data(stored_names);
   const bool is_chosen = chosen.is_text() && !keeps_names;
   Translation result;

@@ -358,10 +358,14 @@ void describe(const Checkpoint& output, const std::string& below, const Extras& 
       metadata.add_tensor(path, tensor, chunks);
     }
   }
-  const std::string filler_file = "__0_1.distcp";
-  if (!extras.fillers.empty()) emit(below + filler_file, 0, extras.filler);
-  for (const std::string& name : extras.fillers)
-    metadata.add_bytes(StatePath(1, name), {{}, filler_file, {0, std::ssize(extras.filler)}});
+  const std::string values_file = "__0_1.distcp";
+  Range place{0, 0};
+  for (const auto& [bytes, names] : extras.values) {
+    if (names.empty()) continue;
+    place = {place.end, place.end + std::ssize(bytes)};
+    emit(below + values_file, place.begin, bytes);
+    for (const std::string& name : names) metadata.add_bytes(StatePath(1, name), {{}, values_file, place});
+  }
   emit(below + metadata_name, 0, metadata.bytes());
 }
 

@@ -33,9 +33,8 @@ void arrange(const Plan& plan, const std::string& below, Checkpoint& output);
 struct Extras {
   /// Further names of tensors, which cost no space.
   std::map<std::string, std::string> aliases{};
-  /// Names of items that all hold one value, and the bytes that torch.save writes for it.
-  std::vector<std::string> fillers{};
-  std::string filler{};
+  /// Values that are no tensors: the bytes that torch.save writes for each, and the names of the items that hold it.
+  std::vector<std::pair<std::string, std::vector<std::string>>> values{};
   /// A tensor that is left out of the metadata.
   std::string unlisted{};
 };

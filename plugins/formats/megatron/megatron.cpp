@@ -1,0 +1,69 @@
+#include "megatron.hpp"
+
+#include <shardwright/plugin.hpp>
+
+namespace shardwright::megatron {
+
+Data arguments_in(const Value& state) {
+  Data arguments = pickle::to_data(state["args"]);
+  if (!arguments.is_table()) return {};
+  arguments.set("iteration", pickle::to_data(state["iteration"]));
+  return arguments;
+}
+
+opcodes::Code release_arguments(const Checkpoint& output) {
+  Data arguments = output.provenance->arguments;
+  arguments.set("iteration", 0);
+  return opcodes::instance(opcodes::global("argparse", "Namespace"), opcodes::of(arguments));
+}
+
+Location dcp_folder(const Location& path) {
+  return path.filename() == distcp::metadata_name ? absolute(path).parent_path() : path;
+}
+
+bool has_megatrons_names(const Location& folder) {
+  return (distcp::mentions(folder, ".self_attention.linear_proj.weight") ||
+          distcp::mentions(folder, ".self_attention.out_proj.weight")) &&
+         distcp::mentions(folder, "embedding.word_embeddings.weight");
+}
+
+bool is_nested(const Location& folder) {
+  return distcp::mentions(folder, "model.module.") ||
+         (distcp::mentions(folder, "model.embedding.word_embeddings.weight") &&
+          !distcp::mentions(folder, "language_model.embedding.")) ||
+         distcp::mentions(folder, "model.language_model.embedding.");
+}
+
+bool passes_over(Gatherer& gatherer, const std::string& name) {
+  const std::string key = name.substr(0, name.find('/'));
+  if (has_part(name, "_extra_state")) {
+    gatherer.leave_out(key, "a layer's scaling history for FP8 training, which training builds anew");
+  } else if (name.starts_with("rng_state") || name.starts_with("rerun_state")) {
+    gatherer.leave_out(key.substr(0, key.find('.')), why_random_state);
+  } else if (has_part(name, "optimizer.distributed.")) {
+    gatherer.leave_out(key,
+                       "the optimizer's state cannot be carried over, since it lies in dp_reshardable buckets: save "
+                       "with --dist-ckpt-optim-fully-reshardable, or resume with --no-load-optim");
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use) {
+  if (item.pieces.empty()) return;
+  const Piece& piece = item.pieces.front();
+  torch::reading(gatherer.path_of(piece.file), [&] {
+    const torch::Archive archive(gatherer.path_of(piece.file),
+                                 Range{piece.offset_bytes, piece.offset_bytes + count(piece.region)});
+    use(archive.root());
+  });
+}
+
+}  // namespace shardwright::megatron
+
+SHARDWRIGHT_PLUGIN("megatron", registry) {
+  shardwright::megatron::add_torch_dist(registry);
+  shardwright::megatron::add_nested_dcp(registry);
+  shardwright::megatron::add_rank_files(registry);
+}
