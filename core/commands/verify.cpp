@@ -129,6 +129,7 @@ class Verification {
   /// ranks' result. So every module is judged on equal inputs, and errors neither add up nor spread the blame.
   void against_whole(Runner& sharded) {
     const auto original = settings_.has("against") ? std::make_unique<Input>(context_, "against") : nullptr;
+    if (original) original->arrange_like(input_);
     const Input& source = original ? *original : input_;
     const bool runs_adapter = input_.is_adapter() || (settings_.has("adapter") && !input_.is_output());
     Model model = source.uncut(plan_.family, !original || !input_.checkpoint().plan,

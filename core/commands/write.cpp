@@ -8,6 +8,7 @@
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
 #include "commands/commands.hpp"
+#include "job/arranging.hpp"
 #include "job/output_naming.hpp"
 #include "job/storing.hpp"
 
@@ -46,6 +47,9 @@ Payload under_naming(const Context& context, const Input& input, const std::stri
     context.work.note(
         fmt::format("`{}` fixes its own cuts, so the job's patterns, rules and strategy are not used", format));
   add_training_state(context, input, format, state);
+  const Form form = form_to_write(context, input, format);
+  if (form == Form::in_memory) context.ask<ModelLibrary>().settle_copies(input, form, state);
+  arrange(context, state, form);
   auto [cut, provenance] =
       apply_naming(context, input, format, model, is_cut ? read_mesh(settings).stored() : Mesh(), state);
   plan_training_state(state, true, cut);
@@ -57,7 +61,7 @@ Payload under_naming(const Context& context, const Input& input, const std::stri
 Result write(const Context& context, bool is_cut, const std::string& usual_format) {
   const auto start = std::chrono::steady_clock::now();
   const Data& options = context.settings["output"];
-  const Input input(context, "model", {.defers_checksums = true});
+  Input input(context, "model", {.defers_checksums = true});
   if (!options.has("path"))
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
   input.require_weights();
@@ -70,6 +74,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   if (is_for_library && context.settings["names"] != Data(stored_names))
     context.ask<AdapterFormat>().require_loadable(input);
   context.ask<Auditor>().require_complete(input);
+  if (!has_naming && !input.is_repacked()) input.arrange(form_to_write(context, input, format));
   auto [model, state] = conversion_of(context, input, is_cut, has_naming);
   const Payload payload =
       (has_naming ? under_naming : under_own_names)(context, input, format, model, std::move(state), is_cut);

@@ -64,6 +64,10 @@ class Input final : public OpenModel {
   /// The tensors that a cast must leave alone.
   std::set<std::string> precise_tensors() const;
 
+  /// Makes state() hold its tensors in that form, or as another model's are held.
+  void arrange(Form form);
+  void arrange_like(const Input& other);
+
   /// Says which files are missing; empty if none is.
   std::string absence() const;
   void require_weights() const;

@@ -40,6 +40,8 @@ class SHARDWRIGHT_API ModelLibrary : public Extension {
   virtual bool strip_outer_model(const OpenModel& model, Checkpoint& checkpoint, TrainingState& training) const = 0;
   /// Removes padding and a copy of a tied table from what was opened, and makes the config describe it.
   virtual void conform(const OpenModel& model, StateDict& state) const = 0;
+  /// A tied tensor has all its names in memory, and one in files. Adds or removes the copies, as `form` has them.
+  virtual void settle_copies(const OpenModel& model, Form form, StateDict& state) const = 0;
   /// Makes the config and the files describe `output`, whose tensors are what the job made of the model's.
   virtual void describe(const OpenModel& model, HeadCopy copy, StateDict& output) const = 0;
   /// The same once `output` is stored as `release` is. With `takes_predictions`, its prediction layers are from there.

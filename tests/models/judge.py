@@ -14,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).parents[1]))
 
+import arranging
 import cases
 import examining
 import kept
@@ -84,6 +85,7 @@ def judge(model_type, changes=".", keep=False):
         try:
             verdict.error = max(examining.examine_layouts(base.folder, Path(scratch)) for base in bases)
             verdict.family = examining.run_json("inspect", bases[0].folder / "model")["family"]
+            arranging.examine(bases[0].folder, recipe, Path(scratch))
             verdict.collectives = examining.collectives(bases[0].folder / "model")
         except examining.Fault as fault:
             if isinstance(fault, examining.Refusal) and not is_claimed:

@@ -105,10 +105,11 @@ void inherit(Data& merged, const Data& description) {
 }
 
 void check_naming(const Data& description) {
-  description.allow_only({"extends",   "detect",   "applies", "needs",       "axes",        "stacks",   "numbered",
-                          "ignore",    "sizes",    "shapes",  "unsupported", "underivable", "caveats",  "config",
-                          "arguments", "layout",   "tensor",  "blocks",      "null_keys",   "settings", "stated",
-                          "refused",   "harmless", "counts",  "scope",       "copy",        "nested",   "unwritten"});
+  description.allow_only({"extends",   "detect",   "applies",   "needs",     "axes",        "stacks",
+                          "numbered",  "ignore",   "sizes",     "shapes",    "unsupported", "underivable",
+                          "caveats",   "config",   "arguments", "layout",    "tensor",      "blocks",
+                          "null_keys", "settings", "stated",    "refused",   "harmless",    "counts",
+                          "scope",     "copy",     "nested",    "unwritten", "arrangement"});
   for (const Data& scope : description["scope"].as_list())
     scope.allow_only({"name", "stored", "holds", "when", "written", "first", "sizes"});
   for (const Data& copy : description["copy"].as_list()) copy.allow_only({"name", "of", "beside", "when"});

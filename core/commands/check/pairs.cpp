@@ -5,6 +5,7 @@
 #include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
+#include "job/arranging.hpp"
 #include "model/cast.hpp"
 #include "model/reading.hpp"
 
@@ -63,6 +64,23 @@ class Side {
     for (const StateDict::Tensor& tensor : training_) add(tensor);
   }
 
+  /// Takes the other's names and stacks, as far as they hold the same logical tensors.
+  void arrange_like(const Side& other) {
+    if (input_.is_adapter() || other.input_.is_adapter()) return;
+    StateDict state{tensors_, input_.state().config, {}, {}, {}};
+    origins_ = shardwright::arrange_like(context_, state, {other.tensors_, other.input_.state().config, {}, {}, {}});
+    if (origins_.empty()) return;
+    numbers_.clear();
+    tensors_.clear();
+    for (StateDict::Tensor& tensor : state.tensors) add(std::move(tensor));
+  }
+
+  /// What a tensor was called before that, or the one that it was made of.
+  const std::string& own_name(const std::string& name) const {
+    const auto found = origins_.find(name);
+    return found == origins_.end() ? name : found->second;
+  }
+
   const std::vector<StateDict::Tensor>& tensors() const { return tensors_; }
   const Input& input() const { return input_; }
   const std::string& label() const { return input_.label(); }
@@ -72,13 +90,12 @@ class Side {
   /// One side may store a tied tensor under both its names and the other under one.
   const StateDict::Tensor* find(const std::string& name, Side& other) {
     if (stores(name)) return &tensors_[numbers_[name]];
-    if (const auto tied = model().root->find_as<Parameter>(name); tied && stores(tied->name))
-      return &tensors_[numbers_[tied->name]];
+    if (const auto tied = model().root->find_as<Parameter>(name); tied && once_called(tied->name) != nullptr)
+      return once_called(tied->name);
     const Data& config = input_.state().config;
     const bool is_tied_token_tensor = other.vocabulary().tensors.contains(name) && !name.ends_with("bias") &&
-                                      stores(vocabulary().table) && !config.is_null() &&
-                                      is_tied(context_.registry, config);
-    return is_tied_token_tensor ? &tensors_[numbers_[vocabulary().table]] : nullptr;
+                                      !config.is_null() && is_tied(context_.registry, config);
+    return is_tied_token_tensor ? once_called(vocabulary().table) : nullptr;
   }
 
   /// The row from which a tensor has only what its format pads with; else its length.
@@ -100,6 +117,12 @@ class Side {
     tensors_.push_back(std::move(tensor));
   }
 
+  const StateDict::Tensor* once_called(const std::string& name) const {
+    const auto moved = std::ranges::find(origins_, name, &decltype(origins_)::value_type::second);
+    const auto found = numbers_.find(moved == origins_.end() ? name : moved->first);
+    return found == numbers_.end() ? nullptr : &tensors_[found->second];
+  }
+
   const Model& model() {
     try {
       if (!model_.root) model_ = input_.model(input_.family(), {});
@@ -115,6 +138,7 @@ class Side {
   std::vector<StateDict::Tensor> training_;
   std::map<std::string, std::size_t> numbers_;
   std::set<std::string> changed_;
+  std::map<std::string, std::string> origins_;
   Model model_;
   std::optional<Vocabulary> vocabulary_;
 };
@@ -174,10 +198,13 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
     for (Side* side : {&a, &b}) side->add_training_state();
   }
 
+  b.arrange_like(a);
+
   const Data& cast = settings["output"]["dtype"];
   const std::set<std::string> precise = cast.is_null() ? std::set<std::string>() : theirs->precise_tensors();
   const auto add = [&](const StateDict::Tensor& mine, const StateDict::Tensor& other) {
     Pair& pair = pairs.emplace_back(Pair{mine, other});
+    const std::string& name = pair.theirs->name = b.own_name(other.name);
     excuse_rows(settings["trim_vocab"], a, pair.ours, findings);
     excuse_rows(settings["trim_vocab"], b, *pair.theirs, findings);
     // Rows that one side has as padding, the other may have kept.
@@ -186,10 +213,10 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
       if (rows <= std::min(mine.shape.front(), other.shape.front()))
         pair.ours.shape.front() = pair.theirs->shape.front() = rows;
     }
-    pair.keeps_precision = precise.contains(other.name);
+    pair.keeps_precision = precise.contains(name);
     const DType rounding = cast.is_null() ? mine.dtype : float_dtype_from(cast);
     if (!pair.keeps_precision && rounding != other.dtype && is_convertible(other.dtype) && is_convertible(mine.dtype) &&
-        !mine.is_training_state && (!cast.is_null() || b.is_changed(other.name)))
+        !mine.is_training_state && (!cast.is_null() || b.is_changed(name)))
       pair.rounded_to = rounding;
   };
   for (const StateDict::Tensor& mine : a.tensors()) {

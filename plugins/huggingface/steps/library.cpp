@@ -127,6 +127,16 @@ class Transformers final : public ModelLibrary {
     if (const auto dtype = main_dtype(state); dtype && !is_set) describe_dtype(state, *dtype, false);
   }
 
+  void settle_copies(const OpenModel& input, Form form, StateDict& state) const override {
+    if (state.config.is_null()) return;
+    const Registry& registry = input.registry();
+    const Vocabulary tokens = input.vocabulary(state);
+    const bool is_head_tied = is_tied(registry, state.config);
+    if (form == Form::in_memory) return add_copies(state, tokens, is_head_tied);
+    drop_copies(state, tokens, input.work());
+    if (is_head_tied) settle_tie(state, registry, tokens, HeadCopy::drop, input.setting("set"), input.work());
+  }
+
   void describe(const OpenModel& input, HeadCopy copy, StateDict& output) const override {
     if (const OpenModel* adapter = input.adapter()) take_adapter_files(output, adapter->state());
     follow_dtype(input, output);

@@ -45,6 +45,41 @@ std::int64_t token_rows(const StateDict::Tensor& tensor, std::int64_t multiple, 
   return facts.has_base_config && !is_padding_edge ? std::max(end, counted) : counted;
 }
 
+/// Its training state goes to the original, if that has none.
+void drop_copy(StateDict& state, const std::string& name, const std::string& original) {
+  state.account.leave_out(name, fmt::format("a copy of {}, to which it is tied", original));
+  std::set<std::string> names;
+  for (const StateDict::Tensor& tensor : state.tensors) names.insert(tensor.name);
+  const auto follows = [&](const StateDict::Tensor& one) { return one.owner && one.owner->parameter == name; };
+  std::erase_if(state.tensors, [&](const StateDict::Tensor& tensor) {
+    return tensor.name == name || (follows(tensor) && names.contains(tensor.owner->with(original)));
+  });
+  for (StateDict::Tensor& tensor : state.tensors) {
+    if (!follows(tensor)) continue;
+    tensor.name = tensor.owner->with(original);
+    tensor.entry = moved_entry(*tensor.entry, *tensor.owner, original);
+    tensor.owner->parameter = original;
+  }
+}
+
+/// For each further name that a stored tensor has in memory, the first.
+std::map<std::string, std::string> second_names(const StateDict& state, const Vocabulary& vocabulary) {
+  std::map<std::string, std::string> names;
+  for (const std::string prefix : {"", "model.", "transformer."}) {
+    const std::string table = prefix + "shared.weight";
+    if (state.find(table) == nullptr) continue;
+    for (const char* half : {"encoder.", "decoder."}) {
+      const auto is_in_half = [&](const StateDict::Tensor& tensor) { return tensor.name.starts_with(prefix + half); };
+      if (std::ranges::any_of(state.tensors, is_in_half)) names[prefix + half + "embed_tokens.weight"] = table;
+    }
+  }
+  if (constexpr std::string_view inner = "decoder.weight"; vocabulary.head.ends_with(inner)) {
+    const std::string head = vocabulary.head.substr(0, vocabulary.head.size() - inner.size());
+    if (state.find(head + "bias") != nullptr) names[head + "decoder.bias"] = head + "bias";
+  }
+  return names;
+}
+
 }  // namespace
 
 std::int64_t configured_rows(const Registry& registry, const Data& config) {
@@ -127,21 +162,27 @@ void settle_tie(StateDict& state, const Registry& registry, const Vocabulary& vo
     replace_config(state, untied(registry, state.config), fmt::format("since {} differs from the table", head->name));
     return;
   }
-  if (copy == HeadCopy::keep) return;
-  state.account.leave_out(vocabulary.head, fmt::format("a copy of {}, to which it is tied", vocabulary.table));
-  std::set<std::string> names;
-  for (const StateDict::Tensor& tensor : state.tensors) names.insert(tensor.name);
-  const auto is_heads = [&](const StateDict::Tensor& one) {
-    return one.owner && one.owner->parameter == vocabulary.head;
-  };
-  std::erase_if(state.tensors, [&](const StateDict::Tensor& tensor) {
-    return tensor.name == vocabulary.head || (is_heads(tensor) && names.contains(tensor.owner->with(vocabulary.table)));
-  });
-  for (StateDict::Tensor& tensor : state.tensors) {
-    if (!is_heads(tensor)) continue;
-    tensor.name = tensor.owner->with(vocabulary.table);
-    tensor.entry = moved_entry(*tensor.entry, *tensor.owner, vocabulary.table);
-    tensor.owner->parameter = vocabulary.table;
+  if (copy == HeadCopy::drop) drop_copy(state, vocabulary.head, vocabulary.table);
+}
+
+void drop_copies(StateDict& state, const Vocabulary& vocabulary, Work& work) {
+  for (const auto& [name, original] : second_names(state, vocabulary)) {
+    const StateDict::Tensor* copy = state.find(name);
+    if (copy != nullptr && copy->source && have_equal_values(*copy, *state.find(original), work))
+      drop_copy(state, name, original);
+  }
+}
+
+void add_copies(StateDict& state, const Vocabulary& vocabulary, bool is_head_tied) {
+  std::map<std::string, std::string> names = second_names(state, vocabulary);
+  if (is_head_tied && !vocabulary.head.empty()) names[vocabulary.head] = vocabulary.table;
+  for (const auto& [name, original] : names) {
+    if (state.find(name) != nullptr || state.find(original) == nullptr) continue;
+    StateDict::Tensor copy = *state.find(original);
+    copy.name = name;
+    state.tensors.insert(std::ranges::find(state.tensors, true, &StateDict::Tensor::is_training_state),
+                         std::move(copy));
+    state.account.change(name, fmt::format("a copy of {}, to which it is tied", original));
   }
 }
 

@@ -41,4 +41,9 @@ void count_rows_in_config(StateDict& state, const Registry& registry, const Voca
 void settle_tie(StateDict& state, const Registry& registry, const Vocabulary& vocabulary, HeadCopy copy,
                 const Data& overrides, Work& work);
 
+/// Besides a head, an encoder and a decoder share their table, and a masked language model's head has its bias twice.
+void drop_copies(StateDict& state, const Vocabulary& vocabulary, Work& work);
+/// Those, and the head.
+void add_copies(StateDict& state, const Vocabulary& vocabulary, bool is_head_tied);
+
 }  // namespace shardwright::huggingface
