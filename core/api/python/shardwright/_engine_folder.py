@@ -1,4 +1,4 @@
-"""An engine reads a model's config and tokenizer from one folder, and a trainer's checkpoint seldom is such a folder."""
+"""An engine reads a model's config and tokenizer from one folder, which a trainer's checkpoint seldom is."""
 
 import hashlib
 import json

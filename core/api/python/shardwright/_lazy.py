@@ -171,7 +171,7 @@ class LazyTensor(torch.Tensor):
         if torch.Tag.inplace_view in op.tags:
             self._view = op(self._view.detach(), *arguments, **keywords)
             return return_and_correct_aliasing(op, (self, *arguments), keywords, self._viewed(self._view))
-        if op.is_view:
+        if op.is_view or op is _aten._unsafe_view.default:
             views = op(self._view, *arguments, **keywords)
             if isinstance(views, list):
                 return [self._viewed(view) for view in views]

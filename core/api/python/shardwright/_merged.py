@@ -64,7 +64,7 @@ class Merged:
     def lazy_tensors(self) -> Iterator[tuple[str, Any]]:
         """Names and torch tensors, for a model's `load_weights`. Slice one, and only the slice is read when it is used.
 
-        Checksums are judged as the iteration ends, so that no byte is read twice. After leaving it early, call `verify`.
+        Checksums are judged as the iteration ends, so that no byte is read twice. If you leave it early, `verify`.
         """
         from ._lazy import lazy_tensor
 

@@ -28,7 +28,7 @@ def _added_tokens(files: dict[str, str], settings: dict[str, Any]) -> Iterator[d
 
 
 def _has_old_prefix(description: dict[str, Any], settings: dict[str, Any]) -> bool:
-    """Early conversions of Llama's tokenizer put a space after each special token. transformers does not follow them."""
+    """Early conversions of Llama's tokenizer put a space after each special token, which transformers does not."""
     steps = (description.get("normalizer") or {}).get("normalizers", [])
     is_llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
     return is_llama and any(step["type"] == "Prepend" for step in steps)
