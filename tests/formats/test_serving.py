@@ -86,7 +86,9 @@ def model_types():
         yield f"{name}_stages", case(name, name, (2, 2))
     ranks = written("split", "qwen3_moe", "experts", "--tp", 2, "--pp", 2)
     yield "experts_apart", case(ranks, "qwen3_moe", enable_expert_parallel=True)
-    yield "gpt2", case(written("split", DATA / "gpt2", "gpt2", "--tp", 3), DATA / "gpt2")
+    # vLLM has no kernel here for its usual activation.
+    gpt2 = written("split", DATA / "gpt2", "gpt2", "--tp", 3)
+    yield "gpt2", case(gpt2, DATA / "gpt2", hf_overrides={"activation_function": "relu"})
 
 
 def encodings():
@@ -153,10 +155,10 @@ def test_each_rank_holds_what_the_default_loader_gives_it(found, kind):
 
 def test_each_rank_reads_its_share(found):
     """A checksum is over a stored piece, so a rank reads all of each piece that it needs any of."""
-    limits = {"whole": 1, "whole_stages": 1, "same_cut": 1, "finer_cut": 1, "by_rows": 1.3, "coarser_cut": 2}
+    limits = {"whole": 1, "whole_stages": 1, "same_cut": 1, "finer_cut": 1, "by_rows": 1.4, "coarser_cut": 2}
     for name, ranks in found["shares"].items():
-        # Headers, the config and the plugins' files come on top.
-        assert all(rank["read"] < limits[name] * rank["held"] + (1 << 20) for rank in ranks), (name, ranks)
+        # Headers, the config and the plugins' files come on top: a tenth of this model's share.
+        assert all(rank["read"] < limits[name] * rank["held"] + (400 << 10) for rank in ranks), (name, ranks)
 
 
 def test_mistakes_stop_the_engine(found):

@@ -91,6 +91,7 @@ def test_the_manual_has_every_flag_and_no_other():
     others |= {"--recompute-", "--apply-layernorm-1p", "--pipeline-model-parallel-layout"}
     others |= {"--dist-ckpt-optim-fully-reshardable", "--use-checkpoint-args", "--attn-logit-softcapping"}
     others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base", "--mpi", "--tokens"}
+    others |= {"--load-format", "--model-loader-extra-config", "--tensor-parallel-size", "--hf-config-path"}
     assert written - others == ours | {"--version"}
 
 

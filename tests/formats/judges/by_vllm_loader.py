@@ -92,6 +92,8 @@ def generate(file):
     """Starts an LLM with each case's `arguments`, on `tp` processes, and has it go on from the `prompt`."""
     import vllm_kernels  # noqa: F401
 
+    engines = []
+
     def on_rank(name, case):
         # This executor takes the processes that it is started in. The others would import vLLM again.
         engine = {"distributed_executor_backend": "external_launcher", "tensor_parallel_size": case["tp"], "seed": 0,
@@ -101,6 +103,8 @@ def generate(file):
         greedy = SamplingParams(temperature=0, max_tokens=case["tokens"], ignore_eos=True)
         (answer,) = model.generate({"prompt_token_ids": case["prompt"]}, greedy, use_tqdm=False)
         Path(file).with_name(f"{name}.{dist.get_rank()}.json").write_text(json.dumps(list(answer.outputs[0].token_ids)))
+        # The LLM would take the process group with it.
+        engines.append(model)
 
     for name, case in json.loads(Path(file).read_text()).items():
         on_ranks(case["tp"], on_rank, name, case)
