@@ -123,6 +123,10 @@ def shares():
     yield "finer_cut", case(written("split", "wide", "wide-tp4", "--tp", 4, "--pp", 2), "wide")
     yield "coarser_cut", case(written("split", "wide", "wide-pp2", "--pp", 2), "wide")
     yield "by_rows", case(written("split", "wide", "wide-dcp", "--fsdp", 4, "--format", "dcp"), "wide")
+    make("wide-tied", "llama", **WIDE, tie_word_embeddings=True)
+    tensors = all_raw(shutil.copytree("wide-tied", "twice"))
+    save_raw("twice/model.safetensors", tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    yield "head_twice", case("twice", "wide-tied")
 
 
 def mistakes():
@@ -155,10 +159,10 @@ def test_each_rank_holds_what_the_default_loader_gives_it(found, kind):
 
 def test_each_rank_reads_its_share(found):
     """A checksum is over a stored piece, so a rank reads all of each piece that it needs any of."""
-    limits = {"whole": 1, "whole_stages": 1, "same_cut": 1, "finer_cut": 1, "by_rows": 1.4, "coarser_cut": 2}
+    limits = {"by_rows": 1.4, "coarser_cut": 2}
     for name, ranks in found["shares"].items():
         # Headers, the config and the plugins' files come on top: a tenth of this model's share.
-        assert all(rank["read"] < limits[name] * rank["held"] + (400 << 10) for rank in ranks), (name, ranks)
+        assert all(rank["read"] < limits.get(name, 1) * rank["held"] + (400 << 10) for rank in ranks), (name, ranks)
 
 
 def test_mistakes_stop_the_engine(found):
@@ -189,3 +193,26 @@ def test_vllm_generates_transformers_tokens():
         "run": generating(written("split", "model", "run", "--tp", 2, "--pp", 2, "--format", "megatron"), "shardwright"),
     }
     assert by_vllm("generate", cases) == {name: [expected] * 2 for name in cases}
+
+
+def test_from_a_run_to_an_fp8_model_that_vllm_serves():
+    python_for("vllm")
+    import torch
+    from safetensors.torch import load_file
+
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "head_dim": 32, "num_key_value_heads": 4}
+    model = make("trained", "llama", **sizes)
+    written("split", "trained", "run", "--fsdp", 3, "--format", "dcp")
+    quantise(*resized(Path("trained"), {}), QUANTISED["fp8"], lambda name: name.endswith("proj.weight"))
+    written("merge", "run", "served", "--like", "packed")
+    written("split", "served", "ranks", "--tp", 4, "--format", "vllm")
+
+    served = load_file("served/model.safetensors")
+    for name, trained in model.state_dict().items():
+        if name.endswith("proj.weight"):
+            assert served[name].dtype == torch.float8_e4m3fn
+            decoded = served[name].float() * torch.kron(served[f"{name}_scale_inv"].float(), torch.ones(16, 16))
+            assert torch.allclose(decoded, trained, rtol=2**-4, atol=1e-4)
+            trained.copy_(decoded)
+    cases = {"ranks": generating("ranks", "sharded_state", 4), "run": generating("run", "shardwright", like="packed")}
+    assert by_vllm("generate", cases) == {"ranks": [greedy(model)] * 4, "run": [greedy(model)] * 2}

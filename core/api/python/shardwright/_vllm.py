@@ -3,6 +3,7 @@
 The model's own `load_weights` is given lazy tensors, so it decides what each worker reads.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -26,8 +27,9 @@ from ._library import Error
 from ._merged import Merged
 
 LOAD_FORMAT = "shardwright"
-# Among the settings once they are complete: the folder that vLLM was given for the model that they describe.
-_FOLDER = "engine_folder"
+# Among the settings once they are complete: the folder that vLLM was given for the model that they describe, and the
+# stored heads that were found to equal their table.
+_FOLDER, _COPIES = "engine_folder", "tied_copies"
 _DEFAULT_LOADERS_KEYS = ("enable_weights_track",)
 _PATHS = ("model", "base", "adapter", "like", "config")
 _INCIDENTAL_KEYS = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache")
@@ -49,7 +51,11 @@ def _completed(settings: dict[str, Any], named: Any) -> dict[str, Any]:
 
 
 def _open(settings: dict[str, Any]) -> Merged:
-    merged = Merged(**{key: value for key, value in settings.items() if key not in (_FOLDER, *_DEFAULT_LOADERS_KEYS)})
+    job = {key: value for key, value in settings.items() if key not in (_FOLDER, _COPIES, *_DEFAULT_LOADERS_KEYS)}
+    if settings.get(_COPIES):
+        dropped = job.get("drop") or []
+        job["drop"] = [*([dropped] if isinstance(dropped, str) else dropped), *settings[_COPIES]]
+    merged = Merged(**job)
     if "adapter_config.json" in merged.files and "config.json" not in merged.files:
         raise Error(
             f"{settings['model']} is an adapter\n  works: serve its base, with --model-loader-extra-config "
@@ -75,6 +81,19 @@ def _tell(merged: Merged) -> None:
             _log.info("%s: %s%s: %s", kind.replace("_", " "), ", ".join(some[:3]), more, why)
 
 
+def _without_copies(merged: Merged, settings: dict[str, Any]) -> tuple[Merged, dict[str, Any]]:
+    """A config still says tied only if the stored head equals the table. Each worker would read both to learn that."""
+    config = merged.file("config.json")
+    heads = [name for name in merged.tensors if name.endswith("lm_head.weight")]
+    if heads and json.loads(config).get("tie_word_embeddings"):
+        # The job may have made the head itself, or have a use for the stored one.
+        with contextlib.suppress(Error):
+            fewer = _open(settings | {_COPIES: heads})
+            if fewer.file("config.json") == config and fewer.tensors.keys() == merged.tensors.keys() - heads:
+                return fewer, settings | {_COPIES: heads}
+    return merged, settings
+
+
 def _point_at_files(arguments: EngineArgs) -> None:
     """Gives vLLM the config and the tokenizer that go with the weights, as it does for a model in a bucket."""
     settings = dict(arguments.model_loader_extra_config or {})
@@ -83,6 +102,7 @@ def _point_at_files(arguments: EngineArgs) -> None:
     settings = _completed(settings, arguments)
     merged = _open(settings)
     _tell(merged)
+    merged, settings = _without_copies(merged, settings)
     folder = str(folder_for(merged, Path(envs.VLLM_CACHE_ROOT) / LOAD_FORMAT))
     arguments.served_model_name = arguments.served_model_name or arguments.model
     arguments.model, arguments.model_weights = folder, ""
@@ -127,7 +147,7 @@ class ShardwrightLoader(DefaultModelLoader):
                 _require_same_config(self._merged, model_config)
         else:
             # The weights are being reloaded from another checkpoint, such as the run's next step.
-            self._merged = _open(self._settings | {"model": model_config.model})
+            self._merged = _open(self._settings | {"model": model_config.model, _COPIES: []})
         yield from self._merged.lazy_tensors()
         for source in getattr(model, "secondary_weights", ()):
             yield from self._get_weights_iterator(source)
