@@ -133,8 +133,7 @@ std::vector<CommandRow> all_commands() {
        Chaining::compares},
       {"forward",
        "Run the ranks on the CPU, and write the logits or generate text",
-       {"forward out/ranks --prompt \"The capital of France is\" --generate 20",
-        "forward out/ranks --input ids.safetensors --generate 20 -o out.safetensors"},
+       {"forward out/ranks --input ids.safetensors --generate 20 -o out.safetensors"},
        model + layout + activations +
            Keys{"adapter", "input", "prompt", "generate", "output.path", "output.force", "output.sync", "runtime"},
        forward_command},

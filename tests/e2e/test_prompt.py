@@ -21,7 +21,17 @@ class Tokenizer:
     def encode(self, text): return types.SimpleNamespace(ids=self.first + [int(word) for word in text.split()])
     def decode(self, ids): return " ".join(map(str, ids))
 """
-PROMPTS = ["The ranks agree", 'say "it\'s"\n\tso\\n', "--json", "-", "[a,b]", "{}", "Größe 世界 🙂", " 12345  ", "a</s>b"]
+PROMPTS = [
+    "The ranks agree",
+    'say "it\'s"\n\tso\\n',
+    "--json",
+    "-",
+    "[a,b]",
+    "{}",
+    "Größe 世界 🙂",
+    " 12345  ",
+    "a</s>b",
+]
 
 
 @pytest.fixture(autouse=True)

@@ -190,7 +190,9 @@ def test_vllm_generates_transformers_tokens():
     assert len(set(expected)) > 3
     cases = {
         "ranks": generating(written("split", "model", "ranks", "--tp", 2, "--format", "vllm"), "sharded_state"),
-        "run": generating(written("split", "model", "run", "--tp", 2, "--pp", 2, "--format", "megatron"), "shardwright"),
+        "run": generating(
+            written("split", "model", "run", "--tp", 2, "--pp", 2, "--format", "megatron"), "shardwright"
+        ),
     }
     assert by_vllm("generate", cases) == {name: [expected] * 2 for name in cases}
 

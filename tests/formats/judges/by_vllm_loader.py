@@ -57,7 +57,8 @@ def compared(case, tp, pp):
 
     return {
         "tensors": len(theirs),
-        "differ": sorted(ours.keys() ^ theirs.keys()) or [name for name in theirs if raw(ours[name]) != raw(theirs[name])],
+        "differ": sorted(ours.keys() ^ theirs.keys())
+        or [name for name in theirs if raw(ours[name]) != raw(theirs[name])],
         "read": read,
         "held": sum({tensor.data_ptr(): tensor.nbytes for tensor in theirs.values()}.values()),
     }
