@@ -7,6 +7,7 @@ sources = files(
   'input_plans.cpp',
   'likeness.cpp',
   'output_naming.cpp',
+  'projections.cpp',
   'quantising.cpp',
   'release.cpp',
   'runnable.cpp',

@@ -11,7 +11,7 @@ Conventions::Conventions(const std::filesystem::path& file) : description_(read_
   if (!arrangements_.is_null()) description_ = without(description_, {"arrangements"});
   description_.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "prediction",
                            "towers", "telling_inputs", "assumed_inputs", "unsupported", "keep_precision", "leftovers",
-                           "leftovers_if_zero", "harmless"});
+                           "leftovers_if_zero", "harmless", "quantised"});
 }
 
 Data conventions_in(const Registry& registry) {

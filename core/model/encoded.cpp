@@ -60,6 +60,14 @@ Data Encoding::exempting(const Data& /*config*/, const std::vector<std::string>&
   throw Error("its config has no way to say that a weight is plain");
 }
 
+Packer Encoding::packer(const Packing& /*packing*/, const Data& /*config*/) const {
+  throw Error("it reads such weights, and does not write them");
+}
+
+std::vector<std::vector<std::string>> Encoding::fused(const std::vector<std::string>& /*weights*/) const { return {}; }
+std::optional<NamedScheme> Encoding::scheme(const std::string& /*name*/) const { return std::nullopt; }
+std::vector<std::string> Encoding::schemes() const { return {}; }
+
 Encoding::Holds Encoding::holds(const TensorHeader& stored) const {
   try {
     return weight_in(stored, {}) ? Holds::values : Holds::nothing;

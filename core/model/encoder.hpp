@@ -18,9 +18,10 @@ class Encoder {
   void gather(StoredParameters& stored);
   /// For a model that is only a config: encodes the matrices in its blocks.
   void choose(const Module& root);
+  /// The same for one weight, whose layer names its dims so. Its packed tensors have no values.
+  void choose(Parameter& weight, const std::vector<std::string>& dims);
 
  private:
-  void choose(Parameter& weight, const std::vector<std::string>& dims);
   void encode(Parameter& weight, const Shape& shape, Packing packing, StoredParameters* stored);
   void settle_leftovers(StoredParameters& stored);
   template <class Call>

@@ -19,6 +19,7 @@ sources = files(
   'module.cpp',
   'mutator.cpp',
   'nesting.cpp',
+  'part_cache.cpp',
   'precision.cpp',
   'prefix.cpp',
   'quantiser.cpp',

@@ -5,6 +5,7 @@ sources = files(
   'coverage.cpp',
   'difference.cpp',
   'file_pool.cpp',
+  'magnitude.cpp',
   'runs.cpp',
   'sink.cpp',
   'stored_source.cpp',

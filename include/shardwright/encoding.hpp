@@ -37,12 +37,15 @@ struct PackedDim {
 };
 
 /// How far rounding to nearest can take a value x: by `of_value` × |x|, or by `of_largest` × the largest magnitude in
-/// its group, whichever is more. `check` judges a quantisation by this.
+/// its group, whichever is more, and then by the last two terms. `check` judges a quantisation by this.
 struct Rounding {
   float of_value = 0;
   float of_largest = 0;
   /// The sizes of a group along the weight's last dims; 0 is all of a dim.
   Shape group{};
+  /// These are for scales that are too small for their own dtype. The first is × the tensor's largest magnitude.
+  float of_tensor = 0;
+  float absolute = 0;
 
   bool operator==(const Rounding&) const = default;
 };
@@ -74,6 +77,36 @@ struct Packing {
   bool decodes_as_stored = false;
 
   bool operator==(const Packing&) const = default;
+};
+
+/// Writes one packing, a box of the weight at a time. A box has one index along all but the last two dims.
+struct Packer {
+  /// A scale that serves more than a box can hold.
+  struct Common {
+    /// Each index along this many of the weight's first dims has its own.
+    std::size_t leading_dims = 0;
+    /// Whether it also serves the weights that are fused with this one.
+    bool is_shared = false;
+  };
+
+  /// Along the weight's last dims, what a box's sizes must be multiples of, beside the `elements` of the packing's
+  /// dims. 0 is all of a dim.
+  Shape box{};
+  std::optional<Common> common{};
+  /// Fills the matching parts of the packing's tensors, in their stored dtypes, except those for activations. `weight`
+  /// is finite, and is f32, bf16 or f16. `largest` is the largest magnitude that the common scale serves. Called from
+  /// several threads at once.
+  std::function<void(const Array& weight, float largest, const std::vector<Array>& packed)> pack{};
+};
+
+/// What `--quantise NAME` writes.
+struct NamedScheme {
+  /// A `quantization_config` that leaves no weight plain.
+  Data config;
+  /// A weight stays plain unless this divides the number of its inputs.
+  std::int64_t input_multiple = 1;
+  /// For the account, if the result is not quite what the name says.
+  std::string remark{};
 };
 
 /// It is registered under the `quant_method` that it reads; `config` is config.json's `quantization_config`.
@@ -119,6 +152,16 @@ class SHARDWRIGHT_API Encoding : public Extension {
   virtual Data config_from(const Data& file) const;
   /// The config, saying too that these weights are plain. By default it throws.
   virtual Data exempting(const Data& config, const std::vector<std::string>& weights) const;
+
+  /// For a packing that has a `rounding`, and that outlives the result. Its first tensor holds the values. Otherwise it
+  /// throws, and says why.
+  virtual Packer packer(const Packing& packing, const Data& config) const;
+  /// The sets among these weights that an engine loads into one matrix. By default there are none.
+  virtual std::vector<std::vector<std::string>> fused(const std::vector<std::string>& weights) const;
+  /// `name` is in lower case, with `-` for `_`. Nothing if it has no such scheme, as by default.
+  virtual std::optional<NamedScheme> scheme(const std::string& name) const;
+  /// The names to suggest.
+  virtual std::vector<std::string> schemes() const;
 };
 
 }  // namespace shardwright

@@ -5,6 +5,7 @@
 #include "packed.hpp"
 #include "scaled.hpp"
 #include "words.hpp"
+#include "writing/recipes.hpp"
 
 namespace shardwright::encodings {
 namespace {
@@ -104,13 +105,18 @@ class AutoRound final : public Scaled {
       distinct.push_back(settings.words());
       offered.push_back(packed_as(distinct.back(), weight, stored));
     }
-    return offered.empty() ? std::nullopt : std::optional(fitting(offered, stored, named));
+    return offered.empty() ? std::nullopt : writable_words(fitting(offered, stored, named), config);
   }
 
   void decode(const Packing& packing, const Data& config, const std::vector<Array>& packed,
               const Array& weight) const override {
     if (packing.decodes_as_stored) return Scaled::decode(packing, config, packed, weight);
     decode_words(packing, packed, weight);
+  }
+
+  Packer packer(const Packing& packing, const Data& config) const override {
+    if (packing.decodes_as_stored) return Scaled::packer(packing, config);
+    return packer_of(packing, writing_of_words(packing, config));
   }
 
   std::optional<KnownKeys> known_keys() const override { return auto_round_keys(); }

@@ -5,6 +5,7 @@
 #include "compressed_tensors_keys.hpp"
 #include "packed.hpp"
 #include "scaled.hpp"
+#include "writing/schemes.hpp"
 
 namespace shardwright::encodings {
 namespace {
@@ -103,8 +104,12 @@ class CompressedTensors final : public Scaled {
   Data exempting(const Data& config, const std::vector<std::string>& weights) const override {
     return with_listed(config, "ignore", weights);
   }
+  std::optional<NamedScheme> scheme(const std::string& name) const override { return scheme_named(name); }
+  std::vector<std::string> schemes() const override { return scheme_names(); }
 
  private:
+  Quantiser quantiser() const override { return Quantiser::llmcompressor; }
+
   std::vector<Layout> layouts(const TensorHeader& weight, const Data& config) const override {
     std::vector<Layout> all;
     for (const auto& group : config["config_groups"].as_table()) {

@@ -20,6 +20,8 @@ class Fp8 final : public Scaled {
   }
 
  private:
+  Quantiser quantiser() const override { return Quantiser::transformers; }
+
   /// DeepSeek-V4 keeps `expert_dtype` outside this config, so its FP4 is always on offer.
   std::vector<Layout> layouts(const TensorHeader& weight, const Data& config) const override {
     std::vector<Layout> all{stated(config)};

@@ -5,6 +5,7 @@
 #include "packed.hpp"
 #include "scaled.hpp"
 #include "words.hpp"
+#include "writing/recipes.hpp"
 
 namespace {
 using namespace shardwright;
@@ -39,7 +40,7 @@ class Grouped : public Encoding {
       distinct.push_back(words);
       offered.push_back(packed_as(words, weight, stored));
     }
-    return fitting(offered, stored, named);
+    return writable_words(fitting(offered, stored, named), config);
   }
 
   void decode(const Packing& packing, const Data& /*config*/, const std::vector<Array>& packed,
@@ -48,6 +49,10 @@ class Grouped : public Encoding {
   }
 
   Holds holds(const TensorHeader& stored) const override { return held_by(stored); }
+
+  Packer packer(const Packing& packing, const Data& config) const override {
+    return packer_of(packing, writing_of_words(packing, config));
+  }
 
  private:
   virtual Words words_in(const Data& config) const = 0;
@@ -120,6 +125,7 @@ class Awq final : public Grouped {
       if (!stored(name) || packing->includes_input_scale) continue;
       packing->tensors.push_back({{name, DType::f16, {packing->shape[1]}}, {{1}}});
       packing->includes_input_scale = true;
+      packing->rounding.reset();
     }
     return packing;
   }

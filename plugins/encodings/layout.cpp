@@ -40,9 +40,9 @@ void take_shape(Tensor& tensor, const Shape& found) {
   tensor.dims = std::move(dims);
 }
 
-class Packer {
+class Laying {
  public:
-  Packer(const Layout& layout, const TensorHeader& weight, const Encoding::Find& stored)
+  Laying(const Layout& layout, const TensorHeader& weight, const Encoding::Find& stored)
       : layout_(layout),
         form_(layout.form),
         name_(weight.name),
@@ -226,7 +226,7 @@ class Packer {
 }  // namespace
 
 Packing packed_as(const Layout& layout, const TensorHeader& weight, const Encoding::Find& stored) {
-  return Packer(layout, weight, stored).packing();
+  return Laying(layout, weight, stored).packing();
 }
 
 Layout fp8_layout(std::int64_t rows, std::int64_t columns) { return {.form = {.group = {rows, columns}}}; }

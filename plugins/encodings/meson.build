@@ -3,6 +3,14 @@ encoding_parts = []
 foreach name, sources : {
   'module_names': ['module_names.cpp'],
   'scaled': ['form.cpp', 'layout.cpp', 'rows.cpp', 'scaled.cpp'],
+  'writing': [
+    'writing/codes.cpp',
+    'writing/fusions.cpp',
+    'writing/packer.cpp',
+    'writing/recipes.cpp',
+    'writing/scales.cpp',
+    'writing/schemes.cpp',
+  ],
 }
   encoding_parts += static_library(
     name,

@@ -5,6 +5,7 @@
 #include "common_keys.hpp"
 #include "module_names.hpp"
 #include "packed.hpp"
+#include "writing/packer.hpp"
 
 namespace {
 using namespace shardwright;
@@ -13,6 +14,7 @@ using namespace shardwright::encodings;
 constexpr std::int64_t block = 32;
 constexpr int exponent_bias = 127;
 constexpr std::array<float, 16> numbers{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+constexpr Recipe recipe{{Quantiser::triton, e2m1_grid, DType::u8}};
 
 /// The weight is [experts, in, out], and the blocks are [experts, out, in / 32, 16].
 class Mxfp4 final : public Encoding {
@@ -29,10 +31,14 @@ class Mxfp4 final : public Encoding {
     if (shape.size() != 3 || shape[1] % block != 0 || (!stored && names_.is_exempt(weight.name, config)))
       return std::nullopt;
     const std::int64_t blocks = shape[1] / block;
-    return Packing{
+    Packing packing{
         {{{weight.name + "_blocks", DType::u8, {shape[0], shape[2], blocks, block / 2}}, {{0}, {2}, {1, block}, {}}},
          {{weight.name + "_scales", DType::u8, {shape[0], shape[2], blocks}}, {{0}, {2}, {1, block}}}}};
+    packing.rounding = rounding_of(recipe, packing, shape.size());
+    return packing;
   }
+
+  Packer packer(const Packing& packing, const Data& /*config*/) const override { return packer_for(recipe, packing, 3); }
 
   void decode(const Packing& /*packing*/, const Data& /*config*/, const std::vector<Array>& packed,
               const Array& weight) const override {

@@ -2,6 +2,8 @@
 
 #include "packed.hpp"
 #include "rows.hpp"
+#include "writing/fusions.hpp"
+#include "writing/recipes.hpp"
 
 namespace shardwright::encodings {
 
@@ -13,13 +15,18 @@ std::optional<TensorHeader> Scaled::weight_in(const TensorHeader& stored, const 
 
 std::optional<Packing> Scaled::packing(const TensorHeader& weight, const Data& config, const Find& stored) const {
   if (weight.shape.size() < 2) return std::nullopt;
+  const auto laid_out = [&](const Layout& layout) {
+    Packing packing = packed_as(layout, weight, stored);
+    packing.rounding = rounding_of(packing, writing_of_form(packing, quantiser()));
+    return packing;
+  };
   const auto named = [&]() -> std::optional<Packing> {
     const std::optional<Layout> layout = layout_by_name(weight, config);
-    return layout ? std::optional(packed_as(*layout, weight, stored)) : std::nullopt;
+    return layout ? std::optional(laid_out(*layout)) : std::nullopt;
   };
   if (!stored) return named();
   std::vector<Packing> offered;
-  for (const Layout& layout : layouts(weight, config)) offered.push_back(packed_as(layout, weight, stored));
+  for (const Layout& layout : layouts(weight, config)) offered.push_back(laid_out(layout));
   return offered.empty() ? std::nullopt : std::optional(fitting(offered, stored, named));
 }
 
@@ -29,5 +36,13 @@ void Scaled::decode(const Packing& packing, const Data& /*config*/, const std::v
 }
 
 Encoding::Holds Scaled::holds(const TensorHeader& stored) const { return held_by(stored); }
+
+Packer Scaled::packer(const Packing& packing, const Data& /*config*/) const {
+  return packer_of(packing, writing_of_form(packing, quantiser()));
+}
+
+std::vector<std::vector<std::string>> Scaled::fused(const std::vector<std::string>& weights) const {
+  return fused_among(weights);
+}
 
 }  // namespace shardwright::encodings

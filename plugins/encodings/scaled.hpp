@@ -5,6 +5,7 @@
 
 #include "layout.hpp"
 #include "module_names.hpp"
+#include "writing/scales.hpp"
 
 namespace shardwright::encodings {
 
@@ -15,8 +16,12 @@ class Scaled : public Encoding {
   void decode(const Packing& packing, const Data& config, const std::vector<Array>& packed,
               const Array& weight) const override;
   Holds holds(const TensorHeader& stored) const override;
+  Packer packer(const Packing& packing, const Data& config) const override;
+  std::vector<std::vector<std::string>> fused(const std::vector<std::string>& weights) const override;
 
  protected:
+  /// Whose arithmetic its weights are written with.
+  virtual Quantiser quantiser() const { return Quantiser::plain; }
   /// Those that a stored weight may have under this config. `weight` has the shape of the stored values.
   virtual std::vector<Layout> layouts(const TensorHeader& weight, const Data& config) const = 0;
   /// The one that the config gives a weight of this name and dtype. Nothing if it stays plain.

@@ -1,0 +1,180 @@
+"""--quantise, and --like with a quantised release: the bytes are the quantisers' own."""
+
+import hashlib
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from judges.awkward import write_model
+from judging import KEPT, SCRATCH, judge, kept_and_fresh, written_by
+from support import DATA, all_raw, load, load_raw, refused, save_raw, shared, sw, sw_json
+
+CASES = [case.split() for case in json.loads((KEPT / "llmcompressor/digests.json").read_text())]
+KINDS = ["phi3", "qwen3", "deepseek_v3", "mixtral", "qwen3_moe", "gpt_oss", "llama4_text", "qwen3_next", "gemma3",
+         "llava"]  # fmt: skip
+Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
+
+
+@cache
+def awkward(name):
+    return write_model(name, Path(SCRATCH.name) / "awkward" / name)
+
+
+@cache
+def kinds():
+    judge("llmcompressor", "write_kinds", Path(SCRATCH.name) / "kinds")
+    return Path(SCRATCH.name) / "kinds"
+
+
+def merged(model, *flags, out="out"):
+    return sw_json("merge", model, *flags, "-o", out, "--force", "--no-sync")
+
+
+def scheme_in(folder):
+    return json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
+
+
+def digests(folder):
+    sums = {}
+    for name, entry in sorted(all_raw(folder).items()):
+        sums.setdefault(name.rpartition(".")[2], hashlib.sha256()).update(repr((name, entry[:2])).encode() + entry[2])
+    return {kind: digest.hexdigest()[:16] for kind, digest in sums.items()}
+
+
+def differing(ours, theirs):
+    ours, theirs = all_raw(ours), all_raw(theirs)
+    return sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+
+
+def packed_modules(folder):
+    return {name.removesuffix(".weight_scale") for name in all_raw(folder) if name.endswith(".weight_scale")}
+
+
+def require_same_scheme(ours, theirs):
+    """We also list the embeddings, and plain modules under their names in memory."""
+    assert set(theirs.pop("ignore")) <= set(ours.pop("ignore"))
+    assert ours == theirs
+
+
+@kept_and_fresh
+@pytest.mark.parametrize(("model", "scheme"), CASES)
+def test_the_bytes_are_llmcompressors(model, scheme, age):
+    folder = written_by("llmcompressor", age)
+    merged(awkward(model), "--quantise", scheme)
+    assert digests("out") == json.loads((folder / "digests.json").read_text())[f"{model} {scheme}"]
+    require_same_scheme(scheme_in("out"), json.loads((folder / "configs.json").read_text())[scheme])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_model_is_stored_as_llmcompressor_stores_it(kind):
+    folder = kinds() / kind
+    merged(folder / "plain", "--quantise", (folder / "scheme").read_text())
+    assert differing("out", folder / "quantised") == []
+    require_same_scheme(scheme_in("out"), scheme_in(folder / "quantised"))
+    merged(folder / "plain", "--like", folder / "quantised")
+    assert differing("out", folder / "quantised") == []
+
+
+@pytest.mark.parametrize("scheme", ["FP8_BLOCK", "W4A16_ASYM", "NVFP4A16"])
+def test_the_model_free_path_differs_only_in_negative_zeros_of_fp8(scheme):
+    merged(awkward("bf16"), "--quantise", scheme)
+    ours, theirs = all_raw("out"), all_raw(kinds() / f"model-free-{scheme}")
+    assert ours.keys() == theirs.keys()
+    for name, (dtype, shape, raw) in theirs.items():
+        a, b = np.frombuffer(ours[name][2], "u1"), np.frombuffer(raw, "u1")
+        assert ours[name][:2] == (dtype, shape)
+        assert ((a == b) | ((dtype == "F8_E4M3") & (a == 0) & (b == 0x80))).all(), name
+
+
+@pytest.mark.parametrize("name", ["block", "ue8m0", "narrow"])
+def test_a_release_in_transformers_fp8_gets_that_quantisers_bytes(name):
+    merged(awkward("bf16"), "--like", kinds() / f"transformers-{name}")
+    assert differing("out", kinds() / f"transformers-{name}") == []
+
+
+def test_transformers_loads_it_and_computes_what_we_do():
+    cases = {kind: (kinds() / kind / "plain", "int4") for kind in ("phi3", "qwen3", "mixtral", "gemma3", "llava")}
+    cases |= {name: (kinds() / "phi3/plain", name) for name in ("fp8-block", "fp8-tensor", "int8", "int4-asym-g32")}
+    for out, (model, scheme) in cases.items():
+        merged(model, "--quantise", scheme, out=out)
+    judge("llmcompressor", "load", *cases)
+    for out in cases:
+        sw("forward", out, "--input", f"{out}-logits.safetensors", "-o", "result.safetensors", "--force", "--no-sync")
+        assert np.abs(load("result.safetensors")["logits"] - load(f"{out}-logits.safetensors")["logits"]).max() < 1e-4
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "int4-asym", "nvfp4"])
+def test_threads_and_ranks_change_no_byte(scheme):
+    merged(awkward("large"), "--quantise", scheme, "--threads", 1, out="one")
+    sw("split", awkward("large"), "--quantise", scheme, "--fsdp", 2, "--threads", 5, "-o", "ranks", "--no-sync")
+    merged("ranks")
+    assert differing("out", "one") == []
+
+
+@pytest.mark.parametrize(("name", "twin"), [("FP8", "fp8-tensor"), ("NVFP4", "nvfp4a16")])
+def test_a_preset_that_needs_calibration_is_written_as_its_twin_and_says_so(name, twin):
+    account = merged(awkward("f16"), "--quantise", name)["account"]
+    merged(awkward("f16"), "--quantise", twin, out="twin")
+    assert differing("out", "twin") == [] and scheme_in("out") == scheme_in("twin")
+    assert any(twin in entry["why"] and "calibration" in entry["why"] for entry in account["changed"])
+
+
+def test_a_weight_that_the_groups_do_not_divide_stays_plain_and_is_listed():
+    result = merged(awkward("f16"), "--quantise", "int4")
+    assert any("groups of 128" in note and "down_proj" in note for note in result["notes"])
+    assert scheme_in("out")["ignore"] == [
+        "lm_head", "model.embed_tokens", "model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj",
+    ]  # fmt: skip
+    changed = {entry["name"] for entry in result["account"]["changed"]}
+    assert {f"{module}.weight" for module in packed_modules("out")} <= changed
+
+
+def test_more_stays_plain_on_request_with_all_that_an_engine_fuses_it_with():
+    result = merged(awkward("f16"), "--quantise", "fp8-block", "--keep-plain", "layers.1", "--keep-plain", "k_proj")
+    modules = ("self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+    assert packed_modules("out") == {f"model.layers.0.{module}" for module in modules}
+    assert any("fuses" in note and "v_proj" in note for note in result["notes"])
+    refused("merge", awkward("f16"), "--quantise", "int4", "--keep-plain", "kproj", "-o", "x", says=["names no weight"])
+
+
+def test_experts_stay_stacked_if_they_stay_plain():
+    merged(DATA / "gpt_oss", "--quantise", "fp8-channel", "--keep-plain", "down_proj")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in all_raw("out")
+    assert not any("experts" in module for module in packed_modules("out"))
+    assert "model.layers.0.mlp.experts.0.gate_proj" in scheme_in("out")["ignore"]
+
+
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+@pytest.mark.parametrize("scheme", ["fp8-block", "nvfp4"])
+def test_a_weight_that_is_not_finite_is_an_error(scheme, value, word):
+    shutil.copytree(awkward("f16"), "model")
+    tensors = load_raw("model/model.safetensors")
+    dtype, shape, raw = tensors[Q_PROJ]
+    save_raw("model/model.safetensors", tensors | {Q_PROJ: (dtype, shape, raw[:-2] + np.float16(value).tobytes())})
+    refused("merge", "model", "--quantise", scheme, "-o", "out", says=[Q_PROJ, word])
+    assert not Path("out").exists()
+
+
+def test_what_cannot_be_quantised_is_refused():
+    refused("merge", awkward("f16"), "--quantise", "fp8-blok", "-o", "out", says=["did you mean `fp8-block`"])
+    refused("merge", DATA / "gpt2", "--quantise", "fp8-block", "-o", "out", says=["no weight", "[out, in]"])
+    refused("merge", DATA / "llama", "--quantise", "int4", "-o", "out", says=["groups of 128", "fp8-channel"])
+    merged(DATA / "llama", "--quantise", "fp8-channel")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["autoround_awq", "autoround_gptq_mixed", "autoround_native", "ct_fp8_mixed", "ct_mxfp4", "ct_nvfp4", "ct_w4a16",
+     "ct_w8a8", "gptqmodel_2bit_asym", "gptqmodel_desc_act", "modelopt_fp8"],
+)  # fmt: skip
+def test_other_values_are_stored_in_a_releases_form_within_its_rounding(name):
+    release = shared(f"quantised/{name}")
+    merged(shared("quantised/ct_fp8_dynamic"), "--dequantise", out="run")
+    merged("run", "--like", release)
+    assert {key: entry[:2] for key, entry in all_raw("out").items() if not key.endswith(".bias")} == {
+        key: entry[:2] for key, entry in all_raw(release).items() if not key.endswith(".bias")
+    }
+    sw("check", "out", "--against", "run", "--like", release)
