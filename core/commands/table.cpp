@@ -84,9 +84,9 @@ std::vector<CommandRow> all_commands() {
   const Keys model = model_keys();
   const Keys layout = layout_keys();
   const Keys writing{
-      "output.path",          "output.format", "output.names", "output.dtype", "output.dequantise", "adapter",
-      "output.max_file_size", "output.force",  "output.sync",  "replicas",     "runtime",           "like",
-      "output.quantise"};
+      "output.path",          "output.format",    "output.names", "output.dtype", "output.dequantise", "adapter",
+      "output.max_file_size", "output.force",     "output.sync",  "replicas",     "runtime",           "like",
+      "output.quantise",      "output.keep_plain"};
   const Keys activations{"mesh.cp", "sequence_parallel"};
   const Keys splitting = model + layout + writing + Keys{"output.only_ranks"};
   return {
@@ -128,7 +128,7 @@ std::vector<CommandRow> all_commands() {
        "Check checksums, coverage and replicas, or compare two checkpoints",
        {"check out/ranks", "check out/ranks --against models/base"},
        model + Keys{"against", "replicas", "family", "adapter", "output.dtype", "output.dequantise", "like",
-                    "output.quantise"},
+                    "output.quantise", "output.keep_plain"},
        check_command,
        Chaining::compares},
       {"forward",

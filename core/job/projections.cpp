@@ -51,7 +51,8 @@ std::set<std::string> projections_in(const Context& context, const Input& input,
     if (tensor.shape.size() != 2 || count(tensor.shape) == 0 || !is_convertible(tensor.dtype)) continue;
     const bool is_in_block =
         is_described ? described.contains(tensor.name) : without_numbers(tensor.name) != tensor.name;
-    if (is_in_block && ends_like_any(weights, tensor.name) && std::ranges::none_of(paths_above(tensor.name), stays_plain))
+    if (is_in_block && ends_like_any(weights, tensor.name) &&
+        std::ranges::none_of(paths_above(tensor.name), stays_plain))
       names.insert(tensor.name);
   }
   return names;

@@ -66,7 +66,9 @@ class Quantising {
  private:
   /// A scheme packs matrices, so stacks of them are taken apart, unless they would all stay plain.
   std::set<std::string> choose_and_unstack(StateDict& state) {
-    const auto is_stack = [](const Composite& tensor) { return tensor.shape.size() == 3 && !tensor.parts.front().place.empty(); };
+    const auto is_stack = [](const Composite& tensor) {
+      return tensor.shape.size() == 3 && !tensor.parts.front().place.empty();
+    };
     if (std::ranges::none_of(context_.ask<ModelLibrary>().arrangement(context_.registry, state, Form::as_is), is_stack))
       return choose(state);
     StateDict apart = state;
@@ -138,7 +140,9 @@ class Quantising {
                   {.where = input_.setting("output")["keep_plain"].origin(),
                    .works = "the end of a module's path, such as `down_proj` or `layers.0`"});
     }
-    const auto some = [](const std::set<std::string>& names) { return some_of(fold_numbered({names.begin(), names.end()})); };
+    const auto some = [](const std::set<std::string>& names) {
+      return some_of(fold_numbered({names.begin(), names.end()}));
+    };
     const std::string unevenness =
         fmt::format("groups of {} do not divide the inputs of {}", found_.scheme.input_multiple, some(uneven_));
     if (chosen.empty()) {
@@ -162,7 +166,8 @@ class Quantising {
     const ModelLibrary& library = context_.ask<ModelLibrary>();
     std::set<std::string> logical;
     for (const Composite& tensor : library.arrangement(context_.registry, state, Form::as_is)) {
-      for (const View& part : stored.contains(tensor.name) ? tensor.parts : std::vector<View>()) logical.insert(part.name);
+      for (const View& part : stored.contains(tensor.name) ? tensor.parts : std::vector<View>())
+        logical.insert(part.name);
     }
     for (const Composite& tensor : library.arrangement(context_.registry, state, Form::in_memory)) {
       if (tensor.shape.size() == 2 && logical.contains(tensor.parts.front().name)) plain_.insert(tensor.name);
@@ -188,7 +193,8 @@ class Quantising {
     }
     std::erase_if(state.tensors, [&](const StateDict::Tensor& tensor) { return chosen.contains(tensor.name); });
     for (const auto& tensors : quantise(weights)) {
-      for (const auto& tensor : tensors) state.tensors.push_back({tensor->name, tensor->dtype, tensor->shape(), tensor->source});
+      for (const auto& tensor : tensors)
+        state.tensors.push_back({tensor->name, tensor->dtype, tensor->shape(), tensor->source});
     }
   }
 

@@ -150,7 +150,9 @@ class Quantised {
     const auto grow = [&](std::size_t d, std::int64_t size) {
       box_[d] *= ceil_divide(std::clamp<std::int64_t>(size, 1, shape[d]), box_[d]);
     };
-    const auto place = [&](std::size_t d) { return std::ranges::find(dims_of(0), static_cast<int>(d), &PackedDim::dim); };
+    const auto place = [&](std::size_t d) {
+      return std::ranges::find(dims_of(0), static_cast<int>(d), &PackedDim::dim);
+    };
     grow(last, place(last - 1) < place(last) ? shape[last] : turned_box_columns);
     grow(last - 1, usual_box_elements / box_[last]);
   }
@@ -194,7 +196,8 @@ class Quantised {
       const auto [dim, elements, stored] = dims_of(t)[d];
       if (dim == PackedDim::nothing) continue;
       const Range range = box[dim].front();
-      part[d] = {{range.begin / elements * stored, std::min(count(part[d]), ceil_divide(range.end, elements) * stored)}};
+      part[d] = {
+          {range.begin / elements * stored, std::min(count(part[d]), ceil_divide(range.end, elements) * stored)}};
     }
     return part;
   }

@@ -76,6 +76,7 @@ std::vector<Option> host_options() {
       {"output.dtype", "--dtype", text, "TYPE", "convert f32, bf16 and f16 tensors to one of these"},
       {"output.dequantise", "--dequantise,--dequantize", flag, "", "write quantised weights as plain floats"},
       {"output.quantise", "--quantise,--quantize", text, "SCHEME", "round the weights to nearest, such as `fp8-block`"},
+      {"output.keep_plain", "--keep-plain", texts, "PATTERN", "do not quantise these modules; may be repeated"},
       {"like", "--like", model, "RELEASE", "write it as this model is stored: names, experts, dtypes, quantisation"},
       {"output.max_file_size", "--max-file-size", other, "SIZE",
        "start a new file at this size (default: 1GB to 5GB, by the model's)"},

@@ -38,7 +38,9 @@ class Mxfp4 final : public Encoding {
     return packing;
   }
 
-  Packer packer(const Packing& packing, const Data& /*config*/) const override { return packer_for(recipe, packing, 3); }
+  Packer packer(const Packing& packing, const Data& /*config*/) const override {
+    return packer_for(recipe, packing, 3);
+  }
 
   void decode(const Packing& /*packing*/, const Data& /*config*/, const std::vector<Array>& packed,
               const Array& weight) const override {

@@ -129,7 +129,9 @@ Data with_changes_of(const Data& step, Data settings) {
   }
   Data output;
   if (step["output"].flag("dequantise")) output.set("dequantise", true);
-  if (step["output"].has("quantise")) output.set("quantise", step["output"]["quantise"]);
+  for (const char* key : {"quantise", "keep_plain"}) {
+    if (step["output"].has(key)) output.set(key, step["output"][key]);
+  }
   // Widening does not undo an earlier rounding.
   if (const Data& dtype = step["output"]["dtype"];
       !dtype.is_null() && (parse_dtype(dtype.as_text()) != DType::f32 || !settings["output"].has("dtype")))

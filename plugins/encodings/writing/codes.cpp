@@ -209,7 +209,8 @@ float rounded_to(const Grid& grid, float value) {
 
 float rounded_to(DType dtype, float value) {
   if (dtype == DType::f32 || std::isnan(value)) return value;
-  if (dtype == DType::bf16) return std::bit_cast<float>((raw(value) + 0x7FFFU + (raw(value) >> 16U & 1U)) & 0xFFFF0000U);
+  if (dtype == DType::bf16)
+    return std::bit_cast<float>((raw(value) + 0x7FFFU + (raw(value) >> 16U & 1U)) & 0xFFFF0000U);
   return std::fabs(value) < 65520 ? rounded_to(f16_grid, value) : value * std::numeric_limits<float>::infinity();
 }
 
@@ -218,7 +219,8 @@ std::uint8_t code_of(const Coding& coding, float value) {
   if (!grid.is_float())
     return static_cast<std::uint8_t>(std::lrint(std::clamp(value, grid.least, grid.greatest)) + coding.offset);
   // With its last bit set, a tie is one no longer.
-  const auto magnitude = std::bit_cast<float>(raw(std::min(std::fabs(value), grid.greatest)) | (coding.ties_away ? 1 : 0));
+  const auto magnitude =
+      std::bit_cast<float>(raw(std::min(std::fabs(value), grid.greatest)) | (coding.ties_away ? 1 : 0));
   const float anchor = anchor_for(grid, magnitude);
   const std::uint32_t steps = raw(magnitude + anchor) - raw(anchor);
   const std::uint32_t below = (raw(anchor) - raw(anchor_for(grid, 0))) >> (f32_mantissa_bits - grid.mantissa_bits);

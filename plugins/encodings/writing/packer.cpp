@@ -36,7 +36,8 @@ void pack_bits(std::span<const std::uint8_t> codes, int bits, std::span<std::byt
     done = at = codes.size();
   }
   // A loop of a fixed length becomes vector instructions on any processor.
-  for (constexpr std::size_t pairs = 16; bits == 4 && done + 2 * pairs <= codes.size(); done += 2 * pairs, at += pairs) {
+  for (constexpr std::size_t pairs = 16; bits == 4 && done + 2 * pairs <= codes.size();
+       done += 2 * pairs, at += pairs) {
     std::array<std::uint16_t, pairs> wide{};
     std::array<std::uint8_t, pairs> narrow{};
     std::memcpy(wide.data(), &codes[done], sizeof wide);

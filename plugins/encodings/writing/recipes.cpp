@@ -31,10 +31,10 @@ std::string values_obstacle(const Form& form, DType dtype) {
 
 std::string scales_obstacle(const Form& form, const Packing& packing, const Arithmetic& arithmetic) {
   const bool is_fp4 = form.is_float && form.bits == 4;
-  const bool is_usual = form.global      ? is_fp4 && arithmetic.has_global_scale()
-                        : is_fp4         ? arithmetic.has_exponents()
+  const bool is_usual = form.global     ? is_fp4 && arithmetic.has_global_scale()
+                        : is_fp4        ? arithmetic.has_exponents()
                         : form.is_float ? !arithmetic.has_global_scale()
-                                         : is_convertible(arithmetic.scales);
+                                        : is_convertible(arithmetic.scales);
   if (!is_usual || (form.scales_divide && arithmetic.scales != DType::f32))
     return "scales of the dtype " + std::string(name_of(arithmetic.scales)) + " are not written for such values";
   if (form.is_symmetric) return "";
