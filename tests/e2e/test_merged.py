@@ -1,6 +1,7 @@
 """Reading any part of a merged model, and the lazy tensors that an engine's loader is given."""
 
 import ctypes
+import importlib
 import json
 import subprocess
 import sys
@@ -110,8 +111,11 @@ def test_an_engine_gets_a_folder_only_if_there_is_none():
     assert json.loads((made[0] / "config.json").read_text())["rope_theta"] == 7
 
 
-def test_the_package_imports_no_large_library():
-    script = "import sys, shardwright; assert not {'torch', 'vllm', 'numpy', 'tokenizers'} & sys.modules.keys()"
+def test_the_package_and_its_entry_point_import_no_large_library():
+    script = (
+        "import sys, shardwright._vllm; shardwright._vllm.register();"
+        "assert not {'torch', 'vllm', 'numpy', 'tokenizers'} & sys.modules.keys()"
+    )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "core/api/python")
 
 
@@ -243,8 +247,7 @@ def test_half_of_each_matrix_costs_half_the_bytes(peers, flags):
     if flags:
         sw("split", "model", *flags, "-o", "ranks", "--no-sync")
     tensors = shardwright.Merged("ranks" if flags else "model").lazy_tensors()
-    import shardwright._lazy as _  # noqa: F401
-
+    importlib.import_module("shardwright._lazy")
     before, halves = read_bytes(), {}
     for name, tensor in tensors:
         dim = int("o_proj" in name or "down_proj" in name)

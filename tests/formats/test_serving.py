@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -55,6 +54,8 @@ def make(folder, model_type, **changes):
 
 def by_vllm(command, cases):
     """What each rank found in each case. The package is known to vLLM as pip would make it known."""
+    import tomllib
+
     points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     Path("site/shardwright-0.dist-info").mkdir(parents=True)
     write("site/shardwright-0.dist-info/METADATA", "Metadata-Version: 2.1\nName: shardwright\nVersion: 0\n")
@@ -194,7 +195,11 @@ def test_vllm_generates_transformers_tokens():
             written("split", "model", "run", "--tp", 2, "--pp", 2, "--format", "megatron"), "shardwright"
         ),
     }
-    assert by_vllm("generate", cases) == {name: [expected] * 2 for name in cases}
+    # A running engine takes a later step of the run.
+    shutil.copytree("model", "earlier")
+    save_raw("earlier/model.safetensors", {k: (t, s, bytes(len(v))) for k, (t, s, v) in all_raw("model").items()})
+    cases["reloaded"] = generating("earlier", "shardwright", 1) | {"reload": "run"}
+    assert by_vllm("generate", cases) == {name: [expected] * case["tp"] for name, case in cases.items()}
 
 
 def test_from_a_run_to_an_fp8_model_that_vllm_serves():

@@ -34,7 +34,11 @@ def read_bytes():
 
 def configured(arguments, tp, pp):
     layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "distributed_executor_backend": "mp"}
-    return EngineArgs(**SMALL | layout | {"kv_cache_memory_bytes": 1 << 20} | arguments).create_engine_config()
+    arguments = SMALL | layout | {"kv_cache_memory_bytes": 1 << 20} | arguments
+    if arguments.get("load_format") == "shardwright":
+        # `vllm serve` first looks at the model in this way.
+        EngineArgs(**arguments).create_model_config()
+    return EngineArgs(**arguments).create_engine_config()
 
 
 def loaded(config):
@@ -101,6 +105,8 @@ def generate(file):
                   "kv_cache_memory_bytes": 16 << 20, "max_num_seqs": 1, "compilation_config": {"custom_ops": ["none"]},
                   "kernel_config": {"enable_jit_warmup": False}, "async_scheduling": False}  # fmt: skip
         model = LLM(**SMALL | engine | case["arguments"])
+        if "reload" in case:
+            model.collective_rpc("reload_weights", kwargs={"weights_path": case["reload"]})
         greedy = SamplingParams(temperature=0, max_tokens=case["tokens"], ignore_eos=True)
         (answer,) = model.generate({"prompt_token_ids": case["prompt"]}, greedy, use_tqdm=False)
         Path(file).with_name(f"{name}.{dist.get_rank()}.json").write_text(json.dumps(list(answer.outputs[0].token_ids)))

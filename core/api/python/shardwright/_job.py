@@ -16,10 +16,12 @@ StrPath = str | os.PathLike[str]
 _latest = threading.local()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
-def _tokenizer(request: bytes) -> int:
+def _answer(request: bytes) -> int:
     _latest.answer = ctypes.create_string_buffer(answer(request))
     return ctypes.addressof(_latest.answer)
+
+
+_tokenizer = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(_answer)
 
 
 def _plain(value: Any) -> object:

@@ -19,10 +19,10 @@ def _added_tokens(files: dict[str, str], settings: dict[str, Any]) -> Iterator[d
         listed = {
             number: {"content": text} for text, number in json.loads(files.get("added_tokens.json", "{}")).items()
         }
-    special = [value for key, value in settings.items() if key.endswith("_token") and isinstance(value, (str, dict))]
+    named = [value for key, value in settings.items() if key.endswith("_token") and isinstance(value, (str, dict))]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    special += extra.values() if isinstance(extra, dict) else extra
-    special = [{"content": token} if isinstance(token, str) else token for token in special]
+    named += extra.values() if isinstance(extra, dict) else extra
+    special = [{"content": token} if isinstance(token, str) else token for token in named]
     for token in [listed[number] for number in sorted(listed, key=int)] + special:
         yield token | {"special": True} if any(token["content"] == one["content"] for one in special) else token
 
