@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ import shardwright
 from shardwright._engine_folder import folder_for
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
+PACKAGE = str(ROOT / "core/api/python")
 TORCH = DATA / "formats/torch"
 
 
@@ -116,7 +118,17 @@ def test_the_package_and_its_entry_point_import_no_large_library():
         "import sys, shardwright._vllm; shardwright._vllm.register();"
         "assert not {'torch', 'vllm', 'numpy', 'tokenizers'} & sys.modules.keys()"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "core/api/python")
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE)
+
+
+def test_the_entry_point_acts_when_vllm_imports_its_modules():
+    Path("vllm/engine").mkdir(parents=True)
+    write("vllm/engine/arg_utils.py", "class EngineArgs: create_engine_config = create_model_config = print")
+    script = (
+        "import shardwright._vllm; shardwright._vllm.register(); from vllm.engine.arg_utils import EngineArgs;"
+        "assert EngineArgs.create_engine_config.__wrapped__ is print"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": PACKAGE})
 
 
 SHAPE = (4, 6, 8)
