@@ -13,6 +13,7 @@ sources = files(
   'namings/naming_read.cpp',
   'namings/naming_write.cpp',
   'namings/renaming.cpp',
+  'namings/row_shapes.cpp',
   'namings/shift.cpp',
   'namings/translation.cpp',
   'namings/view.cpp',

@@ -7,6 +7,7 @@
 #include "checkpoint/namings/arguments.hpp"
 #include "checkpoint/namings/copies.hpp"
 #include "checkpoint/namings/naming_write.hpp"
+#include "checkpoint/namings/row_shapes.hpp"
 #include "plan/planner.hpp"
 
 namespace shardwright {
@@ -81,6 +82,7 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
   if (needs_views) {
     const bool is_resumed = keeps_spellings(context, input, format);
     leave_out_copies(convention, state, context.work);
+    flatten_rows(convention, state);
     state = apply_views(convention, state,
                         {.spellings = is_resumed ? translation.spellings : std::set<std::string>(),
                          .keeps_unknown = is_same || convention["needs"].is_null()});

@@ -109,7 +109,7 @@ void check_naming(const Data& description) {
                           "numbered",  "ignore",   "sizes",     "shapes",    "unsupported", "underivable",
                           "caveats",   "config",   "arguments", "layout",    "tensor",      "blocks",
                           "null_keys", "settings", "stated",    "refused",   "harmless",    "counts",
-                          "scope",     "copy",     "nested",    "unwritten", "arrangement"});
+                          "scope",     "copy",     "nested",    "unwritten", "arrangement", "row_shapes"});
   for (const Data& scope : description["scope"].as_list())
     scope.allow_only({"name", "stored", "holds", "when", "written", "first", "sizes"});
   for (const Data& copy : description["copy"].as_list()) copy.allow_only({"name", "of", "beside", "when"});
@@ -404,6 +404,9 @@ std::pair<Shape, std::vector<float>> Convention::constant(const Mapping& mapping
   if (given.is_number()) return {{}, {static_cast<float>(given.as_real())}};
   const std::int64_t size = given.at("size").as_count();
   if (size > max_parts) throw Error("a constant is too large", {.where = given["size"].origin()});
+  if (given.has("value"))
+    return {Shape{size},
+            std::vector<float>(static_cast<std::size_t>(size), static_cast<float>(given["value"].as_real()))};
   const ModelLibrary& library = registry_->get<ModelLibrary>(default_extension);
   std::vector<float> values;
   for (std::int64_t i = 0; i < size; ++i) {

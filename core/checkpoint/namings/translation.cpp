@@ -7,6 +7,7 @@
 
 #include "checkpoint/namings/arguments.hpp"
 #include "checkpoint/namings/naming_read.hpp"
+#include "checkpoint/namings/row_shapes.hpp"
 
 namespace shardwright {
 namespace {
@@ -87,6 +88,7 @@ void join_ranks(const Convention& convention, const Explanation& obstacle, Check
 void apply_naming(const Convention& convention, Checkpoint& checkpoint, TrainingState& state, Translation& result) {
   for (const StoredTensor& tensor : checkpoint.tensors) result.spellings.insert(tensor.name);
   Viewed viewed = apply_views(convention, checkpoint, state);
+  shape_rows(convention, checkpoint);
   result.padded = std::move(viewed.padded);
   result.knows_tokens = convention.holds("knows_tokens");
   result.padding_unit = convention.compute("padding_unit ?? 0").as_count(0);

@@ -133,8 +133,8 @@ class Transformers final : public ModelLibrary {
     const Vocabulary tokens = input.vocabulary(state);
     const bool is_head_tied = is_tied(registry, state.config);
     if (form == Form::in_memory) return add_copies(state, tokens, is_head_tied);
-    drop_copies(state, tokens, input.work());
     if (is_head_tied) settle_tie(state, registry, tokens, HeadCopy::drop, input.setting("set"), input.work());
+    drop_copies(state, tokens, input.work());
   }
 
   void describe(const OpenModel& input, HeadCopy copy, StateDict& output) const override {
