@@ -1,13 +1,22 @@
 """What transformers said of each tiny model, stored small enough to commit. The weights are made again from names."""
 
+import hashlib
 import json
 from pathlib import Path
 
 import numpy as np
-from support import DATA, load, save
+from support import DATA, all_raw, load, save
 from weights import random_tensor
 
 FOLDER = DATA / "models"
+
+
+def digest(folder):
+    """Of the names, dtypes, shapes and values of a folder's tensors."""
+    total = hashlib.sha256()
+    for name, (dtype, shape, raw) in sorted(all_raw(folder).items()):
+        total.update(f"{name} {dtype} {shape}".encode() + raw)
+    return total.hexdigest()[:16]
 
 
 def keep(model_type, case):
@@ -17,6 +26,7 @@ def keep(model_type, case):
     entries = {
         "config": json.loads((case / "model/config.json").read_text()),
         "shapes": json.loads((case / "shapes.json").read_text()),
+        "saved": digest(case / "model"),
         # Floats are made again by the recipe.
         "inputs": {key: value.tolist() for key, value in inputs.items() if value.dtype.kind == "i"},
         "output": name,

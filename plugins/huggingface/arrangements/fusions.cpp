@@ -32,7 +32,9 @@ std::optional<Fusion> sized(const Data& table, const Data& config) {
   bool is_known = true;
   const auto size = [&](const Data& text) {
     const Data value = evaluate_text(text, [&](const std::string& key, bool optional) {
-      if (optional || config[key].is_int()) return config[key];
+      const Data* found = &config;
+      for (const std::string& word : split(key, '.')) found = &(*found)[word];
+      if (optional || found->is_int()) return *found;
       is_known = false;
       return Data(1);
     });

@@ -61,6 +61,16 @@ void follow_dtype(const OpenModel& input, StateDict& state) {
   describe_dtype(state, has_scales ? parse_dtype(options.text("dtype")).value() : *dtype, is_other);
 }
 
+/// The head of an encoder and a decoder need not count the tokens of the first input, so no Vocabulary has it.
+std::string decoders_head(const OpenModel& input, const StateDict& state) {
+  const std::string family = input.likely_family(state.config);
+  const Data outline = family.empty() ? Data() : outline_of(input.registry(), family, state.config);
+  for (const char* name : {"lm_head.weight", "proj_out.weight"}) {
+    if (state.find(name) != nullptr || outline.has(name)) return name;
+  }
+  return {};
+}
+
 class Transformers final : public ModelLibrary {
  public:
   bool fill_from_base(StateDict& state, const StateDict& base) const override { return fill_gaps(state, base); }
@@ -130,8 +140,9 @@ class Transformers final : public ModelLibrary {
   void settle_copies(const OpenModel& input, Form form, StateDict& state) const override {
     if (state.config.is_null()) return;
     const Registry& registry = input.registry();
-    const Vocabulary tokens = input.vocabulary(state);
+    Vocabulary tokens = input.vocabulary(state);
     const bool is_head_tied = is_tied(registry, state.config);
+    if (is_head_tied && tokens.head.empty()) tokens.head = decoders_head(input, state);
     if (form == Form::in_memory) return add_copies(state, tokens, is_head_tied);
     if (is_head_tied) settle_tie(state, registry, tokens, HeadCopy::drop, input.setting("set"), input.work());
     drop_copies(state, tokens, input.work());

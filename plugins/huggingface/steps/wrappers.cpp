@@ -65,7 +65,9 @@ bool take_names(const std::vector<std::string>& names, Checkpoint& checkpoint, T
 /// What the library may call the body of a model, beside its head.
 std::vector<std::string> body_names(const Registry& registry, const Data& config) {
   std::vector<std::string> names = conventions_in(registry)["bodies"].as_texts();
-  if (config["model_type"].is_text()) names.push_back(config.text("model_type"));
+  if (!config["model_type"].is_text()) return names;
+  names.push_back(config.text("model_type"));
+  std::ranges::replace(names.back(), '-', '_');
   return names;
 }
 
