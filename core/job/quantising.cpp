@@ -64,22 +64,37 @@ class Quantising {
   }
 
  private:
+  bool has_stacks(const StateDict& state, Form form) const {
+    return std::ranges::any_of(
+        context_.ask<ModelLibrary>().arrangement(context_.registry, state, form),
+        [](const Composite& tensor) { return tensor.shape.size() == 3 && !tensor.parts.front().place.empty(); });
+  }
+
   /// A scheme packs matrices, so stacks of them are taken apart, unless they would all stay plain.
   std::set<std::string> choose_and_unstack(StateDict& state) {
-    const auto is_stack = [](const Composite& tensor) {
-      return tensor.shape.size() == 3 && !tensor.parts.front().place.empty();
-    };
-    if (std::ranges::none_of(context_.ask<ModelLibrary>().arrangement(context_.registry, state, Form::as_is), is_stack))
-      return choose(state);
+    if (!has_stacks(state, Form::as_is)) return choose(state);
     StateDict apart = state;
     arrange(context_, apart, Form::one_by_one);
-    std::set<std::string> chosen = choose(apart);
-    if (std::ranges::any_of(chosen, [&](const std::string& name) { return !bundle_of(name).empty(); })) {
+    const auto is_bundled = [&](const std::string& name) { return !bundle_of(name).empty(); };
+    const std::string type = model_type_of(context_.registry, language_config(context_.registry, state.config)).json();
+    const auto is_among = [&](const char* key) {
+      return std::ranges::any_of(conventions_[key].as_list(), [&](const Data& one) { return one.json() == type; });
+    };
+    if (is_among("always_stacked")) {
+      context_.work.note("the experts stay plain, since no loader takes this type's one by one, as a scheme packs them");
+    } else if (std::set<std::string> chosen = choose(apart); std::ranges::any_of(chosen, is_bundled)) {
+      if (is_among("served_stacked")) {
+        context_.work.note(
+            "the experts are written one by one, and engines load this type's only in stacks; `--keep-plain experts`, "
+            "or --like with a quantised release, keeps the stacks");
+      }
       state = std::move(apart);
       return chosen;
     }
     // An engine asks for the first expert by name, however they are stored.
-    list_plain(apart, chosen);
+    for (const StateDict::Tensor& tensor : apart.tensors) {
+      if (is_weight(tensor) && is_bundled(tensor.name)) plain_.insert(tensor.name);
+    }
     return choose(state);
   }
 
@@ -88,8 +103,7 @@ class Quantising {
     std::set<std::string> chosen;
     std::vector<std::string> matrices;
     for (const StateDict::Tensor& tensor : state.tensors) {
-      if (!is_weight(tensor)) continue;
-      matrices.push_back(tensor.name);
+      if (is_weight(tensor)) matrices.push_back(tensor.name);
       if (is_kept(tensor.name) || !projections.contains(tensor.name)) continue;
       (tensor.shape.back() % found_.scheme.input_multiple == 0 ? chosen : uneven_).insert(tensor.name);
     }

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 from judges.awkward import write_model
-from judging import KEPT, SCRATCH, judge, kept_and_fresh, written_by
+from judging import JUDGES, KEPT, SCRATCH, judge, kept_and_fresh, python_for, written_by
+from shardwright import Merged
 from support import DATA, all_raw, load, load_raw, refused, save_raw, shared, sw, sw_json
 
 CASES = [case.split() for case in json.loads((KEPT / "llmcompressor/digests.json").read_text())]
@@ -73,7 +75,8 @@ def test_each_kind_of_model_is_stored_as_llmcompressor_stores_it(kind):
     folder = kinds() / kind
     merged(folder / "plain", "--quantise", (folder / "scheme").read_text())
     assert differing("out", folder / "quantised") == []
-    require_same_scheme(scheme_in("out"), scheme_in(folder / "quantised"))
+    if "group_0" in scheme_in(folder / "quantised")["config_groups"]:
+        require_same_scheme(scheme_in("out"), scheme_in(folder / "quantised"))
     merged(folder / "plain", "--like", folder / "quantised")
     assert differing("out", folder / "quantised") == []
 
@@ -89,10 +92,19 @@ def test_the_model_free_path_differs_only_in_negative_zeros_of_fp8(scheme):
         assert ((a == b) | ((dtype == "F8_E4M3") & (a == 0) & (b == 0x80))).all(), name
 
 
-@pytest.mark.parametrize("name", ["block", "ue8m0", "narrow"])
-def test_a_release_in_transformers_fp8_gets_that_quantisers_bytes(name):
-    merged(awkward("bf16"), "--like", kinds() / f"transformers-{name}")
-    assert differing("out", kinds() / f"transformers-{name}") == []
+@pytest.mark.parametrize(
+    "name", ["transformers-block", "transformers-ue8m0", "transformers-narrow", "modelopt-FP8", "modelopt-NVFP4"]
+)
+def test_another_quantisers_release_gets_that_quantisers_bytes(name):
+    merged(awkward("bf16"), "--like", kinds() / name)
+    assert differing("out", kinds() / name) == []
+
+
+def test_gpt_oss_stacks_get_the_bytes_of_the_kernels_that_transformers_packs_them_with():
+    script = [python_for("vllm"), JUDGES / "by_triton_kernels.py", kinds() / "gpt_oss/plain", "release"]
+    subprocess.run(script, check=True, timeout=900)
+    merged(kinds() / "gpt_oss/plain", "--like", "release")
+    assert differing("out", "release") == []
 
 
 def test_transformers_loads_it_and_computes_what_we_do():
@@ -112,6 +124,24 @@ def test_threads_and_ranks_change_no_byte(scheme):
     sw("split", awkward("large"), "--quantise", scheme, "--fsdp", 2, "--threads", 5, "-o", "ranks", "--no-sync")
     merged("ranks")
     assert differing("out", "one") == []
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-tensor", "w3a16-asym", "nvfp4"])
+def test_any_region_can_be_read_in_any_order(scheme):
+    merged(awkward("large"), "--quantise", scheme)
+    model = Merged(awkward("large"), quantise=scheme)
+    for name, (_, shape, raw) in sorted(all_raw("out").items(), reverse=True):
+        if "gate_proj" in name and len(shape) == 2:
+            ranges = [[(size // 5, size // 3 + 1), (size - 1, size)] if size > 4 else [(0, size)] for size in shape]
+            indices = [np.concatenate([np.arange(*one) for one in dim]) for dim in ranges]
+            expected = np.frombuffer(raw, "u1").reshape(*shape, -1)[np.ix_(*indices)]
+            assert bytes(model.read(name, ranges)) == expected.tobytes(), name
+
+
+@pytest.mark.parametrize(("model", "scheme"), [case for case in CASES if case[0] != "large"][::3])
+def test_check_finds_each_scheme_within_its_rounding(model, scheme):
+    merged(awkward(model), "--quantise", scheme)
+    sw("check", "out", "--against", awkward(model), "--quantise", scheme)
 
 
 @pytest.mark.parametrize(("name", "twin"), [("FP8", "fp8-tensor"), ("NVFP4", "nvfp4a16")])

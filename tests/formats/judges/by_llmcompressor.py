@@ -72,6 +72,8 @@ KINDS = {
         "W4A16", ["re:.*vision_tower", "re:.*multi_modal_projector"],
     ),
 }  # fmt: skip
+# oneshot widens DeepSeek's routers, and gives Mixtral's experts names that no loader knows.
+WITHOUT_MODEL = ("deepseek_v3", "mixtral")
 
 
 def scheme_for(name):
@@ -111,14 +113,38 @@ def digests(folder):
     return {kind: digest.hexdigest()[:16] for kind, digest in sums.items()}
 
 
+def save_release(source, tensors, config, out):
+    save(tensors, out / "model.safetensors")
+    described = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
+    (out / "config.json").write_text(json.dumps(described))
+
+
 def as_transformers_fp8(source, config, out):
     """As its FP8 quantiser stores the model. That leaves a weight plain if the blocks do not divide it."""
     quantiser = Fp8Quantize(SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config(**config)))
     tensors = load_file(source / "model.safetensors")
     tensors |= quantiser.convert({name: value for name, value in tensors.items() if name.endswith("_proj.weight")})
-    save(tensors, out / "model.safetensors")
-    described = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
-    (out / "config.json").write_text(json.dumps(described))
+    save_release(source, tensors, config, out)
+
+
+def as_modelopt(source, algorithm, out):
+    """As its exporter stores the attention's weights, which share one global scale where they are fused."""
+    torch.jit.script = lambda function: function
+    from modelopt.torch.export.quant_utils import to_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    tensors = load_file(source / "model.safetensors")
+    names = [f"model.layers.0.self_attn.{part}_proj.weight" for part in "qkv"]
+    second = NVFP4QTensor.get_weights_scaling_factor_2(torch.cat([tensors[name] for name in names]))
+    for name in names:
+        if algorithm == "NVFP4":
+            scales, _ = NVFP4QTensor.get_weights_scaling_factor(tensors[name], 16, second)
+            tensors[f"{name}_scale_2"] = second
+        else:
+            scales = tensors[name].abs().max().float() / 448
+        tensors[name] = to_quantized_weight(tensors[name], scales, algorithm.lower(), second, 16)
+        tensors[f"{name}_scale"] = scales
+    save_release(source, tensors, {"quant_method": "modelopt", "quant_algo": algorithm}, out)
 
 
 def write(folder):
@@ -149,8 +175,13 @@ def write_kinds(folder):
         for parameter in model.parameters():
             if parameter.ndim > 1:
                 parameter.data.normal_(0, 0.02 + 0.05 * torch.rand(()).item())
-        model.to(torch.bfloat16).save_pretrained(folder / kind / "plain")
-        quantise(folder / kind / "plain", name, ignore, folder / kind / "quantised")
+        plain, out = folder / kind / "plain", folder / kind / "quantised"
+        model.to(torch.bfloat16).save_pretrained(plain)
+        if kind in WITHOUT_MODEL:
+            ignore = ["lm_head", "re:.*embed_tokens", "re:.*gate$"]
+            model_free_ptq(plain, out, scheme=name, ignore=ignore, max_workers=1, device="cpu")
+        else:
+            quantise(plain, name, ignore, out)
         (folder / kind / "scheme").write_text(name)
     source = write_model("bf16", folder / "awkward")
     for name in ("FP8_BLOCK", "W4A16_ASYM", "NVFP4A16"):
@@ -160,13 +191,18 @@ def write_kinds(folder):
     for name, more in {"block": {}, "ue8m0": {"scale_fmt": "ue8m0"}, "narrow": {"weight_block_size": [32, 8]}}.items():
         config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]} | more
         as_transformers_fp8(source, config, folder / f"transformers-{name}")
+    for algorithm in ("FP8", "NVFP4"):
+        as_modelopt(source, algorithm, folder / f"modelopt-{algorithm}")
 
 
 def load(*folders):
     """transformers must find each tensor that it expects, and no other. Each folder gains the logits."""
     ids = torch.arange(3, 15).reshape(2, 6)
     for folder in folders:
-        model, report = loaded(folder, dtype=torch.float32, output_loading_info=True)
+        # It expects zero points unpacked, in llmcompressor's own output too, unless it dequantises.
+        plainly = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
+        options = plainly if "asym" in folder else {}
+        model, report = loaded(folder, dtype=torch.float32, output_loading_info=True, **options)
         assert not any(report.values()), (folder, report)
         for module in model.modules():
             if scheme := getattr(module, "quantization_scheme", None):
