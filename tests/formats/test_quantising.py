@@ -111,7 +111,7 @@ def test_transformers_loads_it_and_computes_what_we_do():
     cases = {kind: (kinds() / kind / "plain", "int4") for kind in ("phi3", "qwen3", "mixtral", "gemma3", "llava")}
     cases |= {name: (kinds() / "phi3/plain", name) for name in ("fp8-block", "fp8-tensor", "int8", "int4-asym-g32")}
     for out, (model, scheme) in cases.items():
-        merged(model, "--quantise", scheme, out=out)
+        merged(model, "--dtype", "f32", "--quantise", scheme, out=out)
     judge("llmcompressor", "load", *cases)
     for out in cases:
         sw("forward", out, "--input", f"{out}-logits.safetensors", "-o", "result.safetensors", "--force", "--no-sync")
@@ -135,7 +135,7 @@ def test_any_region_can_be_read_in_any_order(scheme):
             ranges = [[(size // 5, size // 3 + 1), (size - 1, size)] if size > 4 else [(0, size)] for size in shape]
             indices = [np.concatenate([np.arange(*one) for one in dim]) for dim in ranges]
             expected = np.frombuffer(raw, "u1").reshape(*shape, -1)[np.ix_(*indices)]
-            assert bytes(model.read(name, ranges)) == expected.tobytes(), name
+            assert model.read(name, ranges).bytes().tobytes() == expected.tobytes(), name
 
 
 @pytest.mark.parametrize(("model", "scheme"), [case for case in CASES if case[0] != "large"][::3])
