@@ -81,7 +81,8 @@ class Quantising {
       return std::ranges::any_of(conventions_[key].as_list(), [&](const Data& one) { return one.json() == type; });
     };
     if (is_among("always_stacked")) {
-      context_.work.note("the experts stay plain, since no loader takes this type's one by one, as a scheme packs them");
+      context_.work.note(
+          "the experts stay plain, since no loader takes this type's one by one, as a scheme packs them");
     } else if (std::set<std::string> chosen = choose(apart); std::ranges::any_of(chosen, is_bundled)) {
       if (is_among("served_stacked")) {
         context_.work.note(
