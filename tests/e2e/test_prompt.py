@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, ROOT, SANITIZED, load, refused, save, sw, sw_json, write
+from support import BUILD, DATA, ROOT, SANITIZED, load, refused, save, sw, sw_json, write
 
 STAND_IN = """
 import json, types
@@ -99,6 +99,15 @@ def test_from_a_job_file_and_from_python(following, monkeypatch):
     for words in (["-c", script], ["-m", "shardwright", "forward", "--config", "job.toml"]):
         printed = subprocess.check_output([sys.executable, *words], text=True)
         assert printed.split() == list(map(str, [5, 17, 3, *following]))
+
+
+@pytest.mark.skipif(SANITIZED or not shutil.which("mpirun") or not (BUILD / "plugins/runtimes/mpi.so").exists(),
+                    reason="needs Open MPI")  # fmt: skip
+def test_all_processes_stop_at_the_end_token(following):
+    from e2e.test_mpi import mpirun
+
+    flags = ["--tp", 2, "--set", f"eos_token_id={following[1]}", "--prompt", "5 17 3", "--generate", 6]
+    assert mpirun(2, "forward", "model", *flags).stdout.split() == list(map(str, [5, 17, 3, *following[:2]]))
 
 
 def test_refusals(following):
