@@ -1,6 +1,8 @@
 sources = files(
   'check/check.cpp',
   'check/pairs.cpp',
+  'check/repacking.cpp',
+  'check/rounding.cpp',
   'check/values.cpp',
   'forward.cpp',
   'inspect.cpp',

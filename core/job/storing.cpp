@@ -15,13 +15,6 @@
 namespace shardwright {
 namespace {
 
-std::vector<StateDict::Tensor> stored_tensors(const Model& model) {
-  std::vector<StateDict::Tensor> tensors;
-  for (const auto& parameter : tensors_of(model))
-    tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
-  return tensors;
-}
-
 void put_config_among_files(StateDict& state) {
   if (!state.config.is_null() && state.file(config_name) == nullptr) write_json(state, config_name, state.config);
   std::ranges::sort(state.files, natural_less, &SideFile::name);
@@ -42,6 +35,13 @@ void require_repackable(const Input& input) {
 }
 
 }  // namespace
+
+std::vector<StateDict::Tensor> stored_tensors(const Model& model) {
+  std::vector<StateDict::Tensor> tensors;
+  for (const auto& parameter : tensors_of(model))
+    tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
+  return tensors;
+}
 
 void leave_out_training_state(const Input& input, const std::string& why, Account& account) {
   std::map<std::string, std::int64_t> bytes;

@@ -8,6 +8,9 @@
 
 namespace shardwright {
 
+/// As tensors_of() lists them.
+std::vector<StateDict::Tensor> stored_tensors(const Model& model);
+
 /// The model's tensors, with a config and files that describe them. Unless a copy of a tied table is dropped,
 /// they are in the order of its plans.
 StateDict converted(const Context& context, const Input& input, const Model& model, HeadCopy copy);

@@ -5,7 +5,9 @@
 #include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
 
+#include "commands/check/repacking.hpp"
 #include "job/arranging.hpp"
+#include "job/storing.hpp"
 #include "model/cast.hpp"
 #include "model/reading.hpp"
 
@@ -22,22 +24,20 @@ class Side {
   }
 
   /// Takes the model as the job asks for it, dequantised, folded or mutated, but not yet rounded.
-  void change() {
-    const std::map<std::string, std::size_t> before = std::exchange(numbers_, {});
-    const std::vector<StateDict::Tensor> stored = std::exchange(tensors_, {});
-    for (const auto& parameter : tensors_of(input_.uncut({}, context_.settings.has("mutator"), Joining::fold))) {
-      add({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
-      if (!before.contains(parameter->name) || stored[before.at(parameter->name)].source != parameter->source)
-        changed_.insert(parameter->name);
-    }
-  }
+  void change() { take(stored_tensors(input_.uncut({}, context_.settings.has("mutator"), Joining::fold)), false); }
 
   /// Takes the model as `merge` writes it.
-  void fold() {
-    numbers_.clear();
-    tensors_.clear();
-    for (const auto& parameter : tensors_of(input_.whole()))
-      add({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
+  void fold() { take(stored_tensors(input_.whole()), false); }
+
+  /// Takes other tensors for its own. Any may be rounded if `may_round`, and else those that a step has changed.
+  void take(std::vector<StateDict::Tensor> tensors, bool may_round) {
+    const std::map<std::string, std::size_t> before = std::exchange(numbers_, {});
+    const std::vector<StateDict::Tensor> stored = std::exchange(tensors_, {});
+    for (StateDict::Tensor& tensor : tensors) {
+      const auto old = before.find(tensor.name);
+      if (may_round || old == before.end() || stored[old->second].source != tensor.source) changed_.insert(tensor.name);
+      add(std::move(tensor));
+    }
   }
 
   void add_own_adapter() {
@@ -178,6 +178,10 @@ bool Pair::is_comparable() const {
          (theirs->dtype == ours.dtype || (is_convertible(theirs->dtype) && is_convertible(ours.dtype)));
 }
 
+bool Pair::is_judged_by_groups() const {
+  return quantised && is_comparable() && ours.shape.size() > 1 && count(ours.shape) > 0;
+}
+
 std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const Input* theirs, Findings& findings) {
   const Data& settings = context.settings;
   const bool with_state = !settings.flag("weights_only");
@@ -191,7 +195,13 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
     return pairs;
   }
   Side b(context, *theirs);
-  take_models(settings, a, b);
+  Repacking repacking = theirs->is_repacked() ? repacking_of(context, ours, *theirs, findings) : Repacking();
+  if (theirs->is_repacked()) {
+    a.take(std::move(repacking.ours.tensors), false);
+    b.take(std::move(repacking.theirs.tensors), settings.has("like"));
+  } else {
+    take_models(settings, a, b);
+  }
   if (has_state != (with_state && b.find_training_state(findings))) {
     context.work.note("only one of the two has training state, so only the models are compared");
   } else {
@@ -214,6 +224,11 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
         pair.ours.shape.front() = pair.theirs->shape.front() = rows;
     }
     pair.keeps_precision = precise.contains(name);
+    if (const auto packed = repacking.quantised.find(mine.name); packed != repacking.quantised.end()) {
+      pair.quantised = packed->second;
+      if (repacking.dtype != other.dtype) pair.rounded_to = repacking.dtype;
+      return;
+    }
     const DType rounding = cast.is_null() ? mine.dtype : float_dtype_from(cast);
     if (!pair.keeps_precision && rounding != other.dtype && is_convertible(other.dtype) && is_convertible(mine.dtype) &&
         !mine.is_training_state && (!cast.is_null() || b.is_changed(name)))

@@ -13,9 +13,12 @@ struct Pair {
   /// Set if the job asked for a change that rounds `theirs`, which is exact.
   std::optional<DType> rounded_to{};
   bool keeps_precision = false;
+  /// Set if the job asked for `ours` to be quantised. It is then decoded, and `rounded_to` came first.
+  std::shared_ptr<const Encoded> quantised{};
   Difference difference{};
 
   bool is_comparable() const;
+  bool is_judged_by_groups() const;
 };
 
 /// With no `theirs`, each of our tensors alone. Tensors that only one side has are problems.

@@ -9,6 +9,7 @@
 #include <shardwright/values.hpp>
 
 #include "base/buffer.hpp"
+#include "commands/check/rounding.hpp"
 #include "transfer/bands.hpp"
 
 namespace shardwright {
@@ -28,14 +29,14 @@ std::span<const float> widened(DType dtype, std::span<const std::byte> bytes, st
 
 /// The elements that lie more than half a step of `dtype` from the exact ones. One that overflowed does.
 Difference beyond_rounding(DType dtype, std::span<const float> rounded, std::span<const float> exact) {
-  const float half_step = dtype == DType::bf16 ? 0x1p-8F : dtype == DType::f16 ? 0x1p-11F : 0.0F;
-  const float among_smallest = dtype == DType::bf16 ? 0x1p-134F : dtype == DType::f16 ? 0x1p-25F : 0.0F;
+  const float share = half_step(dtype);
+  const float among_smallest = least_half_step(dtype);
   constexpr std::uint32_t exponent_bits = 0x7F800000U;
   Difference difference;
   for (std::size_t i = 0; i < exact.size(); ++i) {
     const auto power = std::bit_cast<float>(std::bit_cast<std::uint32_t>(exact[i]) & exponent_bits);
     const float distance = std::fabs(rounded[i] - exact[i]);
-    if (std::isfinite(distance) && distance <= std::max(power * half_step, among_smallest)) continue;
+    if (std::isfinite(distance) && distance <= std::max(power * share, among_smallest)) continue;
     if (rounded[i] == exact[i] || (std::isnan(rounded[i]) && std::isnan(exact[i]))) continue;
     difference += {1, distance};
   }
@@ -49,6 +50,7 @@ std::string how_it_differs(const Pair& pair) {
     return fmt::format("its shape is {}, against {}", bracketed(ours.shape), bracketed(theirs.shape));
   if (!pair.is_comparable())
     return fmt::format("its dtype is {}, against {}", name_of(ours.dtype), name_of(theirs.dtype));
+  if (pair.quantised) return to_string(pair.difference) + ", which is more than quantising rounds";
   if (ours.dtype == theirs.dtype) return to_string(pair.difference);
   return fmt::format("{} ({} against {}){}", to_string(pair.difference), name_of(ours.dtype), name_of(theirs.dtype),
                      pair.keeps_precision ? ", and it must keep its precision"
@@ -61,7 +63,8 @@ std::string how_it_differs(const Pair& pair) {
 void compare_values(std::vector<Pair>& pairs, Work& work) {
   std::vector<Bands> bands;
   bands.reserve(pairs.size());
-  for (const Pair& pair : pairs) bands.emplace_back(pair.ours.shape, pair.ours.dtype);
+  for (const Pair& pair : pairs)
+    bands.emplace_back(pair.is_judged_by_groups() ? Shape{0} : pair.ours.shape, pair.ours.dtype);
   std::vector<std::array<Buffer, 4>> scratch(work.threads());
   std::mutex mutex;
   for_each_band(bands, "checking", work, [&](std::size_t t, const Region& band, std::size_t thread) {
@@ -82,6 +85,7 @@ void compare_values(std::vector<Pair>& pairs, Work& work) {
     const std::lock_guard lock(mutex);
     pair.difference += difference;
   });
+  compare_quantised(pairs, work);
 }
 
 Data::List add_differences(const std::vector<Pair>& pairs, const Context& context, Findings& findings,
@@ -91,8 +95,11 @@ Data::List add_differences(const std::vector<Pair>& pairs, const Context& contex
   for (const Pair& pair : pairs) {
     if (!pair.theirs) continue;
     if (pair.is_comparable() && pair.difference.elements == 0) {
-      if (pair.rounded_to)
-        findings.accepted.push_back({pair.ours.name, "rounded to " + lower(name_of(*pair.rounded_to))});
+      if (pair.quantised || pair.rounded_to) {
+        findings.accepted.push_back({pair.ours.name, pair.quantised
+                                                         ? "quantised, to within its rounding"
+                                                         : "rounded to " + lower(name_of(*pair.rounded_to))});
+      }
       continue;
     }
     unequal.push_back(&pair);

@@ -13,6 +13,7 @@
 #include "description.hpp"
 #include "diagnosis.hpp"
 #include "filling.hpp"
+#include "likeness.hpp"
 #include "tensors.hpp"
 #include "tokenizer.hpp"
 #include "vocabulary_rows.hpp"
@@ -94,7 +95,9 @@ class Audit {
         findings_(findings),
 
         expected_{{}, theirs.state().config, theirs.state().files, {}, theirs.state().account},
-        is_plain_(packed_tensor_in(registry_, ours.state()).empty()) {
+        is_plain_(packed_tensor_in(registry_, ours.state()).empty()),
+        has_release_(!theirs.setting("like").is_null()),
+        is_repacked_(has_release_ || theirs.setting("output").has("quantise")) {
     if (is_folded && theirs.adapter() != nullptr) take_adapter_files(expected_, theirs.adapter()->state());
   }
 
@@ -112,7 +115,7 @@ class Audit {
         own.files.push_back({.name = side.name, .size_bytes = file_size(place), .source = place});
       if (own.file(side.name) == nullptr) {
         missing(side.name);
-      } else if (!says_the_same(own, expected_, side)) {
+      } else if (!says_the_same(own, expected_, side) && !is_outdated(side.name)) {
         findings_.problems.push_back(fmt::format("{}: the file differs", side.name));
       }
     }
@@ -124,8 +127,9 @@ class Audit {
     if (!expected_.config.is_null() && own.file(config_name) == nullptr) missing(std::string(config_name));
   }
 
-  void config(const Data& own) {
-    if (own.is_null() || expected_.config.is_null()) return;
+  void config(const Data& given) {
+    if (given.is_null() || expected_.config.is_null()) return;
+    const Data own = has_release_ ? unnested(given) : given;
     const Leaves a = telling_leaves(own);
     const Leaves b = telling_leaves(expected_.config);
     std::vector<std::string> paths;
@@ -166,6 +170,18 @@ class Audit {
   }
 
  private:
+  /// A language model that was trained apart answers to that part of a release's config.
+  Data unnested(const Data& config) const {
+    const std::string key = nesting_key(registry_, config, expected_.config);
+    if (key.empty()) return config;
+    findings_.accepted.push_back({std::string(config_name), fmt::format("all but its {} is the release's", key)});
+    Data inner = config[key];
+    if (expected_.config.has("architectures")) inner.set("architectures", expected_.config["architectures"]);
+    if (is_tied(registry_, config) != is_tied(registry_, inner))
+      inner.set("tie_word_embeddings", is_tied(registry_, config));
+    return inner;
+  }
+
   static Data value_in(const Leaves& leaves, const std::string& path) {
     return leaves.contains(path) ? leaves.at(path) : Data();
   }
@@ -179,11 +195,17 @@ class Audit {
     });
   }
 
+  bool is_outdated(const std::string& file) const {
+    return is_repacked_ && contains(quantisation_files(registry_), file);
+  }
+
   void missing(const std::string& name) {
     if (ours_.is_dropped(name)) {
       findings_.accepted.push_back({name, "--drop names it"});
     } else if (is_plain_ && contains(quantisation_files(registry_), name)) {
       findings_.accepted.push_back({name, "it describes a quantisation, and the weights are plain"});
+    } else if (is_outdated(name)) {
+      findings_.accepted.push_back({name, "it describes another quantisation"});
     } else {
       findings_.problems.push_back(fmt::format("{}: it is missing from {}", name, ours_.label()));
     }
@@ -194,7 +216,9 @@ class Audit {
     const std::string_view key = last_key(path);
     const StateDict& state = ours_.state();
     if (contains(split(path, '.'), quantisation_key))
-      return value.is_null() && (is_plain_ || value_in(telling_leaves(expected_.config), path).is_null());
+      return (is_repacked_ && !is_plain_) ||
+             (value.is_null() && (is_plain_ || value_in(telling_leaves(expected_.config), path).is_null()));
+    if (has_release_ && is_prediction_key(key)) return true;
     if (is_dtype_key(key))
       return value.is_null() || !is_plain_ || value == Data(torch_name(main_dtype(state).value_or(DType::f32)));
     const bool counts_rows = key.ends_with("vocab_size");
@@ -214,6 +238,9 @@ class Audit {
 
   StateDict expected_;
   bool is_plain_;
+  bool has_release_;
+  /// Our weights were then decoded by our config, so their values have judged what it says of a quantisation.
+  bool is_repacked_;
 };
 
 class TransformersAuditor final : public Auditor {
