@@ -82,6 +82,11 @@ std::vector<Cut> packed_cuts(const Parameter& weight, const Spec& spec, const Pa
     if (width % along.elements == 0) continue;
     const std::int64_t units_in_bundle = part.bundle / ceil_divide(dealt_of(part), part.units);
     part = {part.share, ceil_divide(stretch.size, along.elements), 0, units_in_bundle * width / along.elements};
+    // 70 fields of 3 bits take 7 words, which are not three threes.
+    if (along.stored > 1 && stretch.size % along.elements != 0) {
+      part.units = ceil_divide(stretch.size * along.stored, along.elements);
+      part.bundle *= along.stored;
+    }
   }
   return cuts;
 }

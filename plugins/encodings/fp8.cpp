@@ -54,7 +54,7 @@ class Fp8 final : public Scaled {
     }
     if (lower(config.text("scale_fmt")) == "ue8m0") {
       layout.form.has_power_scales = true;
-      layout.scale_dtype = DType::f8_e8m0;
+      if (layout.scale_dtype == DType::f32) layout.scale_dtype = DType::f8_e8m0;
     }
     // Scales multiply, even those called `weight_scale_inv`. Only GPTQModel's divide, and only it writes these keys.
     layout.form.scales_divide = config.has("weight_scale_semantics") || config.has("weight_scale_method");

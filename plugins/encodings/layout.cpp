@@ -26,7 +26,7 @@ Tensor whole_tensor(TensorHeader header) {
 /// Writers add and leave off dims of size 1 as they please. `tensor` stays as it is if more than that differs.
 void take_shape(Tensor& tensor, const Shape& found) {
   const Shape& own = tensor.header.shape;
-  if (own == found) return;
+  if (own.size() == found.size()) return;
   std::vector<PackedDim> dims;
   std::size_t d = 0;
   for (const std::int64_t size : found) {

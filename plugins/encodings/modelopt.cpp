@@ -77,10 +77,17 @@ class ModelOpt final : public Scaled {
   }
 
   std::vector<Layout> layouts(const TensorHeader& weight, const Data& config) const override {
-    if (config.has("quant_algo") && !is_mixed(config)) return {stated(config, weight)};
-    if (const Data* own = entry_for(module_of(weight.name), config)) return {stated(*own, weight)};
+    const Data* own =
+        config.has("quant_algo") && !is_mixed(config) ? &config : entry_for(module_of(weight.name), config);
     std::vector<Layout> all;
-    for (const char* algorithm : plain_algorithms) all.push_back(layout_by(algorithm, {}, weight));
+    if (own == nullptr) {
+      for (const char* algorithm : plain_algorithms) all.push_back(layout_by(algorithm, {}, weight));
+    } else {
+      all.push_back(stated(*own, weight));
+      // It takes the first dim for the channels, and in a stack those are the experts.
+      if (weight.shape.size() == 3 && lower(own->text("quant_algo")) == "fp8_per_channel_per_token")
+        all.push_back(layout_by("fp8", {}, weight));
+    }
     return all;
   }
 

@@ -15,7 +15,7 @@ from support import DATA, all_raw, load, sw
 JUDGES = Path(__file__).parent / "judges"
 KEPT = DATA / "formats"
 SCRATCH = tempfile.TemporaryDirectory()
-QUANTISERS = ("llmcompressor", "compressed_tensors", "auto_round")
+QUANTISERS = ("llmcompressor", "compressed_tensors", "auto_round", "modelopt")
 
 kept_and_fresh = pytest.mark.parametrize("age", ["kept", "fresh"])
 

@@ -2,14 +2,29 @@
 
 import inspect
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from judging import python_for
 from quantise import E4M3, PACKERS, quantise, resized, words
-from support import DATA, all_raw, distance, load, logits, merges_to, refused, same, save, save_raw, shared, sw, write
+from support import (
+    DATA,
+    all_raw,
+    distance,
+    load,
+    logits,
+    merges_to,
+    refused,
+    same,
+    save,
+    save_raw,
+    shared,
+    sw,
+    sw_json,
+    write,
+)
 
 IDS = np.arange(12).reshape(2, 6) * 5 % 61
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16}
@@ -67,14 +82,20 @@ def dequantises(*flags):
         (GPTQ, {"shift": 0, "twist": [1]}, ["unknown keys `shift`, `twist`", "--allow-key shift --allow-key twist"]),
         (AWQ, {"backend": "llm-awq"}, ["`backend`", "llm-awq"]),
         (AWQ, {"version": "gemv"}, ["`version`", "gemv"]),
-        (BLOCK, {"expert_dtype": "fp4"}, ["`expert_dtype`"]),
+        (BLOCK, {"expert_dtype": "int4"}, ["`expert_dtype`"]),
         (BLOCK, {"weight_scale_semantics": "log"}, ["`weight_scale_semantics`"]),
         (compressed(), {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, ["`transform_config`"]),
         (compressed(), {"sparsity_config": {"format": "sparse-24-bitmask"}}, ["sparse-24-bitmask"]),
-        (compressed(), compressed(symmetric=False), ["`symmetric`"]),
-        (compressed(), compressed(actorder="group"), ["`actorder`"]),
+        (compressed(), compressed(symmetric=False), ["missing", "weight_zero_point"]),
+        (compressed(), compressed(actorder="random"), ["`actorder`"]),
+        (compressed(), compressed(num_bits=5), ["no floats of 5 bits"]),
+        (compressed(), compressed(strategy="block", block_structure=[8]), ["`block_structure`"]),
+        (FP8, {"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, ["`quant_algo`", "NVFP4_SVD"]),
+        (GPTQ, {"quant_method": "auto-round", "packing_format": "auto_round:mlx"}, ["`packing_format`", "mlx"]),
+        (GPTQ, {"quant_method": "auto-round", "extra_config": {"a": {"data_type": "mx_int"}}}, ["mx_int"]),
+        (GPTQ, {"quant_method": "auto-round", "backend": "auto_round:exllamav2"}, ["no `packing_format`"]),
         (compressed(), compressed(twist=2), ["unknown key `twist`", "group_0.weights"]),
-        (compressed(), compressed({"format": "pack-quantized"}), ["pack-quantized"]),
+        (compressed(), compressed({"format": "marlin-24"}), ["marlin-24"]),
     ],
 )
 def test_a_key_that_is_not_understood_stops_all_but_a_move_of_whole_tensors(quantization, changes, says):
@@ -165,9 +186,71 @@ def test_gptq_modules_with_bits_and_groups_of_their_own():
     assert np.abs(logits("packed", IDS, "--tp", 2) - logits("plain", IDS)).max() < 1e-4
 
 
-def test_group_sizes_that_the_shapes_cannot_tell_apart_are_refused():
-    packed(AWQ | {"group_size": 32, "dynamic": {"+:.*up_proj": {"group_size": 48}}})
-    refused("merge", "packed", "--dequantise", "-o", "out", says=["two of the config's group sizes"])
+def test_the_name_decides_between_group_sizes_that_the_shapes_cannot_tell_apart():
+    config = AWQ | {"group_size": 32}
+    packed(config | {"dynamic": {r"+:.*0\.mlp\.up_proj": {"group_size": 48}}})
+    repack(UP, AWQ | {"group_size": 48})
+    assert dequantises()
+    describe(config | {"dynamic": {"-:.*up_proj": {}, "+:.*up_proj": {"group_size": 48}}})
+    refused("merge", "packed", "--dequantise", "-o", "other", says=["two of the config's group sizes"])
+    describe(config | {"dynamic": {"+:.*(?<=up)_proj": {"group_size": 48}}})
+    refused("merge", "packed", "--dequantise", "-o", "other", says=["(?<=up)", "look-behind"])
+
+
+@pytest.mark.parametrize(
+    ("quantization", "plain"),
+    [
+        (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 8}, r"-:.*\.up_": {}, "-:down": {}}}, {"up"}),
+        (GPTQ | {"modules_in_block_to_quantize": [["mlp.up_proj"], ["mlp.gate_proj"]]}, {"down"}),
+        (AWQ | {"modules_to_not_convert": ["gate", "down_proj"]}, {"down"}),
+        (BLOCK | {"modules_to_not_convert": ["model.language_model.layers.0.mlp.up_proj", "mlp.gate"]}, {"up"}),
+        (BLOCK | {"modules_to_not_convert": ["model.layers.*.mlp"]}, {"gate", "up", "down"}),
+        (compressed() | {"ignore": ["mlp.up_proj", "re:.*gate$", r"re:language_model\..*down"]}, {"down"}),
+        ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*.mlp.up*", "down_proj"]}, {"up"}),
+    ],
+)
+def test_a_config_alone_says_which_modules_are_plain(quantization, plain):
+    config = json.loads((DATA / "llama/config.json").read_text()) | {"quantization_config": quantization}
+    listed = {
+        one["name"]: one["dtype"] for one in sw_json("inspect", write("config.json", json.dumps(config)))["tensors"]
+    }
+    dtypes = {name: listed.get(f"model.layers.0.mlp.{name}_proj.weight") for name in ("gate", "up", "down")}
+    assert {name for name, dtype in dtypes.items() if dtype not in (None, "F8_E4M3")} == plain
+
+
+def test_packed_integers_in_activation_order():
+    """Older versions of compressed-tensors wrote these."""
+    quantise(*resized(DATA / "llama", {}), FP8, lambda _: False)
+    describe(
+        compressed(
+            {"format": "pack-quantized"}, type="int", num_bits=4, strategy="group", group_size=16, actorder="group"
+        )
+    )
+    random, down = np.random.default_rng(5), "model.layers.0.mlp.down_proj.weight"
+    values, scales = random.integers(0, 16, (64, 96)), random.uniform(0.01, 0.04, (64, 6)).astype("f4")
+    order = random.permutation(np.arange(96, dtype="i4") // 16)
+    save_raw("packed/model.safetensors", {name: one for name, one in all_raw("packed").items() if name != down})
+    put({down + "_packed": words(values, 4, 1), down + "_scale": ("F32", scales), down + "_g_idx": ("I32", order)})
+    put({down + "_shape": ("I64", np.array([64, 96]))})
+    put({down: ("F32", (values - 8).astype("f4") * scales[:, order])}, "plain")
+    assert dequantises()
+    sw("split", "packed", "--tp", 4, "-o", "cut", "--no-sync")
+    assert np.abs(logits("cut", IDS) - logits("plain", IDS)).max() < 1e-4
+    assert merges_to("cut", "packed")
+    put({down + "_g_idx": ("I32", order + 1)})
+    refused("merge", "packed", "--dequantise", "-o", "other", says=["g_idx names the group 6"])
+    for columns in (88, 2**62):
+        put({down + "_shape": ("I64", np.array([64, columns]))})
+        refused("merge", "packed", "--dequantise", "-o", "other", says=[down + "_packed"])
+
+
+def test_every_code_of_e4m3_is_read():
+    packed(FP8)
+    codes = np.resize(np.arange(256, dtype="u1"), (96, 64))
+    put({UP + "weight": ("F8_E4M3", codes), UP + "weight_scale": ("F32", np.ones((), "f4"))})
+    sw("merge", "packed", "--dequantise", "-o", "out", "--no-sync")
+    expected = np.where(codes & 0x7F == 0x7F, np.nan, E4M3[codes])
+    assert np.array_equal(load("out/model.safetensors")[UP + "weight"], expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["gpt_neox", "falcon"])
@@ -268,9 +351,14 @@ def test_a_key_that_only_the_side_file_has_counts():
         "autoround_awq",
         "autoround_gptq4",
         "autoround_gptq_mixed",
+        "autoround_native",
         "ct_fp8_block",
         "ct_fp8_dynamic",
         "ct_fp8_mixed",
+        "ct_mxfp4",
+        "ct_mxfp8",
+        "ct_w4a16",
+        "ct_w8a8",
         "gptqmodel_2bit_asym",
         "gptqmodel_desc_act",
     ],
@@ -292,15 +380,23 @@ def test_what_modelopt_wrote_is_its_values_times_their_scale():
     assert not [name for name in all_raw("out") if "scale" in name]
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("ct_fp8_quip", "transform_config"), ("ct_w4a16", "pack-quantized"), ("ct_w8a8", "int-quantized"),
-     ("ct_nvfp4", "nvfp4"), ("ct_mxfp4", "mxfp4"), ("ct_mxfp8", "mxfp8"), ("bnb_nf4", "bitsandbytes")],
-)  # fmt: skip
+def test_nvfp4_gives_the_logits_of_its_weights_as_bf16():
+    model = shared("quantised/ct_nvfp4")
+    sw("split", model, "--tp", 4, "-o", "cut", "--no-sync")
+    sw("merge", "cut", "--dequantise", "-o", "out", "--no-sync")
+    assert distance("out", model) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "cause"), [("ct_fp8_quip", "transform_config"), ("bnb_nf4", "bitsandbytes")])
 def test_what_other_quantisers_wrote_is_refused_for_its_true_cause(name, cause):
     model = shared("quantised/" + name)
     refused("merge", model, "--dequantise", "-o", "out", says=[cause])
     assert merges_to(model, model)
+    assert (
+        sw_json("inspect", model)["parameters"]
+        == sw_json("inspect", shared("quantised/ct_w4a16"))["parameters"]
+        == 984_320
+    )
 
 
 def fields_of(*classes):
@@ -322,6 +418,8 @@ def unknown_in(quantization):
         ("gptq", ["GPTQConfig"]),
         ("awq", ["AwqConfig", "GPTQConfig"]),
         ("fp8", ["FineGrainedFP8Config"]),
+        ("mxfp8", ["FineGrainedFP8Config"]),
+        ("auto-round", ["AutoRoundConfig"]),
         ("fbgemm_fp8", ["FbgemmFp8Config"]),
         ("mxfp4", ["Mxfp4Config"]),
         ("compressed-tensors", ["CompressedTensorsConfig"]),
@@ -343,10 +441,26 @@ print(json.dumps([dict.fromkeys(one.model_fields, "odd") for one in classes]))
 """
 
 
-def test_every_field_of_compressed_tensors_is_known(peers):
-    if not (python := os.environ.get("SHARDWRIGHT_TEST_VLLM")):
-        pytest.skip("needs vLLM's environment, which has compressed-tensors: ./dev test --peers")
-    listed = subprocess.run([python, "-c", LIST_FIELDS], capture_output=True, text=True, check=True).stdout
-    top, group, weights, sparsity = json.loads(listed.splitlines()[-1])
+LIST_AUTO_ROUND = """
+import dataclasses, json
+from auto_round.compressors.base import SerializedCompressorConfig
+from auto_round.schemes import QuantizationScheme
+classes = SerializedCompressorConfig, QuantizationScheme
+print(json.dumps([{field.name: "odd" for field in dataclasses.fields(one)} for one in classes]))
+"""
+
+
+def printed_by(name, script):
+    listed = subprocess.run([python_for(name), "-c", script], capture_output=True, text=True, check=True).stdout
+    return json.loads(listed.splitlines()[-1])
+
+
+def test_every_field_of_auto_round_is_known():
+    top, module = printed_by("auto_round", LIST_AUTO_ROUND)
+    assert unknown_in(top | {"extra_config": {"a": module}, "quant_method": "auto-round"}) == "unknown key `planted`"
+
+
+def test_every_field_of_compressed_tensors_is_known():
+    top, group, weights, sparsity = printed_by("compressed_tensors", LIST_FIELDS)
     nested = {"config_groups": {"group_0": group | {"weights": weights}}, "sparsity_config": sparsity}
     assert unknown_in(top | nested | {"quant_method": "compressed-tensors"}) == "unknown key `planted`"
