@@ -109,3 +109,5 @@ class BlockProduct:
 
 
 fp8.init_fp8_linear_kernel = BlockProduct
+# Only the compiled kernels need 16 bits.
+fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32])
