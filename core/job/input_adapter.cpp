@@ -8,6 +8,7 @@
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/tensors.hpp"
 #include "job/adapters.hpp"
+#include "job/arranging.hpp"
 #include "job/input.hpp"
 
 namespace shardwright {
@@ -86,7 +87,8 @@ void Input::part(Checkpoint& checkpoint) {
     parted_.content = Parted::Content::live;
   }
   for (const Location& file : parted_.sources) context_.originals.add_watched(file);
-  const bool is_only_input = key_ == "model" && !context_.settings.has("against") && !context_.settings.has("steps");
+  const bool is_only_input =
+      key_ == "model" && !is_output_ && !context_.settings.has("against") && !context_.settings.has("steps");
   if (choices.are_given() && is_only_input && parted_.content == Parted::Content::unchanged && !is_adapter()) {
     throw Error(fmt::format("{} holds no adapter", label_),
                 {.works = "no --adapter-only, --adapter-config, --adapter-alpha or --adapter-name"});
@@ -121,9 +123,14 @@ void Input::require_frozen_base(const Input& run) const {
   if (checkpoint().tensors.empty()) return;
   const StoredParameters ours = parameters_of(opened_);
   const std::string head = run.vocabulary(run.state()).head;
+  StateDict theirs = run.state();
+  std::erase_if(theirs.tensors, [&](const StateDict::Tensor& tensor) {
+    return tensor.is_training_state || run.parted_.replaced.contains(tensor.name);
+  });
+  if (theirs.config.is_null()) theirs.config = opened_.config;
+  shardwright::arrange_like(context_, theirs, opened_);
   std::vector<std::string> unseen;
-  for (const auto& [name, frozen] : parameters_of(run.state())) {
-    if (run.parted_.replaced.contains(name)) continue;
+  for (const auto& [name, frozen] : parameters_of(theirs)) {
     const auto own = ours.find(name);
     if (own == ours.end() || (own->second->dtype != frozen->dtype &&
                               !(is_convertible(own->second->dtype) && is_convertible(frozen->dtype)))) {

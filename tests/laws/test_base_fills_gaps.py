@@ -251,18 +251,6 @@ def test_weights_that_were_not_gathered_are_refused():
     assert "empty weights" in sw("check", "adapter", status=1).stdout
 
 
-@pytest.mark.parametrize("has_config", [True, False])
-def test_an_adapter_as_it_lay_in_memory_is_refused_by_name(has_config):
-    base()
-    module = "base_model.model.model.layers.0.self_attn.q_proj"
-    names = [f"{module}.base_layer.weight", f"{module}.lora_A.default.weight", f"{module}.lora_B.default.weight"]
-    torch_save("run/state.pt", as_views({"model": dict.fromkeys(names, np.ones((2, 2), np.float32))}))
-    if has_config:
-        shutil.copy(DATA / "llama_lora/adapter_config.json", "run")
-    refused("merge", "run", "--base", "base", "-o", "out", says=["LoRA", "--adapter"])
-    sw("merge", "run", "--names", "stored", "-o", "out")
-
-
 def test_files_that_cannot_show_that_they_are_complete():
     model = DATA / "formats/torch/trained"
     Path("bare").mkdir()

@@ -234,7 +234,15 @@ TRAINERS = [
          trainers.megatron("dist"), edit(f"{STEP}/metadata.json", sharded_backend="zarr"))),
     case("as PEFT has it while training", RUN, STORED,
          given=pickle(**{f"base_model.model.{UP}{part}.weight": np.ones((2, 2), "f4")
-                         for part in ("base_layer", "lora_A.default", "lora_B.default")})),
+                         for part in ("base_layer", "vera_lambda_b.default")})),
+    case("nothing gives the alpha", RUN, told("--adapter-alpha N", "--adapter-alpha 5"),
+         told("--adapter-config FILE", f"--adapter-config {DATA}/formats/peft_runs/plain"),
+         given=steps(sample("formats/peft_runs/plain", "run"), removed("run/adapter_config.json"))),
+    case("several LoRA adapters", "merge run/model.pt -o out", Remedy(r"--adapter-name \w+"), STORED,
+         given=sample("formats/peft_runs/several", "run")),
+    case("was not trained on", "merge llama --adapter run -o out", told("as the model and no --adapter", "$ " + RUN),
+         told("merge run --adapter-only", "$ merge run --adapter-only -o out"),
+         given=steps(sample("formats/peft_runs/pissa", "run"), sample("formats/peft_runs/llama", "llama"))),
 ]  # fmt: skip
 
 

@@ -31,6 +31,7 @@ def furnish(gpt2):
     samples = DATA / "formats"
     places = {"build": BUILD, "configs": ROOT / "configs", "models/llama": DATA / "llama",
               "models/moe": DATA / "gpt_oss", "models/lora": DATA / "llama_lora",
+              "runs/grpo": samples / "verl/lora", "models/start": samples / "verl/bases/llama",
               "runs/megatron": samples / "megatron/llama/dist",
               "runs/verl": samples / "torch/verl/global_step_3/actor"}  # fmt: skip
     for name, place in places.items():

@@ -93,15 +93,15 @@ class Explorer {
   static bool is_ungathered(const Checkpoint& checkpoint) {
     return !checkpoint.files.empty() && !checkpoint.plan &&
            std::ranges::any_of(checkpoint.tensors, [](const StoredTensor& tensor) {
-             return tensor.shape == Shape{0} && tensor.name.ends_with(".weight");
+             return tensor.shape == Shape{0} && name_fits(tensor.name, {"*.weight", "*.lora_*"});
            });
   }
 
   std::optional<Route> read(const Location& path, const std::string& format) const {
     if (format.empty()) return std::nullopt;
     Route route{format, read_checkpoint(registry_, format, path), path};
-    if (auto& provenance = route.checkpoint.provenance; provenance && provenance->side_folder.empty())
-      provenance->side_folder = verl_side_folder(path);
+    if (Location side = verl_side_folder(path); !side.empty() && route.checkpoint.provenance)
+      route.checkpoint.provenance->side_folder = std::move(side);
     if (is_directory(path)) route.folders.push_back(path);
     return route;
   }
