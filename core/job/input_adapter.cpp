@@ -113,7 +113,9 @@ const Input* Input::adapter() const {
     const Input& own = opened->holds_adapter() ? *opened->adapter_ : *opened;
     context_.ask<AdapterFormat>().require_loadable(own);
     require_revision(context_, context_.settings[key_], *this, own);
-    if (opened->holds_adapter()) require_frozen_base(*opened);
+    // What is compared with the base may have the adapter folded in already.
+    if (opened->holds_adapter() && (key_ == "against" || !context_.settings.has("against")))
+      require_frozen_base(*opened);
     adapter_ = opened->holds_adapter() ? std::move(opened->adapter_) : std::move(opened);
   }
   return adapter_.get();

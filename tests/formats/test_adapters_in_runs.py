@@ -14,8 +14,9 @@ from support import all_raw, flip, load, refused, save, shared, sw, sw_json
 RUNS = KEPT / "peft_runs"
 LLAMA = RUNS / "llama"
 # By run, the model that it started from.
-WHOLE = dict.fromkeys(["plain", "patterns", "copies", "dora", "pissa", "grown", "classifier", "injected", "dcp", "shards",
-                       "zero1_whole", "zero3_whole"], "llama") | {"biases": "tied", "untied": "tied", "stacks": "moe"}  # fmt: skip
+ON_LLAMA = ["plain", "patterns", "copies", "dora", "pissa", "grown", "classifier", "injected", "dcp", "shards"]
+ON_LLAMA += ["zero1_whole", "zero3_whole"]
+WHOLE = dict.fromkeys(ON_LLAMA, "llama") | {"biases": "tied", "untied": "tied", "stacks": "moe"}
 ALONE = dict.fromkeys(["accelerate/pytorch_model_fsdp_0", "zero2_alone", "zero3_alone"], "llama")
 NOT_KEPT = {"zero1_whole", "zero3_alone"}
 

@@ -1,5 +1,6 @@
 """verl as the judge: its FSDPCheckpointManager saves a step on CPU ranks, and its merger says what the model is."""
 
+# ruff: noqa: E402
 import copy
 import os
 import shutil
