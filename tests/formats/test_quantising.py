@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from judges.awkward import write_model
 from judging import JUDGES, KEPT, SCRATCH, judge, kept_and_fresh, python_for, written_by
+from quantise import quantise, resized
 from shardwright import Merged
 from support import DATA, all_raw, load, load_raw, refused, save_raw, shared, sw, sw_json
 
@@ -208,3 +209,31 @@ def test_other_values_are_stored_in_a_releases_form_within_its_rounding(name):
         key: entry[:2] for key, entry in all_raw(release).items() if not key.endswith(".bias")
     }
     sw("check", "out", "--against", "run", "--like", release)
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16}
+WIDE_EXPERTS = ("gpt_oss", {12: 320, 24: 640}, {"intermediate_size": 320})
+# name: model, sizes, config, its quantisation, what is packed, and half a step as a share of the largest value
+FORMS = {
+    "gptq, transposed": ("gpt2", {}, {}, GPTQ, ".c_", 1 / 15),
+    "gptq, 3 bits with zeros": ("gpt2", {}, {}, GPTQ | {"bits": 3, "sym": False, "desc_act": True}, ".c_", 1 / 7),
+    "awq": ("gpt2", {}, {}, GPTQ | {"quant_method": "awq"}, ".c_", 1 / 15),
+    "fbgemm": ("llama", {}, {}, {"quant_method": "fbgemm_fp8"}, "_proj", 1 / 28),
+    "stacks in blocks": (*WIDE_EXPERTS, {"quant_method": "fp8", "weight_block_size": [24, 48]}, "experts", 1 / 28),
+    "stacks with one scale": (*WIDE_EXPERTS, {"quant_method": "fp8"}, "experts", 1 / 28),
+    "stacks in mxfp4": (*WIDE_EXPERTS, {"quant_method": "mxfp4"}, "experts", 0),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_holds_the_values_to_half_a_step(name):
+    model, sizes, changes, quantisation, word, share = FORMS[name]
+    shapes, config = resized(DATA / model, sizes, **changes)
+    quantise(shapes, config, quantisation, lambda key: word in key and "bias" not in key, transposed=model == "gpt2")
+    merged("plain", "--like", "packed")
+    merged("out", "--dequantise", out="back")
+    back = load("back/model.safetensors")
+    for key, values in load("plain/model.safetensors").items():
+        # Scales in f16 add 2^-11.
+        assert np.abs(back[key] - values).max() <= (share + 2**-10) * np.abs(values).max(), key
+    sw("check", "out", "--against", "plain", "--like", "packed")
