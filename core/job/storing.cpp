@@ -56,6 +56,10 @@ void leave_out_training_state(const Input& input, const std::string& why, Accoun
 }
 
 StateDict converted(const Context& context, const Input& input, const Model& model, HeadCopy copy) {
+  if (const Data& output = context.settings["output"]; output.has("keep_plain") && !output.has("quantise")) {
+    throw Error("--keep-plain goes only with --quantise",
+                {.where = output["keep_plain"].origin(), .works = "both, or neither"});
+  }
   const StateDict& source = input.state();
   StateDict state{stored_tensors(model), source.config, source.files, source.metadata, source.account};
   std::map<std::string, StateEntry> entries;

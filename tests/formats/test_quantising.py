@@ -193,7 +193,8 @@ def test_what_cannot_be_quantised_is_refused():
     refused("merge", awkward("f16"), "--quantise", "fp8-blok", "-o", "out", says=["did you mean `fp8-block`"])
     refused("merge", DATA / "gpt2", "--quantise", "fp8-block", "-o", "out", says=["no weight", "[out, in]"])
     refused("merge", DATA / "llama", "--quantise", "int4", "-o", "out", says=["groups of 128", "fp8-channel"])
-    merged(DATA / "llama", "--quantise", "fp8-channel")
+    refused("merge", DATA / "llama", "--keep-plain", "mlp", "-o", "out", says=["only with --quantise"])
+    merged(DATA / "llama", "--keep-plain", "mlp", "--quantise", "fp8-channel")
 
 
 @pytest.mark.parametrize(
@@ -230,6 +231,8 @@ def test_each_form_holds_the_values_to_half_a_step(name):
     model, sizes, changes, quantisation, word, share = FORMS[name]
     shapes, config = resized(DATA / model, sizes, **changes)
     quantise(shapes, config, quantisation, lambda key: word in key and "bias" not in key, transposed=model == "gpt2")
+    stored = load_raw("packed/model.safetensors")
+    save_raw("packed/model.safetensors", {key: entry for key, entry in stored.items() if "input_scale" not in key})
     merged("plain", "--like", "packed")
     merged("out", "--dequantise", out="back")
     back = load("back/model.safetensors")
