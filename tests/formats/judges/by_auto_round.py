@@ -40,12 +40,13 @@ def as_loaded(stored, module, rounded):
         scheme = preset_name_to_scheme("NVFP4")
         layer = NVFP4QuantLinear(*rounded.shape[::-1], scheme, own["weight_packed"], own["weight_scale"])
         layer.weight_global_scale = own["weight_global_scale"]
-    elif "weight_scale" in own and own["weight_scale"].is_floating_point():
+        # It multiplies in another order than compressed-tensors does, which shows only before this rounding.
+        return layer.dequant_weight_online().to(layer.dtype)
+    if "weight_scale" in own and own["weight_scale"].is_floating_point():
         scales = own["weight_scale"]
         layer = WeightFP8ActFP8StaticQuantLinear(*rounded.shape[::-1], own["weight"], scales, dtype=scales.dtype)
-    else:
-        return rounded
-    return layer.dequant_weight_online().to(rounded.dtype)
+        return layer.dequant_weight_online().to(rounded.dtype)
+    return rounded
 
 
 def write(folder, format="auto_round", **options):

@@ -1,6 +1,7 @@
 """llmcompressor and transformers write quantised checkpoints, and their own libraries decompress them."""
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -84,13 +85,16 @@ def by_llmcompressor(folder, groups, sizes, options):
     record(folder, weights)
 
 
+PROJECTION = r"((?<!weights)_proj|\.w[123]|\.w[qo]_[ab]|attn\.wkv)(\.weight)?$"
+
+
 def by_transformers(folder, sizes, *, stacked=False, fp4=False, as_bytes=False, **settings):
     """transformers cannot write FP4, but any bytes will do for it to read. Those come under DeepSeek-V4's names."""
     small_model(**sizes).save_pretrained(folder, save_original_format=not stacked)
     config = transformers.FineGrainedFP8Config(**settings)
     quantiser = SimpleNamespace(quantization_config=config)
     stored, weights = load_file(folder / "model.safetensors"), {}
-    for name in [name for name in stored if name.endswith(("_proj", "_proj.weight"))]:
+    for name in [name for name in stored if re.search(PROJECTION, name)]:
         values, scales = Fp8Quantize(quantiser).convert({name: stored[name]}).values()
         if fp4 and ".experts." in name:
             *rows, columns = values.shape
@@ -110,7 +114,13 @@ def by_transformers(folder, sizes, *, stacked=False, fp4=False, as_bytes=False, 
 
 
 POWERS = {"weight_block_size": (32, 32), "scale_fmt": "ue8m0"}
+DEEPSEEK_V4 = {"model_type": "deepseek_v4", "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 1,
+               "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "n_routed_experts": 2, "num_experts_per_tok": 2,
+               "moe_intermediate_size": 64, "intermediate_size": 64, "index_n_heads": 2, "index_head_dim": 32,
+               "index_topk": 2, "partial_rotary_factor": 0.25, "mlp_layer_types": ["moe", "moe"],
+               "layer_types": ["sliding_attention", "compressed_sparse_attention"]}  # fmt: skip
 OF_TRANSFORMERS = {
+    "fp4_experts_deepseek": (DEEPSEEK_V4, POWERS | {"fp4": True, "expert_dtype": "fp4"}),
     "fp8_exponents": ({}, POWERS),
     "fp8_stacked": (MIXTURE, {"stacked": True, "weight_block_size": (16, 32)}),
     "fp4_experts": (MIXTURE, POWERS | {"fp4": True, "expert_dtype": "fp4"}),
