@@ -184,8 +184,9 @@ def test_every_field_of_megatrons_configs_is_known(peers):
     assert not converted(megatron("dist", **defaults))[1]["left_out"] & fields.keys()
     assert computes("merged", LOGITS)
     # A null is never listed, so those fields are looked for in the naming.
-    naming = (ROOT / "plugins/formats/namings/megatron-arguments.naming.toml").read_text()
-    known = [*tomllib.loads(naming)["harmless"], *re.findall(r"args\.(\w+)", naming), "expert_tensor_parallel_size"]
+    naming, harmless = ((ROOT / f"plugins/formats/namings/megatron-{part}.naming.toml").read_text()
+                        for part in ("arguments", "harmless"))  # fmt: skip
+    known = [*tomllib.loads(harmless)["harmless"], *re.findall(r"args\.(\w+)", naming), "expert_tensor_parallel_size"]
     assert [key for key in fields if fields[key] is None and not any(fnmatch(key, one) for one in known)] == []
 
 
