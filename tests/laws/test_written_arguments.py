@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from archives import torch_load
 from judging import judge, written_by
+from megatron_models import LATENT
 from support import DATA, all_raw, llama, load, refused, sw, sw_json
 from trained import converted
 
@@ -101,6 +102,8 @@ MODELS = {
     "deepseek": ("deepseek_v3", SPARSE | {"num_key_value_heads": 4, "rms_norm_eps": 1e-6, "q_lora_rank": 6,
                  "kv_lora_rank": 8, "qk_nope_head_dim": 2, "qk_rope_head_dim": 4, "v_head_dim": 8,
                  "rope_parameters": YARN | {"rope_theta": 50.0, "mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "moonlight": ("deepseek_v3", LATENT),
+    "deepseek_v2": ("deepseek_v2", LATENT),
 }  # fmt: skip
 
 

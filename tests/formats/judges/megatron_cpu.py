@@ -113,6 +113,11 @@ torch.cuda.get_device_properties = lambda *_: MagicMock(major=10)
 torch.cuda.is_current_stream_capturing = lambda: False
 mesh_from_group = DeviceMesh.from_group
 DeviceMesh.from_group = lambda groups, device_type, **options: mesh_from_group(groups, "cpu", **options)
+# Megatron turns these counts into numpy's as it brings them from the GPU.
+exchange = torch.distributed.all_to_all_single
+torch.distributed.all_to_all_single = lambda *given, **options: exchange(
+    *given, **{key: value.tolist() if torch.is_tensor(value) else value for key, value in options.items()}
+)
 torch.Tensor.cuda = lambda tensor, *_, **__: tensor
 
 
