@@ -22,6 +22,8 @@ ARCHIVE = KEPT / "megatron-lm.tar.xz"
 DIST = ("--format", "megatron", "--no-sync")
 FSDP = ("--format", "megatron-dcp", "--no-sync")
 LOCAL = (*FSDP, "--output-names", "megatron-fsdp-local")
+# A run with a tokenizer of its own stores only the padded size.
+UNPADDED = ("--trim-vocab", 37)
 BOTH = ["torch_dist", "torch"]
 GROUPED = {"moe_grouped_gemm": True}
 # The model, how we write it, Megatron's layout on two ranks, its further arguments, and the formats that it saves.
@@ -125,7 +127,7 @@ def test_megatrons_saves_merge_to_what_transformers_saved(age, save):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_arguments_alone_give_the_model(model):
     folder = folder_of() / next(save for save in SAVES if save.startswith(model))
-    assert computes(folder, folder.parent / "expected.safetensors")
+    assert computes(folder, folder.parent / "expected.safetensors", *UNPADDED)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -133,7 +135,7 @@ def test_transformers_agrees_with_the_derived_config(peers, model):
     import torch
     from transformers import AutoModelForCausalLM
 
-    merged(folder_of() / next(save for save in SAVES if save.startswith(model)))
+    merged(folder_of() / next(save for save in SAVES if save.startswith(model)), *UNPADDED)
     loaded, report = AutoModelForCausalLM.from_pretrained("merged", output_loading_info=True)
     assert not report["missing_keys"] and not report["mismatched_keys"]
     expected = load(folder_of() / model / "expected.safetensors")["logits"]
@@ -142,7 +144,7 @@ def test_transformers_agrees_with_the_derived_config(peers, model):
 
 @pytest.mark.parametrize(
     ("save", "flags"),
-    [("glm4_moe/torch_dist", DIST), ("gpt_oss/torch_dist", DIST), ("qwen3_next/torch_dist", DIST),
+    [("deepseek_v3/torch_dist", DIST), ("gpt_oss/torch_dist", DIST), ("qwen3_next/torch_dist", DIST),
      ("qwen3_next/fsdp_dtensor", FSDP), ("gpt_oss/fsdp_dtensor", LOCAL)],
 )  # fmt: skip
 def test_we_store_what_megatron_stores(save, flags):
