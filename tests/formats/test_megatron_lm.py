@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from archives import as_views, torch_load, torch_save
-from judging import KEPT, SCRATCH, computes, judge, kept_and_fresh, merged, python_for
+from judging import KEPT, SCRATCH, computes, judge, kept_and_fresh, merged, native_state, python_for
 from megatron_models import IDS, MODELS, write_source
 from safetensors.numpy import save_file
 from support import all_raw, load, refused, same, shared, sw, sw_json
@@ -152,6 +152,38 @@ def test_we_store_what_megatron_stores(save, flags):
     names = ("--output-names", "megatron-te") if flags == DIST else ()
     sw("split", folder.parent / "source", *flags, *names, "-o", "out")
     assert merged("out", "--names", "stored")[0] == merged(folder, "--names", "stored")[0]
+
+
+def test_moments_of_a_projection_in_parts_are_joined_and_parted_again(peers):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from safetensors.torch import load_file
+
+    sw("split", source_of("qwen3_next"), *DIST, "-o", "out")
+    merged("out", "--names", "stored")
+    weights = load_file("merged/model.safetensors")
+    moments = {f"optimizer.state.exp_avg.{name}": torch.neg(values) for name, values in weights.items()}
+    dcp.save(weights | moments, checkpoint_id="run")
+    shutil.copy("out/release/common.pt", "run")
+    state = native_state("run")
+    for name in ("0.linear_attn.in_proj_qkvz", "0.linear_attn.conv1d", "1.self_attn.q_proj"):
+        weight = f"model.layers.{name}.weight"
+        assert same(state[f"optimizer.state.exp_avg.{weight}"], -state[weight])
+    sw("reshard", "run", *DIST, "--tp", 2, "-o", "again")
+    sw("check", "again", "--against", "run")
+
+
+def test_stacked_experts_are_written_as_those_stored_one_by_one_are():
+    def stack(tensors):
+        for prefix in (f"model.language_model.layers.{layer}.mlp.experts." for layer in range(2)):
+            gate, up, down = (np.stack([tensors.pop(f"{prefix}{expert}.{part}_proj.weight") for expert in range(4)])
+                              for part in ("gate", "up", "down"))  # fmt: skip
+            tensors |= {prefix + "gate_up_proj": np.concatenate([gate, up], 1), prefix + "down_proj": down}
+
+    changed_copy("qwen3_5_moe", stack)
+    sw("split", "model", *DIST, "--ep", 2, "-o", "out")
+    assert merged("out")[0] == all_raw(source_of("qwen3_5_moe"))
+    sw("check", "out", "--against", "model")
 
 
 def test_a_tower_goes_there_and_back():
