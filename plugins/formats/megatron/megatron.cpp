@@ -14,6 +14,8 @@ Data arguments_in(const Value& state) {
 opcodes::Code release_arguments(const Checkpoint& output) {
   Data arguments = output.provenance->arguments;
   arguments.set("iteration", 0);
+  // A naming leaves out nulls, and a config that is built without this one takes a rank of 512.
+  if (arguments.flag("multi_latent_attention") && !arguments.has("q_lora_rank")) arguments.set("q_lora_rank", {});
   return opcodes::instance(opcodes::global("argparse", "Namespace"), opcodes::of(arguments));
 }
 

@@ -19,7 +19,8 @@ for package, folder in (("mbridge", ROOT), ("mbridge.models", ROOT / "models")):
     sys.modules[package] = ModuleType(package)
     sys.modules[package].__path__ = [str(folder)]
 for module in ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "mixtral", "deepseek_v3", "glm4moe"):
-    importlib.import_module(f"mbridge.models.{module}")
+    names = vars(importlib.import_module(f"mbridge.models.{module}"))
+    vars(sys.modules["mbridge.models"]).update({name: kind for name, kind in names.items() if name.endswith("Bridge")})
 BRIDGES = importlib.import_module("mbridge.core.bridge")._MODEL_REGISTRY
 
 
