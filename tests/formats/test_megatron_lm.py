@@ -118,7 +118,8 @@ def test_megatrons_saves_merge_to_what_transformers_saved(age, save):
     source = folder.parent / "source"
     if save.startswith("qwen3_5_moe"):
         # GPTModel has no tower.
-        sw("merge", folder, "--like", source, "-o", "merged", "--no-sync")
+        assert "no vision tower" in merged(folder, "--base", source)[1]
+        sw("merge", folder, "--like", source, "-o", "merged", "--no-sync", "--force")
     else:
         assert "as forks add" not in merged(folder, "--base", source)[1]
     assert all_raw("merged") == all_raw(source)
@@ -262,7 +263,9 @@ def test_what_megatron_cannot_compute_or_lay_out_is_refused():
 
 def test_mbridge_maps_every_tensor_that_we_write_to_the_same_values(peers):
     sources = [source_of(model) for model in ("glm4_moe", "moonlight", "qwen2_moe")]
-    sources += [shared(f"zoo/tiny/{model}") for model in ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3")]
+    sources += [
+        shared(f"zoo/tiny/{model}") for model in ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3")
+    ]
     for number, source in enumerate(sources):
         sw("split", source, *DIST, "--output-names", "megatron-te", "--tp", 2, "-o", f"out{number}")
     judge("mbridge", "compare", *(f"{source}=out{number}/release" for number, source in enumerate(sources)))

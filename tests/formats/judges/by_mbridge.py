@@ -30,7 +30,10 @@ def parameters_in(step):
     tensors = {name: torch.empty(item.size, dtype=item.properties.dtype) for name, item in items.items()
                if isinstance(item, dcp.TensorStorageMetadata)}  # fmt: skip
     dcp.load(tensors, checkpoint_id=step)
-    for stack, numbered in ((r"^(decoder\.layers\.)(\D.*)", r"\g<1>{}.\2"), (r"(.*\.experts\.)experts\.(.*)", r"\1\g<2>{}")):
+    for stack, numbered in (
+        (r"^(decoder\.layers\.)(\D.*)", r"\g<1>{}.\2"),
+        (r"(.*\.experts\.)experts\.(.*)", r"\1\g<2>{}"),
+    ):
         for name in [name for name in tensors if re.match(stack, name)]:
             tensors |= {re.sub(stack, numbered.format(n), name): item for n, item in enumerate(tensors.pop(name))}
     return tensors
@@ -48,7 +51,9 @@ def bridge_for(source):
 def compare(*pairs):
     """Each pair is SOURCE=STEP."""
     for source, step in (pair.split("=") for pair in pairs):
-        given = {name: values for file in Path(source).glob("*.safetensors") for name, values in load_file(file).items()}
+        given = {
+            name: values for file in Path(source).glob("*.safetensors") for name, values in load_file(file).items()
+        }
         bridge, used = bridge_for(source), set()
         for name, ours in parameters_in(step).items():
             parts = bridge._weight_name_mapping_mcore_to_hf(name)

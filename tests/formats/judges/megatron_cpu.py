@@ -91,7 +91,9 @@ vars(provider).update(
 )  # fmt: skip
 provider.TESpecProvider.REQUIRES = None
 vars(gpt_layer_specs).update(HAVE_TE=True, TENorm=Norm)
-vars(multi_latent_attention).update(TELinear=WholeLinear, TELayerNormColumnParallelLinear=NormLinear, QuantizedTensor=())
+vars(multi_latent_attention).update(
+    TELinear=WholeLinear, TELayerNormColumnParallelLinear=NormLinear, QuantizedTensor=()
+)
 multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
 moe_utils.te_general_gemm = None
 # Without a query latent, this release puts one more norm before Q's projection. Core 0.16 does not, and no model has it.
