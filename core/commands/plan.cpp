@@ -203,7 +203,7 @@ Result plan_command(const Context& context) {
   const Data& report = context.settings["report"];
   const Input input(context, "model");
   guard_files(context, Data::List(1, report));
-  const Model model = input.prepared(Joining::attach);
+  const Model model = input.prepared(Joining::carry);
   const Plan plan = input.plan_of(model);
   for (const std::string& note : plan.notes) context.work.note(note);
   const Alike alike = alike_tensors(plan);

@@ -6,6 +6,7 @@
 #include <shardwright/text.hpp>
 
 #include "checkpoint/tensors.hpp"
+#include "job/arranging.hpp"
 #include "model/encoded.hpp"
 #include "model/reading.hpp"
 #include "model/tree.hpp"
@@ -49,6 +50,28 @@ std::vector<ScaledInput> scaled_inputs_in(const Module& root) {
     return true;
   });
   return found;
+}
+
+struct Understood {
+  /// The name of its Adapter.
+  std::string kind;
+  /// Without the keys that the job allows.
+  Data config;
+  Adapter::Tensors tensors;
+};
+
+Understood understand(const Context& context, const Input& adapter) {
+  const AdapterConfig saved = context.ask<AdapterFormat>().read(adapter);
+  const Data& named = saved.config.at(saved.kind_key);
+  Understood read{lower(named.as_text()), saved.config, {}};
+  context.registry.get<Adapter>(read.kind, named.origin());
+  if (const auto known =
+          call_plugin<Adapter>(context.registry, read.kind, [](const Adapter& kind) { return kind.known_keys(); })) {
+    read.config = known->without(saved.config, context.settings["allow_key"].as_texts());
+    known->require(read.config);
+  }
+  for (auto& entry : parameters_of(adapter.state())) read.tensors.push_back(std::move(entry.second));
+  return read;
 }
 
 }  // namespace
@@ -114,28 +137,23 @@ void refuse_unseen_tie(const Model& model, const Context& context, const Input& 
        .works = "keep the adapter beside the model: split it on its own, with --base"});
 }
 
-void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how) {
-  const AdapterConfig config = context.ask<AdapterFormat>().read(adapter);
-  Adapter::Tensors tensors;
-  for (auto& [name, parameter] : parameters_of(adapter.state())) {
-    model.added.insert(name);
-    tensors.push_back(std::move(parameter));
-  }
+void fit_base(StateDict& state, const Context& context, const Input& base, const Input& adapter) {
+  const Understood read = understand(context, adapter);
+  std::vector<TrainedTensor> trained = call_plugin<Adapter>(
+      context.registry, read.kind, [&](const Adapter& kind) { return kind.trained_on(read.config, read.tensors); });
+  context.ask<ModelLibrary>().fit_to_adapter(base, {adapter, read.config, std::move(trained)}, state);
+}
 
-  const Registry& registry = context.registry;
-  const Data& named = config.config.at(config.kind_key);
-  const std::string type = lower(named.as_text());
-  registry.get<Adapter>(type, named.origin());
-  const auto known = call_plugin<Adapter>(registry, type, [](const Adapter& kind) { return kind.known_keys(); });
-  const Data understood =
-      known ? known->without(config.config, context.settings["allow_key"].as_texts()) : config.config;
-  if (known) known->require(understood);
-
+void join_adapter(Model& model, const Context& context, const Input& base, const Input& adapter, Joining how) {
+  const Understood read = understand(context, adapter);
+  for (const auto& tensor : read.tensors) model.added.insert(tensor->name);
   const std::vector<ScaledInput> scaled = scaled_inputs_in(*model.root);
-  call_plugin<Adapter>(registry, type, [&](const Adapter& kind) {
-    return (how == Joining::fold ? kind.fold(understood, tensors) : kind.attach(understood, tensors))
-        ->apply("", model.root);
+  const Data config = base.config();
+  locate_in_memory(context, config, *model.root);
+  call_plugin<Adapter>(context.registry, read.kind, [&](const Adapter& kind) {
+    return kind.join(how, read.config, read.tensors, config)->apply("", model.root);
   });
+  for_each_node<Parameter>(*model.root, [](Parameter& parameter) { parameter.in_memory = nullptr; });
   if (const auto changed = std::ranges::find_if(scaled, &ScaledInput::is_changed); changed != scaled.end()) {
     throw Error(
         fmt::format("an adapter on {} is not implemented", changed->path),

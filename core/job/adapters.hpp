@@ -15,9 +15,12 @@ void show_tied_head(Model& model, const Registry& registry, const Input& base, c
 /// Throws if folding would change a table that is tied to a head which the tree does not show.
 void refuse_unseen_tie(const Model& model, const Context& context, const Input& base, const Input& adapter);
 
-/// By the plugin that its config names. Throws for a key of that config which the plugin does not understand, unless
-/// the job allows it.
-void join_adapter(Model& model, const Context& context, const Input& adapter, Joining how);
+/// Makes `state`, which is the base's, that of the model which the adapter was trained on. This and join_adapter() ask
+/// the plugin that the adapter's config names, and throw for a key which that does not understand, unless the job
+/// allows it.
+void fit_base(StateDict& state, const Context& context, const Input& base, const Input& adapter);
+
+void join_adapter(Model& model, const Context& context, const Input& base, const Input& adapter, Joining how);
 
 /// Throws if the adapter was trained on another revision of the model that `model` names.
 void require_revision(const Context& context, const Data& model, const Input& opened, const Input& adapter);

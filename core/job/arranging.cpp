@@ -160,13 +160,18 @@ void locate_in_memory(const Context& context, const Data& config, Module& root) 
   const ModelLibrary& library = context.ask<ModelLibrary>();
   const Arrangement held = library.arrangement(context.registry, state, Form::in_memory);
   const Places places = places_in(held);
+  std::unordered_map<std::string, std::string> saved_names;
+  for (const Composite& tensor : library.arrangement(context.registry, state, Form::one_by_one)) {
+    if (tensor.parts.size() == 1) saved_names[tensor.parts.front().name] = tensor.name;
+  }
   for (const Composite& tensor : library.arrangement(context.registry, state, Form::as_is)) {
     InMemory found;
     for (const View& part : tensor.parts) {
       const auto& [holder, view] = places.at(part.name);
-      found.parts.push_back({part, *view, holder->name, holder->shape});
+      found.parts.push_back({part, *view, holder->name, holder->shape, saved_names[part.name]});
     }
-    if (found.parts.size() > 1 || found.parts.front().name != tensor.name || tensor.parts.front().name != tensor.name)
+    if (found.parts.size() > 1 || found.parts.front().name != tensor.name ||
+        found.parts.front().saved_name != tensor.name)
       parameters.at(tensor.name)->in_memory = std::make_shared<const InMemory>(std::move(found));
   }
 }

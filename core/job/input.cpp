@@ -9,6 +9,7 @@
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
+#include "job/adapters.hpp"
 #include "model/precision.hpp"
 #include "storage/staging.hpp"
 
@@ -91,10 +92,15 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options) 
   open_tensors(options);
   state_ = opened_;
   if (is_model) context.ask<ModelLibrary>().conform(*this, state_);
-  if (!holds_adapter()) return;
-  adapter_.reset(new Input(*this, std::move(parted_.adapter), options));
-  sources_.insert(sources_.end(), adapter_->sources_.begin(), adapter_->sources_.end());
+  if (holds_adapter()) {
+    adapter_.reset(new Input(*this, std::move(parted_.adapter), options));
+    sources_.insert(sources_.end(), adapter_->sources_.begin(), adapter_->sources_.end());
+  }
+  const bool takes_adapter = (key_ == "model" || key_ == "against") && is_model && !is_adapter();
+  if (takes_adapter && adapter() != nullptr) fit_to(*adapter());
 }
+
+void Input::fit_to(const Input& adapter) { fit_base(state_, context_, *this, adapter); }
 
 const Data& Input::setting(std::string_view name) const {
   static const Data none;

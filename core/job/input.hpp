@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <memory>
+#include <shardwright/adapter.hpp>
 #include <shardwright/adapter_format.hpp>
 #include <shardwright/finder.hpp>
 #include <shardwright/model_library.hpp>
@@ -15,9 +16,6 @@
 #include "transfer/stored_source.hpp"
 
 namespace shardwright {
-
-/// What becomes of an adapter.
-enum class Joining : std::uint8_t { attach, fold };
 
 class Input final : public OpenModel {
  public:
@@ -64,6 +62,8 @@ class Input final : public OpenModel {
   /// The tensors that a cast must leave alone.
   std::set<std::string> precise_tensors() const;
 
+  /// Gives state() the vocabulary and the head that an adapter was trained with. It has those of adapter() already.
+  void fit_to(const Input& adapter);
   /// Makes state() hold its tensors in that form, or as another model's are held.
   void arrange(Form form);
   void arrange_like(const Input& other);

@@ -101,7 +101,7 @@ void change(Model& model, const Context& context, const Input& base, const Input
   }
   if (adapter != nullptr) {
     const TreeWatch watch(*model.root);
-    join_adapter(model, context, *adapter, recipe.joining);
+    join_adapter(model, context, base, *adapter, recipe.joining);
     if (folds) watch.account_for(*model.root, "the adapter is folded in", "the adapter replaces it", context.account);
   }
   if (recipe.with_mutators) run_job_mutators(model, context);
@@ -154,10 +154,11 @@ Model adapter_model(const Context& context, const Input& adapter, const Recipe& 
     throw Error(fmt::format("{} is an adapter itself, so it cannot take another", adapter.label()));
   const Data settings = with_base(context, adapter);
   const Context own = context.with(settings);
-  const Input base = open_base(own, adapter);
+  Input base = open_base(own, adapter);
   if (!context.settings.has("base"))
     context.work.note(fmt::format("the adapter's base model is {}", base.path().string()));
   require_revision(own, settings["base"], base, adapter);
+  base.fit_to(adapter);
   Model model = describe_own(base, recipe);
   change(model, own, base, &adapter, recipe);
   if (recipe.joining == Joining::fold) return model;
@@ -266,7 +267,7 @@ Model Input::prepared(Joining joining) const {
 
 Model Input::model() const {
   try {
-    return prepared(is_adapter() ? Joining::attach : Joining::fold);
+    return prepared(is_adapter() ? Joining::carry : Joining::fold);
   } catch (const NoBase&) {
     if (!checkpoint().plan || context_.settings.has("base")) throw;
   }

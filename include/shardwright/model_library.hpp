@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <shardwright/adapter.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/open_model.hpp>
 #include <shardwright/training_state.hpp>
@@ -19,6 +20,14 @@ enum class HeadCopy : std::uint8_t { keep, drop };
 /// An arrangement of a model's tensors: the one that they have, the one that its library holds them in, or the one that
 /// its library saves them in. `one_by_one` is the saved one, with no stacks of experts.
 enum class Form : std::uint8_t { as_is, in_memory, saved, one_by_one };
+
+/// What an adapter tells of the model that it was trained on.
+struct Training {
+  /// For the files that came with it.
+  const OpenModel& adapter;
+  const Data& config;
+  std::vector<TrainedTensor> tensors;
+};
 
 /// The steps of a conversion, in the order in which the host takes them. Each writes what it does to the account.
 class SHARDWRIGHT_API ModelLibrary : public Extension {
@@ -40,6 +49,9 @@ class SHARDWRIGHT_API ModelLibrary : public Extension {
   virtual bool strip_outer_model(const OpenModel& model, Checkpoint& checkpoint, TrainingState& training) const = 0;
   /// Removes padding and a copy of a tied table from what was opened, and makes the config describe it.
   virtual void conform(const OpenModel& model, StateDict& state) const = 0;
+  /// Gives a base the vocabulary and the task's head that its adapter was trained with. Tensors that the adapter will
+  /// replace need only their shapes.
+  virtual void fit_to_adapter(const OpenModel& base, const Training& training, StateDict& state) const = 0;
   /// A tied tensor has all its names in memory, and one in files. Adds or removes the copies, as `form` has them.
   virtual void settle_copies(const OpenModel& model, Form form, StateDict& state) const = 0;
   /// Makes the config and the files describe `output`, whose tensors are what the job made of the model's.

@@ -63,6 +63,8 @@ struct InMemory {
     View held;
     std::string name;
     Shape shape;
+    /// Its name where the library saves it as a tensor of its own; else empty.
+    std::string saved_name{};
   };
 
   std::vector<Part> parts;

@@ -1,18 +1,16 @@
-// LoRA: the mutators that attach an adapter or fold it in, and the layer that runs one beside its base.
+// LoRA: the mutators that put an adapter beside its base or fold it in, and the layer that runs one there.
 #include <shardwright/plugin.hpp>
+#include <shardwright/state_dict.hpp>
+#include <shardwright/text.hpp>
+#include <shardwright/work.hpp>
 #include <utility>
 
-#include "../ops/vector_math.hpp"
-#include "lora_file.hpp"
+#include "lora_changes.hpp"
 #include "lora_keys.hpp"
-#include "ties.hpp"
 
 namespace {
 using namespace shardwright;
 using namespace shardwright::lora;
-
-using ModulePtr = std::shared_ptr<Module>;
-using ParameterPtr = std::shared_ptr<Parameter>;
 
 /// scale × B (A x). It has no modes: its dims are cut as its base's are.
 class LowRank final : public Layer {
@@ -33,210 +31,56 @@ class LowRank final : public Layer {
   }
 };
 
-std::vector<float> floats_of(const Parameter& parameter, const Region& region) {
-  std::vector<float> values(static_cast<std::size_t>(count(region)));
-  if (!values.empty()) cast(parameter, DType::f32)->source->read(region, std::as_writable_bytes(std::span(values)));
-  return values;
+bool are_equal(const Parameter& a, const Parameter& b) {
+  const Callbacks none;
+  Work work(1, none);
+  return have_equal_values({a.name, a.dtype, a.shape(), a.source}, {b.name, b.dtype, b.shape(), b.source}, work);
 }
 
-std::vector<float> transposed(const std::vector<float>& matrix, std::int64_t rows) {
-  std::vector<float> turned(matrix.size());
-  for (std::int64_t i = 0, size = std::ssize(matrix); i < size; ++i)
-    turned[i % (size / rows) * rows + i / (size / rows)] = matrix[i];
-  return turned;
-}
-
-/// Not by BLAS, which rounds differently by the size of a product and by the processor: the bytes written must depend
-/// on neither.
-VECTORISED void add_row(const float* left, const float* right, std::int64_t rank, float scale, std::span<float> sums,
-                        float* row) {
-  std::ranges::fill(sums, 0.0F);
-  for (std::int64_t r = 0; r < rank; ++r, right += sums.size()) {
-    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += left[r] * right[i];
-  }
-  for (std::size_t i = 0; i < sums.size(); ++i) row[i] += scale * sums[i];
-}
-
-class Folded final : public Source {
+/// Makes the changes to one tree. Whole tensors come first, since one may be loaded into a weight that another module's
+/// update adds to.
+class Joiner {
  public:
-  /// `out_dim` is the dim of the weight that B's rows belong to.
-  Folded(std::shared_ptr<const Source> weight, Update update, std::size_t out_dim)
-      : weight_(std::move(weight)), update_(std::move(update)), out_dim_(out_dim) {}
+  Joiner(Joining how, const Data& config, const std::vector<Place>& places, const Changes& changes)
+      : how_(how), config_(config), ties_(places), changes_(changes) {}
 
-  void read(const Region& region, std::span<std::byte> out) const override {
-    weight_->read(region, out);
-    const std::int64_t rank = update_.a->dims[0].size;
-    const Shape shape = shape_of(region);
-    const std::vector<float> a = floats_of(*update_.a, {{{0, rank}}, region[1 - out_dim_]});
-    const std::vector<float> b = floats_of(*update_.b, {region[out_dim_], {{0, rank}}});
-    // [rows, rank] and [rank, columns], whichever way round the weight is.
-    const std::vector<float> left = out_dim_ == 0 ? b : transposed(a, rank);
-    const std::vector<float> right = out_dim_ == 0 ? a : transposed(b, shape[1]);
-    std::vector<float> sums(static_cast<std::size_t>(shape[1]));
-    for (std::int64_t row = 0; row < shape[0]; ++row) {
-      add_row(left.data() + row * rank, right.data(), rank, static_cast<float>(update_.scale), sums,
-              reinterpret_cast<float*>(out.data()) + row * shape[1]);
+  void run() {
+    for (const Replacement& replacement : changes_.replacements) replace(replacement);
+    for (const TrainedRows& rows : changes_.rows) set_rows(rows);
+    for (const Addition& addition : changes_.additions) add(addition);
+    const auto recent = make_recent_factors();
+    for (auto& entry : patches_) {
+      auto& [place, patches] = entry.second;
+      separate({place});
+      const ParameterPtr weight = widened(*place.held());
+      if (weight->source) weight->source = patched(weight->source, weight->shape(), std::move(patches), recent);
+      place.module->set(place.name, weight);
     }
+    if (how_ != Joining::carry) return;
+    for (const auto& [place, tensor] : changes_.spare) park(place, tensor);
   }
-
-  std::vector<std::string> remarks() const override { return weight_->remarks(); }
 
  private:
-  std::shared_ptr<const Source> weight_;
-  Update update_;
-  std::size_t out_dim_;
-};
-
-/// Finds the module that each part of the adapter is for, and checks that it fits.
-class Joining : public Mutator {
- public:
-  Joining(Data config, Adapter::Tensors tensors) : config_(std::move(config)), tensors_(std::move(tensors)) {}
-
- protected:
-  virtual void update(Module& module, const Parameter& weight, const Update& update, std::size_t out_dim) = 0;
-  virtual void replace(const Parameter& old, Parameter& fresh) = 0;
-  /// The tensor at `place` is about to change for its module alone, and `others` share it.
-  virtual void untie(const Place& place, const std::vector<Place>& others) = 0;
-  virtual void keep_spare(Module& module, const Adapter::Tensors& spare) = 0;
-
- private:
-  using Changes = std::map<std::string, Change>;
-
-  NodePtr visit_module(const std::string& /*path*/, const ModulePtr& root) override {
-    const Ties ties(*root);
-    const Changes changes = changes_to(*root, config_, tensors_);
-    // Whole tensors come first, since one may be loaded into a weight that another module's update adds to.
-    for (const auto& [path, change] : changes) {
-      Module& module = *root->find_as<Module>(path);
-      for (const auto& entry : change.replaced) replace_at({&module, path, entry.first}, changes, ties);
-      keep_spare(module, change.spare);
-    }
-    for (const auto& [path, change] : changes) {
-      if (change.update.a) update_at({root->find_as<Module>(path).get(), path, "weight"}, changes, ties);
-    }
-    return root;
-  }
-
-  void replace_at(const Place& place, const Changes& changes, const Ties& ties) {
-    const Change& change = changes.at(place.module_path);
-    const ParameterPtr& fresh = change.replaced.at(place.name);
-    const ParameterPtr old = place.held();
-    if (old) require_same_vocabulary(*fresh, *old, place.path());
-    require_shape(*fresh, old ? old->shape() : Shape{-1}, place.path());
-    std::vector<Place> others = ties.others(place);
-    const auto has_its_own = [&](const Place& other) {
-      return changes.contains(other.module_path) && changes.at(other.module_path).replaced.contains(other.name);
-    };
-    const bool is_apart =
-        (change.is_copy && !config_.flag("ensure_weight_tying")) || std::ranges::any_of(others, has_its_own);
-    if (is_apart && !others.empty()) untie(place, std::exchange(others, {}));
-    fresh->dims = old->dims;
-    replace(*place.held(), *fresh);
-    others.push_back(place);
-    for (const Place& one : others) one.module->set(one.name, fresh);
-  }
-
-  void update_at(const Place& place, const Changes& changes, const Ties& ties) {
-    const Update& pair = changes.at(place.module_path).update;
-    const ParameterPtr weight = place.held();
-    const std::size_t out_dim = out_dim_of(*place.module, pair);
-    const Shape shape = weight && weight->dims.size() == 2 ? weight->shape() : Shape{-1, -1};
-    const std::int64_t rank = pair.a->dims[0].size;
-    require_shape(*pair.a, {rank, shape[1 - out_dim]}, place.module_path);
-    require_shape(*pair.b, {shape[out_dim], rank}, place.module_path);
-    const std::vector<Place> others = ties.others(place);
-    for (const Place& other : others) {
-      if (!config_.flag("ensure_weight_tying") || changes.contains(other.module_path)) continue;
-      throw Error("`ensure_weight_tying` gives " + other.module_path + " the update of " + place.module_path +
-                      ", but the adapter has no tensors for it",
-                  {.where = config_["ensure_weight_tying"].origin(),
-                   .works = "an adapter with both; or PEFT's own merge_and_unload"});
-    }
-    if (!others.empty()) untie(place, others);
-    update(*place.module, *place.held(), pair, out_dim);
-  }
-
-  std::size_t out_dim_of(const Module& module, const Update& update) const {
-    if (update.is_lookup) return 1;
-    if (!module.roles.contains("weight")) return config_.flag("fan_in_fan_out") ? 1 : 0;
-    return module.roles.at("weight").dims == std::vector<std::string>{"in", "out"} ? 1 : 0;
-  }
-
-  static void require_same_vocabulary(const Parameter& fresh, const Parameter& old, const std::string& path) {
-    const bool is_table = path.find("embed") != std::string::npos || path.find("lm_head") != std::string::npos ||
-                          path.find("wte") != std::string::npos;
-    if (!is_table || fresh.dims.size() != 2 || old.dims.size() != 2 || fresh.dims[1].size != old.dims[1].size ||
-        fresh.dims[0].size == old.dims[0].size)
-      return;
-    const std::string rows = std::to_string(fresh.dims[0].size);
-    throw Error("the adapter's " + fresh.name + " has " + rows + " rows, and the base's " + path + " has " +
-                    std::to_string(old.dims[0].size),
-                {.cause = "the vocabulary was resized before training, as it is when tokens are added; resizing the "
-                          "base is not implemented",
-                 .works = "a base that was saved after transformers' resize_token_embeddings(" + rows + ")"});
-  }
-
-  static void require_shape(const Parameter& tensor, const Shape& shape, const std::string& path) {
-    if (tensor.shape() == shape) return;
-    throw Error("the adapter's " + tensor.name + " " + Data(tensor.shape()).json() + " does not fit " + path,
-                {.cause = std::ranges::count(shape, -1) > 0 ? "the model has no such tensor there"
-                                                            : "it would have to be " + Data(shape).json(),
-                 .works = "the model that the adapter was trained on"});
-  }
-
-  Data config_;
-  Adapter::Tensors tensors_;
-};
-
-class Attach final : public Joining {
- public:
-  using Joining::Joining;
-
- private:
-  void update(Module& module, const Parameter& weight, const Update& update, std::size_t out_dim) override {
-    const std::vector<std::string> names =
-        module.roles.contains("weight") ? module.roles.at("weight").dims : std::vector<std::string>(2);
-    update.a->dims[1] = weight.dims[1 - out_dim];
-    update.b->dims[0] = weight.dims[out_dim];
-    const auto beside = std::make_shared<Module>("lora");
-    beside->attributes = {{"scale", update.scale}, {"lookup", update.is_lookup}};
-    beside->roles = {{"a", {"a", {"rank", names[1 - out_dim]}}}, {"b", {"b", {names[out_dim], "rank"}}}};
-    beside->set("a", update.a);
-    beside->set("b", update.b);
-    module.set("lora", beside);
-    module.roles["lora"] = {"lora"};
-    module.addends.emplace_back("lora");
-  }
-
-  void replace(const Parameter& /*old*/, Parameter& /*fresh*/) override {}
-  void untie(const Place& /*place*/, const std::vector<Place>& /*others*/) override {}
-
-  void keep_spare(Module& module, const Adapter::Tensors& spare) override {
-    for (std::size_t i = 0; i < spare.size(); ++i) module.set("spare_" + std::to_string(i), spare[i]);
-  }
-};
-
-class Fold final : public Joining {
- public:
-  using Joining::Joining;
-
- private:
-  void update(Module& module, const Parameter& weight, const Update& update, std::size_t out_dim) override {
+  /// A copy that is f32, and whose source may be wrapped.
+  ParameterPtr widened(const Parameter& weight) const {
     require_plain(weight);
-    const ParameterPtr folded = cast(weight, DType::f32);
-    if (folded->source) folded->source = std::make_shared<Folded>(folded->source, update, out_dim);
-    module.set("weight", folded);
+    const ParameterPtr copy = cast(weight, DType::f32);
+    copy->encoded = nullptr;
+    return copy;
   }
 
-  void replace(const Parameter& old, Parameter& fresh) override {
-    require_plain(old);
-    fresh = *cast(fresh, DType::f32);
-    fresh.name = old.name;
-    fresh.keeps_precision = old.keeps_precision;
+  void require_plain(const Parameter& weight) const {
+    if (weight.encoded && how_ == Joining::fold)
+      throw Error("cannot fold the adapter into " + weight.name,
+                  {.cause = "it is quantised", .works = "--dequantise; or split the adapter on its own, with --base"});
   }
 
-  /// A table and a head become two tensors, each named by its place. No config can part any other shared tensor.
-  void untie(const Place& place, const std::vector<Place>& others) override {
+  /// The tensor at these places is about to change for them alone. A table and a head become two tensors, each named
+  /// by its place. No config can part any other shared tensor.
+  void separate(const std::vector<Place>& places) const {
+    const Place& place = places.front();
+    const std::vector<Place> others = ties_.others(place);
+    if (std::ranges::all_of(others, [&](const Place& other) { return contains(places, other); })) return;
     require_plain(*place.held());
     const std::string& kind = place.module->kind;
     if (others.size() > 1 || (!kind.empty() && others.front().module->kind == kind)) {
@@ -251,22 +95,193 @@ class Fold final : public Joining {
     }
   }
 
-  void keep_spare(Module& /*module*/, const Adapter::Tensors& /*spare*/) override {}
-
-  static void require_plain(const Parameter& weight) {
-    if (weight.encoded)
-      throw Error("cannot fold the adapter into " + weight.name,
-                  {.cause = "it is quantised", .works = "--dequantise; or split the adapter on its own, with --base"});
+  /// Keeps a tensor that no layer describes, whole, on the stage of `place`.
+  void park(const Place& place, const ParameterPtr& tensor) {
+    place.block->set("adapter_" + std::to_string(parked_++), tensor);
   }
+
+  void add_patches(const std::vector<Target::Piece>& pieces, const std::shared_ptr<const Update>& update,
+                   const ParameterPtr& values) {
+    for (const auto& [place, stored, held] : pieces) {
+      auto& patches = patches_.try_emplace(place.path(), place, std::vector<Patch>()).first->second.second;
+      patches.push_back({stored, held, update, values});
+    }
+  }
+
+  const Replacement* replacement_at(const Place& place) const {
+    const auto found = std::ranges::find_if(changes_.replacements,
+                                            [&](const Replacement& one) { return one.target->place() == place; });
+    return found == changes_.replacements.end() ? nullptr : &*found;
+  }
+
+  void replace(const Replacement& replacement) {
+    const Place& place = replacement.target->place();
+    if (!replacement.target->is_whole) {
+      if (how_ == Joining::carry) return park(place, replacement.values);
+      return add_patches(replacement.target->matrices(), nullptr, replacement.values);
+    }
+    if (contains(replaced_, place)) return;
+    // PEFT saves a tensor that is tied under each of its names.
+    std::vector<Place> places{place};
+    for (const Place& other : replacement.is_copy ? std::vector<Place>() : ties_.others(place)) {
+      const Replacement* own = replacement_at(other);
+      if (own != nullptr && (how_ != Joining::fold || own->is_copy || !are_equal(*own->values, *replacement.values)))
+        continue;
+      places.push_back(other);
+      replaced_.push_back(other);
+    }
+    if (how_ == Joining::fold) separate(places);
+    const ParameterPtr old = place.held();
+    ParameterPtr fresh = replacement.values;
+    fresh->dims = old->dims;
+    if (how_ == Joining::fold) {
+      require_plain(*old);
+      fresh = cast(*fresh, DType::f32);
+      fresh->name = old->name;
+      fresh->keeps_precision = old->keeps_precision;
+    }
+    for (const Place& one : places) one.module->set(one.name, fresh);
+  }
+
+  const TrainedRows* rows_at(const Place& place) const {
+    const auto found = std::ranges::find(changes_.rows, place, &TrainedRows::place);
+    return found == changes_.rows.end() ? nullptr : &*found;
+  }
+
+  /// As in PEFT, a tied head takes its table's rows, unless it is a copy or has others of its own.
+  bool follows(const Place& head, const TrainedRows* table) const {
+    const TrainedRows* own = rows_at(head);
+    const Replacement* whole = replacement_at(head);
+    return table != nullptr && (own == nullptr || own->numbers.empty() || own->numbers == table->numbers) &&
+           (whole == nullptr || !whole->is_copy);
+  }
+
+  void set_rows(const TrainedRows& rows) {
+    if (how_ == Joining::carry) return park(rows.place, rows.values);
+    const std::vector<Place> group = ties_.group(rows.place);
+    const bool is_table = group.front() == rows.place;
+    if (!is_table && follows(rows.place, rows_at(group.front()))) return;
+    if (rows.numbers.empty())
+      refuse_shape(*rows.values, rows.place.path(), "`trainable_token_indices` names no rows of that");
+    std::vector<Place> places{rows.place};
+    for (const Place& head : std::span(group).subspan(1)) {
+      if (is_table && follows(head, &rows)) places.push_back(head);
+    }
+    separate(places);
+    std::map<ParameterPtr, ParameterPtr> changed;
+    for (const Place& place : places) {
+      ParameterPtr& table = changed[place.held()];
+      if (!table) {
+        table = widened(*place.held());
+        if (table->source) table->source = with_rows(table->source, rows.numbers, *rows.values);
+      }
+      place.module->set(place.name, table);
+    }
+  }
+
+  void require_tied_update(const Place& place) const {
+    for (const Place& other : config_.flag("ensure_weight_tying") ? ties_.others(place) : std::vector<Place>()) {
+      if (std::ranges::any_of(changes_.additions, [&](const Addition& one) { return one.target->place() == other; }))
+        continue;
+      throw Error("`ensure_weight_tying` gives " + other.module_path + " the update of " + place.module_path +
+                      ", but the adapter has no tensors for it",
+                  {.where = config_["ensure_weight_tying"].origin(),
+                   .works = "an adapter with both; or PEFT's own merge_and_unload"});
+    }
+  }
+
+  void add(const Addition& addition) {
+    const Target& target = *addition.target;
+    const Update& update = addition.update;
+    const Place& place = target.place();
+    require_tied_update(place);
+    const bool is_modules = target.is_whole && target.shape.size() == 2 && place.name == "weight";
+    if (how_ == Joining::carry) {
+      if (is_modules) return put_beside(place, update);
+      for (const ParameterPtr& tensor : update.all()) park(place, tensor);
+      return;
+    }
+    if (how_ == Joining::attach && is_modules && !addition.is_to_tensor && !update.magnitude && !update.bias)
+      return put_beside(place, update);
+    const bool is_kernel = update.a->dims.size() > 2;
+    add_patches(is_kernel ? target.pieces : target.matrices(), std::make_shared<const Update>(update), nullptr);
+    if (!update.bias) return;
+    const Place& at = addition.bias->place();
+    const ParameterPtr bias = widened(*at.held());
+    if (bias->source) bias->source = shifted(bias->source, *update.bias, update.scale);
+    at.module->set(at.name, bias);
+  }
+
+  static void put_beside(const Place& place, const Update& update) {
+    Module& module = *place.module;
+    const std::vector<std::string> names =
+        module.roles.contains("weight") ? module.roles.at("weight").dims : std::vector<std::string>(2);
+    const std::string& out = names[update.out_dim];
+    update.a->dims[1] = place.held()->dims[1 - update.out_dim];
+    update.b->dims[0] = place.held()->dims[update.out_dim];
+    const auto beside = std::make_shared<Module>("lora");
+    beside->attributes = {{"scale", update.scale}, {"lookup", update.is_lookup}};
+    beside->roles = {{"a", {"a", {"rank", names[1 - update.out_dim]}}}, {"b", {"b", {out, "rank"}}}};
+    beside->set("a", update.a);
+    beside->set("b", update.b);
+    for (const auto& [role, tensor] : {std::pair{"magnitude", update.magnitude}, {"bias", update.bias}}) {
+      if (!tensor) continue;
+      beside->set(role, tensor);
+      if (tensor->dims.size() != 1) continue;
+      tensor->dims = {update.b->dims[0]};
+      beside->roles[role] = {role, {out}};
+    }
+    module.set("lora", beside);
+    module.roles["lora"] = {"lora"};
+    module.addends.emplace_back("lora");
+  }
+
+  Joining how_;
+  const Data& config_;
+  Ties ties_;
+  const Changes& changes_;
+  /// The places that took another's replacement.
+  std::vector<Place> replaced_;
+  /// By path. A stack may take one for each of its matrices.
+  std::map<std::string, std::pair<Place, std::vector<Patch>>> patches_;
+  std::int64_t parked_ = 0;
+};
+
+class Join final : public Mutator {
+ public:
+  Join(Joining how, Data config, Adapter::Tensors tensors, Data base_config)
+      : how_(how), config_(std::move(config)), tensors_(std::move(tensors)), base_config_(std::move(base_config)) {}
+
+ private:
+  NodePtr visit_module(const std::string& /*path*/, const std::shared_ptr<Module>& root) override {
+    std::vector<Place> places;
+    list_places("", *root, nullptr, places);
+    const Targets targets(places);
+    const Changes changes = changes_to(targets, config_, tensors_, base_config_);
+    Joiner(how_, config_, places, changes).run();
+    return root;
+  }
+
+  Joining how_;
+  Data config_;
+  Adapter::Tensors tensors_;
+  Data base_config_;
 };
 
 class Lora final : public Adapter {
  public:
   std::unique_ptr<Mutator> attach(const Data& config, const Tensors& tensors) const override {
-    return std::make_unique<Attach>(config, tensors);
+    return join(Joining::attach, config, tensors, {});
   }
   std::unique_ptr<Mutator> fold(const Data& config, const Tensors& tensors) const override {
-    return std::make_unique<Fold>(config, tensors);
+    return join(Joining::fold, config, tensors, {});
+  }
+  std::unique_ptr<Mutator> join(Joining how, const Data& config, const Tensors& tensors,
+                                const Data& base_config) const override {
+    return std::make_unique<Join>(how, config, tensors, base_config);
+  }
+  std::vector<TrainedTensor> trained_on(const Data& config, const Tensors& tensors) const override {
+    return trained_tensors(config, tensors);
   }
   std::optional<KnownKeys> known_keys() const override { return lora_keys(); }
 };

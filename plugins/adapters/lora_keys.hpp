@@ -15,7 +15,8 @@ inline KnownKeys lora_keys() {
                               .works = "the model that PEFT's merge_and_unload() gives"};
   return KnownKeys()
       .implemented({"alpha_pattern", "base_model_name_or_path", "ensure_weight_tying", "fan_in_fan_out", "lora_alpha",
-                    "modules_to_save", "peft_type", "r", "rank_pattern", "revision", "task_type", "use_rslora"})
+                    "lora_bias", "modules_to_save", "peft_type", "r", "rank_pattern", "revision", "target_parameters",
+                    "task_type", "trainable_token_indices", "use_dora", "use_rslora"})
       // These starts set only A and B.
       .only("init_lora_weights", {true, false, "gaussian", "eva", "orthogonal", "mica", "nora"}, changed_base)
       // What was trained: the stored tensors show that.
@@ -27,12 +28,7 @@ inline KnownKeys lora_keys() {
       .harmless({"auto_mapping", "inference_mode", "lora_dropout", "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio",
                  "loraplus_lr_embedding", "loraplus_lr_ratio", "megatron_config", "megatron_core", "merge_weights",
                  "model_type", "peft_version", "runtime_config", "transformers_version", "unsloth_version"})
-      .refused({"kasa_config", "lora_bias", "monteclora_config", "trainable_token_indices", "use_bdlora", "use_dora",
-                "velora_config"},
-               other_sum)
-      .refused({"target_parameters"},
-               {.cause = "the adapter is for tensors that are no module's weight, such as stacked experts",
-                .works = other_sum.works})
+      .refused({"kasa_config", "monteclora_config", "use_bdlora", "velora_config"}, other_sum)
       .refused({"alora_invocation_tokens", "arrow_config", "enable_lora", "layer_replication", "use_qalora"},
                {.cause = "such an adapter changes how the model runs, and not only its weights"});
 }

@@ -1,6 +1,6 @@
 shipped_plugins += shared_module(
   'lora',
-  ['lora.cpp', 'lora_file.cpp'],
+  ['folding.cpp', 'lora.cpp', 'lora_changes.cpp', 'lora_file.cpp', 'targets.cpp'],
   cpp_args: op_arguments + '-ffp-contract=off',
   dependencies: shardwright_dep,
   kwargs: plugin_options,

@@ -42,6 +42,8 @@ shipped_plugins += shared_module(
   'huggingface',
   'huggingface.cpp',
   files(
+    'steps/adapted_task.cpp',
+    'steps/adapted_vocabulary.cpp',
     'steps/audit.cpp',
     'steps/completeness.cpp',
     'steps/config_keys.cpp',

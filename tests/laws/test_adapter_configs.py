@@ -66,8 +66,7 @@ def test_every_use_of_such_an_adapter_is_refused_but_moving_it():
 @pytest.mark.parametrize(
     ("key", "value"),
     [("lora_bias", True), ("use_qalora", True), ("layer_replication", [[0, 2]]), ("alora_invocation_tokens", [3]),
-     ("trainable_token_indices", {"embed_tokens": [1]}), ("target_parameters", ["mlp.experts.down_proj"]),
-     ("kasa_config", {"beta": 1}), ("bias", "some"), ("twist", 0)],
+     ("trainable_token_indices", {"embed_tokens": [1]}), ("kasa_config", {"beta": 1}), ("bias", "some"), ("twist", 0)],
 )  # fmt: skip
 def test_other_mathematics_is_refused_by_name(key, value):
     refused("merge", BASE, "--adapter", edited(**{key: value}), "-o", "out", says=[f"`{key}`"])
@@ -166,7 +165,7 @@ def test_the_frozen_original_beside_a_copy_is_carried_and_not_folded():
     assert merges_to("cut", "adapter")
 
 
-def test_a_grown_vocabulary_needs_a_resized_base():
+def test_a_grown_copy_of_the_table_leaves_the_head_short():
     tied_llama()
     adapter_of({TABLE + "weight": small(68, 32)}, modules_to_save=["embed_tokens"])
     says = ["68 rows", "tokens are added", "resize_token_embeddings(68)"]
@@ -175,21 +174,16 @@ def test_a_grown_vocabulary_needs_a_resized_base():
     assert same(fold()[TABLE + "weight"], small(68, 32))
 
 
-def test_a_tasks_head_needs_a_base_that_has_one():
-    llama()
+def test_a_tasks_head_is_added_or_replaced():
     adapter_of({"score.weight": small(2, 32)}, modules_to_save=["classifier", "score"], task_type="SEQ_CLS")
-    refused("merge", "model", "--adapter", "adapter", "-o", "out", says=["score.weight", "SEQ_CLS", "has that head"])
-    llama(tied=True, change=lambda tensors: tensors.update({"score.weight": np.zeros((2, 32), "f4")}))
-    assert same(fold()["score.weight"], small(2, 32))
+    for own in ({}, {"score.weight": np.zeros((2, 32), "f4")}, {"score.weight": np.zeros((5, 32), "f4")}):
+        llama(tied=True, change=lambda tensors, own=own: tensors.update(own))
+        assert same(fold("--force")["score.weight"], small(2, 32))
 
 
-@pytest.mark.parametrize(
-    ("case", "cause"),
-    [("pissa", "init_lora_weights"), ("fused-experts", "stacked experts"), ("grown-vocabulary", "tokens are added")],
-)
-def test_what_peft_wrote_is_refused_for_its_true_cause(case, cause):
-    folder = shared("cases/lora-" + case)
-    refused("merge", folder / "base", "--adapter", folder / "adapter", "-o", "out", says=[cause])
+def test_what_peft_wrote_is_refused_for_its_true_cause():
+    folder = shared("cases/lora-pissa")
+    refused("merge", folder / "base", "--adapter", folder / "adapter", "-o", "out", says=["init_lora_weights"])
 
 
 def test_every_field_of_peft_is_known(peers):

@@ -44,7 +44,7 @@ Conversion conversion_for_shards(const Context& context, const Input& input) {
   input.require_convertible();
   context.ask<Auditor>().require_complete(input);
   if (input.is_repacked()) return repacked(context, input, HeadCopy::keep);
-  const Model model = input.prepared(Joining::attach);
+  const Model model = input.prepared(Joining::carry);
   return {model, converted(context, input, model, HeadCopy::keep)};
 }
 

@@ -47,6 +47,28 @@ std::string task_of(const StateDict& state, const std::string& head) {
   return by_token ? "ForTokenClassification" : "ForSequenceClassification";
 }
 
+/// What the names of the model's classes start with. Empty if the config does not tell, or if it is a task's already
+/// and that may stay.
+std::string class_stem(const Data& config, bool has_other_task) {
+  const std::string type = config["model_type"].is_text() ? config.text("model_type") : "";
+  const Data& classes = config["architectures"];
+  // These were published with none.
+  if (classes.is_null() && (type == "deberta" || type == "deberta-v2"))
+    return type == "deberta" ? "Deberta" : "DebertaV2";
+  if (!classes.is_list() || classes.as_list().size() != 1 || !classes.as_list().front().is_text()) return {};
+  const std::string& name = classes.as_list().front().as_text();
+  for (const std::string_view ending : {"ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForConditionalGeneration",
+                                        "WithLMHeadModel", "LMHeadModel", "Model"}) {
+    if (!name.ends_with(ending)) continue;
+    const std::string stem = name.substr(0, name.size() - ending.size());
+    // Where the multimodal model has a classifier too, that one has the plain name.
+    constexpr std::array marked_types{"cohere_compass_text", "gemma3_text", "qwen3_5_text", "qwen4_text"};
+    return contains(marked_types, type) && !stem.ends_with("Text") ? stem + "Text" : stem;
+  }
+  const std::size_t at = name.rfind("For");
+  return has_other_task && at != std::string::npos ? name.substr(0, at) : "";
+}
+
 }  // namespace
 
 bool is_dtype_key(std::string_view key) { return contains(dtype_keys, key); }
@@ -70,28 +92,24 @@ void forget_quantisation(StateDict& state, const Registry& registry) {
   }
 }
 
-void describe_task(StateDict& state, const Vocabulary& vocabulary) {
+const StateDict::Tensor* task_head(const StateDict& state) {
   constexpr std::int64_t max_labels = 100'000;
-  const StateDict::Tensor* head = nullptr;
-  for (const char* name : {"qa_outputs.weight", "classifier.weight", "classifier.out_proj.weight",
-                           "classification_head.out_proj.weight", "score.weight"}) {
-    if (const StateDict::Tensor* found = state.find(name)) head = found;
+  for (const char* name :
+       {"score.weight", "classification_head.out_proj.weight", "classifier.out_proj.weight", "classifier.weight",
+        "qa_outputs.weight", "logits_proj.weight", "classifier.linear_out.weight", "sequence_summary.summary.weight",
+        "qa_classifier.qa_outputs.weight"}) {
+    if (const StateDict::Tensor* head = state.find(name))
+      return head->shape.size() == 2 && head->shape.front() <= max_labels ? head : nullptr;
   }
-  if (head == nullptr || head->shape.size() != 2 || head->shape.front() > max_labels ||
-      state.find(vocabulary.head) != nullptr)
-    return;
+  return nullptr;
+}
+
+void describe_task(StateDict& state, const Vocabulary& vocabulary, const std::string& task) {
+  const StateDict::Tensor* head = task_head(state);
+  if (head == nullptr || state.find(vocabulary.head) != nullptr) return;
   Data config = state.config;
-  const Data& classes = state.config["architectures"];
-  if (classes.is_list() && classes.as_list().size() == 1 && classes.as_list().front().is_text()) {
-    const std::string& name = classes.as_list().front().as_text();
-    for (const std::string_view ending :
-         {"ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForConditionalGeneration", "LMHeadModel", "Model"}) {
-      if (!name.ends_with(ending)) continue;
-      config.set("architectures",
-                 std::vector{name.substr(0, name.size() - ending.size()) + task_of(state, head->name)});
-      break;
-    }
-  }
+  if (const std::string stem = class_stem(config, !task.empty()); !stem.empty())
+    config.set("architectures", std::vector{stem + (task.empty() ? task_of(state, head->name) : task)});
   const Data& counted = config["num_labels"];
   const std::int64_t before = config["id2label"].is_table() ? std::ssize(config["id2label"].as_table())
                               : counted.is_int()            ? counted.as_int()

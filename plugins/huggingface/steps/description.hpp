@@ -17,7 +17,11 @@ void describe_dtype(StateDict& state, DType dtype, bool is_due);
 /// For weights that are plain.
 void forget_quantisation(StateDict& state, const Registry& registry);
 
-/// For a language model's config beside a checkpoint that has a classifier in place of the head.
-void describe_task(StateDict& state, const Vocabulary& vocabulary);
+/// The matrix with a row for each of a task's labels; null if there is none.
+const StateDict::Tensor* task_head(const StateDict& state);
+
+/// For a language model's config beside a checkpoint that has a classifier in place of the head. `task` is the end of
+/// the name of its class, such as "ForTokenClassification"; without it, the tensors tell.
+void describe_task(StateDict& state, const Vocabulary& vocabulary, const std::string& task = {});
 
 }  // namespace shardwright::huggingface

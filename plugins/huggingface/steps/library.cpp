@@ -11,6 +11,7 @@
 #include "../arrangements/arrangements.hpp"
 #include "../extensions.hpp"
 #include "../folders/file_names.hpp"
+#include "adapted.hpp"
 #include "config_keys.hpp"
 #include "description.hpp"
 #include "filling.hpp"
@@ -135,6 +136,12 @@ class Transformers final : public ModelLibrary {
     forget_quantisation(state, registry);
     const bool is_set = !override_of(overrides, "dtype").is_null() || !override_of(overrides, "torch_dtype").is_null();
     if (const auto dtype = main_dtype(state); dtype && !is_set) describe_dtype(state, *dtype, false);
+  }
+
+  void fit_to_adapter(const OpenModel& base, const Training& training, StateDict& state) const override {
+    if (state.tensors.empty() || std::ranges::all_of(training.tensors, is_in_block, &TrainedTensor::name)) return;
+    adopt_task(base, training, state);
+    adopt_vocabulary(base, training, state);
   }
 
   void settle_copies(const OpenModel& input, Form form, StateDict& state) const override {

@@ -61,6 +61,11 @@ void for_each_token(const StateDict& state, const TokenVisitor& visit) {
   }
 }
 
+std::string special_token(const StateDict& state, std::string_view key) {
+  const std::string token = text_of_token(tokenizer_table(state, "tokenizer_config.json")[key]);
+  return token.empty() ? text_of_token(tokenizer_table(state, "special_tokens_map.json")[key]) : token;
+}
+
 }  // namespace
 
 std::int64_t token_count(const StateDict& state) {
@@ -69,10 +74,8 @@ std::int64_t token_count(const StateDict& state) {
   return std::min(highest, std::numeric_limits<std::int64_t>::max() - 1) + 1;
 }
 
-std::string end_token(const StateDict& state) {
-  const std::string token = text_of_token(tokenizer_table(state, "tokenizer_config.json")["eos_token"]);
-  return token.empty() ? text_of_token(tokenizer_table(state, "special_tokens_map.json")["eos_token"]) : token;
-}
+std::string end_token(const StateDict& state) { return special_token(state, "eos_token"); }
+std::string pad_token(const StateDict& state) { return special_token(state, "pad_token"); }
 
 std::optional<std::int64_t> token_id(const StateDict& state, const std::string& token) {
   std::optional<std::int64_t> found;

@@ -10,6 +10,7 @@ std::int64_t token_count(const StateDict& state);
 
 /// The text of the token that ends a sequence; empty if no file tells.
 std::string end_token(const StateDict& state);
+std::string pad_token(const StateDict& state);
 
 std::optional<std::int64_t> token_id(const StateDict& state, const std::string& token);
 
