@@ -15,11 +15,13 @@ from megatron.training import argument_utils, arguments, checkpointing, global_v
 from megatron.training.models.gpt import GPTModelBuilder
 from ranks import IDS, main, on_ranks, save
 
-FLAGS = """--use-checkpoint-args --finetune --no-load-optim --no-load-rng --no-save-optim --no-save-rng --micro-batch-size 1
+FLAGS = """
+--use-checkpoint-args --finetune --no-load-optim --no-load-rng --no-save-optim --no-save-rng --micro-batch-size 1
 --seq-length 8 --train-iters 1 --lr 1 --mock-data --use-cpu-initialization --no-initialization --hidden-dropout 0
---attention-dropout 0 --no-gradient-accumulation-fusion --no-rope-fusion --no-bias-swiglu-fusion --no-bias-dropout-fusion
---no-masked-softmax-fusion --no-persist-layer-norm --distributed-backend gloo --auto-detect-ckpt-format
---no-one-logger --no-ckpt-fully-parallel-save""".split()
+--attention-dropout 0 --no-gradient-accumulation-fusion --no-rope-fusion --no-bias-swiglu-fusion
+--no-bias-dropout-fusion --no-masked-softmax-fusion --no-persist-layer-norm --distributed-backend gloo
+--auto-detect-ckpt-format --no-one-logger --no-ckpt-fully-parallel-save
+"""
 LAYOUT = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "ep": "expert_model_parallel_size"}
 
 
@@ -36,7 +38,7 @@ class Uncast(Float16Module):
 
 def start(folder, layout, changes):
     """This rank's part of the model that the stored arguments describe, not yet loaded."""
-    sys.argv = ["judge", *FLAGS, "--load", folder]
+    sys.argv = ["judge", *FLAGS.split(), "--load", folder]
     args = arguments.parse_args()
     args.use_megatron_fsdp = changes.get("use_megatron_fsdp", False)
     stored = vars(checkpointing.load_args_from_checkpoint(args)[1])

@@ -85,7 +85,7 @@ class Attention(DotProductAttention):
 
 vars(provider).update(
     TELinear=WholeLinear, TEColumnParallelLinear=ColumnParallelLinear, TERowParallelLinear=RowParallelLinear,
-    TELayerNormColumnParallelLinear=NormLinear, TEDotProductAttention=Attention, 
+    TELayerNormColumnParallelLinear=NormLinear, TEDotProductAttention=Attention,
     TEColumnParallelGroupedLinear=GroupedLinear, TERowParallelGroupedLinear=GroupedLinear,
     TENorm=Norm, _TENormWithResidual=Norm, is_te_min_version=lambda _: True,
 )  # fmt: skip
@@ -96,7 +96,7 @@ vars(multi_latent_attention).update(
 )
 multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
 moe_utils.te_general_gemm = None
-# Without a query latent, this release puts one more norm before Q's projection. Core 0.16 does not, and no model has it.
+# Without a query latent, this release puts one more norm before Q's projection. No model has it.
 with_norm = QKNormConfigResolver._mla_fused_linear_or_default
 QKNormConfigResolver._mla_fused_linear_or_default = lambda resolver, module, name: (
     module if name == "linear_q_proj" else with_norm(resolver, module, name)
@@ -124,7 +124,7 @@ torch.Tensor.cuda = lambda tensor, *_, **__: tensor
 
 
 def is_cuda(device):
-    return isinstance(device, int) or isinstance(device, str | torch.device) and "cuda" in str(device)
+    return isinstance(device, int) or str(device).startswith("cuda")
 
 
 class OnCpu(torch.overrides.TorchFunctionMode):
