@@ -241,6 +241,7 @@ void Input::open_tensors(ReadOptions options) {
   };
   for (const StoredTensor& tensor : checkpoint().tensors)
     opened_.tensors.push_back({tensor.name, tensor.dtype, tensor.shape, source_of(tensor)});
+  if (translation_.recover) translation_.recover(opened_);
   for (const TrainingState::Item& item : training_.items) {
     StateDict::Tensor& tensor = opened_.tensors.emplace_back(StateDict::Tensor{
         item.tensor.name, item.tensor.dtype, item.tensor.shape, nullptr, item.entry, !item.is_weight, item.owner});

@@ -39,6 +39,21 @@ void require_unchanged_model(const Convention& convention, const Input& input, c
   }
 }
 
+Plan plan_named(const Context& context, const Convention& convention, const StateDict& state) {
+  std::vector<PlannedTensor> tensors = cuts_of(convention, state);
+  std::map<std::string, Shape> stages;
+  for (const PlannedTensor& tensor : tensors) {
+    if (!tensor.stages.empty()) stages[tensor.name] = tensor.stages;
+  }
+  if (!stages.empty() && context.settings.has("pipeline"))
+    context.work.note(fmt::format("`{}` fixes its own stages, so the job's are not used", convention.name()));
+  Plan cut = plan_given(context.registry, std::move(tensors), convention.facts().mesh);
+  for (PlannedTensor& tensor : cut.tensors) {
+    if (stages.contains(tensor.name)) tensor.stages = stages[tensor.name];
+  }
+  return cut;
+}
+
 }  // namespace
 
 bool keeps_training_state(const Context& context, const std::string& format) {
@@ -64,7 +79,10 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
               .mesh = mesh,
               .dtype = torch_dtype_of(state.tensors),
               .writing = true};
-  for (const StateDict::Tensor& tensor : state.tensors) facts.names.push_back(tensor.name);
+  for (const StateDict::Tensor& tensor : state.tensors) {
+    facts.names.push_back(tensor.name);
+    facts.shapes[tensor.name] = tensor.shape;
+  }
   Convention convention(context.registry, chosen.is_null() ? Data(naming) : chosen, facts);
   const auto refuse = [&](const std::string& cause, const std::string& works) {
     return Error(fmt::format("cannot write {} as `{}`", input.label(), naming), {.cause = cause, .works = works});
@@ -83,7 +101,7 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
     const bool is_resumed = keeps_spellings(context, input, format);
     leave_out_copies(convention, state, context.work);
     flatten_rows(convention, state);
-    state = apply_views(convention, state,
+    state = apply_views(convention, std::move(state),
                         {.spellings = is_resumed ? translation.spellings : std::set<std::string>(),
                          .keeps_unknown = is_same || convention["needs"].is_null()});
     const ArgumentChoices choices{.allowed = context.settings["allow_key"].as_texts()};
@@ -91,7 +109,7 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
                : require_described(convention, choices, state.account);
     for (const std::string& note : convention.reasons("caveats")) context.work.note(note);
   }
-  Plan cut = plan_given(context.registry, cuts_of(convention, state), mesh);
+  Plan cut = plan_named(context, convention, state);
   if (!needs_views) {
     // The tensors are still the model's, and so are its blocks and ties.
     Plan own = plan(context.registry, model, {}, {});

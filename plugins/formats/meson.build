@@ -38,6 +38,7 @@ namings = ['decoder', 'engine', 'megatron', 'meta', 'sat', 'sglang', 'sizes', 't
 foreach part : ['arguments', 'dense', 'experts', 'fsdp', 'fsdp-local', 'gpt2', 'harmless', 'hybrids', 'te']
   namings += 'megatron-' + part
 endforeach
+namings += ['engine-experts', 'engine-fp8', 'vllm-ep', 'vllm-hybrids', 'vllm-mixtures', 'vllm-quantised', 'vllm-vision']
 foreach name : namings + ['transformers', 'vllm', 'vllm-legacy']
   shipped_plugins += import('fs').copyfile('namings' / name + '.naming.toml', name + '.naming.toml')
   install_data('namings' / name + '.naming.toml', install_dir: plugin_folder)

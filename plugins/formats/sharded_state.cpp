@@ -12,12 +12,17 @@ constexpr std::string_view rank_pattern = "model-rank-#-part-#.safetensors";
 constexpr std::string_view staged_pattern = "model-pp-#-tp-#-part-#.safetensors";
 /// In the metadata of the files that are written here.
 constexpr const char* naming_key = "shardwright_naming";
+/// The host's record of the dtypes and values that the naming changed, by which it changes them back.
+constexpr const char* given_key = "shardwright_given";
 
-std::string file_name(const Mesh& mesh, std::int64_t rank, std::int64_t part) {
-  const std::string stage =
-      mesh.size("pp") > 1 ? "pp-" + std::to_string(mesh.coordinate(rank, "pp")) + "-tp-" : "rank-";
-  return "model-" + stage + std::to_string(mesh.coordinate(rank, "tp")) + "-part-" + std::to_string(part) +
-         ".safetensors";
+/// vLLM names the stage. SGLang numbers the ranks of all stages in one row.
+std::string file_name(const Mesh& mesh, std::int64_t rank, std::int64_t part, bool names_stage) {
+  const std::int64_t stage = mesh.coordinate(rank, "pp");
+  const std::int64_t tp_rank = mesh.coordinate(rank, "tp");
+  const std::string place = names_stage && mesh.size("pp") > 1
+                                ? "pp-" + std::to_string(stage) + "-tp-" + std::to_string(tp_rank)
+                                : "rank-" + std::to_string(stage * mesh.size("tp") + tp_rank);
+  return "model-" + place + "-part-" + std::to_string(part) + ".safetensors";
 }
 
 /// A file's name, and its stage, tp rank and part.
@@ -34,26 +39,31 @@ std::vector<NumberedFile> files_in(const Location& folder) {
 struct Origin {
   std::string engine = "sglang";
   std::string naming;
+  Data metadata;
 };
 
-/// The engines' files have the same names, and may be cut differently. Only vLLM saves the scales of its KV cache.
+/// The engines' files have the same names, and may be cut differently. Only vLLM saves the scales of its KV cache,
+/// and Mamba 2, which has no such cache.
 /// Neither engine writes any metadata, so a header that has some but no naming is from Shardwright 0.1.
 Origin origin_of(const Location& folder, const std::vector<NumberedFile>& files) {
   Origin origin;
-  Data metadata;
+  Data& metadata = origin.metadata;
   for (const auto& [name, numbers] : files) {
-    if (numbers[0] != files.front().second[0] || numbers[1] != files.front().second[1]) break;
+    if (numbers[1] != files.front().second[1]) continue;
     const Checkpoint header = read_safetensors(folder / name);
-    metadata = header.metadata;
-    if (std::ranges::any_of(header.tensors, [](const StoredTensor& one) { return one.name.ends_with("._k_scale"); }))
+    if (name == files.front().first) metadata = header.metadata;
+    if (std::ranges::any_of(header.tensors, [](const StoredTensor& one) {
+          return one.name.ends_with("._k_scale") || one.name.ends_with(".mixer.A");
+        }))
       origin.engine = "vllm";
   }
   origin.naming = origin.engine == "vllm" && metadata.has("format") ? "vllm-legacy" : origin.engine;
   if (metadata.has(naming_key)) origin.naming = metadata.text(naming_key);
+  if (origin.naming.starts_with("vllm")) origin.engine = "vllm";
   return origin;
 }
 
-/// SGLang numbers the ranks of all stages in one row. A rank of the second stage has other layers than the first rank:
+/// In SGLang's row, a rank of the second stage has other layers than the first rank:
 /// it has tensors that the first lacks, and lacks some that it has. A lost part does only one of these.
 Mesh with_stages(const Mesh& row, const Checkpoint& checkpoint) {
   std::map<std::int64_t, std::set<std::string_view>> held;
@@ -91,11 +101,14 @@ class ShardedState final : public Format {
       last_parts[{numbers[0], numbers[1]}] = numbers[2];
     }
     const Mesh mesh({{"pp", most[0] + 1}, {"tp", most[1] + 1}});
-    Gatherer gatherer(folder, origin_of(folder, files).naming);
+    const Origin origin = origin_of(folder, files);
+    Gatherer gatherer(folder, origin.naming);
+    if (origin.metadata.has(given_key)) gatherer.checkpoint().metadata.set(given_key, origin.metadata[given_key]);
+    if (!origin.metadata.has("format")) gatherer.provenance().arguments.set("by_engine", true);
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
       for (std::int64_t part = 0; part <= last_parts[{mesh.coordinate(rank, "pp"), mesh.coordinate(rank, "tp")}];
            ++part) {
-        const auto file = gatherer.add_file(file_name(mesh, rank, part), rank);
+        const auto file = gatherer.add_file(file_name(mesh, rank, part, true), rank);
         if (!file) continue;
         torch::reading(gatherer.path_of(*file), [&] {
           const Checkpoint header = read_safetensors(gatherer.path_of(*file));
@@ -113,7 +126,7 @@ class ShardedState final : public Format {
 
   void arrange(const Plan& plan, const Data& /*options*/, Checkpoint& output) const override {
     for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank)
-      output.files.push_back({file_name(plan.mesh, rank, 0), 0, rank});
+      output.files.push_back({file_name(plan.mesh, rank, 0, engine_ == "vllm"), 0, rank});
     add_pieces_by_rank(plan, output);
     arrange_safetensors(output, metadata_of(output));
   }
@@ -128,6 +141,7 @@ class ShardedState final : public Format {
   static std::vector<Data> metadata_of(const Checkpoint& output) {
     const std::string naming = output.provenance.value_or(Provenance()).naming;
     std::vector<Data> metadata(output.files.size(), Data{{"format", "pt"}, {naming_key, naming}});
+    if (output.metadata.has(given_key)) metadata.front().set(given_key, output.metadata[given_key]);
     return metadata;
   }
 

@@ -180,8 +180,8 @@ def test_dequantising_rounds_to_the_dtype_asked_for():
 
 def test_an_engine_format_takes_weights_once_they_are_dequantised():
     packed_llama(AWQ, bias=False)
-    refused("split", "packed", "--tp", 2, "--format", "vllm", "-o", "out", says=["quantised"])
-    sw("split", "packed", "--tp", 2, "--format", "vllm", "--dequantise", "-o", "out")
+    refused("split", "packed", "--tp", 2, "--format", "sglang", "-o", "out", says=["quantised"])
+    sw("split", "packed", "--tp", 2, "--format", "sglang", "--dequantise", "-o", "out")
     sw("check", "out", "--against", "plain")
 
 

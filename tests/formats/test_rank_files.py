@@ -85,13 +85,13 @@ def test_metas_missing_files():
 def test_sharded_state_refusals():
     llama(heads=12, kv_heads=4, head_dim=2, width=48)
     refused("split", "model", "--tp", 6, "--format", "vllm", "-o", "out", says=["even cuts", "tp = 1, 2, 4\n"])
-    refused("split", "model", "--pp", 2, "--format", "vllm", "-o", "out", says=["pp"])
+    refused("split", "model", "--pp", 9, "--format", "vllm", "-o", "out", says=["more stages than layers"])
     sw("split", "model", "--tp", 4, "--format", "vllm", "-o", "out")
     os.remove("out/model-rank-3-part-0.safetensors")
     refused("merge", "out", "-o", "whole", says=["qkv_proj", "a last rank's file may be missing"])
     config = json.loads(Path("model/config.json").read_text())
     write("model/config.json", json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-    refused("split", "model", "--format", "vllm", "-o", "fp8", says=["quantised"])
+    refused("split", "model", "--format", "sglang", "-o", "fp8", says=["quantised"])
 
 
 @pytest.mark.parametrize("model", ["mistral", "qwen2", "qwen3", "phi3", "gemma2"])

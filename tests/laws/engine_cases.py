@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from formats.judging import KEPT, SCRATCH, judge, python_for
+from laws.engine_models import FROM_QUANTISERS, KEPT_MODELS, models_for
 from support import SHARDWRIGHT, distinct, save, write
 
 CLASSES = {
@@ -39,6 +40,12 @@ class Case:
     changes: dict = field(default_factory=dict)
     # For each engine that cannot hold this model, what the refusal must say.
     refusals: dict = field(default_factory=dict)
+
+    def flags(self, engine):
+        return ["--tp", self.tp, "--pp", self.pp, "--format", engine]
+
+    def options(self):
+        return {"dtype": "float32"}
 
     def layer(self):
         q, kv = (count * HEAD for count in self.heads)
@@ -128,18 +135,26 @@ CASES = {
 }  # fmt: skip
 
 
+def serve(engine, cases, folder):
+    for name, case in cases.items():
+        model = case.write(folder / name / "model")
+        write(folder / name / "layout.json", json.dumps([case.tp, case.pp]))
+        write(folder / name / "options.json", json.dumps(case.options()))
+        command = [SHARDWRIGHT, "split", model, *case.flags(engine), "-o", folder / name / "ours", "--no-sync"]
+        subprocess.run(list(map(str, command)), capture_output=True)
+    judge(engine, "serve", folder)
+    return folder
+
+
 @cache
 def served_by(engine):
     """A folder with each case's model, our split of it, and what the engine made of both."""
     python_for(engine)
-    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    for name, case in CASES.items():
-        model = case.write(folder / name / "model")
-        write(folder / name / "layout.json", json.dumps([case.tp, case.pp]))
-        layout = ["--tp", str(case.tp), "--pp", str(case.pp), "--format", engine, "--no-sync"]
-        subprocess.run([SHARDWRIGHT, "split", model, *layout, "-o", folder / name / "ours"], capture_output=True)
-    judge(engine, "serve", folder)
-    return folder
+    return serve(
+        engine,
+        CASES | models_for(engine) | (FROM_QUANTISERS if engine == "vllm" else {}),
+        Path(tempfile.mkdtemp(dir=SCRATCH.name)),
+    )
 
 
 def saved_by(engine, name, age="kept"):
@@ -151,3 +166,6 @@ if __name__ == "__main__":
     shutil.rmtree(KEPT / sys.argv[1], ignore_errors=True)
     for name in CASES:
         shutil.copytree(saved_by(sys.argv[1], name, "fresh"), saved_by(sys.argv[1], name))
+    for name in KEPT_MODELS[sys.argv[1]]:
+        for part in ("model", "theirs"):
+            shutil.copytree(served_by(sys.argv[1]) / name / part, KEPT / sys.argv[1] / name / part)

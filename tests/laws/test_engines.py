@@ -14,7 +14,7 @@ from support import DATA, all_raw, header_of, load, load_raw, refused, save, sav
 ENGINES = ("vllm", "sglang")
 PAIRS = [(engine, name) for engine in ENGINES for name in CASES]
 HELD = [(engine, name) for engine, name in PAIRS if engine not in CASES[name].refusals]
-WRITTEN = [(engine, name) for engine, name in HELD if CASES[name].pp == 1]
+
 REFUSED = [pair for pair in PAIRS if pair not in HELD]
 
 
@@ -35,15 +35,15 @@ def split(engine, *flags, model="model", tp=2):
 
 
 @kept_and_fresh
-@pytest.mark.parametrize(("engine", "name"), WRITTEN)
+@pytest.mark.parametrize(("engine", "name"), HELD)
 def test_each_rank_has_what_the_default_loader_gives_it(engine, name, age):
     CASES[name].write("model")
-    sw(*split(engine, tp=CASES[name].tp))
+    sw(*split(engine, "--pp", CASES[name].pp, tp=CASES[name].tp))
     assert rank_files("ours") == rank_files(saved_by(engine, name, age))
     assert merged("ours")[0] == all_raw("model")
 
 
-@pytest.mark.parametrize(("engine", "name"), WRITTEN)
+@pytest.mark.parametrize(("engine", "name"), HELD)
 def test_the_engine_loads_our_files(engine, name):
     case = served_by(engine) / name
     assert [path.read_text() for path in case.glob("*/error.txt")] == []

@@ -116,7 +116,7 @@ ALL_RANKS = Remedy(r"to use all \d+ ranks: tp = (\d+) and pp = (\d+)", "--tp {} 
 LAYOUTS = [
     case("over tp = 8", "split model --tp 8 -o out", SIZES, ALL_RANKS),
     case("needs even cuts", "split model --tp 3 --format vllm -o out", each(r"tp = (.*)", "--tp {}")),
-    case("laid out over fsdp", SPLIT + " --fsdp 2 --format vllm", told("a layout of only tp", "no--fsdp")),
+    case("laid out over fsdp", SPLIT + " --fsdp 2 --format vllm", told("a layout of only tp, pp", "no--fsdp")),
     case("holds whole tensors", SPLIT + " --format huggingface", Remedy(r"--format \w+"), told("no layout", "no--tp")),
     case("over pp = 3", SPLIT + " --pp 3", Remedy(r"pp up to (\d+)", "--pp {}")),
     case("× vpp = 2", SPLIT + " --pp 2 --vpp 2", Remedy(r"pp × vpp up to (\d+)", "--pp {} --vpp 1")),

@@ -60,6 +60,9 @@ NamePattern::NamePattern(std::string_view text, const std::string& where) {
 }
 
 std::optional<Captures> NamePattern::match(std::string_view name) const {
+  // Most names that a pattern is tried on begin alike.
+  if (!tokens_.empty() && tokens_.back().kind == Kind::text && !name.ends_with(tokens_.back().text))
+    return std::nullopt;
   Captures captures;
   return match_from(0, name, captures) ? std::optional(std::move(captures)) : std::nullopt;
 }

@@ -10,6 +10,8 @@
 #include <shardwright/text.hpp>
 
 #include "base/parse.hpp"
+#include "checkpoint/namings/companions.hpp"
+#include "checkpoint/namings/recasting.hpp"
 #include "model/expression.hpp"
 
 namespace shardwright {
@@ -90,9 +92,34 @@ void add_part(View& view, const std::optional<Slot>& slot, Segment turn, std::in
   view.shape.front() = slot ? slot->total : turn.logical;
 }
 
+Grain grain_of(const Convention& convention, const Convention::Match& match) {
+  const Data& entry = match.mapping->entry;
+  const bool is_strided = entry.flag("stride");
+  const bool is_companion = entry.has("companion");
+  // Reading takes the ranks as they come, and needs units only to know which were repeated.
+  const bool needs_units = entry.has("repeats") || (convention.facts().writing && !is_companion);
+  const Data units = needs_units ? convention.compute(entry["units"]) : Data();
+  const Data leaders = convention.compute(entry["repeats"]);
+  const std::int64_t shares =
+      entry.has("shares") ? std::min(convention.compute(entry["shares"]).as_count(), max_parts) : 1;
+  const Shape rows = is_strided ? convention.part_rows(match, std::ssize(match.mapping->holds)) : Shape(shares, 1);
+  Grain grain{{}, 1};
+  for (std::size_t p = 0; p < rows.size(); ++p) {
+    const std::int64_t own = units.is_null() ? 0 : for_part(units, p).as_count();
+    // Where several heads share a row of scales, the ranks must divide those rows.
+    if (is_companion && own > 0 && rows[p] % own != 0) {
+      grain.parts.push_back({rows[p]});
+    } else {
+      grain.parts.push_back({rows[p], own, leaders.is_null() || leaders.as_count() == own ? 0 : leaders.as_count()});
+    }
+  }
+  return grain;
+}
+
 /// The lists in which a naming's own items come before those that it inherits.
 bool is_joined(const std::string& key) {
-  return key == "tensor" || key == "scope" || key == "copy" || key == "harmless";
+  return key == "tensor" || key == "scope" || key == "copy" || key == "harmless" || key == "companion" ||
+         key == "implied";
 }
 
 void inherit(Data& merged, const Data& description) {
@@ -105,11 +132,17 @@ void inherit(Data& merged, const Data& description) {
 }
 
 void check_naming(const Data& description) {
-  description.allow_only({"extends",   "detect",   "applies",   "needs",     "axes",        "stacks",
-                          "numbered",  "ignore",   "sizes",     "shapes",    "unsupported", "underivable",
-                          "caveats",   "config",   "arguments", "layout",    "tensor",      "blocks",
-                          "null_keys", "settings", "stated",    "refused",   "harmless",    "counts",
-                          "scope",     "copy",     "nested",    "unwritten", "arrangement", "row_shapes"});
+  description.allow_only(
+      {"extends",   "detect",      "applies",     "needs",     "axes",     "stacks",    "numbered", "ignore", "sizes",
+       "shapes",    "unsupported", "underivable", "caveats",   "config",   "arguments", "layout",   "tensor", "blocks",
+       "null_keys", "settings",    "stated",      "refused",   "harmless", "counts",    "scope",    "copy",   "nested",
+       "unwritten", "arrangement", "row_shapes",  "companion", "implied",  "amended",   "stages"});
+  for (const Data& companion : description["companion"].as_list()) {
+    companion.allow_only({"name", "when", "sizes", "refused", "required", "beside", "replaces", "per", "uncut", "dtype",
+                          "from", "scalar", "repeated", "restored", "shared", "turned", "transposed", "squeezed"});
+  }
+  for (const Data& implied : description["implied"].as_list())
+    implied.allow_only({"name", "beside", "when", "size", "runs"});
   for (const Data& scope : description["scope"].as_list())
     scope.allow_only({"name", "stored", "holds", "when", "written", "first", "sizes"});
   for (const Data& copy : description["copy"].as_list()) copy.allow_only({"name", "of", "beside", "when"});
@@ -119,9 +152,10 @@ void check_naming(const Data& description) {
     if (name != "when") statement.allow_only({"by", "value"});
   }
   for (const Data& mapping : description["tensor"].as_list()) {
-    mapping.allow_only({"stored",   "holds",      "when",     "written", "rows",   "groups", "stacked",
-                        "rotary",   "transposed", "padded",   "cut",     "stride", "units",  "repeats",
-                        "constant", "bias",       "required", "in",      "within", "slot",   "plus"});
+    mapping.allow_only({"stored",     "holds",  "when",     "written", "rows",  "groups",  "stacked",  "rotary",
+                        "transposed", "padded", "cut",      "stride",  "units", "repeats", "constant", "bias",
+                        "required",   "in",     "within",   "slot",    "plus",  "packed",  "stages",   "shares",
+                        "dtype",      "values", "restored", "turned",  "summed"});
   }
 }
 
@@ -159,7 +193,7 @@ const std::vector<Mapping>& Convention::mappings() const {
   for (const Data& scope : scopes) {
     if (holds(scope["when"])) in_force.emplace_back(scope).set("first", compute(scope["first"]));
   }
-  return mappings_.emplace(mappings_of(description_["tensor"], in_force));
+  return mappings_.emplace(mappings_of(entries_with_companions(*this), in_force));
 }
 
 std::string Convention::settings_table() const {
@@ -215,12 +249,7 @@ Data Convention::lookup(const std::string& name, bool optional, const Data& aske
 Data Convention::answer(const std::string& question, const std::string& name, const Data& asked_by) const {
   if (question == "length") return lookup(name, true, asked_by).as_list().size();
   if (question == "is_list") return lookup(name, true, asked_by).is_list();
-  if (question == "stored") {
-    const std::vector<NamePattern> patterns = NamePattern::all_in(name);
-    return std::ranges::count_if(facts_.names, [&](const std::string& one) {
-      return std::ranges::any_of(patterns, [&](const NamePattern& pattern) { return pattern.match(one).has_value(); });
-    });
-  }
+  if (question == "stored" || question == "shape" || question == "modules") return answer_about_tensors(question, name);
   if (question != "has") return {};
   // A key that is null is there, which for some keys means other than their default.
   const std::string_view prefix = "args.";
@@ -232,12 +261,29 @@ Data Convention::answer(const std::string& question, const std::string& name, co
   return is_in(facts_.config) || (!settings_table().empty() && is_in(facts_.config[settings_table()]));
 }
 
+Data Convention::answer_about_tensors(const std::string& question, const std::string& pattern) const {
+  const std::vector<NamePattern> patterns = NamePattern::all_in(pattern);
+  std::vector<std::string> names;
+  std::ranges::copy_if(facts_.names, std::back_inserter(names), [&](const std::string& name) {
+    return std::ranges::any_of(patterns, [&](const NamePattern& one) { return one.match(name).has_value(); });
+  });
+  if (question == "stored") return names.size();
+  if (question == "shape") return names.empty() ? Shape() : facts_.shapes.at(names.front());
+  for (std::string& name : names) name.resize(std::min(name.rfind('.'), name.size()));
+  return names;
+}
+
 Data Convention::compute_each(const Data& source, Data locals) const {
-  const std::int64_t size = compute(source["each"], locals).as_count(0);
+  const Data over = compute(source["each"], locals);
+  const std::int64_t size = over.is_table()  ? std::ssize(over.as_table())
+                            : over.is_list() ? std::ssize(over.as_list())
+                                             : over.as_count(0);
   if (size > max_list_items) throw Error("a list is too long", {.where = source.origin()});
   Data::List list;
   for (std::int64_t index = 0; index < size; ++index) {
     locals.set("index", index);
+    if (over.is_table()) locals.set("value", over.as_table()[index].second);
+    if (over.is_list()) locals.set("value", over.as_list()[index]);
     if (Data item = compute(source.at("item"), locals); !item.is_null()) list.push_back(std::move(item));
   }
   return list;
@@ -312,12 +358,22 @@ std::optional<Convention::Match> Convention::match(const std::string& stored_nam
 Shape Convention::part_rows(const Match& match, std::int64_t total) const {
   const Data given = compute(match.mapping->entry["rows"]);
   const std::size_t parts = match.mapping->holds.size();
-  Shape rows(parts, match.mapping->entry.flag("stacked") ? total : total / std::int64_t(parts));
+  const Recasting recasting = recasting_of(*this, match);
+  Shape rows(parts, match.mapping->entry.flag("stacked") || recasting.is_shared ? total : total / std::int64_t(parts));
+  if (recasting.is_shared || recasting.scalar) return rows;
   for (std::size_t p = 0; p < parts; ++p) {
     if (const auto slot = slot_of(*this, match.mapping->entry, p)) {
       rows[p] = slot->size;
     } else if (!given.is_null()) {
       rows[p] = for_part(given, p).as_count();
+      const bool may_end_short = p + 1 == parts && (facts_.mesh.size("tp") == 1 || !match.mapping->entry.has("cut"));
+      if (rows[p] % recasting.per != 0 && !may_end_short) {
+        throw Error(fmt::format("`{}` cannot hold {}", name_, match.name),
+                    {.cause = fmt::format("one of its rows serves {} of the weight's, and a part of that has {}",
+                                          recasting.per, rows[p]),
+                     .works = "another quantisation; or --dequantise"});
+      }
+      rows[p] = ceil_divide(rows[p], recasting.per);
     }
   }
   return rows;
@@ -328,13 +384,14 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
   const std::size_t dim = match.row_dim();
   const std::size_t parts = match.mapping->holds.size();
   const bool is_stacked = entry.flag("stacked");
+  const bool is_shared = recasting_of(*this, match).is_shared;
   const Shape stack(shape.begin(), shape.begin() + std::int64_t(std::min(shape.size(), match.stacked.size())));
   Shape rows = part_rows(match, dim < shape.size() ? shape[dim] : 0);
   // Whether other rows than the config's are padding, added tokens or a loss is not for a naming to say.
   if (entry.has("padded") && !facts_.writing && dim < shape.size())
     rows.back() += std::max<std::int64_t>(parts == 1 ? 1 - rows.back() : 0,
                                           shape[dim] - (is_stacked ? rows.front() : sum_of(rows)));
-  const std::int64_t wanted = is_stacked ? rows.front() : sum_of(rows);
+  const std::int64_t wanted = is_stacked || is_shared ? rows.front() : sum_of(rows);
   const Data given_groups = compute(entry["groups"]);
   const std::int64_t groups = given_groups.is_null() ? 1 : given_groups.as_count();
   if (dim >= shape.size() || (entry.has("padded") ? shape[dim] < wanted : shape[dim] != wanted) ||
@@ -368,11 +425,13 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
         views.push_back({name, place, {}, Shape(shape.begin() + std::int64_t(dim), shape.end()), is_transposed});
         views.back().shape.front() = 0;
         if (is_stacked) views.back().place.push_back(std::int64_t(p));
+      } else if (is_shared) {
+        continue;
       }
       const std::int64_t size = rows[p] / groups;
       add_part(views.back(), slots[p], {0, before, size}, groups, wanted / groups,
                for_part(rotary, p).is_null() ? 0 : for_part(rotary, p).as_count(0));
-      before += is_stacked ? 0 : size;
+      before += is_stacked || is_shared ? 0 : size;
     }
   }
   return views;
@@ -381,32 +440,24 @@ std::vector<View> Convention::views(const Match& match, const Shape& shape) cons
 std::optional<std::pair<std::size_t, Grain>> Convention::cut(const Match& match, const Shape& shape) const {
   const Data& entry = match.mapping->entry;
   const Data given = compute(entry["cut"], {{"shape", shape}});
-  const std::size_t dim =
-      match.row_dim() + (given.is_null() ? shape.size() : static_cast<std::size_t>(given.as_count(0)));
+  if (given.is_null()) return std::nullopt;
+  const auto first = static_cast<std::int64_t>(match.row_dim());
+  auto dim = static_cast<std::size_t>(checked_add(first, given.as_count(-first)));
   // The bias of a row-parallel layer has no such dim.
   if (dim >= shape.size()) return std::nullopt;
-  const bool is_strided = entry.flag("stride");
-  // Reading takes the ranks as they come, and needs units only to know which were repeated.
-  const bool needs_units = facts_.writing || entry.has("repeats");
-  const Data units = needs_units ? compute(entry["units"]) : Data();
-  const Data leaders = compute(entry["repeats"]);
-  const Shape rows = is_strided ? part_rows(match, std::ssize(match.mapping->holds)) : Shape{1};
-  Grain grain{{}, 1};
-  for (std::size_t p = 0; p < rows.size(); ++p) {
-    const std::int64_t own = units.is_null() ? 0 : for_part(units, p).as_count();
-    grain.parts.push_back({rows[p], own, leaders.is_null() || leaders.as_count() == own ? 0 : leaders.as_count()});
-  }
-  return std::pair(dim, std::move(grain));
+  if (given.as_int() < 0) return std::pair(dim, Grain{});
+  const Recasting recasting = recasting_of(*this, match);
+  if (recasting.is_uncut) return std::nullopt;
+  if (recasting.is_turned && shape.size() >= 2 && dim + 2 >= shape.size()) dim = 2 * shape.size() - 3 - dim;
+  return std::pair(dim, grain_of(*this, match));
 }
 
 std::pair<Shape, std::vector<float>> Convention::constant(const Mapping& mapping) const {
   const Data given = compute(mapping.entry["constant"]);
   if (given.is_number()) return {{}, {static_cast<float>(given.as_real())}};
+  if (given.has("fill")) return {given["shape"].as_ints(), {static_cast<float>(given["fill"].as_real())}};
   const std::int64_t size = given.at("size").as_count();
   if (size > max_parts) throw Error("a constant is too large", {.where = given["size"].origin()});
-  if (given.has("value"))
-    return {Shape{size},
-            std::vector<float>(static_cast<std::size_t>(size), static_cast<float>(given["value"].as_real()))};
   const ModelLibrary& library = registry_->get<ModelLibrary>(default_extension);
   std::vector<float> values;
   for (std::int64_t i = 0; i < size; ++i) {

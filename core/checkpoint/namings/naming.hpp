@@ -35,7 +35,7 @@ class Naming final : public Extension {
 struct Facts {
   Data config{};
   Data arguments{};
-  /// The shapes that [shapes] asks for, by stored name.
+  /// By name: a rank's of the stored tensors when reading, and those of the logical ones when writing.
   std::map<std::string, Shape> shapes{};
   /// Of the tensors that are given: the stored ones when reading, and the logical ones when writing.
   std::vector<std::string> names{};
@@ -79,7 +79,8 @@ class Convention {
   Convention with(Facts facts) const;
 
   /// Text is an expression, also in lists and tables. A table leaves out nulls, and is null if its `when` fails.
-  /// `{ each = N, item = ... }` is a list. `locals` is a table of further names, such as `shape`.
+  /// `{ each = N, item = ... }` is a list, and N may be a list or a table to go through. `locals` is a table of further
+  /// names, such as `shape`.
   Data compute(const Data& source, const Data& locals = {}) const;
   /// An absent condition holds.
   bool holds(const Data& condition, const Data& locals = {}) const;
@@ -98,13 +99,14 @@ class Convention {
   Shape part_rows(const Match& match, std::int64_t total) const;
   /// The dim that tp cuts, and how; nothing if every rank has it all. `shape` is a rank's when reading.
   std::optional<std::pair<std::size_t, Grain>> cut(const Match& match, const Shape& shape) const;
-  /// The shape and values of a tensor that holds none of the model's.
+  /// The shape and values of a tensor that holds none of the model's. One value stands for all.
   std::pair<Shape, std::vector<float>> constant(const Mapping& mapping) const;
 
  private:
   Data lookup(const std::string& name, bool optional, const Data& asked_by) const;
   Data answer(const std::string& question, const std::string& name, const Data& asked_by) const;
   const Data& configured(const std::string& key) const;
+  Data answer_about_tensors(const std::string& question, const std::string& pattern) const;
   Data compute_each(const Data& source, Data locals) const;
 
   std::string name_;

@@ -6,6 +6,8 @@
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 
+#include "checkpoint/namings/companions.hpp"
+
 namespace shardwright {
 namespace {
 
@@ -31,12 +33,25 @@ std::vector<Captures> fillings_of(const Convention& convention, const NamePatter
   return all;
 }
 
+Data numbers_among(const Captures& captures) {
+  Data numbers;
+  for (const auto& [hole, value] : captures) {
+    if (is_digits(value) && !is_digits(hole)) numbers.set(hole, std::int64_t{std::stoll(value)});
+  }
+  return numbers;
+}
+
+/// A companion is needed only where its module is quantised.
+bool is_lacking(const Mapping& mapping, const Captures& own, const std::set<std::string>& stored) {
+  const auto is_stored = [&](const NamePattern& name) { return stored.contains(name.fill(own)); };
+  if (std::ranges::any_of(mapping.stored, is_stored)) return false;
+  return !mapping.entry.has("beside") ||
+         stored.contains(sibling_name(mapping, mapping.stored.front().fill(own), mapping.entry.text("beside")));
+}
+
 /// What a `written` condition sees: the numbers in the name, and what its scope makes of them.
 bool is_wanted(const Convention& convention, const Convention::Mapping& mapping, const Captures& captures) {
-  Data locals;
-  for (const auto& [hole, value] : captures) {
-    if (is_digits(value) && !is_digits(hole)) locals.set(hole, std::int64_t{std::stoll(value)});
-  }
+  Data locals = numbers_among(captures);
   if (!convention.holds(mapping.scope["written"], locals)) return false;
   if (!mapping.entry["written"].is_text()) return convention.holds(mapping.entry["written"]);
   const Data sizes = convention.compute(mapping.scope["sizes"], locals);
@@ -49,23 +64,26 @@ bool is_wanted(const Convention& convention, const Convention::Mapping& mapping,
 bool takes_known_tensors_only(const Convention& convention) { return convention["counts"].is_table(); }
 
 bool is_written(const Convention& convention, const Convention::Mapping& mapping, const Captures& captures) {
-  return is_wanted(convention, mapping, captures) && std::ranges::all_of(captures, [&](const auto& capture) {
-           const auto& [hole, value] = capture;
-           if (hole == "kind") return value != "bias" || convention.holds(mapping.entry["bias"]);
-           const Data count = convention.compute(convention["counts"][hole]);
-           return count.is_null() || std::stoll(value) < count.as_count(0);
-         });
+  // A condition may index a list by a hole, so the counts come first.
+  return std::ranges::all_of(captures,
+                             [&](const auto& capture) {
+                               const auto& [hole, value] = capture;
+                               if (hole == "kind") return value != "bias" || convention.holds(mapping.entry["bias"]);
+                               const Data count = convention.compute(convention["counts"][hole]);
+                               return count.is_null() || std::stoll(value) < count.as_count(0);
+                             }) &&
+         is_wanted(convention, mapping, captures);
 }
 
 void require_demanded(const Convention& convention, const std::set<std::string>& stored) {
   std::vector<std::string> missing;
   for (const Convention::Mapping& mapping : convention.mappings()) {
-    if (!mapping.entry.flag("required") || !convention.holds(mapping.entry["when"])) continue;
+    if (!mapping.entry.has("required") || !convention.holds(mapping.entry["required"]) ||
+        !convention.holds(mapping.entry["when"]))
+      continue;
     for (const Captures& captures : fillings_of(convention, mapping.holds.front().front(), std::ssize(stored) + 1)) {
       const auto own = mapping.stored_captures(captures);
-      const auto is_stored = [&](const NamePattern& name) { return stored.contains(name.fill(*own)); };
-      if (!own || !is_written(convention, mapping, captures) || std::ranges::any_of(mapping.stored, is_stored))
-        continue;
+      if (!own || !is_lacking(mapping, *own, stored) || !is_written(convention, mapping, captures)) continue;
       for (const auto& part : mapping.holds) {
         const std::string name = part.front().fill(captures);
         if (missing.empty() || missing.back() != name) missing.push_back(name);

@@ -75,9 +75,10 @@ bool is_as_configured(const Convention& convention, const Convention::Match& mat
   if (count(tensor.shape) != count(shape) || !is_convertible(tensor.dtype)) return false;
   std::vector<std::byte> bytes(static_cast<std::size_t>(bytes_of(tensor.dtype, count(shape))));
   StoredSource(files, tensor, {.compare_replicas = false, .throw_on_damage = false}).read(whole(tensor.shape), bytes);
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    const double value = number_at(tensor.dtype, bytes.data(), static_cast<std::int64_t>(i)).value_or(0);
-    if (std::fabs(value - expected[i]) > constant_tolerance * expected[i] + 1e-7) return false;
+  for (std::int64_t i = 0; i < count(shape); ++i) {
+    const double wanted = expected[static_cast<std::size_t>(i) % expected.size()];
+    const double value = number_at(tensor.dtype, bytes.data(), i).value_or(0);
+    if (std::fabs(value - wanted) > constant_tolerance * std::fabs(wanted) + 1e-7) return false;
   }
   return true;
 }
@@ -154,7 +155,42 @@ void note_padding(const Convention& convention, const Convention::Match& match, 
   for (const View& view : views) viewed.padded[view.name] = known.is_null() ? 0 : known.as_count();
 }
 
+void note_recasting(const Convention& convention, const Convention::Match& match, const Recasting& recasting,
+                    const std::vector<View>& views, const Data& given, Recovery& recovery, Account& account) {
+  for (const View& view : views) {
+    Recast recast(convention, match, recasting, view.name);
+    if (recast.is_plain() && given.is_null()) continue;
+    if (!recasting.values.is_null() && !given.has("values"))
+      account.change(view.name, fmt::format("computed from {}, whose rounding may show in its last bits", match.name));
+    recovery.recast.emplace_back(std::move(recast), given);
+  }
+}
+
+std::vector<Implied> implied_among(const Convention& convention, const std::vector<StoredTensor>& logical,
+                                   Account& account) {
+  if (convention["implied"].is_null()) return {};
+  std::map<std::string, Shape> shapes;
+  for (const StoredTensor& tensor : logical) shapes[tensor.name] = tensor.shape;
+  std::vector<Implied> implied = implied_by(convention, shapes);
+  std::erase_if(implied, [&](const Implied& one) { return shapes.contains(one.name); });
+  for (const Implied& one : implied)
+    account.change(one.name, fmt::format("made anew: it only counts up, so `{}` omits it", convention.name()));
+  return implied;
+}
+
 }  // namespace
+
+void Recovery::apply(StateDict& state) const {
+  std::map<std::string, std::size_t> numbers;
+  for (std::size_t t = 0; t < state.tensors.size() && !recast.empty(); ++t) numbers[state.tensors[t].name] = t;
+  for (const auto& [one, given] : recast) {
+    if (!numbers.contains(one.name))
+      throw Error(fmt::format("cannot rename {}, which is computed from another tensor", one.name),
+                  {.works = "merge first, and rename in a second job"});
+    state.tensors[numbers[one.name]] = one.recovered(state.tensors[numbers[one.name]], given);
+  }
+  for (const Implied& one : implied) state.tensors.push_back(one.tensor());
+}
 
 void place_ranks(const Convention& convention, Checkpoint& checkpoint) {
   if (!checkpoint.provenance || checkpoint.provenance->unplaced.value_or(Mesh()).size("tp") == 1) return;
@@ -163,7 +199,7 @@ void place_ranks(const Convention& convention, Checkpoint& checkpoint) {
   }
 }
 
-Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, TrainingState& state) {
+Viewed apply_views(const Convention& convention, const Data& given, Checkpoint& checkpoint, TrainingState& state) {
   Checkpoint only_files;
   only_files.folder = checkpoint.folder;
   only_files.files = checkpoint.files;
@@ -189,8 +225,11 @@ Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, Trainin
     } else if (match->mapping->entry.has("constant")) {
       account_for_constant(reader, stored.name, is_as_configured(reader, *match, files, stored), checkpoint.account);
     } else {
-      std::vector<View> views = reader.views(*match, stored.shape);
-      for (const View& view : views) add_view(view, view.name, stored, tensors, numbers);
+      const Recasting recasting = recasting_of(reader, *match);
+      const StoredTensor plain = unfinished(recasting, reader.facts().mesh.size("tp"), files, stored);
+      std::vector<View> views = reader.views(*match, plain.shape);
+      for (const View& view : views) add_view(view, view.name, plain, tensors, numbers);
+      note_recasting(reader, *match, recasting, views, given[stored.name], viewed.recovery, checkpoint.account);
       note_padding(reader, *match, views, viewed);
       if (const Data plus = reader.compute(match->mapping->entry["plus"]); !plus.is_null()) {
         for (const View& view : views) addends[view.name] = plus.as_real();
@@ -200,6 +239,7 @@ Viewed apply_views(const Convention& convention, Checkpoint& checkpoint, Trainin
   }
   const DType usual = parse_dtype(reader.facts().dtype).value_or(DType::f32);
   for (const auto& [name, plus] : addends) shift_stored(files, plus, usual, tensors[numbers[name]], checkpoint.account);
+  if (given.flag("implied", true)) viewed.recovery.implied = implied_among(reader, tensors, checkpoint.account);
   checkpoint.tensors = std::move(tensors);
   for (const auto& [copy, original] : add_copies(reader, checkpoint)) {
     if (viewed.padded.contains(original)) viewed.padded[copy] = viewed.padded[original];

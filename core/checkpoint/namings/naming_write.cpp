@@ -9,8 +9,13 @@
 #include <shardwright/text.hpp>
 #include <shardwright/training_state.hpp>
 
+#include "checkpoint/namings/amendments.hpp"
+#include "checkpoint/namings/companions.hpp"
 #include "checkpoint/namings/naming_demands.hpp"
+#include "checkpoint/namings/numbers.hpp"
+#include "checkpoint/namings/recasting.hpp"
 #include "checkpoint/namings/shift.hpp"
+#include "model/functions.hpp"
 #include "plan/feasibility.hpp"
 
 namespace shardwright {
@@ -23,6 +28,14 @@ constexpr std::int64_t max_tp_listed = 256;
 std::int64_t padded_rows(const Convention& convention, const Convention::Mapping& mapping, std::int64_t rows) {
   const Data multiple = convention.compute(mapping.entry["padded"]);
   return multiple.is_null() ? rows : ceil_divide(rows, multiple.as_count()) * multiple.as_count();
+}
+
+StateDict::Tensor constant_tensor(const Convention& convention, const Match& match) {
+  const auto [shape, values] = convention.constant(*match.mapping);
+  return computed_tensor(match.name, recasting_of(convention, match).dtype.value_or(DType::f32), shape,
+                         [size = count(shape), values = Numbers(values.begin(), values.end())] {
+                           return values.size() == 1 ? Numbers(static_cast<std::size_t>(size), values.front()) : values;
+                         });
 }
 
 /// Stores one set of tensors: the model's, or one kind of moment under its parameters' names.
@@ -65,32 +78,66 @@ class Storer {
 
   StateDict::Tensor build(const Stored& stored) const {
     const Convention::Mapping& mapping = *stored.match.mapping;
-    StateDict::Tensor tensor{stored.match.name, logical_.tensors[stored.sample].dtype, stored.stack};
-    if (mapping.entry.has("constant")) {
-      const auto [shape, values] = convention_.constant(mapping);
-      std::string bytes(values.size() * sizeof(float), '\0');
-      std::ranges::copy(std::as_bytes(std::span(values)), std::as_writable_bytes(std::span(bytes)).begin());
-      return {tensor.name, DType::f32, shape, source_of_bytes(DType::f32, shape, std::move(bytes))};
-    }
+    if (mapping.entry.has("constant")) return constant_tensor(convention_, stored.match);
+    require_acceptable(convention_, stored.match);
+    require_whole_stack(stored);
+    const Recasting recasting = recasting_of(convention_, stored.match);
+    const DType dtype = logical_.tensors[stored.sample].dtype;
+    StateDict::Tensor tensor{stored.match.name, recasting.dtype.value_or(dtype), stored.stack};
     if (mapping.entry.flag("stacked")) tensor.shape.push_back(std::ssize(mapping.holds));
-    for (const std::int64_t size : unstacked_shape(stored)) tensor.shape.push_back(size);
+    for (const std::int64_t size : unstacked_shape(stored, recasting)) tensor.shape.push_back(size);
     const auto source = std::make_shared<ViewedSource>(tensor.dtype);
-    for (View& view : convention_.views(stored.match, tensor.shape)) {
+    std::vector<View> views = convention_.views(stored.match, tensor.shape);
+    if (recasting.is_shared) keep_last_of_each_place(stored, recasting, views);
+    for (View& view : views) {
       const StateDict::Tensor& given = logical_.tensors[find(view.name, stored)];
-      if (given.dtype != tensor.dtype || given.shape != view.logical_shape()) {
-        throw Error(
-            fmt::format("cannot put {} into {}", given.name, tensor.name),
-            {.cause = fmt::format("it is {} {}, and its place there is {} {}", name_of(given.dtype),
-                                  bracketed(given.shape), name_of(tensor.dtype), bracketed(view.logical_shape())),
-             .works = given.dtype == tensor.dtype ? "the config that belongs to these weights" : "--dtype"});
+      const StateDict::Tensor part = Recast(convention_, stored.match, recasting, view.name).stored(given);
+      if (given.dtype != dtype || part.shape != view.logical_shape()) {
+        throw Error(fmt::format("cannot put {} into {}", given.name, tensor.name),
+                    {.cause = fmt::format("it is {} {}, and its place there is {} {}", name_of(given.dtype),
+                                          bracketed(given.shape), name_of(dtype), bracketed(view.logical_shape())),
+                     .works = given.dtype == dtype ? "the config that belongs to these weights" : "--dtype"});
       }
-      source->add(std::move(view), given.source);
+      source->add(std::move(view), part.source);
     }
     tensor.source = source;
+    finish_stored(recasting, convention_.facts().mesh.size("tp"), tensor);
     return tensor;
   }
 
  private:
+  /// A loader would take a shorter one for the start of its own.
+  void require_whole_stack(const Stored& stored) const {
+    for (std::size_t d = 0; d < stored.stack.size(); ++d) {
+      const std::string& hole = stored.match.stacked[d];
+      const Data count = convention_.compute(convention_["counts"][hole]);
+      if (count.is_null() || count.as_count(0) == stored.stack[d]) continue;
+      throw Error(
+          fmt::format("the model has too little for {}", stored.match.name),
+          {.cause = fmt::format("it has {}, and the config counts {}", plural(stored.stack[d], hole), count.as_int())});
+    }
+  }
+
+  /// Of parts that share a place, loaders keep the last by name. The others must follow from that one.
+  void keep_last_of_each_place(const Stored& stored, const Recasting& recasting, std::vector<View>& views) const {
+    std::map<Shape, View> last;
+    for (const View& view : views) {
+      if (View& kept = last[view.place]; kept.name < view.name) kept = view;
+    }
+    for (const View& view : views) {
+      const std::string& name = last[view.place].name;
+      const StateDict::Tensor& own = logical_.tensors[find(view.name, stored)];
+      const StateDict::Tensor held =
+          Recast(convention_, stored.match, recasting, name).stored(logical_.tensors[find(name, stored)]);
+      if (numbers_in(Recast(convention_, stored.match, recasting, view.name).recovered(held, {})) == numbers_in(own))
+        continue;
+      throw Error(fmt::format("cannot put {} into {}", own.name, stored.match.name),
+                  {.cause = fmt::format("that keeps only {}, from which its values do not follow", name),
+                   .works = "--dequantise, or another format"});
+    }
+    std::erase_if(views, [&](const View& view) { return view.name != last[view.place].name; });
+  }
+
   std::optional<Match> spelled(const Convention::Mapping& mapping, const Captures& captures) const {
     if (!mapping.stored_captures(captures) || !convention_.holds(mapping.entry["when"])) return std::nullopt;
     if (options_.spellings.empty()) {
@@ -129,20 +176,20 @@ class Storer {
                 {.cause = fmt::format("the naming `{}` stores it in {}", convention_.name(), stored.match.name)});
   }
 
-  Shape unstacked_shape(const Stored& stored) const {
+  Shape unstacked_shape(const Stored& stored, const Recasting& recasting) const {
     const Convention::Mapping& mapping = *stored.match.mapping;
     const bool is_transposed = mapping.entry.has("transposed") && convention_.holds(mapping.entry["transposed"]);
     Shape shape;
     std::set<std::string> seen;
     for (const auto& part : mapping.holds) {
       const std::string name = part.front().fill(stored.match.captures);
-      Shape own = logical_.tensors[find(name, stored)].shape;
+      Shape own = Recast(convention_, stored.match, recasting, name).stored(logical_.tensors[find(name, stored)]).shape;
       if (own.empty()) throw Error(fmt::format("{} is a scalar, and {} needs rows", name, stored.match.name));
       if (is_transposed) std::ranges::reverse(own);
       if (!seen.insert(name).second) continue;
       if (shape.empty()) {
         shape = own;
-      } else if (!mapping.entry.flag("stacked")) {
+      } else if (!mapping.entry.flag("stacked") && !recasting.is_shared) {
         shape.front() = checked_add(shape.front(), own.front());
       }
     }
@@ -201,7 +248,11 @@ void require_even(const Convention& convention, const std::vector<PlannedTensor>
   std::vector<std::optional<Match>> matches;
   matches.reserve(tensors.size());
   for (const PlannedTensor& tensor : tensors) matches.push_back(convention.match(tensor.name));
-  const auto works = [&](Facts facts, std::int64_t tp) {
+  Facts facts = convention.facts();
+  // Padding depends on no tensor, and these are slow to copy.
+  facts.names.clear();
+  facts.shapes.clear();
+  const auto works = [&](std::int64_t tp) {
     facts.mesh = Mesh({{"tp", tp}});
     for (std::size_t t = 0; t < tensors.size(); ++t) {
       PlannedTensor tensor = tensors[t];
@@ -216,11 +267,39 @@ void require_even(const Convention& convention, const std::vector<PlannedTensor>
   };
   std::vector<std::string> sizes;
   for (std::int64_t tp = 1; tp <= max_tp_listed; ++tp) {
-    if (works(convention.facts(), tp)) sizes.push_back(std::to_string(tp));
+    if (works(tp)) sizes.push_back(std::to_string(tp));
   }
   throw Error(fmt::format("`{}` needs even cuts, and tp = {} gives none", convention.name(),
                           convention.facts().mesh.size("tp")),
               {.cause = cause, .works = "tp = " + join(sizes)});
+}
+
+/// Lists how a stored tensor is more than a view, and returns what reading must know in order to undo that.
+Data account_for_recasting(const Convention& convention, const Match& match, const StateDict::Tensor& sample,
+                           Account& account) {
+  if (match.mapping->entry.has("constant")) return {};
+  const Recast recast(convention, match, recasting_of(convention, match), sample.name);
+  const DType dtype = recast.how.dtype.value_or(sample.dtype);
+  if (!recast.how.values.is_null()) {
+    account.change(sample.name,
+                   fmt::format("`{}` holds {} in its place", convention.name(), recast.how.values.as_text()));
+  } else if (!recast.repeats.empty()) {
+    account.change(match.name, fmt::format("`{}` holds each of its values several times", convention.name()));
+  } else if (dtype != sample.dtype) {
+    account.change(match.name,
+                   fmt::format("`{}` holds the same values as {}", convention.name(), lower(name_of(dtype))));
+  }
+  return recast.given(sample);
+}
+
+/// Empty if the naming does not say.
+Shape stages_of(const Convention& convention, const Match& match) {
+  if (match.mapping->entry.has("stages")) return convention.compute(match.mapping->entry["stages"]).as_ints();
+  for (const auto& [hole, number] : match.captures) {
+    if (convention["stages"].has(hole))
+      return {item_of(convention.compute(convention["stages"][hole]), std::stoll(number)).as_count(0)};
+  }
+  return {};
 }
 
 void require_axes(const Convention& convention, const Mesh& mesh) {
@@ -235,7 +314,11 @@ void require_axes(const Convention& convention, const Mesh& mesh) {
 
 }  // namespace
 
-StateDict apply_views(const Convention& convention, const StateDict& logical, const StoringOptions& options) {
+StateDict apply_views(const Convention& convention, StateDict logical, const StoringOptions& options) {
+  Data record;
+  if (!implied_by(convention, convention.facts().shapes).empty() && !leave_out_implied(convention, logical))
+    record.set("implied", false);
+  if (Data amended = amend(convention, logical); !amended.is_null()) record.set("amended", std::move(amended));
   StateDict stored{{}, logical.config, logical.files, logical.metadata, logical.account};
   Storer storer(convention, options, logical);
   std::vector<std::string> unknown;
@@ -256,10 +339,17 @@ StateDict apply_views(const Convention& convention, const StateDict& logical, co
                           "--plugin and --output-names"});
   }
   std::set<std::string> names;
-  for (const Storer::Stored& one : storer.stored()) names.insert(one.match.name);
+  for (const Storer::Stored& one : storer.stored()) {
+    names.insert(one.match.name);
+    if (one.match.mapping->entry.flag("replaces"))
+      names.insert(sibling_name(*one.match.mapping, one.match.name, "weight"));
+  }
   require_demanded(convention, names);
   for (const Storer::Stored& one : storer.stored()) {
     stored.tensors.push_back(storer.build(one));
+    if (Data given = account_for_recasting(convention, one.match, logical.tensors[one.sample], stored.account);
+        !given.is_null())
+      record.set(one.match.name, std::move(given));
     if (const Data plus = convention.compute(one.match.mapping->entry["plus"]); !plus.is_null())
       shift_for_storing(plus.as_real(), stored.tensors.back(), stored.account);
     if (!one.match.mapping->entry.has("padded")) continue;
@@ -267,6 +357,7 @@ StateDict apply_views(const Convention& convention, const StateDict& logical, co
     if (const std::int64_t rows = stored.tensors.back().shape[one.match.row_dim()]; rows > given.shape.front())
       stored.account.change(given.name, fmt::format("`{}` pads it with zeros to {} rows", convention.name(), rows));
   }
+  if (!record.is_null()) stored.metadata.set(given_key, record.json());
   store_training_state(convention, options, logical, stored);
   return stored;
 }
@@ -279,7 +370,8 @@ std::vector<PlannedTensor> cuts_of(const Convention& convention, const StateDict
     if (given.is_training_state) continue;
     const Shape& shape = given.shape;
     Spec spec = Spec::replicated(shape.size());
-    if (const auto match = convention.match(given.name); match && !match->mapping->entry.has("constant")) {
+    const auto match = convention.match(given.name);
+    if (match && !match->mapping->entry.has("constant")) {
       for (std::size_t d = 0; d < std::min(match->stacked.size(), shape.size()); ++d) {
         const Data& axis = convention["stacks"][match->stacked[d]];
         if (axis.is_text()) spec.dims[d].push_back({{axis.as_text()}, {{Part{1, shape[d]}}}});
@@ -288,7 +380,8 @@ std::vector<PlannedTensor> cuts_of(const Convention& convention, const StateDict
         spec.dims[cut->first].push_back({{"tp"}, cut->second});
     }
     if (!shape.empty()) spec.dims.front().push_back({{"fsdp"}});
-    tensors.push_back({given.name, given.dtype, shape, std::move(spec), {}});
+    tensors.push_back({given.name, given.dtype, shape, std::move(spec),
+                       match && mesh.size("pp") > 1 ? stages_of(convention, *match) : Shape()});
   }
   require_even(convention, tensors);
   return tensors;

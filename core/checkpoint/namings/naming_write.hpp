@@ -16,10 +16,10 @@ struct StoringOptions {
 };
 
 /// Renames, fuses, stacks and pads. Moments go as their parameters do. No tensor is cut yet.
-StateDict apply_views(const Convention& convention, const StateDict& logical, const StoringOptions& options);
+StateDict apply_views(const Convention& convention, StateDict logical, const StoringOptions& options);
 
-/// The model's stored tensors with the cuts that the naming fixes, for the planner. Throws, listing the sizes that
-/// work, unless every rank of the convention's mesh gets the same.
+/// The model's stored tensors with the cuts and stages that the naming fixes, for the planner. Throws, listing the
+/// sizes that work, unless every rank of the convention's mesh gets the same.
 std::vector<PlannedTensor> cuts_of(const Convention& convention, const StateDict& stored);
 
 }  // namespace shardwright

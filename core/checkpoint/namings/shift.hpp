@@ -15,7 +15,4 @@ void shift_stored(const std::shared_ptr<const OpenCheckpoint>& files, double plu
 /// Subtracts `plus`. The result is f64 unless the tensor's own dtype holds every difference, so that nothing is lost.
 void shift_for_storing(double plus, StateDict::Tensor& tensor, Account& account);
 
-/// Values that are in memory.
-std::shared_ptr<const Source> source_of_bytes(DType dtype, Shape shape, std::string bytes);
-
 }  // namespace shardwright

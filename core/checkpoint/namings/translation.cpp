@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <shardwright/error.hpp>
+#include <shardwright/files.hpp>
 #include <shardwright/text.hpp>
 
+#include "checkpoint/namings/amendments.hpp"
 #include "checkpoint/namings/arguments.hpp"
 #include "checkpoint/namings/naming_read.hpp"
 #include "checkpoint/namings/row_shapes.hpp"
@@ -85,9 +87,24 @@ void join_ranks(const Convention& convention, const Explanation& obstacle, Check
   }
 }
 
-void apply_naming(const Convention& convention, Checkpoint& checkpoint, TrainingState& state, Translation& result) {
+/// The record describes the stored tensors, and so goes no further than they do.
+Data take_given(Checkpoint& checkpoint) {
+  if (!checkpoint.metadata.has(given_key)) return {};
+  const Data given = parse_json(checkpoint.metadata.text(given_key),
+                                fmt::format("{} in the metadata of {}", given_key, checkpoint.folder.string()));
+  Data::Table rest = checkpoint.metadata.as_table();
+  std::erase_if(rest, [](const Data::Entry& entry) { return entry.first == given_key; });
+  checkpoint.metadata = std::move(rest);
+  return given;
+}
+
+void apply_naming(const Convention& convention, const Data& given, Checkpoint& checkpoint, TrainingState& state,
+                  Translation& result) {
   for (const StoredTensor& tensor : checkpoint.tensors) result.spellings.insert(tensor.name);
-  Viewed viewed = apply_views(convention, checkpoint, state);
+  Viewed viewed = apply_views(convention, given, checkpoint, state);
+  result.recover = [recovery = std::make_shared<Recovery>(std::move(viewed.recovery))](StateDict& opened) {
+    recovery->apply(opened);
+  };
   shape_rows(convention, checkpoint);
   result.padded = std::move(viewed.padded);
   result.knows_tokens = convention.holds("knows_tokens");
@@ -144,7 +161,9 @@ Translation translate(const Registry& registry, const TranslationOptions& option
                                        applies && facts.config.is_null() ? "; --base MODEL gives the config" : ""));
     return result;
   }
-  apply_naming(convention, checkpoint, state, result);
+  const Data given = take_given(checkpoint);
+  apply_naming(convention, given, checkpoint, state, result);
+  facts.config = unamended(std::move(facts.config), given["amended"]);
   result.is_derived = facts.derived;
   if (facts.derived || (!config.is_null() && facts.config != config)) result.derived_config = facts.config;
   return result;

@@ -20,6 +20,8 @@ struct Translation : NamingOutcome {
   std::string refusal;
   std::string remedy;
   std::vector<std::string> notes;
+  /// Gives the opened tensors what no pieces can, such as the dtype that they had. It may be empty.
+  std::function<void(StateDict&)> recover;
 };
 
 /// What a job knows of a checkpoint besides its files. Any of it may be null.
@@ -40,10 +42,11 @@ struct TranslationOptions {
 Translation translate(const Registry& registry, const TranslationOptions& options, Checkpoint& checkpoint,
                       TrainingState& state);
 
-/// What torch calls the dtype of the largest tensor.
+/// What torch calls the dtype of the largest tensor that is not quantised.
 template <class Tensors>
 std::string torch_dtype_of(const Tensors& tensors) {
-  const auto largest = std::ranges::max_element(tensors, {}, [](const auto& tensor) { return count(tensor.shape); });
+  const auto largest = std::ranges::max_element(
+      tensors, {}, [](const auto& tensor) { return is_convertible(tensor.dtype) ? count(tensor.shape) : 0; });
   return torch_name(largest == tensors.end() ? DType::f32 : largest->dtype);
 }
 

@@ -19,7 +19,6 @@ Segment within(const Segment& segment, Range stored) {
           segment.step};
 }
 
-/// A matrix transposed, or each of a stack.
 class TurnedSource final : public Source {
  public:
   TurnedSource(DType dtype, std::shared_ptr<const Source> source) : dtype_(dtype), source_(std::move(source)) {}
@@ -83,6 +82,10 @@ class RowsSource final : public Source {
 bool is_all_of(const View& view, const Shape& shape) { return view == whole_view(view.name, shape); }
 
 }  // namespace
+
+std::shared_ptr<const Source> turned(DType dtype, std::shared_ptr<const Source> source) {
+  return std::make_shared<TurnedSource>(dtype, std::move(source));
+}
 
 std::shared_ptr<const Source> source_through(const View& view, const Shape& stored_shape, DType dtype,
                                              std::shared_ptr<const Source> stored) {

@@ -19,6 +19,9 @@ std::shared_ptr<const Source> source_through(const View& view, const Shape& stor
 std::shared_ptr<const Source> source_from(const Composite& composite, DType dtype,
                                           const std::vector<std::shared_ptr<const Source>>& parts);
 
+/// A matrix transposed, or each of a stack.
+std::shared_ptr<const Source> turned(DType dtype, std::shared_ptr<const Source> source);
+
 /// A stored tensor made from logical ones. Rows that none of them fills are zero.
 class ViewedSource final : public Source {
  public:

@@ -135,7 +135,7 @@ class Audit {
     std::vector<std::string> paths;
     Data alike = own;
     for (const std::string& path : differing_paths(a, b)) {
-      if (!describes_tensors(own, path, value_in(a, path))) {
+      if (!describes_tensors(own, path, value_in(a, path)) && !is_for_loader(path, value_in(b, path))) {
         paths.push_back(path);
         continue;
       }
@@ -184,6 +184,12 @@ class Audit {
 
   static Data value_in(const Leaves& leaves, const std::string& path) {
     return leaves.contains(path) ? leaves.at(path) : Data();
+  }
+
+  /// A naming may add a key for its format's loader, and takes it away again as it reads.
+  bool is_for_loader(const std::string& path, const Data& expected) const {
+    return contains(split(path, '.'), quantisation_key) && ours_.translation().is_applied &&
+           ours_.setting("set")[path].is_null() && value_in(telling_leaves(ours_.state().config), path) == expected;
   }
 
   /// Versions of transformers keep some keys at the top, and others in a table.

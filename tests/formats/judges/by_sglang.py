@@ -1,5 +1,6 @@
 """SGLang as the judge: its model classes, its default loader, and its sharded_state loader and writer, on the CPU."""
 
+import json
 import os
 import sys
 from importlib.machinery import ModuleSpec
@@ -14,6 +15,7 @@ from ranks import main
 # Importing every model that it has takes minutes.
 ALL = {path.stem for path in (Path(find_spec("sglang").origin).parent / "srt/models").iterdir()}
 USED = {"gemma2", "llama", "llama_reward", "mistral", "qwen2", "qwen3"}
+USED |= {"mixtral", "olmoe", "qwen2_moe", "qwen3_moe"}
 os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_DISABLED_MODEL_ARCHS=",".join(ALL - USED))
 
 
@@ -58,15 +60,15 @@ parallel_state.GroupCoordinator.__init__ = lambda *arguments, **options: make_gr
 
 
 def load(folder, load_format):
-    config = ModelConfig(str(folder), dtype="float32")
+    config = ModelConfig(str(folder), dtype=json.loads((folder.parent / "options.json").read_text())["dtype"])
     loader = get_model_loader(LoadConfig(load_format=load_format), config)
     return loader.load_model(model_config=config, device_config=DeviceConfig("cpu"))
 
 
-def engine(first, tp, pp):
+def engine(models, tp, pp):
     rank = dist.get_rank()
     arguments = ServerArgs(
-        model_path=str(first), device="cpu", tp_size=tp, pp_size=pp, skip_tokenizer_init=True, host="127.0.0.1"
+        model_path=str(models[0]), device="cpu", tp_size=tp, pp_size=pp, skip_tokenizer_init=True, host="127.0.0.1"
     )
     runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=rank))
     parallel_state.init_distributed_environment(tp * pp, rank, local_rank=rank, backend="gloo")

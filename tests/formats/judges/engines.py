@@ -28,13 +28,13 @@ def attempt(load, save, source, load_format, output):
 
 
 def serve_all(folder, engine, save):
-    """Each case in `folder` has a `model`, a layout, and perhaps `ours`. It gains the saves `theirs` and `reloaded`.
+    """Each case in `folder` has a `model`, a layout, options and perhaps `ours`. It gains `theirs` and `reloaded`.
 
-    engine(model, tp, pp) joins the ranks, and returns a function that loads a folder.
+    engine(models, tp, pp) joins the ranks, and returns a function that loads a folder.
     """
 
     def serve(tp, pp, cases):
-        load = engine(cases[0] / "model", tp, pp)
+        load = engine([case / "model" for case in cases], tp, pp)
         for case in cases:
             attempt(load, save, case / "model", "auto", case / "theirs")
             if (case / "ours").exists():
