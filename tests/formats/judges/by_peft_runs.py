@@ -125,7 +125,7 @@ def write(folder):
 def load(jobs):
     """Each job has a base, an adapter's folder, and the file for the logits that PEFT gives with them."""
     for start, adapter, result in json.loads(jobs):
-        is_classifier = json.loads(Path(adapter, "adapter_config.json").read_text())["task_type"] == "SEQ_CLS"
+        is_classifier = json.loads(Path(adapter, "adapter_config.json").read_text()).get("task_type") == "SEQ_CLS"
         task = transformers.AutoModelForSequenceClassification if is_classifier else transformers.AutoModelForCausalLM
         model = base(Path(start).parent, Path(start).name, task)
         table = load_file(Path(adapter, "adapter_model.safetensors")).get("base_model.model.model.embed_tokens.weight")
