@@ -27,6 +27,13 @@ SideFile config_file_of(const Data& config) {
   return {.name = std::string(adapter_config_name), .size_bytes = std::ssize(text), .literal = std::move(text)};
 }
 
+std::string sources_of(const std::vector<Statement>& statements) {
+  std::vector<std::string> files;
+  files.reserve(statements.size());
+  for (const Statement& one : statements) files.push_back(one.file.string());
+  return files.empty() ? "its tensors and --adapter-alpha" : join(files);
+}
+
 /// A file that already says the same stays as it is.
 void put_config(const Data& config, const std::vector<Statement>& statements, Checkpoint& checkpoint) {
   const auto own = std::ranges::find(checkpoint.side_files, adapter_config_name, &SideFile::name);
@@ -35,10 +42,7 @@ void put_config(const Data& config, const std::vector<Statement>& statements, Ch
     checkpoint.side_files.erase(own);
   }
   checkpoint.side_files.push_back(config_file_of(config));
-  std::vector<std::string> files;
-  for (const Statement& one : statements) files.push_back(one.file.string());
-  if (files.empty()) files.emplace_back("--adapter-alpha");
-  checkpoint.account.change(std::string(adapter_config_name), "written for these tensors, from " + join(files));
+  checkpoint.account.change(std::string(adapter_config_name), "written from " + sources_of(statements));
 }
 
 /// Some published models keep their adapters' modules, but none keeps PEFT's outer one.
@@ -113,6 +117,8 @@ class Parting {
       put_config(config_, statements_, checkpoint);
       return parted;
     }
+    model_.work().note(fmt::format("it holds an adapter with the alpha {}, whose config is from {}",
+                                   config_["lora_alpha"].json(), sources_of(statements_)));
     checkpoint.tensors = std::move(base);
     parted.adapter.folder = checkpoint.folder;
     parted.adapter.files = checkpoint.files;

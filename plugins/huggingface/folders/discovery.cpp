@@ -58,14 +58,8 @@ class Explorer {
     const std::string format = surest_format(registry_, path).first;
     const bool is_put_off = format == format_name && descents < max_descents && defers_to_steps(path);
     std::optional<Route> found = is_put_off ? std::nullopt : read(path, format);
-    if (descents == max_descents || (found && has_weights(*found))) {
-      // Trainer leaves the step that DeepSpeed or FSDP saved beside its own copy of the weights.
-      const bool is_hollow = descents < max_descents && is_ungathered(found->checkpoint);
-      std::optional<Route> inner = is_hollow ? descend(path, descents) : std::nullopt;
-      if (!inner || is_ungathered(inner->checkpoint)) return found;
-      inner->why = fmt::format("since {} was saved without its values", found->checkpoint.files.front().name);
-      return inner;
-    }
+    if (descents == max_descents) return found;
+    if (found && has_weights(*found)) return with_values(std::move(*found), descents);
     if (auto inner = descend(path, descents)) return inner;
     return is_put_off ? read(path, format) : std::move(found);
   }
@@ -95,6 +89,14 @@ class Explorer {
            std::ranges::any_of(checkpoint.tensors, [](const StoredTensor& tensor) {
              return tensor.shape == Shape{0} && name_fits(tensor.name, {"*.weight", "*.lora_*"});
            });
+  }
+
+  /// Trainer leaves the step that DeepSpeed or FSDP saved beside its own copy of the weights.
+  Route with_values(Route found, int descents) const {
+    std::optional<Route> inner = is_ungathered(found.checkpoint) ? descend(found.end, descents) : std::nullopt;
+    if (!inner || is_ungathered(inner->checkpoint)) return found;
+    inner->why = fmt::format("since {} was saved without its values", found.checkpoint.files.front().name);
+    return std::move(*inner);
   }
 
   std::optional<Route> read(const Location& path, const std::string& format) const {
