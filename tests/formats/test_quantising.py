@@ -139,10 +139,16 @@ def test_any_region_can_be_read_in_any_order(scheme):
             assert model.read(name, ranges).bytes().tobytes() == expected.tobytes(), name
 
 
-@pytest.mark.parametrize(("model", "scheme"), [case for case in CASES if case[0] != "large"][::3])
-def test_check_finds_each_scheme_within_its_rounding(model, scheme):
-    merged(awkward(model), "--quantise", scheme)
-    sw("check", "out", "--against", awkward(model), "--quantise", scheme)
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-tensor", "int4", "w8a16-asym", "mxfp4", "mxfp8", "nvfp4"])
+def test_check_finds_each_scheme_within_its_rounding(scheme):
+    merged(awkward("bf16"), "--quantise", scheme)
+    sw("check", "out", "--against", awkward("bf16"), "--quantise", scheme)
+
+
+def test_check_finds_the_weights_whose_global_scale_overflows_f16():
+    merged(awkward("f16"), "--quantise", "nvfp4")
+    said = sw("check", "out", "--against", awkward("f16"), "--quantise", "nvfp4", status=1).stdout
+    assert "2 problems" in said and "layers.1.mlp.gate_proj" in said and "layers.1.mlp.up_proj" in said
 
 
 @pytest.mark.parametrize(("name", "twin"), [("FP8", "fp8-tensor"), ("NVFP4", "nvfp4a16")])

@@ -147,7 +147,9 @@ Rounding rounding_of(const Arithmetic& arithmetic) {
   if (grid.is_float()) {
     rounding.of_value = 1 / static_cast<float>((2 << grid.mantissa_bits) + 1) + slack;
     const float half_spacing = grid.least_normal / static_cast<float>(2 << grid.mantissa_bits);
-    rounding.of_largest = half_spacing / (least_reach(arithmetic) * grid.greatest) * (1 + 0x1p-6F);
+    // Among the subnormals, the quotient has been rounded once already.
+    const float subnormal_error = half_spacing + slack * grid.least_normal;
+    rounding.of_largest = subnormal_error / (least_reach(arithmetic) * grid.greatest) * (1 + 0x1p-6F);
   } else {
     // With a zero point, the range, the scale, the zero and the sum are rounded too.
     rounding.of_largest = (1 + 2 * slack) / steps + (arithmetic.is_symmetric ? 1 : 7) * slack;
