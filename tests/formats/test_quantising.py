@@ -120,7 +120,7 @@ def test_transformers_loads_it_and_computes_what_we_do():
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "int4-asym", "nvfp4"])
-def test_threads_and_ranks_change_no_byte(scheme):
+def test_threads_and_ranks_change_no_byte(scheme, peers):
     merged(awkward("large"), "--quantise", scheme, "--threads", 1, out="one")
     sw("split", awkward("large"), "--quantise", scheme, "--fsdp", 2, "--threads", 5, "-o", "ranks", "--no-sync")
     merged("ranks")
@@ -208,7 +208,7 @@ def test_what_cannot_be_quantised_is_refused():
     ["autoround_awq", "autoround_gptq_mixed", "autoround_native", "ct_fp8_mixed", "ct_mxfp4", "ct_nvfp4", "ct_w4a16",
      "ct_w8a8", "gptqmodel_2bit_asym", "gptqmodel_desc_act", "modelopt_fp8"],
 )  # fmt: skip
-def test_other_values_are_stored_in_a_releases_form_within_its_rounding(name):
+def test_other_values_are_stored_in_a_releases_form_within_its_rounding(name, peers):
     release = shared(f"quantised/{name}")
     merged(shared("quantised/ct_fp8_dynamic"), "--dequantise", out="run")
     merged("run", "--like", release)
