@@ -168,6 +168,12 @@ HALF_BLOCKS = {"hidden_size": 128, "head_dim": 128, "num_attention_heads": 2, "m
                "num_experts": 2, **layers(1)}  # fmt: skip
 OF_EXPERTS = ("fp8_block", "fp8_tensor", "fp8_static", "ct_channel", "ct_block", "ct_static", "w8a8", "w4a16",
               "w4a16_zeros", "w8a16_channel")  # fmt: skip
+LATENT_GROUPS = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "v_head_dim": 16, "head_dim": 8}
+IN_GROUPS = {name: {} for name in ("olmoe", "glm4_moe", "minimax_m2", "qwen3_next", "qwen3_5_moe_text", "lfm2_moe")} | {
+    "deepseek_v2": LATENT_GROUPS,
+    "deepseek_v3": LATENT_GROUPS | {"q_lora_rank": 32},
+    "glm4_moe_lite": LATENT_GROUPS | {"q_lora_rank": 32},
+}
 REAL = ("ct_fp8_block", "ct_fp8_dynamic", "ct_fp8_mixed", "ct_w4a16", "ct_w8a8", "autoround_awq", "autoround_gptq4")
 
 VLLM = {
@@ -191,13 +197,18 @@ VLLM = {
        for scheme in ("fp8_block", "fp8_static", "w4a16")},
     **{f"{name}-{scheme}": Model(name, scheme=scheme, dtype="float16")
        for name in ("qwen3_moe", "mixtral", "qwen2_moe") for scheme in ("gptq", "awq_32")},
+    **{f"{name}-{scheme}": Model(name, scheme=scheme, config=config)
+       for name, config in IN_GROUPS.items() for scheme in ("gptq", "awq_32")
+       if (name, scheme) != ("minimax_m2", "gptq")},
+    "nemotron_h-fp8_block": Model("nemotron_h", scheme="fp8_block", config={"mamba_num_heads": 16}),
     "qwen3-gptq-small": Model("qwen3", scheme="gptq", config={"hidden_size": 32, "head_dim": 16}),
     "qwen3_moe-half-blocks": Model("qwen3_moe", scheme="fp8_128", config=HALF_BLOCKS),
     **{f"{name}-{scheme}": Model(name, scheme=scheme) for name in TYPES if name not in ("gpt_oss", "granitemoe")
-       for scheme in ("ct_channel", "ct_static", "fp8_block", "w4a16") if scheme != "fp8_block" or name not in WITH_MAMBA},
+       for scheme in ("ct_channel", "ct_static", "fp8_block", "w4a16")
+       if scheme != "fp8_block" or name not in WITH_MAMBA},
     **{f"{name}-{scheme}": Model(name, scheme=scheme) for name in (*DENSE, "qwen3_5_text", "lfm2")
        for scheme in ("gptq", "awq")},
-    
+
 }  # fmt: skip
 FROM_QUANTISERS = {name: Quantised(name, dtype="auto") for name in REAL if (QUANTISED / name).exists()}
 SGLANG_MIXTURES = {"mixtral": {}, "qwen2_moe": {}, "qwen3_moe": {}, "olmoe": {"num_key_value_heads": 4}}
