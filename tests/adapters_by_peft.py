@@ -34,6 +34,9 @@ QWEN2_VL = {
 }  # fmt: skip
 NEMOTRON_H = DECODER | {"layers_block_type": ["attention", "moe"], "n_routed_experts": 3, "num_experts_per_tok": 2,
                         "moe_intermediate_size": 12, "moe_shared_expert_intermediate_size": 8}  # fmt: skip
+DEEPSEEK_V4 = SIZES | {"head_dim": 16, "partial_rotary_factor": 0.5, "q_lora_rank": 8, "o_groups": 2, "o_lora_rank": 4,
+                       "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12,
+                       "layer_types": ["sliding_attention"] * 2, "mlp_layer_types": ["moe"] * 2}  # fmt: skip
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 TABLES = ["embed_tokens", "lm_head"]
 
@@ -112,6 +115,8 @@ CASES = {
                    {"target_parameters": ["experts.down_proj"]}),
     "nemotron-h": Case("NemotronHForCausalLM", NEMOTRON_H,
                        {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
+    "deepseek-v4": Case("DeepseekV4ForCausalLM", DEEPSEEK_V4,
+                        {"target_modules": ["q_b_proj", "kv_proj", "o_b_proj"], "target_parameters": STACKS}),
     "llava": Case("LlavaForConditionalGeneration", LLAVA, {"modules_to_save": [*TABLES, "multi_modal_projector"]},
                   rows=28),
     "gemma3": Case("Gemma3ForConditionalGeneration", GEMMA3, {"modules_to_save": ["lm_head"], "use_dora": True}),

@@ -201,8 +201,9 @@ class Joiner {
       for (const ParameterPtr& tensor : update.all()) park(place, tensor);
       return;
     }
-    if (how_ == Joining::attach && is_modules && !addition.is_to_tensor && !update.magnitude && !update.bias)
-      return put_beside(place, update);
+    // A layer may read a weight that lies in a module below it, which is then never run.
+    const bool is_run = is_modules && place.module->roles.contains("weight") && !addition.is_to_tensor;
+    if (how_ == Joining::attach && is_run && !update.magnitude && !update.bias) return put_beside(place, update);
     const bool is_kernel = update.a->dims.size() > 2;
     add_patches(is_kernel ? target.pieces : target.matrices(), std::make_shared<const Update>(update), nullptr);
     if (!update.bias) return;

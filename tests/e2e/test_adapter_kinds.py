@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from adapters_by_peft import CASES, DECODER, ENCODER, IDS, KEPT, TIED, llama, outputs_of, task, train
+from adapters_by_peft import CASES, DECODER, ENCODER, IDS, KEPT, TIED, llama, outputs_of, shake, task, train
 from support import DATA, all_raw, contents, load, logits, refused, same, save, shared, sw, sw_json, write
 
 PREFIX = "base_model.model."
@@ -99,6 +99,25 @@ def test_a_rank_reads_the_bytes_that_a_merge_writes(name):
         ranges = [[(1, 2), (size // 2 + 1, size)] for size in values.shape]
         part = values[np.ix_(*([1, *range(size // 2 + 1, size)] for size in values.shape))]
         assert same(np.from_dlpack(model.read(tensor, ranges)), part)
+
+
+def test_a_quantised_base_takes_dora_and_more_tokens(peers):
+    import peft
+    import transformers
+
+    base = shared("quantised/ct_w4a16")
+    sw("merge", base, "--dequantise", "--dtype", "f32", "-o", "plain", "--no-sync")
+    model = transformers.AutoModelForCausalLM.from_pretrained("plain")
+    model.resize_token_embeddings(model.config.vocab_size + 4, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", use_dora=True))
+    shake([one for one in model.parameters() if one.requires_grad], 0.05)
+    model.save_pretrained("adapter")
+    assert np.abs(logits(base, IDS[:1], "--adapter", "adapter") - outputs_of(model)).max() < 1e-4
+    model.merge_and_unload().save_pretrained("merged")
+    flags = ["--adapter", "adapter", "--dequantise", "--dtype", "f32"]
+    sw("merge", base, *flags, "-o", "out", "--no-sync")
+    require_close("out/model.safetensors", "merged/model.safetensors")
+    sw("check", "out", "--against", base, *flags)
 
 
 def test_dora_over_many_bands():

@@ -246,7 +246,7 @@ TRAINERS = [
 ]  # fmt: skip
 
 
-SCORE = {"score.weight": np.ones((2, 32), "f4")}
+CLASSIFIER, POOLER = {"classifier.weight": np.ones((2, 32), "f4")}, {"pooler.dense.weight": np.ones((32, 32), "f4")}
 
 
 def only(whole):
@@ -270,8 +270,8 @@ ADAPTERS = [
     case("vocabulary was resized", FOLD.replace("llama", "model"),
          by("resize_token_embeddings(70)", lambda: llama(vocab=70)),
          given=steps(lora(modules_to_save=["lm_head"]), only({HEAD: np.ones((70, 32), "f4")}))),
-    case("a head for the task", FOLD.replace("llama", "model"), by("a base that has that head", having(SCORE)),
-         given=steps(lora(task_type="SEQ_CLS", modules_to_save=["score"]), only(SCORE))),
+    case("a pooler that was not saved", FOLD.replace("llama", "model"), by("the base as that run had it", having(POOLER)),
+         given=steps(lora(task_type="SEQ_CLS", modules_to_save=["classifier"]), only(CLASSIFIER))),
     case("init_lora_weights", FOLD, "--allow-key init_lora_weights", given=lora(init_lora_weights="pissa")),
     case("not understood", FOLD, Remedy(r"--allow-key [^,]*"), given=lora(ours=1, theirs=2)),
     case("it is quantised", FOLD.replace("llama", "packed"), "--dequantise",
