@@ -263,7 +263,10 @@ Changes changes_to(const Targets& targets, const Data& config, const Adapter::Te
                    const Data& base_config) {
   Matching matching(config, base_config);
   std::set<std::tuple<const Module*, std::string, Shape, std::int64_t>> changed;
-  for (const auto& [module, saved] : modules_in(config, tensors)) {
+  const std::map<std::string, Saved> modules = modules_in(config, tensors);
+  // A missing module says more about a wrong base than a shape does.
+  for (const auto& [module, saved] : modules) targets.of(module, saved.example);
+  for (const auto& [module, saved] : modules) {
     const std::size_t before = matching.changes.additions.size();
     matching.add(module, saved, targets.of(module, saved.example));
     // One tensor may have several names.
