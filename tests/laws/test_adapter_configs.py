@@ -190,7 +190,7 @@ def test_every_field_of_peft_is_known(peers):
     import peft
 
     fields = {field.name: "odd" for field in dataclasses.fields(peft.LoraConfig)}
-    for kept in ("peft_type", "base_model_name_or_path", "revision"):
+    for kept in ("peft_type", "base_model_name_or_path", "revision", "lora_alpha"):
         del fields[kept]
     message = refused("merge", BASE, "--adapter", edited(**fields, planted=1), "-o", "out", says=[])
     assert message.splitlines()[0].endswith("; unknown key `planted`")
