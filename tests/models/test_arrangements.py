@@ -11,7 +11,7 @@ from recipe import recipes
 from support import all_raw, distinct, load, refused, save, save_raw, sw, sw_json, write
 
 RECIPES = recipes()
-STACK = "model.layers.1.mlp.experts"
+STACK = "model.layers.0.mlp.experts"
 QUICKLY = ("--no-sync", "--force")
 
 
@@ -37,8 +37,8 @@ def edited(folder, change, **keys):
 
 @pytest.mark.parametrize(
     "model_type",
-    ["mixtral", "qwen3_moe", "nemotron_h", "granitemoe", "deepseek_v4", "kimi_linear", "kimi_k25", "sarvam_moe", "llava",
-     "qwen2_vl", "gpt_neox"],
+    ["mixtral", "qwen3_moe", "nemotron_h", "granitemoe", "deepseek_v4", "kimi_linear", "kimi_k25", "sarvam_moe",
+     "llava", "qwen2_vl", "gpt_neox"],
 )  # fmt: skip
 def test_a_trainers_checkpoint_merges_to_what_transformers_saved(model_type):
     kept = trained(model_type)
@@ -152,7 +152,8 @@ def test_training_state_keeps_the_trainers_names_or_follows_its_parameter(peers)
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
     restore("qwen3_moe", RECIPES["qwen3_moe"])
-    model = transformers.AutoModelForCausalLM.from_pretrained("model", experts_implementation="eager")
+    config = transformers.AutoConfig.from_pretrained("model")
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     optimizer = torch.optim.AdamW(model.parameters())
     ids = torch.arange(3, 35).view(2, 16)
     model(ids, labels=ids).loss.backward()
@@ -167,11 +168,10 @@ def test_training_state_keeps_the_trainers_names_or_follows_its_parameter(peers)
     keys = [dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.keys() for folder in ("run", "resumed")]
     assert keys[0] == keys[1]
 
-    sw("reshard", "ranks", "--format", "dcp", "--output-names", "torchtitan", "-o", "titan", *QUICKLY,
-       "--allow-key", "sliding_window")  # fmt: skip
+    sw("reshard", "ranks", "--format", "dcp", "--output-names", "torchtitan", "-o", "titan", *QUICKLY)
     sw("check", "titan", "--against", "ranks")
     expected = moments["state"][f"{STACK}.gate_up_proj"]["exp_avg"].unflatten(1, (2, -1))
-    name = "optimizer.state.layers.1.feed_forward.routed_experts.w13.weight.exp_avg"
+    name = "optimizer.state.layers.0.feed_forward.routed_experts.w13.weight.exp_avg"
     found = {name: torch.empty_like(expected)}
     dcp.load(found, checkpoint_id="titan", no_dist=True)
     assert expected.any() and torch.equal(found[name], expected)
