@@ -20,6 +20,22 @@ class Cursor {
   std::int64_t before_ = 0;
 };
 
+/// A matrix, a few columns at a time, so that the lines which it reads across stay in the cache.
+template <class Level, class Width>
+void copy_in_strips(const Level& rows, const Level& columns, const std::byte* from, std::byte* to, Width width) {
+  constexpr std::int64_t strip = 32;
+  const std::int64_t from_step = columns.from_stride * width;
+  const std::int64_t to_step = columns.to_stride * width;
+  for (std::int64_t first = 0; first < columns.runs.front().size; first += strip) {
+    const std::int64_t last = std::min(first + strip, columns.runs.front().size);
+    for (std::int64_t row = 0; row < rows.runs.front().size; ++row) {
+      const std::byte* source = from + row * rows.from_stride * width;
+      std::byte* target = to + row * rows.to_stride * width;
+      for (std::int64_t i = first; i < last; ++i) std::memcpy(target + i * to_step, source + i * from_step, width);
+    }
+  }
+}
+
 }  // namespace
 
 Shape dense_strides(const Region& region) {
@@ -65,9 +81,11 @@ void Runs::copy(DType dtype, std::span<const std::byte> from, std::span<std::byt
   const std::int64_t bits = bits_of(dtype);
   // Transposing moves elements one by one, which a copy of a known size does several times faster.
   const auto one_by_one = [&](auto width) {
-    for_each([&](Run run) {
+    const auto move = [&](Run run) {
       std::memcpy(to.data() + run.to * width, from.data() + (run.from - from_span_.begin) * width, width);
-    });
+    };
+    if (outer_.size() != 2 || outer_[0].runs.size() != 1 || outer_[1].runs.size() != 1) return for_each(move);
+    copy_in_strips(outer_[0], outer_[1], from.data(), to.data() + to_span_.begin * width, width);
   };
   if (inner_.size() == 1 && inner_.front().size == 1) {
     if (bits == 16) return one_by_one(std::integral_constant<std::int64_t, 2>());

@@ -93,9 +93,9 @@ class Side {
     if (const auto tied = model().root->find_as<Parameter>(name); tied && once_called(tied->name) != nullptr)
       return once_called(tied->name);
     const Data& config = input_.state().config;
-    const bool is_tied_token_tensor = other.vocabulary().tensors.contains(name) && !name.ends_with("bias") &&
-                                      !config.is_null() && is_tied(context_.registry, config);
-    return is_tied_token_tensor ? once_called(vocabulary().table) : nullptr;
+    if (!other.vocabulary().tensors.contains(name)) return nullptr;
+    if (name.ends_with("bias")) return only_token_bias();
+    return !config.is_null() && is_tied(context_.registry, config) ? once_called(vocabulary().table) : nullptr;
   }
 
   /// The row from which a tensor has only what its format pads with; else its length.
@@ -121,6 +121,15 @@ class Side {
     const auto moved = std::ranges::find(origins_, name, &decltype(origins_)::value_type::second);
     const auto found = numbers_.find(moved == origins_.end() ? name : moved->first);
     return found == numbers_.end() ? nullptr : &tensors_[found->second];
+  }
+
+  /// A head may have its bias under two names in memory.
+  const StateDict::Tensor* only_token_bias() {
+    std::vector<std::string> biases;
+    for (const auto& entry : vocabulary().tensors) {
+      if (entry.first.ends_with("bias")) biases.push_back(entry.first);
+    }
+    return biases.size() == 1 ? once_called(biases.front()) : nullptr;
   }
 
   const Model& model() {
