@@ -1,4 +1,4 @@
-"""torchtitan as the judge: its CheckpointManager saves and loads its models, and its adapters give their other names."""
+"""torchtitan as the judge: its CheckpointManager saves and loads its models, and its adapters rename them."""
 
 import importlib
 import json
@@ -64,7 +64,8 @@ def qwen3():
 def qwen3_moe():
     debug = flavors("qwen3")._debugmodel_moe(**DEBUG)
     layers = flavors("qwen3")._build_qwen3_moe_layers(
-        n_layers=2, dim=DIM, moe_hidden_dim=6, num_experts=4, top_k=2, rope=rope_of(debug, 8), enable_ep=False, **GROUPED, **ALONE
+        n_layers=2, dim=DIM, moe_hidden_dim=6, num_experts=4, top_k=2, rope=rope_of(debug, 8), enable_ep=False,
+        **GROUPED, **ALONE
     )  # fmt: skip
     config = {"model_type": "qwen3_moe", "num_experts": 4, "norm_topk_prob": True}
     return "qwen3", shrunk(debug, layers), SIZES | MIXTURE | config
@@ -112,7 +113,8 @@ def kimi_k25():
     first = module._first_layer_sharding(enable_sp=False, multimodal=True)
     layers, text = latent_blocks(module._build_kimi_layers, debug, 7, first_layer_sharding_config=first)
     tower = module._vision_encoder_config(
-        dim=16, ffn_dim=12, num_layers=1, num_heads=2, patch_size=2, init_pos_emb_height=4, init_pos_emb_width=4, text_hidden_size=DIM
+        dim=16, ffn_dim=12, num_layers=1, num_heads=2, patch_size=2, init_pos_emb_height=4, init_pos_emb_width=4,
+        text_hidden_size=DIM
     )  # fmt: skip
     vision = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2,
               "patch_size": 2, "pos_emb_height": 4, "pos_emb_width": 4}  # fmt: skip
@@ -131,15 +133,16 @@ def qwen3_5(is_sparse):
             **GROUPED, **ALONE}  # fmt: skip
     text = SIZES | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2,
                     "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64,
-                    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}}  # fmt: skip
+                    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75,
+                                        "mrope_section": [1, 1, 1]}}  # fmt: skip
     if not is_sparse:
         layers = module._build_qwen35_layers(hidden_dim=12, **both)
         return "qwen3_5", shrunk(debug, layers, vision_encoder=None), text | {"model_type": "qwen3_5_text"}
     layers = module._build_qwen35_moe_layers(
         moe_hidden_dim=6, num_experts=4, top_k=2, shared_expert_hidden_dim=10, enable_ep=False, **both
     )
-    vision = {"num_heads": 2, "patch_size": 2, "temporal_patch_size": 2, "spatial_merge_size": 2, "out_hidden_size": DIM,
-              "num_position_embeddings": 16}  # fmt: skip
+    vision = {"num_heads": 2, "patch_size": 2, "temporal_patch_size": 2, "spatial_merge_size": 2,
+              "out_hidden_size": DIM, "num_position_embeddings": 16}  # fmt: skip
     tower = module._qwen35_vision_encoder_config(dim=8, ffn_dim=12, num_layers=1, **vision)
     text |= MIXTURE | {"model_type": "qwen3_5_moe_text", "num_experts": 4, "shared_expert_intermediate_size": 10}
     vision |= {"hidden_size": 8, "intermediate_size": 12, "depth": 1}
@@ -150,8 +153,9 @@ def qwen3_5(is_sparse):
 def deepseek_v4():
     debug = flavors("deepseek_v4")._debugmodel(n_mtp_layers=1, seq_len=LENGTH, parallelism=ParallelismConfig())
     config = {"model_type": "deepseek_v4", "hidden_size": 256, "vocab_size": 2048, "num_hidden_layers": 4,
-              "num_attention_heads": 16, "head_dim": 256, "qk_rope_head_dim": 32, "q_lora_rank": 128, "o_lora_rank": 128,
-              "o_groups": 2, "compress_ratios": [0, 0, 4, 128], "sliding_window": 16, "index_n_heads": 8,
+              "num_attention_heads": 16, "head_dim": 256, "qk_rope_head_dim": 32, "q_lora_rank": 128,
+              "o_lora_rank": 128, "o_groups": 2, "compress_ratios": [0, 0, 4, 128], "sliding_window": 16,
+              "index_n_heads": 8,
               "index_head_dim": 64, "index_topk": 16, "moe_intermediate_size": 256, "n_routed_experts": 4,
               "num_experts_per_tok": 3, "num_hash_layers": 2, "hc_mult": 4, "num_nextn_predict_layers": 1}  # fmt: skip
     return "deepseek_v4", debug, config
