@@ -120,7 +120,7 @@ std::vector<CommandRow> all_commands() {
        Chaining::writes},
       {"merge",
        "Join the ranks into a whole model",
-       {"merge out/tp3 -o out/whole", "merge runs/step-400 --like models/release-fp8 -o served"},
+       {"merge out/tp3 -o out/whole", "merge runs/grpo --like models/release-fp8 -o out/served"},
        model + writing + Keys{"family"},
        merge_command,
        Chaining::writes},

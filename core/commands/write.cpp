@@ -22,15 +22,6 @@ void note_missing_side_files(const Context& context, const Payload& payload) {
                                 join(missing)));
 }
 
-Conversion conversion_of(const Context& context, const Input& input, bool is_cut, bool has_naming) {
-  const HeadCopy copy = has_naming ? HeadCopy::drop : HeadCopy::keep;
-  if (input.is_repacked()) return repacked(context, input, copy);
-  const bool is_whole = !is_cut || has_naming;
-  if (is_whole) context.ask<Auditor>().require_whole_model(input);
-  const Model model = is_whole ? input.whole() : input.model();
-  return {model, converted(context, input, model, copy)};
-}
-
 Payload under_own_names(const Context& context, const Input& input, const std::string& format, const Model& model,
                         StateDict state, bool is_cut) {
   Plan cut = is_cut ? input.plan(model) : plan(context.registry, model, {}, {});
@@ -64,21 +55,14 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   Input input(context, "model", {.defers_checksums = true});
   if (!options.has("path"))
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
-  input.require_weights();
-  input.require_convertible();
   if (is_cut) require_storable(read_mesh(context.settings));
   const std::string format = options.text("format", usual_format);
   const bool has_naming = !output_naming(context, input, format).empty();
-  if (context.settings.has("family")) input.family();
-  const bool is_for_library = format == context.ask<ModelLibrary>().format();
-  if (is_for_library && context.settings["names"] != Data(stored_names))
-    context.ask<AdapterFormat>().require_loadable(input);
-  context.ask<Auditor>().require_complete(input);
-  if (!has_naming && !input.is_repacked()) input.arrange(form_to_write(context, input, format));
-  auto [model, state] = conversion_of(context, input, is_cut, has_naming);
+  auto [model, state] = conversion_to(context, input, format, is_cut);
   const Payload payload =
       (has_naming ? under_naming : under_own_names)(context, input, format, model, std::move(state), is_cut);
   const Written written = write_payload(context, payload, Destination::from(context.registry, options));
+  const bool is_for_library = format == context.ask<ModelLibrary>().format();
   if (input.checkpoint().provenance && is_for_library && !input.is_adapter()) note_missing_side_files(context, payload);
 
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

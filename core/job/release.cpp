@@ -115,7 +115,12 @@ void Release::arrange(StateDict& state) const {
   Arrangement own = library.arrangement(context_.registry, state, Form::as_is);
   const Arrangement wanted = library.arrangement(context_.registry, pattern, Form::as_is);
   move_body(own, logical_name(own, tokens.table), logical_name(wanted, vocabulary_.table), wanted);
-  rearrange(state, own, wanted);
+  try {
+    rearrange(state, own, wanted);
+  } catch (const Error& problem) {
+    throw Error(fmt::format("the run does not fit {}", input_.label()),
+                {.cause = problem.headline(), .works = "the release that it was trained from"});
+  }
 }
 
 std::pair<std::string, Release::Lack> Release::part_with(const std::string& name) const {

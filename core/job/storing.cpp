@@ -7,6 +7,7 @@
 
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
+#include "job/arranging.hpp"
 #include "job/likeness.hpp"
 #include "job/output_naming.hpp"
 #include "job/quantising.hpp"
@@ -93,6 +94,23 @@ Conversion repacked(const Context& context, const Input& input, HeadCopy copy) {
   Model model = input.decoded(state, read_choices(context.registry, context.settings).rules);
   state.tensors = stored_tensors(model);
   return {std::move(model), std::move(state)};
+}
+
+Conversion conversion_to(const Context& context, Input& input, const std::string& format, bool is_cut) {
+  input.require_weights();
+  input.require_convertible();
+  if (context.settings.has("family")) input.family();
+  if (format == context.ask<ModelLibrary>().format() && context.settings["names"] != Data(stored_names))
+    context.ask<AdapterFormat>().require_loadable(input);
+  context.ask<Auditor>().require_complete(input);
+  const bool has_naming = !output_naming(context, input, format).empty();
+  const HeadCopy copy = has_naming ? HeadCopy::drop : HeadCopy::keep;
+  if (input.is_repacked()) return repacked(context, input, copy);
+  if (!has_naming) input.arrange(form_to_write(context, input, format));
+  const bool is_whole = !is_cut || has_naming;
+  if (is_whole) context.ask<Auditor>().require_whole_model(input);
+  const Model model = is_whole ? input.whole() : input.model();
+  return {model, converted(context, input, model, copy)};
 }
 
 void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state) {

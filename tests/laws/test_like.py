@@ -152,7 +152,7 @@ def test_what_cannot_be_meant_is_refused():
     refused("merge", DATA / "gpt2", *command[2:], says=['"gpt2"', '"llama"'])
     refused("merge", DATA / "llama_lora", *command[2:], says=["is an adapter", "--adapter"])
     llama("wide", vocab=48, width=96)
-    refused("merge", "wide", *command[2:], says=["[96, 32]", "[64, 32]"])
+    refused("merge", "wide", *command[2:], says=["does not fit release", "[32, 96]", "[32, 64]"])
     before = contents("release")
     refused(*command[:-1], "release", "--force", says=["release"])
     assert contents("release") == before

@@ -38,6 +38,7 @@ def furnish(gpt2):
         Path(name).parent.mkdir(exist_ok=True)
         os.symlink(place, name)
     sw("merge", "runs/megatron", "-o", "models/base")
+    sw("merge", "models/start", "--quantise", "fp8-channel", "-o", "models/release-fp8", "--no-sync")
     snapshot = in_cache("openai-community/gpt2")
     write(snapshot / "config.json", Path(gpt2, "config.json").read_text())
     (snapshot / "model.safetensors").symlink_to(Path(gpt2, "model.safetensors").resolve())

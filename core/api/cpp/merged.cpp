@@ -11,7 +11,6 @@
 #include "api/cpp/hearing.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/side_files.hpp"
-#include "job/arranging.hpp"
 #include "job/storing.hpp"
 #include "settings/settings.hpp"
 
@@ -32,16 +31,7 @@ void refuse_layout(const Data& settings) {
 
 StateDict merged_state(const Context& context, Input& input) {
   refuse_layout(context.settings);
-  input.require_weights();
-  input.require_convertible();
-  if (context.settings["names"] != Data(stored_names)) context.ask<AdapterFormat>().require_loadable(input);
-  context.ask<Auditor>().require_complete(input);
-  if (!input.is_repacked()) {
-    context.ask<Auditor>().require_whole_model(input);
-    input.arrange(form_to_write(context, input, context.ask<ModelLibrary>().format()));
-  }
-  StateDict state = input.is_repacked() ? repacked(context, input, HeadCopy::keep).state
-                                        : converted(context, input, input.whole(), HeadCopy::keep);
+  StateDict state = conversion_to(context, input, context.ask<ModelLibrary>().format(), false).state;
   leave_out_training_state(input, "which is no part of the model", state.account);
   drop_files(context.registry, state, context.settings["drop"].as_texts());
   require_settled(context.registry, state.account, input.setting("drop"));
