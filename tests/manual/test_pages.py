@@ -92,6 +92,9 @@ def test_the_manual_has_every_flag_and_no_other():
     others |= {"--dist-ckpt-optim-fully-reshardable", "--use-checkpoint-args", "--attn-logit-softcapping"}
     others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base", "--mpi", "--tokens"}
     others |= {"--load-format", "--model-loader-extra-config", "--tensor-parallel-size", "--hf-config-path"}
+    others |= {"--ckpt-format", "--enable-expert-parallel", "--finetune"}
+    others |= {"--moe-backend", "--moe-runner-backend", "--qk-layernorm"}
+    others |= {"--tokenizer-model", "--transformer-impl", "--use-megatron-fsdp"}
     assert written - others == ours | {"--version"}
 
 
