@@ -169,13 +169,22 @@ class Likeness {
         std::ranges::find_if(release_.tensors(), [](const auto& entry) { return entry.second->encoded != nullptr; });
     if (further_weights_.empty() || encoded == release_.tensors().end()) return;
     const Scheme& scheme = *encoded->second->encoded->scheme;
+    const auto refuse = [&](const std::string& cause) {
+      return Error(fmt::format("cannot carry {}", some_of(fold_numbered(further_weights_))),
+                   {.cause = "the release is quantised and has no such weight, and " + cause,
+                    .works = "--quantise SCHEME in place of --like; or --drop PATTERN, to go without"});
+    };
+    Data exempting;
     try {
-      state_.config.set(scheme.key, scheme.encoding.exempting(scheme.config, further_weights_));
+      exempting = scheme.encoding.exempting(scheme.config, further_weights_);
     } catch (...) {
-      throw Error(fmt::format("cannot carry {}", some_of(fold_numbered(further_weights_))),
-                  {.cause = fmt::format("the release is quantised and has no such weight: {}", current_failure()),
-                   .works = "--quantise SCHEME in place of --like; or --drop PATTERN, to go without"});
+      throw refuse(current_failure());
     }
+    if (exempting == scheme.config) return;
+    for (const std::string& file : scheme.encoding.files()) {
+      if (state_.file(file) != nullptr) throw refuse(fmt::format("its {} does not leave it plain", file));
+    }
+    state_.config.set(scheme.key, std::move(exempting));
     remove_file(state_, config_name);
   }
 
