@@ -242,6 +242,8 @@ class Quantising {
 
 }  // namespace
 
+Data config_of_scheme(const Registry& registry, const Data& name) { return find_scheme(registry, name).scheme.config; }
+
 void quantise_by_scheme(const Context& context, const Input& input, StateDict& state) {
   Quantising(context, input).apply(state);
 }

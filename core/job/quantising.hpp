@@ -8,4 +8,7 @@ namespace shardwright {
 /// `state` is what the job has made of `input`: plain tensors, with a config that describes them.
 void quantise_by_scheme(const Context& context, const Input& input, StateDict& state);
 
+/// The quantisation config of the scheme that a setting names, if it left no weight plain.
+Data config_of_scheme(const Registry& registry, const Data& name);
+
 }  // namespace shardwright

@@ -76,10 +76,11 @@ StateDict converted(const Context& context, const Input& input, const Model& mod
   return state;
 }
 
-Conversion repacked(const Context& context, const Input& input, HeadCopy copy) {
+Conversion repacked(const Context& context, Input& input, HeadCopy copy) {
   require_repackable(input);
   context.ask<Auditor>().require_whole_model(input);
   const bool has_release = !input.setting("like").is_null();
+  if (!has_release) input.arrange(form_to_write(context, input, context.ask<ModelLibrary>().format()));
   const Model plain = input.plain(has_release);
   StateDict state = converted(context, input, plain, has_release ? HeadCopy::drop : copy);
   if (has_release) store_like(context, input, plain, copy, state);

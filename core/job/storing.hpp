@@ -22,7 +22,7 @@ struct Conversion {
 };
 
 /// For an input that is_repacked(): the model as --like and --quantise store it.
-Conversion repacked(const Context& context, const Input& input, HeadCopy copy);
+Conversion repacked(const Context& context, Input& input, HeadCopy copy);
 
 /// What a job makes of its input for a format, up to that format's naming. Throws if the input is not fit to be
 /// written.

@@ -83,7 +83,7 @@ class Quantised {
       packer_ = form_->scheme->encoding.packer(*form_->packing, form_->scheme->config);
     } catch (...) {
       throw Error(fmt::format("cannot quantise {} ({}): {}", plain_->name, form_->scheme->credit, current_failure()),
-                  {.works = "--quantise SCHEME, with a scheme such as fp8-block or int4"});
+                  {.works = "--quantise SCHEME, which has packings of its own"});
     }
     choose_box();
     if (packer_.common) join(std::make_shared<CommonRange>());

@@ -84,6 +84,7 @@ void Verifier::advance(std::size_t file, const Extent& extent, Stage to) const {
 }
 
 void Verifier::judge(std::size_t file, const Extent& extent, std::uint64_t found) const {
+  if (found != extent.checksum) has_found_damage_ = true;
   const std::lock_guard lock(mutex_);
   advance(file, extent, found == extent.checksum ? Stage::sound : Stage::damaged);
   partials_.erase(&extent);

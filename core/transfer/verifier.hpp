@@ -52,6 +52,7 @@ class Verifier {
   bool is_begun(FileRange place) const;
   /// Whether an extent at a place has been judged, and is damaged.
   bool fails(FileRange place) const;
+  bool has_found_damage() const { return has_found_damage_; }
 
   /// Judges what was deferred, and says what is damaged. `is_resumed` means that an earlier run did part of the work,
   /// and may have been killed with checksums still open.
@@ -83,6 +84,7 @@ class Verifier {
   const Checkpoint& checkpoint_;
   const ReadPool& files_;
   mutable std::vector<std::vector<std::atomic<Stage>>> stages_;
+  mutable std::atomic<bool> has_found_damage_ = false;
   mutable std::mutex mutex_;
   mutable std::map<const Extent*, std::shared_ptr<Partial>> partials_;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <shardwright/checked.hpp>
 #include <shardwright/encoding.hpp>
 #include <shardwright/plugin.hpp>
@@ -25,6 +26,12 @@ inline std::string_view last_name(std::string_view path) { return path.substr(pa
 
 /// The module that holds a weight. Stacked experts' tensors stand for their own.
 inline std::string module_of(const std::string& weight) { return renamed(weight, ".weight", "").value_or(weight); }
+
+inline std::uint32_t word_at(const Array& words, std::int64_t index) {
+  std::uint32_t word = 0;
+  std::memcpy(&word, words.data + index * std::int64_t{sizeof word}, sizeof word);
+  return word;
+}
 
 inline bool is_fp8(DType dtype) {
   return dtype == DType::f8_e4m3 || dtype == DType::f8_e5m2 || dtype == DType::f8_e4m3fnuz;

@@ -69,12 +69,6 @@ std::size_t field_at(const std::byte* stream, std::int64_t field, std::int64_t b
   return both >> shift & ((std::size_t{1} << bits) - 1);
 }
 
-std::uint32_t word_of(const Array& words, std::int64_t index) {
-  std::uint32_t word = 0;
-  std::memcpy(&word, words.data + index * std::int64_t{sizeof word}, sizeof word);
-  return word;
-}
-
 /// Neighbouring columns that share a scale, and where that lies among the row's.
 struct Stretch {
   std::int64_t size;
@@ -204,10 +198,10 @@ class RowDecoder {
 
   /// A cut order keeps its global numbers. -1 stands for the usual order.
   void follow_order() {
-    groups_ = packed_[Form::scales].shape.back();
+    groups_ = ceil_divide(weight_.global_shape.back(), form_.group[1]);
     const Array& order = packed_[*form_.order];
     for (const std::int64_t column : weight_.indices(last_)) {
-      const auto named = static_cast<std::int32_t>(word_of(order, local_index(order.region[0], column)));
+      const auto named = static_cast<std::int32_t>(word_at(order, local_index(order.region[0], column)));
       const std::int64_t group = named == -1 ? column / form_.group[1] : named;
       if (group < 0 || group >= groups_)
         throw Error("its g_idx names the group " + std::to_string(group) + ", which it does not have");
@@ -246,8 +240,8 @@ class RowDecoder {
     const std::int64_t bit = row % packing_.tensors[*form_.zeros].dims[last_ - 1].elements * form_.bits;
     for (std::int64_t group = 0; group < groups_; ++group) {
       const std::int64_t at = offset + bit / 32 * groups_ + group;
-      std::uint64_t both = word_of(words, at);
-      if (bit % 32 + form_.bits > 32) both |= std::uint64_t{word_of(words, at + groups_)} << 32U;
+      std::uint64_t both = word_at(words, at);
+      if (bit % 32 + form_.bits > 32) both |= std::uint64_t{word_at(words, at + groups_)} << 32U;
       zeros_[group] = numbers_[both >> bit % 32 & ((1U << form_.bits) - 1)];
     }
     return zeros_.data();

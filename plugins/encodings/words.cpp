@@ -12,12 +12,6 @@ constexpr int out_dim = 0;
 constexpr int in_dim = 1;
 constexpr std::int64_t word_bits = 32;
 
-std::uint32_t word_at(const Array& words, std::int64_t index) {
-  std::uint32_t word = 0;
-  std::memcpy(&word, words.data + index * std::int64_t{sizeof word}, sizeof word);
-  return word;
-}
-
 std::uint32_t mask_of(std::int64_t bits) { return (1U << bits) - 1; }
 
 /// Field number `field` in the words `first`, `first + step` and so on. With 3 bits, a field may span two words.

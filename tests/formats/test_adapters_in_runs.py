@@ -173,6 +173,13 @@ def test_the_alpha_is_never_guessed():
     refused("merge", LLAMA, "--adapter-alpha", 5, "-o", "out", says=["holds no adapter"])
 
 
+def test_two_runs_that_differ_only_in_their_alpha_are_not_equal():
+    run = copy_of(RUNS / "plain")
+    sw("check", run, "--against", RUNS / "plain", "--base", LLAMA)
+    edit(run / "adapter_config.json", lora_alpha=1000)
+    assert "q_proj" in sw("check", run, "--against", RUNS / "plain", "--base", LLAMA, status=1).stdout
+
+
 def test_sources_that_disagree_are_refused():
     run = copy_of(RUNS / "plain")
     command = ["merge", run, "--base", LLAMA, "-o", "out", "--no-sync"]

@@ -198,3 +198,35 @@ def test_weights_that_no_step_touches_keep_their_codes(name):
     assert not [key for key in [*changed, *left_out] if key.startswith("model.")]
     edit("served/config.json", rms_norm_eps=0.1)
     assert "rms_norm_eps" in agrees("run", status=1)["problems"][0]
+
+
+def test_check_holds_a_quantisation_to_what_was_asked_for():
+    sw("merge", DATA / "llama", "--quantise", "fp8-channel", "-o", "release", "--no-sync")
+    command = ["check", "release", "--against", DATA / "llama", "--quantise"]
+    sw(*command, "fp8-channel")
+    assert "weights.type" in sw(*command, "int8", status=1).stdout
+    refused(*command, "nonsense", says=["nonsense"])
+
+    sw("merge", DATA / "llama", "--like", "release", "-o", "served", "--no-sync")
+    assert agrees(DATA / "llama")["ok"]
+    config = read("served/config.json")
+    config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = None
+    edit("served/config.json", **config)
+    assert "input_activations" in agrees(DATA / "llama", status=1)["problems"][0]
+
+
+def test_a_plain_release_and_a_scheme_go_together():
+    release()
+    trained()
+    sw("merge", "run", "--like", "release", "--quantise", "fp8-channel", "-o", "served", "--no-sync")
+    assert (headers("served")[DOWN][0], headers("served")[TABLE][0]) == ("F8_E4M3", "BF16")
+    assert agrees("run", "--quantise", "fp8-channel")["ok"]
+
+
+def test_a_quantised_run_has_the_names_that_a_plain_merge_has():
+    run = DATA / "formats/verl/moe"
+    sw("merge", run, "-o", "plain", "--no-sync")
+    sw("merge", run, "--quantise", "fp8-channel", "--keep-plain", "experts", "-o", "served", "--no-sync")
+    assert {name for name in all_raw("served") if not name.endswith("_scale")} == set(all_raw("plain"))
+    assert any(".experts.0." in name for name in all_raw("served"))
+    sw("check", "served", "--against", run, "--quantise", "fp8-channel")

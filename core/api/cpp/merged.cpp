@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-#include <mutex>
 #include <shardwright/merged.hpp>
 #include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
@@ -86,7 +85,7 @@ struct Merged::State {
       : settings(job.settings(host, "merge")),
         work(thread_count(settings, 1), hearing.callbacks()),
         context{host.registry(), settings, work, alone, originals, account},
-        input(context, "model", {.compare_replicas = false, .defers_checksums = true}),
+        input(context, "model", {.compare_replicas = settings.has("replicas"), .defers_checksums = true}),
         contents(merged_state(context, input)) {
     for (const StateDict::Tensor& tensor : contents.tensors) by_name.emplace(tensor.name, &tensor);
   }
@@ -101,9 +100,6 @@ struct Merged::State {
   Input input;
   StateDict contents;
   std::map<std::string, const StateDict::Tensor*> by_name;
-  std::mutex verifying;
-  /// Each damaged extent is reported only once, and it may hold what another caller has read.
-  std::exception_ptr damage;
 };
 
 Merged::Merged(const Host& host, const Job& job) try : state_(std::make_unique<State>(host, job)) {
@@ -134,15 +130,12 @@ void Merged::read(const std::string& name, const Region& region, std::span<std::
 }
 
 void Merged::verify() const try {
-  const std::lock_guard lock(state_->verifying);
-  if (state_->damage) std::rethrow_exception(state_->damage);
-  try {
-    state_->input.open()->finish(false, state_->work);
-  } catch (const Error&) {
-    state_->damage = std::current_exception();
-    throw;
-  }
-  state_->input.require_unchanged();
+  const Input& input = state_->input;
+  input.open()->finish(false, state_->work);
+  // Only the read that completes a checksum hears that it fails, and others may have had the rest of its bytes.
+  if (input.open()->verifier.has_found_damage())
+    throw Error(fmt::format("{} is damaged", input.label()), {.cause = "a checksum has failed in an earlier read"});
+  input.require_unchanged();
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
 }

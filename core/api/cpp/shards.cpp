@@ -40,7 +40,7 @@ void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t g
                           name_of(tensor.dtype), bracketed(shape), needed));
 }
 
-Conversion conversion_for_shards(const Context& context, const Input& input) {
+Conversion conversion_for_shards(const Context& context, Input& input) {
   input.require_convertible();
   context.ask<Auditor>().require_complete(input);
   if (input.is_repacked()) return repacked(context, input, HeadCopy::keep);

@@ -152,12 +152,14 @@ class Side {
   std::optional<Vocabulary> vocabulary_;
 };
 
-/// Two runs that each hold a base and its adapter are compared as they are. Against anything else, a run is folded.
-void take_models(const Data& settings, Side& ours, Side& theirs) {
+/// Two runs that each hold a base and an adapter of one config are compared as they are. Else a run is folded.
+void take_models(const Context& context, Side& ours, Side& theirs) {
+  const Data& settings = context.settings;
   const Input& a = ours.input();
   const Input& b = theirs.input();
   if (a.is_live() != b.is_live()) (a.is_live() ? a : b).require_parted();
-  if (a.holds_adapter() && b.holds_adapter()) {
+  const auto config_in = [&](const Input& run) { return context.ask<AdapterFormat>().read(*run.adapter()).config; };
+  if (a.holds_adapter() && b.holds_adapter() && config_in(a) == config_in(b)) {
     for (Side* side : {&ours, &theirs}) side->add_own_adapter();
     return;
   }
@@ -209,7 +211,7 @@ std::vector<Pair> pair_tensors(const Context& context, const Input& ours, const 
     a.take(std::move(repacking.ours.tensors), false);
     b.take(std::move(repacking.theirs.tensors), settings.has("like"));
   } else {
-    take_models(settings, a, b);
+    take_models(context, a, b);
   }
   if (has_state != (with_state && b.find_training_state(findings))) {
     context.work.note("only one of the two has training state, so only the models are compared");

@@ -5,6 +5,7 @@
 #include <shardwright/text.hpp>
 
 #include "checkpoint/tensors.hpp"
+#include "job/quantising.hpp"
 #include "job/storing.hpp"
 #include "model/encoded.hpp"
 #include "model/reading.hpp"
@@ -34,6 +35,27 @@ std::string storage_of(const Parameter& tensor) {
   for (const auto& packed : tensor.encoded->tensors)
     parts.push_back(fmt::format("{} {}", name_of(packed->dtype), bracketed(packed->shape())));
   return "packed as " + join(parts, " and ");
+}
+
+LogicalTensors plain_among(LogicalTensors tensors) {
+  std::erase_if(tensors, [](const auto& entry) { return entry.second->encoded != nullptr; });
+  return tensors;
+}
+
+/// Ours may list further weights as plain, which their shapes have borne out.
+void expect_keys(const std::string& path, const Data& ours, const Data& expected, const std::string& whose,
+                 Findings& findings) {
+  if (expected.is_table() && ours.is_table()) {
+    for (const auto& [key, value] : expected.as_table())
+      expect_keys(join_path(path, key), ours[key], value, whose, findings);
+    return;
+  }
+  const auto is_listed = [&](const Data& item) { return item.is_text() && contains(ours.as_list(), item); };
+  if (ours == expected || (ours.is_list() && (expected.is_list() || expected.is_null()) &&
+                           std::ranges::all_of(expected.as_list(), is_listed)))
+    return;
+  findings.problems.push_back(
+      fmt::format("{}: {} is {}, and {} has {}", config_name, path, ours.json(), whose, expected.json()));
 }
 
 void expect_release(const Release& release, const Input& run, const LogicalTensors& ours, Repacking& sides,
@@ -76,9 +98,17 @@ Repacking repacking_of(const Context& context, const Input& ours, const Input& t
     if (tensor->encoded && tensor->encoded->packing->rounding) sides.quantised[name] = tensor->encoded;
   }
   sides.theirs.tensors = stored_tensors(theirs.plain(true));
-  if (context.settings.has("like")) expect_release(Release(context, theirs), theirs, mine, sides, findings);
-  if (context.settings["output"].has("quantise") && sides.quantised.empty())
-    findings.problems.push_back(fmt::format("{}: no weight is quantised", ours.label()));
+  const Registry& registry = context.registry;
+  const std::string key = config_key(registry, "quantisation");
+  const Data scheme = language_config(registry, ours.config())[key];
+  const Data& asked = context.settings["output"]["quantise"];
+  if (context.settings.has("like")) {
+    const Release release(context, theirs);
+    expect_release(release, theirs, asked.is_null() ? mine : plain_among(mine), sides, findings);
+    const Data released = language_config(registry, release.input().config())[key];
+    if (asked.is_null() && !released.is_null()) expect_keys(key, scheme, released, "the release", findings);
+  }
+  if (!asked.is_null()) expect_keys(key, scheme, config_of_scheme(registry, asked), asked.as_text(), findings);
   return sides;
 }
 
