@@ -48,22 +48,33 @@ class Likeness {
  private:
   /// Leaves in `lacked` what is to be taken from the release.
   void settle_lacks(const Model& model, HeadCopy copy, std::map<std::string, Lack>& lacked) {
+    const Registry& registry = context_.registry;
+    // A quantised head cannot share the table, so quantisers untie it.
+    const auto head = lacked.find(release_.vocabulary().head);
+    const bool unties = head != lacked.end() && head->second == Lack::none && !run_.is_dropped(head->first) &&
+                        is_tied(registry, state_.config) && !is_tied(registry, release_.input().config());
     std::vector<std::string> missing;
     std::erase_if(lacked, [&](const auto& entry) {
       const std::string& name = entry.first;
-      if (run_.is_dropped(name)) {
-        state_.account.leave_out(name, "--drop names it");
+      if (run_.is_dropped(name) || entry.second == Lack::replaced_head) {
+        state_.account.leave_out(name, run_.is_dropped(name) ? "--drop names it" : reason_for(entry.second));
         return true;
       }
       if (entry.second != Lack::none) return false;
       const StateDict::Tensor* tied = tied_to(model, name);
       if (tied == nullptr) missing.push_back(name);
-      if (tied != nullptr && copy == HeadCopy::keep) {
+      if (tied != nullptr && (copy == HeadCopy::keep || unties)) {
         state_.account.change(name, fmt::format("a copy of {}, as in the release", tied->name));
         state_.tensors.push_back({name, tied->dtype, tied->shape, tied->source});
       }
       return true;
     });
+    if (unties) {
+      state_.config = untied(registry, state_.config);
+      remove_file(state_, config_name);
+      state_.account.change(fmt::format("{}: {}", config_name, config_key(registry, "tie")),
+                            "false, as in the release");
+    }
     if (missing.empty()) return;
     throw Error(
         fmt::format("{} lacks {} of {}", run_.label(), plural(std::ssize(missing), "tensor"), release_.input().label()),
@@ -137,7 +148,7 @@ class Likeness {
     if (own != stored_.end() && own->second->dtype == scales.dtype && own->second->shape() == scales.shape())
       return add(*own->second);
     add(scales);
-    state_.account.change(scales.name, why_taken(Lack::activation_scales));
+    state_.account.change(scales.name, reason_for(Lack::activation_scales));
   }
 
   void take(const Parameter& tensor, Lack lack) {
@@ -145,11 +156,11 @@ class Likeness {
     require_same_tokens(tensor);
     if (!tensor.encoded) {
       add(tensor);
-      return state_.account.change(tensor.name, why_taken(lack));
+      return state_.account.change(tensor.name, reason_for(lack));
     }
     for (const auto& packed : tensor.encoded->tensors) {
       add(*packed);
-      state_.account.change(packed->name, why_taken(lack));
+      state_.account.change(packed->name, reason_for(lack));
     }
   }
 
@@ -188,12 +199,13 @@ class Likeness {
     remove_file(state_, config_name);
   }
 
-  /// The run was dequantised on the way, which is no news of a tensor that is there again.
+  /// On the way the run was dequantised, and lost any copy of a tied table. That is no news of what is there again.
   void forget_undone_steps() {
     std::set<std::string_view> written;
     for (const StateDict::Tensor& tensor : state_.tensors) written.insert(tensor.name);
     std::erase_if(context_.account.changed, [&](const Account::Entry& one) { return untouched_.contains(one.name); });
-    std::erase_if(context_.account.left_out, [&](const Account::Entry& one) { return written.contains(one.name); });
+    for (Account* account : {&context_.account, &state_.account})
+      std::erase_if(account->left_out, [&](const Account::Entry& one) { return written.contains(one.name); });
   }
 
   const Context& context_;

@@ -142,12 +142,17 @@ std::map<std::string, Release::Lack> Release::lacked_by(const StateDict& state) 
     const auto first = held.lower_bound(path + ".");
     return first != held.end() && first->starts_with(path + ".");
   };
+  const bool has_other_task =
+      Reading(context_.registry, {}, state.config).value("predicts_tokens", true) == Data(false);
   std::map<std::string, Lack> lacked;
   for (const auto& [name, tensor] : tensors_) {
     if (held.contains(name)) continue;
     const auto [path, part] = part_with(name);
     if (part != Lack::none && !holds_below(path)) {
       lacked[name] = part;
+    } else if (has_other_task && part == Lack::none && name != vocabulary_.table &&
+               vocabulary_.tensors.contains(name)) {
+      lacked[name] = Lack::replaced_head;
     } else if (tensor->encoded && tensor->encoded->is_for_activations) {
       lacked[name] = Lack::activation_scales;
     } else {
@@ -157,8 +162,10 @@ std::map<std::string, Release::Lack> Release::lacked_by(const StateDict& state) 
   return lacked;
 }
 
-std::string why_taken(Release::Lack lack) {
+std::string reason_for(Release::Lack lack) {
   switch (lack) {
+    case Release::Lack::replaced_head:
+      return "the release's head, which the run's class does not have";
     case Release::Lack::prediction_layer:
       return "taken from the release, since the run has no prediction layer";
     case Release::Lack::tower:

@@ -13,8 +13,8 @@ LogicalTensors logical_tensors(const Model& model);
 
 class Release {
  public:
-  /// Something that a run lacks by design.
-  enum class Lack : std::uint8_t { none, prediction_layer, tower, activation_scales, constant };
+  /// Something that a run lacks by design. All but a head that another has replaced are taken from the release.
+  enum class Lack : std::uint8_t { none, replaced_head, prediction_layer, tower, activation_scales, constant };
 
   /// Throws if `run` is another kind of model.
   Release(const Context& context, const Input& run);
@@ -47,6 +47,6 @@ class Release {
 };
 
 /// For the account.
-std::string why_taken(Release::Lack lack);
+std::string reason_for(Release::Lack lack);
 
 }  // namespace shardwright

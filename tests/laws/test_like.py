@@ -61,6 +61,9 @@ def test_a_prediction_layer_comes_from_the_release(part):
     assert "from the release" in changed[part] and read("served/config.json")["num_nextn_predict_layers"] == 1
     assert {"name": part, "why": changed[part]} in agrees("run")["accepted"]
 
+    edit("served/config.json", num_nextn_predict_layers=0)
+    assert "nextn" in agrees("run", status=1)["problems"][0]
+    edit("served/config.json", num_nextn_predict_layers=1)
     save("served/model.safetensors", load("served/model.safetensors") | {part: values + 1})
     assert part in agrees("run", status=1)["problems"][0]
     save("served/model.safetensors", {k: v for k, v in load("served/model.safetensors").items() if k != part})
@@ -119,6 +122,7 @@ def test_stacked_experts_go_back_one_by_one_and_the_other_way():
         sw("merge", run, "--like", like, "-o", "served", "--force", "--no-sync")
         assert all_raw("served") == all_raw(like)
         sw("check", "served", "--against", run, "--like", like)
+        assert "the release has it" in sw("check", run, "--against", run, "--like", like, status=1).stdout
 
 
 def test_a_split_like_a_release_merges_to_the_same():
@@ -230,3 +234,68 @@ def test_a_quantised_run_has_the_names_that_a_plain_merge_has():
     assert {name for name in all_raw("served") if not name.endswith("_scale")} == set(all_raw("plain"))
     assert any(".experts.0." in name for name in all_raw("served"))
     sw("check", "served", "--against", run, "--quantise", "fp8-channel")
+
+
+def quantised_release(ignore=None, more=None):
+    """llmcompressor's INT8 with calibrated inputs, and a plain run with its weights."""
+    shutil.copytree(
+        DATA / "formats/compressed_tensors/int8_static", "release", ignore=shutil.ignore_patterns("expected")
+    )
+    sw("merge", "release", "--dequantise", "-o", "run", "--no-sync")
+    save_raw("release/model.safetensors", all_raw("release") | (more or {}))
+    if ignore is not None:
+        with_ignored("release", ignore)
+
+
+def with_ignored(folder, modules):
+    scheme = read(f"{folder}/config.json")["quantization_config"]
+    edit(f"{folder}/config.json", quantization_config=scheme | {"ignore": modules})
+
+
+def test_check_finds_a_lost_scale_of_the_cache_and_lists_that_are_untrue():
+    scale = "model.layers.0.self_attn.k_scale"
+    quantised_release(more={scale: ("BF16", (1,), b"\x80\x3f")})
+    sw("merge", "run", "--like", "release", "-o", "served", "--no-sync")
+    assert all_raw("served")[scale] == all_raw("release")[scale] and agrees("run")["ok"]
+    with_ignored("served", ["lm_head", "re:.*q_proj"])
+    assert "calls it plain" in agrees("run", status=1)["problems"][0]
+    with_ignored("served", ["lm_head"])
+    save_raw("served/model.safetensors", {name: one for name, one in all_raw("served").items() if name != scale})
+    assert scale in agrees("run", status=1)["problems"][0]
+
+    sw("merge", "run", "--quantise", "fp8-channel", "-o", "own", "--no-sync")
+    with_ignored("own", [])
+    said = sw("check", "own", "--against", "run", "--quantise", "fp8-channel", status=1).stdout
+    assert f"{HEAD}: it is plain" in said
+
+
+def test_a_tied_run_is_untied_if_the_release_has_a_quantised_head():
+    head = {HEAD: ("I8", (16, 64), bytes(16 * 64)), "lm_head.weight_scale": ("BF16", (16, 1), b"\x80\x3f" * 16),
+            "lm_head.weight_zero_point": ("I8", (16, 1), bytes(16))}  # fmt: skip
+    quantised_release(ignore=[], more=head)
+    save_raw("run/model.safetensors", {name: one for name, one in all_raw("run").items() if name != HEAD})
+    edit("run/config.json", tie_word_embeddings=True)
+    _, left_out = account("merge", "run", "--like", "release", "-o", "served")
+    assert headers("served") == headers("release") and HEAD not in left_out
+    assert read("served/config.json")["tie_word_embeddings"] is False and agrees("run")["ok"]
+    edit("served/config.json", tie_word_embeddings=True)
+    assert "ties" in agrees("run", status=1)["problems"][0]
+
+
+def test_a_reward_model_goes_without_the_head_and_its_own_stays_plain():
+    quantised_release()
+    tensors = {name: one for name, one in all_raw("run").items() if name != HEAD}
+    save_raw("run/model.safetensors", tensors | {"score.weight": ("BF16", (1, 64), b"\x80\x3f" * 64)})
+    edit("run/config.json", architectures=["LlamaForSequenceClassification"], id2label={"0": "reward"})
+    _, left_out = account("merge", "run", "--like", "release", "-o", "served")
+    assert HEAD in left_out and HEAD not in all_raw("served")
+    assert all_raw("served")["score.weight"] == all_raw("run")["score.weight"]
+    assert read("served/config.json")["quantization_config"]["ignore"] == ["lm_head", "score"]
+    assert agrees("run")["ok"]
+
+
+def test_a_job_that_quantises_and_dequantises_checks_what_it_can():
+    steps = """[{ command = "merge", output = { quantise = "fp8-channel", path = "packed" } }, "check",
+                { command = "merge", output = { dequantise = true, path = "plain" } }, "check"]"""
+    said = sw("run", write("job.toml", f'model = "{DATA}/llama"\nsteps = {steps}\noutput.sync = false')).stdout
+    assert "packed equals" in said and "plain is complete" in said

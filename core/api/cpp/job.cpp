@@ -140,6 +140,8 @@ Data with_changes_of(const Data& step, Data settings) {
   return merged_settings(std::move(settings), changes);
 }
 
+bool repacks(const Data& settings) { return settings.has("like") || settings["output"].has("quantise"); }
+
 /// Works out every step's settings before any step runs, so that a slip in the last is not found an hour in.
 std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& registry) {
   const Data whole = Checked(given, Options(registry)).together();
@@ -150,6 +152,8 @@ std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& regi
   std::vector<Step> steps;
   Data last_output;
   Data asked;
+  // Plain weights do not show how a quantisation may have rounded them.
+  bool is_unpacked = false;
   for (const Data& step : listed) {
     const std::string& name = known_command(registry, step["command"]);
     if (name == "run") throw Error("`run` cannot be a step", {.where = step.origin()});
@@ -162,8 +166,7 @@ std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& regi
         merged_settings(own.has("mesh") ? without(from_file, {"mesh", "pipeline"}) : from_file, own), overrides);
     if (!last_output.is_null() && !own.has("model")) {
       // A quantised model computes something else than its source, so only `check` can compare the two.
-      const Data changed = with_changes_of(asked, settings);
-      const bool is_comparable = name == "check" || !(changed.has("like") || changed["output"].has("quantise"));
+      const bool is_comparable = !repacks(with_changes_of(asked, settings)) || (name == "check" && !is_unpacked);
       if (chaining == Chaining::compares && is_comparable && !settings.has("against"))
         settings.set("against", settings["model"]);
       settings.set("model", {{"name", last_output}, {"base", ""}, {"is_output", true}, {"settings", own}});
@@ -187,6 +190,8 @@ std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& regi
       }
       last_output = path;
       if (own.has("model")) asked = {};
+      is_unpacked =
+          !steps.empty() && !own.has("model") && !repacks(own) && (is_unpacked || own["output"].flag("dequantise"));
       asked = with_changes_of(own, std::move(asked));
     }
     require_served(registry, settings["output"].text("path"));

@@ -224,7 +224,7 @@ class Audit {
     if (contains(split(path, '.'), quantisation_key))
       return (is_repacked_ && !is_plain_) ||
              (value.is_null() && (is_plain_ || value_in(telling_leaves(expected_.config), path).is_null()));
-    if (has_release_ && is_prediction_key(key)) return true;
+    if (has_release_ && is_prediction_key(registry_, key)) return true;
     if (is_dtype_key(key))
       return value.is_null() || !is_plain_ || value == Data(torch_name(main_dtype(state).value_or(DType::f32)));
     const bool counts_rows = key.ends_with("vocab_size");

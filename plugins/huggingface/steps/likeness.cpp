@@ -78,10 +78,10 @@ void take_dtype(const OpenModel& release, StateDict& output) {
                           fmt::format("{}, {}", torch_name(*dtype), as_released));
 }
 
-void count_predictions(const Data& released, StateDict& output) {
+void count_predictions(const Registry& registry, const Data& released, StateDict& output) {
   Data::Table keys = leaves_of(released);
-  std::erase_if(keys, [](const Data::Entry& leaf) {
-    return !is_prediction_key(last_key(leaf.first)) || contains(split(leaf.first, '.'), quantisation_key);
+  std::erase_if(keys, [&](const Data::Entry& leaf) {
+    return !is_prediction_key(registry, last_key(leaf.first)) || contains(split(leaf.first, '.'), quantisation_key);
   });
   replace_config(output, overridden(output.config, std::move(keys)), "since the release gives its prediction layer");
 }
@@ -101,9 +101,8 @@ void take_prediction_files(const StateDict& released, StateDict& output) {
 
 }  // namespace
 
-bool is_prediction_key(std::string_view key) {
-  const std::vector<std::string> words = split(std::string(key), '_');
-  return contains(words, "nextn") || contains(words, "mtp");
+bool is_prediction_key(const Registry& registry, std::string_view key) {
+  return ends_like_any(conventions_in(registry)["prediction"]["keys"].as_texts(), key);
 }
 
 std::string nesting_key(const Registry& registry, const Data& outer, const Data& inner) {
@@ -120,7 +119,7 @@ void describe_like(const OpenModel& release, bool takes_predictions, StateDict& 
   nest_config(release.registry(), release.config(), output);
   take_quantisation(release, output);
   take_dtype(release, output);
-  if (takes_predictions) count_predictions(release.config(), output);
+  if (takes_predictions) count_predictions(release.registry(), release.config(), output);
   take_prediction_files(release.state(), output);
 }
 
