@@ -13,6 +13,7 @@
 #include "commands/verify_report.hpp"
 #include "execute/comparison.hpp"
 #include "execute/decoding.hpp"
+#include "job/arranging.hpp"
 #include "job/runnable.hpp"
 #include "job/samples.hpp"
 #include "job/stand_ins.hpp"
@@ -43,12 +44,30 @@ struct Runner {
   Executor executor;
 };
 
+/// The shards' dtypes, also under the names of a quantised model whose weights were regrouped once they were plain.
+std::map<std::string, DType> dtypes_for(const Context& context, const Input& source, const Model& whole,
+                                        const Input& input, const Plan& sharded) {
+  std::map<std::string, DType> dtypes;
+  for (const PlannedTensor& tensor : sharded.tensors) dtypes[tensor.name] = tensor.dtype;
+  if (packed_tensor_in(context.registry, source.state()).empty() ||
+      !packed_tensor_in(context.registry, input.state()).empty())
+    return dtypes;
+  StateDict pattern;
+  for_each_node<Parameter>(*whole.root, [&](const Parameter& parameter) {
+    if (!parameter.encoded || !parameter.encoded->is_for_activations)
+      pattern.tensors.push_back({parameter.name, DType::f32, parameter.shape()});
+  });
+  StateDict ours = input.state();
+  std::erase_if(ours.tensors, [](const StateDict::Tensor& tensor) { return tensor.is_training_state; });
+  arrange_like(context, ours, pattern);
+  for (const StateDict::Tensor& tensor : ours.tensors) dtypes.emplace(tensor.name, tensor.dtype);
+  return dtypes;
+}
+
 /// Rounds the whole model's weights as the shards' were, so that a cast needs no looser tolerance. A few tokens may not
 /// show what rounding a `precise` one does, so that is a problem in itself.
-std::int64_t round_alike(Model& whole, const Plan& sharded, const std::set<std::string>& precise,
+std::int64_t round_alike(Model& whole, const std::map<std::string, DType>& dtypes, const std::set<std::string>& precise,
                          std::vector<std::string>& problems) {
-  std::map<std::string_view, DType> dtypes;
-  for (const PlannedTensor& tensor : sharded.tensors) dtypes[tensor.name] = tensor.dtype;
   std::int64_t rounded = 0;
   for_each_node<Parameter>(*whole.root, [&](Parameter& parameter) {
     const auto theirs = dtypes.find(parameter.name);
@@ -134,7 +153,8 @@ class Verification {
     const bool runs_adapter = input_.is_adapter() || (settings_.has("adapter") && !input_.is_output());
     Model model = source.uncut(plan_.family, !original || !input_.checkpoint().plan,
                                runs_adapter ? Joining::attach : Joining::fold);
-    if (const std::int64_t rounded = round_alike(model, plan_, source.precise_tensors(), report_.problems);
+    const auto dtypes = dtypes_for(context_, source, model, input_, plan_);
+    if (const std::int64_t rounded = round_alike(model, dtypes, source.precise_tensors(), report_.problems);
         rounded > 0) {
       context_.work.note(
           fmt::format("{} of the whole model are first rounded to the shards' dtype", plural(rounded, "tensor")));

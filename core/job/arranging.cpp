@@ -70,6 +70,11 @@ void add_spare_parts(const Arrangement& own, Arrangement& wanted) {
   std::ranges::move(parts_of(spare), std::back_inserter(wanted));
 }
 
+/// The last two words: a layer and its tensor.
+std::string_view layer_end(std::string_view name) {
+  return name.substr(name.substr(0, name.rfind('.')).rfind('.') + 1);
+}
+
 }  // namespace
 
 Form form_to_write(const Context& context, const Input& input, const std::string& format) {
@@ -102,6 +107,22 @@ void arrange(const Context& context, StateDict& state, Form form) {
                                             : "named as its library saves it, with the experts one by one";
   for (std::string& name : rearrange(state, library.arrangement(context.registry, state, Form::as_is), wanted))
     state.account.change(std::move(name), why);
+}
+
+bool undo_unstacking(const Context& context, StateDict& state) {
+  const ModelLibrary& library = context.ask<ModelLibrary>();
+  const Arrangement held = library.arrangement(context.registry, state, Form::in_memory);
+  const Arrangement saved = library.arrangement(context.registry, state, Form::saved);
+  const Places in_memory = places_in(held);
+  const Places in_files = places_in(saved);
+  const auto is_stray = [&](const Composite& tensor) {
+    const View& part = tensor.parts.front();
+    return part.place.empty() && !in_memory.at(part.name).second->place.empty() &&
+           layer_end(in_files.at(part.name).first->name) != layer_end(tensor.name);
+  };
+  if (std::ranges::none_of(library.arrangement(context.registry, state, Form::as_is), is_stray)) return false;
+  arrange(context, state, Form::saved);
+  return true;
 }
 
 std::map<std::string, std::string> arrange_like(const Context& context, StateDict& state, const StateDict& pattern) {

@@ -10,6 +10,7 @@
 #include "checkpoint/side_files.hpp"
 #include "checkpoint/tensors.hpp"
 #include "job/adapters.hpp"
+#include "job/packed_drops.hpp"
 #include "model/precision.hpp"
 #include "storage/staging.hpp"
 
@@ -256,7 +257,10 @@ void Input::open_tensors(ReadOptions options) {
                   {.cause = tensor.entry->problem, .works = "--drop " + tensor.name});
     }
   }
+  if (setting("drop").is_null()) return;
+  const StateDict before = opened_;
   drop_tensors(opened_, setting("drop").as_texts());
+  require_whole_weights(*this, before);
 }
 
 Data Input::config() const {

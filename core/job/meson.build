@@ -7,6 +7,7 @@ sources = files(
   'input_plans.cpp',
   'likeness.cpp',
   'output_naming.cpp',
+  'packed_drops.cpp',
   'projections.cpp',
   'quantising.cpp',
   'release.cpp',

@@ -82,13 +82,11 @@ class Quantising {
     };
     if (is_among("always_stacked")) {
       context_.work.note(
-          "the experts stay plain, since no loader takes this type's one by one, as a scheme packs them");
-    } else if (std::set<std::string> chosen = choose(apart); std::ranges::any_of(chosen, is_bundled)) {
-      if (is_among("served_stacked")) {
-        context_.work.note(
-            "the experts are written one by one, and engines load this type's only in stacks; `--keep-plain experts`, "
-            "or --like with a quantised release, keeps the stacks");
-      }
+          "the experts stay plain, since a scheme packs them one by one, and this type's are loaded in stacks; "
+          "--like with a quantised release packs them as that does");
+    } else if (std::set<std::string> chosen = choose(apart);
+               std::ranges::any_of(chosen, is_bundled) || is_among("always_apart")) {
+      if (is_among("served_apart")) context_.work.note(conventions_.text("served_apart_note"));
       state = std::move(apart);
       return chosen;
     }
@@ -165,7 +163,7 @@ class Quantising {
                   {.cause = !uneven_.empty() ? unevenness
                                              : "a scheme packs the blocks' linear layers that are stored [out, in], "
                                                "less those that --keep-plain names",
-                   .works = uneven_.empty() ? "" : "a scheme with smaller groups, or with none, such as fp8-channel"});
+                   .works = uneven_.empty() ? "" : "a scheme with smaller groups, or with one scale for each row"});
     }
     if (!uneven_.empty()) context_.work.note("left plain, since " + unevenness);
     if (!partners_.empty())

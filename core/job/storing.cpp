@@ -35,6 +35,18 @@ void require_repackable(const Input& input) {
   }
 }
 
+/// Whether its weights come out plain, and are not tied to their names by the user or by training state.
+bool may_restack(const Context& context, const Input& input, bool keeps_state) {
+  return (input.is_repacked() || context.settings["output"].flag("dequantise")) && !keeps_state &&
+         context.settings["names"] != Data(stored_names) && !packed_tensor_in(context.registry, input.state()).empty();
+}
+
+Conversion described_anew(const Context& context, const Input& input, StateDict state) {
+  Model model = input.decoded(state, read_choices(context.registry, context.settings).rules);
+  state.tensors = stored_tensors(model);
+  return {std::move(model), std::move(state)};
+}
+
 }  // namespace
 
 std::vector<StateDict::Tensor> stored_tensors(const Model& model) {
@@ -84,6 +96,7 @@ Conversion repacked(const Context& context, Input& input, HeadCopy copy) {
   const Model plain = input.plain(has_release);
   StateDict state = converted(context, input, plain, has_release ? HeadCopy::drop : copy);
   if (has_release) store_like(context, input, plain, copy, state);
+  if (!has_release && may_restack(context, input, false)) undo_unstacking(context, state);
   if (const Data& scheme = input.setting("output")["quantise"]; !scheme.is_null()) {
     if (!packed_tensor_in(context.registry, state).empty()) {
       throw Error("--like and --quantise do not go together",
@@ -92,9 +105,7 @@ Conversion repacked(const Context& context, Input& input, HeadCopy copy) {
     quantise_by_scheme(context, input, state);
   }
   put_config_among_files(state);
-  Model model = input.decoded(state, read_choices(context.registry, context.settings).rules);
-  state.tensors = stored_tensors(model);
-  return {std::move(model), std::move(state)};
+  return described_anew(context, input, std::move(state));
 }
 
 Conversion conversion_to(const Context& context, Input& input, const std::string& format, bool is_cut) {
@@ -111,7 +122,11 @@ Conversion conversion_to(const Context& context, Input& input, const std::string
   const bool is_whole = !is_cut || has_naming;
   if (is_whole) context.ask<Auditor>().require_whole_model(input);
   const Model model = is_whole ? input.whole() : input.model();
-  return {model, converted(context, input, model, copy)};
+  StateDict state = converted(context, input, model, copy);
+  const bool keeps_state = input.has_training_state() && keeps_training_state(context, format);
+  if (!has_naming && may_restack(context, input, keeps_state) && undo_unstacking(context, state))
+    return described_anew(context, input, std::move(state));
+  return {model, std::move(state)};
 }
 
 void add_training_state(const Context& context, const Input& input, const std::string& format, StateDict& state) {

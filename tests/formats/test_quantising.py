@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from judges.awkward import write_model
 from judging import JUDGES, KEPT, SCRATCH, judge, kept_and_fresh, python_for, written_by
+from kept import digest, restore
 from quantise import quantise, resized
+from recipe import Recipe
 from shardwright import Merged
 from support import DATA, all_raw, load, load_raw, refused, save_raw, shared, sw, sw_json
 
@@ -74,10 +76,11 @@ def test_the_bytes_are_llmcompressors(model, scheme, age):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_model_is_stored_as_llmcompressor_stores_it(kind):
     folder = kinds() / kind
-    merged(folder / "plain", "--quantise", (folder / "scheme").read_text())
-    assert differing("out", folder / "quantised") == []
-    if "group_0" in scheme_in(folder / "quantised")["config_groups"]:
-        require_same_scheme(scheme_in("out"), scheme_in(folder / "quantised"))
+    if kind != "gpt_oss":  # Nothing loads what it makes of those experts.
+        merged(folder / "plain", "--quantise", (folder / "scheme").read_text())
+        assert differing("out", folder / "quantised") == []
+        if "group_0" in scheme_in(folder / "quantised")["config_groups"]:
+            require_same_scheme(scheme_in("out"), scheme_in(folder / "quantised"))
     merged(folder / "plain", "--like", folder / "quantised")
     assert differing("out", folder / "quantised") == []
 
@@ -177,11 +180,74 @@ def test_more_stays_plain_on_request_with_all_that_an_engine_fuses_it_with():
     refused("merge", awkward("f16"), "--quantise", "int4", "--keep-plain", "kproj", "-o", "x", says=["names no weight"])
 
 
-def test_experts_stay_stacked_if_they_stay_plain():
-    merged(DATA / "gpt_oss", "--quantise", "fp8-channel", "--keep-plain", "down_proj")
-    assert "model.layers.0.mlp.experts.gate_up_proj" in all_raw("out")
-    assert not any("experts" in module for module in packed_modules("out"))
-    assert "model.layers.0.mlp.experts.0.gate_proj" in scheme_in("out")["ignore"]
+@pytest.mark.parametrize(
+    ("kind", "flags", "is_stacked", "is_packed", "note"),
+    [
+        ("gpt_oss", [], True, False, "stay plain"),
+        ("mistral4", [], True, False, "stay plain"),
+        ("qwen3_vl_moe", [], False, True, "vLLM loads"),
+        ("qwen3_vl_moe", ["--keep-plain", "down_proj"], True, False, ""),
+        ("llama4_text", ["--keep-plain", "experts"], False, False, ""),
+    ],
+)
+def test_experts_are_stored_as_something_loads_them(kind, flags, is_stacked, is_packed, note):
+    restore(kind, Recipe())
+    result = merged("model", "--quantise", "fp8-channel", *flags)
+    assert any(name.endswith("experts.gate_up_proj") for name in all_raw("out")) == is_stacked
+    assert any(".experts." in module for module in packed_modules("out")) == is_packed
+    assert any(name.endswith("experts.0.gate_proj") for name in scheme_in("out")["ignore"]) != is_packed
+    assert note in " ".join(result["notes"])
+
+
+def rewritten(folder, change):
+    save_raw(f"{folder}/model.safetensors", change(load_raw(f"{folder}/model.safetensors")))
+
+
+def as_llmcompressor_names_them(tensors):
+    for saved, held in ((".w1.", ".gate_proj."), (".w2.", ".down_proj."), (".w3.", ".up_proj.")):
+        tensors = {name.replace(saved, held): entry for name, entry in tensors.items()}
+    return tensors
+
+
+@pytest.mark.parametrize("kind", ["llama4_text", "qwen3_vl_moe", "mixtral", "qwen3_moe"])
+def test_dequantised_experts_are_stored_as_transformers_saves_them(kind):
+    kept = restore(kind, Recipe())
+    sw("split", "model", "--format", "dcp", "--output-names", "transformers", "-o", "run", "--no-sync")
+    merged("run", out="saved")
+    assert digest("saved") == kept["saved"]
+    merged("saved", "--dtype", "bf16", "--quantise", "fp8-channel", out="packed")
+    rewritten("packed", as_llmcompressor_names_them)
+    sw("split", "packed", "--dequantise", "--tp", 2, "-o", "ranks", "--no-sync")
+    sw("verify", "ranks", "--against", "packed")
+    for source, flags in (("packed", ["--dequantise"]), ("ranks", [])):
+        merged(source, *flags)
+        assert {name: entry[1] for name, entry in all_raw("out").items()} == {
+            name: entry[1] for name, entry in all_raw("saved").items()
+        }
+        sw("check", "out", "--against", "packed", "--dequantise")
+
+
+@pytest.mark.parametrize(("scheme", "leaf"), [("fp8-channel", "_scale"), ("fp8-channel", ""), ("int4", "_shape")])
+def test_drop_takes_all_of_a_quantised_weight_or_none(scheme, leaf):
+    merged(awkward("f16"), "--quantise", scheme, out="packed")
+    for command in ("merge", "split"):
+        refused(command, "packed", "--drop", Q_PROJ + leaf, "-o", "x", says=[Q_PROJ + leaf, "--dequantise"])
+    merged("packed", "--drop", "model.layers.1")
+
+
+def test_scales_are_not_dropped_from_a_packing_that_no_config_explains():
+    merged(awkward("f16"), "--quantise", "fp8-channel", out="packed")
+    Path("packed/config.json").unlink()
+    refused("merge", "packed", "--drop", "**.weight_scale", "-o", "x", says=["one quantised weight"])
+
+
+def test_a_note_says_that_a_releases_observer_is_not_used():
+    merged(awkward("f16"), "--quantise", "fp8-channel", out="release")
+    assert "observer" not in " ".join(merged(awkward("f16"), "--like", "release")["notes"])
+    config = Path("release/config.json")
+    config.write_text(config.read_text().replace("memoryless_minmax", "mse"))
+    assert "observer `mse`" in " ".join(merged(awkward("f16"), "--like", "release")["notes"])
+    assert scheme_in("out") == scheme_in("release")
 
 
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
@@ -198,7 +264,7 @@ def test_a_weight_that_is_not_finite_is_an_error(scheme, value, word):
 def test_what_cannot_be_quantised_is_refused():
     refused("merge", awkward("f16"), "--quantise", "fp8-blok", "-o", "out", says=["did you mean `fp8-block`"])
     refused("merge", DATA / "gpt2", "--quantise", "fp8-block", "-o", "out", says=["no weight", "[out, in]"])
-    refused("merge", DATA / "llama", "--quantise", "int4", "-o", "out", says=["groups of 128", "fp8-channel"])
+    refused("merge", DATA / "llama", "--quantise", "int4", "-o", "out", says=["groups of 128", "each row"])
     refused("merge", DATA / "llama", "--keep-plain", "mlp", "-o", "out", says=["only with --quantise"])
     merged(DATA / "llama", "--keep-plain", "mlp", "--quantise", "fp8-channel")
 

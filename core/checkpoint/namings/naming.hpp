@@ -71,6 +71,8 @@ class Convention {
 
   Convention(const Registry& registry, const Data& name, Facts facts);
 
+  const Registry& registry() const { return *registry_; }
+
   const std::string& name() const { return name_; }
   const Data& operator[](std::string_view key) const { return description_[key]; }
   const std::vector<Mapping>& mappings() const;

@@ -15,6 +15,8 @@
 #include "checkpoint/namings/numbers.hpp"
 #include "checkpoint/namings/recasting.hpp"
 #include "checkpoint/namings/shift.hpp"
+#include "checkpoint/tensors.hpp"
+#include "model/encoder.hpp"
 #include "model/functions.hpp"
 #include "plan/feasibility.hpp"
 
@@ -333,10 +335,14 @@ StateDict apply_views(const Convention& convention, StateDict logical, const Sto
     stored.tensors.push_back(tensor);
   }
   if (!unknown.empty() && (!options.keeps_unknown || takes_known_tensors_only(convention))) {
-    throw Error(fmt::format("`{}` has no place for {}", convention.name(), plural(std::ssize(unknown), "tensor")),
-                {.cause = some_of(fold_numbered(unknown), 6),
-                 .works = "another format; --drop PATTERN, to leave them out; or a naming that extends this one, with "
-                          "--plugin and --output-names"});
+    const bool has_scales = has_weight_scales(convention.registry(), parameters_of(stored));
+    throw Error(
+        fmt::format("`{}` has no place for {}", convention.name(), plural(std::ssize(unknown), "tensor")),
+        {.cause = some_of(fold_numbered(unknown), 6),
+         .works = has_scales
+                      ? "--dequantise; another format; or --drop PATTERN, for whole modules"
+                      : "another format; --drop PATTERN, to leave them out; or a naming that extends this one, with "
+                        "--plugin and --output-names"});
   }
   std::set<std::string> names;
   for (const Storer::Stored& one : storer.stored()) {

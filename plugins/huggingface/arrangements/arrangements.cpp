@@ -2,6 +2,7 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/tables.hpp>
+#include <shardwright/text.hpp>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -89,6 +90,19 @@ class Speller {
   bool has_saved_names_ = false;
 };
 
+/// Quantisers leave an expert's projections under their names in memory, even among saved names.
+std::string with_saved_projection(const std::string& stored, const std::string& saved) {
+  if (stored == saved || saved.find("experts.") == std::string::npos) return stored;
+  std::vector<std::string> own = split(stored, '.');
+  const std::vector<std::string> words = split(saved, '.');
+  const auto is_experts = [](const std::vector<std::string>& all) {
+    return all.size() >= 4 && all.end()[-4] == "experts" && is_digits(all.end()[-3]);
+  };
+  if (!is_experts(own) || !is_experts(words)) return stored;
+  own.end()[-2] = words.end()[-2];
+  return join(own, ".");
+}
+
 }  // namespace
 
 Arrangement arrangement_of(const Registry& registry, const StateDict& state, Form form) {
@@ -111,8 +125,13 @@ Arrangement arrangement_of(const Registry& registry, const StateDict& state, For
   if (form == Form::in_memory) return all;
   for (Composite& tensor : all) {
     const auto stored = stored_as.find(tensor.name);
-    const bool stays = stored != stored_as.end() && (form == Form::as_is || speller.has_saved_names());
-    tensor.name = stays ? *stored->second : speller.saved(std::move(tensor.name));
+    if (stored != stored_as.end() && form == Form::as_is) {
+      tensor.name = *stored->second;
+      continue;
+    }
+    tensor.name = speller.saved(std::move(tensor.name));
+    if (stored != stored_as.end() && speller.has_saved_names())
+      tensor.name = with_saved_projection(*stored->second, tensor.name);
   }
   return all;
 }

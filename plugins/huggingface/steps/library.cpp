@@ -62,6 +62,20 @@ void follow_dtype(const OpenModel& input, StateDict& state) {
   describe_dtype(state, has_scales ? parse_dtype(options.text("dtype")).value() : *dtype, is_other);
 }
 
+/// A release's config is carried whole, with what it says of how its scales were found.
+void note_observers(const OpenModel& release) {
+  std::vector<std::string> others;
+  for (const auto& [path, value] : leaves_of(release.config())) {
+    if (!path.ends_with(".weights.observer") || !value.is_text() || value.as_text().ends_with("minmax")) continue;
+    if (!contains(others, value.as_text())) others.push_back(value.as_text());
+  }
+  if (others.empty()) return;
+  release.work().note(
+      fmt::format("the config is the release's, and names the observer `{}`; but a weight that is quantised here gets "
+                  "its scales from its least and greatest values",
+                  join(others, "`, `")));
+}
+
 /// The head of an encoder and a decoder need not count the tokens of the first input, so no Vocabulary has it.
 std::string decoders_head(const OpenModel& input, const StateDict& state) {
   const std::string family = input.likely_family(state.config);
@@ -164,6 +178,7 @@ class Transformers final : public ModelLibrary {
 
   void describe_like(const OpenModel& release, bool takes_predictions, StateDict& output) const override {
     huggingface::describe_like(release, takes_predictions, output);
+    note_observers(release);
   }
 
   Arrangement arrangement(const Registry& registry, const StateDict& state, Form form) const override {
