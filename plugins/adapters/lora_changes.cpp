@@ -252,6 +252,27 @@ class Matching {
   Scales scales_;
 };
 
+/// PEFT may save a masked language model's frozen decoder, which no file has. Its weight is the table again, and its
+/// bias may be that of the head around it.
+void place_frozen_decoder(const Targets& targets, std::map<std::string, Saved>& modules) {
+  const auto found = std::ranges::find_if(modules, [&](const auto& entry) {
+    const auto& [module, saved] = entry;
+    return (ends_in(module, "decoder") || ends_in(module, "vocab_projector")) && !saved.is_copy && !saved.rows &&
+           saved.updates.empty() && !targets.has(module, "weight");
+  });
+  if (found == modules.end()) return;
+  const std::string owner =
+      targets.has(found->first, "bias") ? found->first : found->first.substr(0, found->first.rfind('.'));
+  if (!targets.has(owner, "bias")) return;
+  const Saved decoder = std::move(modules.extract(found).mapped());
+  Saved& head = modules[owner];
+  if (head.example.empty()) head.example = decoder.example;
+  for (const auto& [part, tensor] : decoder.whole) {
+    if (part != "bias" || !head.whole.emplace(part, tensor).second) head.spare.emplace(part, tensor);
+  }
+  head.spare.insert(decoder.spare.begin(), decoder.spare.end());
+}
+
 }  // namespace
 
 void refuse_shape(const Parameter& tensor, const std::string& path, const std::string& cause) {
@@ -263,7 +284,8 @@ Changes changes_to(const Targets& targets, const Data& config, const Adapter::Te
                    const Data& base_config) {
   Matching matching(config, base_config);
   std::set<std::tuple<const Module*, std::string, Shape, std::int64_t>> changed;
-  const std::map<std::string, Saved> modules = modules_in(config, tensors);
+  std::map<std::string, Saved> modules = modules_in(config, tensors);
+  place_frozen_decoder(targets, modules);
   // A missing module says more about a wrong base than a shape does.
   for (const auto& [module, saved] : modules) targets.of(module, saved.example);
   for (const auto& [module, saved] : modules) {

@@ -10,6 +10,16 @@ std::string backwards(std::string_view path) { return {path.rbegin(), path.rend(
 
 bool is_plain(const View& view, const Shape& shape) { return view == whole_view(view.name, shape); }
 
+/// Where a multimodal model may have a module of a language model, or of its body, that was loaded alone.
+std::vector<std::string> paths_in_multimodal(const std::string& module) {
+  constexpr std::string_view body = "model.";
+  const bool is_in_body = module.starts_with(body);
+  const std::string rest = module.substr(is_in_body ? body.size() : 0);
+  std::vector<std::string> paths{"model.language_model." + rest, "language_model.model." + rest, "language_model." + rest};
+  if (is_in_body) paths.push_back("model.text_model." + rest);
+  return paths;
+}
+
 }  // namespace
 
 std::vector<Target::Piece> Target::matrices() const {
@@ -85,8 +95,11 @@ void Targets::add_saved(const Place& place, const InMemory::Part& part) {
     target = {all.name, all.shape, {{place, part.stored, all}}};
 }
 
-const Targets::Held& Targets::of(const std::string& module, const std::string& tensor) const {
-  if (const auto found = modules_.find(backwards(module)); found != modules_.end()) return found->second;
+std::vector<const Targets::Held*> Targets::modules_for(const std::string& module) const {
+  if (const auto found = modules_.find(backwards(module)); found != modules_.end()) return {&found->second};
+  for (const std::string& path : paths_in_multimodal(module)) {
+    if (const auto found = modules_.find(backwards(path)); found != modules_.end()) return {&found->second};
+  }
   // The base may have been saved with a longer or a shorter prefix than the adapter was trained with.
   std::vector<const Held*> fitting;
   if (const auto found = modules_.find(backwards(module.substr(module.find('.') + 1))); found != modules_.end())
@@ -98,6 +111,15 @@ const Targets::Held& Targets::of(const std::string& module, const std::string& t
     };
     if (std::ranges::none_of(fitting, is_same)) fitting.push_back(&next->second);
   }
+  return fitting;
+}
+
+bool Targets::has(const std::string& module, const std::string& part) const {
+  return std::ranges::any_of(modules_for(module), [&](const Held* held) { return held->contains(part); });
+}
+
+const Targets::Held& Targets::of(const std::string& module, const std::string& tensor) const {
+  const std::vector<const Held*> fitting = modules_for(module);
   if (fitting.size() == 1) return *fitting.front();
   throw Error(
       "the adapter's " + tensor + " fits " + (fitting.empty() ? "no module" : "several modules") + " of the model",

@@ -35,8 +35,11 @@ class Targets {
 
   /// Throws unless the adapter's `module`, which has that `tensor`, is one module of the model.
   const Held& of(const std::string& module, const std::string& tensor) const;
+  /// Whether it may be one that has a tensor of that name.
+  bool has(const std::string& module, const std::string& part) const;
 
  private:
+  std::vector<const Held*> modules_for(const std::string& module) const;
   void add_whole(const std::string& path, const Place& place);
   void add_in_memory(const Place& place, const InMemory& in_memory);
   void add_saved(const Place& place, const InMemory::Part& part);

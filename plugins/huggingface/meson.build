@@ -55,6 +55,7 @@ shipped_plugins += shared_module(
     'steps/nested_state.cpp',
     'steps/tensors.cpp',
     'steps/tokenizer.cpp',
+    'steps/towers.cpp',
     'steps/vocabulary_rows.cpp',
     'steps/wrappers.cpp',
   ),

@@ -214,6 +214,32 @@ def test_values_that_were_not_saved_are_not_made_up(peers, case, says):
     refused("merge", "base", "--adapter", "adapter", "-o", "out", says=says)
 
 
+def give_tokens(folder, count):
+    write(f"{folder}/tokenizer.json", json.dumps({"model": {"vocab": {f"w{n}": n for n in range(count)}}}))
+
+
+def test_added_tokens_need_rows():
+    kept("dora")
+    give_tokens("base", 25)
+    give_tokens("adapter", 25)
+    fold()
+    give_tokens("adapter", 26)
+    refused("merge", "base", "--adapter", "adapter", "-o", "bad", says=["26 tokens", "24 rows", "embeddings(26)"])
+    give_tokens("out", 26)
+    assert "26 tokens" in sw("check", "out", "--against", "base", "--adapter", "adapter", status=1).stdout
+    kept("tokens-grown-alone")
+    fold(out="grown")
+
+
+def test_a_prediction_layer_has_no_rows_for_added_tokens():
+    kept("tokens-grown-alone")
+    tensors = load("base/model.safetensors")
+    save("base/model.safetensors", tensors | {"mtp.embed_tokens.weight": tensors["model.embed_tokens.weight"]})
+    refused("merge", "base", "--adapter", "adapter", "-o", "out", says=["prediction layer", "--drop mtp,"])
+    fold("--drop", "mtp")
+    require_close("out/model.safetensors", "merged/model.safetensors")
+
+
 def test_a_reward_model_takes_its_labels_and_its_pad_token(peers):
     train(task("LlamaForCausalLM", DECODER, "LlamaForSequenceClassification", "SEQ_CLS", labels=1), ".")
     write("adapter/tokenizer_config.json", json.dumps({"pad_token": "_", "added_tokens_decoder": {"4": "_"}}))

@@ -1,10 +1,11 @@
 """Runs that transformers held in memory go back to releases that it saved, and it loads them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
-from support import all_raw, sw, sw_json
+from support import all_raw, refused, sw, sw_json
 
 TEXT = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}  # fmt: skip
@@ -21,6 +22,8 @@ MULTIMODAL = {
     "qwen3_5": {"text_config": TEXT | HYBRID, "vision_config": QWEN_VISION},
     "qwen3_5_moe": {"text_config": TEXT | HYBRID | EXPERTS | {"shared_expert_intermediate_size": 16},
                     "vision_config": QWEN_VISION},
+    "llama4": {"text_config": TEXT | {"num_local_experts": 2, "intermediate_size_mlp": 16},
+               "vision_config": VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}},
 }  # fmt: skip
 
 
@@ -78,7 +81,7 @@ def test_a_frozen_tower_comes_from_the_release(peers, kind, saved):
     from transformers import AutoModelForImageTextToText as Auto
 
     before, model = released_and_trained(Auto, AutoConfig.for_model(kind, **json.loads(json.dumps(MULTIMODAL[kind]))))
-    text = {k: v for k, v in model.state_dict().items() if k.startswith(("model.language_model.", "lm_head."))}
+    text = {k: v for k, v in model.state_dict().items() if "language_model." in k or k.startswith("lm_head.")}
     if saved == "without its towers":
         save_run(text)
     else:
@@ -86,3 +89,67 @@ def test_a_frozen_tower_comes_from_the_release(peers, kind, saved):
         alone.load_state_dict({name.replace("language_model.", ""): tensor for name, tensor in text.items()})
         alone.save_pretrained("run")
     assert len(serves(Auto, before | text)) == len(before) - len(text)
+
+
+def multimodal(kind):
+    """Saves the release. Returns the trained model, and its language model as a model of its own."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    config = AutoConfig.for_model(kind, **json.loads(json.dumps(MULTIMODAL[kind])))
+    _, model = released_and_trained(AutoModelForImageTextToText, config)
+    return model, AutoModelForCausalLM.from_config(model.config.text_config).float()
+
+
+def require_same_logits(folder, model):
+    import transformers
+    from adapters_by_peft import outputs_of
+
+    kind = getattr(transformers, json.loads(Path(folder, "config.json").read_text())["architectures"][0])
+    loaded, loading = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values()), loading
+    assert abs(outputs_of(loaded) - outputs_of(model)).max() < 1e-4
+
+
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_a_language_model_takes_its_own_part_of_a_bases_config(peers, kind):
+    _, alone = multimodal(kind)
+    save_run(alone.state_dict())
+    sw("merge", "run", "--base", "release", "-o", "out", "--no-sync")
+    require_same_logits("out", alone)
+    sw("check", "out", "--against", "run", "--base", "release")
+    shutil.copy("release/config.json", "out")
+    sw("check", "out", "--against", "run", "--base", "release", status=1)
+
+
+@pytest.mark.parametrize("base", ["release", "release/config.json"])
+def test_a_base_gives_no_tower(peers, base):
+    model, _ = multimodal("llava")
+    save_run({name: tensor for name, tensor in model.state_dict().items() if "language" in name or "lm_head" in name})
+    refused("merge", "run", "--base", base, "-o", "out", says=["no tensors for", "vision_", "--like"])
+    sw("merge", "run", "--base", base, "--format", "dcp", "-o", "resumed", "--no-sync")
+    sw("merge", "run", "--base", base, "--assume-complete", "-o", "out", "--no-sync")
+    assert "lacks a tower" in sw("check", "out", "--against", "run", "--base", base, status=1).stdout
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "llama4"])
+def test_an_adapter_of_the_language_model_folds_into_the_whole(peers, kind):
+    import peft
+    import torch
+    from adapters_by_peft import shake
+    from transformers import AutoModelForCausalLM
+
+    multimodal(kind)
+    model = AutoModelForCausalLM.from_pretrained("release", dtype=torch.float32)
+    model.resize_token_embeddings(100, mean_resizing=False)
+    stacks = ["experts.down_proj"] if kind != "qwen3_5" else None
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=stacks,
+                             modules_to_save=["embed_tokens", "lm_head"])  # fmt: skip
+    model = peft.get_peft_model(model, config)
+    shake([one for one in model.parameters() if one.requires_grad], 0.1)
+    model.save_pretrained("adapter")
+    sw("merge", "release", "--adapter", "adapter", "--dtype", "f32", "-o", "out", "--no-sync")
+    require_same_logits("out", model)
+    flags = ["--adapter", "adapter", "--like", "release"]
+    sw("merge", "release", *flags, "-o", "served", "--no-sync")
+    sw("check", "served", "--against", "release", *flags)
+    assert all_raw("served").keys() == all_raw("release").keys()

@@ -118,7 +118,8 @@ def test_megatrons_saves_merge_to_what_transformers_saved(age, save):
     source = folder.parent / "source"
     if save.startswith("qwen3_5_moe"):
         # GPTModel has no tower.
-        assert "no vision tower" in merged(folder, "--base", source)[1]
+        refused("merge", folder, "--base", source, "-o", "out", says=["no tensors for visual", "--like"])
+        assert "no vision tower" in merged(folder, "--base", source, "--assume-complete")[1]
         sw("merge", folder, "--like", source, "-o", "merged", "--no-sync", "--force")
     else:
         assert "as forks add" not in merged(folder, "--base", source)[1]

@@ -19,4 +19,7 @@ void adopt_task(const OpenModel& base, const Training& training, StateDict& stat
 /// Gives the tensors with a row for each token as many as the adapter's have. Throws where new rows exist nowhere.
 void adopt_vocabulary(const OpenModel& base, const Training& training, StateDict& state);
 
+/// Throws if the adapter's tokenizer adds tokens for which the folded model would have no rows.
+void require_rows_for_tokens(const OpenModel& base, const OpenModel& adapter);
+
 }  // namespace shardwright::huggingface

@@ -126,6 +126,7 @@ class TaskChange {
     std::set<std::string> prefixes;
     const auto see = [&](const std::string& name) {
       if (name.starts_with(rest)) prefixes.emplace();
+      if (name.starts_with(to + "language_model." + rest)) prefixes.insert(to);
       if (const std::string own = first_word(name) + "."; name.starts_with(own + rest)) prefixes.insert(own);
     };
     for (const StateDict::Tensor& tensor : state_.tensors) see(tensor.name);

@@ -8,6 +8,7 @@
 #include "../arrangements/arrangements.hpp"
 #include "adapted.hpp"
 #include "description.hpp"
+#include "tokenizer.hpp"
 #include "vocabulary_rows.hpp"
 
 namespace shardwright::huggingface {
@@ -31,7 +32,14 @@ class Lengthened final : public Source {
 
 /// Whether two names are one tensor's, but for a prefix that one model has and the other lacks.
 bool differ_by_prefix(const std::string& a, const std::string& b) {
-  return a == b || b.ends_with("." + a) || a.substr(a.find('.') + 1) == b;
+  const std::string rest = a.substr(a.find('.') + 1);
+  return a == b || b.ends_with("." + a) || rest == b ||
+         (a.starts_with("model.") && (b == "model.language_model." + rest || b == "model.text_model." + rest));
+}
+
+std::string resized_remedy(std::int64_t rows) {
+  return fmt::format("the base as it was after transformers' resize_token_embeddings({}) in that run; "
+                     "or the adapter as PEFT saves it with save_embedding_layers=True", rows);
 }
 
 class Resizing {
@@ -41,7 +49,11 @@ class Resizing {
     if (vocabulary_.head.empty()) vocabulary_.head = "lm_head.weight";
     std::multimap<std::string, std::string> names = names_in_memory(base.registry(), state);
     std::erase_if(names, [&](const auto& entry) { return !vocabulary_.tensors.contains(entry.second); });
-    for (const auto& entry : vocabulary_.tensors) names.emplace(entry.first, entry.first);
+    for (const auto& [name, dim] : vocabulary_.tensors) {
+      names.emplace(name, name);
+      // A masked language model's head shares its bias with the decoder inside it.
+      if (name.ends_with(".bias")) names.emplace(name.substr(0, name.rfind('.')) + ".decoder.bias", name);
+    }
     names.emplace(vocabulary_.head, vocabulary_.head);
     for (const TrainedTensor& trained : training.tensors) {
       for (const auto& [alias, name] : names) {
@@ -132,6 +144,7 @@ class Resizing {
     if (values && values->shape() == shape) {
       tensor = tensor_from(*values, tensor.name, tensor.dtype);
     } else if (rows_ > old_rows) {
+      require_no_prediction_layer(tensor.name, old_rows);
       const bool is_head_set = head.copy || head.set_rows.empty() || sets_new_rows(head, old_rows);
       if (dim != 0 || !sets_new_rows(own, old_rows) || !is_head_set)
         refuse(own.copy || sets_new_rows(own, old_rows) ? vocabulary_.head : tensor.name, old_rows);
@@ -140,15 +153,38 @@ class Resizing {
     tensor.shape = shape;
   }
 
+  /// The path of the prediction layer whose own table or head this is; else empty.
+  std::string prediction_layer_of(const std::string& name) const {
+    if (name == vocabulary_.table || name == vocabulary_.head || trained_.contains(name)) return {};
+    const std::vector<std::string> patterns = conventions_in(base_.registry())["prediction"]["paths"].as_texts();
+    std::string path;
+    for (const std::string& word : split(name, '.')) {
+      path = join_path(path, word);
+      if (is_digits(word) || ends_like_any(patterns, word)) return path;
+    }
+    return {};
+  }
+
+  /// transformers does not load such a layer, so no way of saving gives it more rows.
+  void require_no_prediction_layer(const std::string& name, std::int64_t old_rows) const {
+    if (prediction_layer_of(name).empty()) return;
+    std::set<std::string> flags;
+    for (const auto& entry : vocabulary_.tensors) {
+      if (const std::string path = prediction_layer_of(entry.first); !path.empty()) flags.insert("--drop " + path);
+    }
+    throw Error(fmt::format("the adapter's {} has {}, and the base's {} has {}", witness_, plural(rows_, "row"), name,
+                            old_rows),
+                {.cause = "that belongs to a prediction layer, which the run did not load, so it lacks the new tokens",
+                 .works = join({flags.begin(), flags.end()}, " ") + ", to go without it"});
+  }
+
   [[noreturn]] void refuse(const std::string& name, std::int64_t old_rows) const {
     throw Error(fmt::format("the adapter's {} has {}, and the base's {} has {}", witness_, plural(rows_, "row"), name,
                             old_rows),
                 {.cause = fmt::format("the vocabulary was resized before training, as it is when tokens are added, and "
                                       "the new rows of {} were not saved",
                                       name),
-                 .works = fmt::format("the base as it was after transformers' resize_token_embeddings({}) in that run; "
-                                      "or the adapter as PEFT saves it with save_embedding_layers=True",
-                                      rows_)});
+                 .works = resized_remedy(rows_)});
   }
 
   const OpenModel& base_;
@@ -185,6 +221,22 @@ StateDict::Tensor tensor_from(const Parameter& values, const std::string& name, 
 
 void adopt_vocabulary(const OpenModel& base, const Training& training, StateDict& state) {
   Resizing(base, training, state).run();
+}
+
+void require_rows_for_tokens(const OpenModel& base, const OpenModel& adapter) {
+  const std::int64_t tokens = token_count(adapter.state());
+  if (tokens == 0) return;
+  const StateDict& state = base.setting("trim_vocab").is_null() ? base.state() : base.opened();
+  const StateDict::Tensor* table = state.find(base.vocabulary(state).table);
+  if (table == nullptr || table->shape.empty() || tokens <= table->shape.front()) return;
+  // Some releases' own tokenizers have ids that the model never had rows for.
+  const std::int64_t released = token_count(state);
+  if (tokens <= released) return;
+  throw Error(fmt::format("the adapter's tokenizer has {}, and {} has {}", plural(tokens, "token"), table->name,
+                          plural(table->shape.front(), "row")),
+              {.cause = "tokens were added for training, and their rows were not saved",
+               .works = resized_remedy(tokens) + (released == 0 ? "; or, if none were added, the base with its tokenizer"
+                                                                : "; or, if they were never used, the adapter without its tokenizer")});
 }
 
 }  // namespace shardwright::huggingface

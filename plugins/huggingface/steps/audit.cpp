@@ -8,6 +8,7 @@
 #include <shardwright/text.hpp>
 
 #include "../extensions.hpp"
+#include "adapted.hpp"
 #include "completeness.hpp"
 #include "config_keys.hpp"
 #include "description.hpp"
@@ -16,6 +17,7 @@
 #include "likeness.hpp"
 #include "tensors.hpp"
 #include "tokenizer.hpp"
+#include "towers.hpp"
 #include "vocabulary_rows.hpp"
 
 namespace shardwright::huggingface {
@@ -272,6 +274,13 @@ class TransformersAuditor final : public Auditor {
 
   void compare(const OpenModel& ours, const OpenModel& theirs, bool is_folded, Findings& findings) const override {
     if (ours.is_adapter() != theirs.is_adapter()) return;
+    try {
+      if (is_folded && theirs.adapter() != nullptr) require_rows_for_tokens(theirs, *theirs.adapter());
+      if (!ours.checkpoint().provenance && !ours.own_config().is_null() && theirs.setting("names") != Data(stored_names))
+        require_towers(theirs);
+    } catch (const Error& problem) {
+      findings.problems.push_back(fmt::format("{}: {}", problem.headline(), problem.explanation().cause));
+    }
     Audit audit(ours, theirs, is_folded, findings);
     // A trainer's own save, or one file, never had the others.
     const bool is_bare =

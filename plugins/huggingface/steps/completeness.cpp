@@ -8,9 +8,11 @@
 #include <optional>
 #include <set>
 #include <shardwright/error.hpp>
+#include <shardwright/format.hpp>
 #include <shardwright/text.hpp>
 
 #include "config_keys.hpp"
+#include "towers.hpp"
 
 namespace shardwright::huggingface {
 namespace {
@@ -149,6 +151,13 @@ bool has_trainers_names(const OpenModel& input) {
   return input.settings()["names"] == Data(stored_names) || (translation.renames && !translation.is_applied);
 }
 
+/// A trainer resumes with the model that it had, whatever the config describes.
+bool writes_for_trainer(const OpenModel& input) {
+  const Data& name = input.settings()["output"]["format"];
+  return !name.is_null() && name != Data("native") &&
+         input.registry().get<Format>(name.as_text(), name.origin()).holds_training_state();
+}
+
 void require_fit(const OpenModel& input, const std::string& family) {
   try {
     input.described_by(family);
@@ -197,6 +206,7 @@ void require_base_fit(const OpenModel& input) {
 
 void require_complete(const OpenModel& input) {
   require_base_fit(input);
+  if (!has_trainers_names(input) && !writes_for_trainer(input)) require_towers(input);
   const auto& provenance = input.checkpoint().provenance;
   if (!provenance || provenance->doubt.empty() || input.settings().flag("assume_complete")) return;
   if (input.is_adapter() && input.settings().has("base")) {

@@ -19,6 +19,7 @@
 #include "nested_state.hpp"
 #include "tensors.hpp"
 #include "tokenizer.hpp"
+#include "towers.hpp"
 #include "vocabulary_rows.hpp"
 #include "wrappers.hpp"
 
@@ -114,6 +115,7 @@ class Transformers final : public ModelLibrary {
         (input.checkpoint().provenance || input.has_base_config()) && input.setting("names") != Data(stored_names);
     if (input.checkpoint().tensors.empty() || (!is_foreign && rows.is_null() && overrides.is_null())) return;
     if (!rows.is_null()) input.config();
+    if (is_foreign) unnest_config(input, state);
 
     const bool is_readable = input.checkpoint().absent.empty();
     const Vocabulary tokens = input.vocabulary(state);
@@ -170,7 +172,10 @@ class Transformers final : public ModelLibrary {
   }
 
   void describe(const OpenModel& input, HeadCopy copy, StateDict& output) const override {
-    if (const OpenModel* adapter = input.adapter()) take_adapter_files(output, adapter->state());
+    if (const OpenModel* adapter = input.adapter()) {
+      require_rows_for_tokens(input, *adapter);
+      take_adapter_files(output, adapter->state());
+    }
     follow_dtype(input, output);
     if (!output.config.is_null() && is_tied(input.registry(), output.config) && input.checkpoint().absent.empty())
       settle_tie(output, input.registry(), input.vocabulary(output), copy, input.settings()["set"], input.work());
