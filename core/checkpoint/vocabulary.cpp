@@ -70,12 +70,13 @@ bool is_other_size(const Data& config, std::int64_t rows, const std::vector<std:
          });
 }
 
-/// Heads have many names, but outside the blocks nothing else has one number for each token.
-void add_biases(const std::vector<std::string>& patterns, std::int64_t rows, const StoredParameters& stored,
+/// Heads have many names, but outside the blocks and the towers nothing else has one number for each token.
+void add_biases(const std::vector<std::string>& patterns, const std::vector<std::string>& towers, std::int64_t rows, const StoredParameters& stored,
                 Vocabulary& found) {
+  const auto is_tower = [&](const std::string& word) { return ends_like_any(towers, word); };
   for (const auto& [name, parameter] : stored) {
     if (ends_like_any(patterns, name) && without_numbers(name) == name && !parameter->dims.empty() &&
-        parameter->dims.back().size == rows && count(parameter->shape()) == rows)
+        parameter->dims.back().size == rows && count(parameter->shape()) == rows && std::ranges::none_of(split(name, '.'), is_tower))
       found.tensors.emplace(name, parameter->dims.size() - 1);
   }
 }
@@ -85,7 +86,8 @@ void add_biases(const std::vector<std::string>& patterns, std::int64_t rows, con
 Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const StateDict& state) {
   const Data& config = state.config;
   const StoredParameters stored = parameters_of(state);
-  const Data names = conventions_in(registry)["vocabulary"];
+  const Data conventions = conventions_in(registry);
+  const Data& names = conventions["vocabulary"];
   Vocabulary found;
   if (const Model model = outline(registry, family, config, stored); !model.inputs.empty())
     found = by_family(registry.get<Family>(family).resolved(registry), model, stored);
@@ -101,7 +103,7 @@ Vocabulary vocabulary_of(const Registry& registry, const std::string& family, co
     }
   }
   if (rows.size() == 1 && !is_other_size(config, *rows.begin(), names["keys"].as_texts()))
-    add_biases(names["biases"].as_texts(), *rows.begin(), stored, found);
+    add_biases(names["biases"].as_texts(), conventions["towers"].as_texts(), *rows.begin(), stored, found);
   return found;
 }
 
