@@ -126,7 +126,8 @@ CASES = {
                   rows=28),
     "gemma3": Case("Gemma3ForConditionalGeneration", GEMMA3, {"modules_to_save": ["lm_head"], "use_dora": True}),
     # A bias in its tower has as many numbers as the table has rows.
-    "gemma3-grown": Case("Gemma3ForConditionalGeneration", GEMMA3 | {"text_config": TIED | {"vocab_size": 48}}, rows=50),
+    "gemma3-grown": Case("Gemma3ForConditionalGeneration", GEMMA3 | {"text_config": TIED | {"vocab_size": 48}},
+                         rows=50, saving={"save_embedding_layers": True}),
     "qwen2-vl": Case("Qwen2VLForConditionalGeneration", QWEN2_VL, {"target_modules": ["q_proj", "qkv", "proj"]}),
 }  # fmt: skip
 KEPT = ["dora", "dora-conv1d", "tokens-grown-alone", "bert-body", "experts", "gpt-oss"]

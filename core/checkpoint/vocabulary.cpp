@@ -71,12 +71,13 @@ bool is_other_size(const Data& config, std::int64_t rows, const std::vector<std:
 }
 
 /// Heads have many names, but outside the blocks and the towers nothing else has one number for each token.
-void add_biases(const std::vector<std::string>& patterns, const std::vector<std::string>& towers, std::int64_t rows, const StoredParameters& stored,
-                Vocabulary& found) {
+void add_biases(const std::vector<std::string>& patterns, const std::vector<std::string>& towers, std::int64_t rows,
+                const StoredParameters& stored, Vocabulary& found) {
   const auto is_tower = [&](const std::string& word) { return ends_like_any(towers, word); };
   for (const auto& [name, parameter] : stored) {
     if (ends_like_any(patterns, name) && without_numbers(name) == name && !parameter->dims.empty() &&
-        parameter->dims.back().size == rows && count(parameter->shape()) == rows && std::ranges::none_of(split(name, '.'), is_tower))
+        parameter->dims.back().size == rows && count(parameter->shape()) == rows &&
+        std::ranges::none_of(split(name, '.'), is_tower))
       found.tensors.emplace(name, parameter->dims.size() - 1);
   }
 }

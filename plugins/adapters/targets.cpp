@@ -15,7 +15,8 @@ std::vector<std::string> paths_in_multimodal(const std::string& module) {
   constexpr std::string_view body = "model.";
   const bool is_in_body = module.starts_with(body);
   const std::string rest = module.substr(is_in_body ? body.size() : 0);
-  std::vector<std::string> paths{"model.language_model." + rest, "language_model.model." + rest, "language_model." + rest};
+  std::vector<std::string> paths{"model.language_model." + rest, "language_model.model." + rest,
+                                 "language_model." + rest};
   if (is_in_body) paths.push_back("model.text_model." + rest);
   return paths;
 }

@@ -38,8 +38,10 @@ bool differ_by_prefix(const std::string& a, const std::string& b) {
 }
 
 std::string resized_remedy(std::int64_t rows) {
-  return fmt::format("the base as it was after transformers' resize_token_embeddings({}) in that run; "
-                     "or the adapter as PEFT saves it with save_embedding_layers=True", rows);
+  return fmt::format(
+      "the base as it was after transformers' resize_token_embeddings({}) in that run; "
+      "or the adapter as PEFT saves it with save_embedding_layers=True",
+      rows);
 }
 
 class Resizing {
@@ -235,8 +237,9 @@ void require_rows_for_tokens(const OpenModel& base, const OpenModel& adapter) {
   throw Error(fmt::format("the adapter's tokenizer has {}, and {} has {}", plural(tokens, "token"), table->name,
                           plural(table->shape.front(), "row")),
               {.cause = "tokens were added for training, and their rows were not saved",
-               .works = resized_remedy(tokens) + (released == 0 ? "; or, if none were added, the base with its tokenizer"
-                                                                : "; or, if they were never used, the adapter without its tokenizer")});
+               .works = resized_remedy(tokens) +
+                        (released == 0 ? "; or, if none were added, the base with its tokenizer"
+                                       : "; or, if they were never used, the adapter without its tokenizer")});
 }
 
 }  // namespace shardwright::huggingface

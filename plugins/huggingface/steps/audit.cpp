@@ -276,7 +276,8 @@ class TransformersAuditor final : public Auditor {
     if (ours.is_adapter() != theirs.is_adapter()) return;
     try {
       if (is_folded && theirs.adapter() != nullptr) require_rows_for_tokens(theirs, *theirs.adapter());
-      if (!ours.checkpoint().provenance && !ours.own_config().is_null() && theirs.setting("names") != Data(stored_names))
+      if (!ours.checkpoint().provenance && !ours.own_config().is_null() &&
+          theirs.setting("names") != Data(stored_names))
         require_towers(theirs);
     } catch (const Error& problem) {
       findings.problems.push_back(fmt::format("{}: {}", problem.headline(), problem.explanation().cause));

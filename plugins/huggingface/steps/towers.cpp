@@ -85,7 +85,8 @@ void unnest_config(const OpenModel& input, StateDict& state) {
   config.set("model_type", type);
   config.set("architectures", std::vector{stem.as_text() + "ForCausalLM"});
   config.set("tie_word_embeddings", is_tied(registry, outer) || is_tied(registry, config));
-  for (const char* shared : {"dtype", "torch_dtype", quantisation_key, "bos_token_id", "eos_token_id", "pad_token_id"}) {
+  for (const char* shared :
+       {"dtype", "torch_dtype", quantisation_key, "bos_token_id", "eos_token_id", "pad_token_id"}) {
     if (config[shared].is_null() && !outer[shared].is_null()) config.set(shared, outer[shared]);
   }
   // Only a nested config may leave out its sizes.
