@@ -23,7 +23,8 @@ MULTIMODAL = {
     "qwen3_5_moe": {"text_config": TEXT | HYBRID | EXPERTS | {"shared_expert_intermediate_size": 16},
                     "vision_config": QWEN_VISION},
     "llama4": {"text_config": TEXT | {"num_local_experts": 2, "intermediate_size_mlp": 16},
-               "vision_config": VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}},
+               "vision_config": VISION | {"vision_output_dim": 16, "projector_input_dim": 16,
+                                          "projector_output_dim": 16}},
 }  # fmt: skip
 
 
