@@ -24,6 +24,54 @@ bool is_same_weight(const Parameter& a, const Parameter& b, Work& work) {
   return a.shape() == b.shape() && (bits_of(a.dtype) < bits_of(b.dtype) ? is_rounded(a, b) : is_rounded(b, a));
 }
 
+/// A trainer may also have widened again what it loaded in a narrower dtype.
+bool is_loaded_from(const Parameter& base, const Parameter& held, Work& work) {
+  return is_same_weight(base, held, work) ||
+         (held.dtype == DType::f32 && is_convertible(base.dtype) && base.dtype != DType::bf16 &&
+          is_same_weight(*cast(*cast(base, DType::bf16), DType::f32), held, work));
+}
+
+bool are_comparable(const Parameter& a, const Parameter& b) {
+  return a.dtype == b.dtype || (is_convertible(a.dtype) && is_convertible(b.dtype));
+}
+
+StateDict state_of(Checkpoint checkpoint) {
+  const auto open = std::make_shared<const OpenCheckpoint>(std::move(checkpoint));
+  StateDict state = files_of(open->checkpoint);
+  for (const StoredTensor& tensor : open->checkpoint.tensors) {
+    state.tensors.push_back(
+        {tensor.name, tensor.dtype, tensor.shape, std::make_shared<const StoredSource>(open, tensor, ReadOptions())});
+  }
+  return state;
+}
+
+/// See AdapterChoices::compare.
+std::map<std::string, bool> compare_with_base(const Context& context, Checkpoint run, const Location& path) {
+  StateDict base;
+  try {
+    Discovered found = context.ask<Finder>().discover(context.registry, path, {});
+    if (found.checkpoint.tensors.empty() || !found.checkpoint.absent.empty() || !run.absent.empty()) return {};
+    settle_extents(found.checkpoint);
+    base = state_of(std::move(found.checkpoint));
+    base.config = read_json(base, config_name);
+  } catch (const Cancelled&) {
+    throw;
+  } catch (const Error&) {
+    return {};  // A base need not have weights, and its clone may have only pointers to them.
+  }
+  StateDict held = state_of(std::move(run));
+  held.config = base.config;
+  arrange_like(context, base, held);
+  const StoredParameters theirs = parameters_of(base);
+  std::map<std::string, bool> is_same;
+  for (const auto& [name, own] : parameters_of(held)) {
+    const auto other = theirs.find(name);
+    if (other != theirs.end() && are_comparable(*other->second, *own))
+      is_same[name] = is_loaded_from(*other->second, *own, context.work);
+  }
+  return is_same;
+}
+
 /// Only the trainer's own formats are resumed from. A native folder is cut by the model's family, in order to be run.
 bool writes_for_resuming(const Context& context) {
   const Data& output = context.settings["output"];
@@ -77,7 +125,12 @@ AdapterChoices Input::adapter_choices() const {
 }
 
 void Input::part(Checkpoint& checkpoint) {
-  const AdapterChoices choices = adapter_choices();
+  AdapterChoices choices = adapter_choices();
+  choices.compare = [&](const Location& base, std::vector<StoredTensor> tensors) {
+    Checkpoint run = checkpoint;
+    run.tensors = std::move(tensors);
+    return compare_with_base(context_, std::move(run), base);
+  };
   try {
     parted_ = context_.ask<AdapterFormat>().part(*this, choices, checkpoint, training_);
   } catch (const Cancelled&) {
@@ -134,13 +187,13 @@ void Input::require_frozen_base(const Input& run) const {
   std::vector<std::string> unseen;
   for (const auto& [name, frozen] : parameters_of(theirs)) {
     const auto own = ours.find(name);
-    if (own == ours.end() || (own->second->dtype != frozen->dtype &&
-                              !(is_convertible(own->second->dtype) && is_convertible(frozen->dtype)))) {
+    if (own == ours.end() || !are_comparable(*own->second, *frozen)) {
       if (name != head) unseen.push_back(name);
     } else if (!is_same_weight(*own->second, *frozen, context_.work)) {
       throw Error(
           fmt::format("the adapter in {} was not trained on {}", run.label_, label_),
-          {.cause = fmt::format("the frozen base that lies with it has another {}", name),
+          {.cause = fmt::format(
+               "the base that lies with it has another {}; it is another model, or the run trained that too", name),
            .works = fmt::format("{0} as the model and no --adapter, which folds it into its own base; or, to use "
                                 "this model all the same, the adapter that `merge {0} --adapter-only` writes",
                                 run.label_)});

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <set>
 #include <shardwright/extension.hpp>
 #include <shardwright/open_model.hpp>
@@ -40,6 +42,9 @@ struct AdapterChoices {
   Data config{};
   Data alpha{};
   Data name{};
+  /// Says of some of the checkpoint's tensors, under a model's names, whether the model at `base` has their values. It
+  /// passes over those that cannot be compared.
+  std::function<std::map<std::string, bool>(const Location& base, std::vector<StoredTensor> tensors)> compare{};
 
   bool are_given() const {
     return use == AdapterUse::alone || !config.is_null() || !alpha.is_null() || !name.is_null();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 #include <utility>
@@ -38,6 +39,18 @@ Name parse_name(const std::string& full) {
   return name;
 }
 
+constexpr std::string_view copy_marker = ".modules_to_save.";
+
+/// With `bias="all"` PEFT saves a copy's biases a second time. Those of its inner modules keep the adapter's name.
+std::string first_name_of(const std::string& name, const std::set<std::string_view>& all) {
+  const std::size_t at = name.find(copy_marker);
+  const std::size_t rest = at == std::string::npos ? at : name.find('.', at + copy_marker.size());
+  if (rest == std::string::npos) return name;
+  const std::string first = name.substr(0, at) + name.substr(rest);
+  const bool is_inner = name.find('.', rest + 1) != std::string::npos;
+  return is_inner && all.contains(first) ? first : name;
+}
+
 /// As in PEFT, an entry of `modules_to_save` is the end of the path of the module, or of one above it.
 bool is_saved_whole(const std::string& module, const Data& config) {
   return std::ranges::any_of(config["modules_to_save"].as_texts(), [&](const std::string& ending) {
@@ -49,7 +62,8 @@ bool is_frozen(const Parameter& tensor) { return tensor.name.find(".original_mod
 
 void add_whole(Saved& saved, const std::string& part, ParameterPtr tensor) {
   ParameterPtr& kept = saved.whole[part];
-  if (!kept || is_frozen(*kept)) std::swap(kept, tensor);
+  const auto is_second = [](const Parameter& one) { return one.name.find(copy_marker) != std::string::npos; };
+  if (!kept || is_frozen(*kept) || (is_second(*kept) && !is_frozen(*tensor))) std::swap(kept, tensor);
   if (tensor) saved.spare.emplace(part, std::move(tensor));
 }
 
@@ -105,15 +119,13 @@ Adapter::Tensors Factors::all() const {
   return tensors;
 }
 
-bool ends_in(std::string_view path, std::string_view ending) {
-  return path.ends_with(ending) && (path.size() == ending.size() || path[path.size() - ending.size() - 1] == '.');
-}
-
 std::map<std::string, Saved> modules_in(const Data& config, const Adapter::Tensors& tensors) {
   std::map<std::string, Saved> modules;
   std::map<std::string, std::map<std::int64_t, Factors, std::greater<>>> wrappers;
+  std::set<std::string_view> names;
+  for (const auto& tensor : tensors) names.insert(tensor->name);
   for (const auto& tensor : tensors) {
-    const Name name = parse_name(tensor->name);
+    const Name name = parse_name(first_name_of(tensor->name, names));
     Saved& saved = modules[name.module];
     if (saved.example.empty()) saved.example = tensor->name;
     if (const auto member = member_for(name.part)) {

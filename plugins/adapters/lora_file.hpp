@@ -4,6 +4,8 @@
 #include <regex>
 #include <shardwright/adapter.hpp>
 
+#include "paths.hpp"
+
 namespace shardwright::lora {
 
 using ParameterPtr = std::shared_ptr<Parameter>;
@@ -44,9 +46,6 @@ struct Saved {
 std::map<std::string, Saved> modules_in(const Data& config, const Adapter::Tensors& tensors);
 
 std::vector<TrainedTensor> trained_tensors(const Data& config, const Adapter::Tensors& tensors);
-
-/// Whether the last words of a dotted path are those of `ending`.
-bool ends_in(std::string_view path, std::string_view ending);
 
 /// The factor on each B A.
 class Scales {

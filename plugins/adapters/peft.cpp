@@ -65,6 +65,8 @@ class Peft final : public AdapterFormat {
       if (tensor.is_training_state || (!input.checkpoint().provenance && !tensor.name.starts_with(adapter_prefix)))
         return false;
       const std::vector<std::string> parts = split(tensor.name, '.');
+      // PEFT's own file has such names for the biases of a copied module.
+      if (is_saved && parts.back() == "bias" && contains(parts, "modules_to_save")) return false;
       return (!is_saved && contains(parts, "base_layer")) || (is_wrapped && contains(parts, usual_adapter));
     });
     if (live == tensors.end()) return;

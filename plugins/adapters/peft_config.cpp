@@ -10,6 +10,8 @@
 #include <shardwright/files.hpp>
 #include <shardwright/text.hpp>
 
+#include "paths.hpp"
+
 namespace shardwright::peft {
 namespace {
 
@@ -56,6 +58,10 @@ Data agreed(const std::string& key, const std::vector<Statement>& statements) {
   return first == nullptr ? Data() : first->keys[key];
 }
 
+Data as_number(double value) {
+  return value == std::floor(value) && std::abs(value) < 1e15 ? Data(static_cast<std::int64_t>(value)) : Data(value);
+}
+
 Data settled_alpha(const OpenModel& model, const Data& given, const std::vector<Statement>& statements) {
   Data stated = agreed(alpha_key, statements);
   if (given.is_null() && stated.is_null()) {
@@ -71,11 +77,23 @@ Data settled_alpha(const OpenModel& model, const Data& given, const std::vector<
     throw Error(fmt::format("--adapter-alpha is {}, and the adapter's files say {}", given.as_real(), stated.json()),
                 {.where = stated.origin(), .works = fmt::format("no --adapter-alpha; or {}", whole_config)});
   }
-  const double alpha = number_within(given, 1e-9, 1e9);
-  return alpha == std::floor(alpha) ? Data(static_cast<std::int64_t>(alpha)) : Data(alpha);
+  return as_number(number_within(given, 1e-9, 1e9));
 }
 
-bool is_end_of(const std::string& path, const std::string& end) { return ("." + path).ends_with("." + end); }
+/// Whether an update is for a stack of experts, and not for a module's weight.
+bool is_for_stack(const Named& a) { return without_wrappers(a.module) != a.module || ends_in(a.module, "experts"); }
+
+/// PEFT takes the names that an expert's own modules once had for their stacks.
+bool is_experts_module(const std::string& target) {
+  return std::ranges::any_of(std::array{"gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"},
+                             [&](const char* name) { return ends_in(target, name); });
+}
+
+/// A stack's A has the rank once for each expert.
+bool has_rank(const Named& a, const Data& rank) {
+  const std::int64_t rows = a.tensor->shape[0];
+  return is_for_stack(a) && rank.is_int() && rank.as_int() > 0 ? rows % rank.as_int() == 0 : are_equal(rank, rows);
+}
 
 /// A config that was found in a folder above may be another run's, and PEFT would pass over the tensors that it lacks.
 void require_fit(const Statement& statement, const std::vector<Named>& names) {
@@ -83,9 +101,11 @@ void require_fit(const Statement& statement, const std::vector<Named>& names) {
   if (config["peft_type"] != Data("LORA") || !config["target_parameters"].as_list().empty()) return;
   for (const Named& one : names) {
     if (!one.is_a() || one.tensor->shape.size() < 2) continue;
-    const auto is_it = [&](const std::string& target) { return is_end_of(one.module, target); };
+    const auto is_it = [&](const std::string& target) {
+      return is_for_stack(one) ? is_experts_module(target) : ends_in(one.module, target);
+    };
     std::string cause;
-    if (config["rank_pattern"].as_table().empty() && config.has("r") && !are_equal(config["r"], one.tensor->shape[0]))
+    if (config["rank_pattern"].as_table().empty() && config.has("r") && !has_rank(one, config["r"]))
       cause = fmt::format("{} has the rank {}, and `r` is {}", one.module, one.tensor->shape[0], config["r"].json());
     // With tied weights PEFT adapts the head unasked.
     if (config["target_modules"].is_list() && config["ensure_weight_tying"] != Data(true) &&
@@ -107,16 +127,17 @@ class Derivation {
     }
   }
 
-  Data config() {
+  Data config(double alpha) {
     Data config{{"peft_type", "LORA"}, {"inference_mode", true}};
     std::set<std::string> copied;
+    const bool is_live = std::ranges::any_of(names_, [](const Named& one) { return !one.adapter.empty(); });
     for (const Named& one : names_) {
       if (one.role == Role::rows) refuse(fmt::format("which tokens {} is for", one.tensor->name));
       if (one.role == Role::copy) copied.insert(one.module);
-      if (!has_base_ && is_whole_weight(one)) copied.insert(one.plain.substr(0, one.plain.rfind('.')));
+      if (!has_base_ && !is_live && is_whole_weight(one)) copied.insert(one.plain.substr(0, one.plain.rfind('.')));
       if (one.role == Role::update) add_update(one, config);
     }
-    add_ranks(config);
+    add_ranks(config, alpha);
     config.set("target_modules", shortened(modules_));
     if (!parameters_.empty()) config.set("target_parameters", Data::List(parameters_.begin(), parameters_.end()));
     if (!copied.empty()) config.set("modules_to_save", Data::List(copied.begin(), copied.end()));
@@ -129,10 +150,7 @@ class Derivation {
     return one.role == Role::base && one.plain.ends_with(".weight") && one.saved.ends_with("." + one.plain);
   }
 
-  [[noreturn]] void refuse(const std::string& what) const {
-    throw Error(fmt::format("the adapter in {} needs its whole config", model_.label()),
-                {.cause = "the tensors do not show " + what, .works = whole_config});
-  }
+  [[noreturn]] void refuse(const std::string& what) const { ask_for_config(model_, what); }
 
   void add_update(const Named& one, Data& config) {
     if (one.part == "lora_magnitude_vector") {
@@ -148,7 +166,7 @@ class Derivation {
 
   void add_target(const Named& a) {
     const std::string module = without_wrappers(a.module);
-    if (module == a.module && !is_end_of(module, "experts")) {
+    if (!is_for_stack(a)) {
       modules_.insert(module);
       ranks_[module] = a.tensor->shape[0];
       return;
@@ -167,19 +185,47 @@ class Derivation {
     ranks_[fitting.front()->plain] = b[1] / fitting.front()->tensor->shape[0];
   }
 
-  void add_ranks(Data& config) const {
+  bool is_fused_stack(const std::string& path) const {
+    return parameters_.contains(path) && ends_in(path, "gate_up_proj");
+  }
+
+  /// Those that `r` may be.
+  std::set<std::int64_t> plain_ranks() const {
+    if (!stated_rank_.is_null()) return {stated_rank_.as_int()};
+    std::set<std::int64_t> ranks;
+    for (const auto& [path, rank] : ranks_) {
+      if (!is_fused_stack(path)) ranks.insert(rank);
+    }
+    return ranks;
+  }
+
+  /// PEFT doubles the rank and the alpha of a stack that it reaches by the names of its two halves.
+  bool is_doubled(const std::string& path, std::int64_t rank, const std::set<std::int64_t>& plain) const {
+    if (!is_fused_stack(path) || rank % 2 != 0 || (!plain.empty() && !plain.contains(rank / 2))) return false;
+    if (plain.size() != 1) refuse(fmt::format("whether PEFT doubled the rank and the alpha of {}", path));
+    return true;
+  }
+
+  void add_ranks(Data& config, double alpha) const {
     if (ranks_.empty()) return;
-    const std::int64_t usual = stated_rank_.is_null() ? ranks_.begin()->second : stated_rank_.as_int();
+    const std::set<std::int64_t> plain = plain_ranks();
+    const std::int64_t usual = plain.size() == 1 ? *plain.begin() : ranks_.begin()->second;
     config.set("r", usual);
     Data pattern;
+    Data alphas;
     for (const auto& [path, rank] : ranks_) {
-      if (rank == usual) continue;
+      if (is_doubled(path, rank, plain)) {
+        alphas.set(path, as_number(2 * alpha));
+      } else if (rank == usual) {
+        continue;
+      }
       // A record with one rank was not made for such an adapter, so its alpha may not be every module's either.
-      if (!stated_rank_.is_null())
+      if (!stated_rank_.is_null() && !alphas.has(path))
         refuse(fmt::format("the alpha of {}, whose rank is {} where the run's files say {}", path, rank, usual));
       pattern.set(path, rank);
     }
     if (!pattern.is_null()) config.set("rank_pattern", std::move(pattern));
+    if (!alphas.is_null()) config.set("alpha_pattern", std::move(alphas));
   }
 
   /// The paths' last names, as people write them, if the base shows that those mean no other module.
@@ -209,6 +255,11 @@ class Derivation {
 };
 
 }  // namespace
+
+void ask_for_config(const OpenModel& model, const std::string& what) {
+  throw Error(fmt::format("the adapter in {} needs its whole config", model.label()),
+              {.cause = "the tensors do not show " + what, .works = whole_config});
+}
 
 bool states_alpha(const Data& config) { return config.has(alpha_key) && config[alpha_key].as_real() != 0; }
 
@@ -252,7 +303,7 @@ Data settled_config(const OpenModel& model, const AdapterChoices& choices, const
   const Data alpha = settled_alpha(model, choices.alpha, statements);
   const auto whole = std::ranges::find_if(statements, &Statement::is_whole);
   if (whole != statements.end()) require_fit(*whole, names);
-  Data config = whole != statements.end() ? whole->keys : Derivation(model, names, rank).config();
+  Data config = whole != statements.end() ? whole->keys : Derivation(model, names, rank).config(alpha.as_real());
   for (const Statement& one : statements) {
     for (const auto& [key, value] : one.keys.as_table()) {
       if (whole == statements.end() && !config.has(key)) config.set(key, value);

@@ -27,6 +27,9 @@ std::vector<Statement> statements_on(const OpenModel& model, const AdapterChoice
 Data settled_config(const OpenModel& model, const AdapterChoices& choices, const std::vector<Statement>& statements,
                     const std::vector<Named>& names);
 
+/// Refuses to go on without a whole config, since the tensors do not show `what`.
+[[noreturn]] void ask_for_config(const OpenModel& model, const std::string& what);
+
 /// verl writes an alpha of 0 where it does not know it.
 bool states_alpha(const Data& config);
 

@@ -10,6 +10,7 @@
 #include <shardwright/finder.hpp>
 #include <shardwright/text.hpp>
 
+#include "paths.hpp"
 #include "peft_config.hpp"
 #include "peft_names.hpp"
 
@@ -97,8 +98,10 @@ class Parting {
     const auto is_start = [&](const char* start) {
       return lower(config_.text("init_lora_weights")).starts_with(start);
     };
-    if (is_folded() && config_["init_lora_weights"].is_text() && std::ranges::any_of(changing, is_start))
-      config_.set("init_lora_weights", true);
+    const bool changes_base = config_["init_lora_weights"].is_text() && std::ranges::any_of(changing, is_start);
+    if (is_folded() && changes_base) config_.set("init_lora_weights", true);
+    if (!is_configured()) require_plain_tie();
+    if (has_base_ && use_ == AdapterUse::alone && !changes_base) find_trained(choices);
   }
 
   Parted apply(Checkpoint& checkpoint, TrainingState& training) {
@@ -130,6 +133,8 @@ class Parting {
  private:
   bool keeps_base() const { return has_base_ && use_ != AdapterUse::alone; }
   bool is_folded() const { return has_base_ && use_ == AdapterUse::fold; }
+
+  bool is_configured() const { return std::ranges::any_of(statements_, &Statement::is_whole); }
 
   /// A wrapper has only its module and LoRA's tensors. Any other would pass for the base's.
   void require_understood() const {
@@ -167,10 +172,84 @@ class Parting {
     if (name.empty()) config_.set(base_key, is_path ? weakly_canonical(absolute(base_)).string() : other.text("name"));
   }
 
+  /// Null if the base is not here.
+  Data base_config() const {
+    return base_.empty() || !is_directory(base_) || !exists(base_ / config_name) ? Data()
+                                                                                 : read_json_file(base_ / config_name);
+  }
+
+  bool is_known_untied() const {
+    constexpr const char* key = "tie_word_embeddings";
+    const Data config = model_.opened().config.is_null() ? base_config() : model_.opened().config;
+    if (config.is_null()) return false;
+    return (config.has(key) ? config : language_config(model_.registry(), config))[key] == Data(false);
+  }
+
+  /// With `ensure_weight_tying` a tied head is the copy of its table, and a save of each tensor once has only that.
+  void require_plain_tie() const {
+    StateDict held;
+    std::set<std::string> seen;
+    for (const Named& one : names_) {
+      if (one.role == Role::update || !seen.insert(one.plain).second) continue;
+      held.tensors.push_back({one.plain, one.tensor->dtype, one.tensor->shape});
+    }
+    const auto has_copy = [&](const auto& is_it) {
+      return std::ranges::any_of(names_, [&](const Named& one) { return one.role == Role::copy && is_it(one); });
+    };
+    if (!has_copy([](const Named&) { return true; })) return;
+    const Vocabulary tokens = vocabulary_of(model_.registry(), {}, held);
+    const auto is_table = [&](const Named& one) { return one.plain == tokens.table; };
+    const auto is_tasks_head = [](const Named& one) {
+      return contains(std::array{"score", "classifier", "qa_outputs"}, one.module);
+    };
+    if (!has_copy(is_table) || seen.contains(tokens.head) || has_copy(is_tasks_head) || is_known_untied()) return;
+    ask_for_config(model_, fmt::format("whether a tied head shares the copy of {}, as `ensure_weight_tying` has it",
+                                       tokens.table));
+  }
+
+  /// A script may train more than its config says, such as the norms. What the base lacks, the adapter must have.
+  void find_trained(const AdapterChoices& choices) {
+    if (base_.empty() || !choices.compare) return;
+    is_as_base_ = choices.compare(base_, base_tensors());
+    const std::set<std::string> resized = resized_tables();
+    for (const Named& one : names_) {
+      if (one.role != Role::base || !differs(one) || resized.contains(one.plain)) continue;
+      const bool is_adapted = one.saved.find(".base_layer.") != std::string::npos;
+      if (ends_in(one.plain, "bias")) {
+        if (!is_configured() && config_["bias"] != Data("all")) config_.set("bias", is_adapted ? "lora_only" : "all");
+      } else if (is_adapted && !is_tables(one)) {
+        throw Error(fmt::format("the adapter in {} was not trained on {}", model_.label(), base_.string()),
+                    {.cause = fmt::format("the frozen base that lies with it has another {}", one.plain),
+                     .works = "no --adapter-only, which folds it into its own base; or --base with the model that it "
+                              "was trained on, or with only that model's config.json"});
+      }
+    }
+  }
+
+  /// A table that has an update may have been unfrozen as well, and its tied head with it.
+  static bool is_tables(const Named& one) {
+    return one.plain.find("embed") != std::string::npos || ends_in(one.plain, "lm_head.weight");
+  }
+
+  bool differs(const Named& one) const {
+    const auto found = is_as_base_.find(one.plain);
+    return found != is_as_base_.end() && !found->second;
+  }
+
+  const char* why_left_out(const Named& one) const {
+    if (one.is_adapters()) return "another copy of a table's rows";
+    if (use_ == AdapterUse::lend) return "the frozen base, in whose place the model is used";
+    if (is_configured() || one.role == Role::original || is_as_base_.contains(one.plain))
+      return "the frozen base, which is no part of the adapter";
+    return is_as_base_.empty() ? "taken for the base's, though it may have been trained; --base MODEL compares it"
+                               : "taken for the base's, which stores it otherwise or not at all";
+  }
+
   /// The tables that were resized for added tokens. They are frozen, but no base has their new rows.
   std::set<std::string> resized_tables() const {
-    if (base_.empty() || !is_directory(base_) || !exists(base_ / config_name)) return {};
-    const Data rows = language_config(model_.registry(), read_json_file(base_ / config_name))["vocab_size"];
+    const Data config = base_config();
+    if (config.is_null()) return {};
+    const Data rows = language_config(model_.registry(), config)["vocab_size"];
     StateDict frozen;
     for (const Named& one : names_) {
       if (one.role == Role::base || one.role == Role::original)
@@ -206,8 +285,9 @@ class Parting {
     std::vector<StoredTensor> tensors;
     for (const Named& one : names_) {
       // A save without the frozen base has only what was trained.
-      const bool is_trained = one.role == Role::base && !is_folded() &&
-                              (!has_base_ || resized.contains(one.plain) || is_trained_bias(one, adapted));
+      const bool is_trained =
+          one.role == Role::base && !is_folded() &&
+          (!has_base_ || resized.contains(one.plain) || differs(one) || is_trained_bias(one, adapted));
       if (is_trained || one.role == Role::copy) {
         replaced.insert(one.plain);
       } else if (one.role != Role::update && (one.role != Role::rows || is_tied_rows(one))) {
@@ -241,13 +321,15 @@ class Parting {
     } else if (is_folded() && !one.is_adapters()) {
       if (name != one.plain) account_.change(name, "renamed without PEFT's wrappers");
     } else if (is_in_adapter) {
-      if (name != one.saved && use_ != AdapterUse::lend) account_.change(name, "renamed as PEFT saves it");
+      if (one.role == Role::base && differs(one)) {
+        account_.change(name, "kept in the adapter, since the base has other values");
+      } else if (name != one.saved && use_ != AdapterUse::lend) {
+        account_.change(name, "renamed as PEFT saves it");
+      }
     } else if (one.role == Role::outside) {
       go_without(name);
     } else {
-      account_.leave_out(name, one.is_adapters()          ? "another copy of a table's rows"
-                               : use_ == AdapterUse::lend ? "the frozen base, in whose place the model is used"
-                                                          : "the frozen base, which is no part of the adapter");
+      account_.leave_out(name, why_left_out(one));
     }
   }
 
@@ -290,6 +372,8 @@ class Parting {
   Data config_;
   /// The model that the adapter is to go with, if it is known.
   Location base_;
+  /// By plain name, for the tensors that were compared with that model's.
+  std::map<std::string, bool> is_as_base_;
   std::map<std::string, std::string> saved_names_;
   Account account_;
 };

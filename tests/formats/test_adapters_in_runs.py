@@ -249,3 +249,96 @@ def test_a_lost_rank_is_found():
     next(run.glob("shard-00002-*")).unlink()
     for command in ([run, "--base", LLAMA], [run, "--adapter-only"], [LLAMA, "--adapter", run]):
         refused("merge", *command, "-o", "out", says=["rank"])
+
+
+def without_config(run, change=lambda state: state):
+    shutil.rmtree("copy", ignore_errors=True)
+    folder = with_tensors(run, change)
+    (folder / "adapter_config.json").unlink()
+    return folder
+
+
+def doubled(state):
+    """The same update with twice the rank for gate_up_proj, which is the inner wrapper."""
+    for name, a in list(state.items()):
+        if "experts.base_layer.lora_A" in name:
+            b, experts = state[name.replace("lora_A", "lora_B")], len(a) // 2
+            state[name] = np.pad(a.reshape(experts, 2, -1), [(0, 0), (0, 2), (0, 0)]).reshape(4 * experts, -1)
+            state[name.replace("lora_A", "lora_B")] = np.pad(b, [(0, 0), (0, 2 * experts)])
+    return state
+
+
+def test_a_fused_stack_has_twice_the_alpha():
+    run, base = without_config("stacks", doubled), ["--base", RUNS / "moe"]
+    before = {"peft_type": "LORA", "r": 2, "lora_alpha": 5}
+    Path("all.json").write_text(json.dumps(before | {"target_modules": "all-linear"}))
+    targets = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    Path("named.json").write_text(json.dumps(before | {"target_modules": targets}))
+    for flags in (["--adapter-alpha", 5], ["--adapter-config", "all.json"], ["--adapter-config", "named.json"], []):
+        if not flags:
+            (run / "lora_train_meta.json").write_text('{"r": 2, "lora_alpha": 5}')
+        merged(run, *base, *flags)
+        require_fold("merged", RUNS / "stacks")
+    sw("merge", run, "--adapter-only", "-o", "adapter", "--no-sync")
+    merged(RUNS / "moe", "--adapter", "adapter")
+    require_fold("merged", RUNS / "stacks")
+
+
+def test_a_fused_stack_alone_does_not_show_its_alpha():
+    def only_inner(state):
+        return {k: v for k, v in state.items() if "lora_" not in k or "experts.base_layer.lora_" in k}
+
+    run = without_config("stacks", only_inner)
+    refused("merge", run, "--base", RUNS / "moe", "--adapter-alpha", 5, "-o", "out", says=["whether PEFT doubled"])
+
+
+def test_trained_biases_are_found_by_the_base():
+    command = ["merge", without_config("biases"), "--adapter-alpha", 5, "--adapter-only", "--no-sync"]
+    sw(*command, "--base", RUNS / "tied", "-o", "adapter")
+    require_adapter("adapter", RUNS / "biases")
+    notes = sw(*command, "-o", "blind").stderr
+    assert "may have been trained" in notes and "frozen" not in notes
+
+
+def test_an_unfrozen_norm_stays_with_the_adapter():
+    norm = "base_model.model.model.norm.weight"
+    run = with_tensors("plain", lambda state: state | {norm: state[norm] + 1})
+    sw("merge", run, "--base", LLAMA, "--adapter-only", "-o", "adapter", "--no-sync")
+    assert all_raw("adapter").keys() == recorded(RUNS / "plain", "adapter").keys() | {norm}
+    assert merged(LLAMA, "--adapter", "adapter")[0] == merged(run, "--base", LLAMA)[0]
+    changed = without_config("pissa")
+    refused("merge", changed, "--base", LLAMA, "--adapter-alpha", 5, "--adapter-only", "-o", "out",
+            says=["was not trained on"])  # fmt: skip
+
+
+def test_a_tie_that_is_in_doubt_needs_the_config():
+    def trained(state):
+        table = {"base_model.model.model.embed_tokens.modules_to_save.default.weight": next(
+            v for k, v in state.items() if "embed_tokens" in k)}  # fmt: skip
+        return {k: v for k, v in state.items() if "lora_" in k} | table
+
+    run = without_config("untied", trained)
+    refused("merge", RUNS / "tied", "--adapter", run, "--adapter-alpha", 5, "-o", "out", says=["ensure_weight_tying"])
+    merged(LLAMA, "--adapter", without_config("plain", trained), "--adapter-alpha", 5)
+
+
+@pytest.mark.parametrize(("own", "written"), [("LlamaForCausalLM", "LlamaForSequenceClassification"),
+                                              ("LlamaForRewardModel", "LlamaForRewardModel")])  # fmt: skip
+def test_a_runs_own_config_follows_its_head(own, written):
+    run = copy_of(RUNS / "classifier")
+    shutil.copy(LLAMA / "config.json", run)
+    edit(run / "config.json", architectures=[own])
+    merged(run)
+    assert json.loads(Path("merged/config.json").read_text())["architectures"] == [written]
+    sw("check", "merged", "--against", run)
+
+
+def test_the_second_name_of_a_copys_bias_is_passed_over():
+    sw("merge", RUNS / "biases", "--adapter-only", "-o", "adapter", "--no-sync")
+    edit("adapter/adapter_config.json", modules_to_save=["self_attn"])
+    tensors = load("adapter/adapter_model.safetensors")
+    name = next(k for k in tensors if "self_attn" in k and k.endswith("_proj.bias"))
+    second = name.replace("self_attn.", "self_attn.modules_to_save.default.")
+    save("adapter/adapter_model.safetensors", tensors | {second: tensors[name]})
+    merged(RUNS / "tied", "--adapter", "adapter")
+    require_fold("merged", RUNS / "biases")

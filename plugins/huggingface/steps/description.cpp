@@ -104,6 +104,21 @@ const StateDict::Tensor* task_head(const StateDict& state) {
   return nullptr;
 }
 
+bool may_be_stale(const Data& config) {
+  const auto letters = [](const std::string& name) {
+    std::string kept = lower(name);
+    std::erase_if(kept, [](char one) { return one == '_' || one == '-'; });
+    return kept;
+  };
+  const std::string stem = letters(class_stem(config, false));
+  if (stem.empty() || !config["model_type"].is_text()) return false;
+  // Such as Qwen2ForRewardModel.
+  const std::string type = letters(config.text("model_type"));
+  const bool is_longer = stem.starts_with(type) && stem != type;
+  return !is_longer || config["architectures"].is_null() ||
+         !config["architectures"].as_list().front().as_text().ends_with("Model");
+}
+
 void describe_task(StateDict& state, const Vocabulary& vocabulary, const std::string& task) {
   const StateDict::Tensor* head = task_head(state);
   if (head == nullptr || state.find(vocabulary.head) != nullptr) return;

@@ -144,9 +144,10 @@ class Transformers final : public ModelLibrary {
           {.cause = "it stores no head, so a loader would make one up", .works = "no --set tie_word_embeddings"});
     }
     if (!is_foreign) return;
+    // A config keeps the class that it was loaded with until the library saves the model. A tied head must still show.
+    if (input.has_base_config() || may_be_stale(state.config)) describe_task(state, tokens);
     if (input.translation().is_applied && is_readable && is_tied(registry, state.config))
       settle_tie(state, registry, tokens, HeadCopy::drop, overrides, input.work());
-    if (input.has_base_config()) describe_task(state, tokens);
     if (!packed_tensor_in(registry, state).empty()) return;
     // A trainer's own folder may also keep the quantisation of the model that it loaded.
     forget_quantisation(state, registry);
