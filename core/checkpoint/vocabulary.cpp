@@ -87,7 +87,7 @@ void add_biases(const std::vector<std::string>& patterns, const std::vector<std:
 Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const StateDict& state) {
   const Data& config = state.config;
   const StoredParameters stored = parameters_of(state);
-  const Data conventions = conventions_in(registry);
+  const Data& conventions = conventions_in(registry);
   const Data& names = conventions["vocabulary"];
   Vocabulary found;
   if (const Model model = outline(registry, family, config, stored); !model.inputs.empty())

@@ -40,7 +40,7 @@ bool is_sampled(const std::string& name) {
 
 /// The tensors to compare. Towers and prediction layers are left out, since they say nothing of the language model.
 StoredParameters sample_of(const Registry& registry, const StoredParameters& stored) {
-  const Data conventions = conventions_in(registry);
+  const Data& conventions = conventions_in(registry);
   std::vector<std::string> others = conventions["towers"].as_texts();
   for (const char* names : {"paths", "marks"})
     std::ranges::copy(conventions["prediction"][names].as_texts(), std::back_inserter(others));

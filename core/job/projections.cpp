@@ -32,7 +32,7 @@ std::vector<std::string> paths_above(const std::string& name) {
 }
 
 std::set<std::string> projections_in(const Context& context, const Input& input, const StateDict& state) {
-  const Data conventions = conventions_in(context.registry);
+  const Data& conventions = conventions_in(context.registry);
   const Model model = input.decoded(state, {});
   const FamilyFacts& facts = facts_of(*model.root);
   const bool is_described = !model.family.empty();

@@ -89,7 +89,7 @@ Release::Release(const Context& context, const Input& run) : context_(context), 
       weights_.tensors.push_back({name, tensor->encoded ? dtype_ : tensor->dtype, tensor->shape()});
   }
   vocabulary_ = input_.vocabulary(weights_);
-  const Data conventions = conventions_in(registry);
+  const Data& conventions = conventions_in(registry);
   tower_words_ = conventions["towers"].as_texts();
   prediction_words_ = conventions["prediction"]["paths"].as_texts();
 }

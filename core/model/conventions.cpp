@@ -6,37 +6,35 @@
 
 namespace shardwright {
 
-Conventions::Conventions(const std::filesystem::path& file) : description_(read_toml_file(file)) {
-  arrangements_ = description_["arrangements"];
-  if (!arrangements_.is_null()) description_ = without(description_, {"arrangements"});
-  description_.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "prediction",
-                           "towers", "telling_inputs", "assumed_inputs", "unsupported", "keep_precision", "leftovers",
-                           "leftovers_if_zero", "harmless", "quantised"});
+Conventions::Conventions(const std::filesystem::path& file) : own_{read_toml_file(file), {}} {
+  own_.arrangements = own_.description["arrangements"];
+  if (!own_.arrangements.is_null()) own_.description = without(own_.description, {"arrangements"});
+  own_.description.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "prediction",
+                               "towers", "telling_inputs", "assumed_inputs", "unsupported", "keep_precision",
+                               "leftovers", "leftovers_if_zero", "harmless", "quantised"});
 }
 
-Data conventions_in(const Registry& registry) {
-  Data all = Data::Table{};
-  for (const std::string& name : registry.names<Conventions>())
-    all = overlaid(std::move(all), registry.get<Conventions>(name).description_);
-  return all;
-}
-
-Data arrangements_in(const Registry& registry) {
-  Data all;
-  for (const std::string& name : registry.names<Conventions>()) {
-    if (const Data& own = registry.get<Conventions>(name).arrangements_; !own.is_null())
-      all = overlaid(std::move(all), own);
+const Conventions::Tables& Conventions::together(const Registry& registry) {
+  static const Tables none{Data::Table{}, {}};
+  const std::vector<std::string> names = registry.names<Conventions>();
+  if (names.empty()) return none;
+  const auto& keeper = registry.get<Conventions>(names.front());
+  const std::lock_guard lock(keeper.mutex_);
+  if (const auto found = keeper.together_.find(names.size()); found != keeper.together_.end()) return found->second;
+  Tables all = none;
+  for (const std::string& name : names) {
+    const Tables& one = registry.get<Conventions>(name).own_;
+    all.description = overlaid(std::move(all.description), one.description);
+    if (!one.arrangements.is_null()) all.arrangements = overlaid(std::move(all.arrangements), one.arrangements);
   }
-  return all;
+  return keeper.together_.emplace(names.size(), std::move(all)).first->second;
 }
+
+const Data& conventions_in(const Registry& registry) { return Conventions::together(registry).description; }
+const Data& arrangements_in(const Registry& registry) { return Conventions::together(registry).arrangements; }
 
 const Data& Conventions::key(const Registry& registry, std::string_view thing) {
-  static const Data none;
-  const Data* found = &none;
-  for (const std::string& name : registry.names<Conventions>()) {
-    if (const Data& own = registry.get<Conventions>(name).description_["keys"][thing]; !own.is_null()) found = &own;
-  }
-  return *found;
+  return conventions_in(registry)["keys"][thing];
 }
 
 bool ends_like(std::string_view pattern, std::string_view name) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <shardwright/config.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/registry.hpp>
@@ -21,11 +23,22 @@ class Conventions final : public Extension {
 
  private:
   /// Every family starts from what this gives.
-  friend Data conventions_in(const Registry& registry);
-  friend Data arrangements_in(const Registry& registry);
+  friend const Data& conventions_in(const Registry& registry);
+  friend const Data& arrangements_in(const Registry& registry);
 
-  Data description_;
-  Data arrangements_;
+  /// Families have no use for the arrangements, and each starts as a copy of the description.
+  struct Tables {
+    Data description;
+    Data arrangements;
+  };
+
+  /// Of all that are loaded. They last as long as the registry.
+  static const Tables& together(const Registry& registry);
+
+  Tables own_;
+  /// The first that is loaded keeps the tables of all, by how many there were.
+  mutable std::mutex mutex_;
+  mutable std::map<std::size_t, Tables> together_;
 };
 
 }  // namespace shardwright

@@ -109,7 +109,7 @@ DType config_dtype(const Registry& registry, const Data& config) {
 
 Data language_config(const Registry& registry, const Data& config) {
   if (config.is_null() || config.has(nested_key)) return config;
-  const Data conventions = conventions_in(registry);
+  const Data& conventions = conventions_in(registry);
   const Data whole = with_whole_counts(config, conventions["counts"].as_texts());
   const auto [key, inner] = nested_config(registry, conventions, whole);
   return inner.is_null() ? whole : inner;
@@ -120,7 +120,7 @@ bool is_tied(const Registry& registry, const Data& config) {
 }
 
 Data untied(const Registry& registry, const Data& config) {
-  const Data conventions = conventions_in(registry);
+  const Data& conventions = conventions_in(registry);
   const auto untie = [&](const Data& table) {
     Data result = table;
     set_values(result, Variables(conventions, table).compute(conventions["untied"]));

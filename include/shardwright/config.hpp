@@ -23,9 +23,9 @@ SHARDWRIGHT_API bool is_tied(const Registry& registry, const Data& config);
 /// The whole config, saying that the head is a tensor of its own and otherwise the same.
 SHARDWRIGHT_API Data untied(const Registry& registry, const Data& config);
 /// All the loaded `*.conventions.toml`, as one table, but for their [arrangements].
-SHARDWRIGHT_API Data conventions_in(const Registry& registry);
+SHARDWRIGHT_API const Data& conventions_in(const Registry& registry);
 /// Those, which only the model library reads.
-SHARDWRIGHT_API Data arrangements_in(const Registry& registry);
+SHARDWRIGHT_API const Data& arrangements_in(const Registry& registry);
 
 /// Whether the last words of a dotted name fit a pattern, as `b.c` and `*.c` fit `a.b.c`.
 SHARDWRIGHT_API bool ends_like(std::string_view pattern, std::string_view name);

@@ -55,7 +55,7 @@ inline Encoding::Holds held_by(const TensorHeader& stored) {
   const std::string_view name = last_name(stored.name);
   const bool is_narrow = bits_of(stored.dtype) <= 8 && stored.dtype != DType::boolean;
   if (name.find("weight_scale") != std::string_view::npos || name.ends_with("_scale_inv") ||
-      name.ends_with("_proj_scale") || stored.dtype == DType::f8_e8m0 ||
+      name.ends_with("_proj_scale") || (stored.dtype == DType::f8_e8m0 && name != "weight") ||
       (is_narrow && (name.ends_with("_scales") || name.ends_with("scale") || name.ends_with("_zero_point"))) ||
       is_one_of(name, {"scales", "qzeros", "g_idx", "weight_zero_point", "weight_zp", "weight_g_idx",
                        "weight_global_scale", "weight_offset", "qscale_weight", "pre_quant_scale", "smooth_scale",

@@ -65,7 +65,8 @@ void require(bool holds, const std::string& what) {
   _exit(EXIT_FAILURE);
 }
 
-void sweep(const std::string& name) {
+/// Fails each `step`th allocation in turn.
+void sweep(const std::string& name, long step) {
   const Host host({.load = {{"attention", "embedding", "linear", "mlp", "norm"}}});
   job_for("model", "ranks", 2, false).run(host, "split");
   const bool overwrites = name == "overwrite";
@@ -93,7 +94,7 @@ void sweep(const std::string& name) {
     if (contents("out") != old) reset();
   };
   const auto run_on = [&] {
-    for (; !progress->is_finished; ++progress->number) {
+    for (; !progress->is_finished; progress->number += step) {
       bool has_failed = false;
       progress->is_in_path = false;
       countdown = progress->number;
@@ -110,7 +111,7 @@ void sweep(const std::string& name) {
   };
 
   long crashes = 0;
-  for (int status = 0;; ++crashes, ++progress->number) {
+  for (int status = 0;; ++crashes, progress->number += step) {
     if (fork() == 0) run_on();
     wait(&status);
     if (status == 0) break;
@@ -140,7 +141,7 @@ void operator delete(void* memory, std::size_t /*size*/) noexcept { operator del
 
 int main(int argc, char** argv) try {
   progress = new (mmap(nullptr, sizeof(Progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Progress;
-  sweep(argc > 1 ? argv[1] : "");
+  sweep(argc > 1 ? argv[1] : "", argc > 2 ? std::stol(argv[2]) : 1);
 } catch (const std::exception& problem) {
   std::cerr << problem.what() << "\n";
   return 1;

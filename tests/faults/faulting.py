@@ -51,11 +51,13 @@ def calls_of(command, **settings):
 
 
 IS_THOROUGH = bool(os.environ.get("SHARDWRIGHT_TEST_PEERS"))
+# The quick run faults a sample of the calls, and so does a sanitizer's slow one.
+STEP = 7 if SANITIZED else 1 if IS_THOROUGH else 3
 
 
 def each_of(count, first=1):
-    """The numbers of the calls to fault. The quick run takes a sample, and so does a sanitizer's slow one."""
-    return range(first, count + 1, 7 if SANITIZED else 1 if IS_THOROUGH else 3)
+    """The numbers of the calls to fault."""
+    return range(first, count + 1, STEP)
 
 
 def leftovers():

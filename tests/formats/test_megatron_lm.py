@@ -15,8 +15,7 @@ import pytest
 from archives import as_views, torch_load, torch_save
 from judging import KEPT, SCRATCH, computes, judge, kept_and_fresh, merged, native_state, python_for
 from megatron_models import IDS, MODELS, write_source
-from safetensors.numpy import save_file
-from support import all_raw, load, refused, same, shared, sw, sw_json
+from support import all_raw, load, refused, same, save, shared, sw, sw_json
 
 ARCHIVE = KEPT / "megatron-lm.tar.xz"
 DIST = ("--format", "megatron", "--no-sync")
@@ -50,7 +49,7 @@ def write_all(root):
     jobs = []
     for model in MODELS:
         outputs = write_source(model, root / model / "source")
-        save_file(outputs | {"input_ids": np.array(IDS)}, root / model / "expected.safetensors")
+        save(root / model / "expected.safetensors", outputs | {"input_ids": np.array(IDS)})
     for number, (model, flags, layout, arguments, kinds) in enumerate(JOBS):
         sw("split", root / model / "source", *flags, "-o", f"ours{number}")
         job = {"load": f"ours{number}", "layout": layout, "saves": {kind: str(root / model / kind) for kind in kinds}}
@@ -85,7 +84,7 @@ def changed_copy(model, change):
     tensors = load(source_of(model) / "model.safetensors")
     change(tensors)
     shutil.copytree(source_of(model), "model")
-    save_file(tensors, "model/model.safetensors", {"format": "pt"})
+    save("model/model.safetensors", tensors, {"format": "pt"})
 
 
 def with_arguments(model, **arguments):

@@ -56,7 +56,7 @@ class Customs {
     for (const Data& fusion : entry["fusions"].as_list()) fusions.emplace_back(fusion, config);
   }
 
-  Data all_;
+  const Data& all_;
 };
 
 /// Takes the names of one state dict to memory, and back to files.

@@ -43,7 +43,7 @@ std::string tower_of(const std::vector<std::string>& patterns, const std::string
 /// The names of the base's towers, or without its weights, the keys of the config that describe them.
 std::set<std::string> lacked_towers(const OpenModel& input) {
   const StateDict& state = input.state();
-  const Data conventions = conventions_in(input.registry());
+  const Data& conventions = conventions_in(input.registry());
   std::set<std::string> lacked;
   for (const char* key : {"vision_config", "audio_config"}) {
     if (state.config[key].is_table() && !state.config[key].as_table().empty()) lacked.insert(key);
@@ -71,7 +71,7 @@ std::set<std::string> lacked_towers(const OpenModel& input) {
 
 void unnest_config(const OpenModel& input, StateDict& state) {
   const Registry& registry = input.registry();
-  const Data conventions = conventions_in(registry);
+  const Data& conventions = conventions_in(registry);
   const std::string key = language_key(conventions, state.config);
   const StateDict::Tensor* table = state.find("model.embed_tokens.weight");
   if (key.empty() || !input.setting("like").is_null() || table == nullptr || table->shape.empty() ||
