@@ -64,7 +64,7 @@ class Joiner {
   /// A copy that is f32, and whose source may be wrapped.
   ParameterPtr widened(const Parameter& weight) const {
     require_plain(weight);
-    const ParameterPtr copy = cast(weight, DType::f32);
+    ParameterPtr copy = cast(weight, DType::f32);
     copy->encoded = nullptr;
     return copy;
   }

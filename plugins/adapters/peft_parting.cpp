@@ -24,8 +24,8 @@ bool has_side_file(const Checkpoint& checkpoint, std::string_view name) {
 }
 
 SideFile config_file_of(const Data& config) {
-  std::string text = config.json(2) + "\n";
-  return {.name = std::string(adapter_config_name), .size_bytes = std::ssize(text), .literal = std::move(text)};
+  const std::string text = config.json(2) + "\n";
+  return {.name = std::string(adapter_config_name), .size_bytes = std::ssize(text), .literal = text};
 }
 
 std::string sources_of(const std::vector<Statement>& statements) {

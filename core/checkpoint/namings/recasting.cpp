@@ -105,7 +105,7 @@ Numbers thinned(const StateDict::Tensor& held, const Shape& repeats) {
 Numbers arguments_for(const Recasting& how, const Numbers& results) {
   Numbers arguments = mapped(how.restored, results, {});
   for (const DType dtype : {DType::f16, DType::bf16}) {
-    const Numbers shorter = rounded_to(dtype, arguments);
+    Numbers shorter = rounded_to(dtype, arguments);
     const auto is_near = [](double a, double b) { return std::fabs(a - b) <= function_tolerance * std::fabs(b); };
     if (std::ranges::equal(mapped(how.values, shorter, {}), results, is_near)) return shorter;
   }

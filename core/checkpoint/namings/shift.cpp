@@ -30,7 +30,7 @@ void shift_stored(const std::shared_ptr<const OpenCheckpoint>& files, double plu
 }
 
 void shift_for_storing(double plus, StateDict::Tensor& tensor, Account& account) {
-  const auto sums = sums_of(tensor, -plus);
+  auto sums = sums_of(tensor, -plus);
   const bool is_exact = holds_exactly(tensor.dtype, sums);
   if (!is_exact) tensor.dtype = DType::f64;
   tensor.source = computed_tensor(tensor.name, tensor.dtype, tensor.shape, [sums] { return sums; }).source;

@@ -90,8 +90,8 @@ void join_ranks(const Convention& convention, const Explanation& obstacle, Check
 /// The record describes the stored tensors, and so goes no further than they do.
 Data take_given(Checkpoint& checkpoint) {
   if (!checkpoint.metadata.has(given_key)) return {};
-  const Data given = parse_json(checkpoint.metadata.text(given_key),
-                                fmt::format("{} in the metadata of {}", given_key, checkpoint.folder.string()));
+  Data given = parse_json(checkpoint.metadata.text(given_key),
+                          fmt::format("{} in the metadata of {}", given_key, checkpoint.folder.string()));
   Data::Table rest = checkpoint.metadata.as_table();
   std::erase_if(rest, [](const Data::Entry& entry) { return entry.first == given_key; });
   checkpoint.metadata = std::move(rest);

@@ -170,7 +170,7 @@ class TaskChange {
   /// A decoder scores the last token that is not padding, so a run must give it the tokenizer's.
   Data pad_token_id() const {
     const StateDict& files = training_.adapter.state();
-    const Data stated = language_config(base_.registry(), files.config)["pad_token_id"];
+    Data stated = language_config(base_.registry(), files.config)["pad_token_id"];
     if (stated.is_int()) return stated;
     const std::string token = pad_token(files);
     const bool is_known = language_config(base_.registry(), state_.config).has("pad_token_id");
