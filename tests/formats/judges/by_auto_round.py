@@ -62,7 +62,7 @@ def write(folder, format="auto_round", **options):
     }
     with tempfile.TemporaryDirectory() as scratch:
         # Only this step can pack AWQ's words for the native format. Saving then passes over those layers.
-        for name in weights if options == CASES["asym4"] else ():
+        for name in weights if format == "auto_round" and options == CASES["asym4"] else ():
             pack_awq(name.removesuffix(".weight"), model, "auto_round:auto_awq")
         rounding.save_quantized(scratch, format=format)
         (config,) = Path(scratch).rglob("config.json")
