@@ -1,6 +1,7 @@
 """Every small model: its ranks give the logits that transformers gave, and merge to the same bytes."""
 
 import json
+import os
 
 import pytest
 from support import DATA, all_raw, distance, merges_to, shared, sw, sw_json
@@ -18,7 +19,7 @@ def small(name):
 @pytest.mark.parametrize("name", ZOO + OWN)
 def test_every_tp_splits_reshards_merges_and_matches(name):
     model = source = small(name)
-    for tp in range(1, 5 if name.startswith("llama_") else 9):
+    for tp in range(1, 5 if name.startswith("llama_") else 9) if os.environ.get("SHARDWRIGHT_TEST_PEERS") else (2, 3):
         sw("reshard", source, "--tp", tp, "--pp", 1 + tp % 3, "-o", f"tp{tp}", "--no-sync")
         source = f"tp{tp}"
         assert distance(source, model) < 1e-4, tp

@@ -52,7 +52,7 @@ def calls_of(command, **settings):
 
 IS_THOROUGH = bool(os.environ.get("SHARDWRIGHT_TEST_PEERS"))
 # The quick run faults a sample of the calls, and so does a sanitizer's slow one.
-STEP = 7 if SANITIZED else 1 if IS_THOROUGH else 3
+STEP = 1 if IS_THOROUGH and not SANITIZED else 7
 
 
 def each_of(count, first=1):

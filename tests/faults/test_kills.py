@@ -9,7 +9,7 @@ import pytest
 from faulting import IS_THOROUGH, KILL, NFS, Job, calls_of, each_of, finish, start
 from support import SANITIZED
 
-KILLS = 10 if SANITIZED else 200 if IS_THOROUGH else 40
+KILLS = 200 if IS_THOROUGH and not SANITIZED else 10
 
 
 def wait_for_writing(process):

@@ -9,7 +9,7 @@ from e2e.test_installed import installed, pytestmark, shell, steps_of, variables
 from support import all_raw, contents, llama, same, sw
 
 
-def test_a_format_and_a_storage(installed):  # noqa: F811
+def test_a_format_and_a_storage(peers, installed):  # noqa: F811
     tensors = llama()
     text = shell(steps_of("storage.md"), **variables_for(installed))
     assert text.count(" equals ") == 3
