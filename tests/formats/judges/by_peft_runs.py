@@ -105,7 +105,8 @@ def by_zero(folder, stage, is_whole):
     engine = engine_for(model, stage, stage3_param_persistence_threshold=0)
     engine.save_checkpoint(run, exclude_frozen_parameters=not is_whole)
     if dist.get_rank() == 0:
-        (run / "zero_to_fp32.py").unlink()
+        for script in run.glob("zero_to_*.py"):
+            script.unlink()
         if stage == 3:
             model.save_pretrained(run, save_embedding_layers=False)
             (run / "README.md").unlink()
