@@ -54,7 +54,7 @@ shipped_plugins += shared_module('default', 'strategies/default.cpp', dependenci
 run_command('ln', '-sfn', meson.current_source_dir() / 'families', meson.current_build_dir() / 'families', check: true)
 install_subdir('families', install_dir: plugin_folder, strip_directory: true)
 
-foreach conventions : ['arrangements.conventions.toml', 'huggingface.conventions.toml']
+foreach conventions : ['arrangements.conventions.toml', 'huggingface.conventions.toml', 'live.conventions.toml']
   shipped_plugins += import('fs').copyfile('huggingface' / conventions, conventions)
   install_data('huggingface' / conventions, install_dir: plugin_folder)
 endforeach

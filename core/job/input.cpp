@@ -101,6 +101,12 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options) 
   if (takes_adapter && adapter() != nullptr) fit_to(*adapter());
 }
 
+Input::Input(const Context& context, std::string label, StateDict held)
+    : context_(context), label_(std::move(label)), own_config_(held.config), opened_(held), state_(std::move(held)) {
+  open_ = std::make_shared<const OpenCheckpoint>(Checkpoint{});
+  checkpoint_ = &open_->checkpoint;
+}
+
 void Input::fit_to(const Input& adapter) { fit_base(state_, context_, *this, adapter); }
 
 const Data& Input::setting(std::string_view name) const {

@@ -21,6 +21,8 @@ class Input final : public OpenModel {
  public:
   /// Opens the model that the setting `key` names.
   Input(const Context& context, std::string_view key, ReadOptions options = {});
+  /// A model that lies in no files. Its tensors have no sources, and take no steps.
+  Input(const Context& context, std::string label, StateDict held);
 
   const Registry& registry() const override { return context_.registry; }
   Work& work() const override { return context_.work; }

@@ -251,7 +251,7 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
   if (!family.empty() && config().is_null())
     throw Error(fmt::format("{} has no {}", label_, config_name),
                 {.cause = fmt::format("the family `{}` takes its sizes from it", family)});
-  if (family.empty() && checkpoint().tensors.empty())
+  if (family.empty() && checkpoint().tensors.empty() && state_.tensors.empty())
     throw Error(fmt::format("{} has no weights, and {}", label_, advice_for(context_, *this)));
   StoredParameters stored = parameters_of(state_);
   const Data settings = needs_config ? decoding_config(context_, *this, state_, stored) : Data();

@@ -11,7 +11,7 @@ Conventions::Conventions(const std::filesystem::path& file) : own_{read_toml_fil
   if (!own_.arrangements.is_null()) own_.description = without(own_.description, {"arrangements"});
   own_.description.allow_only({"keys", "counts", "bodies", "config", "nested", "untied", "vocabulary", "prediction",
                                "towers", "telling_inputs", "assumed_inputs", "unsupported", "keep_precision",
-                               "leftovers", "leftovers_if_zero", "harmless", "quantised"});
+                               "leftovers", "leftovers_if_zero", "harmless", "quantised", "live"});
 }
 
 const Conventions::Tables& Conventions::together(const Registry& registry) {

@@ -58,6 +58,8 @@ struct FamilyFacts {
   std::vector<std::string> predictions{};
   /// If a family would describe the towers and cannot, the reason.
   std::string why_undescribed{};
+  /// By layer kind, what a framework's modules keep that a cut changes. The host only hands it on.
+  Data live{};
 
   /// Null if there is no such input.
   const InputRule* input(std::string_view name) const;

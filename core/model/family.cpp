@@ -38,7 +38,7 @@ Data with_authorship(Data block, const Registry& registry, bool is_shipped) {
 void check_family(const Data& description) {
   description.allow_only({"extends", "model_types", "wraps", "prefix", "config", "defaults", "nested_defaults",
                           "unsupported", "keep_precision", "leftovers", "leftovers_if_zero", "harmless",
-                          "telling_inputs", "assumed_inputs", "inputs", "model", "blocks"});
+                          "telling_inputs", "assumed_inputs", "inputs", "model", "blocks", "live"});
   // A trait describes no type of model, and may be any part of a description.
   const bool is_trait = description.has("model_types") && description["model_types"].as_list().empty();
   if (!description.has("extends") && !description.has("wraps") && !is_trait) description.at("model").as_table();

@@ -93,7 +93,8 @@ class TreeBuilder {
                       .telling_inputs = variables.holding(description_["telling_inputs"]),
                       .assumed_inputs = assumed_inputs(description_["assumed_inputs"], variables),
                       .towers = undescribed_towers(description_["towers"], *model.root, assembler_),
-                      .why_undescribed = description_.text(unwrapped_key)};
+                      .why_undescribed = description_.text(unwrapped_key),
+                      .live = description_["live"]};
     for (const std::string& role : outer_roles_) {
       if (model.root->roles.contains(role)) facts.towers.push_back(model.root->roles.at(role).path);
     }

@@ -138,6 +138,12 @@ Spec Builder::resting(const ValueType& type, bool strictly) const {
 
 Value Builder::to_rest(Value value, bool strictly) { return resharded(value, resting(type(value), strictly), true); }
 
+Value Builder::to_rest_with_whole_features(Value value) {
+  ValueType whole = type(value);
+  whole.spec = Spec::replicated(whole.shape.size());
+  return resharded(value, resting(whole, true), true);
+}
+
 Inference Builder::infer(const Op& op, const std::vector<Value>& inputs, const Data& attributes) const {
   Request request{.mesh = program_.mesh, .attributes = attributes, .inputs = {}};
   for (const Value value : inputs)

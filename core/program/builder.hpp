@@ -24,6 +24,7 @@ class Builder {
   std::int64_t stage = 0;
 
   const ValueType& type(Value value) const { return program_.values.at(value.id); }
+  std::size_t instruction_count() const { return program_.instructions.size(); }
 
   Value input(const std::string& name, const Shape& shape, DType dtype);
   /// One number fills the shape.
@@ -43,6 +44,7 @@ class Builder {
   /// Reduces a partial value, and cuts batch and sequence as they rest. An axis that cuts another dim stays there,
   /// unless `strictly`.
   Value to_rest(Value value, bool strictly);
+  Value to_rest_with_whole_features(Value value);
 
  private:
   Value emit(Instruction instruction, ValueType type);

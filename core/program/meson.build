@@ -1,6 +1,7 @@
 sources = files(
   'builder.cpp',
   'engine.cpp',
+  'gradients.cpp',
   'lowering.cpp',
   'op.cpp',
   'program.cpp',

@@ -12,6 +12,7 @@
 #include "plan/draft.hpp"
 #include "plan/stages.hpp"
 #include "program/builder.hpp"
+#include "program/calls.hpp"
 #include "program/step_runner.hpp"
 #include "registry/blame.hpp"
 #include "sharding/axes.hpp"
@@ -20,6 +21,12 @@ namespace shardwright {
 namespace {
 
 using Values = std::vector<Value>;
+
+std::vector<std::size_t> ids_of(const Values& values) {
+  std::vector<std::size_t> ids(values.size());
+  std::ranges::transform(values, ids.begin(), &Value::id);
+  return ids;
+}
 
 /// Already says which module it came from.
 struct LocatedError final : Error {
@@ -68,8 +75,11 @@ class Tracer {
   bool holds_stack = false;
   /// The values that all the family's steps share.
   NamedValues model_wide;
+  /// Not null under trace_calls().
+  std::vector<Call>* recorded = nullptr;
 
  private:
+  void rest(Values& results, const Module& module);
   Values run_module(const std::string& path, const Module& module, const Values& inputs);
   /// What each module of the running stack has where the first has `path`.
   template <class T>
@@ -86,6 +96,7 @@ class Tracer {
   std::map<std::string, std::int64_t> cells_;
   std::int64_t stages_;
   Stack stack_;
+  std::optional<std::size_t> running_call_;
 };
 
 class ModuleGraph final : public StepScope {
@@ -292,6 +303,13 @@ Value Tracer::load(const std::string& path, const std::shared_ptr<const Paramete
   return builder.weight(path, std::move(weight), stack_.input_dims);
 }
 
+void Tracer::rest(Values& results, const Module& module) {
+  for (Value& result : results) {
+    result = recorded != nullptr && !module.kind.empty() ? builder.to_rest_with_whole_features(result)
+                                                         : builder.to_rest(result, module.is_block);
+  }
+}
+
 Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, bool rests) {
   if (const auto list = std::dynamic_pointer_cast<ModuleList>(node)) {
     // Each block's results replace the first of the inputs; the rest, such as an encoder's output, go to all.
@@ -310,6 +328,11 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
   const std::string outer = std::exchange(builder.path, path);
   enter(path);
   const bool outer_holds_stack = std::exchange(holds_stack, false);
+  Call call{.path = path, .parent = running_call_, .begin = builder.instruction_count()};
+  if (recorded != nullptr) {
+    running_call_ = recorded->size();
+    recorded->emplace_back();
+  }
   Values results;
   try {
     if (module->is_block)
@@ -322,8 +345,13 @@ Values Tracer::run(const std::string& path, const NodePtr& node, Values inputs, 
         "cannot run {}{}: {}", path.empty() ? "the model" : path,
         module->kind.empty() ? "" : fmt::format(" ({})", credit<Layer>(registry, module->kind)), current_failure()));
   }
-  for (Value& result : results) {
-    if (rests) result = builder.to_rest(result, module->is_block);
+  call.inputs = ids_of(inputs);
+  call.outputs = ids_of(results);
+  call.resting = builder.instruction_count();
+  if (rests) rest(results, *module);
+  call.end = builder.instruction_count();
+  if (const auto number = std::exchange(running_call_, call.parent)) recorded->at(*number) = std::move(call);
+  for (const Value result : results) {
     const ValueType& input = builder.type(inputs.front());
     // A result for each member of a stack is compared once they are combined, so they need not all be held at once.
     const bool is_by_member = path != options.path && (is_in_stack() || holds_stack);
@@ -349,9 +377,8 @@ std::vector<std::string> batch_axes_of(const Plan& plan) {
   return axes;
 }
 
-}  // namespace
-
-Program trace(const Registry& registry, const Model& model, const Plan& plan, const TraceOptions& options) {
+Program trace_into(const Registry& registry, const Model& model, const Plan& plan, const TraceOptions& options,
+                   std::vector<Call>* calls) {
   if (!model.unsupported.empty()) {
     throw Error("the model cannot be run",
                 {.cause = fmt::format("its config asks for {}, which the family `{}` does not implement",
@@ -361,6 +388,7 @@ Program trace(const Registry& registry, const Model& model, const Plan& plan, co
   if (is_whole) require_steps(model);
   Program program{.mesh = plan.mesh, .states = options.states};
   Tracer tracer(registry, model, plan, program, options, batch_axes_of(plan));
+  tracer.recorded = calls;
   Values inputs;
   for (const std::string& name : is_whole ? model.root->steps->inputs : std::vector{options.inputs.at(0).name}) {
     const auto input = std::ranges::find(options.inputs, name, &ProgramInput::name);
@@ -379,6 +407,17 @@ Program trace(const Registry& registry, const Model& model, const Plan& plan, co
   const std::vector<std::string> names = is_whole ? model.root->steps->outputs : std::vector<std::string>{"output"};
   for (std::size_t i = 0; i < names.size(); ++i) program.outputs.emplace_back(names[i], results[i].id);
   return program;
+}
+
+}  // namespace
+
+Program trace(const Registry& registry, const Model& model, const Plan& plan, const TraceOptions& options) {
+  return trace_into(registry, model, plan, options, nullptr);
+}
+
+Program trace_calls(const Registry& registry, const Model& model, const Plan& plan, const TraceOptions& options,
+                    std::vector<Call>& calls) {
+  return trace_into(registry, model, plan, options, &calls);
 }
 
 }  // namespace shardwright

@@ -11,6 +11,14 @@ SW_API sw_error* sw_internal_commands(const sw_host* host, char** json);
 /* Gives the host a tokenizer: see asking_tokenizer.hpp. An answer must stay valid until the next question. */
 SW_API sw_error* sw_internal_tokenizer(sw_host* host, const char* (*answer)(const char* request));
 
+struct sw_live;
+/* A model in a framework's memory. live_model.hpp says what the JSON holds. */
+SW_API sw_error* sw_internal_live_create(const sw_host* host, const sw_job* job, const char* held, sw_live** live);
+SW_API void sw_internal_live_destroy(sw_live* live);
+SW_API sw_error* sw_internal_live_describe(const sw_live* live, char** json);
+SW_API sw_error* sw_internal_live_trace(const sw_live* live, const char* request, char** json);
+SW_API sw_error* sw_internal_regions(const char* request, char** json);
+
 struct sw_memory;
 /* Memory that can be lent to other libraries through DLPack. It is freed when it is destroyed and all are done. */
 SW_API sw_error* sw_internal_memory_create(size_t bytes, sw_memory** memory, void** data);

@@ -6,6 +6,7 @@
 
 #include "api/c/binding.hpp"
 #include "api/c/guard.hpp"
+#include "api/c/handles.hpp"
 #include "api/cpp/asking_tokenizer.hpp"
 #include "base/account_text.hpp"
 #include "base/parse.hpp"
@@ -13,14 +14,6 @@
 
 using namespace shardwright;
 using namespace shardwright::capi;
-
-struct sw_job {
-  Job job;
-};
-
-struct sw_host {
-  std::shared_ptr<Host> host;
-};
 
 struct sw_monitor {
   sw_progress progress;
@@ -45,12 +38,6 @@ namespace {
 sw_error* out_of_memory() {
   static sw_error error{SW_OUT_OF_MEMORY, "out of memory"};
   return &error;
-}
-
-char* text_of(const Data& data) {
-  char* copy = strdup(data.json().c_str());
-  if (copy == nullptr) throw std::bad_alloc();
-  return copy;
 }
 
 Callbacks callbacks_of(sw_monitor* monitor) {
@@ -98,6 +85,12 @@ Region region_of(const StateDict::Tensor& tensor, std::span<const sw_range> rang
 }
 
 }  // namespace
+
+char* capi::text_of(const Data& data) {
+  char* copy = strdup(data.json().c_str());
+  if (copy == nullptr) throw std::bad_alloc();
+  return copy;
+}
 
 sw_error* capi::current_error() noexcept try {
   try {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "api/cpp/disk_errors.hpp"
-#include "api/cpp/hearing.hpp"
+#include "api/cpp/standing_job.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/side_files.hpp"
 #include "job/storing.hpp"
@@ -80,23 +80,14 @@ void read_in_bands(const StateDict::Tensor& tensor, const Region& region, std::s
 
 }  // namespace
 
-struct Merged::State {
+struct Merged::State : StandingJob {
   State(const Host& host, const Job& job)
-      : settings(job.settings(host, "merge")),
-        work(thread_count(settings, 1), hearing.callbacks()),
-        context{host.registry(), settings, work, alone, originals, account},
+      : StandingJob(host, job.settings(host, "merge")),
         input(context, "model", {.compare_replicas = settings.has("replicas"), .defers_checksums = true}),
         contents(merged_state(context, input)) {
     for (const StateDict::Tensor& tensor : contents.tensors) by_name.emplace(tensor.name, &tensor);
   }
 
-  Data settings;
-  Hearing hearing{Callbacks()};
-  Work work;
-  ProcessGroup alone;
-  Originals originals;
-  Account account;
-  Context context;
   Input input;
   StateDict contents;
   std::map<std::string, const StateDict::Tensor*> by_name;

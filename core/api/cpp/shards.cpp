@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "api/cpp/disk_errors.hpp"
-#include "api/cpp/hearing.hpp"
+#include "api/cpp/standing_job.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
@@ -50,11 +50,9 @@ Conversion conversion_for_shards(const Context& context, Input& input) {
 
 }  // namespace
 
-struct Shards::State {
+struct Shards::State : StandingJob {
   State(const Host& host, const Job& job)
-      : settings(job.settings(host)),
-        work(thread_count(settings, 1), hearing.callbacks()),
-        context{host.registry(), settings, work, alone, originals, account},
+      : StandingJob(host, job.settings(host)),
         input(context, "model", {.compare_replicas = false}),
         conversion(conversion_for_shards(context, input)),
         plan(input.plan_of(conversion.model)),
@@ -67,13 +65,6 @@ struct Shards::State {
     for (const PlannedTensor& tensor : plan.tensors) numbers.emplace(tensor.name, numbers.size());
   }
 
-  Data settings;
-  Hearing hearing{Callbacks()};
-  Work work;
-  ProcessGroup alone;
-  Originals originals;
-  Account account;
-  Context context;
   Input input;
   Conversion conversion;
   Plan plan;

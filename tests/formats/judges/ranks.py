@@ -15,6 +15,8 @@ IDS = torch.tensor([[3, 17, 5, 30, 11, 2, 36, 8]])
 
 def on_ranks(world, work, *arguments):
     def rank_main(rank, meeting):
+        # The fork has lost the pool, and autograd's threads would race to make it again.
+        torch.set_num_threads(1)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
         dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=world)
         work(*arguments)

@@ -53,6 +53,10 @@ _FALLIBLE: dict[str, list[Any]] = {
     "merged_read": [c_void_p, POINTER(Buffer), POINTER(Range), c_size_t, c_int],
     "merged_verify": [c_void_p],
     "merged_file": [c_void_p, POINTER(Buffer)],
+    "internal_live_create": [c_void_p, c_void_p, c_char_p, _OUT],
+    "internal_live_describe": [c_void_p, _OUT],
+    "internal_live_trace": [c_void_p, c_char_p, _OUT],
+    "internal_regions": [c_char_p, _OUT],
     "internal_memory_create": [c_size_t, _OUT, _OUT],
     "internal_memory_lend": [c_void_p, c_int, c_int, POINTER(c_int64), c_size_t, c_int, _OUT],
 }

@@ -1,0 +1,94 @@
+"""What the host makes of a live model's names, shapes and config."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._job import Host
+from .._library import Error, Handle, call_for_json
+from .regions import Spec
+
+
+def refusal(what: str, cause: str, works: str) -> Error:
+    """In the form of the host's own errors."""
+    return Error(f"{what}\n  why: {cause}\n  works: {works}")
+
+
+def joined(parent: str, name: str) -> str:
+    """A layer that has no path of its own, such as `layers.0.(mlp)`, adds nothing to its parts'."""
+    return ".".join(filter(None, (re.sub(r"\.?\([^.]*\)$", "", parent), name)))
+
+
+def is_below(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(parent + ".")
+
+
+@dataclass(frozen=True)
+class Planned:
+    """Where one tensor goes."""
+
+    shape: list[int]
+    spec: Spec
+    stages: list[int]
+    member: list[Any]
+    """Its index in a stack of like tensors, their count, and the axes that they are dealt over."""
+    is_described: bool
+
+
+@dataclass(frozen=True)
+class Described:
+    """A module that has a kind. Each role has a `path`, and a parameter's also its `tensor` and its `dims`."""
+
+    kind: str
+    attributes: dict[str, Any] | None
+    roles: dict[str, dict[str, Any]]
+    children: list[str]
+
+
+class Description:
+    """`tensors` has each one's dtype, as safetensors names it, and its shape."""
+
+    def __init__(
+        self,
+        name: str,
+        config: Mapping[str, Any] | None,
+        tensors: Mapping[str, tuple[str, Sequence[int]]],
+        options: dict[str, Any],
+    ) -> None:
+        listed = {key: {"dtype": dtype, "shape": list(shape)} for key, (dtype, shape) in tensors.items()}
+        held = json.dumps({"name": name, "config": config, "tensors": listed}).encode()
+        self.options = options
+        host = Host(options)
+        self.handle = Handle("internal_live", host.handle, host.job(options), held)
+        told = call_for_json("internal_live_describe", self.handle)
+        self.settings: dict[str, Any] = told["settings"] or {}
+        self.family: str = told["family"]
+        self.mesh: dict[str, int] = told["mesh"]
+        self.cells: list[list[str]] = told["cells"]
+        self.ties: dict[str, str] = told["ties"]
+        self.tensors = {key: Planned(**tensor) for key, tensor in told["tensors"].items()}
+        self.modules = {path: Described(**module) for path, module in told["modules"].items()}
+        self.live: dict[str, dict[str, Any]] = told["live"] or {}
+        self.notes: list[str] = told["notes"]
+
+    def size(self, axis: str) -> int:
+        return self.mesh.get(axis, 1)
+
+    def traced(self, **request: object) -> dict[str, Any]:
+        return dict(call_for_json("internal_live_trace", self.handle, json.dumps(request).encode()))
+
+    def parts_of(self, path: str) -> list[str]:
+        """The paths of a module and of all the modules that it holds."""
+        return [path, *(part for child in self.modules[path].children for part in self.parts_of(child))]
+
+    def tensors_of(self, path: str) -> list[str]:
+        """The names of the tensors of a module and of its parts."""
+        roles = (role for part in self.parts_of(path) for role in self.modules[part].roles.values())
+        return list(dict.fromkeys(role["tensor"] for role in roles if "tensor" in role))
+
+    def layers(self) -> list[str]:
+        """The modules that have a kind, and are no other's part."""
+        inner = {part for module in self.modules.values() for part in module.children}
+        return [path for path in self.modules if path not in inner]

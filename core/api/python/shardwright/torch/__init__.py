@@ -1,0 +1,5 @@
+"""Cuts a live torch module as a job says, to train it or to serve it (docs/torch.md)."""
+
+from ._parallelize import parallelize
+
+__all__ = ["parallelize"]

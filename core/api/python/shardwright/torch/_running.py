@@ -1,0 +1,70 @@
+"""Parameters are distributed tensors, and modules compute with plain ones. So one that is read while the model runs is
+given as its module needs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._outline import Slot
+from ._tensors import local_of
+
+View = Callable[[torch.Tensor], torch.Tensor]
+
+
+def is_going_back() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def around(module: nn.Module, enter: Callable[[nn.Module], None], leave: Callable[[nn.Module], None]) -> None:
+    """`leave` follows each `enter`, whatever is raised."""
+
+    def before(own: nn.Module, _args: Any) -> None:
+        enter(own)
+
+    def after(own: nn.Module, _args: Any, _output: Any) -> None:
+        leave(own)
+
+    module.register_forward_pre_hook(before, prepend=True)
+    module.register_forward_hook(after, always_call=True)
+
+
+class Running:
+    """Whether any module of a model is running. Recomputation runs parts of one without its hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.depth = 0
+        for module in model.modules():
+            if module._parameters:
+                module.__dict__["_parameters"] = _Parameters(module._parameters, self)
+            if next(module.parameters(), None) is not None:
+                around(module, self._enter, self._leave)
+
+    def _enter(self, _module: nn.Module) -> None:
+        self.depth += 1
+
+    def _leave(self, _module: nn.Module) -> None:
+        self.depth = max(self.depth - 1, 0)
+
+    def __bool__(self) -> bool:
+        return self.depth > 0 or is_going_back()
+
+    @staticmethod
+    def show(slot: Slot, view: View) -> None:
+        """Without a view, a parameter is given as its local tensor."""
+        if isinstance(slot.table, _Parameters):
+            slot.table.views[slot.key] = view
+
+
+class _Parameters(dict[str, Any]):
+    """A module's own. Only reading one by name is changed, so parameters() and state_dict() give them as they are."""
+
+    def __init__(self, parameters: dict[str, Any], running: Running) -> None:
+        super().__init__(parameters)
+        self.running = running
+        self.views: dict[str, View] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        tensor = super().__getitem__(key)
+        return self.views.get(key, local_of)(tensor) if tensor is not None and self.running else tensor
