@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import support  # noqa: F401  It says where the library is.
 
 
 class _NeedsPeers(pytest.Module):

@@ -8,7 +8,8 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 SMALL = {"vocab_size": 101, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2,
-         "num_attention_heads": 6, "num_key_value_heads": 2, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}  # fmt: skip
+         "num_attention_heads": 6, "num_key_value_heads": 2,
+         "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}  # fmt: skip
 
 
 def tiny(model_type, **changes):

@@ -1,9 +1,9 @@
 """Collectives that autograd can go back through.
 
 Each of the n ranks calls backward() on its own copy of the loss, and each collective's backward pass is its exact
-transpose. So the gradient of a whole value is the mean of the ranks' gradients, and that of a cut value comes out n times
-too large. A gradient that is already complete is its own mean, so it may join the others anywhere, as that of a residual
-or of a router's loss does, and still counts once.
+transpose. So the gradient of a whole value is the mean of the ranks' gradients, and that of a cut value comes out n
+times too large. A gradient that is already complete is its own mean, so it may join the others anywhere, as that of a
+residual or of a router's loss does, and still counts once.
 """
 
 import functools
