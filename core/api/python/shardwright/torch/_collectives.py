@@ -70,29 +70,60 @@ def _resized(x: torch.Tensor, dim: int, size: int) -> list[int]:
     return shape
 
 
+def _gathered(x: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
+    most = max(map(length, cut.ranges))
+    if x.shape[cut.dim] < most:
+        x = torch.cat([x, x.new_zeros(_resized(x, cut.dim, most - x.shape[cut.dim]))], cut.dim)
+    shards = x.new_empty([group.size(), *x.shape])
+    dist.all_gather(list(shards), x.contiguous(), group=group)
+    listed = [(to, rank, at, count) for rank, own in enumerate(_pieces(cut)) for at, to, count in own]
+    return torch.cat([shards[rank].narrow(cut.dim, at, count) for _, rank, at, count in sorted(listed)], cut.dim)
+
+
+def _shard_of(x: torch.Tensor, cut: Cut, rank: int, size: int, factor: int = 1) -> torch.Tensor:
+    """The transpose of gathering: zeros stand for what a lower rank holds too, and fill it up to `size`."""
+    pieces = _pieces(cut)[rank]
+    shard = (x.new_empty if sum(count for *_, count in pieces) == size else x.new_zeros)(_resized(x, cut.dim, size))
+    for at, to, count in pieces:
+        torch.mul(x.narrow(cut.dim, to, count), factor, out=shard.narrow(cut.dim, at, count))
+    return shard
+
+
+def _scattered(x: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
+    shards = [_shard_of(x, cut, rank, max(map(length, cut.ranges))) for rank in range(group.size())]
+    own = torch.empty_like(shards[0])
+    dist.reduce_scatter(own, shards, group=group)
+    size = length(cut.ranges[group.rank()])
+    return own if size == own.shape[cut.dim] else own.narrow(cut.dim, 0, size).clone()
+
+
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor, cut: Cut, group: Group, has_complete_gradient: bool) -> torch.Tensor:
         context.cut, context.group, context.is_complete = cut, group, has_complete_gradient
-        most = max(map(length, cut.ranges))
-        if x.shape[cut.dim] < most:
-            x = torch.cat([x, x.new_zeros(_resized(x, cut.dim, most - x.shape[cut.dim]))], cut.dim)
-        shards = x.new_empty([group.size(), *x.shape])
-        dist.all_gather(list(shards), x.contiguous(), group=group)
-        listed = [(to, rank, at, count) for rank, own in enumerate(_pieces(cut)) for at, to, count in own]
-        return torch.cat([shards[rank].narrow(cut.dim, at, count) for _, rank, at, count in sorted(listed)], cut.dim)
+        return _gathered(x, cut, group)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        cut, group = context.cut, context.group
-        if not context.is_complete:
-            gradient = _summed(gradient.clone(), group)
-        size, pieces = length(cut.ranges[group.rank()]), _pieces(cut)[group.rank()]
-        make = gradient.new_empty if sum(count for _, _, count in pieces) == size else gradient.new_zeros
-        own, factor = make(_resized(gradient, cut.dim, size)), group.size() if context.is_complete else 1
-        for at, to, count in pieces:
-            torch.mul(gradient.narrow(cut.dim, to, count), factor, out=own.narrow(cut.dim, at, count))
-        return own, None, None, None
+        cut, group, rank = context.cut, context.group, context.group.rank()
+        if context.is_complete:
+            return _shard_of(gradient, cut, rank, length(cut.ranges[rank]), group.size()), None, None, None
+        return _scattered(gradient, cut, group), None, None, None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
+        context.cut, context.group = cut, group
+        return _scattered(x, cut, group)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _gathered(gradient, context.cut, context.group), None, None
+
+
+def reduce_scatter(x: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
+    return _ReduceScatter.apply(x, cut, group)
 
 
 def all_reduce(x: torch.Tensor, group: Group, has_complete_gradient: bool) -> torch.Tensor:

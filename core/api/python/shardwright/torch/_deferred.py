@@ -16,12 +16,22 @@ _QUESTIONS = {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES} | {
 }
 
 
+def _made(make: Callable[[], torch.Tensor], with_gradient: bool) -> torch.Tensor:
+    with torch.set_grad_enabled(with_gradient):
+        return make()
+
+
 class Deferred(torch.Tensor):
     value: Callable[[], torch.Tensor]
 
-    def __new__(cls, shape: Sequence[int], like: torch.Tensor, make: Callable[[], torch.Tensor]) -> "Deferred":
-        tensor: Deferred = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        tensor.value = functools.cache(make)
+    own: torch.Tensor
+    """What this rank has of it."""
+
+    def __new__(cls, shape: Sequence[int], own: torch.Tensor, make: Callable[[], torch.Tensor]) -> "Deferred":
+        tensor: Deferred = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=own.dtype, device=own.device)
+        tensor.own = own
+        # What first needs it may do so without gradients.
+        tensor.value = functools.cache(functools.partial(_made, make, torch.is_grad_enabled()))
         return tensor
 
     @classmethod
@@ -29,7 +39,7 @@ class Deferred(torch.Tensor):
         if function in _QUESTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor.value(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(Deferred, lambda tensor: tensor.value(), (args, kwargs or {}))
         return function(*args, **kwargs)
 
     @classmethod

@@ -16,7 +16,7 @@ from .._live.regions import dims_cut, indices, length, regions_of
 from .._live.wiring import Cut, Joint, Layer, Step, cannot_place
 from ._collectives import Group, after_step, all_gather, with_complete_gradient
 from ._deferred import Deferred
-from ._outline import Outline, Slot
+from ._outline import Outline, Slot, copies_of, core_of
 from ._running import Running, around
 from ._tensors import local_of
 from ._weights import Weight, scaled_gradient, summing
@@ -56,6 +56,8 @@ class CutLayer:
                 weight.rows = rows[0], torch.tensor([places[index] for index in rows[1]], device="cpu")
         self._check()
         self.slots = {name: self._own_slots(name) for name in layer.tensors}
+        self.final_sum: Callable[[torch.Tensor, Group], torch.Tensor] | None = None
+        """Replaces the all-reduce after which the layer cuts nothing more."""
         self.depth = 0
         self.scope: nn.Module | None = None
         self.used: dict[tuple[str, bool], torch.Tensor] = {}
@@ -79,7 +81,7 @@ class CutLayer:
             if role.get("tensor") == name
         ]
         holders = [self.outline.modules.get(path.rpartition(".")[0]) for path in paths]
-        return [slot for slot in self.outline.slots[name] if slot.module in holders]
+        return [slot for slot in self.outline.slots[name] if slot.module in map(core_of, holders)]
 
     def used_size(self, name: str, dim: int) -> int:
         weight = self.weights[name]
@@ -105,7 +107,7 @@ class CutLayer:
             modules[self.layer.path].register_forward_hook(self._mark_outputs, with_kwargs=True)
         for name, slots in self.slots.items():
             for slot in slots:
-                Running.show(slot, functools.partial(self._view, name))
+                Running.show(slot, functools.partial(self.view, name))
 
     def _enter(self, module: nn.Module) -> None:
         self.scope = self.scope or module
@@ -119,7 +121,7 @@ class CutLayer:
             if module is self.outline.modules[self.layer.entries[-1]] if self.layer.entries else False:
                 self.entered = None
 
-    def _view(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def view(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if self.scope is None:
             return self.whole(name, tensor)
         key = name, torch.is_grad_enabled()
@@ -184,7 +186,10 @@ class CutLayer:
             for step in steps:
                 if not fits(x, step):
                     raise Error(f"{path} has a value of shape {list(x.shape)}, which is not as its family describes it")
-                x = after_step(x, step, self.group)
+                if self.final_sum and step.cut is None and step.has_complete_gradient:
+                    x = self.final_sum(x, self.group)
+                else:
+                    x = after_step(x, step, self.group)
             return x
 
         def before(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -208,8 +213,9 @@ class CutLayer:
 
 def _look_up_own_rows(table: nn.Module, cut: Cut, rank: int) -> None:
     begin, end = cut.ranges[rank][0]
-    if (padding := getattr(table, "padding_idx", None)) is not None:
-        table.padding_idx = padding - begin if begin <= padding < end else None
+    for copy in copies_of(table):
+        if (padding := getattr(copy, "padding_idx", None)) is not None:
+            copy.padding_idx = padding - begin if begin <= padding < end else None
     others: list[torch.Tensor] = []
 
     def before(_module: nn.Module, args: Any) -> Any:

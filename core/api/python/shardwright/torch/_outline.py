@@ -59,7 +59,7 @@ def wraps(parent: nn.Module, name: str) -> bool:
 def core_of(module: Any) -> Any:
     """The module inside all its wrappers."""
     children = module._modules.items() if isinstance(module, nn.Module) else ()
-    return next((core_of(child) for name, child in children if wraps(module, name)), module)
+    return next((core_of(child) for name, child in children if child is not None and wraps(module, name)), module)
 
 
 def copies_of(module: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """What is known of a model that has been cut."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,6 +9,7 @@ from .._live.description import Description, refusal
 from ._grid import Grid
 from ._layers import CutLayer
 from ._outline import Outline
+from ._running import Running
 
 ATTRIBUTE = "_shardwright"
 
@@ -18,11 +20,28 @@ class Parallel:
     told: Description
     grid: Grid
     layers: list[CutLayer]
+    running: Running | None = None
+    take_in_changes: Callable[[], None] | None = None
+    """For modules that have been added or replaced since."""
 
 
 def parallel_of(model: nn.Module) -> Parallel:
     """`model` may be a wrapper around the one that was cut."""
     for module in model.modules():
         if isinstance(found := module.__dict__.get(ATTRIBUTE), Parallel):
+            if found.take_in_changes:
+                found.take_in_changes()
             return found
     raise refusal(f"this {type(model).__name__} is not cut", "it has not been through parallelize", "call that first")
+
+
+def replica(model: nn.Module) -> tuple[int, int]:
+    """Which share of the data this process is to be given, and how many shares there are.
+
+    >>> number, count = replica(model)
+    >>> sampler = DistributedSampler(dataset, num_replicas=count, rank=number)
+    """
+    grid, number, count = parallel_of(model).grid, 0, 1
+    for axis in ("dp", "fsdp", "ep"):
+        number, count = number * grid.size(axis) + grid.coordinate(axis), count * grid.size(axis)
+    return number, count

@@ -2,11 +2,12 @@
 given as its module needs it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from .._live.description import refusal
 from ._outline import Slot
 from ._tensors import local_of
 
@@ -17,8 +18,10 @@ def is_going_back() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def around(module: nn.Module, enter: Callable[[nn.Module], None], leave: Callable[[nn.Module], None]) -> None:
-    """`leave` follows each `enter`, whatever is raised."""
+def around(
+    module: nn.Module, enter: Callable[[nn.Module], None], leave: Callable[[nn.Module], None], innermost: bool = False
+) -> None:
+    """`leave` follows each `enter`, whatever is raised. They lie outside the hooks so far, unless `innermost`."""
 
     def before(own: nn.Module, _args: Any) -> None:
         enter(own)
@@ -26,8 +29,8 @@ def around(module: nn.Module, enter: Callable[[nn.Module], None], leave: Callabl
     def after(own: nn.Module, _args: Any, _output: Any) -> None:
         leave(own)
 
-    module.register_forward_pre_hook(before, prepend=True)
-    module.register_forward_hook(after, always_call=True)
+    module.register_forward_pre_hook(before, prepend=not innermost)
+    module.register_forward_hook(after, prepend=innermost, always_call=True)
 
 
 class Running:
@@ -35,7 +38,12 @@ class Running:
 
     def __init__(self, model: nn.Module) -> None:
         self.depth = 0
-        for module in model.modules():
+        self._included: set[nn.Module] = set()
+        self.include(model)
+
+    def include(self, model: nn.Module) -> None:
+        for module in (one for one in model.modules() if one not in self._included):
+            self._included.add(module)
             if module._parameters:
                 module.__dict__["_parameters"] = _Parameters(module._parameters, self)
             if next(module.parameters(), None) is not None:
@@ -64,6 +72,10 @@ class _Parameters(dict[str, Any]):
         super().__init__(parameters)
         self.running = running
         self.views: dict[str, View] = {}
+
+    def __deepcopy__(self, _memo: Any) -> NoReturn:
+        works = "copy the model, or give PEFT its modules_to_save, before parallelize"
+        raise refusal("cannot copy a module of a cut model", "its hooks belong to that model", works)
 
     def __getitem__(self, key: str) -> Any:
         tensor = super().__getitem__(key)

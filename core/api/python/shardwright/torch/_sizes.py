@@ -7,6 +7,7 @@ from typing import Any
 from .._live.description import joined, refusal
 from .._live.wiring import cannot_place
 from ._layers import CutLayer
+from ._outline import copies_of, core_of
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,8 @@ class Size:
     value: int
 
     def apply(self) -> None:
-        setattr(self.holder, self.attribute, self.value)
+        for copy in copies_of(self.holder):
+            setattr(copy, self.attribute, self.value)
 
 
 def _share(layer: CutLayer, path: str, measure: str) -> Fraction | None:
@@ -49,7 +51,7 @@ def sizes_of(layer: CutLayer) -> list[Size]:
             holder = layer.outline.modules.get(joined(path, ""))
             for name in way:
                 holder = getattr(holder, name, None)
-            whole = getattr(holder, attribute, None)
+            whole = getattr(core_of(holder), attribute, None)
             if not measure or type(whole) is not int or (share := _share(layer, path, measure)) is None:
                 continue
             if (whole * share).denominator != 1:

@@ -35,11 +35,11 @@ class Weight:
             shard = scaled_gradient(shard, 1 / group.size())
         if self.use.gathers and self.cut:
             shard = all_gather(shard, self.cut, group, has_complete_gradient=False)
-        elif self.rows:
-            shard = shard.index_select(self.rows[0], self.rows[1].to(shard.device))
         if self.use.takes:
             shard = sliced(shard, self.use.takes.dim, self.use.takes.ranges[group.rank()])
-        return _Addend.apply(shard, group) if self.use.is_addend else shard
+        if self.rows and not self.use.gathers:
+            shard = shard.index_select(self.rows[0], self.rows[1].to(shard.device))
+        return as_addend(shard, group) if self.use.is_addend else shard
 
 
 class _ScaledGradient(torch.autograd.Function):
@@ -68,6 +68,10 @@ class _Addend(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient / context.ranks, None
+
+
+def as_addend(whole: torch.Tensor, group: Group) -> torch.Tensor:
+    return _Addend.apply(whole, group)
 
 
 @functools.lru_cache(maxsize=256)
