@@ -2,6 +2,7 @@ sources = files(
   'builder.cpp',
   'engine.cpp',
   'gradients.cpp',
+  'holders.cpp',
   'lowering.cpp',
   'op.cpp',
   'program.cpp',

@@ -122,7 +122,7 @@ Data LiveModel::traced(const Data& request) const {
   for (const Call& call : calls) listed.push_back(call_data(call));
   return {{"program", to_data(program)},
           {"calls", std::move(listed)},
-          {"gradients", to_data(gradients_of(context.registry, program))}};
+          {"gradients", to_data(gradients_of(context.registry, model_, program, {.of_inputs = true}))}};
 }
 
 Data regions_for(const Data& request) {
