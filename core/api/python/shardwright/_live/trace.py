@@ -19,6 +19,8 @@ class Call:
     end: int
     parent: "Call | None" = None
     children: list["Call"] = field(default_factory=list)
+    is_repeated: bool = False
+    """It stands for the same call in each of a list of modules."""
 
     def descent(self) -> list["Call"]:
         return [self, *(call for child in self.children for call in child.descent())]

@@ -1,5 +1,6 @@
 """Moves the collectives of a program under tp to the boundaries of modules, where a framework can run them."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 
 from .._library import Error
 from .description import Description, refusal
+from .experts import as_modules_run, for_each_member, widest_around
 from .regions import Ranges, dims_cut, regions_of
 from .trace import Call, Trace
 
@@ -83,11 +85,19 @@ class _Wirer:
         for call in self.call.descent():
             if not call.children:
                 self.find_lookup(call)
-        self.layer.entries = self.entries(self.call)
+        self.layer.entries = widest_around(self.told, self.layer.path, self.entries(self.call))
         for number in range(max(collectives, default=self.call.end), self.call.end):
             if self.trace.instructions[number]["kind"] == "load":
                 self.layer.complete.add(self.trace.instructions[number]["name"])
+        self.repeat_for_members()
         return self.layer
+
+    def repeat_for_members(self) -> None:
+        layer, each = self.layer, functools.partial(for_each_member, self.told)
+        layer.joints.update({path: joint for first, joint in layer.joints.items() for path in each(first)})
+        layer.uses.update({name: use for first, use in layer.uses.items() for name in each(first)})
+        layer.complete = {name for first in layer.complete for name in each(first)}
+        layer.entries = [path for first in layer.entries for path in each(first)]
 
     def refuse(self, number: int) -> Error:
         one = self.trace.instructions[number]
@@ -191,7 +201,11 @@ class _Wirer:
         """All that lies between a partial sum and its reduction is linear, so each addend may be reduced at once."""
         (given,) = self.trace.instructions[number]["inputs"]
         sources, steps = self.sources_of(given, number), self.steps_for(number)
-        if len(sources) > 1 and given in self.call.outputs and self.encloses(self.call.path):
+        if (
+            (len(sources) > 1 or sources[0].is_repeated)
+            and given in self.call.outputs
+            and self.encloses(self.call.path)
+        ):
             sources = [self.call]
         for source in sources:
             after = self.layer.joints[source.path].after
@@ -231,6 +245,10 @@ class _Wirer:
         return [path for child in call.children for path in self.entries(child)]
 
 
+def _trace(told: Description, **request: object) -> Trace:
+    return as_modules_run(told, Trace(told.traced(mesh={"tp": told.size("tp")}, **request)))
+
+
 def _alone(told: Description, path: str) -> Trace:
     """A layer that the family's steps do not reach, or that a rule describes, is run on an input of its own."""
     sizes = {}
@@ -243,7 +261,7 @@ def _alone(told: Description, path: str) -> Trace:
     takes_ids = "vocab" in sizes or "positions" in sizes
     shape, dtype = ([2, 1], "I64") if takes_ids else ([2, 4, width], "F32")
     try:
-        return Trace(told.traced(mesh={"tp": told.size("tp")}, path=path, shape=shape, dtype=dtype))
+        return _trace(told, path=path, shape=shape, dtype=dtype)
     except Error as problem:
         raise cannot_place(path, str(problem)) from None
 
@@ -254,7 +272,7 @@ def wire(told: Description, encloses: Callable[[str], bool]) -> list[Layer]:
     paths = [path for path in told.layers() if cut.intersection(told.tensors_of(path))]
     if told.size("tp") == 1 or not paths:
         return []
-    whole = Trace(told.traced(mesh={"tp": told.size("tp")})) if told.family else None
+    whole = _trace(told) if told.family else None
     calls = {call.path: call for call in reversed(whole.calls)} if whole else {}
     layers = []
     for path in paths:

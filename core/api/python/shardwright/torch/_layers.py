@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._library import Error
 from .._live.description import Description, joined
+from .._live.experts import padding_of
 from .._live.heads import heads_of, with_groups_repeated
 from .._live.regions import dims_cut, indices, length, regions_of
 from .._live.wiring import Cut, Joint, Layer, Step, cannot_place
@@ -51,6 +52,7 @@ class CutLayer:
                 regions = regions_of(planned.spec, planned.shape, {"tp": tp})
                 cut = Cut(dim, planned.shape[dim], tuple(region[dim] for region in regions))
             weight = self.weights[name] = Weight(planned.shape, cut, layer.uses[name], name in layer.complete)
+            weight.padding = padding_of(told, layer.path, name)
             if cut and self.heads and (rows := with_groups_repeated(planned.spec, planned.shape, self.heads)):
                 places = {index: place for place, index in enumerate(indices(cut.ranges[rank]))}
                 weight.rows = rows[0], torch.tensor([places[index] for index in rows[1]], device="cpu")
@@ -89,6 +91,8 @@ class CutLayer:
             return length(weight.use.takes.ranges[self.rank])
         if weight.use.gathers or not weight.cut or weight.cut.dim != dim:
             return weight.shape[dim]
+        if weight.padding:
+            return weight.padding.size_for(length(weight.cut.ranges[self.rank]))
         return len(weight.rows[1]) if weight.rows else length(weight.cut.ranges[self.rank])
 
     def apply(self, group: Group, varying: WeakIdKeyDictionary) -> None:

@@ -12,6 +12,7 @@ from .._job import StrPath
 from .._live.wiring import wire
 from ._adapters import Adapted, adapted_in, announce_to_peft, plan_adapters
 from ._agreement import agree_on_weights, keep_draws_alike
+from ._experts import dealt_experts
 from ._grid import Grid, sizes_for
 from ._layers import CutLayer, encloses
 from ._layout import part_of, planned_region
@@ -65,6 +66,7 @@ def parallelize(model: Model, job: StrPath | None = None, *, compare_inputs: boo
     told = outline.described(settings | {"config": job})
     sizes = sizes_for(told.mesh, dist.get_world_size())
     plan_adapters(told, outline)
+    experts = dealt_experts(told, outline, dist.get_rank() % sizes["tp"])
     wired = wire(told, functools.partial(encloses, told, outline))
     layers = [CutLayer(layer, told, outline, dist.get_rank() % sizes["tp"]) for layer in wired]
     adapted = [one for layer in layers for one in adapted_in(layer)]
@@ -79,6 +81,8 @@ def parallelize(model: Model, job: StrPath | None = None, *, compare_inputs: boo
         size.apply()
     if sizes["tp"] > 1:
         _apply_tp(parallel, adapted)
+    for dealt in experts:
+        dealt.apply(parallel.grid)
     # These two come last: their hooks lie outside all others.
     cut_sequence(blocks, parallel)
     parallel.take_in_changes = Watch(parallel, compare_inputs).take_in_changes

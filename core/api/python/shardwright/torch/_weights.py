@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._live.experts import Padding
 from .._live.regions import indices
 from .._live.wiring import Cut, Use
 from ._collectives import Group, all_gather, sliced
@@ -24,6 +25,7 @@ class Weight:
     """It is replicated, and each rank computes all of its gradient."""
     rows: tuple[int, torch.Tensor] | None = None
     """A dim of the shard, and the indices that the module runs with, where it runs some twice."""
+    padding: Padding | None = None
 
     @property
     def is_summed(self) -> bool:
@@ -39,7 +41,17 @@ class Weight:
             shard = sliced(shard, self.use.takes.dim, self.use.takes.ranges[group.rank()])
         if self.rows and not self.use.gathers:
             shard = shard.index_select(self.rows[0], self.rows[1].to(shard.device))
+        if self.padding:
+            shard = _padded(shard, self.padding)
         return as_addend(shard, group) if self.use.is_addend else shard
+
+
+def _padded(shard: torch.Tensor, padding: Padding) -> torch.Tensor:
+    dim, size = padding.dim, shard.shape[padding.dim]
+    if (missing := (padding.size_for(size) - size) // padding.runs) == 0:
+        return shard
+    ends = [0, 0] * (shard.dim() - 1 - dim) + [0, missing]
+    return torch.nn.functional.pad(shard.unflatten(dim, (padding.runs, -1)), ends).flatten(dim, dim + 1)
 
 
 class _ScaledGradient(torch.autograd.Function):
