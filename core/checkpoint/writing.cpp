@@ -64,7 +64,7 @@ class Writing {
         sync_(destination.sync || (destination.force && is_occupied(target_))),
         output_(payload.start) {
     require_few_enough(plan_);
-    output_.tag = destination.tag;
+    output_.tag = destination.own_ranks ? "" : destination.tag;
     // A format may name its files by these. They are listed again, with their checksums, as they are copied.
     output_.side_files = payload.side_files;
     call_plugin<Format>(context.registry, format_, [&](const Format& chosen) {
@@ -246,6 +246,7 @@ class Writing {
 
   /// Each tensor goes to the process that has least so far, so that only one reads it.
   std::vector<std::shared_ptr<const Source>> own_sources() const {
+    if (destination_.own_ranks) return payload_.sources;
     std::vector<std::shared_ptr<const Source>> sources;
     Shape loads(context_.processes.size());
     for (std::size_t t = 0; t < plan_.tensors.size(); ++t) {
@@ -257,32 +258,44 @@ class Writing {
     return sources;
   }
 
+  /// For each file, whether this process writes values into it.
+  std::vector<bool> own_files() const {
+    std::vector<bool> own = wanted_;
+    for (std::size_t f = 0; f < own.size() && destination_.own_ranks; ++f)
+      own[f] = std::ranges::binary_search(*destination_.own_ranks, output_.files[f].rank.value_or(0));
+    if (std::ranges::count(own, true) > 0 && output_.folder.is_local() && !exists(output_.folder)) {
+      throw Error(fmt::format("cannot reach {}", output_.folder.string()),
+                  {.cause = "the first process has made it, and all write into it",
+                   .works = "an output on a file system that all the machines share"});
+    }
+    return own;
+  }
+
   /// Hands the first process what the others found. Returns what all the sources have to remark.
   std::vector<std::string> gather_findings(const std::vector<std::shared_ptr<const Source>>& sources,
-                                           const WriteReport& report) {
+                                           const std::vector<bool>& is_own, const WriteReport& report) {
     std::vector<std::string> remarks;
     Data::List findings;
     for (std::size_t t = 0; t < sources.size(); ++t) {
       for (const std::string& remark : report.remarks[t])
         remarks.push_back(fmt::format("{}: {}", output_.tensors[t].name, remark));
       if (!sources[t] || context_.processes.is_first()) continue;
-      Shape checksums;
-      for (const Piece& piece : output_.tensors[t].pieces)
-        checksums.push_back(static_cast<std::int64_t>(piece.checksum.value_or(0)));
-      findings.push_back({{"tensor", t}, {"checksums", checksums}});
+      const std::vector<Piece>& pieces = output_.tensors[t].pieces;
+      for (std::size_t i = 0; i < pieces.size(); ++i) {
+        if (!pieces[i].checksum || !is_own[pieces[i].file]) continue;
+        findings.emplace_back(Data::List{t, i, static_cast<std::int64_t>(*pieces[i].checksum)});
+      }
     }
     written_.resumed_bytes = report.resumed_bytes;
     const auto messages = context_.processes.gather(
-        Data{{"remarks", remarks}, {"resumed", report.resumed_bytes}, {"tensors", std::move(findings)}}.json());
+        Data{{"remarks", remarks}, {"resumed", report.resumed_bytes}, {"checksums", std::move(findings)}}.json());
     for (std::size_t p = 1; p < messages.size() && context_.processes.is_first(); ++p) {
       const Data theirs = parse_json(messages[p], "a process's findings");
       written_.resumed_bytes += theirs["resumed"].as_int();
       for (std::string& remark : theirs["remarks"].as_texts()) remarks.push_back(std::move(remark));
-      for (const Data& finding : theirs["tensors"].as_list()) {
-        std::vector<Piece>& pieces = output_.tensors.at(finding["tensor"].as_int()).pieces;
-        for (std::size_t i = 0; i < pieces.size(); ++i) {
-          if (pieces[i].checksum) pieces[i].checksum = finding["checksums"].as_list().at(i).as_int();
-        }
+      for (const Data& finding : theirs["checksums"].as_list()) {
+        const Shape numbers = finding.as_ints();
+        output_.tensors.at(numbers.at(0)).pieces.at(numbers.at(1)).checksum = numbers.at(2);
       }
     }
     return remarks;
@@ -291,14 +304,17 @@ class Writing {
   void copy_tensors(const fs::path& journal) {
     const bool sync = sync_;
     const auto sources = own_sources();
+    const std::vector<bool> is_own = own_files();
     const WriteReport report =
-        write_tensors(output_, sources, {wanted_, sync, journal, context_.processes.index()}, context_.work);
+        write_tensors(output_, sources, {is_own, sync, journal, context_.processes.index()}, context_.work);
     payload_.finish(report.resumed_bytes > 0);
     // The first process's own sync does not reach what another machine has cached.
-    if (sync && !context_.processes.is_first()) {
-      for (const StoredFile& file : files_) open_drafted(output_.folder / file.name)->sync();
+    for (std::size_t f = 0; f < is_own.size() && sync && !context_.processes.is_first(); ++f) {
+      if (is_own[f]) open_drafted(output_.folder / output_.files[f].name)->sync();
     }
-    const std::vector<std::string> remarks = gather_findings(sources, report);
+    const std::vector<std::string> remarks = gather_findings(sources, is_own, report);
+    // With every rank's checksums at hand, nothing need stand in for them.
+    if (destination_.own_ranks) output_.tag.reset();
     for (std::size_t r = 0; r < std::min(remarks.size(), max_remarks); ++r) context_.work.note(remarks[r]);
     if (remarks.size() > max_remarks)
       context_.work.note(fmt::format("and the like for {} more tensors", remarks.size() - max_remarks));

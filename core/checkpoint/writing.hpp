@@ -40,6 +40,8 @@ struct Destination {
   Data only_ranks{};
   /// With a tag, only the ranks that are written are read: see Checkpoint::tag.
   std::optional<std::string> tag{};
+  /// If set, each process has the values of only some ranks, and fills their files. These are this one's, ascending.
+  std::optional<Shape> own_ranks{};
 };
 
 struct Written {

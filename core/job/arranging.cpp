@@ -153,6 +153,11 @@ std::map<std::string, std::string> arrange_like(const Context& context, StateDic
 
 void Input::arrange(Form form) {
   if (form == Form::as_is) return;
+  // State that the output goes without need not be able to follow its parameter.
+  if (const Data& format = settings()["output"]["format"];
+      format.is_null() || !keeps_training_state(context_, format.as_text())) {
+    for (StateDict::Tensor& tensor : state_.tensors) tensor.owner.reset();
+  }
   context_.ask<ModelLibrary>().settle_copies(*this, form, state_);
   shardwright::arrange(context_, state_, form);
 }

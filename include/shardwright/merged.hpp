@@ -20,6 +20,9 @@ enum class Verifying : std::uint8_t { now, later };
 class SHARDWRIGHT_API Merged {
  public:
   Merged(const Host& host, const Job& job);
+  /// For a model in the caller's memory, of which `held` has the config and the tensors' names and shapes. Tensors are
+  /// named and grouped as those are, as far as they can be, and any training state is among them.
+  Merged(const Host& host, const Job& job, const StateDict& held);
   ~Merged();
   Merged(const Merged&) = delete;
   Merged& operator=(const Merged&) = delete;

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <set>
 #include <shardwright/merged.hpp>
 #include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
@@ -10,6 +11,7 @@
 #include "api/cpp/standing_job.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/side_files.hpp"
+#include "job/arranging.hpp"
 #include "job/storing.hpp"
 #include "settings/settings.hpp"
 
@@ -34,6 +36,28 @@ StateDict merged_state(const Context& context, Input& input) {
   leave_out_training_state(input, "which is no part of the model", state.account);
   drop_files(context.registry, state, context.settings["drop"].as_texts());
   require_settled(context.registry, state.account, input.setting("drop"));
+  state.account.add(context.account);
+  return state;
+}
+
+bool has_all_of(const StateDict& state, const StateDict& held) {
+  std::set<std::string_view> names;
+  for (const StateDict::Tensor& tensor : state.tensors) names.insert(tensor.name);
+  return std::ranges::all_of(held.tensors, [&](const StateDict::Tensor& one) { return names.contains(one.name); });
+}
+
+/// The caller's shapes show whether the checkpoint is complete, so no config need.
+StateDict state_like(const Context& context, Input& input, const StateDict& held) {
+  input.require_weights();
+  input.require_convertible();
+  StateDict state = converted(context, input, input.whole(), HeadCopy::keep);
+  if (state.config.is_null()) state.config = held.config;
+  arrange_like(context, state, held);
+  // The caller's may be part of this model, or the other way round. Then the names differ by a prefix.
+  if (!has_all_of(state, held) && !input.is_adapter() && !input.is_live()) arrange(context, state, Form::in_memory);
+  for (const StateDict::Tensor& item : input.state().tensors) {
+    if (item.is_training_state && item.source) state.tensors.push_back(item);
+  }
   state.account.add(context.account);
   return state;
 }
@@ -81,10 +105,10 @@ void read_in_bands(const StateDict::Tensor& tensor, const Region& region, std::s
 }  // namespace
 
 struct Merged::State : StandingJob {
-  State(const Host& host, const Job& job)
+  State(const Host& host, const Job& job, const StateDict* held)
       : StandingJob(host, job.settings(host, "merge")),
         input(context, "model", {.compare_replicas = settings.has("replicas"), .defers_checksums = true}),
-        contents(merged_state(context, input)) {
+        contents(held != nullptr ? state_like(context, input, *held) : merged_state(context, input)) {
     for (const StateDict::Tensor& tensor : contents.tensors) by_name.emplace(tensor.name, &tensor);
   }
 
@@ -93,7 +117,12 @@ struct Merged::State : StandingJob {
   std::map<std::string, const StateDict::Tensor*> by_name;
 };
 
-Merged::Merged(const Host& host, const Job& job) try : state_(std::make_unique<State>(host, job)) {
+Merged::Merged(const Host& host, const Job& job) try : state_(std::make_unique<State>(host, job, nullptr)) {
+} catch (const std::filesystem::filesystem_error& problem) {
+  throw as_error(problem);
+}
+Merged::Merged(const Host& host, const Job& job, const StateDict& held) try
+    : state_(std::make_unique<State>(host, job, &held)) {
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
 }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "api/cpp/disk_errors.hpp"
+#include "api/cpp/held_shard.hpp"
 #include "api/cpp/standing_job.hpp"
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
@@ -16,22 +17,6 @@
 
 namespace shardwright {
 namespace {
-
-/// Knows one region of its tensor, which is all that one rank's file needs.
-class HeldShard final : public Source {
- public:
-  HeldShard(DType dtype, Region region, std::span<const std::byte> bytes)
-      : dtype_(dtype), region_(std::move(region)), bytes_(bytes) {}
-
-  void read(const Region& region, std::span<std::byte> out) const override {
-    copy_region(intersect(region, region_), dtype_, region_, bytes_, region, out);
-  }
-
- private:
-  DType dtype_;
-  Region region_;
-  std::span<const std::byte> bytes_;
-};
 
 void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t given) {
   const std::int64_t needed = bytes_of(tensor.dtype, count(shape));
@@ -133,8 +118,10 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
     const std::optional<Region> own = plan().region(tensor, rank);
     if (own && !shards.contains(tensor.name))
       throw Error(fmt::format("rank {} cannot be saved without its shard of {}", rank, tensor.name));
-    held.tensors[t].source = std::make_shared<HeldShard>(tensor.dtype, own.value_or(Region{}),
-                                                         own ? shards.at(tensor.name) : std::span<const std::byte>{});
+    const auto fetch = [&shards, &tensor](Range bytes, Buffer& /*spare*/) {
+      return slice(shards.at(tensor.name), bytes.begin, bytes.size());
+    };
+    held.tensors[t].source = std::make_shared<HeldShard>(tensor.dtype, own.value_or(Region{}), fetch);
   }
   Destination destination = Destination::from(state_->context.registry, state_->settings["output"]);
   destination.path = typed_location(state_->context.registry, folder);
