@@ -19,6 +19,17 @@ SW_API sw_error* sw_internal_live_describe(const sw_live* live, char** json);
 SW_API sw_error* sw_internal_live_trace(const sw_live* live, const char* request, char** json);
 SW_API sw_error* sw_internal_regions(const char* request, char** json);
 
+/* Sends each process its `sizes` bytes of `outgoing`, and gives what they sent in the same way; null if it fails. */
+using sw_exchange = const char* (*)(const char* outgoing, int64_t* sizes);
+/* Copies bytes of this process's shard of a tensor to `out`. It gives 0 if it fails. */
+using sw_fetch = int (*)(size_t tensor, int64_t offset, void* out, size_t bytes);
+/* All processes call it together. live_saving.hpp says what the JSON holds. */
+SW_API sw_error* sw_internal_live_save(const sw_host* host, const sw_job* job, const char* request, size_t processes,
+                                       size_t process, sw_exchange exchange, sw_fetch fetch);
+/* The job's model, to be read into a live one. */
+SW_API sw_error* sw_internal_held_create(const sw_live* live, const sw_job* job, sw_merged** merged);
+SW_API void sw_internal_held_destroy(sw_merged* merged);
+
 struct sw_memory;
 /* Memory that can be lent to other libraries through DLPack. It is freed when it is destroyed and all are done. */
 SW_API sw_error* sw_internal_memory_create(size_t bytes, sw_memory** memory, void** data);

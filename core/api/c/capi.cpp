@@ -27,11 +27,6 @@ struct sw_shards {
   Shards shards;
 };
 
-struct sw_merged {
-  std::shared_ptr<const Host> host;
-  Merged merged;
-};
-
 namespace {
 
 /// Reporting this must not allocate.
@@ -270,8 +265,11 @@ sw_error* sw_merged_list(const sw_merged* merged, char** json) {
     char*& made = result(json, "json");
     const StateDict& state = given(merged, "merged")->merged.state();
     Data::Table tensors;
-    for (const StateDict::Tensor& tensor : state.tensors)
-      tensors.emplace_back(tensor.name, Data{{"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}});
+    for (const StateDict::Tensor& tensor : state.tensors) {
+      Data& header = tensors.emplace_back(tensor.name, Data{{"dtype", name_of(tensor.dtype)}}).second;
+      header.set("shape", tensor.shape);
+      if (tensor.is_training_state) header.set("is_training_state", true);
+    }
     Data::Table files;
     for (const SideFile& side : state.files) {
       Data& file = files.emplace_back(side.name, Data{{"bytes", side.size_bytes}}).second;

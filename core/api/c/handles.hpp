@@ -3,6 +3,9 @@
 
 #include <memory>
 #include <shardwright/job.hpp>
+#include <shardwright/merged.hpp>
+
+#include "api/cpp/live_model.hpp"
 
 struct sw_job {
   shardwright::Job job;
@@ -10,6 +13,16 @@ struct sw_job {
 
 struct sw_host {
   std::shared_ptr<shardwright::Host> host;
+};
+
+struct sw_merged {
+  std::shared_ptr<const shardwright::Host> host;
+  shardwright::Merged merged;
+};
+
+struct sw_live {
+  std::shared_ptr<const shardwright::Host> host;
+  shardwright::LiveModel model;
 };
 
 namespace shardwright::capi {

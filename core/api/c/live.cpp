@@ -8,11 +8,6 @@
 using namespace shardwright;
 using namespace shardwright::capi;
 
-struct sw_live {
-  std::shared_ptr<const Host> host;
-  LiveModel model;
-};
-
 namespace {
 
 Data request_from(const char* json) { return parse_json(given(json, "request"), "the request"); }

@@ -2,7 +2,6 @@
 #include "api/c/binding.hpp"
 #include "api/c/guard.hpp"
 #include "api/c/handles.hpp"
-#include "api/cpp/live_model.hpp"
 #include "api/cpp/live_saving.hpp"
 #include "base/parse.hpp"
 
@@ -58,11 +57,10 @@ sw_error* sw_internal_live_save(const sw_host* host, const sw_job* job, const ch
   });
 }
 
-sw_error* sw_internal_held_create(const sw_host* host, const sw_job* job, const char* held, sw_merged** merged) {
+sw_error* sw_internal_held_create(const sw_live* live, const sw_job* job, sw_merged** merged) {
   return guarded([&] {
     sw_merged*& made = result(merged, "merged");
-    const StateDict pattern = held_state(parse_json(given(held, "held"), "the request"));
-    made = new sw_merged{given(host, "host")->host, {*host->host, given(job, "job")->job, pattern}};
+    made = new sw_merged{given(live, "live")->host, {*live->host, given(job, "job")->job, live->model.held()}};
   });
 }
 

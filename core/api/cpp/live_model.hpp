@@ -12,6 +12,8 @@ class LiveModel : private StandingJob {
   /// `held` has a `name` for messages, a `config` or null, and `tensors`: by name, each one's `dtype` and `shape`.
   LiveModel(const Host& host, const Job& job, const Data& held);
 
+  /// Its config, and its tensors' headers.
+  const StateDict& held() const { return input_.state(); }
   /// The job's settings, the plan, the modules that have a kind, and the family's table `live`.
   Data description() const;
   /// A `program` with its `calls` and `gradients`. The request has a `mesh`, and perhaps `sequence_parallel`; and for

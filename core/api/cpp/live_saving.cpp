@@ -17,7 +17,9 @@ namespace shardwright {
 namespace {
 
 Plan requested_plan(const Data& request) {
-  Plan plan{.mesh = mesh_from(request.at("mesh")), .family = request.text("family")};
+  Plan plan;
+  plan.mesh = mesh_from(request.at("mesh"));
+  plan.family = request.text("family");
   for (const Data& cell : request["cells"].as_list()) plan.cells.push_back(cell.as_texts());
   for (const auto& [use, name] : request["ties"].as_table()) plan.ties[use] = name.as_text();
   for (const Data& tensor : request.at("tensors").as_list()) {

@@ -56,6 +56,8 @@ _FALLIBLE: dict[str, list[Any]] = {
     "internal_live_create": [c_void_p, c_void_p, c_char_p, _OUT],
     "internal_live_describe": [c_void_p, _OUT],
     "internal_live_trace": [c_void_p, c_char_p, _OUT],
+    "internal_live_save": [c_void_p, c_void_p, c_char_p, c_size_t, c_size_t, c_void_p, c_void_p],
+    "internal_held_create": [c_void_p, c_void_p, _OUT],
     "internal_regions": [c_char_p, _OUT],
     "internal_memory_create": [c_size_t, _OUT, _OUT],
     "internal_memory_lend": [c_void_p, c_int, c_int, POINTER(c_int64), c_size_t, c_int, _OUT],

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from ctypes import addressof, create_string_buffer
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._job import Host, StrPath
@@ -19,6 +19,7 @@ Region = Sequence[Sequence[Sequence[int]]]
 class Header:
     dtype: str
     shape: list[int]
+    is_training_state: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ class Merged:
 
     def __init__(self, model: StrPath, **options: Any) -> None:
         host = Host(options)
-        self._handle = Handle("merged", host.handle, host.job(options | {"model": model}, "merge"))
+        self._take(Handle("merged", host.handle, host.job(options | {"model": model}, "merge")))
+
+    def _take(self, handle: Handle) -> None:
+        self._handle = handle
         told = call_for_json("merged_list", self._handle)
         self.tensors = {name: Header(**header) for name, header in told["tensors"].items()}
         self.files = {name: File(**file) for name, file in told["files"].items()}

@@ -60,7 +60,7 @@ class Description:
         listed = {key: {"dtype": dtype, "shape": list(shape)} for key, (dtype, shape) in tensors.items()}
         held = json.dumps({"name": name, "config": config, "tensors": listed}).encode()
         self.options = options
-        host = Host(options)
+        self.host = host = Host(options)
         self.handle = Handle("internal_live", host.handle, host.job(options), held)
         told = call_for_json("internal_live_describe", self.handle)
         self.settings: dict[str, Any] = told["settings"] or {}
