@@ -1,6 +1,7 @@
 """Cuts a live torch module as a job says, to train it or to serve it (docs/torch.md)."""
 
+from ._clipping import clip_grad_norm_
 from ._parallel import replica
 from ._parallelize import parallelize
 
-__all__ = ["parallelize", "replica"]
+__all__ = ["clip_grad_norm_", "parallelize", "replica"]

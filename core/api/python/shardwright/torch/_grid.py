@@ -1,16 +1,31 @@
 """A job's mesh, laid over the processes."""
 
+import functools
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._live.description import refusal
 
 AXES = ("pp", "dp", "fsdp", "ep", "tp")
 """In the order in which the host counts ranks."""
+
+
+def ranks_for(asked: Sequence[int] | None) -> list[int]:
+    """The ranks of the default group that a model is cut over."""
+    world = list(range(dist.get_world_size()))
+    ranks = world if asked is None else list(asked)
+    what = f"cannot cut a model over the ranks {ranks}"
+    if ranks != [rank for rank in world if rank in ranks]:
+        raise refusal(what, f"there are {len(world)} processes", f"ranks from 0 to {world[-1]}, ascending, each once")
+    if dist.get_rank() not in ranks:
+        raise refusal(what, f"this process is rank {dist.get_rank()}", "calling parallelize on those ranks alone")
+    return ranks
 
 
 def sizes_for(mesh: Mapping[str, int], processes: int) -> dict[str, int]:
@@ -30,19 +45,78 @@ def sizes_for(mesh: Mapping[str, int], processes: int) -> dict[str, int]:
     return sizes
 
 
+def device_for(held: torch.device) -> torch.device:
+    """Where a model that is now on `held` computes: on this process's accelerator, if the backend is made for that."""
+    if held.type not in ("cpu", "meta"):
+        return held
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    backends = dict(one.split(":") for one in dist.get_backend_config().split(","))
+    if accelerator is None or backends.get(accelerator.type) in (None, backends.get("cpu")):
+        return torch.device("cpu")
+    if dist.group.WORLD.bound_device_id is not None:
+        return dist.group.WORLD.bound_device_id
+    # A launcher may show each process only its own device.
+    index = torch.accelerator.current_device_index() or int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+    return torch.device(accelerator.type, index % torch.accelerator.device_count())
+
+
+def group_of(ranks: Sequence[int]) -> dist.ProcessGroup:
+    """The one group of these ranks, which ascend. They all make it at their first call, and no other process need."""
+    return _group(dist.group.WORLD, tuple(ranks))
+
+
+@functools.cache
+def _group(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    if len(ranks) == world.size():
+        return world
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    # torch names a group by how many the process has made, which differs once some make groups without the others.
+    # And it splits a bound communicator, which takes every process.
+    count, bound = distributed_c10d._world.group_count, world.bound_device_id
+    distributed_c10d._world.group_count, world.bound_device_id = -1, None
+    try:
+        return dist.new_group(list(ranks), getattr(options, "_timeout", None), use_local_synchronization=True)
+    finally:
+        distributed_c10d._world.group_count, world.bound_device_id = count, bound
+
+
+def ranks_along(mesh: DeviceMesh, axes: Sequence[str]) -> list[int]:
+    """Those that differ from this process on these axes alone."""
+    places = zip(mesh.mesh_dim_names, mesh.get_coordinate(), strict=True)
+    return list(mesh.mesh[tuple(slice(None) if axis in axes else at for axis, at in places)].flatten().tolist())
+
+
+def mesh_of(ranks: Sequence[int], sizes: Mapping[str, int], device: torch.device) -> DeviceMesh:
+    """`ranks` lie row by row."""
+    table = torch.tensor(ranks, device="cpu").reshape(tuple(sizes.values()))
+    own = (table == dist.get_rank()).nonzero()[0].tolist()
+    groups = [group_of(table[(*own[:dim], slice(None), *own[dim + 1 :])].tolist()) for dim in range(table.dim())]
+    return DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=tuple(sizes))
+
+
 class Grid:
-    def __init__(self, sizes: dict[str, int], device: torch.device) -> None:
-        self.sizes, self.device = sizes, device
-        self.mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=AXES)
-        self.ranks: list[int] = self.mesh.mesh.flatten().tolist()
+    def __init__(self, sizes: dict[str, int], held: torch.device, ranks: list[int]) -> None:
+        """`held` is where the model is now."""
+        self.sizes, self.device = sizes, device_for(held)
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device.index)
+        self.ranks = ranks
         """For each of the host's ranks, its rank in the default group."""
         self.rank = self.ranks.index(dist.get_rank())
+        self.mesh = mesh_of(self.ranks, sizes, self.device)
+        self.submesh = functools.cache(self.mesh.__getitem__)
+        self._along = functools.cache(functools.partial(ranks_along, self.mesh))
 
     def size(self, axis: str) -> int:
         return self.sizes[axis]
 
     def coordinate(self, axis: str) -> int:
-        return int(self.mesh.get_local_rank(axis))
+        return int(self.mesh.get_coordinate()[AXES.index(axis)])
 
-    def group(self, axis: str) -> dist.ProcessGroup:
-        return self.mesh.get_group(axis)
+    def along(self, *axes: str) -> list[int]:
+        """The ranks, in the default group, that differ from this one on these axes alone."""
+        return self._along(axes)
+
+    def group(self, *axes: str) -> dist.ProcessGroup:
+        """`group(*AXES)` has all the model's processes."""
+        return group_of(self.along(*axes))

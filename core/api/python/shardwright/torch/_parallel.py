@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from .._live.description import Description, refusal
+from ._data_parallel import DataParallel
 from ._grid import Grid
 from ._layers import CutLayer
 from ._outline import Outline
@@ -21,6 +22,7 @@ class Parallel:
     grid: Grid
     layers: list[CutLayer]
     running: Running | None = None
+    replicas: DataParallel | None = None
     take_in_changes: Callable[[], None] | None = None
     """For modules that have been added or replaced since."""
 

@@ -64,6 +64,10 @@ class Running:
         if isinstance(slot.table, _Parameters):
             slot.table.views[slot.key] = view
 
+    @staticmethod
+    def shown(slot: Slot) -> View:
+        return slot.table.views.get(slot.key, local_of) if isinstance(slot.table, _Parameters) else local_of
+
 
 class _Parameters(dict[str, Any]):
     """A module's own. Only reading one by name is changed, so parameters() and state_dict() give them as they are."""

@@ -1,0 +1,151 @@
+"""FSDP2 over parameters that are already this process's shards. All that is private in FSDP2 is used here alone.
+
+FSDP2 is shown what ep and tp leave of each parameter as a plain tensor, so it serves every cut. Between passes the
+modules have our own parameters, and while a unit is open they have the plain ones that FSDP2 has gathered.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+from ._outline import Slot
+from ._placing import placing_of
+from ._sharded import Sharded
+
+
+@dataclass
+class Policies:
+    """As fully_shard takes them."""
+
+    mp_policy: MixedPrecisionPolicy
+    offload_policy: OffloadPolicy
+    reshard_after_forward: bool
+
+
+@dataclass(eq=False)
+class Held:
+    """A parameter whose gradient is a mean over replicas."""
+
+    name: str
+    slots: list[Slot]
+    shape: tuple[int, ...]
+    """What ep and tp leave."""
+    is_used: bool = False
+    """This replica has given it a gradient since the last mean was complete."""
+    is_new: bool = False
+    """It had no gradient before that mean."""
+
+
+class _Param(FSDPParam):
+    held: Held
+    seen: torch.Tensor | None = None
+
+    def to_sharded_dtensor(self, tensor: torch.Tensor) -> Sharded:
+        self.held.is_new = True
+        return Sharded.of(tensor, placing_of(self.sharded_param))
+
+    @property
+    def unsharded_grad_data(self) -> torch.Tensor:
+        self.held.is_used = True
+        return super().unsharded_grad_data
+
+    def reset_sharded_param(self) -> None:
+        # FSDP2 reads the parameter by name, which gives a plain tensor while the model runs.
+        own = vars(self._module_info.module)
+        table, own["_parameters"] = own["_parameters"], dict(own["_parameters"].items())
+        try:
+            super().reset_sharded_param()
+        finally:
+            own["_parameters"] = table
+        self.seen = self.sharded_param._local_tensor
+
+    def follow(self) -> bool:
+        """Takes up a parameter that was loaded or cast behind FSDP2's back. Says whether its dtype has changed."""
+        parameter = self.held.slots[0].tensor
+        if parameter is not self.sharded_param or parameter._local_tensor is not self.seen:
+            self.reset_sharded_param()
+        if parameter.dtype == getattr(self, "orig_dtype", parameter.dtype):
+            return False
+        self.all_gather_outputs = []
+        vars(self).pop("_unsharded_param", None)
+        return True
+
+
+class Unit:
+    """A module, and the parameters that are gathered while it runs. Whoever makes one opens and closes it."""
+
+    def __init__(
+        self, module: nn.Module, kinds: Sequence[tuple[DeviceMesh, list[Held]]], mesh: DeviceMesh, policies: Policies
+    ) -> None:
+        """Each kind has one dtype, and a mesh whose last axis shards it."""
+        self.module = module
+        fully_shard(module, mesh=mesh, ignored_params=set(module.parameters()), **vars(policies))
+        self.state = module._get_fsdp_state()
+        self.state._pre_forward_hook_handle.remove()
+        self.state._post_forward_hook_handle.remove()
+        self.groups = self.state._fsdp_param_groups
+        self.groups += [self._group(own, held, policies) for own, held in kinds]
+
+    def _group(self, mesh: DeviceMesh, held: list[Held], policies: Policies) -> FSDPParamGroup:
+        parameters = [one.slots[0].tensor for one in held]
+        for one, parameter in zip(held, parameters, strict=True):
+            like = nn.Parameter(torch.empty(one.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)
+            vars(like).update({key: value for key, value in vars(parameter).items() if key != "_is_param"})
+            for slot in one.slots:
+                slot.set(like)
+        info, likes = _get_mesh_info(mesh), [one.slots[0].tensor for one in held]
+        after = info if policies.reshard_after_forward else None
+        group = FSDPParamGroup(
+            likes, (self.module,), info, after, self.state._device, None, policies.mp_policy, policies.offload_policy
+        )
+        group.reduce_scatter_unused_params = True
+        for param, one, parameter in zip(group.fsdp_params, held, parameters, strict=True):
+            param.__class__, param.held, param.sharded_param = _Param, one, parameter
+            param._setattr_on_modules(parameter)
+            param.reset_sharded_param()
+        return group
+
+    @property
+    def is_going_back(self) -> bool:
+        return bool(self.state._training_state == TrainingState.PRE_BACKWARD)
+
+    def follow(self) -> None:
+        for group in self.groups:
+            if group.is_sharded and any([param.follow() for param in group.fsdp_params]):  # noqa: C419  All must run.
+                group.lazy_init()
+
+    def reshard(self) -> None:
+        for group in self.groups:
+            group.reshard()
+
+    def lead(self, finish: Callable[[], None], units: Sequence["Unit"]) -> None:
+        """Makes this the root. `finish` is called once FSDP2 has reduced the gradients of a backward pass."""
+        if self.state._is_root:
+            return
+        self.state._lazy_init()
+        # A block whose inputs need no gradient is reduced at the end, and must come before the root there too.
+        self.state._state_ctx.all_states.reverse()
+        end = self.state._end_backward_iteration
+
+        def ended() -> None:
+            end()
+            finish()
+
+        for unit in units:
+            unit.state._end_backward_iteration = ended
+
+    def open(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        args, kwargs = self.state._pre_forward(self.module, args, kwargs)
+        return args, kwargs
+
+    def close(self, output: Any) -> Any:
+        return self.state._post_forward(self.module, (), output)
