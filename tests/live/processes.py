@@ -1,5 +1,6 @@
 """Ranks that are forks of this process, joined over gloo on loopback."""
 
+import contextlib
 import datetime
 import multiprocessing
 import multiprocessing.connection
@@ -8,11 +9,13 @@ import pickle
 import tempfile
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import support  # noqa: F401  It says where the library is.
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # A fork could not use threads that its parent had started.
 torch.set_num_threads(1)
@@ -56,3 +59,23 @@ def on_ranks(world, work, *arguments, seconds=300):
             errors = sorted(folder.glob("error-*"))
             raise RankFailed(errors[0].read_text() if errors else f"the ranks ended with {[r.exitcode for r in ranks]}")
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(world)]
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.name().replace("_", "")
+        for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"):
+            if "c10d" in name and kind.replace("_", "") in name:
+                self.counts[kind] += 1
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def collectives_run():
+    """Counts those that reach torch's dispatcher, by kind."""
+    with _Counting() as mode:
+        yield mode.counts

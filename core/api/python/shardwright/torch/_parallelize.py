@@ -22,6 +22,7 @@ from ._running import Running
 from ._sequence import blocks_to_cut, cut_sequence, leave_sums_pending
 from ._sizes import sizes_of
 from ._tensors import put_shards
+from ._suitability import require_cuttable, require_whole
 from ._watching import Watch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -59,12 +60,14 @@ def parallelize(
     """
     if not dist.is_initialized():
         dist.init_process_group()
+    require_whole(model)
     outline = Outline(model)
     told = outline.described(settings | {"config": job})
     ranks = ranks_for(ranks)
     sizes = sizes_for(told.mesh, len(ranks))
     tp_rank = ranks.index(dist.get_rank()) % sizes["tp"]
     choices = Choices(fsdp_options or {}, outline, told, sizes)
+    require_cuttable(told, outline)
     plan_adapters(told, outline)
     experts = dealt_experts(told, outline, tp_rank)
     wired = wire(told, functools.partial(encloses, told, outline))

@@ -1,0 +1,45 @@
+"""Models and jobs that are turned away before anything changes."""
+
+import warnings
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .._live.description import Description, refusal
+from .._live.regions import dims_cut
+from ._outline import Outline
+from ._parallel import ATTRIBUTE
+
+
+def require_whole(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise refusal(f"cannot cut a {type(model).__name__}", "it is no module with parameters", "a torch.nn.Module")
+    what = f"cannot cut this {type(model).__name__}"
+    if any(ATTRIBUTE in module.__dict__ or isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise refusal(what, "it is already parallel", "one call, with every axis")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise refusal(what, f"{name} is already distributed", "a whole model, or one on the meta device")
+        if nn.parameter.is_lazy(parameter):
+            raise refusal(what, f"{name} has no shape yet", "run it once first")
+
+
+def require_cuttable(told: Description, outline: Outline) -> None:
+    """A job that cuts nothing would only repeat the work on every rank."""
+    for axis in ("tp", "ep"):
+        if told.size(axis) == 1:
+            continue
+        cut = [name for name, one in told.tensors.items() if dims_cut(one.spec, axis) or axis in one.member[2]]
+        if not cut:
+            cause = "it has no experts" if axis == "ep" and told.family else "no family or rule says how"
+            works = "; ".join([*told.notes, "[[rule]] entries, or fsdp"])
+            raise refusal(f"nothing of {type(outline.body).__name__} is cut over {axis}", cause, works)
+        for name in cut:
+            tensor = outline.tensor(name)
+            is_plain = type(tensor) is nn.Parameter and tensor.is_floating_point() and tensor.element_size() > 1
+            if isinstance(tensor, nn.Parameter) and not is_plain:
+                works = "plain weights, or a model on the meta device with dequantise=True"
+                raise refusal(f"cannot cut {name}", f"it is a {type(tensor).__name__} of {tensor.dtype}", works)
+    for note in told.notes if told.size("tp") > 1 and dist.get_rank() == 0 and not told.settings.get("quiet") else ():
+        warnings.warn(note, stacklevel=3)
