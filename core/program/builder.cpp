@@ -95,7 +95,7 @@ Value Builder::resharded(Value value, const Spec& spec, bool is_between_modules)
             .emplace(std::tie(from.shape, from.spec, spec), lower_reshard(from.shape, from.spec, spec, program_.mesh))
             .first;
   }
-  if (!steps->second.empty() && input_names_.contains(value.id)) {
+  if (rereads_inputs && !steps->second.empty() && input_names_.contains(value.id)) {
     const auto [entry, is_new] = resharded_.try_emplace({value.id, stage, spec});
     if (is_new)
       entry->second = emit({.kind = Kind::input, .name = input_names_.at(value.id)}, {from.shape, from.dtype, spec});

@@ -22,6 +22,8 @@ class Builder {
   /// The module and the pipeline stage that the next instructions belong to.
   std::string path;
   std::int64_t stage = 0;
+  /// An input that is wanted in another layout is read again in that, and not sent.
+  bool rereads_inputs = true;
 
   const ValueType& type(Value value) const { return program_.values.at(value.id); }
   std::size_t instruction_count() const { return program_.instructions.size(); }

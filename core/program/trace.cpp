@@ -389,6 +389,7 @@ Program trace_into(const Registry& registry, const Model& model, const Plan& pla
   Program program{.mesh = plan.mesh, .states = options.states};
   Tracer tracer(registry, model, plan, program, options, batch_axes_of(plan));
   tracer.recorded = calls;
+  tracer.builder.rereads_inputs = calls == nullptr || is_whole;
   Values inputs;
   for (const std::string& name : is_whole ? model.root->steps->inputs : std::vector{options.inputs.at(0).name}) {
     const auto input = std::ranges::find(options.inputs, name, &ProgramInput::name);

@@ -16,11 +16,25 @@ from training import batch, require_close, require_same_gradients
 class Mixer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.n_heads, self.qkv, self.out = 5, nn.Linear(20, 60), nn.Linear(20, 20)
+        self.num_heads, self.qkv, self.out = 5, nn.Linear(20, 60), nn.Linear(20, 20)
 
     def forward(self, x):
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_heads, 4)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, 4)).permute(2, 0, 3, 1, 4)
         return self.out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+class FusedProduct(torch.autograd.Function):
+    """As kernels for a head and its loss are: it takes a weight, and not its module."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient @ weight, gradient.flatten(0, 1).T @ x.flatten(0, 1)
 
 
 class Net(nn.Module):
@@ -36,7 +50,7 @@ class Net(nn.Module):
     def forward(self, ids):
         x = self.table(ids)
         x = x + self.mixer(x) + self.wide(x) * self.scale
-        return self.head(x + self.ffn(x)) + x @ self.table.weight.T
+        return self.head(x + self.ffn(x)) + x @ self.table.weight.T + FusedProduct.apply(x, self.head.weight)
 
 
 LINEAR = [
@@ -54,6 +68,7 @@ kind = "mlp"
 names = { up = "0", down = "2" }
 hidden = 20
 width = 31
+activation = "gelu"
 bias = true
 
 [[rule]]
@@ -102,8 +117,10 @@ def test_refusals_leave_the_model_as_it_was():
     def work(model):
         before = dict(model.named_parameters())
         for settings, phrase in [
-            ({"tp": 2}, "nothing of Net is cut"),
-            ({"tp": 2, "rule": [{"match": "wid.0", "kind": "linear"}]}, "matches no"),
+            ({"tp": 2}, "nothing says how to cut"),
+            ({"ep": 2, "rule": LINEAR}, "over ep"),
+            ({"tp": 2, "rule": [*LINEAR, {"match": "head", "kind": "linear", "mode": "row"}]}, "in two ways"),
+            ({"tp": 2, "rule": [{"match": "wid.0", "kind": "linear"}]}, "matches nothing"),
             ({"tp": 3, "rule": LINEAR}, "takes 3 processes"),
             ({"cp": 2}, "over `cp`"),
             ({"tpp": 2}, "tpp"),

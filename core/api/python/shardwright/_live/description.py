@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._job import Host
@@ -13,7 +13,7 @@ from .regions import Spec
 
 def refusal(what: str, cause: str, works: str) -> Error:
     """In the form of the host's own errors."""
-    return Error(f"{what}\n  why: {cause}\n  works: {works}")
+    return Error(f"{what}\n  cause: {cause}\n  works: {works}")
 
 
 def joined(parent: str, name: str) -> str:
@@ -75,6 +75,19 @@ class Description:
 
     def size(self, axis: str) -> int:
         return self.mesh.get(axis, 1)
+
+    def tie(self, first_names: Mapping[str, str]) -> None:
+        """Makes one tensor of those that the host was told of under several names."""
+        for name, first in first_names.items():
+            one, other = self.tensors[first], self.tensors.pop(name)
+            if one.is_described and other.is_described and one.spec != other.spec:
+                works = "modes that cut the same dim, as `row` for a table and `col` for its head do"
+                raise refusal(f"cannot cut {first} and {name} in two ways", "they are one tensor", works)
+            stages = sorted({*one.stages, *other.stages})
+            self.tensors[first] = replace(one if one.is_described else other, stages=stages)
+            self.ties[name] = first
+        for role in (role for module in self.modules.values() for role in module.roles.values() if "tensor" in role):
+            role["tensor"] = first_names.get(role["tensor"], role["tensor"])
 
     def traced(self, **request: object) -> dict[str, Any]:
         return dict(call_for_json("internal_live_trace", self.handle, json.dumps(request).encode()))

@@ -149,15 +149,14 @@ class CutLayer:
         if cut is None:
             return local_of(tensor)
 
-        def gathered() -> torch.Tensor:
-            shard = local_of(tensor)
+        def gathered(shard: torch.Tensor) -> torch.Tensor:
             if weight.is_summed:
                 (shard,) = summing([shard], [cut], self.group)
             else:
                 shard = scaled_gradient(shard, 1 / self.group.size())
             return all_gather(shard, cut, self.group, has_complete_gradient=True)
 
-        return Deferred(weight.shape, tensor, gathered)
+        return Deferred(weight.shape, local_of(tensor), gathered)
 
     def _enter_with(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
         if not torch.is_grad_enabled():

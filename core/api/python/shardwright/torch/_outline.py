@@ -1,12 +1,15 @@
 """A live module as the host is told of it: its tensors and its modules by name, and its config."""
 
+import contextlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._library import Error
 from .._live.description import Description, joined, refusal
 
 DTYPE_NAMES = {
@@ -139,9 +142,20 @@ class Outline:
         return {name for module in self.modules[path].modules() for name in self._held.get(module, ())}
 
     def described(self, options: dict[str, Any]) -> Description:
+        """A family knows its ties, and is told of each tensor once. Rules may name a tied tensor by any of its names."""
+        if len(self.slots) == len(self.first_names):
+            return self._described(self.slots, options)
+        with contextlib.suppress(Error):
+            if (told := self._described(self.slots, options)).family:
+                return told
+        told = self._described(self.first_names, options)
+        told.tie({name: first for name, first in self.first_names.items() if name != first})
+        return told
+
+    def _described(self, names: Iterable[str], options: dict[str, Any]) -> Description:
         tensors = {}
-        for name in self.slots:
-            tensor = self.tensor(name)
+        for name in names:
+            tensor = self.tensor(self.first_names[name])
             if tensor.dtype not in DTYPE_NAMES:
                 raise refusal(f"cannot place {name}", f"it holds {tensor.dtype}", "a model of real numbers")
             tensors[name] = DTYPE_NAMES[tensor.dtype], tensor.shape

@@ -43,8 +43,8 @@ class _Sum(Deferred):
 
     @classmethod
     def of(cls, partial: torch.Tensor, group: Group, dropout: Any = None) -> "_Sum":
-        def whole() -> torch.Tensor:
-            total = all_reduce(partial, group, has_complete_gradient=False)
+        def whole(own: torch.Tensor) -> torch.Tensor:
+            total = all_reduce(own, group, has_complete_gradient=False)
             return dropout(total) if dropout else total
 
         made: _Sum = cls(partial.shape, partial, whole)
@@ -53,7 +53,7 @@ class _Sum(Deferred):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], cls) and not args[0].dropout:
+        if args and isinstance(args[0], cls) and args[0].is_untouched and not args[0].dropout:
             first, rest = args[0], args[1:]
             if function in (torch.Tensor.view, torch.Tensor.reshape):
                 return cls.of(function(first.own, *rest, **kwargs or {}), first.group)
@@ -122,7 +122,7 @@ class _Block:
         if self.cut is None:
             return None
         # Code that has used the stand-in may have written to it.
-        if isinstance(first, _Stream) and not first.value.cache_info().currsize:
+        if isinstance(first, _Stream) and first.is_untouched:
             own = first.own
         else:
             whole = first.value() if isinstance(first, Deferred) else first
@@ -151,8 +151,8 @@ class _Block:
                 own.register_hook(lambda _gradient: setattr(self, "cut", cut))
             if cut is None:
                 return own
-            gather = functools.partial(all_gather, own, cut, self.group, has_complete_gradient=True)
-            return gather() if self.is_last else _Stream((own.shape[0], cut.size, *own.shape[2:]), own, gather)
+            gather = functools.partial(all_gather, cut=cut, group=self.group, has_complete_gradient=True)
+            return gather(own) if self.is_last else _Stream((own.shape[0], cut.size, *own.shape[2:]), own, gather)
 
         return with_first(left, output)
 
@@ -180,7 +180,7 @@ class _Block:
         def scattered(y: torch.Tensor) -> torch.Tensor:
             if self.cut and y.shape[TOKENS] != self.cut.size:
                 raise _cannot(self.path, f"a layer gives {list(y.shape)}, which is not [batch, tokens, ...]")
-            if self.cut and isinstance(y, _Sum) and not y.value.cache_info().currsize:
+            if self.cut and isinstance(y, _Sum) and y.is_untouched:
                 own = reduce_scatter(y.own, self.cut, self.group)
                 return y.dropout(own) if y.dropout else own
             y = y.value() if isinstance(y, Deferred) else y

@@ -16,7 +16,10 @@ def require_whole(model: nn.Module) -> None:
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise refusal(f"cannot cut a {type(model).__name__}", "it is no module with parameters", "a torch.nn.Module")
     what = f"cannot cut this {type(model).__name__}"
-    if any(ATTRIBUTE in module.__dict__ or isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+    if any(
+        ATTRIBUTE in module.__dict__ or isinstance(module, nn.parallel.DistributedDataParallel)
+        for module in model.modules()
+    ):
         raise refusal(what, "it is already parallel", "one call, with every axis")
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
