@@ -60,6 +60,22 @@ Data module_data(const std::string& path, const Module& module) {
           {"children", parts_below(path, module)}};
 }
 
+/// Each table also gets `origins`, the file and line of each of its keys, since their meaning is checked elsewhere.
+Data located(const Registry& registry, const Data& live) {
+  Data tables = live;
+  for (const auto& [kind, table] : live.as_table()) {
+    if (!conventions_in(registry)["live"].has(kind)) registry.get<Layer>(kind, table.origin());
+    Data::Table origins;
+    for (const auto& [key, value] : table.as_table()) {
+      origins.emplace_back(key, value.origin());
+      if (!value.is_table()) continue;
+      for (const auto& [name, entry] : value.as_table()) origins.emplace_back(join_path(key, name), entry.origin());
+    }
+    tables.set(kind, table).set("origins", std::move(origins));
+  }
+  return tables;
+}
+
 Data call_data(const Call& call) {
   return {{"path", call.path},     {"parent", call.parent ? Data(*call.parent) : Data()},
           {"inputs", call.inputs}, {"outputs", call.outputs},
@@ -103,7 +119,8 @@ Data LiveModel::description() const {
           {"ties", Data::Table(plan_.ties.begin(), plan_.ties.end())},
           {"tensors", std::move(tensors)},
           {"modules", std::move(modules)},
-          {"live", plan_.family.empty() ? conventions_in(registry)["live"] : facts_of(*model_.root).live},
+          {"live",
+           located(registry, plan_.family.empty() ? conventions_in(registry)["live"] : facts_of(*model_.root).live)},
           {"notes", hearing.notes()}};
 }
 

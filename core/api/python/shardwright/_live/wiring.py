@@ -7,15 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._library import Error
-from .description import Description, refusal
+from .description import Described, Description, is_below, joined, refusal
 from .experts import as_modules_run, for_each_member, widest_around
-from .regions import Ranges, dims_cut, regions_of
+from .heads import Heads, heads_of, ranges_as_run
+from .regions import Ranges, Spec, dims_cut, regions_of
+from .tables import check_tables, table_of
 from .trace import Call, Trace
 
 
 @dataclass(frozen=True)
 class Cut:
-    """How one dim lies: its ranges on each rank of tp."""
+    """How one dim lies: its ranges on each rank of tp. As a module runs with them, some may come twice."""
 
     dim: int
     size: int
@@ -40,6 +42,8 @@ class Joint:
     after: list[Step] = field(default_factory=list)
     lookup: Cut | None = None
     """It takes ids, and each rank holds these rows of its table."""
+    rows_go_to: str = ""
+    """The part to which it hands the rows that it has looked up, if they are not its result."""
 
 
 @dataclass
@@ -64,11 +68,22 @@ class Layer:
     """The modules at whose inputs the ranks' shares of a gradient are joined."""
     complete: set[str] = field(default_factory=set)
     """The replicated tensors whose gradients need no sum."""
+    heads: tuple[Heads, ...] = ()
+    """Each rank's. Empty if the layer's own code has all of them."""
+    cuts_as_run: dict[str, Cut] = field(default_factory=dict)
+    """Of the tensors that modules compute with a part of."""
+    runs_whole: bool = False
+    """Its weights are gathered for it, so tp saves it memory and no time."""
 
 
 def cannot_place(path: str, cause: str) -> Error:
     works = f'keep it whole: [[rule]] match = "{path}", mode = "replicate"'
     return refusal(f"cannot cut {path} in a live model", cause, works)
+
+
+def _needed(steps: list[Step]) -> list[Step]:
+    """Every rank has all of a lone KV head."""
+    return [one for one in steps if not one.cut or any(own != ((0, one.cut.size),) for own in one.cut.ranges)]
 
 
 class _Wirer:
@@ -80,6 +95,7 @@ class _Wirer:
     def wire(self) -> Layer:
         span = range(self.call.begin, self.call.end)
         collectives = [number for number in span if self.trace.instructions[number]["kind"] == "collective"]
+        self.layer.heads = self.find_heads()
         for number in collectives:
             self.place(number)
         for call in self.call.descent():
@@ -90,7 +106,48 @@ class _Wirer:
             if self.trace.instructions[number]["kind"] == "load":
                 self.layer.complete.add(self.trace.instructions[number]["name"])
         self.repeat_for_members()
+        self.find_cuts_as_run()
+        self.follow_tables()
         return self.layer
+
+    def find_heads(self) -> tuple[Heads, ...]:
+        """What the layer's own code computes with decides, since a rule may have left any of its parts whole."""
+        trace, span = self.trace, range(self.call.begin, self.call.resting)
+        ops = [
+            trace.instructions[n]
+            for n in span
+            if trace.runner[n] is self.call and trace.instructions[n]["kind"] == "op"
+        ]
+        specs = [trace.values[value]["spec"] for one in ops for value in one["inputs"]]
+        if not heads_of(specs, self.told.size("tp")):
+            return ()
+        specs += [self.told.tensors[name].spec for name in self.layer.tensors]
+        attributes = self.told.modules[self.call.path].attributes or {}
+        return heads_of(specs, self.told.size("tp"), attributes.get(table_of(self.told, self.call.path).groups))
+
+    def as_run(self, spec: Spec, shape: list[int]) -> tuple[Ranges, ...]:
+        return ranges_as_run(spec, shape, self.layer.heads, self.told.size("tp"))
+
+    def find_cuts_as_run(self) -> None:
+        for name in self.layer.tensors:
+            planned, use = self.told.tensors[name], self.layer.uses[name]
+            if use.takes:
+                self.layer.cuts_as_run[name] = use.takes
+            elif not use.gathers and (dims := dims_cut(planned.spec, "tp")):
+                ranges = self.as_run(planned.spec, planned.shape)
+                self.layer.cuts_as_run[name] = Cut(dims[0], planned.shape[dims[0]], ranges)
+
+    def follow_tables(self) -> None:
+        layer, joints = self.layer, self.layer.joints
+        for path in self.told.parts_of(layer.path):
+            table, roles = table_of(self.told, path), self.told.modules[path].roles
+            if table.whole_groups and not all(heads.has_whole_groups for heads in layer.heads):
+                raise cannot_place(layer.path, f"a rank would have only some heads of a group of {path}")
+            for part in (joined(path, roles[role]["path"]) for role in table.reads if role in roles):
+                if part in joints:
+                    raise cannot_place(layer.path, f"{part} needs a collective, and {path} only reads its weights")
+            if table.gives in roles and path in joints and not joints[path].before and not self.encloses(path):
+                joints[joined(path, roles[table.gives]["path"]).rpartition(".")[0]] = joints.pop(path)
 
     def repeat_for_members(self) -> None:
         layer, each = self.layer, functools.partial(for_each_member, self.told)
@@ -110,7 +167,7 @@ class _Wirer:
         shape, spec = (self.trace.values[value][key] for key in ("shape", "spec"))
         if dims_cut(spec, "tp") != [len(shape) - 1]:
             raise self.refuse(number)
-        return Cut(-1, shape[-1], tuple(one[-1] for one in regions_of(spec, shape, {"tp": self.told.size("tp")})))
+        return Cut(-1, shape[-1], self.as_run(spec, shape))
 
     def steps_for(self, number: int) -> list[Step]:
         trace = self.trace
@@ -123,7 +180,7 @@ class _Wirer:
             steps.append(Step("all_reduce", None, is_complete))
         elif trace.is_cut(given):
             steps.append(Step("all_gather", self.cut_of(given, number), is_complete))
-        return steps + ([Step("slice", self.cut_of(made, number))] if trace.is_cut(made) else [])
+        return _needed(steps + ([Step("slice", self.cut_of(made, number))] if trace.is_cut(made) else []))
 
     def place(self, number: int) -> None:
         trace, runner = self.trace, self.trace.runner[number]
@@ -136,6 +193,8 @@ class _Wirer:
             self.place_on_weight(number)
         elif is_in_leaf and trace.maker[value] >= runner.begin:
             self.place_inside(number, runner)
+        elif is_in_leaf and trace.is_partial(given) and trace.making(value).get("name") == "embedding":
+            self.place_after_lookup(number, runner)
         elif trace.is_partial(given):
             self.place_sum(number)
         elif is_in_leaf and value in map(trace.origin, runner.inputs):
@@ -159,7 +218,7 @@ class _Wirer:
             # The program may have reshaped it.
             own = max(d for d in range(len(shape)) if math.prod(shape[:d]) <= math.prod(value["shape"][:dim]))
             step, own_step = math.prod(value["shape"][dim + 1 :]), math.prod(shape[own + 1 :])
-            ranges = [one[dim] for one in regions_of(value["spec"], value["shape"], {"tp": self.told.size("tp")})]
+            ranges = self.as_run(value["spec"], value["shape"])
             ends = [end * step for one in ranges for pair in one for end in pair]
             if shape[own] * own_step != value["shape"][dim] * step or any(end % own_step for end in ends):
                 raise self.refuse(number)
@@ -181,10 +240,20 @@ class _Wirer:
         if trace.is_partial(leaf.inputs[0]) or trace.is_partial(leaf.outputs[0]):
             raise self.refuse(number)
         self.run_whole.add(leaf)
-        joint.before = [Step("all_gather", self.cut_of(v, number)) for v in leaf.inputs[:1] if trace.is_cut(v)]
-        joint.after = [Step("slice", self.cut_of(v, number)) for v in leaf.outputs[:1] if trace.is_cut(v)]
+        joint.before = _needed([Step("all_gather", self.cut_of(v, number)) for v in leaf.inputs[:1] if trace.is_cut(v)])
+        joint.after = _needed([Step("slice", self.cut_of(v, number)) for v in leaf.outputs[:1] if trace.is_cut(v)])
         for name in self.told.tensors_of(leaf.path):
             self.layer.uses[name] = Use(gathers=bool(dims_cut(self.told.tensors[name].spec, "tp")))
+
+    def place_after_lookup(self, number: int, leaf: Call) -> None:
+        """A table may hand its rows to a part of its own, such as a norm."""
+        (given,) = self.trace.instructions[number]["inputs"]
+        table = self.trace.runner[self.trace.maker[given]]
+        if leaf.parent is not table or leaf.inputs != [given] or self.trace.users[given] != [number]:
+            return self.place_sum(number)
+        self.layer.joints[leaf.path].before += self.steps_for(number)
+        self.layer.joints[table.path].rows_go_to = leaf.path
+        return self.find_lookup(table)
 
     def sources_of(self, value: int, number: int) -> list[Call]:
         """The modules in which a partial sum arises."""
@@ -193,7 +262,8 @@ class _Wirer:
         if partial:
             return list(dict.fromkeys(call for one in partial for call in self.sources_of(one, number)))
         source = self.trace.runner[maker]
-        if not self.trace.is_partial(source.outputs[0]) or self.trace.maker[source.outputs[0]] < maker:
+        is_its_result = self.trace.maker[source.outputs[0]] >= maker and number >= source.resting
+        if not self.trace.is_partial(source.outputs[0]) or not is_its_result:
             raise self.refuse(number)
         return [source]
 
@@ -201,11 +271,7 @@ class _Wirer:
         """All that lies between a partial sum and its reduction is linear, so each addend may be reduced at once."""
         (given,) = self.trace.instructions[number]["inputs"]
         sources, steps = self.sources_of(given, number), self.steps_for(number)
-        if (
-            (len(sources) > 1 or sources[0].is_repeated)
-            and given in self.call.outputs
-            and self.encloses(self.call.path)
-        ):
+        if (len(sources) > 1 or sources[0].is_repeated) and given in self.call.outputs and self.ends_with_its_module():
             sources = [self.call]
         for source in sources:
             after = self.layer.joints[source.path].after
@@ -216,6 +282,14 @@ class _Wirer:
                 after[:] = [Step("all_reduce")]
             if len(steps) > 1 and given not in source.outputs:
                 raise self.refuse(number)
+
+    def ends_with_its_module(self) -> bool:
+        """A module may also hold what the family runs after the layer, such as a norm."""
+        called = {call.path for call in self.call.descent()}
+        roles = [joined(self.call.path, role["path"]) for role in self.told.modules[self.call.path].roles.values()]
+        parts = self.told.modules[self.call.path].children
+        is_own = all(part in called or any(is_below(part, role) for role in roles) for part in parts)
+        return is_own and self.encloses(self.call.path)
 
     def place_on_output(self, number: int) -> None:
         trace = self.trace
@@ -266,16 +340,63 @@ def _alone(told: Description, path: str) -> Trace:
         raise cannot_place(path, str(problem)) from None
 
 
+def _whole(told: Description, path: str) -> Layer:
+    layer = Layer(path, told.tensors_of(path), runs_whole=True)
+    for name in layer.tensors:
+        layer.uses[name].gathers = bool(dims_cut(told.tensors[name].spec, "tp"))
+    return layer
+
+
+def _describe_loose(told: Description, cut: set[str]) -> None:
+    """A tensor that a rule cuts, and that is no layer's, becomes a layer that has no module."""
+    held = {name for path in told.layers() for name in told.tensors_of(path)}
+    for name in sorted(cut - held):
+        holder, _, key = name.rpartition(".")
+        told.modules[joined(holder, f"({key})")] = Described("", None, {key: {"path": key, "tensor": name}}, [])
+
+
+def _wired(
+    told: Description, trace: Trace | None, call: Call | None, path: str, encloses: Callable[[str], bool]
+) -> Layer:
+    tables = [table_of(told, part) for part in told.parts_of(path)]
+    is_no_module = path.endswith(")") and not told.modules[path].children
+    if is_no_module or any(table.runs_whole for table in tables):
+        return _whole(told, path)
+    try:
+        if trace is None or call is None:
+            trace = _alone(told, path)
+            call = trace.calls[0]
+        return _Wirer(told, trace, call, encloses).wire()
+    except Error:
+        if any(table.may_run_whole for table in tables):
+            return _whole(told, path)
+        raise
+
+
+def _refuse_stray_cuts(trace: Trace, layers: list[Layer]) -> None:
+    """Cut layers may hand each other their own heads. All other code has whole values."""
+    cut = {layer.path for layer in layers if not layer.runs_whole}
+    within = {n: call.path for call in trace.calls if call.path in cut for n in range(call.begin, call.end)}
+    for value, maker in trace.maker.items():
+        for user in trace.users[value] if not trace.is_whole(value) and value not in trace.static else ():
+            if (maker in within) != (user in within):
+                giver, taker = (within.get(n) or trace.instructions[n]["path"] for n in (maker, user))
+                cause = f"{giver} hands {taker} a value that is cut, and only one of the two is"
+                works = "one mode for both"
+                raise refusal(f"cannot cut {within.get(maker) or within[user]} in a live model", cause, works)
+
+
 def wire(told: Description, encloses: Callable[[str], bool]) -> list[Layer]:
     """`encloses` says whether the framework has a module at a path that holds the layer's parts, and nothing else."""
+    check_tables(told)
     cut = {name for name, tensor in told.tensors.items() if dims_cut(tensor.spec, "tp")}
-    paths = [path for path in told.layers() if cut.intersection(told.tensors_of(path))]
-    if told.size("tp") == 1 or not paths:
+    if told.size("tp") == 1 or not cut:
         return []
+    _describe_loose(told, cut)
+    paths = [path for path in told.layers() if not cut.isdisjoint(told.tensors_of(path))]
     whole = _trace(told) if told.family else None
     calls = {call.path: call for call in reversed(whole.calls)} if whole else {}
-    layers = []
-    for path in paths:
-        trace = whole if whole and path in calls else _alone(told, path)
-        layers.append(_Wirer(told, trace, calls.get(path, trace.calls[0]), encloses).wire())
+    layers = [_wired(told, whole, calls.get(path), path, encloses) for path in paths]
+    if whole:
+        _refuse_stray_cuts(whole, layers)
     return layers

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._live.regions import Ranges, indices, length, ranges_from
+from .._live.regions import Ranges, length, ranges_from
 from .._live.wiring import Cut, Step
 
 Group = dist.ProcessGroup
@@ -51,7 +51,7 @@ class _CompleteGradient(torch.autograd.Function):
 
 @functools.lru_cache(maxsize=256)
 def _pieces(cut: Cut) -> list[list[tuple[int, int, int]]]:
-    """For each rank, the stretches that no lower rank holds: their place in its shard and in the whole, and length."""
+    """For each rank, the stretches that have not come before: their place in its shard and in the whole, and length."""
     found, seen = [], set[int]()
     for ranges in cut.ranges:
         own, at = [], 0
@@ -59,7 +59,7 @@ def _pieces(cut: Cut) -> list[list[tuple[int, int, int]]]:
             new = ranges_from(index for index in range(begin, end) if index not in seen)
             own += [(at + first - begin, first, last - first) for first, last in new]
             at += end - begin
-        seen.update(indices(ranges))
+            seen.update(range(begin, end))
         found.append(own)
     return found
 

@@ -12,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._library import Error
 from .._live.description import Description, joined
 from .._live.experts import padding_of
-from .._live.heads import heads_of, with_groups_repeated
 from .._live.regions import dims_cut, indices, length, regions_of
 from .._live.wiring import Cut, Joint, Layer, Step, cannot_place
 from ._collectives import Group, after_step, all_gather, with_complete_gradient
@@ -44,7 +43,6 @@ class CutLayer:
     def __init__(self, layer: Layer, told: Description, outline: Outline, rank: int) -> None:
         self.layer, self.told, self.outline, self.rank = layer, told, outline, rank
         tp = told.size("tp")
-        self.heads = heads_of([told.tensors[name].spec for name in layer.tensors], tp, rank)
         self.weights: dict[str, Weight] = {}
         for name in layer.tensors:
             planned, cut = told.tensors[name], None
@@ -53,14 +51,17 @@ class CutLayer:
                 cut = Cut(dim, planned.shape[dim], tuple(region[dim] for region in regions))
             weight = self.weights[name] = Weight(planned.shape, cut, layer.uses[name], name in layer.complete)
             weight.padding = padding_of(told, layer.path, name)
-            if cut and self.heads and (rows := with_groups_repeated(planned.spec, planned.shape, self.heads)):
+            run = layer.cuts_as_run.get(name)
+            if cut and run and not weight.use.takes and run.ranges[rank] != cut.ranges[rank]:
                 places = {index: place for place, index in enumerate(indices(cut.ranges[rank]))}
-                weight.rows = rows[0], torch.tensor([places[index] for index in rows[1]], device="cpu")
-        self._check()
+                weight.rows = cut.dim, torch.tensor([places[one] for one in indices(run.ranges[rank])], device="cpu")
         self.slots = {name: self._own_slots(name) for name in layer.tensors}
+        self._check()
         self.final_sum: Callable[[torch.Tensor, Group], torch.Tensor] | None = None
         """Replaces the all-reduce after which the layer cuts nothing more."""
         self.depth = 0
+        self.joined: set[str] = set()
+        """The modules whose collectives have run since the layer began."""
         self.scope: nn.Module | None = None
         self.used: dict[tuple[str, bool], torch.Tensor] = {}
         self.entered: tuple[weakref.ref[torch.Tensor], torch.Tensor] | None = None
@@ -70,6 +71,10 @@ class CutLayer:
         for part in [*self.layer.joints, *self.layer.entries]:
             if part not in modules:
                 raise cannot_place(path, f"the model has no module {part} to hold a collective")
+        for name, weight in self.weights.items():
+            is_parameter = any(slot.key in slot.module._parameters for slot in self.slots[name])
+            if (weight.use.gathers or weight.use.takes) and not is_parameter:
+                raise cannot_place(path, f"it is not cut as {name} is, which is no parameter of its own")
         for name in sorted(self.outline.names_below(path)) if path in modules else ():
             if not self.told.tensors[name].is_described:
                 raise cannot_place(path, f"nothing describes its parameter {name}")
@@ -109,6 +114,7 @@ class CutLayer:
             around(module, self._enter, self._leave)
         if self.layer.path in modules:
             modules[self.layer.path].register_forward_hook(self._mark_outputs, with_kwargs=True)
+            modules[self.layer.path].register_forward_hook(self._require_joints, prepend=True)
         for name, slots in self.slots.items():
             for slot in slots:
                 Running.show(slot, functools.partial(self.view, name))
@@ -122,6 +128,7 @@ class CutLayer:
         if self.depth == 0:
             self.scope = None
             self.used.clear()
+            self.joined.clear()
             if module is self.outline.modules[self.layer.entries[-1]] if self.layer.entries else False:
                 self.entered = None
 
@@ -154,7 +161,7 @@ class CutLayer:
                 (shard,) = summing([shard], [cut], self.group)
             else:
                 shard = scaled_gradient(shard, 1 / self.group.size())
-            return all_gather(shard, cut, self.group, has_complete_gradient=True)
+            return all_gather(shard, cut, self.group, has_complete_gradient=not weight.use.gathers)
 
         return Deferred(weight.shape, local_of(tensor), gathered)
 
@@ -178,6 +185,16 @@ class CutLayer:
             if isinstance(one, torch.Tensor) and not any(one.untyped_storage() is storage for storage in given):
                 self.varying[one.untyped_storage()] = True
 
+    def _require_joints(self, module: nn.Module, _args: Any, _output: Any) -> None:
+        """A fused kernel may take a part's weights and never call the part, which would leave out its collective."""
+        for path, joint in self.layer.joints.items():
+            part = self.outline.modules[path]
+            if path in self.joined or part is module or not (joint.before or joint.after):
+                continue
+            for name in (name for name, _ in self.used if any(s.module is core_of(part) for s in self.slots[name])):
+                cause = f"it computed with {name} and never called {path}, where the ranks' shares are joined"
+                raise cannot_place(self.layer.path, cause)
+
     def _join(self, path: str, module: nn.Module, joint: Joint) -> None:
         def fits(x: torch.Tensor, step: Step) -> bool:
             if step.cut is None:
@@ -186,6 +203,7 @@ class CutLayer:
             return x.is_floating_point() and x.dim() > 0 and x.shape[-1] == size
 
         def run(steps: list[Step], x: torch.Tensor) -> torch.Tensor:
+            self.joined.add(path)
             for step in steps:
                 if not fits(x, step):
                     raise Error(f"{path} has a value of shape {list(x.shape)}, which is not as its family describes it")
@@ -211,10 +229,10 @@ class CutLayer:
         if joint.after:
             module.register_forward_hook(after, prepend=True)
         if joint.lookup:
-            _look_up_own_rows(module, joint.lookup, self.rank)
+            _look_up_own_rows(module, joint.lookup, self.rank, self.outline.modules[joint.rows_go_to or path])
 
 
-def _look_up_own_rows(table: nn.Module, cut: Cut, rank: int) -> None:
+def _look_up_own_rows(table: nn.Module, cut: Cut, rank: int, taker: nn.Module) -> None:
     begin, end = cut.ranges[rank][0]
     for copy in copies_of(table):
         if (padding := getattr(copy, "padding_idx", None)) is not None:
@@ -231,4 +249,7 @@ def _look_up_own_rows(table: nn.Module, cut: Cut, rank: int) -> None:
         return rows.masked_fill(others.pop()[..., None], 0)
 
     table.register_forward_pre_hook(before)
-    table.register_forward_hook(after, prepend=True)
+    if taker is table:
+        table.register_forward_hook(after, prepend=True)
+    else:
+        taker.register_forward_pre_hook(lambda module, args: after(module, args, args[0]), prepend=True)

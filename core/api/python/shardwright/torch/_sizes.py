@@ -4,57 +4,80 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from .._live.description import joined, refusal
+from torch import nn
+
+from .._live.description import joined
+from .._live.tables import BY_HEADS, dim_named, paths_in, table_of
 from .._live.wiring import cannot_place
 from ._layers import CutLayer
 from ._outline import copies_of, core_of
 
 
+class _OwnSizes:
+    """One module's view of an object that others share, such as a config. All but its own sizes is the object's."""
+
+    def __init__(self, shared: object) -> None:
+        self.__dict__["_shared"] = shared
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_shared"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._shared, name, value)
+
+
 @dataclass(frozen=True)
 class Size:
-    holder: Any
-    attribute: str
-    value: int
+    module: nn.Module
+    way: list[str]
+    """The attributes that lead from the module to the size."""
+    value: int | list[int] | tuple[int, ...]
 
     def apply(self) -> None:
-        for copy in copies_of(self.holder):
-            setattr(copy, self.attribute, self.value)
+        for holder in copies_of(self.module):
+            for name in self.way[:-1]:
+                inner = getattr(holder, name)
+                if not isinstance(inner, nn.Module | _OwnSizes):
+                    inner = holder.__dict__[name] = _OwnSizes(inner)
+                holder = core_of(inner)
+            holder.__dict__[self.way[-1]] = self.value
 
 
 def _share(layer: CutLayer, path: str, measure: str) -> Fraction | None:
     """How much of a measure the rank runs with. None if the module has no such thing."""
-    heads, told = layer.heads, layer.told
-    if measure in ("heads", "groups", "heads_per_group"):
-        if heads is None:
-            return None
-        own, groups = Fraction(len(heads.own), heads.count), Fraction(len(heads.runs), heads.group_count)
-        return {"heads": own, "groups": groups, "heads_per_group": own / groups}[measure]
-    role, dot, dim = measure.partition(".")
-    if not dot:
-        works = "heads, groups, heads_per_group, or a part's dim, such as q.out"
-        raise refusal(f"there is no measure `{measure}`", f"the table `live.{told.modules[path].kind}` has it", works)
-    part = told.modules[path].roles.get(role)
-    if part is None:
+    if measure not in BY_HEADS:
+        found = dim_named(layer.told, path, measure)
+        return found and Fraction(layer.used_size(*found), layer.told.tensors[found[0]].shape[found[1]])
+    if not layer.layer.heads:
         return None
-    for one in [part] if "tensor" in part else told.modules[joined(path, part["path"])].roles.values():
-        if dim in one.get("dims", ()):
-            number = one["dims"].index(dim)
-            return Fraction(layer.used_size(one["tensor"], number), told.tensors[one["tensor"]].shape[number])
-    return None
+    heads = layer.layer.heads[layer.rank]
+    own, groups = Fraction(len(heads.own), heads.count), Fraction(len(heads.runs), heads.group_count)
+    return {"heads": own, "groups": groups, "heads_per_group": own / groups}[measure]
+
+
+def _size(layer: CutLayer, part: str, path: str, key: str, measure: str) -> Size | None:
+    module = layer.outline.modules[path]
+    whole: Any = module
+    for name in key.split("."):
+        whole = getattr(core_of(whole), name, None)
+    wholes = whole if isinstance(whole, list | tuple) else [whole]
+    if not measure or any(type(one) is not int for one in wholes) or (share := _share(layer, part, measure)) is None:
+        return None
+    # The heads are asked, so that every rank refuses alike.
+    heads = layer.layer.heads
+    unit = {"heads": heads[0].count, "groups": heads[0].group_count}.get(measure, 1) if heads else 1
+    if any(one % unit or (one * share).denominator != 1 for one in wholes):
+        raise cannot_place(layer.layer.path, f"{joined(path, key)} is {whole}, which is not like its {measure}")
+    own = [int(one * share) for one in wholes]
+    return Size(module, key.split("."), own[0] if type(whole) is int else type(whole)(own))
 
 
 def sizes_of(layer: CutLayer) -> list[Size]:
-    found = []
-    for path in layer.told.parts_of(layer.layer.path):
-        for key, measure in layer.told.live.get(layer.told.modules[path].kind, {}).get("sizes", {}).items():
-            *way, attribute = key.split(".")
-            holder = layer.outline.modules.get(joined(path, ""))
-            for name in way:
-                holder = getattr(holder, name, None)
-            whole = getattr(core_of(holder), attribute, None)
-            if not measure or type(whole) is not int or (share := _share(layer, path, measure)) is None:
-                continue
-            if (whole * share).denominator != 1:
-                raise cannot_place(layer.layer.path, f"{joined(path, key)} is {whole}, which is not like its {measure}")
-            found.append(Size(holder, attribute, int(whole * share)))
-    return found
+    found = [
+        _size(layer, part, path, key, measure)
+        for part in layer.told.parts_of(layer.layer.path)
+        for key, measure in table_of(layer.told, part).sizes.items()
+        for path in paths_in(layer.told, part)
+        if path in layer.outline.modules
+    ]
+    return [size for size in found if size]
