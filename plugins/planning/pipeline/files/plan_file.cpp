@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <ranges>
 #include <set>
 #include <shardwright/error.hpp>
 #include <shardwright/files.hpp>
@@ -65,6 +66,22 @@ std::vector<std::int64_t> places_of_cells(const Data& run, PipelineShape shape, 
   throw Error(fmt::format("the schedule `{}` does not put {} on each stage", run.text("schedule"),
                           plural(shape.chunks, "cell")),
               {.where = run["schedule"].origin()});
+}
+
+/// Runs of blocks in running order, each a `kind` and a `count`. Within a cell, each body's recomputation falls off.
+Data kinds_of_blocks(const Data& layers, const std::vector<std::int64_t>& places, PipelineShape shape) {
+  Data kinds = Data::List{};
+  for (const std::int64_t place : places) {
+    for (const auto& body : layers.as_table()) {
+      for (const Recompute kind : std::views::reverse(recompute_kinds)) {
+        const Data& rows = body.second[name_of(kind)];
+        if (rows.is_null()) continue;
+        const Data& count = rows.as_list()[place / shape.stages].as_list()[place % shape.stages];
+        kinds.push(Data{{"kind", std::string(name_of(kind))}, {"count", count_from(count, 0)}});
+      }
+    }
+  }
+  return kinds;
 }
 
 }  // namespace
@@ -144,7 +161,11 @@ Data with_stage_plan(const Data& settings, const Registry& registry) {
   counts.set_origin(file["layers"].origin());
   Data result = settings;
   result.set("mesh", std::move(mesh));
-  result.set("pipeline", {{"layers", std::move(counts)}, {"places", places}});
+  result.set("pipeline", {{"layers", std::move(counts)},
+                          {"places", places},
+                          {"recompute", kinds_of_blocks(file["layers"], places, shape)},
+                          {"schedule", file["run"]["schedule"]},
+                          {"micro_batches", file["run"]["micro_batches"]}});
   return result;
 }
 

@@ -3,5 +3,6 @@
 from ._clipping import clip_grad_norm_
 from ._parallel import replica
 from ._parallelize import parallelize
+from ._step import step
 
-__all__ = ["clip_grad_norm_", "parallelize", "replica"]
+__all__ = ["clip_grad_norm_", "parallelize", "replica", "step"]

@@ -57,10 +57,19 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield value.detach()
 
 
-def agree_on_call(arguments: Any, grid: Grid) -> None:
-    """The ranks of tp compute one result between them, from one batch and with one dropout mask. It takes one small
-    collective."""
-    generator, group = _generator(grid.device), grid.group("tp")
+def most_of(grid: Grid, *counts: int) -> list[int]:
+    """The largest that any process has of each."""
+    if len(grid.ranks) == grid.size("tp"):
+        return list(counts)
+    most = torch.tensor(counts, device=grid.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX, group=grid.group(*AXES))
+    return list(most.tolist())
+
+
+def agree_on_call(arguments: Any, grid: Grid, axis: str = "tp") -> None:
+    """The ranks of tp or pp compute one result between them from one batch, and those of tp with one dropout mask. It
+    takes one small collective."""
+    generator, group = _generator(grid.device), grid.group(axis)
     state = generator.get_state()
     own = torch.zeros(3, dtype=torch.float64, device=grid.device)
     own[0] = int(_fingerprint(state)) % 2**52
@@ -74,11 +83,11 @@ def agree_on_call(arguments: Any, grid: Grid) -> None:
     # Floats may come from kernels that round in no fixed order.
     if (ids != ids[0]).any() or not torch.allclose(floats, floats[0], rtol=1e-5):
         raise refusal(
-            "the ranks of tp were given different inputs",
+            f"the ranks of {axis} were given different inputs",
             "they compute one result between them",
             "deal the data by shardwright.torch.replica(model), and not by the process's rank",
         )
-    if (states != states[0]).any():
+    if axis == "tp" and (states != states[0]).any():
         _take_first(state, group, grid.device)
         generator.set_state(state)
 

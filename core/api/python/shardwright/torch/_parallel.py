@@ -10,6 +10,7 @@ from ._data_parallel import DataParallel
 from ._grid import Grid
 from ._layers import CutLayer
 from ._outline import Outline
+from ._pipeline import Pipeline
 from ._running import Running
 
 ATTRIBUTE = "_shardwright"
@@ -23,6 +24,7 @@ class Parallel:
     layers: list[CutLayer]
     running: Running | None = None
     replicas: DataParallel | None = None
+    pipeline: Pipeline | None = None
     take_in_changes: Callable[[], None] | None = None
     """For modules that have been added or replaced since."""
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._job import StrPath
+from .._live.stages import share_between_stages
 from .._live.wiring import wire
 from ._adapters import Adapted, adapted_in, announce_to_peft, plan_adapters
 from ._agreement import agree_on_weights, keep_draws_alike
@@ -18,6 +19,8 @@ from ._grid import Grid, ranks_for, sizes_for
 from ._layers import CutLayer, encloses
 from ._outline import Outline
 from ._parallel import ATTRIBUTE, Parallel
+from ._pipeline import Pipeline
+from ._recomputation import Recomputation
 from ._running import Running
 from ._sequence import blocks_to_cut, cut_sequence, leave_sums_pending
 from ._sizes import sizes_of
@@ -28,8 +31,7 @@ from ._watching import Watch
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _apply_tp(parallel: Parallel, adapted: list[Adapted]) -> None:
-    varying = WeakIdKeyDictionary()
+def _apply_tp(parallel: Parallel, adapted: list[Adapted], varying: WeakIdKeyDictionary) -> None:
     # A module that nothing describes may be tied to a cut tensor.
     for layer in parallel.layers:
         for name in layer.weights:
@@ -68,6 +70,7 @@ def parallelize(
     tp_rank = ranks.index(dist.get_rank()) % sizes["tp"]
     choices = Choices(fsdp_options or {}, outline, told, sizes)
     require_cuttable(told, outline)
+    share_between_stages(told, outline.first_names)
     plan_adapters(told, outline)
     experts = dealt_experts(told, outline, tp_rank)
     wired = wire(told, functools.partial(encloses, told, outline))
@@ -76,6 +79,8 @@ def parallelize(
     blocks = blocks_to_cut(told, outline)
     leave_sums_pending(blocks, layers)
     attributes = [size for layer in layers for size in sizes_of(layer)]
+    recomputation = Recomputation(told, outline)
+    pipeline = Pipeline(told, outline, compare_inputs) if sizes["pp"] > 1 else None
 
     parallel = Parallel(outline, told, Grid(sizes, next(model.parameters()).device, ranks), layers)
     agree_on_weights([*model.parameters(), *model.buffers()], parallel.grid)
@@ -84,10 +89,15 @@ def parallelize(
         parallel.running = Running(model)
     for size in attributes:
         size.apply()
+    varying = WeakIdKeyDictionary()
     if sizes["tp"] > 1:
-        _apply_tp(parallel, adapted)
+        _apply_tp(parallel, adapted, varying)
     for dealt in experts:
         dealt.apply(parallel.grid)
+    recomputation.apply()
+    if pipeline:
+        pipeline.apply(parallel.grid, varying)
+        parallel.pipeline = pipeline
     if choices.has_replicas:
         parallel.replicas = DataParallel(outline, told, parallel.grid, choices)
     # These two come last: their hooks lie outside all others.

@@ -78,13 +78,15 @@ def put_shards(outline: Outline, told: Description, grid: Grid, offloads: bool =
     companies = _Companies(outline, told, grid)
     for name, slots in outline.slots.items():
         whole, planned = slots[0].tensor, told.tensors[name]
+        # Another stage's never comes to the device.
+        home = grid.device if grid.size("pp") == 1 or grid.coordinate("pp") in planned.stages else torch.device("meta")
         if not isinstance(whole, nn.Parameter):
-            kept = _copied(part_of(whole, planned_region(planned, grid, ("ep", "tp"))), whole, grid.device)
+            kept = _copied(part_of(whole, planned_region(planned, grid, ("ep", "tp"))), whole, home)
         elif len(grid.ranks) == 1 and (whole.is_meta or whole.device == grid.device):
             continue
         else:
             placing = placing_for(planned, grid, companies.of(planned))
-            device = torch.device("cpu") if offloads and whole.dim() else grid.device
+            device = torch.device("cpu") if offloads and whole.dim() and home == grid.device else home
             shard = _copied(part_of(whole.detach(), placing.region), whole, device)
             kept = nn.Parameter(distributed(shard, placing) if len(grid.ranks) > 1 else shard, whole.requires_grad)
             vars(kept).update(vars(whole))
