@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int64, c_size_t
 from dataclasses import dataclass
@@ -24,11 +25,34 @@ class Shard:
     ranges: list[list[list[int]]]
 
 
+def _is_dtensor(value: Any) -> bool:
+    """Whoever has one has imported torch."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _local_of(name: str, tensor: Any, shard: Shard, rank: int) -> Any:
+    """What a DTensor holds, which must be the rank's shard."""
+    from .torch._layout import region_held
+
+    region = region_held(tensor)
+    held = None if region is None else [[list(pair) for pair in ranges] for ranges in region]
+    is_empty = held is not None and not all(held) and not all(shard.ranges)
+    if list(tensor.shape) != shard.global_shape or not (held == shard.ranges or is_empty):
+        raise Error(
+            f"{name} is a DTensor that holds {'nothing' if held is None else held} of {list(tensor.shape)}\n"
+            f"  why: rank {rank}'s shard is {shard.ranges} of {shard.global_shape}\n"
+            "  works: the rank of this process, and the settings by which the tensor is cut"
+        )
+    local = tensor.detach().to_local()
+    return local.reshape(shard.shape) if is_empty else local
+
+
 class Shards:
     """A model cut as the keywords say (`tp=`, `pp=`, `dtype=`, ...), or with none, as its checkpoint is.
 
-    Tensors are taken from NumPy, torch, or anything with the buffer protocol or DLPack. `account` lists what was
-    changed or left out on the way from the checkpoint, and `notes` has what a command would say.
+    Tensors are taken from NumPy, torch, or anything with the buffer protocol or DLPack. A DTensor, on any device,
+    stands for the shard that it holds. `account` lists what was changed or left out on the way from the checkpoint,
+    and `notes` has what a command would say.
     """
 
     def __init__(self, model: StrPath, **options: Any) -> None:
@@ -56,8 +80,13 @@ class Shards:
 
     def load_into(self, rank: int, tensors: Mapping[str, Any], *, progress: Progress | None = None) -> None:
         """Fills tensors that the caller owns. They may be any of the rank's."""
-        buffers, _keep = self._buffers(rank, tensors, writable=True)
+        held = self._locals(rank, tensors)
+        filled = {name: local.cpu().contiguous() for name, local in held.items()}
+        buffers, _keep = self._buffers(rank, {**tensors, **filled}, writable=True)
         watched(lambda monitor: call("shards_load", self._handle, rank, buffers, len(buffers), monitor), progress, None)
+        for name, local in held.items():
+            if filled[name] is not local:
+                local.copy_(filled[name])
 
     def save(
         self, rank: int, tensors: Mapping[str, Any], folder: StrPath, *, tag: str, progress: Progress | None = None
@@ -73,6 +102,8 @@ class Shards:
     def cut(self, name: str, rank: int, whole: Any) -> Tensor:
         """A rank's shard of a whole tensor."""
         shard = self._shard(name, rank)
+        if _is_dtensor(whole):
+            raise Error(f"{name} is a DTensor, and cut takes a whole tensor, such as its full_tensor()")
         source = borrow(name, whole, shard.dtype, shard.global_shape, writable=False)
         result = Tensor(shard.dtype, shard.shape, shard.bytes)
         call(
@@ -104,9 +135,13 @@ class Shards:
             call("shards_bytes", self._handle, name.encode(), rank, byref(c_size_t()))  # Raises, saying why.
         return self._listing(rank)[name]
 
+    def _locals(self, rank: int, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: _local_of(k, one, self._shard(k, rank), rank) for k, one in tensors.items() if _is_dtensor(one)}
+
     def _buffers(self, rank: int, tensors: Mapping[str, Any], *, writable: bool) -> tuple[Any, object]:
         """The array for the C API, and what keeps its memory alive."""
         shards = {name: self._shard(name, rank) for name in tensors}
+        tensors = {**tensors, **{name: one.cpu().contiguous() for name, one in self._locals(rank, tensors).items()}}
         borrowed = {
             k: borrow(k, tensors[k], shard.dtype, shard.shape, writable=writable) for k, shard in shards.items()
         }

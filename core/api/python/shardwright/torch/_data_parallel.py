@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from .._live.description import Description, Planned, refusal
 from .._live.regions import dims_cut, shape_of
 from ._deferred import Deferred
-from ._fsdp import Held, Policies, Unit
+from ._fsdp import Held, Policies, Unit, apart
 from ._grid import Grid, mesh_of
 from ._layout import planned_region
 from ._outline import Outline
@@ -46,8 +47,7 @@ class Choices:
             raise refusal("cannot reshard to fewer ranks", "that mesh is not the job's", "True or False, or dp × fsdp")
         self.offloads = isinstance(self.policies.offload_policy, CPUOffloadPolicy)
         self.changes_values = self.offloads or self.policies.mp_policy != usual["mp_policy"]
-        self.cells = [[path for path in cell if path in outline.modules] for cell in told.cells]
-        self.blocks = [path for cell in self.cells for path in cell]
+        self.blocks = [path for cell in told.cells for path in cell if path in outline.modules]
         if "blocks" in options:
             self.blocks = [path for pattern in options["blocks"] for path in _matches(pattern, outline)]
 
@@ -62,6 +62,42 @@ def _matches(pattern: str, outline: Outline) -> list[str]:
 def _replica_axes(planned: Planned) -> tuple[str, ...]:
     """The ranks of ep have other experts, and the same of all else."""
     return REPLICAS[:2] if dims_cut(planned.spec, "ep") or "ep" in planned.member[2] else REPLICAS
+
+
+def _runner(path: str, outline: Outline) -> nn.Module:
+    """The nearest module above it that is no mere list."""
+    above = outline.modules[path := path.rpartition(".")[0]]
+    return _runner(path, outline) if path and type(above).forward is nn.Module.forward else above
+
+
+def _generate_together(module: nn.Module, grid: Grid) -> None:
+    """transformers' generate goes on until all have ended, if it sees FSDP. Its own way asks the default group."""
+    needs_others = grid.size("fsdp") * grid.size("ep") > 1
+    vars(module)["_is_fsdp_managed_module"] = needs_others
+
+    def goes_on(has_ended: bool, waits: bool, device: torch.device) -> bool:
+        going = torch.tensor(int(not has_ended), device=device)
+        if waits:
+            dist.all_reduce(going, group=grid.group("fsdp", "ep"))
+        return bool(going)
+
+    if needs_others and hasattr(type(module), "_has_unfinished_sequences"):
+        vars(module)["_has_unfinished_sequences"] = goes_on
+
+
+@dataclass
+class _Turn:
+    """One call of a module that runs blocks. A replica may skip some of them, as under layer drop."""
+
+    runner: nn.Module
+    waiting: list[Unit]
+    has_gradients: bool
+
+    def catch_up(self, value: Any, unit: Unit | None = None) -> Any:
+        """Stands in for the blocks before `unit`, or else for all the rest."""
+        while self.waiting and (first := self.waiting.pop(0)) is not unit:
+            value = first.stand_in(value, self.has_gradients)
+        return value
 
 
 class DataParallel:
@@ -87,9 +123,14 @@ class DataParallel:
             for key, module in (*((block, block) for block in blocks if block in kinds), (None, outline.model))
         }
         self.root = self.units[outline.model]
+        self.stacks: dict[nn.Module, list[Unit]] = defaultdict(list)
+        """The blocks that a module runs in turn. A pipeline runs some of them at a time."""
+        for path, module in outline.modules.items() if grid.size("pp") == 1 else ():
+            if module in self.units and module is not outline.model:
+                self.stacks[_runner(path, outline)].append(self.units[module])
+        self.turns: list[_Turn] = []
         for module in outline.model.modules():
-            # transformers' generate then keeps every process going until all have ended.
-            vars(module)["_is_fsdp_managed_module"] = grid.size("fsdp") > 1 and len(grid.ranks) == dist.get_world_size()
+            _generate_together(module, grid)
             if next(module.parameters(), None) is not None:
                 units = [self.root, *([self.units[homes[module]]] if homes.get(module) in self.units else [])]
                 module.register_forward_pre_hook(functools.partial(self._enter, units), with_kwargs=True, prepend=True)
@@ -145,10 +186,20 @@ class DataParallel:
             if unit is self.root:
                 self._begin()
             if self._is_due(unit):
+                if self.turns and unit in self.turns[-1].waiting:
+                    args, kwargs = self.turns[-1].catch_up((args, kwargs), unit)
                 args, kwargs = unit.open(args, kwargs)
+        if module in self.stacks and not self.is_passed_by and not is_going_back():
+            self.turns.append(_Turn(module, list(self.stacks[module]), torch.is_grad_enabled()))
         return args, kwargs
 
     def _leave(self, units: list[Unit], module: nn.Module, _args: Any, output: Any) -> Any:
+        if self.turns and self.turns[-1].runner is module:
+            turn = self.turns.pop()
+            # There is no output if it has raised.
+            output = output if output is None else turn.catch_up(output)
+            # The root must come first going back, whether or not this is a block's own output.
+            output = apart(output) if turn.has_gradients and len(self.openers[self.root]) == 1 else output
         for unit in reversed(units):
             openers = self.openers[unit]
             # An earlier hook may have raised.

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp._common_utils import collect_grad_tensors, replace_grad_tensors
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
+from .._live.description import refusal
 from ._outline import Slot
 from ._placing import placing_of
 from ._sharded import Sharded
@@ -78,6 +80,21 @@ class _Param(FSDPParam):
         self.all_gather_outputs = []
         vars(self).pop("_unsharded_param", None)
         return True
+
+
+class _Apart(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(_context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def apart(value: Any) -> Any:
+    """The same, with a step of its own in the backward pass. Hooks on it then run before those that it has."""
+    return replace_grad_tensors(value, map(_Apart.apply, collect_grad_tensors(value)))
 
 
 class Unit:
@@ -149,3 +166,16 @@ class Unit:
 
     def close(self, output: Any) -> Any:
         return self.state._post_forward(self.module, (), output)
+
+    def stand_in(self, value: Any, has_gradients: bool) -> Any:
+        """Makes the collectives of a block that this replica skips. `value` has the hidden state, and is handed on."""
+        tensors = list(collect_grad_tensors(value)) if torch.is_grad_enabled() else []
+        held = [param.held for group in self.groups for param in group.fsdp_params]
+        is_trained = any(one.slots[0].tensor.requires_grad for one in held)
+        if has_gradients and not tensors and (is_trained or not torch.is_grad_enabled()):
+            cause = "other replicas may run it, and its place in the backward pass cannot be kept here"
+            works = 'use_reentrant=False with enable_input_require_grads(), or fsdp_options={"blocks": []}'
+            raise refusal(f"the block of {held[0].name} was skipped", cause, works)
+        args, _ = self.open(tuple(tensors[:1]), {})
+        outputs = [one.to(tensors[0].dtype) for one in self.close(apart(list(args)))]
+        return replace_grad_tensors(value, iter(outputs + tensors[1:])) if tensors else value

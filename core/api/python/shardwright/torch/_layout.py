@@ -72,13 +72,12 @@ def _joined(pieces: Iterable[Ranges]) -> Ranges:
     return tuple(found)
 
 
-@functools.lru_cache(maxsize=4096)
-def layout_from(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int, ...], nests: bool) -> Layout:
-    """With `nests`, a strided shard cuts what later axes left, as FSDP2 means it. Else the axes cut in their order."""
+def _regions(mesh: DeviceMesh, placements: Sequence[Placement], shape: tuple[int, ...], nests: bool) -> list[Region]:
+    """In the mesh's order. With `nests`, a strided shard cuts what later axes left, as FSDP2 means it."""
     cuts = []
     for axis, placement in enumerate(placements):
         if isinstance(placement, Ranged):
-            return placement.layout
+            return list(placement.layout.regions.values())
         if isinstance(placement, Shard | _StridedShard):
             cuts.append((axis, placement.dim, getattr(placement, "split_factor", 1)))
         elif not placement.is_replicate():
@@ -86,14 +85,30 @@ def layout_from(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tupl
             raise refusal(f"a tensor has the placement {placement!r}", "no rank then holds its elements", works)
     if nests and (order := DTensorSpec._maybe_convert_StridedShard_to_shard_order(placements, mesh)):
         cuts = [(axis, entry.tensor_dim, 1) for entry in order for axis in entry.mesh_dims]
-    regions = {}
-    for rank, place in zip(mesh.mesh.flatten().tolist(), itertools.product(*map(range, mesh.shape)), strict=True):
+    regions = []
+    for place in itertools.product(*map(range, mesh.shape)):
         region = list(whole(shape))
         for axis, dim, rounds in cuts:
             parts = [_chunk(region[dim], rounds, turn) for turn in range(rounds)]
             region[dim] = _joined(_chunk(part, mesh.size(axis), place[axis]) for part in parts)
-        regions[rank] = tuple(region)
-    return Layout(shape, regions)
+        regions.append(tuple(region))
+    return regions
+
+
+@functools.lru_cache(maxsize=4096)
+def layout_from(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int, ...], nests: bool) -> Layout:
+    ranks = mesh.mesh.flatten().tolist()
+    return Layout(shape, dict(zip(ranks, _regions(mesh, placements, shape, nests), strict=True)))
+
+
+def region_held(tensor: DTensor) -> Region | None:
+    """None outside its mesh. It needs no process group, so the tensor may come from a rank's file."""
+    spec, number = tensor._spec, 0
+    if (place := spec.mesh.get_coordinate()) is None:
+        return None
+    for at, size in zip(place, spec.mesh.shape, strict=True):
+        number = number * size + at
+    return _regions(spec.mesh, spec.placements, tuple(tensor.shape), spec.use_strided_shard_as_shard_order)[number]
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
