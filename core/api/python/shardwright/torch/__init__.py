@@ -4,5 +4,6 @@ from ._clipping import clip_grad_norm_
 from ._parallel import replica
 from ._parallelize import parallelize
 from ._step import step
+from ._verify import verify
 
-__all__ = ["clip_grad_norm_", "parallelize", "replica", "step"]
+__all__ = ["clip_grad_norm_", "parallelize", "replica", "step", "verify"]

@@ -1,0 +1,71 @@
+"""Compares the weights, before anything runs. Each rank reads only its own shards."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from ..._live.regions import Region, length
+from .._layout import part_of
+from .._tensors import local_of
+from .causes import on, over
+from .measures import checksum, off_by, share, unmasked, wide
+from .pair import Held, Pair
+from .ranks import Ranks
+from .report import Difference
+
+_SLACK = 2**-16
+"""Of a tensor's largest element. Two models that have taken the same few steps are this far apart."""
+
+
+@dataclass(frozen=True)
+class _Shard:
+    rank: int
+    region: Region
+    checksum: int
+    error: float
+    apart: float
+    """As `error`, but of all the elements and not of the worst."""
+
+
+def _measured(held: Held, whole: torch.Tensor) -> _Shard:
+    found, expected = local_of(held.tensor.detach()), part_of(whole.detach(), held.region)
+    if not found.numel():
+        return _Shard(dist.get_rank(), held.region, 0, 0, 0)
+    coarser = min(found.dtype, expected.dtype, key=lambda dtype: dtype.itemsize)
+    off, right = off_by(found.to(coarser), expected.to(coarser)).abs_(), unmasked(wide(expected)).nan_to_num_()
+    error, apart = share(float(off.max()), float(right.abs().max())), share(float(off.norm()), float(right.norm()))
+    return _Shard(dist.get_rank(), held.region, checksum(found), error, apart)
+
+
+def _difference(name: str, shards: list[_Shard], ranks: Ranks) -> Difference | None:
+    error = max(shard.error for shard in shards)
+    by_region = itertools.groupby(sorted(shards, key=lambda shard: shard.region), lambda shard: shard.region)
+    replicas = [own for own in (list(group) for _, group in by_region) if len({one.checksum for one in own}) > 1]
+    if replicas:
+        pairs = (pair for own in replicas for pair in itertools.combinations(own, 2))
+        axis = ranks.between((a.rank, b.rank) for a, b in pairs if a.checksum != b.checksum)
+        worst = on(shard.rank for shard in shards if shard.error == error)
+        return Difference(name, "weight", f"replicas have drifted over {over(axis)}, most {worst}", axis, error, 0)
+    if error <= _SLACK:
+        return None
+    where = on(shard.rank for shard in shards if shard.error > _SLACK)
+    cause = "other values than the whole model's" if error < torch.inf else "not finite, or not zero"
+    return Difference(name, "weight", f"{cause} {where}", None, error, _SLACK)
+
+
+def compare_weights(pair: Pair, ranks: Ranks) -> tuple[list[Difference], float]:
+    """Also gives the largest share by which a weight is off, since the results may then be off by as much."""
+    told = ranks.from_all(
+        {name: [_measured(one, pair.tensors[name]) for one in held] for name, held in pair.held.items()}
+    )
+    found, apart = [], 0.0
+    for name in pair.tensors:
+        shards = [shard for one in told for shard in one[name] if all(map(length, shard.region))]
+        if shards:
+            found.append(_difference(name, shards, ranks))
+            apart = max(apart, *(shard.apart for shard in shards))
+        elif name in pair.parameters and pair.tensors[name].numel():
+            found.append(Difference(name, "weight", "no rank holds it", None, 0, 0))
+    return [one for one in found if one], apart
