@@ -47,7 +47,7 @@ def _refuse_other_cuts(told: Description) -> None:
         if axes := [axis for axis in axes if told.size(axis) > 1]:
             raise refusal(
                 f"cannot deal {name} over {' × '.join(axes)} in a live model",
-                f"it is of one of {count} experts that are modules of their own, so no one call is given all the tokens",
+                f"its {count} experts are modules of their own, so no one call is given all the tokens",
                 'tp in the mode "width", fsdp, or one module that keeps the experts stacked',
             )
         if told.size("ep") > 1 and dims_cut(planned.spec, "ep") not in ([], [0] if name in stacked else []):
@@ -100,7 +100,7 @@ def as_modules_run(told: Description, trace: Trace) -> Trace:
 
 
 def for_each_member(told: Description, name: str) -> list[str]:
-    """A path or a tensor in the first of a list of experts, in each of them. The list, which never runs, is them all."""
+    """For a path or tensor in the first of a list of experts, that in each. The list never runs, so it is them all."""
     if members := members_of(told, name):
         return members
     path, first, rest = (name + ".").rpartition(".0.")
@@ -109,7 +109,7 @@ def for_each_member(told: Description, name: str) -> list[str]:
 
 
 def widest_around(told: Description, layer: str, paths: list[str]) -> list[str]:
-    """A module that holds just the router and the experts stands for both, and may share its input with a shared one."""
+    """A module that holds just the router and the experts stands for both, so that a shared expert has its input."""
     tensors = set(told.tensors_of(layer))
     for path, holder, _ in stacks_in(told):
         parent = holder.rpartition(".")[0]
@@ -133,7 +133,7 @@ class Padding:
 
 
 def padding_of(told: Description, layer: str, name: str) -> Padding | None:
-    """Grouped products need aligned rows. So the experts' width stays as aligned as it was, whatever tp leaves of it."""
+    """Grouped products need aligned rows. So what tp leaves of the experts' width is as aligned as the whole."""
     planned = told.tensors[name]
     dims = dims_cut(planned.spec, "tp")
     if planned.member[2] or dims in ([], [0]):

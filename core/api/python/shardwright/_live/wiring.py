@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._library import Error
 from .description import Described, Description, is_below, joined, refusal
@@ -32,6 +32,8 @@ class Step:
     cut: Cut | None = None
     has_complete_gradient: bool = False
     """Every rank gets the same gradient for the result, so the backward pass sends nothing."""
+    waits: bool = False
+    """Code that is no module of the layer's adds another partial sum to it, and one all-reduce can serve both."""
 
 
 @dataclass
@@ -273,6 +275,8 @@ class _Wirer:
         sources, steps = self.sources_of(given, number), self.steps_for(number)
         if (len(sources) > 1 or sources[0].is_repeated) and given in self.call.outputs and self.ends_with_its_module():
             sources = [self.call]
+        elif len(sources) > 1 and given in self.call.outputs and len(steps) == 1:
+            steps = [replace(steps[0], waits=True)]
         for source in sources:
             after = self.layer.joints[source.path].after
             if not after:

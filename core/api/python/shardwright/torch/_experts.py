@@ -46,7 +46,7 @@ class _Route:
 
 
 def _starts(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """In bytes, where each lies in a row that holds them all, and where that ends. Any dtype may start at such a place."""
+    """In bytes, where each lies in a row that holds them all, and where that ends. They are aligned for any dtype."""
     return [0, *itertools.accumulate(-(-one.shape[1] * one.itemsize // 8) * 8 for one in tensors)]
 
 

@@ -18,6 +18,7 @@ from ._collectives import Group, after_step, all_gather, with_complete_gradient
 from ._deferred import Deferred
 from ._outline import Outline, Slot, copies_of, core_of
 from ._running import Running, around
+from ._sums import Sum
 from ._tensors import local_of
 from ._weights import Weight, scaled_gradient, summing
 
@@ -209,6 +210,8 @@ class CutLayer:
                     raise Error(f"{path} has a value of shape {list(x.shape)}, which is not as its family describes it")
                 if self.final_sum and step.cut is None and step.has_complete_gradient:
                     x = self.final_sum(x, self.group)
+                elif step.waits:
+                    x = Sum.of(x, self.group, step.has_complete_gradient)
                 else:
                     x = after_step(x, step, self.group)
             return x

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._library import Error
@@ -19,12 +18,13 @@ from .._live.regions import length
 from .._live.trace import Call, Trace
 from .._live.wiring import Cut
 from ._agreement import SameDraws
-from ._collectives import Group, all_gather, all_reduce, reduce_scatter, sliced, with_complete_gradient
+from ._collectives import Group, all_gather, reduce_scatter, sliced, with_complete_gradient
 from ._deferred import Deferred
 from ._layers import CutLayer, mapped, with_first
 from ._outline import Outline, Slot
 from ._parallel import Parallel
 from ._running import Running
+from ._sums import Sum
 from ._tensors import local_of
 from ._weights import summing
 
@@ -33,33 +33,6 @@ TOKENS = 1
 
 class _Stream(Deferred):
     """A block's result, of which `own` is this rank's tokens."""
-
-
-class _Sum(Deferred):
-    """A layer's partial sum. If it leaves the layer as it is, or reshaped or with dropout, it is scattered."""
-
-    group: Group
-    dropout: Any = None
-
-    @classmethod
-    def of(cls, partial: torch.Tensor, group: Group, dropout: Any = None) -> "_Sum":
-        def whole(own: torch.Tensor) -> torch.Tensor:
-            total = all_reduce(own, group, has_complete_gradient=False)
-            return dropout(total) if dropout else total
-
-        made: _Sum = cls(partial.shape, partial, whole)
-        made.group, made.dropout = group, dropout
-        return made
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], cls) and args[0].is_untouched and not args[0].dropout:
-            first, rest = args[0], args[1:]
-            if function in (torch.Tensor.view, torch.Tensor.reshape):
-                return cls.of(function(first.own, *rest, **kwargs or {}), first.group)
-            if function is functional.dropout and not (kwargs or {}).get("inplace"):
-                return cls.of(first.own, first.group, lambda total: function(total, *rest, **kwargs or {}))
-        return super().__torch_function__(function, types, args, kwargs)
 
 
 def _cannot(path: str, cause: str) -> Error:
@@ -180,7 +153,7 @@ class _Block:
         def scattered(y: torch.Tensor) -> torch.Tensor:
             if self.cut and y.shape[TOKENS] != self.cut.size:
                 raise _cannot(self.path, f"a layer gives {list(y.shape)}, which is not [batch, tokens, ...]")
-            if self.cut and isinstance(y, _Sum) and y.is_untouched:
+            if self.cut and isinstance(y, Sum) and y.is_untouched:
                 own = reduce_scatter(y.own, self.cut, self.group)
                 return y.dropout(own) if y.dropout else own
             y = y.value() if isinstance(y, Deferred) else y
@@ -211,7 +184,7 @@ def leave_sums_pending(blocks: dict[str, list[str]], layers: list[CutLayer]) -> 
     for layer in layers:
         if layer.layer.path not in (path for paths in blocks.values() for path in paths):
             continue
-        layer.final_sum = _Sum.of
+        layer.final_sum = Sum.of
         for joint in layer.layer.joints.values():
             for steps in (joint.before, joint.after):
                 steps[:] = [s if s.cut is None else dataclasses.replace(s, has_complete_gradient=False) for s in steps]
