@@ -7,6 +7,7 @@ sources = files(
   'parallel.cpp',
   'paths.cpp',
   'process_group.cpp',
+  'tensor_pattern.cpp',
   'text.cpp',
   'thread_pool.cpp',
   'toml.cpp',

@@ -8,15 +8,13 @@
 #include <shardwright/open_model.hpp>
 #include <shardwright/text.hpp>
 
+#include "base/tensor_pattern.hpp"
+
 namespace shardwright {
 namespace {
 
 constexpr const char* on_request = "--drop names it";
 constexpr std::size_t max_objections_named = 8;
-
-bool names_tensor(const std::string& pattern, const std::string& name) {
-  return pattern == name || path_matches(pattern, name) || path_matches(pattern + ".**", name);
-}
 
 /// A dot means nothing in a file's name, so `tokenizer` is only the folder.
 bool names_file(std::string pattern, std::string name) {

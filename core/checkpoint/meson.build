@@ -15,6 +15,7 @@ sources = files(
   'namings/naming_read.cpp',
   'namings/naming_write.cpp',
   'namings/numbers.cpp',
+  'namings/patched.cpp',
   'namings/recasting.cpp',
   'namings/renaming.cpp',
   'namings/row_shapes.cpp',

@@ -13,6 +13,7 @@ sources = files(
   'release.cpp',
   'runnable.cpp',
   'samples.cpp',
+  'sides.cpp',
   'single_files.cpp',
   'stand_ins.cpp',
   'storing.cpp',

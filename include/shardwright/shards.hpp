@@ -6,6 +6,7 @@
 #include <memory>
 #include <shardwright/job.hpp>
 #include <shardwright/plan.hpp>
+#include <shardwright/transfer.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -32,6 +33,8 @@ class SHARDWRIGHT_API Shards {
   const PlannedTensor& tensor(const std::string& name) const;
   /// What `rank` holds of a tensor. Throws if the tensor is on other stages.
   Region region(const std::string& name, std::int64_t rank) const;
+  /// As one end of a transfer.
+  TransferSide side() const;
 
   /// Fills the buffers with a rank's shards, from a checkpoint in any layout. What is read is verified first.
   void load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks = {}) const;

@@ -103,6 +103,17 @@ SW_API sw_error* sw_merged_verify(const sw_merged* merged);
 /* Reads the whole of the file that `file` names. */
 SW_API sw_error* sw_merged_file(const sw_merged* merged, const sw_buffer* file);
 
+/* The sides of a transfer are JSON, and can be sent to another process: see transfer.hpp. */
+SW_API sw_error* sw_shards_side(const sw_shards* shards, char** side);
+/* What `split` would write for the job. `model` is NULL, or a side whose model takes the place of the job's. */
+SW_API sw_error* sw_side_of_job(const sw_host* host, const sw_job* job, const char* model, char** side);
+/* `held` has "tensors", each with "dtype", "shape" and "regions", and perhaps "config" and "ties". */
+SW_API sw_error* sw_side_arranged(const sw_host* host, const char* held, char** side);
+/* "copies", "zeros", "dropped" and "kept". `options` is NULL, or has fields of TransferOptions. */
+SW_API sw_error* sw_transfer_plan(const char* source, const char* target, const char* options, char** json);
+/* Replaces each number by what a copy's "values" make of it. */
+SW_API sw_error* sw_transfer_values(const char* values, double* numbers, size_t count);
+
 #ifdef __cplusplus
 }
 #endif

@@ -211,6 +211,13 @@ sw_error* sw_shards_list(const sw_shards* shards, int64_t rank, char** json) {
   });
 }
 
+sw_error* sw_shards_side(const sw_shards* shards, char** side) {
+  return guarded([&] {
+    char*& made = result(side, "side");
+    made = text_of(to_data(given(shards, "shards")->shards.side()));
+  });
+}
+
 sw_error* sw_shards_bytes(const sw_shards* shards, const char* name, int64_t rank, size_t* bytes) {
   return guarded([&] {
     const Shards& all = given(shards, "shards")->shards;

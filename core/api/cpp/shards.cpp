@@ -11,6 +11,7 @@
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/writing.hpp"
+#include "job/sides.hpp"
 #include "job/storing.hpp"
 #include "job/weights.hpp"
 #include "settings/settings.hpp"
@@ -88,6 +89,8 @@ Region Shards::region(const std::string& name, std::int64_t rank) const {
                             : fmt::format("that tensor is dealt to other ranks along {}",
                                           shardwright::join(tensor(name).member.axes, " × "))});
 }
+
+TransferSide Shards::side() const { return planned_side(state_->context, state_->input, plan(), state_->described); }
 
 void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks) const try {
   const std::vector<std::pair<std::string, std::span<std::byte>>> wanted(shards.begin(), shards.end());

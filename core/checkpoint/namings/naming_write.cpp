@@ -34,10 +34,13 @@ std::int64_t padded_rows(const Convention& convention, const Convention::Mapping
 
 StateDict::Tensor constant_tensor(const Convention& convention, const Match& match) {
   const auto [shape, values] = convention.constant(*match.mapping);
-  return computed_tensor(match.name, recasting_of(convention, match).dtype.value_or(DType::f32), shape,
-                         [size = count(shape), values = Numbers(values.begin(), values.end())] {
-                           return values.size() == 1 ? Numbers(static_cast<std::size_t>(size), values.front()) : values;
-                         });
+  StateDict::Tensor tensor =
+      computed_tensor(match.name, recasting_of(convention, match).dtype.value_or(DType::f32), shape,
+                      [size = count(shape), values = Numbers(values.begin(), values.end())] {
+                        return values.size() == 1 ? Numbers(static_cast<std::size_t>(size), values.front()) : values;
+                      });
+  tensor.source = as_constant(tensor.source);
+  return tensor;
 }
 
 /// Stores one set of tensors: the model's, or one kind of moment under its parameters' names.

@@ -26,7 +26,7 @@ Error changed_since(const std::string& name, const std::string& cause) {
 }
 
 /// Floats in another width that holds them all.
-class WidthSource final : public Source {
+class WidthSource final : public PatchedSource {
  public:
   WidthSource(StateDict::Tensor inner, DType dtype) : inner_(std::move(inner)), dtype_(dtype) {}
 
@@ -44,6 +44,7 @@ class WidthSource final : public Source {
   }
 
   std::vector<std::string> remarks() const override { return inner_.source->remarks(); }
+  Patches patches(const Shape& shape) const override { return patches_of(inner_.source.get(), shape); }
 
  private:
   StateDict::Tensor inner_;
@@ -192,9 +193,13 @@ StateDict::Tensor Recast::stored(const StateDict::Tensor& logical) const {
   }
   require_numbers(name, logical.dtype, logical.shape);
   for (std::size_t d = 0; d < repeats.size(); ++d) shape[d] = checked_multiply(shape[d], repeats[d]);
-  return computed_tensor(name, dtype, shape, [logical, shape, function = how.values, repeats = repeats] {
-    return spread(mapped(function, numbers_in(logical), {}), shape, repeats);
-  });
+  StateDict::Tensor made =
+      computed_tensor(name, dtype, shape, [logical, shape, function = how.values, repeats = repeats] {
+        return spread(mapped(function, numbers_in(logical), {}), shape, repeats);
+      });
+  if (shape == logical.shape && how.values.is_text())
+    made.source = as_function(made.source, how.values.as_text(), logical.source);
+  return made;
 }
 
 Data Recast::given(const StateDict::Tensor& logical) const {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "checkpoint/namings/numbers.hpp"
+#include "checkpoint/namings/patched.hpp"
 
 namespace shardwright {
 namespace {
@@ -33,7 +34,8 @@ void shift_for_storing(double plus, StateDict::Tensor& tensor, Account& account)
   auto sums = sums_of(tensor, -plus);
   const bool is_exact = holds_exactly(tensor.dtype, sums);
   if (!is_exact) tensor.dtype = DType::f64;
-  tensor.source = computed_tensor(tensor.name, tensor.dtype, tensor.shape, [sums] { return sums; }).source;
+  tensor.source = as_function(computed_tensor(tensor.name, tensor.dtype, tensor.shape, [sums] { return sums; }).source,
+                              fmt::format("x - ({})", plus), tensor.source);
   account.change(tensor.name,
                  fmt::format("the trainer stores it less {}{}", plus, is_exact ? "" : ", which is exact only in f64"));
 }

@@ -4,6 +4,7 @@
 #include <shardwright/checked.hpp>
 
 #include "base/buffer.hpp"
+#include "transfer/patches.hpp"
 #include "transfer/runs.hpp"
 
 namespace shardwright {
@@ -19,7 +20,7 @@ Segment within(const Segment& segment, Range stored) {
           segment.step};
 }
 
-class TurnedSource final : public Source {
+class TurnedSource final : public PatchedSource {
  public:
   TurnedSource(DType dtype, std::shared_ptr<const Source> source) : dtype_(dtype), source_(std::move(source)) {}
 
@@ -36,6 +37,15 @@ class TurnedSource final : public Source {
   }
 
   std::vector<std::string> remarks() const override { return source_->remarks(); }
+
+  Patches patches(const Shape& shape) const override {
+    Shape turned = shape;
+    std::iter_swap(turned.rbegin(), turned.rbegin() + 1);
+    Patches all = patches_of(source_.get(), turned);
+    if (!all) return all;
+    for (Patch& patch : *all) std::iter_swap(patch.dims.rbegin(), patch.dims.rbegin() + 1);
+    return all;
+  }
 
  private:
   DType dtype_;
@@ -78,6 +88,17 @@ class RowsSource final : public Source {
   std::vector<Segment> rows_;
   std::shared_ptr<const Source> stored_;
 };
+
+/// Adds what lies in a segment's rows of a patch, as a patch of the stored tensor.
+void add_placed(Patch patch, const Shape& place, const Segment& segment, std::vector<Patch>& all) {
+  Patch::Stretch& rows = patch.dims.front();
+  rows = clipped(rows, {segment.logical, segment.logical + segment.size});
+  if (rows.size <= 0) return;
+  rows.begin = segment.stored + (rows.begin - segment.logical) * segment.step;
+  rows.step *= segment.step;
+  for (auto index = place.rbegin(); index != place.rend(); ++index) patch.dims.insert(patch.dims.begin(), {*index, 1});
+  all.push_back(std::move(patch));
+}
 
 bool is_all_of(const View& view, const Shape& shape) { return view == whole_view(view.name, shape); }
 
@@ -194,6 +215,26 @@ void ViewedSource::read_rows(const Part& part, const Segment& rows, Region logic
   const std::int64_t row_bytes = size / rows.size;
   for (std::int64_t row = 0; row < rows.size && rows.step > 1; ++row)
     std::memcpy(out.data() + row * rows.step * row_bytes, dense.data() + row * row_bytes, row_bytes);
+}
+
+Patches ViewedSource::patches(const Shape& shape) const {
+  std::vector<Patch> all;
+  for (const auto& [place, parts] : parts_) {
+    std::int64_t filled_rows = 0;
+    for (const auto& [view, source] : parts) {
+      Patches own = patches_of(source.get(), view.logical_shape());
+      if (!own) return own;
+      for (Patch& patch : *own) {
+        if (view.is_transposed) std::ranges::reverse(patch.dims);
+        for (const Segment& segment : view.rows) add_placed(patch, place, segment, all);
+      }
+      for (const Segment& segment : view.rows) filled_rows += segment.size;
+    }
+    Shape rest(shape.begin() + std::ssize(place), shape.end());
+    rest.front() -= filled_rows;
+    if (rest.front() > 0) add_placed(whole_patch("", rest), place, {0, filled_rows, rest.front()}, all);
+  }
+  return all;
 }
 
 std::vector<std::string> ViewedSource::remarks() const {

@@ -7,6 +7,8 @@
 #include <shardwright/source.hpp>
 #include <shardwright/view.hpp>
 
+#include "checkpoint/namings/patched.hpp"
+
 namespace shardwright {
 
 /// The pieces of the logical tensor, in the same files. The view is not turned.
@@ -23,7 +25,7 @@ std::shared_ptr<const Source> source_from(const Composite& composite, DType dtyp
 std::shared_ptr<const Source> turned(DType dtype, std::shared_ptr<const Source> source);
 
 /// A stored tensor made from logical ones. Rows that none of them fills are zero.
-class ViewedSource final : public Source {
+class ViewedSource final : public PatchedSource {
  public:
   explicit ViewedSource(DType dtype) : dtype_(dtype) {}
 
@@ -31,6 +33,7 @@ class ViewedSource final : public Source {
 
   void read(const Region& region, std::span<std::byte> out) const override;
   std::vector<std::string> remarks() const override;
+  Patches patches(const Shape& shape) const override;
 
  private:
   struct Part {

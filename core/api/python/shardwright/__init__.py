@@ -31,6 +31,7 @@ from ._library import Error, version
 from ._merged import Merged
 from ._shards import Shard, Shards
 from ._tensor import Tensor
+from ._transfer import Side, TransferPlan, plan_transfer
 
 __version__ = version()
 __all__ = [
@@ -38,7 +39,9 @@ __all__ = [
     "Merged",
     "Shard",
     "Shards",
+    "Side",
     "Tensor",
+    "TransferPlan",
     "balance",
     "check",
     "command",
@@ -47,6 +50,7 @@ __all__ = [
     "inspect",
     "merge",
     "plan",
+    "plan_transfer",
     "plugins",
     "propagate",
     "reshard",

@@ -1,0 +1,1 @@
+"""Moves live weights from one layout to another, shard to shard."""
