@@ -63,6 +63,25 @@ void mark_blocks(const Module& root) {
   });
 }
 
+/// Where that finds none, the root's own numbered modules serve, and so do numbered lists within the outermost ones.
+void mark_sequences(Branch& branch) {
+  for (const auto& [name, node] : std::vector(branch.children())) {
+    auto* below = dynamic_cast<Branch*>(node.get());
+    if (below == nullptr) continue;
+    if (!is_digits(name)) {
+      mark_sequences(*below);
+      continue;
+    }
+    auto block = std::dynamic_pointer_cast<Module>(node);
+    if (block == nullptr) {
+      block = std::make_shared<Module>();
+      for (const Branch::Child& child : below->children()) block->set(child.name, child.node);
+      branch.set(name, block);
+    }
+    block->is_block = true;
+  }
+}
+
 /// A type that is not the family's own may tie its head by default, and then its config need not say so.
 std::string tying_advice(const Registry& registry, const Model& model, const Data& config) {
   const std::string key = config_key(registry, "tie");
@@ -104,6 +123,7 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
   std::ranges::sort(rest, natural_less, &Placed::value_type::first);
   for (auto& [path, node] : rest) insert(*model.root, path, std::move(node));
   if (family.empty()) mark_blocks(*model.root);
+  if (family.empty() && blocks_of(model).empty()) mark_sequences(*model.root);
   if (encoder && !assembler.has_weights()) encoder->choose(*model.root);
   return model;
 }

@@ -242,6 +242,7 @@ def test_a_plain_module_with_a_loss_of_its_own():
     def work(whole, language):
         ids, labels = ragged()["input_ids"], ragged()["labels"]
         cases = [(whole, padded, labels.clamp(min=0)), (whole, squared, ids / 50), (language, of_all_tokens, labels)]
+        cases.append((nn.Sequential(whole.table, *whole.blocks[1:], whole.head), squared, ids / 50))
         for one, loss, targets in cases:
             one = copy.deepcopy(one)
             model, expected = cut_copy(one, pp=2), loss(one(ids), targets)

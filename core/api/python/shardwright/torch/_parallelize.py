@@ -24,8 +24,8 @@ from ._recomputation import Recomputation
 from ._running import Running
 from ._sequence import blocks_to_cut, cut_sequence, leave_sums_pending
 from ._sizes import sizes_of
-from ._tensors import put_shards
 from ._suitability import require_cuttable, require_whole
+from ._tensors import put_shards
 from ._watching import Watch
 
 Model = TypeVar("Model", bound=nn.Module)

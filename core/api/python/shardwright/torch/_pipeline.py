@@ -179,7 +179,7 @@ class Pipeline:
 
     def _can_part_backward(self, cell: int, crossings: list[Crossing]) -> bool:
         """torch finds a weight's gradient from where it meets the cell's input, and runs that part of the graph again.
-        So it would miss a weight that never does, repeat recomputation for each, and pass by the hooks of other axes."""
+        So it would miss a weight that never does, recompute for each, and pass by the hooks of other axes."""
         blocks, again = self.cells[cell].blocks, recomputed(self.told)
         return (
             len(self.grid.ranks) == self.grid.size("pp")

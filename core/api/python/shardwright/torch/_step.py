@@ -84,7 +84,7 @@ def step(
     >>> optimizer.step()
 
     `microbatches` is the most to part the rows into, or a list of batches. With `loss`, the model is not given
-    `labels`, and the loss is `loss(output, labels)`, which must be a mean. Under `torch.no_grad()` it only goes forward.
+    `labels`, and the loss is `loss(output, labels)`, which must be a mean. Under `no_grad` it only goes forward.
     """
     parallel, whole = parallel_of(model), Batch(args, batch)
     if isinstance(microbatches, Sequence) and not isinstance(microbatches, str):
