@@ -1,4 +1,4 @@
-"""A type's tiny model, cut live by `parallelize`, against the same model whole. Every rank runs what is here."""
+"""A type's tiny model, cut live by `parallelize`, against the same model whole."""
 
 import copy
 import pickle
@@ -9,11 +9,13 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).parents[1] / "live"))
 
+import cases
 import making
 import shardwright.torch as swt
 import torch
 import torch.distributed as dist
 from processes import RankFailed, on_ranks
+from recipe import Recipe, recipes
 from safetensors.torch import load_file
 from shardwright import Error
 from shardwright.torch._layout import part_of, planned_region
@@ -21,11 +23,15 @@ from shardwright.torch._parallel import parallel_of
 from shardwright.torch._tensors import local_of
 from training import require_close
 
+RECIPES = recipes()
 REFUSED = "refused"
 
 
-def tiny_case(base, recipe):
-    """The model and its inputs. It is in train mode, and draws no random numbers."""
+def tiny_case(model_type):
+    """The model and its richest inputs. It is in train mode, and draws no random numbers."""
+    recipe = RECIPES.get(model_type, Recipe())
+    bases = cases.base_cases(cases.tiny_config(model_type, recipe), recipe)
+    base = max(bases, key=lambda one: (one.folder / "inputs.safetensors").stat().st_size)
     model = making.build(base.folder / "model", recipe).train()
     for holder in (one for module in model.modules() for one in (module, getattr(module, "config", module))):
         for key, value in list(vars(holder).items()):
@@ -129,6 +135,10 @@ def examine(whole, inputs, steps=3, serves=False, **settings):
     return tuple(dict.fromkeys(layer.path.rpartition(".")[2].strip("()") for layer in layers if layer.runs_whole))
 
 
+def examine_type(model_type, **options):
+    return examine(*tiny_case(model_type), **options)
+
+
 def examine_all(tp, names, work):
     """By name, what `work(name)` returns on the first of `tp` ranks, or the RankFailed that it ends in.
 
@@ -138,6 +148,7 @@ def examine_all(tp, names, work):
     def each(todo, folder):
         for name in todo:
             result = work(name)
+            # It has passed only if it has on every rank.
             dist.barrier()
             if dist.get_rank() == 0:
                 (folder / str(names.index(name))).write_bytes(pickle.dumps(result))
@@ -154,4 +165,4 @@ def examine_all(tp, names, work):
             found |= {names[int(file.name)]: pickle.loads(file.read_bytes()) for file in Path(folder).iterdir()}
             if failure:
                 found[next((name for name in todo if name not in found), todo[-1])] = failure
-    return found
+    return {name: found[name] for name in names}

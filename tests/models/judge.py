@@ -9,6 +9,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,14 +17,16 @@ sys.path.insert(1, str(Path(__file__).parents[1]))
 
 import arranging
 import cases
+import cutting
 import examining
 import kept
 import table
 import torch
 import transformers
-from recipe import Recipe, changed, recipes
+from cutting import RECIPES
+from recipe import Recipe, changed
 
-RECIPES = recipes()
+LIVE_SIZES = (2, 3)
 
 
 @dataclass
@@ -66,12 +69,16 @@ def judge_changes(verdict, base, config, recipe, pattern, scratch):
             verdict.faults.append(f"{name} ({case.folder}): {fault}")
 
 
-def judge(model_type, changes=".", keep=False):
-    """`changes` is a pattern for the names of those to try, or None."""
+def be_quiet():
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
+
+
+def judge(model_type, changes=".", keep=False):
+    """`changes` is a pattern for the names of those to try, or None."""
+    be_quiet()
     recipe, verdict = RECIPES.get(model_type, Recipe()), Verdict(model_type, model_type in cases.CAUSAL)
     is_claimed = model_type in RECIPES
     try:
@@ -113,25 +120,59 @@ def report(verdict, is_verbose):
     print(*lines, sep="\n", flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="./dev models", description=__doc__)
-    parser.add_argument("types", nargs="*", help="by default all, and the manual's table is then written")
-    parser.add_argument("--changes", default=".", metavar="REGEX", help="try only these changes of the config")
-    parser.add_argument("--no-changes", dest="changes", action="store_const", const=None)
-    parser.add_argument("--keep", action="store_true", help="store the results that the tests without torch read")
-    parser.add_argument("--verbose", "-v", action="store_true", help="say why each change is refused or invalid")
-    parser.add_argument("--jobs", "-j", type=int, default=os.cpu_count())
-    options = parser.parse_args()
-    types = options.types or sorted(cases.CAUSAL.keys() | RECIPES.keys())
+def judge_all(types, options):
     verdicts = []
     with multiprocessing.get_context("fork").Pool(min(options.jobs, len(types))) as pool:
         for pending in [pool.apply_async(judge, (name, options.changes, options.keep)) for name in types]:
             verdicts.append(pending.get())
             report(verdicts[-1], options.verbose)
-    if not options.types and options.changes == ".":
-        table.write(verdicts, transformers.__version__)
-    failed = sum(bool(verdict.faults) for verdict in verdicts)
-    print(f"{sum(verdict.passes for verdict in verdicts)} passed, {failed} failed")
+    return verdicts
+
+
+def judge_live(types, jobs, is_verbose):
+    """By type and then by tp, what `cutting.examine` gives."""
+    be_quiet()
+    found, workers = {name: {} for name in types}, max(jobs // max(LIVE_SIZES), 1)
+    # The workers of a Pool could not start ranks.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        shares = [(tp, types[first::workers]) for tp in LIVE_SIZES for first in range(workers)]
+        for tp, pending in [
+            (tp, pool.submit(cutting.examine_all, tp, own, cutting.examine_type)) for tp, own in shares
+        ]:
+            for name, outcome in pending.result().items():
+                found[name][tp] = outcome
+    for name, outcomes in found.items():
+        print(f"{name}, live: {table.live_cell(outcomes)}")
+        for tp, outcome in outcomes.items():
+            if isinstance(outcome, Exception) or (is_verbose and cutting.REFUSED in outcome):
+                print(f"  at tp {tp}: {outcome if isinstance(outcome, Exception) else outcome[1]}")
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./dev models", description=__doc__)
+    parser.add_argument("types", nargs="*", help="by default all, and the manual's table is then written")
+    parser.add_argument("--changes", default=".", metavar="REGEX", help="try only these changes of the config")
+    parser.add_argument("--no-changes", dest="changes", action="store_const", const=None)
+    parser.add_argument("--only-live", action="store_true", help="judge only training, and write only that column")
+    parser.add_argument("--no-live", action="store_true", help="leave training out")
+    parser.add_argument("--keep", action="store_true", help="store the results that the tests without torch read")
+    parser.add_argument("--verbose", "-v", action="store_true", help="say why each change is refused or invalid")
+    parser.add_argument("--jobs", "-j", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    if options.only_live:
+        verdicts, passing = [], options.types or table.types()
+    else:
+        verdicts = judge_all(options.types or sorted(cases.CAUSAL.keys() | RECIPES.keys()), options)
+        passing = [verdict.model_type for verdict in verdicts if verdict.passes]
+    live = {} if options.no_live else judge_live(passing, options.jobs, options.verbose)
+    if not options.types and options.changes == "." and not options.no_live:
+        if verdicts:
+            table.write(verdicts, transformers.__version__)
+        table.write_live(live)
+    failed = {verdict.model_type for verdict in verdicts if verdict.faults}
+    failed |= {name for name in live if any(isinstance(one, Exception) for one in live[name].values())}
+    print(f"{len(set(passing) - failed)} passed, {len(failed)} failed")
     return 1 if failed else 0
 
 

@@ -1,9 +1,14 @@
 """The manual's table of model types."""
 
+import re
+
+from cutting import REFUSED
 from support import ROOT
 
 PAGE = ROOT / "docs/model-types.md"
 MARK = "<!-- `./dev models` writes what follows. -->\n"
+LIVE = "trains live at tp"
+ROW = re.compile(r"^(\| `([^`]+)` \| `[^`]+` \|)[^|]*\|", re.MULTILINE)
 
 
 def key_of(change):
@@ -13,12 +18,14 @@ def key_of(change):
 def row(verdict):
     counts = ", ".join(f"{count} {kind}" for kind, count in sorted(verdict.collectives.items()))
     refused = ", ".join(f"`{key}`" for key in dict.fromkeys(map(key_of, verdict.refused)))
-    return f"| `{verdict.model_type}` | `{verdict.family}` | {counts} | {verdict.right} | {refused} |"
+    return f"| `{verdict.model_type}` | `{verdict.family}` | | {counts} | {verdict.right} | {refused} |"
 
 
 def rows(verdicts):
-    head = "| type | family | collectives at tp 2 | changes that are right | keys with a value that is refused |"
-    return [head, "|---|---|---|--:|---|", *map(row, verdicts), ""]
+    head = (
+        f"| type | family | {LIVE} | collectives at tp 2 | changes that are right | keys with a value that is refused |"
+    )
+    return [head, "|---|---|---|---|--:|---|", *map(row, verdicts), ""]
 
 
 def write(verdicts, version):
@@ -36,3 +43,33 @@ def write(verdicts, version):
             excuses.setdefault("a fault" if verdict.faults else verdict.excuse, []).append(f"`{verdict.model_type}`")
     lines += [f"| {excuse} | {', '.join(types)} |" for excuse, types in sorted(excuses.items())]
     PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n")
+
+
+def types():
+    return [name for _, name in ROW.findall(PAGE.read_text())]
+
+
+def trains(outcome):
+    return not isinstance(outcome, Exception) and REFUSED not in outcome
+
+
+def live_cell(outcomes):
+    """From the outcome at each tp, as in "2, 3 (`mlp` whole)"."""
+
+    def said(tp, outcome):
+        if not trains(outcome):
+            return f"{tp} FAILS" if isinstance(outcome, Exception) else f"{tp} is refused"
+        return f"{tp} ({', '.join(f'`{role}`' for role in outcome)} whole)" if outcome else str(tp)
+
+    return ", ".join(said(tp, outcome) for tp, outcome in outcomes.items())
+
+
+def write_live(live):
+    """Fills in one column, and the count above the tables."""
+    head, _, tables = PAGE.read_text().partition(MARK)
+    tables = ROW.sub(lambda row: f"{row[1]} {live_cell(live[row[2]])} |", tables[tables.index("\n## ") :])
+    sizes = next(iter(live.values()))
+    kinds = {name.partition("+")[0] for name in live}
+    counts = {tp: len({name.partition("+")[0] for name in live if trains(live[name][tp])}) for tp in sizes}
+    said = " and ".join(f"{count} at tp {tp}" for tp, count in counts.items())
+    PAGE.write_text(f"{head}{MARK}\nOf the {len(kinds)} types below, these many train live: {said}.\n{tables}")

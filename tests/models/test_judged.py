@@ -27,7 +27,7 @@ UNSET = {"deepseek_v2": {"num_experts_per_tok": 6}, "qwen4_exp": {"text_config":
 
 @pytest.fixture(scope="module")
 def verdicts(peers):
-    command = [sys.executable, Path(__file__).with_name("judge.py"), *REQUIRED]
+    command = [sys.executable, Path(__file__).with_name("judge.py"), "--no-live", *REQUIRED]
     done = subprocess.run(command, capture_output=True, text=True)
     assert re.search(r"^\d+ passed, \d+ failed$", done.stdout, re.MULTILINE), done.stdout + done.stderr
     return {text.partition(":")[0]: text for text in re.split(r"\n(?=\S)", done.stdout)}

@@ -14,7 +14,7 @@ BY_HEADS = ("heads", "groups", "heads_per_group")
 
 @dataclass(frozen=True)
 class Table:
-    """A measure is one of BY_HEADS, or a part's dim, such as `q.out`. A form has a measure for one dim, and "" for the others."""
+    """A measure is one of BY_HEADS, or a part's dim, such as `q.out`. A form has one for a dim, and "" for others."""
 
     groups: str = ""
     """The layer's attribute that counts its groups, for a layer that takes them from another."""

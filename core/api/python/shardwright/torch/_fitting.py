@@ -154,7 +154,7 @@ class Fitting:
 
 def fittings_of(layers: list[CutLayer]) -> list[Fitting]:
     found, callers = [], _Callers()
-    for layer, part in ((layer, part) for layer in layers for part in layer.told.parts_of(layer.layer.path)):
+    for layer, part in ((one, part) for one in layers for part in one.told.parts_of(one.layer.path)):
         table = table_of(layer.told, part)
         if table.buffers or table.inputs or table.results or table.sets or table.needs:
             paths = [path for path in paths_in(layer.told, part) if path in layer.outline.modules]
