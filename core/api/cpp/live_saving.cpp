@@ -49,13 +49,12 @@ std::shared_ptr<const Source> lent_shard(const Plan& plan, std::size_t number, s
 /// What a model's folder has beside its config and its weights. The run goes on if that folder is gone.
 StateDict files_at(const Context& context, const std::string& origin) {
   const Finder& finder = context.ask<Finder>();
-  Location folder;
+  StateDict found;
   try {
-    folder = finder.locate(context.registry, origin, {}, {});
+    found = files_of(finder.discover_base(finder.locate(context.registry, origin, {}, {}), {}));
   } catch (const Error&) {
     return {};
   }
-  StateDict found = files_of(finder.discover_base(folder, {}));
   remove_file(found, config_name);
   for (const std::string& name : quantisation_files(context.registry)) remove_file(found, name);
   return found;

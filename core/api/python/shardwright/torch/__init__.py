@@ -1,9 +1,11 @@
 """Cuts a live torch module as a job says, to train it or to serve it (docs/torch.md)."""
 
 from ._clipping import clip_grad_norm_
+from ._loading import load
 from ._parallel import replica
 from ._parallelize import parallelize
+from ._saving import save
 from ._step import step
 from ._verify import verify
 
-__all__ = ["clip_grad_norm_", "parallelize", "replica", "step", "verify"]
+__all__ = ["clip_grad_norm_", "load", "parallelize", "replica", "save", "step", "verify"]

@@ -32,7 +32,7 @@ _LORA = {
 _ADAPTED_KINDS = ("linear", "embedding", "stacked_experts")
 
 
-def _original_of(name: str, path: str) -> str | None:
+def original_of(name: str, path: str) -> str | None:
     """The tensor that this one is a trained copy of."""
     part, *rest = name.removeprefix(path + ".").split(".")
     return joined(path, ".".join(rest[1:])) if part == "modules_to_save" else None
@@ -43,7 +43,7 @@ def plan_adapters(told: Description, outline: Outline) -> None:
     for name, path in outline.added.items():
         if name not in told.tensors:
             continue
-        if original := _original_of(name, path):
+        if original := original_of(name, path):
             told.tensors[name] = told.tensors[outline.first_names[original]]
         elif bases := sorted(outline.names_below(path)):
             stages = told.tensors[bases[0]].stages
@@ -71,9 +71,9 @@ class Adapted:
         wrappers = [one for one in self.wrapper.modules() if is_pefts(one) and core_of(one) is not one]
         self.folded = [one.parameter_name for one in wrappers if hasattr(one, "parameter_name")]
         """The base's parameters that PEFT replaces while the module runs."""
-        own = [name for name in names if not _original_of(name, path)]
+        own = [name for name in names if not original_of(name, path)]
         for name in names:
-            if original := _original_of(name, path):
+            if original := original_of(name, path):
                 self._add(name, dataclasses.replace(layer.weights[layer.outline.first_names[original]]))
         if not own:
             return

@@ -43,7 +43,7 @@ def agree_on_weights(tensors: Iterable[torch.Tensor], grid: Grid) -> None:
         own = rows[0].to(grid.device)
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     return torch.get_device_module(device).default_generators[device.index]
@@ -69,7 +69,7 @@ def most_of(grid: Grid, *counts: int) -> list[int]:
 def agree_on_call(arguments: Any, grid: Grid, axis: str = "tp") -> None:
     """The ranks of tp or pp compute one result between them from one batch, and those of tp with one dropout mask. It
     takes one small collective."""
-    generator, group = _generator(grid.device), grid.group(axis)
+    generator, group = generator_of(grid.device), grid.group(axis)
     state = generator.get_state()
     own = torch.zeros(3, dtype=torch.float64, device=grid.device)
     own[0] = int(_fingerprint(state)) % 2**52
@@ -96,7 +96,7 @@ class SameDraws:
     """Ranks with unequal shares draw unequally many random numbers. Afterwards they go on from one new seed."""
 
     def __init__(self, device: torch.device) -> None:
-        self.generator = _generator(device)
+        self.generator = generator_of(device)
         self.marked: torch.Tensor | None = None
 
     def mark(self, module: nn.Module, *_rest: Any) -> None:

@@ -27,6 +27,8 @@ DTYPE_NAMES = {
     torch.bool: "BOOL",
 }
 
+TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -54,7 +56,7 @@ def is_pefts(module: nn.Module) -> bool:
 
 def wraps(parent: nn.Module, name: str) -> bool:
     """Whether the child of this name is the module that `parent` stands in for."""
-    if name in ("_orig_mod", "_checkpoint_wrapped_module"):
+    if name in TORCH_WRAPPERS:
         return True
     return name in ("base_layer", "original_module", "token_adapter") and is_pefts(parent)
 

@@ -1,7 +1,7 @@
 """What is known of a model that has been cut."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -25,6 +25,8 @@ class Parallel:
     running: Running | None = None
     replicas: DataParallel | None = None
     pipeline: Pipeline | None = None
+    origins: list[str] = field(default_factory=list)
+    """The models that its weights came from, the latest first. A save takes the tokenizer from there."""
     take_in_changes: Callable[[], None] | None = None
     """For modules that have been added or replaced since."""
 

@@ -17,6 +17,7 @@ from ._data_parallel import Choices, DataParallel
 from ._experts import dealt_experts
 from ._grid import Grid, ranks_for, sizes_for
 from ._layers import CutLayer, encloses
+from ._meta import Filling, settle_meta
 from ._outline import Outline
 from ._parallel import ATTRIBUTE, Parallel
 from ._pipeline import Pipeline
@@ -49,6 +50,7 @@ def parallelize(
     model: Model,
     job: StrPath | None = None,
     *,
+    weights: StrPath | None = None,
     ranks: Sequence[int] | None = None,
     fsdp_options: Mapping[str, Any] | None = None,
     compare_inputs: bool = True,
@@ -57,12 +59,14 @@ def parallelize(
     """Cuts `model` in place over the default process group, and returns it.
 
     `job` is a job file, and the keywords win over it: `tp=2`, `fsdp=4`, `sequence_parallel=True`, `rule=[...]`.
+    A model on the meta device reads its shards from `weights`, else the job's `model`, else its `name_or_path`.
     With `ranks=[2, 3]` only those processes take part, and only they call this. `fsdp_options` may have fully_shard's
     `mp_policy`, `offload_policy` and `reshard_after_forward`, and `blocks`: the paths of what is gathered at once.
     """
     if not dist.is_initialized():
         dist.init_process_group()
     require_whole(model)
+    settle_meta(model)
     outline = Outline(model)
     told = outline.described(settings | {"config": job})
     ranks = ranks_for(ranks)
@@ -83,6 +87,8 @@ def parallelize(
     pipeline = Pipeline(told, outline, compare_inputs) if sizes["pp"] > 1 else None
 
     parallel = Parallel(outline, told, Grid(sizes, next(model.parameters()).device, ranks), layers)
+    filling = Filling(outline, told, parallel.grid, weights)
+    filling.put_unstored()
     agree_on_weights([*model.parameters(), *model.buffers()], parallel.grid)
     put_shards(outline, told, parallel.grid, choices.offloads)
     if len(ranks) > 1:
@@ -98,6 +104,7 @@ def parallelize(
     if pipeline:
         pipeline.apply(parallel.grid, varying)
         parallel.pipeline = pipeline
+    filling.read_shards(parallel, choices.offloads)
     if choices.has_replicas:
         parallel.replicas = DataParallel(outline, told, parallel.grid, choices)
     # These two come last: their hooks lie outside all others.

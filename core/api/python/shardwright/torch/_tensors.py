@@ -35,6 +35,17 @@ class _Replaced(nn.Parameter):
         raise refusal("parallelize has replaced this parameter", cause, "making the optimizer after parallelize")
 
 
+def successor(old: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
+    """The parameter that takes the place of `old`."""
+    new = nn.Parameter(values, old.requires_grad)
+    vars(new).update(vars(old))
+    if old.grad_dtype != old.dtype:
+        new.grad_dtype = old.grad_dtype
+    if type(old) is nn.Parameter:
+        old.__class__ = _Replaced
+    return new
+
+
 class _Companies:
     """Where stages or ranks have different tensors, a norm of all the gradients has to ask them all."""
 
@@ -88,12 +99,7 @@ def put_shards(outline: Outline, told: Description, grid: Grid, offloads: bool =
             placing = placing_for(planned, grid, companies.of(planned))
             device = torch.device("cpu") if offloads and whole.dim() and home == grid.device else home
             shard = _copied(part_of(whole.detach(), placing.region), whole, device)
-            kept = nn.Parameter(distributed(shard, placing) if len(grid.ranks) > 1 else shard, whole.requires_grad)
-            vars(kept).update(vars(whole))
-            if whole.grad_dtype != whole.dtype:
-                kept.grad_dtype = whole.grad_dtype
-            if type(whole) is nn.Parameter:
-                whole.__class__ = _Replaced
+            kept = successor(whole, distributed(shard, placing) if len(grid.ranks) > 1 else shard)
         for slot in slots:
             slot.set(kept)
     for module in outline.model.modules():

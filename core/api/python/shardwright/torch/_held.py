@@ -1,0 +1,59 @@
+"""The tensors that this process holds of a cut model, as a checkpoint knows them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from .._live.description import Planned
+from .._live.regions import Region, whole
+from ._layout import layout_of, planned_region
+from ._outline import TORCH_WRAPPERS, Outline, core_of
+from ._parallel import Parallel
+
+
+@dataclass(frozen=True)
+class Held:
+    tensor: torch.Tensor
+    planned: Planned
+    region: Region
+
+    @property
+    def shard(self) -> torch.Tensor:
+        """Writing to it changes the tensor."""
+        return local_part(self.tensor)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def own_region(tensor: torch.Tensor) -> Region:
+    return layout_of(tensor).regions[dist.get_rank()]
+
+
+def saved_name(outline: Outline, name: str) -> str:
+    """An adapter's wrappers stay in it, since they tell its tensors from the base's."""
+    live = ".".join(word for word in outline.live_names[name].split(".") if word not in TORCH_WRAPPERS)
+    # An adapter that came after parallelize has its PeftModel outside the outline.
+    return "base_model.model." + live if outline.added and core_of(outline.model) is outline.body else live
+
+
+def held_by(parallel: Parallel) -> dict[str, Held]:
+    """By first name."""
+    # After a forward pass that has had no backward pass, some modules have gathered weights.
+    for unit in parallel.replicas.units.values() if parallel.replicas else ():
+        unit.reshard()
+    found = {}
+    for name in parallel.outline.slots:
+        tensor, planned = parallel.outline.tensor(name), parallel.told.tensors[name]
+        if isinstance(tensor, DTensor):
+            region = own_region(tensor)
+        elif list(tensor.shape) == planned.shape:
+            region = whole(planned.shape)
+        else:
+            region = planned_region(planned, parallel.grid, ("ep", "tp"))
+        found[name] = Held(tensor, planned, region)
+    return found
