@@ -37,7 +37,7 @@ def train(model, optimizer, scheduler, steps, is_cut=True):
     """Every replica has the same batch, so that the layout does not matter."""
     losses = []
     for step in steps:
-        if is_cut and hasattr(swt, "step"):
+        if is_cut:
             losses.append(swt.step(model, **batch(step)).item())
         else:
             loss = model(**batch(step)).loss
@@ -85,7 +85,8 @@ def same_logits(model, expected):
 def llava():
     vision = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = tiny("llama").config.to_dict()
-    config = transformers.LlavaConfig(vision | {"image_size": 8, "patch_size": 4}, text, 100)
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=100)
     return transformers.LlavaForConditionalGeneration(config).eval()
 
 
@@ -275,7 +276,7 @@ def test_a_failure_anywhere_is_one_everywhere_and_harms_nothing(tmp_path):
             swt.save(model, tmp_path / str(dist.get_rank()))
         optimizer = torch.optim.SGD(model.parameters())
         optimizer.state[model.lm_head.weight]["own"] = torch.full([3], dist.get_rank())
-        with pytest.raises(shardwright.Error, match="the optimizer's own of lm_head.weight"):
+        with pytest.raises(shardwright.Error, match=r"the optimizer's own of lm_head\.weight"):
             swt.save(model, optimizer, path, force=True)
         optimizer.state[model.lm_head.weight]["own"] = print if dist.get_rank() else None
         with pytest.raises(shardwright.Error, match="nothing is pickled"):

@@ -353,8 +353,9 @@ def _whole(told: Description, path: str) -> Layer:
 
 def _describe_loose(told: Description, cut: set[str]) -> None:
     """A tensor that a rule cuts, and that is no layer's, becomes a layer that has no module."""
-    held = {name for path in told.layers() for name in told.tensors_of(path)}
-    for name in sorted(cut - held):
+    # A trained copy shares its original's plan, and its layer.
+    held = {id(told.tensors[name]) for path in told.layers() for name in told.tensors_of(path)}
+    for name in sorted(name for name in cut if id(told.tensors[name]) not in held):
         holder, _, key = name.rpartition(".")
         told.modules[joined(holder, f"({key})")] = Described("", None, {key: {"path": key, "tensor": name}}, [])
 
