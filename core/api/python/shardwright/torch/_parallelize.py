@@ -15,6 +15,7 @@ from ._adapters import Adapted, adapted_in, announce_to_peft, plan_adapters
 from ._agreement import agree_on_weights, keep_draws_alike
 from ._data_parallel import Choices, DataParallel
 from ._experts import dealt_experts
+from ._fitting import Fitting, fittings_of
 from ._grid import Grid, ranks_for, sizes_for
 from ._layers import CutLayer, encloses
 from ._meta import Filling, settle_meta
@@ -32,7 +33,7 @@ from ._watching import Watch
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _apply_tp(parallel: Parallel, adapted: list[Adapted], varying: WeakIdKeyDictionary) -> None:
+def _apply_tp(parallel: Parallel, parts: list[Adapted | Fitting], varying: WeakIdKeyDictionary) -> None:
     # A module that nothing describes may be tied to a cut tensor.
     for layer in parallel.layers:
         for name in layer.weights:
@@ -42,7 +43,7 @@ def _apply_tp(parallel: Parallel, adapted: list[Adapted], varying: WeakIdKeyDict
         layer.apply(parallel.grid.group("tp"), varying)
         keep_draws_alike(layer, parallel.grid.device)
         announce_to_peft(layer)
-    for one in adapted:
+    for one in parts:
         one.apply(parallel.grid.group("tp"))
 
 
@@ -83,6 +84,7 @@ def parallelize(
     blocks = blocks_to_cut(told, outline)
     leave_sums_pending(blocks, layers)
     attributes = [size for layer in layers for size in sizes_of(layer)]
+    fittings = fittings_of(layers)
     recomputation = Recomputation(told, outline)
     pipeline = Pipeline(told, outline, compare_inputs) if sizes["pp"] > 1 else None
 
@@ -97,7 +99,7 @@ def parallelize(
         size.apply()
     varying = WeakIdKeyDictionary()
     if sizes["tp"] > 1:
-        _apply_tp(parallel, adapted, varying)
+        _apply_tp(parallel, [*adapted, *fittings], varying)
     for dealt in experts:
         dealt.apply(parallel.grid)
     recomputation.apply()
