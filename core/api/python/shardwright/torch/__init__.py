@@ -6,6 +6,7 @@ from ._parallel import replica
 from ._parallelize import parallelize
 from ._saving import save
 from ._step import step
+from ._transfer.calls import Transfer, transfer
 from ._verify import verify
 
-__all__ = ["clip_grad_norm_", "load", "parallelize", "replica", "save", "step", "verify"]
+__all__ = ["Transfer", "clip_grad_norm_", "load", "parallelize", "replica", "save", "step", "transfer", "verify"]

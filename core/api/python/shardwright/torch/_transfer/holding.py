@@ -11,9 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from ..._library import Error
 from ..._live.description import refusal
-from ..._live.regions import Region
-from .._layout import layout_of
+from ..._live.regions import Region, shape_of
+from .._layout import Layout, layout_of, planned_region
 from .._outline import DTYPE_NAMES, Outline
+from .._parallel import ATTRIBUTE
 from .adapters import Term, without_adapters
 
 Tensors = nn.Module | Mapping[str, torch.Tensor] | None
@@ -44,10 +45,27 @@ def config_of(outline: Outline | None) -> dict[str, Any] | None:
     return config | {"architectures": [kind.__name__]}
 
 
+def _cut_buffers(outline: Outline) -> dict[int, Layout]:
+    """By id. parallelize leaves buffers plain, even where it cuts them."""
+    layouts = {}
+    for parallel in filter(None, (vars(module).get(ATTRIBUTE) for module in outline.model.modules())):
+        for name, slots in parallel.outline.slots.items():
+            if not isinstance(tensor := slots[0].tensor, DTensor) and (planned := parallel.told.tensors.get(name)):
+                region = planned_region(planned, parallel.grid, ("ep", "tp"))
+                if shape_of(region) != tuple(planned.shape):
+                    layouts[id(tensor)] = Layout(tuple(planned.shape), {dist.get_rank(): region})
+    return layouts
+
+
 class Holding:
     """Its shards share the memory of the tensors that are given. `terms` are to be added to what is sent of them."""
 
-    def __init__(self, given: Mapping[str, torch.Tensor], terms: Mapping[str, list[Term]] | None = None) -> None:
+    def __init__(
+        self,
+        given: Mapping[str, torch.Tensor],
+        outline: Outline | None = None,
+        terms: Mapping[str, list[Term]] | None = None,
+    ) -> None:
         self.shards: dict[str, torch.Tensor] = {}
         self.layouts: dict[str, tuple[tuple[int, ...], Region]] = {}
         """Each tensor's whole shape, and this process's region."""
@@ -56,13 +74,14 @@ class Holding:
         """All that hold a part of any of its tensors."""
         self.terms = terms or {}
         firsts: dict[object, str] = {}
+        buffers = _cut_buffers(outline) if outline else {}
         rank = dist.get_rank()
         for name, tensor in given.items():
             if not isinstance(tensor, torch.Tensor) or tensor.dtype not in DTYPE_NAMES:
                 cause = f"it is a {tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__}"
                 raise refusal(f"cannot transfer {name}", cause, "tensors of real numbers")
             try:
-                layout = layout_of(tensor)
+                layout = buffers.get(id(tensor)) or layout_of(tensor)
             except Error as problem:
                 raise Error(f"cannot transfer {name}: {problem}") from None
             self.world_ranks.update(layout.regions)
@@ -95,11 +114,11 @@ class Holding:
 def holding_of(given: Tensors, outline: Outline | None) -> Holding:
     if outline is None:
         return Holding(given or {})
-    return Holding({name: outline.tensor(first) for name, first in outline.first_names.items()})
+    return Holding({name: outline.tensor(first) for name, first in outline.first_names.items()}, outline)
 
 
 def folding(outline: Outline) -> tuple[Holding, Holding]:
     """The model without its adapters, and their factors."""
     tensors, terms = without_adapters(outline)
     used = (name for own in terms.values() for term in own for name in (term.a, term.b))
-    return Holding(tensors, terms), Holding({name: outline.tensor(name) for name in used})
+    return Holding(tensors, outline, terms), Holding({name: outline.tensor(name) for name in used})
