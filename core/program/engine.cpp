@@ -237,6 +237,8 @@ Inference infer_gradient(const Op& op, const Request& request) {
   require_shapes(request.outputs, {operands.back()}, "gradient");
   Tensors results;
   for (const std::size_t i : backward.produced) results.push_back(&signature.inputs.at(i));
+  // Nothing goes back through ids.
+  if (operands.back()->dtype != DType::f32) results.clear();
 
   Propagation propagation(signature, request, results);
   propagation.start_from(*operands.back(), incoming.spec);

@@ -81,7 +81,7 @@ struct Addend {
 class BackwardPass {
  public:
   BackwardPass(const Registry& registry, const Model& model, const Program& program, const GradientOptions& options)
-      : registry_(registry), program_(program), layers_(model), facts_(program.values.size()) {
+      : registry_(registry), program_(program), layers_(model), facts_(program.values.size()), produced_(program.instructions.size()) {
     gradients_.specs.resize(program.values.size());
     for (std::size_t i = 0; i < program.instructions.size(); ++i) survey(i, options);
     gradients_.replicas = program.mesh.size(data_axes_);
@@ -118,7 +118,10 @@ class BackwardPass {
   /// The numbers of the operands that get a gradient.
   std::vector<std::size_t> produced_by(const Instruction& op) const {
     try {
-      std::vector<std::size_t> produced = registry_.get<Op>(op.name).backward(op.inputs.size()).produced;
+      const auto& rule = registry_.get<Op>(op.name);
+      std::vector<std::size_t> produced = rule.backward(op.inputs.size()).produced;
+      if (const auto* filter = dynamic_cast<const GradientFilter*>(&rule))
+        std::erase_if(produced, [&](std::size_t operand) { return !filter->reaches(operand, op.attributes); });
       for (const std::size_t operand : produced) {
         if (operand >= op.inputs.size())
           throw Error(fmt::format("it gives a gradient to input {}, and has {}", operand, op.inputs.size()));
@@ -134,7 +137,7 @@ class BackwardPass {
     const Instruction& one = program_.instructions[number];
     const auto wants = [&](std::size_t operand) { return facts_[one.inputs[operand]].wants_gradient; };
     bool wants_gradient = one.kind == Kind::load || (one.kind == Kind::input && options.of_inputs);
-    if (one.kind == Kind::op) wants_gradient = std::ranges::any_of(produced_by(one), wants);
+    if (one.kind == Kind::op) wants_gradient = std::ranges::any_of(produced_[number] = produced_by(one), wants);
     if (one.kind == Kind::collective || one.kind == Kind::remember) wants_gradient = wants(0);
     const bool is_activation = one.kind == Kind::input ||
                                std::ranges::any_of(one.inputs, [&](std::size_t v) { return facts_[v].is_activation; });
@@ -281,7 +284,7 @@ class BackwardPass {
     }
     if (!incoming) return;
     unite(differing, incoming->partial);
-    for (const std::size_t operand : produced_by(op)) {
+    for (const std::size_t operand : produced_[number]) {
       const std::size_t value = op.inputs[operand];
       Addend addend{value, outside(outside(differing, facts_[value].cut_over), spec_of(value).partial), number};
       if (const Axes own = outside(addend.partial, data_axes_); !own.empty())
@@ -373,6 +376,8 @@ class BackwardPass {
   /// Those that give ranks different tokens in every layer.
   Axes data_axes_;
   std::vector<Facts> facts_;
+  /// For each op.
+  std::vector<std::vector<std::size_t>> produced_;
   std::map<std::string, Uses> uses_;
   Gradients gradients_;
 };
@@ -384,6 +389,8 @@ Data gradient_data(const Spec& spec) {
 }
 
 }  // namespace
+
+GradientFilter::~GradientFilter() = default;
 
 std::string_view name_of(Gradients::Sum::Kind kind) {
   constexpr std::array names{"replicated", "repeated", "tied", "data_parallel"};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <shardwright/gradients.hpp>
 #include <shardwright/program.hpp>
 #include <shardwright/text.hpp>
 
@@ -129,6 +130,11 @@ Reason reason_for(const Program& program, std::size_t collective) {
   // Such as a weight that a layer returns as it is.
   return reason.value_or(
       Reason{"output", instruction.path, 0, origin_of(program, collective, instruction.inputs[0]).name});
+}
+
+Reason reason_for(const Program& program, const Gradients::Cause& cause) {
+  const Instruction& one = program.instructions.at(cause.instruction);
+  return one.kind == Kind::op ? reason_at(program, one, cause.operand, false) : reason_for(program, cause.instruction);
 }
 
 }  // namespace shardwright

@@ -78,6 +78,16 @@ struct Gradients {
 
 SHARDWRIGHT_API std::string_view name_of(Gradients::Sum::Kind kind);
 
+/// A second base for an op whose attributes decide which inputs get a gradient.
+class SHARDWRIGHT_API GradientFilter {
+ public:
+  /// Asked of each input that Op::backward() says is `produced`.
+  virtual bool reaches(std::size_t input, const Data& attributes) const = 0;
+
+ protected:
+  virtual ~GradientFilter();
+};
+
 struct GradientOptions {
   /// The program's inputs of floats get gradients too, as those of a module within a model do.
   bool of_inputs = false;
@@ -87,6 +97,8 @@ struct GradientOptions {
 /// completed once where it leaves. `model` is the one that was traced, and says what the layers are.
 SHARDWRIGHT_API Gradients gradients_of(const Registry& registry, const Model& model, const Program& program,
                                        const GradientOptions& options = {});
+
+SHARDWRIGHT_API Reason reason_for(const Program& program, const Gradients::Cause& cause);
 
 SHARDWRIGHT_API Data to_data(const Gradients& gradients);
 

@@ -1,6 +1,7 @@
 // Sending tokens to experts and back. No shape depends on the data: a token that an expert does not get is an empty
 // row, so moving the tokens to the experts' ranks is an ordinary all-to-all.
 #include <cmath>
+#include <shardwright/gradients.hpp>
 
 #include "partial.hpp"
 #include "shapes.hpp"
@@ -98,6 +99,9 @@ class Route final : public Op {
     }
   }
 
+  /// The second input only chooses.
+  Backward backward(std::size_t inputs) const override { return {.saved = Op::backward(inputs).saved, .produced = {0}}; }
+
   Example example(const Pick& pick) const override {
     Shape shape = random_shape(pick, 1, 2);
     Shape given = shape;
@@ -169,9 +173,13 @@ void for_each_routed(const Array& weights, Use use) {
 
 /// `top_k` changes no value: it says what share of the rows is filled. With `weighted`, each row is multiplied by its
 /// weight here, and `combine` is told not to.
-class Dispatch final : public Op {
+class Dispatch final : public Op, public GradientFilter {
  public:
   Dispatch() : Op("bse,bsh->ebsh") {}
+
+  bool reaches(std::size_t input, const Data& attributes) const override {
+    return input == 1 || attributes.flag("weighted");
+  }
 
   void compute(const Kernel& kernel) const override {
     const std::int64_t width = kernel.inputs[1].shape[2];
@@ -193,9 +201,13 @@ class Dispatch final : public Op {
 };
 
 /// The weights come first, so that the tokens return to the ranks that they came from.
-class Combine final : public Op {
+class Combine final : public Op, public GradientFilter {
  public:
   Combine() : Op("bse,ebsh->bsh") {}
+
+  bool reaches(std::size_t input, const Data& attributes) const override {
+    return input == 1 || attributes.flag("weighted", true);
+  }
 
   /// It is linear in the experts' results, so their sum over ranks can wait until the tensor is small.
   Inference infer(const Request& request) const override { return keeping_partial(Op::infer(request), request, 1); }
