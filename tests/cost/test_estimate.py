@@ -219,3 +219,18 @@ def test_a_language_model_inside_a_multimodal_config():
     write("plain.json", json.dumps(EIGHT_B))
     layout = ("--gpu", "H200", "--gpus", 8, "--tp", 8)
     assert sw_json("estimate", "nested.json", *layout)["stages"] == sw_json("estimate", "plain.json", *layout)["stages"]
+
+
+def test_the_backward_pass_is_priced_as_it_is_derived():
+    def tp_bytes(**options):
+        return plain(tp=2, **options)["parts_s"]["tp"] * 100e9
+
+    # Once a step, whatever the count of micro-batches, the norms' gradients are summed in fp32.
+    one, two = (tp_bytes(sequence_parallel=True, global_batch=batches) for batches in (1, 2))
+    assert 2 * one - two == approx(4 * 65 * H)
+    config(num_key_value_heads=1)
+    one, two = (tp_bytes(global_batch=batches) for batches in (1, 2))
+    assert 2 * one - two == approx(4 * 32 * 2 * 128 * H)
+    # Only the embedding sends going forward, and only the output layer going back. So the last stage has 65 too.
+    config()
+    assert tp_bytes(pp=2, global_batch=1) == approx(65 * 2 * SEQ * H)

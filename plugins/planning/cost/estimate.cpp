@@ -33,6 +33,7 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
   const StageLoads::Counts* busiest = &one.loads->stages.front().held;
   double busiest_s = 0;
   double lead_s = 0;
+  double sums_s = 0;
   StepTime time;
   estimate.pipeline_s = 0;
   for (std::size_t s = 0; s < one.loads->stages.size(); ++s) {
@@ -53,6 +54,7 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
         time.dp, exposed_s(sum_over(held, prices, &Price::reduce_s), training.profile.dp_hidden, backward_s) +
                      exposed_s(sum_over(held, prices, &Price::gather_s), training.profile.gather_hidden, forward_s));
     time.optimizer = std::max(time.optimizer, sum_over(held, prices, &Price::optimizer_s));
+    sums_s = std::max(sums_s, sum_over(held, prices, &Price::sum_s));
   }
   const auto spent = [&](double Price::*figure) { return batches * sum_over(*busiest, prices, figure); };
   time.tp = spent(&Price::tp_s);
@@ -61,6 +63,7 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
   time.pp = batches * sends_s;
   time.compute = batches * busiest_s - time.tp - time.cp - time.ep - spent(&Price::dp_s);
   time.bubble = std::max(0.0, estimate.pipeline_s - batches * busiest_s - time.pp);
+  time.tp += sums_s;
   time.dp += spent(&Price::dp_s);
   // All wait for the slowest replica, and the largest of n normal draws lies about √(2 ln n) deviations out.
   time.dp += training.profile.jitter * std::sqrt(2 * std::log(static_cast<double>(one.layout.dp))) * time.compute;

@@ -76,20 +76,26 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
   const double pointwise_s =
       batch_ * (pointwise * profile.pointwise_passes + segment.logits * profile.loss_passes) * s_per_element;
 
-  std::array<double, 3> transfers_s{};
-  std::array<double, 3> regathers_s{};
+  std::array<double, 3> forth_s{};
+  std::array<double, 3> back_s{};
   for (const Exchange& exchange : segment.exchanges) {
     const Group group(training_, exchange.ranks, exchange.stride);
-    const double bytes = batch_ * exchange.elements * element_bytes;
+    const double copies = profile.sends_once_to_a_node > 0 ? exchange.copies : 1;
+    const auto transfer_s = [&](double calls, double elements) {
+      const double bytes = batch_ * elements * element_bytes;
+      return exchange.is_all_to_all ? group.all_to_all_s(calls, bytes, copies) : group.ring_s(calls, bytes);
+    };
     const auto over = static_cast<std::size_t>(exchange.over);
-    transfers_s[over] +=
-        exchange.is_all_to_all
-            ? group.all_to_all_s(exchange.calls, bytes, profile.sends_once_to_a_node > 0 ? exchange.copies : 1)
-            : group.ring_s(exchange.calls, bytes);
-    regathers_s[over] += group.ring_s(0, batch_ * exchange.regathered * element_bytes);
+    const double first_s = transfer_s(exchange.forward.calls, exchange.forward.elements);
+    const Traffic back{exchange.backward.calls, exchange.backward.elements + exchange.regathered};
+    forth_s[over] += first_s;
+    back_s[over] += back == exchange.forward ? first_s : transfer_s(back.calls, back.elements);
   }
+  // They go in one bucket for all blocks, so their latency does not count.
+  for (const Summed& summed : segment.sums)
+    price.sum_s += Group(training_, summed.ranks, summed.stride).ring_s(0, 2 * summed.elements * profile.reduced_bytes);
 
-  // The backward pass mirrors each collective, does each product twice, and adds to the gradients that are kept.
+  // The backward pass does each product twice, and adds to the gradients that are kept.
   const bool is_selective = recompute == Recompute::select;
   const double repeated = recompute == Recompute::full ? 1 : is_selective ? profile.selective_share : 0;
   const bool repeats_attention = recompute == Recompute::full || (is_selective && profile.selective_share == 0);
@@ -100,9 +106,9 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
                       weights_s * std::max(0.0, profile.gradient_bytes - element_bytes);
   const auto wait_for = [&](Exchange::Over axis, double hidden_share, double work_s) {
     const auto over = static_cast<std::size_t>(axis);
-    const double first_s = exposed_s(transfers_s[over], hidden_share, work_s);
+    const double first_s = exposed_s(forth_s[over], hidden_share, work_s);
     const double then_s =
-        repeated * first_s + exposed_s(transfers_s[over] + regathers_s[over], hidden_share, 2 * work_s);
+        repeated * first_s + exposed_s(back_s[over], hidden_share, 2 * work_s);
     forward_s += first_s;
     backward_s += then_s;
     return first_s + then_s;

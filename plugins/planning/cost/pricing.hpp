@@ -20,6 +20,8 @@ struct Price {
   double reduce_s = 0;
   double gather_s = 0;
   double optimizer_s = 0;
+  /// Also once a step: summing the gradients of what several ranks of tp hold.
+  double sum_s = 0;
 
   double weight_bytes = 0;
   double gradient_bytes = 0;

@@ -112,7 +112,8 @@ const Workload& TracedModel::workload(const ParallelConfig& layout, std::int64_t
   // One sequence for each rank.
   for (const ModelInput& input : model_.inputs)
     options.inputs.push_back({input.name, input.shape_for(layout.ep_over_dp(), seq), input.dtype});
-  return known.emplace(workload_of(registry_, trace(registry_, model_, cut, options), samples_));
+  const Program program = trace(registry_, model_, cut, options);
+  return known.emplace(workload_of(registry_, program, gradients_of(registry_, model_, program), samples_));
 }
 
 const Workload* TracedModel::workload_if_feasible(const ParallelConfig& layout, std::int64_t seq) {

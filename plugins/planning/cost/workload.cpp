@@ -40,10 +40,18 @@ struct Keepers {
 double real(std::int64_t count) { return static_cast<double>(count); }
 
 /// In floating point, since a whole batch of scores or logits may not fit 64 bits.
-double local_elements(const ValueType& type, const Mesh& mesh) {
+double local_elements(const Spec& spec, const Shape& shape, const Mesh& mesh) {
   double elements = 1;
-  for (const Ranges& ranges : region_of(type.spec, type.shape, mesh, 0)) elements *= real(count(ranges));
+  for (const Ranges& ranges : region_of(spec, shape, mesh, 0)) elements *= real(count(ranges));
   return elements;
+}
+
+double local_elements(const ValueType& type, const Mesh& mesh) { return local_elements(type.spec, type.shape, mesh); }
+
+void count_in(Traffic& traffic, Collective collective, double elements) {
+  const double rounds = collective == Collective::all_reduce ? 2 : 1;
+  traffic.calls += rounds;
+  traffic.elements += rounds * elements;
 }
 
 class Tally {
@@ -57,14 +65,17 @@ class Tally {
     workload_.segments.resize(blocks.size() + 2);
   }
 
-  Workload sum() && {
+  Workload sum(const Gradients& gradients) && {
     for (const Instruction& instruction : program_.instructions) {
       enter(instruction.path);
+      segment_of_.push_back(at_);
       follow(instruction);
       if (instruction.kind == Kind::load) add_weight(instruction);
       if (instruction.kind == Kind::collective) add_collective(instruction);
       if (instruction.kind == Kind::op) add_op(instruction);
     }
+    for (const Gradients::Step& step : gradients.collectives) add_backward(step);
+    for (const Gradients::Sum& sum : gradients.sums) add_sum(sum);
     for (const auto& [name, value] : program_.outputs) workload_.segments.back().logits += facts_[value].elements;
     for (const Facts& value : facts_) {
       Segment& segment = workload_.segments[value.segment];
@@ -131,27 +142,49 @@ class Tally {
     ++from.other_readers;
     // The pipeline's simulator prices the hand-overs between stages.
     if (one.collective == Collective::slice || one.collective == Collective::send) return;
-    const double rounds = one.collective == Collective::all_reduce ? 2 : 1;
-    Exchange& exchange = exchange_for(one);
-    exchange.calls += rounds;
+    Exchange& exchange = exchange_for(segment(), one.collective, one.axes);
     exchange.copies = from.copies;
-    exchange.elements += rounds * std::max(from.elements, to.elements);
+    count_in(exchange.forward, one.collective, std::max(from.elements, to.elements));
     ++segment().launches;
     if (one.collective != Collective::all_gather || to.elements <= from.elements) return;
     to.gathered_by = &exchange - segment().exchanges.data();
     to.storage = from.storage;
   }
 
-  Exchange& exchange_for(const Instruction& collective) {
+  void add_backward(const Gradients::Step& step) {
+    if (step.collective == Collective::send) return;
+    const Shape& shape = program_.values[step.value].shape;
+    const double elements =
+        std::max(local_elements(step.from, shape, program_.mesh), local_elements(step.to, shape, program_.mesh));
+    Exchange& exchange = exchange_for(workload_.segments[segment_of_[step.instruction]], step.collective, step.axes);
+    count_in(exchange.backward, step.collective, facts_[step.value].fill * elements);
+  }
+
+  /// Data parallelism and the pipeline are not traced. Their sums are priced with the weights' state.
+  void add_sum(const Gradients::Sum& sum) {
+    if (sum.kind != Gradients::Sum::Kind::replicated && sum.kind != Gradients::Sum::Kind::repeated) return;
+    Summed wanted{sum.holders.empty() ? program_.mesh.size(sum.axes) : 1, stride_of(sum.axes)};
+    for (const std::vector<std::int64_t>& group : sum.holders) wanted.ranks = std::max(wanted.ranks, std::ssize(group));
+    const auto key = [](const Summed& one) { return std::pair(one.ranks, one.stride); };
+    std::vector<Summed>& all = workload_.segments[segment_of_[sum.load]].sums;
+    const auto found = std::ranges::find(all, key(wanted), key);
+    (found == all.end() ? all.emplace_back(wanted) : *found).elements += real(sum.elements);
+  }
+
+  std::int64_t stride_of(const std::vector<std::string>& axes) const {
+    std::int64_t stride = program_.mesh.ranks();
+    for (const std::string& axis : axes) stride = std::min(stride, program_.mesh.neighbour(0, axis, 1));
+    return stride;
+  }
+
+  Exchange& exchange_for(Segment& sums, Collective collective, const std::vector<std::string>& axes) const {
     using enum Exchange::Over;
-    const auto& axes = collective.axes;
-    Exchange wanted{.over = contains(axes, "ep") ? ep : (contains(axes, "tp") ? tp : cp),
-                    .is_all_to_all = collective.collective == Collective::all_to_all,
-                    .ranks = program_.mesh.size(axes),
-                    .stride = program_.mesh.ranks()};
-    for (const std::string& axis : axes) wanted.stride = std::min(wanted.stride, program_.mesh.neighbour(0, axis, 1));
+    const Exchange wanted{.over = contains(axes, "ep") ? ep : (contains(axes, "tp") ? tp : cp),
+                          .is_all_to_all = collective == Collective::all_to_all,
+                          .ranks = program_.mesh.size(axes),
+                          .stride = stride_of(axes)};
     const auto key = [](const Exchange& one) { return std::tuple(one.over, one.is_all_to_all, one.ranks, one.stride); };
-    std::vector<Exchange>& all = segment().exchanges;
+    std::vector<Exchange>& all = sums.exchanges;
     const auto found = std::ranges::find(all, key(wanted), key);
     return found == all.end() ? all.emplace_back(wanted) : *found;
   }
@@ -231,14 +264,17 @@ class Tally {
   /// For each segment the values that it keeps.
   std::vector<std::map<std::size_t, Keepers>> kept_;
   std::set<std::pair<std::size_t, const Program::Weight*>> loaded_;
+  /// For each instruction.
+  std::vector<std::size_t> segment_of_;
   std::size_t at_ = 0;
   Workload workload_;
 };
 
 }  // namespace
 
-Workload workload_of(const Registry& registry, const Program& program, const std::vector<std::string>& blocks) {
-  return Tally(registry, program, blocks).sum();
+Workload workload_of(const Registry& registry, const Program& program, const Gradients& gradients,
+ const std::vector<std::string>& blocks) {
+  return Tally(registry, program, blocks).sum(gradients);
 }
 
 }  // namespace shardwright::cost

@@ -1,11 +1,20 @@
 // What a program asks of its first rank, summed into a few figures that hold for any GPU and any trainer.
 #pragma once
 
+#include <shardwright/gradients.hpp>
 #include <shardwright/program.hpp>
 #include <string>
 #include <vector>
 
 namespace shardwright::cost {
+
+/// An all-reduce goes round twice, and counts twice in both.
+struct Traffic {
+  double calls = 0;
+  double elements = 0;
+
+  bool operator==(const Traffic&) const = default;
+};
 
 /// All collectives of one pattern among one group of ranks.
 struct Exchange {
@@ -16,13 +25,19 @@ struct Exchange {
   std::int64_t ranks = 1;
   /// The distance between two ranks of the group.
   std::int64_t stride = 1;
-  /// An all-reduce goes round twice, and counts twice in both.
-  double calls = 0;
-  double elements = 0;
+  Traffic forward{};
+  Traffic backward{};
   /// Those that the backward pass gathers again, since only their shards are kept.
   double regathered = 0;
   /// To how many places each row is routed.
   double copies = 1;
+};
+
+/// The weights' gradients that one group of ranks sums once a step, though its ranks have the same batch.
+struct Summed {
+  std::int64_t ranks = 1;
+  std::int64_t stride = 1;
+  double elements = 0;
 };
 
 /// One block, or all that runs before the blocks or after them. Figures are for the forward pass of one sequence, in
@@ -48,6 +63,7 @@ struct Segment {
   /// Ops that pick rows by their data. The host waits for each.
   double routings = 0;
   std::vector<Exchange> exchanges;
+  std::vector<Summed> sums;
 
   /// Kept for the backward pass. Parts of that are chained, or needed only by products with a weight, or are routed
   /// rows that are needed only where they come together again.
@@ -72,6 +88,7 @@ struct Workload {
 };
 
 /// `blocks` are the paths of the program's blocks.
-Workload workload_of(const Registry& registry, const Program& program, const std::vector<std::string>& blocks);
+Workload workload_of(const Registry& registry, const Program& program, const Gradients& gradients,
+                     const std::vector<std::string>& blocks);
 
 }  // namespace shardwright::cost
