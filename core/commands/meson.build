@@ -7,6 +7,7 @@ sources = files(
   'forward.cpp',
   'inspect.cpp',
   'plan.cpp',
+  'plan_traffic.cpp',
   'plugins.cpp',
   'plugins_test.cpp',
   'prompt.cpp',

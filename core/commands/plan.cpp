@@ -2,15 +2,14 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cmath>
 #include <map>
 #include <set>
 #include <shardwright/spec_data.hpp>
 #include <shardwright/text.hpp>
 
 #include "commands/commands.hpp"
+#include "commands/plan_traffic.hpp"
 #include "job/input.hpp"
-#include "job/samples.hpp"
 #include "job/single_files.hpp"
 #include "plan/load.hpp"
 
@@ -20,7 +19,6 @@ namespace {
 using Rows = std::vector<std::vector<std::string>>;
 
 constexpr std::size_t max_rank_rows = 16;
-constexpr std::int64_t planned_length = 1024;
 
 std::string shard_text(const PlannedTensor& tensor, const Mesh& mesh) {
   const auto [least, most] = shard_sizes(tensor, mesh);
@@ -117,86 +115,6 @@ Data plan_data(const Plan& plan, const Shape& bytes) {
           {"tensors", std::move(tensors)}};
 }
 
-/// Such as "OP needs operand 0 (the result of OTHER) as [whole, whole], not [whole, tp]".
-std::string why_text(const Data& collective) {
-  const Data& why = collective["why"];
-  const std::string op = why.text("op");
-  const std::string operand =
-      fmt::format("operand {} ({})", why["operand"].as_int(), without_numbers(why.text("tensor")));
-  if (collective.text("kind") == name_of(Collective::send)) return fmt::format("{} needs {} on its stage", op, operand);
-  if (why.flag("is_for_result")) return fmt::format("{} makes {} from {}", op, why.text("from"), operand);
-  return fmt::format("{} needs {} as {}, not {}", op, operand, why.text("to"), why.text("from"));
-}
-
-std::string collective_table(const Data::List& collectives) {
-  std::vector<std::pair<const Data*, std::vector<std::string>>> folded;
-  std::map<std::string, std::size_t> numbers;
-  std::int64_t total = 0;
-  const bool explains = collectives.front().has("why");
-  for (const Data& one : collectives) {
-    Data form = one;
-    form.set("module", without_numbers(one.text("module")));
-    if (explains) form.set("why", why_text(one));
-    const auto [number, is_new] = numbers.emplace(form.json(), folded.size());
-    if (is_new) folded.push_back({&one, {}});
-    folded[number->second].second.push_back(one.text("module"));
-    total += one["bytes"].as_int();
-  }
-  Rows rows{{"module", "collective", "over", "tensor", "bytes", "times"}};
-  if (explains) rows.back().emplace_back("why");
-  for (const auto& [one, modules] : folded) {
-    rows.push_back({fold_numbered(modules).front(), one->text("kind"), join((*one)["axes"].as_texts(), " × "),
-                    (one->flag("is_weight") ? "weight " : "") + bracketed((*one)["shape"].as_ints()),
-                    human_bytes((*one)["bytes"].as_int()), std::to_string(modules.size())});
-    if (explains) rows.back().push_back(why_text(*one));
-  }
-  return aligned(rows) +
-         fmt::format("{}, {} in all", plural(std::ssize(collectives), "collective"), human_bytes(total));
-}
-
-Data why_data(const Program& program, std::size_t number) {
-  const Instruction& collective = program.instructions[number];
-  const Reason reason = reason_for(program, number);
-  return {{"op", reason.op},
-          {"module", reason.path},
-          {"operand", reason.operand},
-          {"tensor", reason.tensor},
-          {"is_for_result", reason.is_for_result},
-          {"from", to_string(program.values[collective.inputs[0]].spec)},
-          {"to", to_string(program.values[collective.outputs[0]].spec)}};
-}
-
-/// For one forward pass, with activations in the dtype of the weights.
-void add_collectives(const Context& context, const Model& model, const Plan& plan, Result& result) {
-  const Mesh& mesh = plan.mesh;
-  const TraceOptions options{
-      .inputs =
-          sample_shapes(model, context.settings, mesh.size("dp") * mesh.size("fsdp") * mesh.size("ep"), planned_length),
-      .sequence_parallel = context.settings.flag("sequence_parallel")};
-  Data::List collectives;
-  try {
-    const Program program = trace(context.registry, model, plan, options);
-    for (const Communication& one : communications_of(context.registry, program)) {
-      const Instruction& instruction = program.instructions[one.instruction];
-      const DType dtype = one.weight.empty() ? plan.tensors.front().dtype : program.weights.at(one.weight).dtype;
-      collectives.push_back({{"module", instruction.path},
-                             {"kind", name_of(instruction.collective)},
-                             {"axes", instruction.axes},
-                             {"shape", program.values[instruction.inputs[0]].shape},
-                             {"is_weight", !one.weight.empty()},
-                             {"bytes", bytes_of(dtype, std::llround(static_cast<double>(one.elements) * one.fill))}});
-      if (context.settings.flag("why")) collectives.back().set("why", why_data(program, one.instruction));
-    }
-  } catch (const Error& problem) {
-    context.work.note(fmt::format("the collectives are not listed: {}", problem.what()));
-    return;
-  }
-  if (!collectives.empty())
-    result.text += fmt::format("\n{}, for one forward pass on inputs of shape {}\n", collective_table(collectives),
-                               bracketed(options.inputs.front().shape));
-  result.data.set("collectives", std::move(collectives));
-}
-
 }  // namespace
 
 Result plan_command(const Context& context) {
@@ -215,8 +133,7 @@ Result plan_command(const Context& context) {
   const Shape even = even_sizes(model, plan, "tp");
   result.data.set("even_tp", even);
   if (!even.empty()) result.text += fmt::format("tp = {} cut the blocks evenly\n", fmt::join(even, ", "));
-  result.data.set("collectives", {});
-  if (!plan.family.empty()) add_collectives(context, model, plan, result);
+  add_traffic(context, model, plan, result);
   if (!report.is_null()) write_file(context, report, context.registry.get<Report>("plan").page(title, result.data));
   return result;
 }

@@ -102,9 +102,10 @@ std::vector<CommandRow> all_commands() {
        inspect_command},
       {"plan",
        "Show how each tensor would be cut, the bytes on each rank, and the collectives",
-       {"plan models/base --tp 4 --pp 2", "plan config.json --tp 8 --pp 4"},
+       {"plan models/base --tp 4 --pp 2", "plan config.json --tp 8 --pp 4 --training"},
        model + layout + activations +
-           Keys{"batch", "seq", "why", "output.dtype", "output.dequantise", "adapter", "report", "output.force"},
+           Keys{"batch", "seq", "why", "gradients", "output.dtype", "output.dequantise", "adapter", "report",
+                "output.force"},
        plan_command},
       {"split",
        "Write one file for each rank",

@@ -81,7 +81,11 @@ struct Addend {
 class BackwardPass {
  public:
   BackwardPass(const Registry& registry, const Model& model, const Program& program, const GradientOptions& options)
-      : registry_(registry), program_(program), layers_(model), facts_(program.values.size()), produced_(program.instructions.size()) {
+      : registry_(registry),
+        program_(program),
+        layers_(model),
+        facts_(program.values.size()),
+        produced_(program.instructions.size()) {
     gradients_.specs.resize(program.values.size());
     for (std::size_t i = 0; i < program.instructions.size(); ++i) survey(i, options);
     gradients_.replicas = program.mesh.size(data_axes_);

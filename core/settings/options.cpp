@@ -44,6 +44,8 @@ std::vector<Option> host_options() {
       {"prompt", "--prompt", text, "TEXT", "text to go on from; it needs Python's `tokenizers` package"},
       {"generate", "--generate", count, "N", "decode N more tokens: forward writes them, and verify checks each step"},
       {"why", "--why", flag, "", "name the op and the operand behind each collective"},
+      {"gradients", "--training", flag, "",
+       "also list the backward pass's collectives, and the gradients to be summed"},
       {"expect", "--expect", path, "FILE", "safetensors with inputs, and the outputs that they must give"},
       {"module", "--module", text, "PATH", "run only this module, from the tensor `input` to `output`"},
       {"batch", "--batch", count, "N", "sequences in the made-up input"},

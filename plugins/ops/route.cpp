@@ -100,7 +100,9 @@ class Route final : public Op {
   }
 
   /// The second input only chooses.
-  Backward backward(std::size_t inputs) const override { return {.saved = Op::backward(inputs).saved, .produced = {0}}; }
+  Backward backward(std::size_t inputs) const override {
+    return {.saved = Op::backward(inputs).saved, .produced = {0}};
+  }
 
   Example example(const Pick& pick) const override {
     Shape shape = random_shape(pick, 1, 2);

@@ -107,8 +107,7 @@ void Pricing::add_passes(Price& price, const Segment& segment, Recompute recompu
   const auto wait_for = [&](Exchange::Over axis, double hidden_share, double work_s) {
     const auto over = static_cast<std::size_t>(axis);
     const double first_s = exposed_s(forth_s[over], hidden_share, work_s);
-    const double then_s =
-        repeated * first_s + exposed_s(back_s[over], hidden_share, 2 * work_s);
+    const double then_s = repeated * first_s + exposed_s(back_s[over], hidden_share, 2 * work_s);
     forward_s += first_s;
     backward_s += then_s;
     return first_s + then_s;

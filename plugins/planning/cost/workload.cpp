@@ -273,7 +273,7 @@ class Tally {
 }  // namespace
 
 Workload workload_of(const Registry& registry, const Program& program, const Gradients& gradients,
- const std::vector<std::string>& blocks) {
+                     const std::vector<std::string>& blocks) {
   return Tally(registry, program, blocks).sum(gradients);
 }
 

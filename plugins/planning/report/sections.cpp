@@ -54,17 +54,34 @@ void add_weights_by_stage(Page& page, const Data& plan) {
   page.figure(stacked_bars({"weights on the fullest rank"}, bars, is_large ? "GB" : "MB", 0));
 }
 
-void add_collectives(Page& page, const Data& plan) {
+void add_collectives(Page& page, const Data& collectives, const std::string& heading) {
   std::vector<std::vector<Cell>> rows;
-  for (const Alike& group : folded(plan["collectives"], "module", "is_weight")) {
+  for (const Alike& group : folded(collectives, "module", "is_weight")) {
     const Data& one = *group.front();
     rows.push_back({name_for(group, "module"), count_of(group), one.text("kind"), join(one["axes"].as_texts(), " × "),
                     bracketed(one["shape"].as_ints()),
                     Cell(human_bytes(one["bytes"].as_int()), one["bytes"].as_real())});
   }
   if (rows.empty()) return;
-  page.heading("Collectives of one forward pass");
+  page.heading(heading);
   page.table({"module", "count", "collective", "over", "tensor", "bytes"}, rows);
+}
+
+void add_gradient_sums(Page& page, const Data& plan) {
+  std::vector<std::vector<Cell>> rows;
+  for (const Alike& group : folded(plan["gradient_sums"], "weight", "why")) {
+    const Data& one = *group.front();
+    std::vector<std::string> holders;
+    for (const Data& ranks : one["holders"].as_list()) holders.push_back(number_ranges(ranks.as_ints()));
+    rows.push_back({name_for(group, "weight"), count_of(group), one.text("kind"), join(one["axes"].as_texts(), " × "),
+                    holders.empty() ? "all" : some_of(holders, 4),
+                    Cell(human_bytes(one["bytes"].as_int()), one["bytes"].as_real())});
+  }
+  if (rows.empty()) return;
+  page.heading("Gradients that are summed");
+  if (const std::int64_t replicas = plan["replicas"].as_int(); replicas > 1)
+    page.paragraph(fmt::format("For the mean over replicas, every gradient is then divided by {}.", replicas));
+  page.table({"weight", "count", "kind", "over", "among", "bytes"}, rows);
 }
 
 }  // namespace
@@ -105,7 +122,9 @@ std::string plan_page(const std::string& title, const Data& plan) {
   Page page(title);
   add_weights_by_stage(page, plan);
   add_tensor_cuts(page, plan);
-  add_collectives(page, plan);
+  add_collectives(page, plan["collectives"], "Collectives of one forward pass");
+  add_collectives(page, plan["backward_collectives"], "Collectives of its backward pass");
+  add_gradient_sums(page, plan);
   return page.html();
 }
 

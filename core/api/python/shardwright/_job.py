@@ -32,8 +32,9 @@ def _job(options: dict[str, Any], keys: dict[str, str]) -> Handle:
     settings: dict[str, Any] = {}
     for keyword, value in options.items():
         path = keys.get(keyword, keyword).split(".")
-        # `strategy=` is a flag's value, or the whole table of that name.
-        *tables, key = [keyword] if isinstance(value, dict) and path[0] == keyword else path
+        # `strategy=` or `training=` is a flag's value, or the whole table of that name.
+        is_table = isinstance(value, dict) and any(key.split(".")[0] == keyword for key in keys.values())
+        *tables, key = [keyword] if is_table else path
         table = settings
         for name in tables:
             table = table.setdefault(name, {})
