@@ -11,7 +11,7 @@ def mixture(model_type, experts=5, implementation="eager", **changes):
     """Five experts and a width of 16 divide among neither two ranks nor three."""
     sizes = {COUNTS.get(model_type, "num_local_experts"): experts, "num_experts_per_tok": 2, "head_dim": 8}
     sizes |= {"intermediate_size": 16, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 10}
-    model = tiny(model_type, **sizes | changes)
+    model = tiny(model_type, **sizes | {"num_hidden_layers": 1} | changes)
     model.config._experts_implementation = implementation
     return model
 
@@ -46,7 +46,7 @@ class OneByOne(nn.Module):
 
 
 def one_by_one(count=12):
-    model = mixture("qwen3_moe", count)
+    model = mixture("mixtral", count)
     for block in model.model.layers:
         block.mlp = OneByOne(model.config.hidden_size, count, 16)
     return model

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .description import Description, is_below, joined, refusal
 from .regions import dims_cut, indices, regions_of
+from .tables import table_of
 from .trace import Trace
 
 CHOSEN = ["tokens", "choices", "weights"]
@@ -19,6 +20,7 @@ class Deal:
     path: str
     kind: str
     arguments: list[str]
+    counts: list[str]
     count: int
     held: list[list[int]]
     """For each rank that this one exchanges tokens with, its experts. If ep does not cut them, there is only this."""
@@ -27,7 +29,7 @@ class Deal:
 def stacks_in(told: Description) -> Iterator[tuple[str, str, list[str]]]:
     """For each stack of experts: its layer's path, the path of the module that holds it, and its tensors."""
     for path, module in told.modules.items():
-        if "arguments" in told.live.get(module.kind, {}):
+        if table_of(told, path).arguments:
             roles = [role for role in module.roles.values() if "tensor" in role]
             holders = {joined(path, role["path"]).rpartition(".")[0] for role in roles}
             yield path, holders.pop() if len(holders) == 1 else path, [role["tensor"] for role in roles]
@@ -41,7 +43,8 @@ def members_of(told: Description, path: str) -> list[str]:
 
 
 def _refuse_other_cuts(told: Description) -> None:
-    stacked = {name for _, _, names in stacks_in(told) for name in names}
+    # A copy that PEFT trains has its original's plan.
+    stacked = {id(told.tensors[name]) for _, _, names in stacks_in(told) for name in names}
     for name, planned in told.tensors.items():
         _, count, axes = planned.member
         if axes := [axis for axis in axes if told.size(axis) > 1]:
@@ -50,7 +53,7 @@ def _refuse_other_cuts(told: Description) -> None:
                 f"its {count} experts are modules of their own, so no one call is given all the tokens",
                 'tp in the mode "width", fsdp, or one module that keeps the experts stacked',
             )
-        if told.size("ep") > 1 and dims_cut(planned.spec, "ep") not in ([], [0] if name in stacked else []):
+        if told.size("ep") > 1 and dims_cut(planned.spec, "ep") not in ([], [0] if id(planned) in stacked else []):
             cause = "ranks of ep have batches of their own, and tokens travel only to stacked experts"
             raise refusal(f"cannot cut {name} over ep in a live model", cause, "tp or fsdp")
 
@@ -60,7 +63,7 @@ def deals_of(told: Description, tp_rank: int) -> list[Deal]:
     deals, mesh = [], {axis: told.size(axis) for axis in ("ep", "tp")}
     for path, holder, names in stacks_in(told):
         kind, planned = told.modules[path].kind, told.tensors[names[0]]
-        count, arguments = planned.shape[0], told.live[kind]["arguments"]
+        count, arguments, counts = planned.shape[0], table_of(told, path).arguments, table_of(told, path).counts
         dealt = {regions_of(told.tensors[name].spec[:1], [count], mesh) for name in names}
         if len(dealt) > 1:
             cause = "its tensors are not all dealt alike"
@@ -73,7 +76,7 @@ def deals_of(told: Description, tp_rank: int) -> list[Deal]:
         if arguments != WEIGHTED and sorted(arguments) != sorted(CHOSEN):
             works = f"{CHOSEN} in any order, or {WEIGHTED}"
             raise refusal(f"there are no arguments {arguments}", f"the table `live.{kind}` has them", works)
-        deals.append(Deal(holder, kind, arguments, count, held if dims_cut(planned.spec, "ep") else held[:1]))
+        deals.append(Deal(holder, kind, arguments, counts, count, held if dims_cut(planned.spec, "ep") else held[:1]))
     return deals
 
 
@@ -139,7 +142,7 @@ def padding_of(told: Description, layer: str, name: str) -> Padding | None:
     if planned.member[2] or dims in ([], [0]):
         return None
     for path in told.parts_of(layer):
-        multiple = told.live.get(told.modules[path].kind, {}).get("width_multiple")
+        multiple = table_of(told, path).width_multiple
         if multiple and name in told.tensors_of(path):
             cut = next(cut for cut in planned.spec[dims[0]] if "tp" in cut["axes"])
             parts = len(cut.get("parts", [])) or 1

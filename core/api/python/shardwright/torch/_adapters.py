@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from .._live.description import Description, joined, refusal
+from .._live.experts import stacks_in
 from .._live.wiring import Cut, Use, cannot_place
 from ._collectives import Group, all_gather, sliced
+from ._folding import folders_in
 from ._layers import CutLayer
-from ._outline import Outline, Slot, core_of, is_pefts
-from ._running import Running, around
+from ._outline import Outline, core_of, is_pefts
 from ._weights import Weight, as_addend
 
 _SIDES = {"in": "in", "vocab": "in", "out": "out", "hidden": "out"}
@@ -61,6 +62,9 @@ class Adapted:
 
     def __init__(self, layer: CutLayer, path: str, names: list[str]) -> None:
         self.layer, self.path, self.wrapper = layer, path, layer.outline.modules[path]
+        # A stack of experts may have no path of its own.
+        stacks = {holder: stack for stack, holder, _ in stacks_in(layer.told)} if folders_in(self.wrapper) else {}
+        self.described = layer.told.modules.get(stacks.get(path, path))
         self.runs_whole = False
         self.bases = {
             slot.key: name
@@ -69,8 +73,8 @@ class Adapted:
             if slot.module is core_of(self.wrapper)
         }
         wrappers = [one for one in self.wrapper.modules() if is_pefts(one) and core_of(one) is not one]
-        self.folded = [one.parameter_name for one in wrappers if hasattr(one, "parameter_name")]
-        """The base's parameters that PEFT replaces while the module runs."""
+        self.folded = bool(folders_in(self.wrapper))
+        """PEFT replaces some of the base's parameters while the module runs."""
         own = [name for name in names if not original_of(name, path)]
         for name in names:
             if original := original_of(name, path):
@@ -78,7 +82,7 @@ class Adapted:
         if not own:
             return
         is_cut = any(layer.weights[name].cut or layer.weights[name].use.takes for name in self.bases.values())
-        if is_cut and (path not in layer.told.modules or layer.told.modules[path].kind not in _ADAPTED_KINDS):
+        if is_cut and (self.described is None or self.described.kind not in _ADAPTED_KINDS):
             raise cannot_place(layer.layer.path, f"{path} has an adapter, and is no plain linear map or table")
         self.runs_whole = is_cut and not all(map(self._is_linear, wrappers))
         if self.runs_whole:
@@ -101,11 +105,12 @@ class Adapted:
         name = self.bases[key]
         weight = self.layer.weights[name]
         cut = weight.use.takes or (None if weight.use.gathers else weight.cut)
-        if cut is None:
+        if cut is None or self.described is None:
             return None
-        dims = next(
-            role["dims"] for role in self.layer.told.modules[self.path].roles.values() if role.get("tensor") == name
-        )
+        dims = next(role["dims"] for role in self.described.roles.values() if role.get("tensor") == name)
+        # Dealt experts take their own share of the factors.
+        if dims[cut.dim] == "experts":
+            return None
         if dims[cut.dim] not in _SIDES:
             raise cannot_place(self.layer.layer.path, f"{self.path} has an adapter, and is cut along {dims[cut.dim]}")
         return _SIDES[dims[cut.dim]], cut, weight
@@ -135,6 +140,7 @@ class Adapted:
                     raise refusal(f"cannot use {name}", cause, "add that adapter before parallelize")
                 weight.use.takes = dataclasses.replace(cut, dim=dim)
                 weight.rows = base.rows and (dim, base.rows[1])
+                weight.padding = base.padding and dataclasses.replace(base.padding, dim=dim)
             weight.use.is_addend = side == "in" and slot.key == "bias"
         return weight
 
@@ -152,8 +158,6 @@ class Adapted:
         if self.runs_whole:
             self.wrapper.register_forward_pre_hook(functools.partial(self._gather, group))
             self.wrapper.register_forward_hook(functools.partial(self._share, group), prepend=True)
-        if self.folded:
-            around(self.wrapper, self._lend, self._take_back, innermost=True)
 
     def _gather(self, group: Group, _module: nn.Module, args: Any) -> Any:
         if self.side == "out" or self.takes_ids:
@@ -165,23 +169,6 @@ class Adapted:
             return as_addend(whole, group)
         own = sliced(whole, -1, self.cut.ranges[group.rank()])
         return own.index_select(-1, self.rows[1].to(own.device)) if self.rows else own
-
-    def _lend(self, _module: nn.Module) -> None:
-        """PEFT takes the parameter out of its module and puts it back, so it is given a plain one to do that with."""
-        core = core_of(self.wrapper)
-        self.kept, self.views = dict(core._parameters.items()), dict(core._parameters.views)
-        for key in self.folded:
-            used = getattr(core, key)
-            if used.requires_grad:
-                raise refusal(f"cannot train {joined(self.path, key)}", "it has an adapter too", "freeze it")
-            core._parameters[key] = nn.Parameter(used, requires_grad=False)
-            Running.show(Slot(core, key), lambda tensor: tensor)
-
-    def _take_back(self, _module: nn.Module) -> None:
-        parameters = core_of(self.wrapper)._parameters
-        parameters.clear()
-        parameters.update(self.kept)
-        parameters.views = self.views
 
 
 def announce_to_peft(layer: CutLayer) -> None:

@@ -12,9 +12,12 @@ import torch.distributed as dist
 
 from .._live.description import Description, refusal
 from .._live.experts import WEIGHTED, Deal, deals_of
-from ._collectives import Group
+from .._live.regions import ranges_from
+from ._collectives import Group, sliced
+from ._folding import fold_only
 from ._grid import Grid
 from ._outline import Outline, copies_of, core_of
+from ._weights import scaled_gradient
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,10 @@ class DealtExperts:
 
     def __init__(self, deal: Deal, number: int, told: Description, outline: Outline) -> None:
         self.deal, self.number = deal, number
-        self.counts: list[str] = told.live[deal.kind].get("counts", [])
         if deal.path not in outline.modules:
             raise self._refusal("its tensors are not those of one module")
-        self.modules = copies_of(outline.modules[deal.path])
-        self.signature = inspect.signature(core_of(outline.modules[deal.path]).forward)
+        self.wrapper = outline.modules[deal.path]
+        self.signature = inspect.signature(core_of(self.wrapper).forward)
         named = [one for one in self.signature.parameters.values() if one.kind < one.VAR_POSITIONAL]
         taken = len(deal.arguments)
         if len(named) < taken or any(one.default is one.empty for one in named[taken:]):
@@ -102,11 +104,16 @@ class DealtExperts:
     def apply(self, grid: Grid) -> None:
         self.group = grid.group("ep") if len(self.deal.held) > 1 else None
         self.own = self.deal.held[self.group.rank() if self.group else 0]
-        for module in self.modules:
-            for attribute in self.counts:
+        fold_only(self.wrapper, self._own_factors)
+        for module in copies_of(self.wrapper):
+            for attribute in self.deal.counts:
                 if getattr(module, attribute, None) == self.deal.count:
                     setattr(module, attribute, len(self.own))
             module.forward = functools.update_wrapper(functools.partial(self._run, module.forward), module.forward)
+
+    def _own_factors(self, stack: torch.Tensor) -> torch.Tensor:
+        """An adapter's gradient is averaged over ep, where the others have zeros for these experts."""
+        return scaled_gradient(sliced(stack, 0, ranges_from(self.own)), len(self.deal.held))
 
     def _tables(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """By expert: the rank that holds it, and its place on this one, or -1. One more entry stands for no expert."""

@@ -110,7 +110,9 @@ class CutLayer:
         for path in self.layer.entries:
             modules[path].register_forward_pre_hook(self._enter_with, with_kwargs=True, prepend=True)
         holders = [slot.module for slots in self.slots.values() for slot in slots]
-        parts = [modules[path] for path in self.told.parts_of(self.layer.path) if path in modules]
+        parts = [
+            modules[path] for path in [*self.told.parts_of(self.layer.path), *self.layer.joints] if path in modules
+        ]
         for module in dict.fromkeys(parts + holders):
             around(module, self._enter, self._leave)
         if self.layer.path in modules:

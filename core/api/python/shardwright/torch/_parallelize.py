@@ -16,6 +16,7 @@ from ._agreement import agree_on_weights, keep_draws_alike
 from ._data_parallel import Choices, DataParallel
 from ._experts import dealt_experts
 from ._fitting import Fitting, fittings_of
+from ._folding import lend_parameters
 from ._grid import Grid, ranks_for, sizes_for
 from ._layers import CutLayer, encloses
 from ._meta import Filling, settle_meta
@@ -100,6 +101,8 @@ def parallelize(
     varying = WeakIdKeyDictionary()
     if sizes["tp"] > 1:
         _apply_tp(parallel, [*adapted, *fittings], varying)
+    if len(ranks) > 1:
+        lend_parameters(outline)
     for dealt in experts:
         dealt.apply(parallel.grid)
     recomputation.apply()
