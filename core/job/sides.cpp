@@ -19,6 +19,7 @@ std::vector<StateDict::Tensor> logical_tensors(const Context& context, const Sta
   std::vector<StateDict::Tensor> tensors;
   for (const Composite& tensor : context.ask<ModelLibrary>().arrangement(context.registry, state, form)) {
     std::vector<std::shared_ptr<const Source>> parts;
+    parts.reserve(tensor.parts.size());
     for (const View& part : tensor.parts) parts.push_back(logical_source(part.name));
     tensors.push_back({tensor.name, tensor.dtype, tensor.shape, source_from(tensor, tensor.dtype, parts)});
   }

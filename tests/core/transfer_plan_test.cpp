@@ -130,6 +130,19 @@ TEST_CASE("replicas share the sending of a transfer") {
   CHECK(sent == Shape{15, 15, 15, 15});
 }
 
+TEST_CASE("a transfer goes through patches, and its sides are plain data") {
+  // The target has the source's matrix transposed, in every second column of one place of a stack.
+  const TransferSide source = side_of(plan_with({}, {{"w", DType::f32, {3, 2}, Spec::replicated(2), {0}}}));
+  TransferSide target = side_of(plan_with({}, {{"stack", DType::f32, {2, 2, 6}, Spec::replicated(3), {0}}}));
+  target.tensors[0].patches = {{"w", {3, 2}, {{1, 1}, {0, 2, 1, 1, 0}, {1, 3, 2, 0, 0}}}};
+  const Data expected = parse_json(R"({"copies": [{"tensor": "stack", "source_rank": 0, "source_box": [[0, 3], [0, 2]],
+      "target_rank": 0, "target_box": [[1, 2], [0, 2], [1, 6, 2]], "source_tensor": "w", "order": [1, 0]}],
+      "zeros": [], "dropped": [], "kept": []})",
+                                   "");
+  CHECK(to_table(plan_transfer(source, target)) == expected);
+  CHECK(to_table(plan_transfer(side_from(to_data(source)), side_from(to_data(target)))) == expected);
+}
+
 TEST_CASE("a transfer between two models is refused") {
   const auto one = [](const char* name, std::int64_t size, Shape stages = {0}) {
     return plan_with({}, {{name, DType::f32, {size}, Spec::replicated(1), std::move(stages)}});

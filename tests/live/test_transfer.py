@@ -36,7 +36,7 @@ def blank(whole):
 
 def under_fsdp2(whole, mesh):
     model = copy.deepcopy(whole)
-    for module in (*model.model.layers, model):
+    for module in (*model.base_model.layers, model):
         fully_shard(module, mesh=mesh)
     return model
 
@@ -100,13 +100,11 @@ def test_between_layouts_on_the_same_ranks():
 
 
 def between_arrangements(stacked, apart, files):
-    for whole, source in ((stacked, files), (stacked, None)):
-        if source is None:
-            swt.transfer(stacked, apart)
-            source = swt.parallelize(apart, fsdp=2)
-        cut = swt.parallelize(blank(whole), tp=2)
+    swt.transfer(nn.parallel.DistributedDataParallel(stacked), apart)
+    for source in (files, swt.parallelize(apart, fsdp=2)):
+        cut = swt.parallelize(blank(stacked), tp=2)
         swt.transfer(source, cut)
-        require_same_outputs(cut, whole)
+        require_same_outputs(cut, stacked)
     saved = {name: torch.zeros_like(tensor) for name, tensor in files.items()}
     swt.transfer(cut, saved if dist.get_rank() else None)
     if dist.get_rank():
@@ -121,13 +119,32 @@ def test_between_experts_one_by_one_and_stacked():
     on_ranks(2, between_arrangements, stacked, one_by_one(4), files)
 
 
+def with_a_cut_buffer():
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(3, 5))
+    del whole[0].bias
+    whole[0].register_buffer("bias", torch.arange(5.0))
+    cut, plain = (
+        swt.parallelize(blank(whole), tp=2, rule=[{"match": "0", "kind": "linear", "mode": "col"}]),
+        blank(whole),
+    )
+    swt.transfer(whole, cut)
+    assert dict(cut.named_buffers())["0.bias"].tolist() == [[0, 1, 2], [3, 4]][dist.get_rank()]
+    swt.transfer(cut, plain)
+    torch.testing.assert_close(plain.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_buffer_that_is_cut():
+    on_ranks(2, with_a_cut_buffer)
+
+
 def to_an_engine(cases):
     rank, mesh = dist.get_rank(), DeviceMesh("cpu", [0, 1])
     for folder, (whole, engine) in cases.items():
         expected = load_file(f"{folder}/model-rank-{rank}-part-0.safetensors")
         # As named_parameters() has them: without the constants, and with a tied table under its first path.
         expected = {name: tensor for name, tensor in expected.items() if not name.endswith("_scale")}
-        if whole.config.tie_word_embeddings:
+        if folder == "tied":
             expected["model.embed_tokens.weight"] = expected.pop("lm_head.weight")
         with torch.inference_mode():
             held = {name: torch.full_like(tensor, 7) for name, tensor in expected.items()}
@@ -144,7 +161,7 @@ def to_an_engine(cases):
         swt.transfer(source, held | ({name: held[name][:8]} if rank else {}), tp=2, format=engine)
     with pytest.raises(shardwright.Error, match=f"lacks {name} on rank 1"):
         swt.transfer(source, {k: v for k, v in held.items() if k != name or not rank}, tp=2, format=engine)
-    with pytest.raises(shardwright.Error, match="over 2 ranks\n.*given on rank 1"):
+    with pytest.raises(shardwright.Error, match=r"over 2 ranks\n.*given on rank 1"):
         swt.transfer(source, held if rank else None, tp=2, format=engine)
 
 
@@ -152,6 +169,7 @@ def test_to_an_engines_tensors():
     cases = {
         "tied": (tiny("qwen2", num_key_value_heads=1, tie_word_embeddings=True), "vllm"),
         "turned": (mixture("gpt_oss", 3), "vllm"),
+        "computed": (tiny("mamba2", num_heads=4, head_dim=24, n_groups=2, state_size=4, num_hidden_layers=1), "vllm"),
         "renamed": (mixture("mixtral", 3), "sglang"),
     }
     for folder, (whole, engine) in cases.items():
@@ -162,12 +180,12 @@ def test_to_an_engines_tensors():
 
 def with_adapters(cases, base):
     rank = dist.get_rank()
-    for plain, config in cases:
+    for plain, config, layout in cases:
         torch.manual_seed(1)
         whole = peft.get_peft_model(copy.deepcopy(plain), config).eval()
         for name, parameter in whole.named_parameters():
             parameter.data *= 2 if "modules_to_save" in name else 1
-        source, target = swt.parallelize(copy.deepcopy(whole), fsdp=2), swt.parallelize(blank(plain), tp=2)
+        source, target = swt.parallelize(copy.deepcopy(whole), **layout), swt.parallelize(blank(plain), tp=2)
         swt.transfer(source, target, bucket_bytes=20_000)
         require_same_outputs(target, whole)
 
@@ -178,6 +196,9 @@ def with_adapters(cases, base):
     require_same_outputs(same, dora)
     with pytest.raises(shardwright.Error, match=r"(?s)on rank 0: .*adapter of model.layers.0.self_attn.v_proj.*merge_"):
         swt.transfer(None if rank else dora, target)
+    tokens = peft.get_peft_model(copy.deepcopy(base), LORA(target_modules=["v_proj"], trainable_token_indices=[4]))
+    with pytest.raises(shardwright.Error, match=r"adapter of model\.embed_tokens"):
+        swt.transfer(tokens, target)
     dora.merge_adapter()
     with pytest.raises(shardwright.Error, match="v_proj do not mean the same"):
         swt.transfer(dora, same)
@@ -188,10 +209,10 @@ def with_adapters(cases, base):
 def test_adapters_are_folded_or_refused():
     llama = tiny("llama")
     cases = [
-        (llama, LORA(target_modules=["q_proj", "down_proj", "embed_tokens"], modules_to_save=["lm_head"])),
-        (tiny("gpt2"), LORA(target_modules=["c_attn"], fan_in_fan_out=True)),
-        (mixture("mixtral", 3), LORA(target_modules=[], target_parameters=["gate_up_proj", "down_proj"])),
-        (mixture("gpt_oss", 3), LORA(target_modules=[], target_parameters=["gate_up_proj"])),
+        (llama, LORA(target_modules=["q_proj", "down_proj", "embed_tokens"], modules_to_save=["lm_head"]), {"pp": 2}),
+        (tiny("gpt2"), LORA(target_modules=["c_attn"], fan_in_fan_out=True), {"tp": 2}),
+        (mixture("mixtral", 3), LORA(target_modules=[], target_parameters=["gate_up_proj", "down_proj"]), {"ep": 2}),
+        (mixture("gpt_oss", 3), LORA(target_modules=[], target_parameters=["gate_up_proj"]), {"fsdp": 2}),
     ]
     on_ranks(2, with_adapters, cases, llama)
 
@@ -261,6 +282,7 @@ def refusals():
         "one is I64 and the other F32": ({"a": ones.long()}, {"a": cut}),
         "no rank of the source holds": (None if rank else {"a": cut + 1}, {"a": cut}),
         "target is not given on rank 1": ({"a": ones}, None if rank else {"a": cut}),
+        "a differs between ranks 0, 1": ({"a": torch.full((2, 2), rank + 0.5)}, {"a": torch.zeros(2, 2)}),
         "has no source": (None, {"a": cut}),
         "it is a list": ([ones], {"a": cut}),
         # This one fails only once values move.
@@ -271,6 +293,9 @@ def refusals():
             swt.transfer(*sides)
     with pytest.raises(shardwright.Error, match="disagree about the transfer's job"):
         swt.transfer({"a": ones}, {"a": cut}, tp=rank + 1)
+    for option in ("timeout", "bucket_bytes"):
+        with pytest.raises(shardwright.Error, match=f"{option} is 0"):
+            swt.transfer({"a": ones}, {"a": cut}, **{option: 0})
     assert not gathered(cut).any()
     done = swt.transfer({"a": ones, "b": -ones}, {"a": cut, "c": 2 * ones}, drop="b", keep=["c"])
     assert (done.dropped, done.kept) == (["b"], ["c"]) and gathered(cut).all()
@@ -334,7 +359,7 @@ def survivors(*arguments):
     [
         ("dies before", True, "the transfer has lost rank 2,"),
         ("dies during", True, "the transfer has lost rank 2,"),
-        ("never calls again", True, "the transfer has lost rank"),
+        ("never calls again", True, "the transfer has lost rank 2,"),
         ("dies during", False, "the transfer has lost rank 2,"),
         ("never calls at all", False, "the transfer's processes did not all meet"),
     ],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from ..._live.description import joined, refusal
 from ..._live.regions import Region, indices
@@ -48,14 +49,19 @@ def folded(
     return part
 
 
+def class_of(module: object) -> type:
+    """FSDP2 gives a module a class of its own making, in place of this one."""
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+
+
 def _adapted(outline: Outline) -> Iterator[tuple[str, Any]]:
     """Each of PEFT's wrappers, with its path. They may lie one inside another."""
     for path in dict.fromkeys(outline.added.values()):
-        layer: Any = outline.modules[path]
-        while layer is not None:
-            if is_pefts(layer):
+        layers = [outline.modules[path]]
+        while layers:
+            if is_pefts(layer := layers.pop()):
                 yield path, layer
-            layer = next((child for name, child in layer._modules.items() if wraps(layer, name)), None)
+            layers += [child for name, child in layer._modules.items() if child is not None and wraps(layer, name)]
 
 
 def states_of(outline: Outline) -> dict[str, str]:
@@ -77,8 +83,9 @@ def _terms_of(path: str, layer: Any, names: Mapping[int, str]) -> list[Term]:
         raise refusal(f"cannot send {path}", "its adapter is merged, and also disabled", "unmerge_adapter() first")
     if is_merged or layer.disable_adapters:
         return []
-    if not any((kind.__module__, kind.__name__) in _FOLDED for kind in type(layer).__mro__):
-        raise cannot(f"it is a {type(layer).__module__}.{type(layer).__name__}, and no plain low-rank product")
+    kind = class_of(layer)
+    if (kind.__module__, kind.__name__) not in _FOLDED:
+        raise cannot(f"it is a {kind.__module__}.{kind.__name__}, and no plain low-rank product")
     terms = []
     for adapter in filter(layer.r.__contains__, layer.active_adapters):
         if adapter in layer.lora_variant or layer.lora_bias[adapter]:

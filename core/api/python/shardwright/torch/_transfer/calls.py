@@ -52,7 +52,7 @@ def _agreed(everyone: list[Any], peers: Peers) -> dict[str, Any]:
         if not any(one[which] for one in everyone):
             raise refusal(f"the transfer has no {which}", "it is None on every process", "a module or a dict on some")
     share = min(one["bucket_bytes"] for one in everyone) // WINDOW
-    return asked | {"message_bytes": max(share - share % 8, 8)}
+    return asked | {"message_bytes": share - share % 8}
 
 
 def _require_same_adapters(everyone: list[Any]) -> None:
@@ -101,6 +101,8 @@ class Transfer:
         return _Call(self, Peers(self._group, self._timeout)).run()
 
     def _options(self) -> dict[str, Any]:
+        if self._bucket_bytes < 8 * WINDOW:
+            raise refusal(f"bucket_bytes is {self._bucket_bytes}", "no value would fit", "such as 32 << 20")
         config = self._model_config
         jobs = json.dumps({"job": self._job, "source_job": dict(self._source_job or {})}, default=os.fspath)
         return dict(json.loads(jobs)) | {
@@ -167,7 +169,8 @@ class _Call:
         return {"digest": _digest(self.told), "plans": list(self.plans), "device": self.device and self.device.type}
 
     def _describe(self) -> dict[str, Any]:
-        return self.told | {"configs": dict(zip(("source", "target"), map(config_of, self.outlines), strict=True))}
+        configs = dict(zip(("source", "target"), map(config_of, self.outlines), strict=True))
+        return self.told | {"configs": configs, "samples": self.source.samples()}
 
     def _wire(self, held: list[Any]) -> torch.device:
         """The accelerator, if every process has its tensors on one and the group can send from there."""

@@ -15,7 +15,7 @@ from ..._live.regions import Region, shape_of
 from .._layout import Layout, layout_of, planned_region
 from .._outline import DTYPE_NAMES, Outline
 from .._parallel import ATTRIBUTE
-from .adapters import Term, without_adapters
+from .adapters import Term, class_of, without_adapters
 
 Tensors = nn.Module | Mapping[str, torch.Tensor] | None
 
@@ -40,9 +40,7 @@ def config_of(outline: Outline | None) -> dict[str, Any] | None:
     config = outline.config if outline else None
     if outline is None or config is None:
         return None
-    # FSDP2 gives a module a class of its own making.
-    kind = next(kind for kind in type(outline.body).__mro__ if not issubclass(kind, FSDPModule))
-    return config | {"architectures": [kind.__name__]}
+    return config | {"architectures": [class_of(outline.body).__name__]}
 
 
 def _cut_buffers(outline: Outline) -> dict[int, Layout]:
@@ -100,6 +98,11 @@ class Holding:
                 self.shards[name], self.layouts[name] = shard, (layout.shape, layout.regions[rank])
             else:
                 self.ties[name] = first
+
+    def samples(self) -> dict[str, str]:
+        """A few values of each matrix. Vectors are left out, since replicas keep running statistics of their own."""
+        matrices = {name: shard for name, shard in self.shards.items() if shard.dim() > 1 and shard.numel()}
+        return {name: str(shard[(-1,) * (shard.dim() - 1)][-4:].tolist()) for name, shard in matrices.items()}
 
     def described(self) -> dict[str, Any]:
         """All that a plan depends on."""

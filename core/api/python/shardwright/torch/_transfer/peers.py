@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -49,6 +50,12 @@ class Peers:
     """Ranks are the group's. One that is lost is passed over, so that the others still hear from this one."""
 
     def __init__(self, group: dist.ProcessGroup | None, seconds: float | None) -> None:
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise refusal(
+                "this process is not in the transfer's group", "it has no rank there", "calls by members only"
+            )
+        if seconds is not None and not 0 < seconds < math.inf:
+            raise refusal(f"the transfer's timeout is {seconds}", "each wait must end", "a positive number of seconds")
         self.group = group or dist.group.WORLD
         self.rank, self.size = self.group.rank(), self.group.size()
         self.world_ranks: list[int] = dist.get_process_group_ranks(self.group)

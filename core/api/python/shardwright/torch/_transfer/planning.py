@@ -61,11 +61,29 @@ def _gathering(factors: Told, peers: Peers, message_bytes: int) -> Route:
     return route_of(plan, lambda copy: _wire_dtype(copy, factors, factors), peers, message_bytes)
 
 
+def _is_cut_by(job: Mapping[str, Any]) -> bool:
+    return not all(key.startswith("plugin") for key in job)
+
+
 def _require_whole_target(targets: Told, peers: Peers) -> None:
     holders = {rank for own in targets if own for rank in own["world_ranks"]}
     if absent := [rank for rank, own in enumerate(targets) if own is None and peers.world_ranks[rank] in holders]:
         what = f"the target is not given on {peers.named(*absent)}"
         raise refusal(what, "its DTensors have shards there, which would keep their old values", "it on those too")
+
+
+def _require_like_replicas(everyone: list[Any], dropped: list[str], peers: Peers) -> None:
+    """Plain shards of one shape look like copies of a whole tensor, of which any one would be sent."""
+    firsts: dict[tuple[str, str], int] = {}
+    for rank, one in enumerate(everyone):
+        for name, sample in one["samples"].items():
+            first = firsts.setdefault((name, str(one["source"]["tensors"][name])), rank)
+            if everyone[first]["samples"][name] != sample and name not in dropped:
+                raise refusal(
+                    f"the source's {name} differs between {peers.named(first, rank)}",
+                    "both seem to hold the same part of it",
+                    "for a rank's plain shards, `source_job` with the layout; for replicas, the source on only one",
+                )
 
 
 def _sides(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> tuple[list[Side], dict[str, Exception]]:
@@ -75,10 +93,10 @@ def _sides(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> tuple
     own = {which: next(filter(None, (one["configs"][which] for one in everyone)), None) for which in _SIDES}
     sides, misfits = {}, {}
     for which, other in (_SIDES, _SIDES[::-1]):
-        if jobs[which].keys() <= plugins.keys():
+        if not _is_cut_by(jobs[which]):
             config = asked["model_config"] or own[which] or own[other]
             tensors, ties = tensors_in(told[which], peers, which), ties_in(told[which])
-            held = Side.held(tensors, model_config=config, ties=ties, **plugins)
+            held = Side.held(tensors, model_config=config, ties=ties, config=jobs[other].get("config"), **plugins)
             sides[which] = Side(held.data | {"ranks": peers.size})
     for which, other in (_SIDES, _SIDES[::-1]):
         if which in sides:
@@ -86,7 +104,7 @@ def _sides(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> tuple
         job = plugins | jobs[which]
         if model := job.pop("model", None) or jobs[other].get("model"):
             cut = Side.split(model, **job)
-        elif jobs[other].keys() <= plugins.keys():
+        elif not _is_cut_by(jobs[other]):
             cut = Side.split(sides[other], **job, drop=asked["drop" if other == "source" else "keep"] or None)
         else:
             cause = "both sides are a job's shards, so neither says what the model is"
@@ -98,7 +116,7 @@ def _sides(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> tuple
 
 
 def planned(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> Planned:
-    """`everyone` has for each rank its `source`, `target` and `factors`, and the `configs` of the first two."""
+    """`everyone` has for each rank its `source`, `target` and `factors`, the `configs` of the first two, and `samples`."""
     sources, targets = ([one[which] for one in everyone] for which in _SIDES)
     _require_whole_target(targets, peers)
     (source, target), misfits = _sides(everyone, asked, peers)
@@ -106,6 +124,8 @@ def planned(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> Plan
     for name, misfit in misfits.items():
         if name not in plan.dropped and name not in plan.kept:
             raise misfit
+    if not _is_cut_by(asked["source_job"]):
+        _require_like_replicas(everyone, plan.dropped, peers)
     route = route_of(plan, lambda copy: _wire_dtype(copy, sources, targets), peers, asked["message_bytes"])
     gathering = _gathering([one["factors"] for one in everyone], peers, asked["message_bytes"])
     return Planned(route, gathering, plan.dropped, plan.kept)

@@ -64,7 +64,7 @@ def _narrowed(box: Box, dim: int, part: slice) -> Box:
 def _pieces(copy: Copy, dtype: torch.dtype, limit: int) -> Iterator[Piece]:
     """Cuts along the first dims, which keeps what is contiguous so."""
     piece = Piece(copy, dtype, tuple(len(_indices(at)) for at in copy.target_box))
-    if piece.nbytes <= max(limit, dtype.itemsize):
+    if piece.nbytes <= limit:
         yield piece
         return
     dim = next(dim for dim, size in enumerate(piece.shape) if size > 1)
