@@ -1,22 +1,24 @@
 """A type's tiny model, cut live by `parallelize`, against the same model whole."""
 
 import copy
+import json
 import pickle
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).parents[1] / "live"))
 
 import cases
 import making
+import numpy as np
 import shardwright.torch as swt
 import torch
 import torch.distributed as dist
 from processes import RankFailed, on_ranks
 from recipe import Recipe, recipes
-from safetensors.torch import load_file
 from shardwright import Error
 from shardwright.torch._layout import part_of, planned_region
 from shardwright.torch._parallel import parallel_of
@@ -27,17 +29,21 @@ RECIPES = recipes()
 REFUSED = "refused"
 
 
-def tiny_case(model_type):
+def tiny_case(model_type, architecture="", **changes):
     """The model and its richest inputs. It is in train mode, and draws no random numbers."""
     recipe = RECIPES.get(model_type, Recipe())
-    bases = cases.base_cases(cases.tiny_config(model_type, recipe), recipe)
-    base = max(bases, key=lambda one: (one.folder / "inputs.safetensors").stat().st_size)
-    model = making.build(base.folder / "model", recipe).train()
+    recipe = replace(recipe, config=recipe.config | changes, architecture=architecture or recipe.architecture)
+    config = cases.tiny_config(model_type, recipe)
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        model = making.build(folder, recipe).train()
     for holder in (one for module in model.modules() for one in (module, getattr(module, "config", module))):
         for key, value in list(vars(holder).items()):
             if isinstance(value, float) and re.search(r"drop|jitter|noise|^p$", key):
                 setattr(holder, key, 0.0)
-    return model, load_file(base.folder / "inputs.safetensors")
+    kinds = [make(config, np.random.RandomState(1)) for make in recipe.inputs.values() or [making.text_inputs]]
+    inputs = max(kinds, key=lambda arrays: sum(one.size for one in arrays.values()))
+    return model, {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in inputs.items()}
 
 
 def from_first(compute):

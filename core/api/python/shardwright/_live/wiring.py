@@ -103,11 +103,14 @@ class _Wirer:
         for call in self.call.descent():
             if not call.children:
                 self.find_lookup(call)
+        self.place_reused()
         self.layer.entries = widest_around(self.told, self.layer.path, self.entries(self.call))
         for number in range(max(collectives, default=self.call.end), self.call.end):
             if self.trace.instructions[number]["kind"] == "load":
                 self.layer.complete.add(self.trace.instructions[number]["name"])
         self.repeat_for_members()
+        for path in self.lodgers():
+            self.layer.uses.update(_whole(self.told, path).uses)
         self.find_cuts_as_run()
         self.follow_tables()
         return self.layer
@@ -204,6 +207,25 @@ class _Wirer:
         else:
             self.place_on_output(number)
 
+    def place_reused(self) -> None:
+        """The program runs a collective once for all who need its result. Each module has to run its own."""
+        trace, found = self.trace, {}
+        for number in range(self.call.begin, self.call.end):
+            runner = trace.runner[number]
+            for value in trace.instructions[number].get("inputs", []):
+                if trace.making(value)["kind"] == "collective" and trace.maker[value] < runner.begin:
+                    found[trace.maker[value], runner] = value
+        for (number, runner), value in found.items():
+            first, (given,) = trace.runner[number], trace.instructions[number]["inputs"]
+            if value in trace.static:
+                if number < self.call.begin:
+                    self.place_on_weight(number)
+            elif not first.children and number < first.resting and given in first.inputs:
+                if runner.children or given not in runner.inputs:
+                    raise self.refuse(number)
+                if runner not in self.run_whole and not trace.is_partial(given):
+                    self.layer.joints[runner.path].before += self.steps_for(number)
+
     def place_on_weight(self, number: int) -> None:
         trace = self.trace
         (given,), (made,) = trace.instructions[number]["inputs"], trace.instructions[number]["outputs"]
@@ -287,13 +309,14 @@ class _Wirer:
             if len(steps) > 1 and given not in source.outputs:
                 raise self.refuse(number)
 
-    def ends_with_its_module(self) -> bool:
+    def lodgers(self) -> list[str]:
         """A module may also hold what the family runs after the layer, such as a norm."""
-        called = {call.path for call in self.call.descent()}
-        roles = [joined(self.call.path, role["path"]) for role in self.told.modules[self.call.path].roles.values()]
-        parts = self.told.modules[self.call.path].children
-        is_own = all(part in called or any(is_below(part, role) for role in roles) for part in parts)
-        return is_own and self.encloses(self.call.path)
+        called, own = {call.path for call in self.call.descent()}, self.told.modules[self.call.path]
+        roles = [joined(self.call.path, role["path"]) for role in own.roles.values()]
+        return [part for part in own.children if part not in called and not any(is_below(part, one) for one in roles)]
+
+    def ends_with_its_module(self) -> bool:
+        return self.encloses(self.call.path) and not self.lodgers()
 
     def place_on_output(self, number: int) -> None:
         trace = self.trace
@@ -378,17 +401,27 @@ def _wired(
         raise
 
 
-def _refuse_stray_cuts(trace: Trace, layers: list[Layer]) -> None:
-    """Cut layers may hand each other their own heads. All other code has whole values."""
+def _refuse_unlike_sharers(told: Description, trace: Trace, layers: list[Layer]) -> None:
+    """Cut layers may hand each other their own heads, such as keys. All other code has whole values and gradients."""
+
+    def unlike(cut: str, other: str, thing: str) -> Error:
+        return refusal(f"cannot cut {cut} in a live model", f"it shares {thing} with {other}", "one mode for both")
+
     cut = {layer.path for layer in layers if not layer.runs_whole}
-    within = {n: call.path for call in trace.calls if call.path in cut for n in range(call.begin, call.end)}
+    others = [path for path in told.layers() if path not in cut]
+    by_heads = {name: layer.path for layer in layers if layer.heads for name in layer.cuts_as_run}
+    for path in others:
+        for name in by_heads.keys() & told.tensors_of(path):
+            raise unlike(by_heads[name], f"{path}, which is whole", name)
+    paths = cut.union(others)
+    within = {n: call for call in reversed(trace.calls) if call.path in paths for n in range(call.begin, call.end)}
     for value, maker in trace.maker.items():
-        for user in trace.users[value] if not trace.is_whole(value) and value not in trace.static else ():
-            if (maker in within) != (user in within):
-                giver, taker = (within.get(n) or trace.instructions[n]["path"] for n in (maker, user))
-                cause = f"{giver} hands {taker} a value that is cut, and only one of the two is"
-                works = "one mode for both"
-                raise refusal(f"cannot cut {within.get(maker) or within[user]} in a live model", cause, works)
+        giver = within.get(maker)
+        is_private = giver is not None and giver.path not in cut and bool(giver.children) and value not in giver.outputs
+        for user in trace.users[value] if value not in trace.static and (is_private or not trace.is_whole(value)) else ():
+            ends = [within[n].path if n in within else trace.instructions[n]["path"] for n in (maker, user)]
+            if len(inside := [end for end in ends if end in cut]) == 1:
+                raise unlike(inside[0], f"{next(end for end in ends if end not in cut)}, which is whole", "a value")
 
 
 def wire(told: Description, encloses: Callable[[str], bool]) -> list[Layer]:
@@ -403,5 +436,5 @@ def wire(told: Description, encloses: Callable[[str], bool]) -> list[Layer]:
     calls = {call.path: call for call in reversed(whole.calls)} if whole else {}
     layers = [_wired(told, whole, calls.get(path), path, encloses) for path in paths]
     if whole:
-        _refuse_stray_cuts(whole, layers)
+        _refuse_unlike_sharers(told, whole, layers)
     return layers
