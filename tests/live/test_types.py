@@ -1,7 +1,6 @@
 """Types of model, each against itself whole. `./dev models` does the same for all of them."""
 
 import copy
-import functools
 
 import cutting
 import pytest
@@ -39,7 +38,7 @@ def require_trained(outcome, whole=()):
 
 @pytest.fixture(scope="module")
 def required():
-    return cutting.examine_all(2, REQUIRED, functools.partial(cutting.examine_type, steps=1))
+    return cutting.examine_types(2, REQUIRED, steps=1)
 
 
 @pytest.mark.parametrize("model_type", REQUIRED)

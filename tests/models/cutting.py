@@ -141,10 +141,6 @@ def examine(whole, inputs, steps=3, serves=False, **settings):
     return tuple(dict.fromkeys(layer.path.rpartition(".")[2].strip("()") for layer in layers if layer.runs_whole))
 
 
-def examine_type(model_type, **options):
-    return examine(*tiny_case(model_type), **options)
-
-
 def examine_all(tp, names, work):
     """By name, what `work(name)` returns on the first of `tp` ranks, or the RankFailed that it ends in.
 
@@ -172,3 +168,8 @@ def examine_all(tp, names, work):
             if failure:
                 found[next((name for name in todo if name not in found), todo[-1])] = failure
     return {name: found[name] for name in names}
+
+
+def examine_types(tp, types, **options):
+    built = {name: tiny_case(name) for name in types}
+    return examine_all(tp, types, lambda name: examine(*built[name], **options))

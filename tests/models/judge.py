@@ -136,9 +136,7 @@ def judge_live(types, jobs, is_verbose):
     # The workers of a Pool could not start ranks.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         shares = [(tp, types[first::workers]) for tp in LIVE_SIZES for first in range(workers)]
-        for tp, pending in [
-            (tp, pool.submit(cutting.examine_all, tp, own, cutting.examine_type)) for tp, own in shares
-        ]:
+        for tp, pending in [(tp, pool.submit(cutting.examine_types, tp, own)) for tp, own in shares]:
             for name, outcome in pending.result().items():
                 found[name][tp] = outcome
     for name, outcomes in found.items():
@@ -154,7 +152,7 @@ def main():
     parser.add_argument("types", nargs="*", help="by default all, and the manual's table is then written")
     parser.add_argument("--changes", default=".", metavar="REGEX", help="try only these changes of the config")
     parser.add_argument("--no-changes", dest="changes", action="store_const", const=None)
-    parser.add_argument("--only-live", action="store_true", help="judge only training, and write only that column")
+    parser.add_argument("--only-live", action="store_true", help="judge only training, and write only those cells")
     parser.add_argument("--no-live", action="store_true", help="leave training out")
     parser.add_argument("--keep", action="store_true", help="store the results that the tests without torch read")
     parser.add_argument("--verbose", "-v", action="store_true", help="say why each change is refused or invalid")
@@ -166,9 +164,10 @@ def main():
         verdicts = judge_all(options.types or sorted(cases.CAUSAL.keys() | RECIPES.keys()), options)
         passing = [verdict.model_type for verdict in verdicts if verdict.passes]
     live = {} if options.no_live else judge_live(passing, options.jobs, options.verbose)
-    if not options.types and options.changes == "." and not options.no_live:
-        if verdicts:
-            table.write(verdicts, transformers.__version__)
+    is_complete = verdicts and live and not options.types and options.changes == "."
+    if is_complete:
+        table.write(verdicts, transformers.__version__)
+    if is_complete or options.only_live:
         table.write_live(live)
     failed = {verdict.model_type for verdict in verdicts if verdict.faults}
     failed |= {name for name in live if any(isinstance(one, Exception) for one in live[name].values())}

@@ -8,7 +8,7 @@ from support import ROOT
 PAGE = ROOT / "docs/model-types.md"
 MARK = "<!-- `./dev models` writes what follows. -->\n"
 LIVE = "trains live at tp"
-ROW = re.compile(r"^(\| `([^`]+)` \| `[^`]+` \|)[^|]*\|", re.MULTILINE)
+ROW = re.compile(r"^(\| `([^`]+)` \| `[^`]+` \|)([^|]*)\|", re.MULTILINE)
 
 
 def key_of(change):
@@ -46,30 +46,33 @@ def write(verdicts, version):
 
 
 def types():
-    return [name for _, name in ROW.findall(PAGE.read_text())]
-
-
-def trains(outcome):
-    return not isinstance(outcome, Exception) and REFUSED not in outcome
+    return [name for _, name, _ in ROW.findall(PAGE.read_text())]
 
 
 def live_cell(outcomes):
     """From the outcome at each tp, as in "2, 3 (`mlp` whole)"."""
 
     def said(tp, outcome):
-        if not trains(outcome):
-            return f"{tp} FAILS" if isinstance(outcome, Exception) else f"{tp} is refused"
+        if isinstance(outcome, Exception):
+            return f"{tp} FAILS"
+        if REFUSED in outcome:
+            return f"{tp} is refused"
         return f"{tp} ({', '.join(f'`{role}`' for role in outcome)} whole)" if outcome else str(tp)
 
     return ", ".join(said(tp, outcome) for tp, outcome in outcomes.items())
 
 
 def write_live(live):
-    """Fills in one column, and the count above the tables."""
+    """Fills in the cells of these types, and the counts above the tables."""
     head, _, tables = PAGE.read_text().partition(MARK)
-    tables = ROW.sub(lambda row: f"{row[1]} {live_cell(live[row[2]])} |", tables[tables.index("\n## ") :])
-    sizes = next(iter(live.values()))
-    kinds = {name.partition("+")[0] for name in live}
-    counts = {tp: len({name.partition("+")[0] for name in live if trains(live[name][tp])}) for tp in sizes}
-    said = " and ".join(f"{count} at tp {tp}" for tp, count in counts.items())
-    PAGE.write_text(f"{head}{MARK}\nOf the {len(kinds)} types below, these many train live: {said}.\n{tables}")
+    tables = tables[tables.index("\n## ") :]
+    tables = ROW.sub(lambda row: f"{row[1]} {live_cell(live[row[2]])} |" if row[2] in live else row[0], tables)
+    cells = [(name.partition("+")[0], cell) for _, name, cell in ROW.findall(tables)]
+    counts = {
+        tp: len({name for name, cell in cells if re.search(rf" {tp}(,| $| \()", cell)})
+        for tp in next(iter(live.values()), ())
+    }
+    said = ", and ".join(f"{count} at tp {tp}" for tp, count in counts.items())
+    PAGE.write_text(
+        f"{head}{MARK}\nOf the {len(dict(cells))} types that pass, these many train live: {said}.\n{tables}"
+    )

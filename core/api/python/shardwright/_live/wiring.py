@@ -418,7 +418,9 @@ def _refuse_unlike_sharers(told: Description, trace: Trace, layers: list[Layer])
     for value, maker in trace.maker.items():
         giver = within.get(maker)
         is_private = giver is not None and giver.path not in cut and bool(giver.children) and value not in giver.outputs
-        for user in trace.users[value] if value not in trace.static and (is_private or not trace.is_whole(value)) else ():
+        for user in (
+            trace.users[value] if value not in trace.static and (is_private or not trace.is_whole(value)) else ()
+        ):
             ends = [within[n].path if n in within else trace.instructions[n]["path"] for n in (maker, user)]
             if len(inside := [end for end in ends if end in cut]) == 1:
                 raise unlike(inside[0], f"{next(end for end in ends if end not in cut)}, which is whole", "a value")

@@ -16,6 +16,7 @@ from ._collectives import Group, all_gather, sliced, with_complete_gradient
 from ._layers import CutLayer
 from ._outline import copies_of, core_of
 from ._running import around
+from ._weights import as_addend
 
 _ABSENT = object()
 
@@ -91,14 +92,22 @@ class Fitting:
             name = layer.outline.first_names.get(joined(path, key))
             return isinstance(getattr(core, key, None), torch.Tensor) and name not in layer.layer.tensors
 
-        self.buffers = cuts({key: form for key, form in table.buffers.items() if is_kept_whole(key)})
+        kept = {key: form for key, form in table.buffers.items() if is_kept_whole(key)}
+        self.buffers = cuts(kept)
+        is_summed = (
+            not layer.told.modules[part].children
+            and path in layer.layer.joints
+            and any(not step.cut for step in layer.layer.joints[path].after)
+        )
+        self.addends = [key for key in kept if key not in self.buffers and is_summed]
+        """What has a row for each of the result's features is added to a partial sum, so one rank alone adds it."""
         self.inputs, self.results, self.sets = cuts(table.inputs), cuts(table.results), table.sets
         self.names = _names_of(core) if self.inputs else []
         self.replaced: list[tuple[nn.Module, str, Any]] = []
 
     def apply(self, group: Group) -> None:
         self.group = group
-        if self.buffers or self.sets:
+        if self.buffers or self.addends or self.sets:
             around(self.module, self._enter, self._leave, innermost=True)
         if self.inputs:
             self.module.register_forward_pre_hook(self._own_inputs, with_kwargs=True)
@@ -120,7 +129,7 @@ class Fitting:
     def _enter(self, _module: nn.Module) -> None:
         """An entry of the module's own __dict__ hides a buffer, which stays whole for whatever saves or moves it."""
         for core in copies_of(self.module):
-            seen = dict(self.sets)
+            seen = self.sets | {key: as_addend(getattr(core, key), self.group) for key in self.addends}
             for key, (dims, cut) in self.buffers.items():
                 whole = getattr(core, key)
                 whole = with_complete_gradient(whole, self.group) if whole.requires_grad else whole

@@ -73,11 +73,10 @@ def _size(layer: CutLayer, part: str, path: str, key: str, measure: str) -> Size
 
 
 def sizes_of(layer: CutLayer) -> list[Size]:
-    found = [
-        _size(layer, part, path, key, measure)
-        for part in layer.told.parts_of(layer.layer.path)
-        for key, measure in table_of(layer.told, part).sizes.items()
-        for path in paths_in(layer.told, part)
-        if path in layer.outline.modules
-    ]
-    return [size for size in found if size]
+    found = {}
+    for part in layer.told.parts_of(layer.layer.path):
+        paths = [path for path in paths_in(layer.told, part) if path in layer.outline.modules]
+        # A name that says which module it means wins over a bare one.
+        for key, measure in sorted(table_of(layer.told, part).sizes.items(), key=lambda entry: entry[0].count(".")):
+            found |= {joined(path, key): (part, path, key, measure) for path in paths}
+    return [size for entry in found.values() if (size := _size(layer, *entry))]
