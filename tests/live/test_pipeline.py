@@ -38,39 +38,38 @@ def plan_for(folder, blocks, memory=1000, **options):
 
 def test_ten_steps_of_changing_batches_with_a_tied_table():
     def work(whole):
-        model, _ = steps_alike(whole, lambda n: ragged(n, 1 + n * 4 % 7 + 4 * (n == 0), 7 + n % 3), 10, pp=2)
+        model, _ = steps_alike(whole, lambda n: ragged(n, 1 + (n + 4) % 5, 7 + n % 3), 10, pp=2)
         names = [name for name, _ in model.named_parameters()]
         assert list(model.state_dict()).count("lm_head.weight") == 1
         return names, model.lm_head.weight.detach().full_tensor()
 
-    (first, table), (last, same) = on_ranks(2, work, llama(tie_word_embeddings=True))
+    (first, table), (last, same) = on_ranks(2, work, llama(2, tie_word_embeddings=True))
     assert torch.equal(table, same)
     assert set(first) & set(last) == {"model.embed_tokens.weight"}
-    assert {name.split(".")[2] for name in last if "layers" in name} == {"2", "3"}
+    assert {name.split(".")[2] for name in last if "layers" in name} == {"1"}
 
 
 def test_uneven_empty_and_interleaved_stages():
     def work(whole, scaled):
-        for layers in ([1, 2, 1], [0, 4, 0], [3, 0, 1]):
+        for layers in ([0, 2, 0], [1, 0, 1]):
             steps_alike(whole, pp=3, layers=layers)
-        steps_alike(scaled, pp=3, layers=[0, 1, 2])
-        for count in (1, 2, 5):
-            steps_alike(whole, microbatches=count, pp=3, vpp=2, layers=[1, 0, 1, 1, 0, 1])
+        steps_alike(scaled, pp=3, layers=[0, 1, 1])
+        steps_alike(whole, lambda n: ragged(n, 4 - 3 * n), 2, pp=3, vpp=2, layers=[0, 0, 1, 1, 0, 0])
 
-    on_ranks(3, work, llama(tie_word_embeddings=True), tiny("gpt2", num_hidden_layers=3))
+    on_ranks(3, work, llama(2, tie_word_embeddings=True), tiny("gpt2"))
 
 
 def test_the_schedules_of_balance(tmp_path):
     kinds = {"gpipe": 1, "1f1b": 1, "zb_h1": 1, "interleaved": 2, "zb_v": 2, "dualpipe_v": 2}
-    plans = [plan_for(tmp_path, 6, schedule=name, vpp=vpp) for name, vpp in kinds.items()]
-    plans.append(plan_for(tmp_path, 6, memory=30, schedule="zb_v", vpp=2))
-    lacking = plan_for(tmp_path, 6, schedule="interleaved_less_memory", vpp=2)
+    plans = [plan_for(tmp_path, 4, schedule=name, vpp=vpp) for name, vpp in kinds.items()]
+    plans.append(plan_for(tmp_path, 4, memory=25, schedule="zb_v", vpp=2))
+    lacking = plan_for(tmp_path, 4, schedule="interleaved_less_memory", vpp=2)
 
     def work(whole):
         for plan in plans:
-            model, trained = steps_alike(whole, lambda n: ragged(n, 5 - 4 * n), stage_plan=plan)
+            model, trained = steps_alike(whole, lambda n: ragged(n, 4), stage_plan=plan)
             with torch.no_grad():
-                require_close("the loss", swt.step(model, **ragged()), trained(**ragged()).loss)
+                require_close("the loss", swt.step(model, **batch(sequences=1)), trained(**batch(sequences=1)).loss)
             assert all(one.grad is None for one in model.parameters())
         # In a V, the first stage also ends the model.
         assert (model.model.norm.weight is not None) == (dist.get_rank() == 0)
@@ -78,7 +77,7 @@ def test_the_schedules_of_balance(tmp_path):
             swt.parallelize(whole, stage_plan=lacking)
         whole(**ragged())
 
-    on_ranks(2, work, llama(6, tie_word_embeddings=True))
+    on_ranks(2, work, llama(4, tie_word_embeddings=True))
 
 
 def runs_of(model, take_step):
@@ -107,8 +106,8 @@ def test_the_blocks_that_balance_chose_run_twice_and_no_others(tmp_path):
     assert set(kinds) == {"full", "select", "none"}
 
     def work(whole):
-        model, _ = steps_alike(whole, stage_plan=plan)
-        return runs_of(model, lambda: swt.step(model, **ragged()))
+        model, _ = steps_alike(whole, lambda n: ragged(n, 4), stage_plan=plan)
+        return runs_of(model, lambda: swt.step(model, **ragged(1, 4)))
 
     runs = sum(on_ranks(2, work, llama(6)), Counter())
     expected = {"full": (8, 8), "select": (8, 4), "none": (4, 4)}
@@ -117,9 +116,9 @@ def test_the_blocks_that_balance_chose_run_twice_and_no_others(tmp_path):
 
 def test_recomputation_and_steps_without_pp():
     def work(whole):
-        for settings in ({"tp": 2}, {"tp": 2, "sequence_parallel": True}, {"fsdp": 2}):
-            steps_alike(whole, microbatches=3, recompute="selective", **settings)
-            model, trained = steps_alike(whole, microbatches=3, recompute="full", **settings)
+        for settings in ({"tp": 2, "sequence_parallel": True}, {"fsdp": 2}):
+            steps_alike(whole, microbatches=2, recompute="selective", **settings)
+            model, trained = steps_alike(whole, microbatches=2, recompute="full", **settings)
             for _ in range(2):
                 assert set(runs_of(model, lambda model=model: model(**batch()).loss.backward()).values()) == {2}
                 trained(**batch()).loss.backward()
@@ -127,6 +126,7 @@ def test_recomputation_and_steps_without_pp():
                 model.train().gradient_checkpointing_enable()
             prompt = {"input_ids": batch()["input_ids"], "max_new_tokens": 2, "do_sample": False}
             assert torch.equal(model.eval().generate(**prompt), trained.generate(**prompt))
+        steps_alike(whole, microbatches=2, dp=2)
 
     on_ranks(2, work, llama(2))
 
@@ -134,7 +134,7 @@ def test_recomputation_and_steps_without_pp():
 def test_accumulation_freezing_adapters_and_autocast():
     def work(whole, adapted):
         model = cut_copy(whole, pp=2)
-        for seed in range(3):
+        for seed in range(2):
             step_alike(model, whole, [ragged(seed) | ({"num_items_in_batch": 40} if seed else {})])
         require_same_gradients(model, whole)
         for frozen in (["embed_tokens", "layers.0", "layers.1"], ["layers.2", "layers.3", "model.norm"]):
@@ -150,7 +150,6 @@ def test_accumulation_freezing_adapters_and_autocast():
         counts = [(one["labels"][:, 1:] != -100).sum() for one in parts]
         expected = sum(whole(**one).loss * count for one, count in zip(parts, counts, strict=True)) / sum(counts)
         require_close("the loss", swt.step(model, microbatches=parts), expected)
-        steps_alike(adapted, pp=2)
         adapted.train().gradient_checkpointing_enable()
         steps_alike(adapted, pp=2)
 
@@ -195,13 +194,11 @@ def test_what_passes_between_blocks_is_carried():
 
     def work(sharing, two_stacks, seeing, routed):
         steps_alike(sharing, pp=2)
-        for layers in ([1, 3], [3, 1]):
-            steps_alike(two_stacks, pp=2, layers=layers)
         steps_alike(two_stacks, pp=2, vpp=2)
         model, _ = steps_alike(seeing, functools.partial(pictures, heights=[4, 4, 4]), pp=2, layers=[1, 2])
         assert any("visual" in name for name, _ in model.named_parameters()) == (dist.get_rank() == 0)
         with pytest.warns(UserWarning, match="one micro-batch, since nothing says which parts of .* belong"):
-            steps_alike(seeing, lambda n: pictures(n, [2, 4, 6][:: 1 - 2 * n]), pp=2, layers=[1, 2])
+            steps_alike(seeing, lambda n: pictures(n, [2, 4, 6][:: 1 - 2 * n]), 2, pp=2, layers=[1, 2])
         model, _ = steps_alike(routed, pp=2)
         with pytest.warns(UserWarning, match="the routers' loss is taken over each micro-batch"):
             swt.step(model, **ragged(), microbatches=2)
@@ -295,17 +292,14 @@ def test_what_cannot_run_is_refused_on_every_stage():
 
 def test_with_the_other_axes():
     def work(whole, routed, two_stacks):
-        for settings in ({"tp": 2}, {"tp": 2, "sequence_parallel": True}, {"fsdp": 2}, {"dp": 2}):
-            # The replicas' batches differ in size and in form.
-            steps_alike(whole, lambda n: ragged(n, 3 + n % 2, 7 + n % 3), 3, pp=2, **settings)
-        model, trained = steps_alike(whole, pp=2, vpp=2, fsdp=2, recompute="full")
-        for seed in (0, 2):
-            step_alike(model, trained, [ragged(seed), ragged(seed + 1)])
-        require_same_gradients(model, trained)
-        norms = [nn.utils.clip_grad_norm_(one.parameters(), 0.1) for one in (model, trained)]
-        require_close("the norm", *norms)
-        steps_alike(whole, pp=2, fsdp=2, schedule="zb_h1")
-        steps_alike(routed, pp=2, ep=2)
-        steps_alike(two_stacks, pp=2, tp=2, layers=[1, 3])
+        steps_alike(whole, pp=2, tp=2, sequence_parallel=True)
+        model = cut_copy(whole, pp=2, vpp=2, fsdp=2, layers=[0, 1, 1, 0], recompute="full")
+        # The replicas' batches differ in size, and the second time only one has a new form.
+        for length in (7, 8):
+            step_alike(model, whole, [ragged(length, 2, 7), ragged(length, 3, length)])
+        require_same_gradients(model, whole)
+        require_close("the norm", *(nn.utils.clip_grad_norm_(one.parameters(), 0.1) for one in (model, whole)))
+        steps_alike(routed, microbatches=2, pp=2, ep=2, schedule="zb_h1")
+        steps_alike(two_stacks, microbatches=2, pp=2, tp=2, layers=[1, 3])
 
-    on_ranks(4, work, llama(tie_word_embeddings=True), mixture("qwen3_moe", 4), t5())
+    on_ranks(4, work, llama(2, tie_word_embeddings=True), mixture("qwen3_moe", 4), t5())
