@@ -15,6 +15,7 @@ import torch.distributed.pipelining  # Once, and not in each rank.
 import transformers
 from mixtures import mixture
 from processes import on_ranks
+from shardwright.torch._parallel import parallel_of
 from stages import cut_copy, ragged, step_alike, steps_alike
 from torch import nn
 from torch.nn import functional
@@ -60,14 +61,19 @@ def test_uneven_empty_and_interleaved_stages():
 
 
 def test_the_schedules_of_balance(tmp_path):
-    kinds = {"gpipe": 1, "1f1b": 1, "zb_h1": 1, "interleaved": 2, "zb_v": 2, "dualpipe_v": 2}
-    plans = [plan_for(tmp_path, 4, schedule=name, vpp=vpp) for name, vpp in kinds.items()]
-    plans.append(plan_for(tmp_path, 4, memory=25, schedule="zb_v", vpp=2))
+    plans = {
+        "GPipe": plan_for(tmp_path, 4, schedule="gpipe"),
+        "InterleavedZeroBubble": plan_for(tmp_path, 4, schedule="zb_h1"),
+        "Interleaved1F1B": plan_for(tmp_path, 4, schedule="interleaved", vpp=2),
+        "ZBVZeroBubble": plan_for(tmp_path, 4, schedule="zb_v", vpp=2, memory=25),
+        "DualPipeV": plan_for(tmp_path, 4, schedule="dualpipe_v", vpp=2),
+    }
     lacking = plan_for(tmp_path, 4, schedule="interleaved_less_memory", vpp=2)
 
     def work(whole):
-        for plan in plans:
+        for name, plan in plans.items():
             model, trained = steps_alike(whole, lambda n: ragged(n, 4), stage_plan=plan)
+            assert [type(one).__name__ for one in parallel_of(model).pipeline.built.values()] == ["Schedule" + name]
             with torch.no_grad():
                 require_close("the loss", swt.step(model, **batch(sequences=1)), trained(**batch(sequences=1)).loss)
             assert all(one.grad is None for one in model.parameters())
@@ -233,13 +239,16 @@ def test_a_plain_module_with_a_loss_of_its_own():
     def squared(logits, labels):
         return functional.mse_loss(logits[..., 0], labels)
 
+    def summed(logits, labels):
+        return functional.l1_loss(logits[..., 0], labels, reduction="sum")
+
     def of_all_tokens(output, labels):
         return functional.cross_entropy(output.logits.flatten(0, 1), labels.flatten())
 
     def work(whole, language):
         ids, labels = ragged()["input_ids"], ragged()["labels"]
         cases = [(whole, padded, labels.clamp(min=0)), (whole, squared, ids / 50), (language, of_all_tokens, labels)]
-        cases.append((nn.Sequential(whole.table, *whole.blocks[1:], whole.head), squared, ids / 50))
+        cases.append((nn.Sequential(whole.table, *whole.blocks[1:], whole.head), summed, ids / 50))
         for one, loss, targets in cases:
             one = copy.deepcopy(one)
             model, expected = cut_copy(one, pp=2), loss(one(ids), targets)

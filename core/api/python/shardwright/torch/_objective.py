@@ -21,6 +21,7 @@ from ._microbatches import Batch
 
 Loss = Callable[..., torch.Tensor]
 
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _CRITERIA = {one: inspect.signature(one) for one in (functional.cross_entropy, functional.nll_loss)}
 
 
@@ -41,6 +42,8 @@ class _Means(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[tuple[_Mean, torch.Tensor]] = []
+        self.sum: torch.Tensor | None = None
+        """The latest result of a criterion that adds, and takes no mean."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.cross_entropy or function is functional.nll_loss:
@@ -48,7 +51,10 @@ class _Means(TorchFunctionMode):
             if given.get("reduction", "mean") == "mean" and not given["target"].is_floating_point():
                 mean = _Mean(given.get("ignore_index", -100), given.get("weight"))
                 self.seen.append((mean, mean.count(given["target"])))
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if kwargs and kwargs.get("reduction") == "sum":
+            self.sum = result
+        return result
 
 
 def joins_rows(body: nn.Module, batch: Batch) -> str | None:
@@ -58,8 +64,7 @@ def joins_rows(body: nn.Module, batch: Batch) -> str | None:
     configs = config, getattr(config, "text_config", None)
     if asked or (asked is None and any(getattr(one, "output_router_logits", False) for one in configs)):
         return "the routers' loss"
-    norms = (path for path, one in body.named_modules() if one.training and hasattr(one, "track_running_stats"))
-    return next((path for path in norms if "BatchNorm" in type(body.get_submodule(path)).__name__), None)
+    return next((path for path, one in body.named_modules() if one.training and isinstance(one, _BATCH_NORMS)), None)
 
 
 def wrong_shares() -> Error:
@@ -95,15 +100,15 @@ class Objective:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             works = "give `labels` to a model that computes its loss, or loss=lambda output, labels: ..."
             raise refusal("cannot take a step", "there is no loss that is one number", works)
-        return loss.reshape(())
+        return loss.reshape(()) if loss.dim() else loss
 
     def share(self, number: int, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
         """`compute` gives the micro-batch's own loss."""
         means = _Means()
         with means if len(self.parts) > 1 else contextlib.nullcontext():
             loss = compute()
-        # The caller has then said what to divide the sum by.
-        is_sum = not means.seen and self.parts[number].kwargs.get("num_items_in_batch") is not None
+        is_divided_for_all = not means.seen and self.parts[number].kwargs.get("num_items_in_batch") is not None
+        is_sum = is_divided_for_all or loss is means.sum
         weight = loss.new_ones(()) if is_sum or len(self.parts) == 1 else self._weight(number, means, loss.device)
         # The mean over no tokens is NaN.
         share = torch.where(weight > 0, loss, 0) * weight.to(loss.dtype)

@@ -43,7 +43,7 @@ class _Left(Exception):
 
 
 def _units(told: Description, outline: Outline) -> dict[nn.Module, Unit]:
-    units, everywhere = {}, frozenset(range(told.size("pp")))
+    units, everywhere = dict[nn.Module, Unit](), frozenset(range(told.size("pp")))
     for number, cell in enumerate(cells_of(told)):
         units |= {outline.modules[path]: Unit(path, frozenset({cell.stage}), number) for path in cell.blocks}
     in_blocks = {part for block in units for part in block.modules()}
