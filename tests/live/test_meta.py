@@ -57,7 +57,8 @@ def test_each_way_to_be_empty_and_each_kind_of_model(tmp_path):
             model = type(whole)(copy.deepcopy(whole.config))
         same_logits(swt.parallelize(model, tmp_path / "job.toml"), whole)
         assert model.lm_head.weight is model.model.embed_tokens.weight
-        same_logits(swt.parallelize(type(whole).from_pretrained(tmp_path / "llama", device_map="meta"), tp=2), whole)
+        model = type(whole).from_pretrained(tmp_path / "llama", device_map="meta", use_kernels=False)
+        same_logits(swt.parallelize(model, tp=2), whole)
         narrow = swt.parallelize(empty(whole, torch.bfloat16), tmp_path / "job.toml")
         for name, one in narrow.named_parameters():
             assert torch.equal(gathered(one), whole.get_parameter(name).bfloat16())

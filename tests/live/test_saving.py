@@ -182,10 +182,24 @@ def test_an_adapter_resumes_folds_and_parts(tmp_path):
     same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), trained)
 
 
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
 def test_a_plain_module_with_buffers_dropout_and_two_optimizers(tmp_path):
     def started(**layout):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7), nn.Dropout(), nn.Linear(7, 3).bfloat16())
+        model = nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7), nn.Dropout(), nn.Linear(7, 3).bfloat16(), Counting())
         model[3].register_forward_pre_hook(lambda _, given: given[0].bfloat16())
         swt.parallelize(model, **layout)
         torch.manual_seed(dist.get_rank())
@@ -205,7 +219,7 @@ def test_a_plain_module_with_buffers_dropout_and_two_optimizers(tmp_path):
         model, optimizers = started(fsdp=2)
         list(losses(model, optimizers))
         swt.save(model, optimizers, tmp_path / "run", step=40)
-        state = {name: gathered(one).clone() for name, one in model.state_dict().items()}
+        state = {name: gathered(one).clone() for name, one in model.state_dict().items() if name[0] != "4"}
         expected = list(losses(model, optimizers))
         model, optimizers = started(dp=2)
         assert swt.load(model, optimizers, tmp_path / "run") == 40
@@ -314,7 +328,7 @@ def test_a_real_model_resumes(request, tmp_path):
 
     def run(steps, **layout):
         """Only the whole model is loaded by transformers."""
-        options = {"dtype": torch.float32} | ({"device_map": "meta"} if layout else {})
+        options = {"dtype": torch.float32, "use_kernels": False} | ({"device_map": "meta"} if layout else {})
         model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
         optimizer, scheduler = make(swt.parallelize(model, **layout) if layout else model)
         if steps.start:

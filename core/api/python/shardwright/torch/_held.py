@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._live.description import Planned
+from .._live.description import Planned, is_below
 from .._live.regions import Region, whole
 from ._layout import layout_of, planned_region
 from ._outline import TORCH_WRAPPERS, Outline, core_of
@@ -39,6 +40,17 @@ def saved_name(outline: Outline, name: str) -> str:
     live = ".".join(word for word in outline.live_names[name].split(".") if word not in TORCH_WRAPPERS)
     # An adapter that came after parallelize has its PeftModel outside the outline.
     return "base_model.model." + live if outline.added and core_of(outline.model) is outline.body else live
+
+
+def with_extra_state(parallel: Parallel) -> dict[str, nn.Module]:
+    """By path, the modules that have a `get_extra_state`, but for those whose tensors are another stage's."""
+    outline, found = parallel.outline, {}
+    for path, module in outline.modules.items():
+        if type(core := core_of(module)).get_extra_state is not nn.Module.get_extra_state:
+            below = [first for name, first in outline.first_names.items() if is_below(name, path)]
+            if not below or any(name in outline.slots for name in below):
+                found[path] = core
+    return found
 
 
 def held_by(parallel: Parallel) -> dict[str, Held]:

@@ -9,7 +9,7 @@ from torch import nn
 from .._job import StrPath
 from .._live.description import refusal
 from ._draws import restore_draws
-from ._held import held_by, saved_name
+from ._held import held_by, saved_name, with_extra_state
 from ._optimizers import Record, Restoring, dotted, path_of
 from ._parallel import parallel_of
 from ._saving import RECORD, VERSION, Optimizers, listed, without_optimizer
@@ -21,7 +21,7 @@ from ._values import decoded
 
 def _record_in(stored: Stored) -> Record:
     if dotted(RECORD) not in stored.tensors:
-        return {"step": 0, "optimizers": [], "schedulers": []}
+        return {"step": 0, "optimizers": [], "schedulers": [], "modules": {}}
     raw = stored.part(dotted(RECORD))
     stored.verify()
     record: Record = json.loads(ctypes.string_at(raw.data_ptr(), len(raw)))
@@ -81,6 +81,9 @@ def load(
 
     for name, one in wanted.items():
         one.shard.copy_(weights.pop(name))
+    for place, module in with_extra_state(parallel).items():
+        if place in record["modules"]:
+            module.set_extra_state(decoded(record["modules"][place]))
     for restoring in restorings:
         restoring.apply()
     for one, saved in schedulers:

@@ -20,7 +20,7 @@ from .._live.regions import whole
 from . import _optimizers
 from ._draws import draws_of_all
 from ._grid import AXES, Grid
-from ._held import Held, held_by, saved_name
+from ._held import Held, held_by, saved_name, with_extra_state
 from ._model_files import files_of, name_or_path
 from ._optimizers import Path, Record, dotted
 from ._outline import DTYPE_NAMES
@@ -32,7 +32,7 @@ from ._writing import write
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 RECORD = ("train_state", "record")
-"""The tensor whose bytes are JSON: `version`, `step`, `optimizers`, `schedulers` and `draws`."""
+"""The tensor whose bytes are JSON: `version`, `step`, `optimizers`, `schedulers`, `modules` and `draws`."""
 VERSION = 1
 
 
@@ -82,6 +82,8 @@ def _joined_record(parts: list[Record]) -> Record:
         "step": max(counts, default=0) if parts[0]["step"] is None else parts[0]["step"],
         "optimizers": [_optimizers.joined_record(alike) for alike in zip(*training, strict=True)],
         "schedulers": next((part["schedulers"] for part in parts if part["schedulers"]), []),
+        # As with buffers, the first replica's counts.
+        "modules": {path: state for part in reversed(parts) for path, state in part["modules"].items()},
     }
 
 
@@ -154,6 +156,10 @@ def save(
             {"kind": type(one).__name__, "state": encoded(one.state_dict(), "the scheduler's state")}
             for one in listed(scheduler)
         ]
+        own["modules"] = {
+            place: encoded(module.get_extra_state(), f"the extra state of {place}")
+            for place, module in with_extra_state(parallel).items()
+        }
         own["counts"] = [count for count in map(_optimizers.steps_taken, optimizers) if count is not None] or [
             getattr(one, "last_epoch", None) for one in listed(scheduler)
         ]

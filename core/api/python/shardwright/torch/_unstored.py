@@ -66,7 +66,7 @@ def computed_buffers(outline: Outline) -> dict[Slot, torch.Tensor]:
         for slot, name in names.items()
         if trials[0][slot].is_meta or not torch.equal(trials[0][slot], trials[1][slot])
     ]
-    if not hasattr(outline.body, "_init_weights"):
+    if not hasattr(outline.body, "_init_weights") and any(one.is_meta for one in outline.model.parameters()):
         for path, module in outline.model.named_modules():
             unset += [joined(path, key) for key, one in vars(module).items() if torch.is_tensor(one) and one.is_meta]
     if unset:
