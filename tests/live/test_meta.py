@@ -36,6 +36,7 @@ def test_each_way_to_be_empty_and_each_kind_of_model(tmp_path):
     wholes = {
         "llama": (tiny("llama", tie_word_embeddings=True, rope_parameters=rope, max_position_embeddings=16), {"tp": 2}),
         "gemma": (tiny("gemma3_text", head_dim=8), {"fsdp": 2}),
+        "partly real": (tiny("diffllama"), {"dp": 2}),
         "mixtral": (mixture("mixtral"), {"ep": 2}),
         "llava": (llava(), {"tp": 2}),
         "staged": (tiny("qwen3", tie_word_embeddings=True), {"pp": 2}),

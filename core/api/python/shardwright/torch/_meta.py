@@ -1,5 +1,7 @@
 """A model on the meta device gets its values: each process reads its own shards, and no more."""
 
+import warnings
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -13,7 +15,7 @@ from ._outline import Outline
 from ._parallel import Parallel
 from ._placing import placing_of
 from ._source import origin_of, place_of, reading_options, require_applicable
-from ._stored import Stored
+from ._stored import Stored, some_of
 from ._tensors import distributed, successor
 from ._together import together
 from ._unstored import computed_buffers, new_adapters
@@ -61,15 +63,14 @@ class Filling:
             raise refusal("the model is on the meta device", "nothing says where its weights are", works)
         keys = told.settings | (told.settings.get("output") or {})
         stored = self.stored = Stored(source, outline, told, reading_options(told.options, keys))
-        # A parameter that has values is the user's. A buffer has some under init_empty_weights, and not the right ones.
+        # Some constructors make real tensors even there, so the checkpoint's values win wherever it has any.
         tensors = {name: outline.tensor(name) for name in outline.slots}
-        self.wanted = {name for name, one in tensors.items() if one.is_meta or not isinstance(one, nn.Parameter)}
-        stored.match(self.wanted - outline.added.keys())
-        self.unstored |= new_adapters(
-            outline, sorted(n for n in self.wanted - stored.names.keys() if tensors[n].is_meta)
-        )
-        self.wanted &= stored.names.keys()
-        stored.require_dtypes({name: tensors[name] for name in self.wanted})
+        empty = {name for name, one in tensors.items() if one.is_meta}
+        stored.match(empty - outline.added.keys())
+        stored.require_dtypes({name: tensors[name] for name in stored.names})
+        self.unstored |= new_adapters(outline, sorted(empty - stored.names.keys()))
+        if kept := tensors.keys() - stored.names.keys() - outline.added.keys():
+            warnings.warn(f"{source} lacks {some_of(kept)}, so the model keeps its own values of those", stacklevel=4)
 
     def put_unstored(self) -> None:
         """They are then cut as those of any model are."""
@@ -86,7 +87,7 @@ class Filling:
             return
         with together(parallel.grid):
             for name, held in held_by(parallel).items():
-                if name not in self.wanted:
+                if name not in self.stored.names:
                     continue
                 empty, is_parameter = held.tensor, isinstance(held.tensor, nn.Parameter)
                 device = torch.device("cpu") if offloads and is_parameter and empty.dim() else parallel.grid.device

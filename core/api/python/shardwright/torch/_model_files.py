@@ -31,8 +31,9 @@ def files_of(parallel: Parallel, elements: Counter[torch.dtype]) -> dict[str, st
     if generation is not None and hasattr(generation, "to_json_string"):
         contents = json.loads(generation.to_json_string())
         files["generation_config.json"] = _text({key: contents[key] for key in contents if key != "compile_config"})
-    for name, adapter in getattr(outline.model, "peft_config", {}).items():
-        folder = "" if name == "default" else name + "/"
+    adapters = getattr(outline.model, "peft_config", {})
+    for name, adapter in adapters.items():
+        folder = "" if name == "default" or len(adapters) == 1 else name + "/"
         files[folder + "adapter_config.json"] = _text(adapter.to_dict() | {"inference_mode": True})
     return files
 
