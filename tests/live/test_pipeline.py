@@ -209,7 +209,7 @@ def test_what_passes_between_blocks_is_carried():
         with pytest.warns(UserWarning, match="the routers' loss is taken over each micro-batch"):
             swt.step(model, **ragged(), microbatches=2)
 
-    routed = mixture("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    routed = mixture("mixtral", num_hidden_layers=2, output_router_logits=True, router_aux_loss_coef=1.0)
     on_ranks(2, work, tiny("gemma4_text", **shared), t5(), with_tower(), routed)
 
 
@@ -311,4 +311,4 @@ def test_with_the_other_axes():
         steps_alike(routed, microbatches=2, pp=2, ep=2, schedule="zb_h1")
         steps_alike(two_stacks, microbatches=2, pp=2, tp=2, layers=[1, 3])
 
-    on_ranks(4, work, llama(2, tie_word_embeddings=True), mixture("qwen3_moe", 4), t5())
+    on_ranks(4, work, llama(2, tie_word_embeddings=True), mixture("qwen3_moe", 4, num_hidden_layers=2), t5())
