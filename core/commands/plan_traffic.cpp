@@ -4,10 +4,12 @@
 
 #include <cmath>
 #include <map>
+#include <set>
 #include <shardwright/gradients.hpp>
 #include <shardwright/text.hpp>
 
 #include "job/samples.hpp"
+#include "model/tree.hpp"
 
 namespace shardwright {
 namespace {
@@ -127,8 +129,7 @@ class Traffic {
  public:
   Traffic(const Context& context, const Program& program, DType activations)
       : program_(program), activations_(activations), explains_(context.settings.flag("why")) {
-    for (Communication& one : communications_of(context.registry, program))
-      sent_.emplace(one.instruction, std::move(one));
+    for (const Communication& one : communications_of(context.registry, program)) sent_.emplace(one.instruction, one);
   }
 
   Data::List forward() const {
@@ -205,6 +206,22 @@ class Traffic {
   std::map<std::size_t, Communication> sent_;
 };
 
+/// Such as a tower for images, when the inputs are text.
+void note_weights_not_run(const Context& context, const Model& model, const Program& program) {
+  std::set<std::string_view> seen{""};
+  for (const auto& [name, weight] : program.weights) {
+    seen.insert(name);
+    seen.insert(weight.members.begin(), weight.members.end());
+  }
+  std::vector<std::string> names;
+  for_each_node<Parameter>(*model.root, [&](const Parameter& parameter) {
+    if (seen.insert(parameter.name).second) names.push_back(parameter.name);
+  });
+  if (names.empty()) return;
+  context.work.note(fmt::format("this pass does not run {}, so no sum is listed for {}",
+                                plural(std::ssize(names), "tensor"), some_of(fold_numbered(names))));
+}
+
 void add_backward_pass(const Traffic& traffic, const Gradients& gradients, Result& result) {
   Data::List collectives = traffic.backward(gradients);
   Data::List sums = traffic.sums(gradients);
@@ -238,7 +255,9 @@ void add_traffic(const Context& context, const Model& model, const Plan& plan, R
       result.text += fmt::format("\n{}, for one forward pass on inputs of shape {}\n", collective_table(collectives),
                                  bracketed(options.inputs.front().shape));
     result.data.set("collectives", std::move(collectives));
-    if (trains) add_backward_pass(traffic, gradients_of(context.registry, model, program), result);
+    if (!trains) return;
+    add_backward_pass(traffic, gradients_of(context.registry, model, program), result);
+    note_weights_not_run(context, model, program);
   } catch (const Error& problem) {
     // An empty list would say that no gradient needs a sum.
     if (trains) throw;

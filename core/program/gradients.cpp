@@ -141,7 +141,10 @@ class BackwardPass {
     const Instruction& one = program_.instructions[number];
     const auto wants = [&](std::size_t operand) { return facts_[one.inputs[operand]].wants_gradient; };
     bool wants_gradient = one.kind == Kind::load || (one.kind == Kind::input && options.of_inputs);
-    if (one.kind == Kind::op) wants_gradient = std::ranges::any_of(produced_[number] = produced_by(one), wants);
+    if (one.kind == Kind::op) {
+      produced_[number] = produced_by(one);
+      wants_gradient = std::ranges::any_of(produced_[number], wants);
+    }
     if (one.kind == Kind::collective || one.kind == Kind::remember) wants_gradient = wants(0);
     const bool is_activation = one.kind == Kind::input ||
                                std::ranges::any_of(one.inputs, [&](std::size_t v) { return facts_[v].is_activation; });

@@ -146,6 +146,12 @@ def test_a_job_file_and_python_say_the_same(shardwright):
     assert "backward_collectives" not in shardwright.plan(DATA / "llama", tp=2, training={"zero": 1})
 
 
+def test_weights_that_are_not_run_are_named():
+    (note,) = [one for one in training(config_of("llava"), "--tp", 2)["notes"] if "does not run" in one]
+    assert "vision_tower" in note or "multi_modal_projector" in note
+    assert not training(DATA / "glm4_moe", "--dp", 2)["notes"]
+
+
 def test_no_family_is_no_empty_list():
     refused("plan", DATA / "llama", "--family", "none", "--training", says="no family says what the model computes")
 
