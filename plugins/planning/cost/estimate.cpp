@@ -47,8 +47,9 @@ void add_time(const Case& one, const Training& training, Estimate& estimate) {
     }
     // A stage waits for the first micro-batch to reach it, and the step for the last one to get back.
     estimate.pipeline_s = std::max(estimate.pipeline_s, lead_s + batches * (round_s + sends_s));
-    lead_s += sum_over(one.loads->cells[s], prices, &Price::forward_s) +
-              sum_over(one.loads->cells[s], prices, &Price::backward_s) + 2 * estimate.send_s;
+    const auto in_first_cell = [&](double Price::*figure) { return sum_over(one.loads->cells[s], prices, figure); };
+    lead_s += (one.layout.vpp == 1 ? round_s : in_first_cell(&Price::forward_s) + in_first_cell(&Price::backward_s)) +
+              2 * estimate.send_s;
     // Only the last backward pass can hide the gradients' transfer, and only the first forward one the weights'.
     time.dp = std::max(
         time.dp, exposed_s(sum_over(held, prices, &Price::reduce_s), training.profile.dp_hidden, backward_s) +
