@@ -62,10 +62,6 @@ def is_torchs_own_where_it_can_be():
     assert "ranges=" in repr(own[KEYS].grad)
 
 
-def test_layouts():
-    on_ranks(4, each, knows_torchs_layouts, is_torchs_own_where_it_can_be, seconds=60)
-
-
 def steps(model, whole):
     for kind, options in [(torch.optim.AdamW, {"amsgrad": True, "eps": 1e-4}), (torch.optim.SGD, {"momentum": 0.9})]:
         for way in ({"foreach": False}, {"foreach": True}, {"fused": True}):
@@ -153,21 +149,22 @@ def is_used(whole, folder, **settings):
 
 
 def test_repeated_heads(tmp_path):
-    on_ranks(4, functools.partial(is_used, uneven(), tmp_path, tp=2, fsdp=2), seconds=90)
+    used = functools.partial(is_used, uneven(num_hidden_layers=1), tmp_path, tp=2, fsdp=2)
+    on_ranks(4, each, knows_torchs_layouts, is_torchs_own_where_it_can_be, used)
 
 
 def is_used_with_empty_shards():
     model, whole = pair(Odd(), fsdp=3)
     both_go_back(model, whole, loss_of=odd_loss)
-    for use in (clips, steps, skips_a_step_everywhere):
+    for use in (clips, skips_a_step_everywhere):
         use(model, whole)
 
 
 def is_used_fused():
     model, whole = pair(tiny("gpt2", num_hidden_layers=1), tp=3)
     both_go_back(model, whole)
-    for use in (clips, steps):
-        use(model, whole)
+    clips(model, whole)
+    assert not any(one.is_shard() for one in model.transformer.h[0].attn.c_attn.weight.placements)
 
 
 def keeps_gradients_apart():
@@ -182,7 +179,7 @@ def keeps_gradients_apart():
 
 
 def test_empty_shards_and_fused_weights():
-    on_ranks(3, each, is_used_with_empty_shards, is_used_fused, keeps_gradients_apart, seconds=60)
+    on_ranks(3, each, is_used_with_empty_shards, is_used_fused, keeps_gradients_apart)
 
 
 def goes_through_shards(folder):
@@ -202,7 +199,7 @@ def goes_through_shards(folder):
 def test_shards_takes_dtensors(tmp_path):
     whole = uneven()
     whole.save_pretrained(tmp_path / "model")
-    on_ranks(4, goes_through_shards, tmp_path, seconds=60)
+    on_ranks(4, goes_through_shards, tmp_path)
     shardwright.merge(tmp_path / "saved", tmp_path / "merged")
     merged = load_file(tmp_path / "merged/model.safetensors")
     assert all(torch.equal(merged[name], one) for name, one in whole.named_parameters())

@@ -5,7 +5,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .._library import Error
-from ._grid import AXES
+from ._grid import WITHIN_STAGE
 from ._norms import norms_of, total_norm
 from ._parallel import parallel_of
 from ._placing import placing_of
@@ -22,12 +22,12 @@ def clip_grad_norm_(
         norm = swt.clip_grad_norm_(model, 1.0)
     """
     grid, order = parallel_of(model).grid, float(norm_type)
-    leads = not any(grid.coordinate(axis) for axis in ("fsdp", "ep", "tp"))
+    leads = not any(grid.coordinate(axis) for axis in WITHIN_STAGE)
     parameters = [one for one in model.parameters() if one.grad is not None]
     companies = [placing_of(one).company if isinstance(one, DTensor) else None for one in parameters]
     norms = norms_of([one.grad for one in parameters], order)
     counted = [norm for norm, one in zip(norms, companies, strict=True) if (one.counts if one else leads)]
-    total = total_norm(counted, order, grid.along(*(axis for axis in AXES if axis != "dp")), grid.device).float()
+    total = total_norm(counted, order, grid.along("pp", *WITHIN_STAGE), grid.device).float()
     if error_if_nonfinite and not total.isfinite():
         raise Error(f"cannot clip gradients whose norm of order {order} is {total.item()}")
     nn.utils.clip_grads_with_norm_(parameters, max_norm, total)

@@ -61,7 +61,7 @@ def _matches(pattern: str, outline: Outline) -> list[str]:
 
 def _replica_axes(planned: Planned) -> tuple[str, ...]:
     """The ranks of ep have other experts, and the same of all else."""
-    return REPLICAS[:2] if dims_cut(planned.spec, "ep") or "ep" in planned.member[2] else REPLICAS
+    return REPLICAS[:2] if dims_cut(planned.spec, "ep") else REPLICAS
 
 
 def _runner(path: str, outline: Outline) -> nn.Module:
@@ -72,8 +72,6 @@ def _runner(path: str, outline: Outline) -> nn.Module:
 
 def _generate_together(module: nn.Module, grid: Grid) -> None:
     """transformers' generate goes on until all have ended, if it sees FSDP. Its own way asks the default group."""
-    needs_others = grid.size("fsdp") * grid.size("ep") > 1
-    vars(module)["_is_fsdp_managed_module"] = needs_others
 
     def goes_on(has_ended: bool, waits: bool, device: torch.device) -> bool:
         going = torch.tensor(int(not has_ended), device=device)
@@ -81,8 +79,11 @@ def _generate_together(module: nn.Module, grid: Grid) -> None:
             dist.all_reduce(going, group=grid.group("fsdp", "ep"))
         return bool(going)
 
-    if needs_others and hasattr(type(module), "_has_unfinished_sequences"):
-        vars(module)["_has_unfinished_sequences"] = goes_on
+    if hasattr(type(module), "_has_unfinished_sequences"):
+        needs_others = grid.size("fsdp") * grid.size("ep") > 1
+        vars(module).update(
+            _is_fsdp_managed_module=needs_others, _fsdp_use_orig_params=True, _has_unfinished_sequences=goes_on
+        )
 
 
 @dataclass
@@ -171,7 +172,7 @@ class DataParallel:
         if not isinstance(tensor, DTensor) or (self.is_passed_by and not torch.is_grad_enabled()):
             return view(tensor)
 
-        def refuse() -> NoReturn:
+        def refuse(_own: torch.Tensor) -> NoReturn:
             works = 'fsdp_options={"blocks": [...]} without that block'
             raise refusal(f"cannot compute with {held.name} here", "it is gathered only while its block runs", works)
 

@@ -15,6 +15,9 @@ from .._live.description import refusal
 AXES = ("pp", "dp", "fsdp", "ep", "tp")
 """In the order in which the host counts ranks."""
 
+WITHIN_STAGE = ("fsdp", "ep", "tp")
+"""The axes whose ranks hold one copy of a stage between them."""
+
 
 def ranks_for(asked: Sequence[int] | None) -> list[int]:
     """The ranks of the default group that a model is cut over."""

@@ -14,12 +14,14 @@ from ._grid import group_of
 from ._layout import box_in, boxes_of
 from ._placing import Company, Placing, placing_of
 
+_FOR_PLAIN_TENSORS = {getattr(torch.Tensor, f"__{name}__") for name in ("format", "repr", "deepcopy", "reduce_ex")}
+
 
 class Norm(torch.Tensor):
     """The norms of whole tensors, the same on all their ranks.
 
-    torch's get_total_norm stacks its tensors' norms, and takes the vector_norm of that. Where stages or ranks have
-    different tensors, that last step takes in the others' too. Any other use gives a plain tensor.
+    torch's get_total_norm stacks its tensors' norms, and takes the vector_norm of that. In a pipeline,
+    that last step takes in the other stages' too. Any other use gives a plain tensor.
     """
 
     companies: Sequence[Company | None] = ()
@@ -36,6 +38,8 @@ class Norm(torch.Tensor):
             if function is torch.stack and args and not kwargs and all(one.dim() == 0 for one in args[0]):
                 stacked = function([one.full_tensor() if isinstance(one, DTensor) else one for one in args[0]])
                 return _marked(stacked, [next(iter(getattr(one, "companies", ())), None) for one in args[0]])
+            if function in _FOR_PLAIN_TENSORS:
+                return function(args[0].as_subclass(torch.Tensor), *args[1:], **kwargs)
             result = function(*args, **kwargs)
             own = args[0] if args and isinstance(args[0], Norm) else None
             if own is not None and function is torch.Tensor.to:

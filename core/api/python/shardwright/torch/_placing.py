@@ -21,7 +21,7 @@ from ._layout import Box, Layout, Ranged, box_in, boxes_of, layout_from, layout_
 
 @dataclass(frozen=True)
 class Company:
-    """The processes that hold one copy of a model between them, where they do not all have the same tensors."""
+    """The processes of a pipeline, which a norm of all the gradients has to ask."""
 
     ranks: tuple[int, ...]
     counts: bool
@@ -116,8 +116,8 @@ def _placements(planned: Planned, axes: tuple[str, ...], grid: Grid) -> tuple[Pl
 
 
 def placing_for(planned: Planned, grid: Grid, company: Company | None = None) -> Placing:
-    """The mesh has the axes of one stage that have several ranks, less any that deal out the tensor's stack."""
-    axes = tuple(axis for axis in AXES[1:] if grid.size(axis) > 1 and axis not in planned.member[2]) or ("tp",)
+    """The mesh has the axes of one stage that have several ranks."""
+    axes = tuple(axis for axis in AXES[1:] if grid.size(axis) > 1) or ("tp",)
     mesh, shape = grid.submesh(axes), tuple(planned.shape)
     regions = regions_of(planned.spec, shape, {axis: grid.size(axis) for axis in axes})
     layout = Layout(shape, dict(zip(grid.along(*axes), regions, strict=True)))

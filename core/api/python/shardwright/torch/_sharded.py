@@ -253,7 +253,7 @@ def _new(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Autograd makes room for a gradient with new_empty_strided."""
     tensor, size, *rest = args
     if tuple(size) != tensor.shape:
-        return op(tensor._local_tensor, size, *rest, **kwargs)
+        return Sharded.of(op(tensor._local_tensor, size, *rest, **kwargs), replicated(tensor.device_mesh, tuple(size)))
     if op is aten.new_empty_strided.default:
         op, rest = aten.new_empty.default, []
     return Sharded.of(op(tensor._local_tensor, tensor._local_tensor.shape, *rest, **kwargs), tensor.placing)

@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
-from .._live.description import Description, Planned, refusal
-from ._grid import AXES, Grid
+from .._live.description import Description, refusal
+from ._grid import WITHIN_STAGE, Grid
 from ._layout import part_of, planned_region
 from ._outline import Outline
 from ._placing import Company, Placing, placing_for, placing_of
@@ -26,13 +29,18 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return shard_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-class _Replaced(nn.Parameter):
-    """What a whole parameter becomes. torch cannot make it a DTensor in place, and its optimizer would do nothing."""
+_replaced = WeakIdKeyDictionary()
+"""Whole parameters that something still holds. torch cannot make one a DTensor in place."""
 
-    @property
-    def grad(self) -> None:
-        cause = "an optimizer that was made before it would train nothing"
-        raise refusal("parallelize has replaced this parameter", cause, "making the optimizer after parallelize")
+
+def _refuse_replaced(optimizer: torch.optim.Optimizer, *_rest: Any) -> None:
+    for parameter in (one for group in optimizer.param_groups for one in group["params"]) if _replaced else ():
+        if parameter in _replaced:
+            what = f"this optimizer has a parameter of shape {list(parameter.shape)} that has been replaced"
+            raise refusal(what, "it would train nothing", "making the optimizer after parallelize")
+
+
+register_optimizer_step_pre_hook(_refuse_replaced)
 
 
 def successor(old: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
@@ -41,31 +49,20 @@ def successor(old: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
     vars(new).update(vars(old))
     if old.grad_dtype != old.dtype:
         new.grad_dtype = old.grad_dtype
-    if type(old) is nn.Parameter:
-        old.__class__ = _Replaced
+    _replaced[old] = True
     return new
 
 
-class _Companies:
-    """Where stages or ranks have different tensors, a norm of all the gradients has to ask them all."""
-
-    def __init__(self, outline: Outline, told: Description, grid: Grid) -> None:
-        self.grid = grid
-        is_dealt = any(grid.size(axis) > 1 for one in told.tensors.values() for axis in one.member[2])
-        self.is_needed = is_dealt or grid.size("pp") > 1
-        # torch asks for no norm on a stage that has no gradients.
-        trained = [told.tensors[name] for name in outline.slots if outline.tensor(name).requires_grad]
-        stages = {stage for one in trained for stage in one.stages}
-        ranks = grid.along(*(axis for axis in AXES if axis != "dp"))
-        each = len(ranks) // grid.size("pp")
-        self.ranks = tuple(rank for at, rank in enumerate(ranks) if grid.size("pp") == 1 or at // each in stages)
-
-    def of(self, planned: Planned) -> Company | None:
-        if not self.is_needed:
-            return None
-        later = {axis for axis in ("fsdp", "ep", "tp") if self.grid.coordinate(axis)}
-        is_first = self.grid.coordinate("pp") == min(planned.stages, default=0)
-        return Company(self.ranks, counts=is_first and later <= set(planned.member[2]), leads=not later)
+def _companies(outline: Outline, told: Description, grid: Grid) -> dict[str, Company]:
+    if grid.size("pp") == 1:
+        return {}
+    # torch asks for no norm on a stage that has no gradients.
+    trained = [told.tensors[name] for name in outline.slots if outline.tensor(name).requires_grad]
+    stages = {stage for one in trained for stage in one.stages}
+    every, own = grid.along("pp", *WITHIN_STAGE), grid.along(*WITHIN_STAGE)
+    ranks = tuple(rank for at, rank in enumerate(every) if at // len(own) in stages)
+    leads, stage = own[0] == dist.get_rank(), grid.coordinate("pp")
+    return {name: Company(ranks, leads and stage == min(told.tensors[name].stages), leads) for name in outline.slots}
 
 
 def _copied(shard: torch.Tensor, whole: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -86,7 +83,7 @@ def _cut_wholes(module: nn.Module, state: dict[str, Any], prefix: str, *_rest: A
 
 def put_shards(outline: Outline, told: Description, grid: Grid, offloads: bool = False) -> None:
     """Each parameter becomes this process's shard of it, one at a time. fsdp does not cut buffers."""
-    companies = _Companies(outline, told, grid)
+    companies = _companies(outline, told, grid)
     for name, slots in outline.slots.items():
         whole, planned = slots[0].tensor, told.tensors[name]
         # Another stage's never comes to the device.
@@ -96,7 +93,7 @@ def put_shards(outline: Outline, told: Description, grid: Grid, offloads: bool =
         elif len(grid.ranks) == 1 and (whole.is_meta or whole.device == grid.device):
             continue
         else:
-            placing = placing_for(planned, grid, companies.of(planned))
+            placing = placing_for(planned, grid, companies.get(name))
             device = torch.device("cpu") if offloads and whole.dim() and home == grid.device else home
             shard = _copied(part_of(whole.detach(), placing.region), whole, device)
             kept = successor(whole, distributed(shard, placing) if len(grid.ranks) > 1 else shard)
