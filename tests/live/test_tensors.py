@@ -172,7 +172,7 @@ def keeps_gradients_apart():
     whole = Odd()
     model = copy.deepcopy(whole)
     model.left.decays = False
-    swt.parallelize(model, tp=3)
+    swt.parallelize(model, tp=3, rule=[{"match": "first", "kind": "linear", "mode": "col"}])
     assert model.left.decays is False
     both_go_back(model, whole, loss_of=odd_loss)
     clips(model, whole)
