@@ -80,7 +80,8 @@ class Odd(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.tower, self.idle, self.head = nn.Linear(3, 5), Block(), Block(), nn.Linear(5, 1)
+        self.first, self.idle, self.head = nn.Linear(3, 5), Block(), nn.Linear(5, 1)
+        self.tower = nn.Sequential(Block(), Block())
         self.layers = nn.ModuleList(Block() for _ in range(4))
         self.layers[2].up.weight = self.layers[0].up.weight
         self.layers[1].down.requires_grad_(False)
@@ -127,6 +128,8 @@ def accumulates_with_checkpoints(**settings):
 def is_entered_anywhere(**settings):
     model, whole = pair(uneven(), **settings)
     kept = list(model.parameters())
+    with torch.inference_mode():
+        model(**batch())
     both_go_back(model, whole, 0, lambda one, seed, _: one.forward(**batch(seed)).loss)
     x = torch.linspace(-1, 1, 72).view(1, 2, 36)
     both_go_back(model, whole, 0, lambda one, seed, _: one.model.layers[1].mlp(x + seed).square().mean())

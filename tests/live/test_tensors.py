@@ -176,6 +176,9 @@ def keeps_gradients_apart():
     assert model.left.decays is False
     both_go_back(model, whole, loss_of=odd_loss)
     clips(model, whole)
+    for one in (model, whole):
+        torch.optim.Adafactor(one.first.parameters(), 0.5).step()
+    require_same_weights(model, whole)
 
 
 def test_empty_shards_and_fused_weights():

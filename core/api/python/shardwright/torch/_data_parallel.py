@@ -48,6 +48,10 @@ class Choices:
         self.offloads = isinstance(self.policies.offload_policy, CPUOffloadPolicy)
         self.changes_values = self.offloads or self.policies.mp_policy != usual["mp_policy"]
         self.blocks = [path for cell in told.cells for path in cell if path in outline.modules]
+        if not told.family and len({_runner(path, outline) for path in self.blocks}) > 1:
+            # Nothing says which stacks are towers. These two modules run whenever the model does.
+            sure = outline.body, getattr(outline.body, "get_decoder", lambda: None)()
+            self.blocks = [path for path in self.blocks if _runner(path, outline) in sure]
         if "blocks" in options:
             self.blocks = [path for pattern in options["blocks"] for path in _matches(pattern, outline)]
 

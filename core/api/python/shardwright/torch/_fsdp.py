@@ -4,7 +4,8 @@ FSDP2 is shown what ep and tp leave of each parameter as a plain tensor, so it s
 modules have our own parameters, and while a unit is open they have the plain ones that FSDP2 has gathered.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,9 +78,18 @@ class _Param(FSDPParam):
             self.reset_sharded_param()
         if parameter.dtype == getattr(self, "orig_dtype", parameter.dtype):
             return False
-        self.all_gather_outputs = []
-        vars(self).pop("_unsharded_param", None)
+        self.all_gather_outputs: list[torch.Tensor] = []
+        if hasattr(self, "_unsharded_param"):
+            del self._unsharded_param
         return True
+
+
+@contextlib.contextmanager
+def _lasting() -> Iterator[None]:
+    """FSDP2 keeps the buffers that it makes, and could not train with any that were made in inference mode."""
+    has_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        yield
 
 
 class _Apart(torch.autograd.Function):
@@ -137,8 +147,9 @@ class Unit:
 
     def follow(self) -> None:
         for group in self.groups:
-            if group.is_sharded and any([param.follow() for param in group.fsdp_params]):  # noqa: C419  All must run.
-                group.lazy_init()
+            with _lasting():
+                if group.is_sharded and [param for param in group.fsdp_params if param.follow()]:
+                    group.lazy_init()
 
     def reshard(self) -> None:
         for group in self.groups:
@@ -161,10 +172,14 @@ class Unit:
             unit.state._end_backward_iteration = ended
 
     def open(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        args, kwargs = self.state._pre_forward(self.module, args, kwargs)
+        with _lasting():
+            args, kwargs = self.state._pre_forward(self.module, args, kwargs)
         return args, kwargs
 
     def close(self, output: Any) -> Any:
+        # A view that is then written to would lose FSDP2's hook.
+        if any(one._base is not None for one in collect_grad_tensors(output)):
+            output = apart(output)
         return self.state._post_forward(self.module, (), output)
 
     def stand_in(self, value: Any, has_gradients: bool) -> Any:

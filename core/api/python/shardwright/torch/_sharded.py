@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -122,7 +122,7 @@ class _Shard(torch.autograd.Function):
         return tensor._local_tensor.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> Sharded | None:
+    def backward(context: Any, gradient: torch.Tensor | None) -> DTensor | None:
         if gradient is None:
             return None
         # A sum hands one gradient to both its terms, and autograd cannot see that two wrappers share it.
@@ -149,7 +149,7 @@ class _Gathered(torch.autograd.Function):
         return tensor.placing.gathered(tensor._local_tensor)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Sharded:
+    def backward(context: Any, gradient: torch.Tensor) -> DTensor:
         shard = part_of(gradient, context.placing.region).clone(memory_format=torch.contiguous_format)
         return _Wrapped.apply(shard, context.placing)
 
@@ -301,7 +301,13 @@ def _in_general(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     result = _called(op, tree_map_only(Sharded, as_torch_has_it, named))
     is_lost = op.is_view and (own[0].is_copy or not own[0].placing.is_regular)
-    return tree_map_only(DTensor, as_copy, result) if is_lost else result
+    return tree_map_only(DTensor, as_copy if is_lost else _complete, result)
+
+
+def _complete(tensor: DTensor) -> DTensor:
+    """DTensor cannot work in place on a sum that is still to be made."""
+    placements = tuple(Replicate() if one.is_partial() else one for one in tensor.placements)
+    return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
 
 
 def _on_wholes(op: Any, named: dict[int | str, Any], written: list[int | str]) -> Any:

@@ -40,7 +40,16 @@ def _refuse_replaced(optimizer: torch.optim.Optimizer, *_rest: Any) -> None:
             raise refusal(what, "it would train nothing", "making the optimizer after parallelize")
 
 
+def _complete_norms(optimizer: torch.optim.Optimizer, *_rest: Any) -> None:
+    """Adafactor takes each parameter's norm().item(), which torch's own class answers from one shard."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Adafactor) else ():
+        for parameter in group["params"]:
+            if type(parameter) is DTensor and isinstance(parameter.grad, Sharded):
+                parameter.__class__, parameter.placing = Sharded, parameter.grad.placing
+
+
 register_optimizer_step_pre_hook(_refuse_replaced)
+register_optimizer_step_pre_hook(_complete_norms)
 
 
 def successor(old: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
@@ -75,8 +84,9 @@ def _cut_wholes(module: nn.Module, state: dict[str, Any], prefix: str, *_rest: A
     """Lets load_state_dict take a whole model's tensors too."""
     for key, held in module._parameters.items():
         given = state.get(prefix + key)
-        is_plain = isinstance(given, torch.Tensor) and not isinstance(given, DTensor)
-        if isinstance(held, DTensor) and is_plain and given.shape == held.shape:
+        if given is None or isinstance(given, DTensor):
+            continue
+        if isinstance(held, DTensor) and isinstance(given, torch.Tensor) and given.shape == held.shape:
             placing = placing_of(held)
             state[prefix + key] = distributed(part_of(given.detach(), placing.region).contiguous(), placing)
 
