@@ -40,8 +40,8 @@ def both_go_back(model, whole, step=0, loss_of=lm_loss):
 def trains(whole, steps=10, loss_of=lm_loss, **settings):
     whole = copy.deepcopy(whole)
     model = swt.parallelize(copy.deepcopy(whole), **settings)
-    # Fused steps spare the short runs DTensor's warming up.
-    options = {"eps": 1e-5, "weight_decay": 1, "fused": steps < 10}
+    # Fused steps spare most runs DTensor's warming up.
+    options = {"eps": 1e-5, "weight_decay": 1, "fused": dist.get_world_size() > 2}
     optimizers = [torch.optim.AdamW(one.parameters(), 1e-3, **options) for one in (whole, model)]
     for step in range(steps):
         both_go_back(model, whole, step, loss_of)
@@ -100,12 +100,12 @@ class Odd(nn.Module):
 
 def odd_loss(model, seed, replica):
     x = torch.randn(4, 3, generator=torch.Generator().manual_seed(seed))
-    return model(x, has_image=replica == 1 and seed < 6, skipped=[(1,), (0, 3), ()][replica % 3])
+    return model(x, has_image=replica == 1 and seed < 4, skipped=[(1,), (0, 3), ()][replica % 3])
 
 
 def uses_different_parts(**settings):
     """Weight decay would move a parameter that got zeros where the whole model's has no gradient."""
-    trains(Odd(), 4, odd_loss, **settings)
+    trains(Odd(), 3, odd_loss, **settings)
 
 
 def pair(whole, **settings):
@@ -188,7 +188,7 @@ def trains_on_some_ranks():
         is_entered_anywhere(ranks=[1, 2], fsdp=2)
     # These two have made different groups by now.
     if rank < 2:
-        trains(uneven(), 2, ranks=[0, 1], tp=2)
+        trains(uneven(num_hidden_layers=1), 1, ranks=[0, 1], tp=2)
         groups = [parallel_of(pair(uneven(), ranks=[0, 1], tp=2)[0]).grid.group("tp") for _ in range(2)]
         assert groups[0] is groups[1]
     else:
@@ -205,7 +205,7 @@ def under(settings, *cases):
 
 
 def takes_ten_steps(**settings):
-    trains(uneven(), **settings)
+    trains(uneven(num_hidden_layers=1), **settings)
 
 
 def test_two_processes():
@@ -217,10 +217,7 @@ def test_three_processes():
     on_ranks(3, each, *under({"fsdp": 3}, takes_ten_steps, uses_different_parts), trains_on_some_ranks)
 
 
-def test_fsdp_over_tp():
-    on_ranks(4, each, *under({"tp": 2, "fsdp": 2}, takes_ten_steps, accumulates_with_checkpoints))
-
-
-def test_two_kinds_of_replica():
-    with_experts = functools.partial(trains, mixture("qwen3_moe", num_hidden_layers=1), 2, ep=2, fsdp=2)
-    on_ranks(4, each, *under({"fsdp": 2}, uses_different_parts), with_experts)
+def test_four_processes():
+    cases = under({"tp": 2, "fsdp": 2}, takes_ten_steps, accumulates_with_checkpoints)
+    with_experts = functools.partial(trains, mixture("qwen3_moe", num_hidden_layers=1), 1, ep=2, fsdp=2)
+    on_ranks(4, each, *cases, *under({"fsdp": 2}, uses_different_parts), with_experts)

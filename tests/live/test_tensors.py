@@ -51,9 +51,7 @@ def knows_torchs_layouts():
         layout_of(DTensor.from_local(whole, mesh["a"], [Shard(0)], shape=whole.shape, stride=whole.stride()))
 
 
-def is_torchs_own_where_it_can_be():
-    model, whole = pair(uneven(), tp=2, fsdp=2)
-    both_go_back(model, whole)
+def is_torchs_own_where_it_can_be(model, whole):
     own = dict(model.named_parameters())
     assert [name for name in own if type(own[name]) is not DTensor] == [name for name in own if "self_attn" in name]
     for name, expected in whole.named_parameters():
@@ -144,13 +142,14 @@ def keeps_state(model, whole, folder):
 def is_used(whole, folder, **settings):
     model, whole = pair(whole, **settings)
     both_go_back(model, whole)
+    is_torchs_own_where_it_can_be(model, whole)
     for use in (clips, steps, computes, functools.partial(keeps_state, folder=folder), skips_a_step_everywhere):
         use(model, whole)
 
 
 def test_repeated_heads(tmp_path):
     used = functools.partial(is_used, uneven(num_hidden_layers=1), tmp_path, tp=2, fsdp=2)
-    on_ranks(4, each, knows_torchs_layouts, is_torchs_own_where_it_can_be, used)
+    on_ranks(4, each, knows_torchs_layouts, used)
 
 
 def is_used_with_empty_shards():
