@@ -112,10 +112,10 @@ def between_arrangements(stacked, apart, files):
 
 
 def test_between_experts_one_by_one_and_stacked():
-    stacked = mixture("qwen3_moe", 4)
+    stacked = mixture("mixtral", 4)
     stacked.save_pretrained("saved")
     files = load_file("saved/model.safetensors")
-    assert "model.layers.0.mlp.experts.3.up_proj.weight" in files
+    assert "model.layers.0.block_sparse_moe.experts.3.w3.weight" in files
     on_ranks(2, between_arrangements, stacked, one_by_one(4), files)
 
 
@@ -306,10 +306,11 @@ def test_every_rank_hears_of_a_refusal_and_can_go_on():
 
 
 def losing_a_peer(fate, has_cpu_backend):
-    rank, tensors = dist.get_rank(), {"a": torch.ones(10_000)}
+    """Rank 2 both sends and receives."""
+    rank, a, b = dist.get_rank(), {"a": torch.ones(10_000)}, {"b": torch.ones(10_000)}
     if not has_cpu_backend:
         peers.backends_of = lambda _group: {"other": "other"}
-    move = functools.partial(swt.transfer, *((None, tensors) if rank else (tensors, None)), bucket_bytes=4000)
+    move = functools.partial(swt.transfer, *[(a, None), (None, a | b), (b, a)][rank], bucket_bytes=4000)
     if fate != "never calls at all":
         move()
 

@@ -1,7 +1,7 @@
 """What one process holds of one side of a transfer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from .._outline import DTYPE_NAMES, Outline
 from .._parallel import ATTRIBUTE
 from .adapters import Term, class_of, without_adapters
 
-Tensors = nn.Module | Mapping[str, torch.Tensor] | None
+Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | None
 
 
 def outline_of(given: Tensors, which: str) -> Outline | None:

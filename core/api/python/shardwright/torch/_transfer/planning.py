@@ -91,7 +91,8 @@ def _sides(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> tuple
     jobs = {"source": asked["source_job"], "target": asked["job"]}
     plugins = {key: value for key, value in (jobs["source"] | jobs["target"]).items() if key.startswith("plugin")}
     own = {which: next(filter(None, (one["configs"][which] for one in everyone)), None) for which in _SIDES}
-    sides, misfits = {}, {}
+    sides: dict[str, Side] = {}
+    misfits: dict[str, Exception] = {}
     for which, other in (_SIDES, _SIDES[::-1]):
         if not _is_cut_by(jobs[which]):
             config = asked["model_config"] or own[which] or own[other]
@@ -116,7 +117,7 @@ def _sides(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> tuple
 
 
 def planned(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> Planned:
-    """`everyone` has for each rank its `source`, `target` and `factors`, the `configs` of the first two, and `samples`."""
+    """`everyone` has each rank's `source`, `target`, `factors`, `configs` and `samples`."""
     sources, targets = ([one[which] for one in everyone] for which in _SIDES)
     _require_whole_target(targets, peers)
     (source, target), misfits = _sides(everyone, asked, peers)
