@@ -7,7 +7,7 @@ import time
 
 from harness import BUILD, ROOT, interleaved, print_machine, report
 
-sys.path[1:1] = [str(ROOT / folder) for folder in ("tests", "tests/live", "core/api/python")]
+sys.path.extend(str(ROOT / folder) for folder in ("tests", "tests/live", "core/api/python"))
 
 import torch
 import torch.distributed as dist
