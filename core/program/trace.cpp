@@ -280,9 +280,11 @@ Value Tracer::run_stack(const std::string& path, const Module& holder, std::int6
 }
 
 Value Tracer::load(const std::string& path, const std::shared_ptr<const Parameter>& parameter, std::size_t dims) {
+  // A framework has kernels for doubles.
+  const DType dtype = recorded != nullptr && parameter->dtype == DType::f64 ? DType::f32 : parameter->dtype;
   if (stack_.copies == 0) {
     const PlannedTensor& tensor = index.of(path, *parameter);
-    return builder.weight(tensor.name, {parameter->dtype, tensor.shape, tensor.spec}, dims);
+    return builder.weight(tensor.name, {dtype, tensor.shape, tensor.spec}, dims);
   }
   const auto members = across_stack<Parameter>(path);
   const auto planned = [&](std::size_t i) -> const PlannedTensor& {
@@ -291,7 +293,7 @@ Value Tracer::load(const std::string& path, const std::shared_ptr<const Paramete
     return index.of(std::string(path).replace(stack_.path.size() - 1, 1, std::to_string(i)), *members[i]);
   };
   const PlannedTensor& first = planned(0);
-  Program::Weight weight{parameter->dtype, first.shape, first.spec};
+  Program::Weight weight{dtype, first.shape, first.spec};
   for (std::size_t i = 0; i < members.size(); ++i) {
     const PlannedTensor& member = planned(i);
     if (member.shape != first.shape || member.spec != first.spec)

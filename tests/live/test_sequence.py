@@ -24,6 +24,7 @@ def test_it_trains(tp):
     experts = tiny("qwen2_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16,
                    shared_expert_intermediate_size=20, router_aux_loss_coef=1.0)  # fmt: skip
     models = [(tiny("qwen3", head_dim=8, attention_bias=True), {}), (tiny("gpt2"), {}), (tiny("olmo2"), {})]
+    models.append((tiny("opt", ffn_dim=20, word_embed_proj_dim=48), {}))
     on_ranks(tp, work, [*models, (experts, {"output_router_logits": True})])
 
 
@@ -60,9 +61,10 @@ def test_hidden_states_recomputation_and_decoding():
     on_ranks(2, work, tiny("llama", num_hidden_layers=3))
 
 
-def test_a_layer_with_no_module_is_refused():
+def test_a_block_that_is_given_values_for_each_token_is_refused():
     def work(model):
-        with pytest.raises(shardwright.Error, match=r"layers\.0\.\(mlp\) needs all tokens"):
+        with pytest.raises(shardwright.Error, match=r"cannot cut the sequence in model\.layers\.0"):
             CUT(model, tp=2)
 
-    on_ranks(2, work, tiny("opt", ffn_dim=20, word_embed_proj_dim=48))
+    sizes = {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 101}
+    on_ranks(2, work, tiny("gemma4_text", **sizes))

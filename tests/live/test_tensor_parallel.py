@@ -91,3 +91,14 @@ def test_sixteen_bits_round_no_worse_than_in_the_whole_model():
             assert error(model, exact) < 1.5 * error(whole, exact)
 
     on_ranks(3, work, tiny("qwen3", head_dim=8, attention_bias=True).bfloat16().float())
+
+
+def test_doubles_agree_to_their_own_precision():
+    def work(whole):
+        model = swt.parallelize(copy.deepcopy(whole), tp=3)
+        for one in (model, whole):
+            one(batch()["input_ids"]).logits.square().mean().backward()
+        for own, right in zip(model.parameters(), whole.parameters(), strict=True):
+            assert torch.allclose(gathered(own.grad), right.grad, rtol=0, atol=1e-13)
+
+    on_ranks(3, work, tiny("gpt2").double())

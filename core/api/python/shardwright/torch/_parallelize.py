@@ -82,7 +82,7 @@ def parallelize(
     wired = wire(told, functools.partial(encloses, told, outline))
     layers = [CutLayer(layer, told, outline, tp_rank) for layer in wired]
     adapted = [one for layer in layers for one in adapted_in(layer)]
-    blocks = blocks_to_cut(told, outline)
+    blocks = blocks_to_cut(told, outline, layers)
     leave_sums_pending(blocks, layers)
     attributes = [size for layer in layers for size in sizes_of(layer)]
     fittings = fittings_of(layers)

@@ -39,9 +39,33 @@ def _cannot(path: str, cause: str) -> Error:
     return refusal(f"cannot cut the sequence in {path}", cause, "leave out sequence_parallel")
 
 
-def _gathering_layers(block: Call, trace: Trace, told: Description, outline: Outline) -> list[str]:
-    """The block's layers that need all tokens. The others, such as norms, work on each token alone."""
-    found, stream = [], set(block.inputs[:1])
+@dataclasses.dataclass(frozen=True)
+class Gathering:
+    """A layer that needs all tokens, and the modules at which it gathers them and scatters its result."""
+
+    layer: str
+    entries: list[str]
+    exits: list[str]
+
+
+def _gathering(call: Call, trace: Trace, outline: Outline, layers: Mapping[str, CutLayer]) -> Gathering | None:
+    if call.path in outline.modules:
+        return Gathering(call.path, [call.path], [call.path])
+    if call.path not in layers:
+        return None
+    entries = layers[call.path].layer.entries
+    exits = [path for path, joint in layers[call.path].layer.joints.items() if joint.after]
+    # No whole value may lie between them: the block's own code would take it for this rank's tokens.
+    cut = {child.path for child in call.children if trace.is_cut(child.outputs[0])}
+    is_closed = set(entries) == set(exits) or (len(exits) == 1 and cut.issuperset(entries))
+    return Gathering(call.path, entries, exits) if is_closed else None
+
+
+def _gatherings(
+    block: Call, trace: Trace, told: Description, outline: Outline, layers: Mapping[str, CutLayer]
+) -> dict[str, Gathering]:
+    """The block's other layers, such as norms, work on each token alone."""
+    found, stream = {}, set(block.inputs[:1])
     for number in range(block.begin, block.resting):
         one = trace.instructions[number]
         if trace.runner[number] is block:
@@ -52,15 +76,15 @@ def _gathering_layers(block: Call, trace: Trace, told: Description, outline: Out
                 raise _cannot(block.path, "its own code needs all tokens")
     for call in block.children:
         if call.path not in told.modules:
-            found += _gathering_layers(call, trace, told, outline)
+            found |= _gatherings(call, trace, told, outline, layers)
         elif call.children or any(one["kind"] == "collective" for one in trace.instructions[call.begin : call.end]):
-            if call.path not in outline.modules:
+            if (gathering := _gathering(call, trace, outline, layers)) is None:
                 raise _cannot(block.path, f"{call.path} needs all tokens, and is no module of its own")
-            found.append(call.path)
-    return list(dict.fromkeys(found))
+            found[call.path] = gathering
+    return found
 
 
-def blocks_to_cut(told: Description, outline: Outline) -> dict[str, list[str]]:
+def blocks_to_cut(told: Description, outline: Outline, layers: list[CutLayer]) -> dict[str, dict[str, Gathering]]:
     """By block, the layers that gather. Empty if the job does not ask for it. It changes nothing."""
     if not told.settings.get("sequence_parallel") or told.size("tp") == 1:
         return {}
@@ -68,11 +92,17 @@ def blocks_to_cut(told: Description, outline: Outline) -> dict[str, list[str]]:
         raise _cannot(type(outline.body).__name__, "no family says which of its modules work on each token alone")
     trace = Trace(told.traced(mesh={"tp": told.size("tp")}, sequence_parallel=True))
     blocks = {block for cell in told.cells for block in cell}
-    return {call.path: _gathering_layers(call, trace, told, outline) for call in trace.calls if call.path in blocks}
+    by_path = {layer.layer.path: layer for layer in layers}
+    return {call.path: _gatherings(call, trace, told, outline, by_path) for call in trace.calls if call.path in blocks}
 
 
 def _first(args: Any, kwargs: dict[str, Any]) -> Any:
     return next(one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor))
+
+
+def _by_sequence(x: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Some blocks lay their sequences end to end."""
+    return x.reshape(-1, tokens, x.shape[-1]) if x.dim() == 2 else x
 
 
 def _replaced(change: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -133,7 +163,8 @@ class _Block:
         cut, first = self.cut, _first(args, kwargs)
         if cut is None:
             return None
-        if first.dim() < 3 or first.shape[TOKENS] != length(cut.ranges[self.group.rank()]):
+        count = length(cut.ranges[self.group.rank()])
+        if first.dim() < 2 or (first.shape[0] % count if first.dim() == 2 else first.shape[TOKENS] != count):
             raise _cannot(self.path, f"it gives a layer {list(first.shape)}, which is not [batch, tokens, ...]")
         done: dict[int, torch.Tensor] = {}
 
@@ -142,7 +173,8 @@ class _Block:
             if x is not first and (x.shape != first.shape or x.untyped_storage() in self.given):
                 return x
             if id(x) not in done:
-                done[id(x)] = all_gather(x, cut, self.group, has_complete_gradient=False)
+                whole = all_gather(_by_sequence(x, count), cut, self.group, has_complete_gradient=False)
+                done[id(x)] = whole.flatten(0, 1) if x.dim() == 2 else whole
                 # The reduce-scatter that takes its gradient back also sums it.
                 self.varying[done[id(x)].untyped_storage()] = True
             return done[id(x)]
@@ -151,6 +183,8 @@ class _Block:
 
     def scatter(self, _module: nn.Module, _args: Any, output: Any) -> Any:
         def scattered(y: torch.Tensor) -> torch.Tensor:
+            if self.cut and y.dim() == 2:
+                return scattered(_by_sequence(y, self.cut.size)).flatten(0, 1)
             if self.cut and y.shape[TOKENS] != self.cut.size:
                 raise _cannot(self.path, f"a layer gives {list(y.shape)}, which is not [batch, tokens, ...]")
             if self.cut and isinstance(y, Sum) and y.is_untouched:
@@ -179,7 +213,7 @@ def _summed(group: Group, tensor: torch.Tensor) -> torch.Tensor:
     return summing([local_of(tensor)], [None], group)[0]
 
 
-def leave_sums_pending(blocks: dict[str, list[str]], layers: list[CutLayer]) -> None:
+def leave_sums_pending(blocks: dict[str, dict[str, Gathering]], layers: list[CutLayer]) -> None:
     """Each rank goes back from its own tokens, so no gradient inside a block is complete."""
     for layer in layers:
         if layer.layer.path not in (path for paths in blocks.values() for path in paths):
@@ -192,7 +226,7 @@ def leave_sums_pending(blocks: dict[str, list[str]], layers: list[CutLayer]) -> 
             weight.is_complete = weight.is_complete and weight.use.is_addend
 
 
-def cut_sequence(blocks: dict[str, list[str]], parallel: Parallel) -> None:
+def cut_sequence(blocks: dict[str, dict[str, Gathering]], parallel: Parallel) -> None:
     """Its hooks must lie outside FSDP's, which would take a stand-in for the block's result."""
     layers, outline, group, device = parallel.layers, parallel.outline, parallel.grid.group("tp"), parallel.grid.device
     lasts = {cell[-1] for cell in parallel.told.cells if cell}
@@ -205,9 +239,11 @@ def cut_sequence(blocks: dict[str, list[str]], parallel: Parallel) -> None:
         module.register_forward_pre_hook(draws.mark)
         module.register_forward_hook(draws.rejoin)
         module.register_forward_hook(block.leave)
-        for layer in gathering:
-            outline.modules[layer].register_forward_pre_hook(block.gather, with_kwargs=True, prepend=True)
-            outline.modules[layer].register_forward_hook(block.scatter)
+        for layer in gathering.values():
+            for entry in layer.entries:
+                outline.modules[entry].register_forward_pre_hook(block.gather, with_kwargs=True, prepend=True)
+            for last in layer.exits:
+                outline.modules[last].register_forward_hook(block.scatter)
         for slot in (Slot(one, key) for one in module.modules() for key in one._parameters):
             if slot not in in_layers:
                 Running.show(slot, functools.partial(_summed, group))
