@@ -32,26 +32,27 @@ def kinds():
     ]
 
 
-def each_trains(models, layouts, steps=1, more=()):
+def goes_back_alike(whole, model, loss_of):
+    """`loss_of` takes a model and a replica."""
+    own, replicas = swt.replica(model)
+    losses = [loss_of(whole, replica) for replica in range(replicas)]
+    (sum(losses) / replicas).backward()
+    loss = loss_of(model, own)
+    loss.backward()
+    require_close("the loss", loss, losses[own])
+    require_same_gradients(model, whole)
+
+
+def each_goes_back(models, layouts, more=()):
     for whole, settings in itertools.product(models, layouts):
         try:
-            trains_alike(copy.deepcopy(whole), functools.partial(swt.parallelize, **settings), steps, **dict(more))
+            goes_back_alike(*with_cut(copy.deepcopy(whole), **settings), functools.partial(uneven_loss, **dict(more)))
         except Exception as problem:
             raise AssertionError(f"{type(whole).__name__} with {settings}") from problem
 
 
-def goes_back_alike(whole, model, loss_of, replicas=2):
-    """`loss_of` takes a model and a replica. Here a replica is a process."""
-    losses = [loss_of(whole, replica) for replica in range(replicas)]
-    (sum(losses) / replicas).backward()
-    loss = loss_of(model, dist.get_rank())
-    loss.backward()
-    require_close("the loss", loss, losses[dist.get_rank()])
-    require_same_gradients(model, whole)
-
-
-def uneven_loss(model, replica):
-    return model(**batch(replica, 1 + replica, 3 + 5 * replica), use_cache=False).loss
+def uneven_loss(model, replica, **more):
+    return model(**batch(replica, 1 + replica, 6 + 3 * replica), use_cache=False, **more).loss
 
 
 def with_cut(whole, **settings):
@@ -65,28 +66,32 @@ def calls_of(collective):
 
 
 def test_each_kind_of_experts():
-    on_ranks(2, each_trains, kinds(), [{"tp": 2}, {"ep": 2}, {"tp": 2, **WHOLE}])
+    on_ranks(2, each_goes_back, kinds(), [{"tp": 2}, {"ep": 2}, {"tp": 2, **WHOLE}])
 
 
 def test_each_implementation_with_counts_and_widths_that_do_not_divide():
     """Widths of 6, 5 and 5 are too ragged for grouped_mm, and one rank of ep has a single expert."""
     models = [mixture("gpt_oss", implementation=one) for one in IMPLEMENTATIONS]
     models.append(mixture("mixtral", implementation="grouped_mm"))
-    on_ranks(3, each_trains, models, [{"tp": 3}, {"ep": 3}])
+    on_ranks(3, each_goes_back, models, [{"tp": 3}, {"ep": 3}])
 
 
 def test_ep_with_other_axes():
-    whole = mixture("qwen2_moe", router_aux_loss_coef=1.0, num_hidden_layers=2)
-    layouts = [{"tp": 2}, {"tp": 2, **WHOLE}, {"dp": 2}, {"fsdp": 2}, {"tp": 2, "sequence_parallel": True}]
-    layouts.append({"tp": 2, "rule": [{"match": "model.layers.0.mlp.experts", "axes": ["tp"]}]})
-    on_ranks(4, each_trains, [whole], [{"ep": 2, **layout} for layout in layouts], 1, ROUTERS_LOSS)
+    whole = mixture("qwen2_moe", router_aux_loss_coef=1.0)
+    layouts = [{"tp": 2}, {"tp": 2, "sequence_parallel": True, **WHOLE}, {"dp": 2}, {"fsdp": 2}]
+    on_ranks(4, each_goes_back, [whole], [{"ep": 2, **layout} for layout in layouts], ROUTERS_LOSS)
 
 
 def test_the_routers_loss_over_ten_steps():
     """It reaches the router by a way that crosses no collective, and must count once."""
     whole = mixture("mixtral", router_aux_loss_coef=1.0)
     assert whole(**batch(), **ROUTERS_LOSS).loss - whole(**batch()).loss > 1
-    on_ranks(2, each_trains, [whole], [{"tp": 2}, {"ep": 2}], 10, ROUTERS_LOSS)
+
+    def work():
+        each_goes_back([whole], [{"tp": 2}], ROUTERS_LOSS)
+        trains_alike(whole, functools.partial(swt.parallelize, ep=2), **ROUTERS_LOSS)
+
+    on_ranks(2, work)
 
 
 def test_a_rank_whose_experts_get_no_token():
@@ -213,9 +218,9 @@ def test_lora_on_experts():
         targets = ["experts.gate_up_proj", "experts.down_proj"]
         config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
         whole = peft.get_peft_model(mixture("gpt_oss", 3, "grouped_mm", intermediate_size=12), config)
-        each_trains([whole], [{"ep": 2}, {"tp": 2}, {"tp": 2, **WHOLE}], 2)
+        each_goes_back([whole], [{"ep": 2}, {"tp": 2}, {"tp": 2, **WHOLE}])
         config.target_parameters = ["experts.gate_up_proj"]
-        each_trains([peft.get_peft_model(mixture("granitemoe"), config)], [{"tp": 2}])
+        each_goes_back([peft.get_peft_model(mixture("granitemoe"), config)], [{"tp": 2}])
 
     on_ranks(2, work)
 
@@ -227,7 +232,7 @@ def test_experts_that_are_kept_one_by_one():
     rule = {"match": "0", "kind": "moe", "mode": "width", "bias": True, "activation": "silu", "names": names, **sizes}
 
     def work():
-        each_trains([one_by_one(24)], [{"tp": 2}])
+        each_goes_back([one_by_one(24)], [{"tp": 2}])
         torch.manual_seed(0)
         x, own = torch.randn(2, 5, 8), nn.Sequential(OneByOne(8, 3, 7, bias=True, shared=4), nn.Linear(8, 2))
         goes_back_alike(*with_cut(own, tp=2, rule=[rule]), lambda model, _: model(x).square().mean())

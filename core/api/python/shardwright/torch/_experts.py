@@ -176,7 +176,7 @@ class DealtExperts:
             raise refusal(
                 f"the ranks of ep are out of step at {self.deal.path}",
                 "another is at another mixture, computes in another dtype, or differs in whether gradients are on",
-                "call the model as often, and in the same way, on each; in generate, pass synced_gpus=True",
+                "call the model as often, and in the same way, on each",
             )
         route = _Route([row[0] for row in said], [row[0] for row in heard], group)
         return route, sum(row[1] for row in heard), any(row[2] for row in heard)
