@@ -63,7 +63,7 @@ def test_each_way_to_be_empty_and_each_kind_of_model(tmp_path):
         narrow = swt.parallelize(empty(whole, torch.bfloat16), tmp_path / "job.toml")
         for name, one in narrow.named_parameters():
             assert torch.equal(gathered(one), whole.get_parameter(name).bfloat16())
-        body = swt.parallelize(empty(whole.model), tmp_path / "job.toml")
+        body = swt.parallelize(empty(whole.model), weights=tmp_path / "llama", fsdp=2)
         ids = batch()["input_ids"]
         require_close("the body's states", body(ids).last_hidden_state, whole.model(ids).last_hidden_state)
         same_logits(swt.parallelize(empty(whole), weights=tmp_path / "body", tp=2), whole)

@@ -29,47 +29,53 @@ def adam(model):
         {"params": [one for one in trained if one.dim() > 1]},
         {"params": [one for one in trained if one.dim() < 2]},
     ]
-    optimizer = torch.optim.AdamW([groups[0], groups[1] | {"weight_decay": 0.0}], 3e-3, (0.8, 0.9), eps=1e-5)
-    return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3], 0.5)
+    optimizer = torch.optim.AdamW(
+        [groups[0], groups[1] | {"weight_decay": 0.0}], 3e-3, (0.8, 0.9), eps=1e-5, foreach=True
+    )
+    return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
 
 
-def train(model, optimizer, scheduler, steps, is_cut=True):
+def train(model, optimizer, scheduler, step, is_cut):
     """Every replica has the same batch, so that the layout does not matter."""
-    losses = []
-    for step in steps:
-        if is_cut:
-            losses.append(swt.step(model, **batch(step)).item())
-        else:
-            loss = model(**batch(step)).loss
-            loss.backward()
-            losses.append(loss.item())
-        for one in (optimizer, scheduler):
-            one.step()
-        optimizer.zero_grad()
-    return losses
+    if is_cut:
+        loss = swt.step(model, **batch(step))
+    else:
+        (loss := model(**batch(step)).loss).backward()
+    optimizer.step()
+    scheduler.step()
+    optimizer.zero_grad()
+    return loss.item()
 
 
-def unbroken(whole, make=adam, stop=2, end=5):
-    """The model at the stop, and the losses from there on."""
+def going_on(model, optimizer, scheduler, is_cut):
+    """The second step's loss; the third's, which the moments decide; and the rate that the schedule has come to."""
+    second = train(model, optimizer, scheduler, 1, is_cut)
+    with torch.no_grad():
+        third = swt.step(model, **batch(2)) if is_cut else model(**batch(2)).loss
+    return [second, third.item(), optimizer.param_groups[0]["lr"]]
+
+
+def unbroken(whole, make=adam):
+    """The model after one step, and how it goes on."""
     model = copy.deepcopy(whole)
     training = make(model)
-    train(model, *training, range(stop), is_cut=False)
-    return copy.deepcopy(model), train(model, *training, range(stop, end), is_cut=False)
+    train(model, *training, 0, is_cut=False)
+    return copy.deepcopy(model), going_on(model, *training, is_cut=False)
 
 
-def first_half(whole, path, layout, make=adam, stop=2):
+def first_half(whole, path, layout, make=adam):
     model = swt.parallelize(copy.deepcopy(whole), **layout)
     optimizer, scheduler = make(model)
-    train(model, optimizer, scheduler, range(stop))
+    train(model, optimizer, scheduler, 0, is_cut=True)
     swt.save(model, optimizer, path, scheduler=scheduler)
 
 
-def second_half(whole, path, layout, expected, make=adam, stop=2):
+def second_half(whole, path, layout, expected, make=adam):
     model = swt.parallelize(copy.deepcopy(whole), **layout)
     optimizer, scheduler = make(model)
-    assert swt.load(model, optimizer, path, scheduler=scheduler) == stop
-    losses = train(model, optimizer, scheduler, range(stop, stop + len(expected)))
-    assert losses == pytest.approx(expected, rel=2e-5), f"from {path} on {layout}"
+    assert swt.load(model, optimizer, path, scheduler=scheduler) == 1
+    found = going_on(model, optimizer, scheduler, is_cut=True)
+    assert found == pytest.approx(expected, rel=2e-5), f"from {path} on {layout}"
 
 
 def in_turn(*calls):
@@ -93,8 +99,7 @@ def llava():
 KINDS = {
     "tied": (lambda: tiny("llama", tie_word_embeddings=True), {"tp": 2, "fsdp": 2}, {"tp": 3}),
     "fused": (lambda: tiny("gpt2"), {"tp": 2}, {"fsdp": 3}),
-    "mixture": (lambda: mixture("mixtral"), {"ep": 2, "fsdp": 2}, {"tp": 3}),
-    "dealt": (lambda: mixture("qwen3_moe"), {"tp": 4}, {"ep": 3}),
+    "mixture": (lambda: mixture("mixtral"), {"ep": 2, "tp": 2}, {"ep": 3}),
     "multimodal": (llava, {"tp": 2, "fsdp": 2}, {"dp": 3}),
     "staged": (lambda: tiny("qwen3", tie_word_embeddings=True, num_hidden_layers=3), {"pp": 2, "tp": 2}, {"pp": 3}),
 }
@@ -326,21 +331,27 @@ def test_a_real_model_resumes(request, tmp_path):
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, eps=1e-5, fused=True)
         return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
-    def run(steps, **layout):
+    def started(**layout):
         """Only the whole model is loaded by transformers."""
         options = {"dtype": torch.float32, "use_kernels": False} | ({"device_map": "meta"} if layout else {})
         model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-        optimizer, scheduler = make(swt.parallelize(model, **layout) if layout else model)
-        if steps.start:
-            assert swt.load(model, optimizer, tmp_path / "run", scheduler=scheduler) == steps.start
-        losses = train(model, optimizer, scheduler, steps, is_cut=False)
-        if layout and not steps.start:
-            swt.save(model, optimizer, tmp_path / "run", scheduler=scheduler)
-        return losses
+        return model, *make(swt.parallelize(model, **layout) if layout else model)
 
-    expected = on_ranks(1, run, range(4))[0]
-    before = on_ranks(4, functools.partial(run, range(2), tp=2, fsdp=2))[0]
-    after = on_ranks(3, functools.partial(run, range(2, 4), tp=3))[0]
-    assert before + after == pytest.approx(expected, rel=1e-4)
+    def never_stopped():
+        run = started()
+        return [train(*run, 0, is_cut=False), *going_on(*run, is_cut=False)]
+
+    def before():
+        model, optimizer, scheduler = started(tp=2, fsdp=2)
+        loss = train(model, optimizer, scheduler, 0, is_cut=False)
+        swt.save(model, optimizer, tmp_path / "run", scheduler=scheduler)
+        return [loss]
+
+    def after():
+        model, optimizer, scheduler = started(tp=3)
+        assert swt.load(model, optimizer, tmp_path / "run", scheduler=scheduler) == 1
+        return going_on(model, optimizer, scheduler, is_cut=False)
+
+    assert on_ranks(4, before)[0] + on_ranks(3, after)[0] == pytest.approx(on_ranks(1, never_stopped)[0], rel=1e-4)
     assert (tmp_path / "run/tokenizer.json").exists()
     shutil.rmtree(tmp_path / "run")

@@ -7,7 +7,7 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ from ._together import distinct, together
 from ._values import DTYPES, encoded
 from ._writing import write
 
-Optimizers = Optimizer | Sequence[Optimizer] | None
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 
 RECORD = ("train_state", "record")
 """The tensor whose bytes are JSON: `version`, `step`, `optimizers`, `schedulers`, `modules` and `draws`."""
