@@ -7,6 +7,8 @@ that its first difference must have.
 import copy
 import functools
 import random
+import shutil
+import tempfile
 import traceback
 import warnings
 
@@ -26,6 +28,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import RowwiseParallel, SequenceParallel, parallelize_module
 from training import batch, tiny
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
 
 CASES = {2: {}, 4: {}}
 LAST = "model.layers.1"
@@ -236,6 +240,9 @@ def scaled_and_missing_gradients():
             yield swt.verify(model, whole, batch()), name, "gradient", words
     with model.get_parameter(name).register_hook(lambda gradient: gradient * 1.0002):
         yield swt.verify(model, whole, batch(), tolerance=1e-3)
+    # In 16 bits rounding alone may allow as much.
+    with model.get_parameter(name).register_hook(lambda gradient: gradient / 2):
+        yield swt.verify(model, whole, batch(), tolerance=0.6), name, "gradient", "divided by 2"
 
 
 @on(2)
@@ -257,7 +264,9 @@ def replicas():
 @on(2)
 def sixteen_bits():
     whole = qwen3(num_hidden_layers=8).bfloat16()
-    yield swt.verify(megatron(whole), whole, batch())
+    report = swt.verify(megatron(whole), whole, batch())
+    assert "rounding could hide a fault" in str(report)
+    yield report
     report = swt.verify(megatron(whole, unsummed=["3.self_attn.k_norm"]), whole, batch())
     yield report, "model.layers.3.self_attn.k_norm.weight", "gradient", "not summed over tp"
     whole = qwen3()
@@ -337,6 +346,26 @@ def what_cannot_be_compared():
     model.lm_head.weight.requires_grad_(False)
     with pytest.warns(RuntimeWarning, match="the gradient of lm_head.weight is the first that differs"):
         yield swt.verify(model, whole, batch()), "lm_head.weight", "gradient", "frozen"
+
+
+@on(2)
+def plan_of_transformers():
+    whole, folder = qwen3(vocab_size=102), [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(folder)
+    whole.save_pretrained(folder[0])
+    dist.barrier()
+    model = AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=DistributedConfig(tp_size=2))
+    yield swt.verify(model, whole, batch())
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder[0])
+
+    def step(model, inputs):
+        for ids in inputs["input_ids"].split(1):
+            (model(input_ids=ids, labels=ids).loss / 2).backward()
+
+    # Nothing is planted. It sums the norms' accumulated gradient after each pass, so the first counts twice.
+    report = swt.verify(model, whole, batch(), step=step)
+    yield report, f"{LAST}.self_attn.k_norm.weight", "gradient", "micro-batches count unequally"
 
 
 @on(4)

@@ -34,21 +34,19 @@ def _unlike_outputs(runs: Runs, found: Run, right: Run) -> Iterator[Error]:
 def _compare_outputs(runs: Runs, found: Run, right: Run, allowances: dict[str, float]) -> list[Difference]:
     runs.ranks.refuse_together(_unlike_outputs(runs, found, right))
     model, own = type(runs.pair.whole).__name__, []
-    losses = runs.ranks.from_all(float(right.outputs.get(LOSS, 0)))
+    losses = runs.ranks.from_all([float(run.outputs[LOSS]) for run in (found, right) if LOSS in run.outputs])
+    means = [statistics.fmean(side) for side in zip(*(pair for pair in losses if len(pair) == 2), strict=True)]
     for path, output in found.outputs.items():
         if path not in right.outputs or output.shape != right.outputs[path].shape:
             continue
         error, size = distance(output, right.outputs[path]), size_of(right.outputs[path])
-        if output.dim() == 0:
-            # A step may give the mean over the replicas.
-            error = min(error, distance(output, torch.tensor(statistics.fmean(losses))))
-        if error > allowances[path]:
+        # A step may give the mean over the replicas, and a plan may part one batch among them.
+        if error > allowances[path] and not (path == LOSS and abs(means[0] - means[1]) <= allowances[path]):
             name, what = (model, "loss") if path == LOSS else (f"{model} ({path})" if path else model, "output")
             cause = None if error < torch.inf else "not finite"
             own.append(Difference(name, what, cause, None, share(error, size), share(allowances[path], size)))
-    told = sorted(
-        (one for some in runs.ranks.from_all(own) for one in some), key=lambda one: (one.what == "loss", -one.error)
-    )
+    told = [one for some in runs.ranks.from_all(own) for one in some]
+    told.sort(key=lambda one: (one.what == "loss", -one.error))
     return [one for index, one in enumerate(told) if all(one.subject != other.subject for other in told[:index])]
 
 
@@ -72,11 +70,12 @@ def _notes(runs: Runs, gradients: Gradients) -> Iterator[str]:
     if runs.quieted:
         yield f"the modules that draw random numbers, such as `{runs.quieted[0]}`, ran as in eval()"
     if gradients.blind and runs.rounding > 100 * FINEST:
-        yield f"rounding could hide a fault in {len(gradients.blind)} gradients, such as {gradients.blind[0]}'s: use f32"
+        count, name = len(gradients.blind), gradients.blind[0]
+        yield f"rounding could hide a fault in {count} of the gradients, such as that of {name}; float32 would show it"
 
 
 def _report(runs: Runs, tolerance: float) -> Report:
-    weights, apart = compare_weights(runs.pair, runs.ranks)
+    weights, apart = compare_weights(runs.pair, runs.ranks, tolerance)
     if weights:
         return Report(tuple(weights), "their weights", ("nothing was run, since all would follow from the weights",))
     runs.rounding = max(runs.rounding, apart)
@@ -90,9 +89,8 @@ def _report(runs: Runs, tolerance: float) -> Report:
     shares += [share(for_gradients[name], size_of(one)) for name, one in right.gradients.items()]
     allowed = max(runs.ranks.from_all(statistics.median(shares)))
     differences = _traced_back(runs, outputs, gradients, allowed) if outputs or gradients.wrong else []
-    results = (
-        ", their outputs" if runs.gives_outputs else ", their loss" * any(runs.ranks.from_all(bool(found.outputs)))
-    )
+    has_results = any(runs.ranks.from_all(bool(found.outputs)))
+    results = ", their outputs" if runs.gives_outputs else ", their loss" if has_results else ""
     compared = f"their weights{results} and {len(gradients)} gradients"
     return Report(tuple(differences), f"{compared}, to about {allowed:.1g}", tuple(_notes(runs, gradients)))
 
@@ -107,7 +105,7 @@ def verify(
     tolerance: float = 0.0,
     group: dist.ProcessGroup | None = None,
 ) -> Report:
-    """Runs both models forward and backward, and names the first module or parameter that differs, and the likely cause.
+    """Runs both models forward and backward, and names the first module or parameter that differs, and why.
 
         whole = copy.deepcopy(model)
         report = verify(parallelize(model, tp=2), whole, {"input_ids": ids, "labels": ids})

@@ -5,11 +5,14 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from .ranks import Ranks
+
+FEWEST = 4
+"""Fewer numbers than this fit too many causes by chance."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,11 @@ class Evidence:
             return Cause("infinite", "not finite")
         return next(itertools.chain(self._tied(), self._scaled(), self._unsummed()), None)
 
+    def unmistakable_cause(self) -> Cause | None:
+        """Rounding may move a gradient as far as a fault would, but not to just twice the right one."""
+        cause = replace(self, allowed=self.error / 6).cause() if len(self.whole) >= 2 * FEWEST else None
+        return cause if cause and cause.axis else None
+
     def disagreement(self) -> Cause | None:
         """Weaker than a cause, since it also holds of all that follows a fault."""
         if not (pairs := self._disagreeing(self.copies)):
@@ -138,7 +146,7 @@ class Evidence:
         where = "" if len(wrong) == len(self.copies) else " " + on(copy.rank for copy in wrong)
         like = f"{where}, which is the size of {' and of '.join(sized)}" if sized else where
         axis = sized[0] if len(sized) == 1 else None
-        guesses = [Cause("scaled", f"scaled by {factor:.5g}{where}", None, factor)]
+        guesses = [Cause("scaled", f"scaled by {factor:.5g}{where}", None, factor)] * (len(self.whole) >= FEWEST)
         if times > 1 and factor > 1:
             guesses.insert(0, Cause("scaled", f"counted {times} times{like}", axis, times))
         elif times > 1:

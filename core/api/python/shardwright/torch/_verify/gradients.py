@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ..._live.regions import Region, indices, ranges_from
 from .._layout import part_of
 from .._tensors import local_of
-from .causes import Cause, Copy, Evidence, on
+from .causes import FEWEST, Cause, Copy, Evidence, on
 from .measures import checksum, distance, off_by, share, size_of, sketch, wide
 from .pair import Held
 from .report import Difference
@@ -44,19 +44,24 @@ class Gradients:
         self.runs, self.ranks, self.pair, self.found, self.own = runs, runs.ranks, runs.pair, found, right
         self.wrong: dict[str, Wrong] = {}
         """In the order in which the backward pass finishes them."""
-        self.right: dict[str, float] = {}
-        """The share by which each may be off."""
+        self.right: list[str] = []
         self.blind: list[str] = []
         have = [name for name, held in self.pair.held.items() if any(one.tensor in found.gradients for one in held)]
         told = self.ranks.from_all((list(right.gradients), have, allowances))
         places = [(place, name) for finished, _, _ in told for place, name in enumerate(finished)]
-        names = [name for _, name in sorted(places)] + [name for _, held, _ in told for name in held]
-        allowed = {name: sum(one.get(name, 0) for _, _, one in told) / len(told) for name in names}
-        measured = self.ranks.from_all({name: self._measured(name) for name in allowed})
-        for name in allowed:
-            self._judge(
-                name, measured[0][name][0], [shard for one in measured for shard in one[name][1]], allowed[name]
-            )
+        self.given = dict.fromkeys(name for _, held, _ in told for name in held)
+        """Those of which the parallel model has a gradient on any rank."""
+        names = dict.fromkeys(name for _, name in sorted(places)) | self.given
+        measured = self.ranks.from_all({name: self._measured(name) for name in names})
+        for name in names:
+            size, allowed = measured[0][name][0], sum(one.get(name, 0) for _, _, one in told) / len(told)
+            shards = [shard for one in measured for shard in one[name][1]]
+            if wrong := self._judged(name, size, shards, allowed if name in self.given else 0):
+                self.wrong[name] = wrong
+            elif allowed < _BLIND * size:
+                self.right.append(name)
+            else:
+                self.blind.append(name)
 
     def __len__(self) -> int:
         return len(self.wrong) + len(self.right) + len(self.blind)
@@ -96,23 +101,18 @@ class Gradients:
                 shards.append((held.region, checksum(found), distance(found, part_of(expected, held.region))))
         return size_of(expected), shards
 
-    def _judge(self, name: str, size: float, shards: list[_Shard], allowed: float) -> None:
+    def _judged(self, name: str, size: float, shards: list[_Shard], allowed: float) -> Wrong | None:
         errors = {(region, bits): error for region, bits, error in shards}
-        is_plainly_right = (
-            len(errors) == len({region for region, _ in errors}) and math.hypot(*errors.values()) <= allowed
-        )
-        if (
-            not is_plainly_right
-            and (evidence := self._evidence(name, expected := self._expected(name), allowed)).is_wrong
-        ):
-            cause = (
-                self._absence(evidence, size) or evidence.cause() or next(self._in_part(name, expected, allowed), None)
-            )
-            self.wrong[name] = Wrong(evidence, size, cause)
-        elif allowed < _BLIND * size:
-            self.right[name] = allowed / size
-        else:
-            self.blind.append(name)
+        are_replicas_equal = len(errors) == len({region for region, _ in errors})
+        if are_replicas_equal and math.hypot(*errors.values()) <= min(allowed, _BLIND * size):
+            return None
+        expected = self._expected(name)
+        evidence = self._evidence(name, expected, allowed)
+        if not evidence.is_wrong:
+            cause = evidence.unmistakable_cause() if evidence.error > _BLIND * size else None
+            return Wrong(evidence, size, cause) if cause else None
+        cause = self._absence(evidence, size) or evidence.cause()
+        return Wrong(evidence, size, cause or next(self._in_part(name, expected, allowed), None))
 
     @staticmethod
     def _absence(evidence: Evidence, size: float) -> Cause | None:
@@ -137,7 +137,7 @@ class Gradients:
             if not 0 < int(is_wrong.sum()) < size:
                 continue
             mask = is_wrong.view([size if other == dim else 1 for other in range(expected.dim())])
-            if expected.numel() // size * int(is_wrong.sum()) > 3 and (
+            if expected.numel() // size * int(is_wrong.sum()) >= FEWEST and (
                 cause := self._evidence(name, expected, allowed, mask).cause()
             ):
                 ranges = ranges_from(is_wrong.nonzero().flatten().tolist())
@@ -155,12 +155,16 @@ class Gradients:
         rows = min(self.ranks.from_all(self.runs.rows))
         # Counts that divide the batch are the likelier.
         for count in sorted(range(2, min(rows, _MOST_MICRO_BATCHES) + 1), key=lambda count: rows % count > 0):
-            if self.wrong[names[0]].cause or (rows % count and count > 4):
-                return
+            if any(self.wrong[name].cause for name in names) or (rows % count and count > 4):
+                break
             parts = [self._sketches(names, one) for one in torch.arange(self.runs.rows).tensor_split(count)]
             for name in names:
                 wrong = self.wrong[name]
                 wrong.cause = wrong.cause or _by_micro_batches(wrong.evidence, [part[name] for part in parts])
+        causes = {self.wrong[name].cause for name in names} - {None}
+        for wrong in (self.wrong[name] for name in names if len(causes) == 1):
+            if len(wrong.evidence.whole) < FEWEST:
+                (wrong.cause,) = causes
 
     def _try_replicas(self, name: str) -> None:
         wrong = self.wrong[name]
@@ -180,9 +184,9 @@ class Gradients:
 
 
 def _is_multiple(evidence: Evidence, *parts: torch.Tensor) -> bool:
-    """Whether the gradient is a weighted sum of these. Too few numbers would fit anything."""
+    """Whether the gradient is a weighted sum of these."""
     found, basis = evidence.assembled(), torch.stack(parts, 1)
-    if len(found) < 2 * len(parts) + 2 or not basis.isfinite().all() or evidence.disagreement():
+    if len(found) < max(FEWEST, 2 * len(parts) + 2) or not basis.isfinite().all() or evidence.disagreement():
         return False
     nearest = basis @ (torch.linalg.pinv(basis) @ found)
     return evidence.fits(found, nearest) and bool((found - nearest).norm() < found.norm() / 4)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 import sys
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -250,4 +251,6 @@ class Runs:
             {key: _MARGIN * off + floor * size_of(wide(table[key]).nan_to_num()) for key, off in most.items()}
             for most, table in zip(moved, tables, strict=True)
         )
-        return outputs, gradients
+        # What cancels exactly in one order of summing leaves a trace in another.
+        usual = statistics.median(gradients.values() or [0])
+        return outputs, {name: allowed or usual for name, allowed in gradients.items()}

@@ -1,4 +1,4 @@
-"""Finds the module where a difference begins, by running both models again and keeping what their modules take and give.
+"""Finds the module where a difference begins, from what the modules of both models take and give in a second run.
 
 Inside a cut layer these are slices and partial sums, in layouts that nothing declares. So they never decide whether
 the models agree. They only say where to look, once the outputs or the gradients have shown that they do not.

@@ -39,7 +39,7 @@ def _measured(held: Held, whole: torch.Tensor) -> _Shard:
     return _Shard(dist.get_rank(), held.region, checksum(found), error, apart)
 
 
-def _difference(name: str, shards: list[_Shard], ranks: Ranks) -> Difference | None:
+def _difference(name: str, shards: list[_Shard], ranks: Ranks, allowed: float) -> Difference | None:
     error = max(shard.error for shard in shards)
     by_region = itertools.groupby(sorted(shards, key=lambda shard: shard.region), lambda shard: shard.region)
     replicas = [own for own in (list(group) for _, group in by_region) if len({one.checksum for one in own}) > 1]
@@ -48,14 +48,14 @@ def _difference(name: str, shards: list[_Shard], ranks: Ranks) -> Difference | N
         axis = ranks.between((a.rank, b.rank) for a, b in pairs if a.checksum != b.checksum)
         worst = on(shard.rank for shard in shards if shard.error == error)
         return Difference(name, "weight", f"replicas have drifted over {over(axis)}, most {worst}", axis, error, 0)
-    if error <= _SLACK:
+    if error <= allowed:
         return None
-    where = on(shard.rank for shard in shards if shard.error > _SLACK)
+    where = on(shard.rank for shard in shards if shard.error > allowed)
     cause = "other values than the whole model's" if error < torch.inf else "not finite, or not zero"
-    return Difference(name, "weight", f"{cause} {where}", None, error, _SLACK)
+    return Difference(name, "weight", f"{cause} {where}", None, error, allowed)
 
 
-def compare_weights(pair: Pair, ranks: Ranks) -> tuple[list[Difference], float]:
+def compare_weights(pair: Pair, ranks: Ranks, tolerance: float) -> tuple[list[Difference], float]:
     """Also gives the largest share by which a weight is off, since the results may then be off by as much."""
     told = ranks.from_all(
         {name: [_measured(one, pair.tensors[name]) for one in held] for name, held in pair.held.items()}
@@ -64,7 +64,7 @@ def compare_weights(pair: Pair, ranks: Ranks) -> tuple[list[Difference], float]:
     for name in pair.tensors:
         shards = [shard for one in told for shard in one[name] if all(map(length, shard.region))]
         if shards:
-            found.append(_difference(name, shards, ranks))
+            found.append(_difference(name, shards, ranks, _SLACK + tolerance))
             apart = max(apart, *(shard.apart for shard in shards))
         elif name in pair.parameters and pair.tensors[name].numel():
             found.append(Difference(name, "weight", "no rank holds it", None, 0, 0))
