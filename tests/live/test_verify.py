@@ -235,7 +235,7 @@ def wrong_backward():
 def scaled_and_missing_gradients():
     whole, name = qwen3(), "model.layers.0.mlp.up_proj.weight"
     model = swt.parallelize(copy.deepcopy(whole), tp=2)
-    for factor, words in (0.5, "divided by 2"), (1.0002, "scaled by 1.0002"), (0, "no gradient"):
+    for factor, words in (0.5, "divided by 2"), (1.0002, "scaled by 1.0002"), (0, "no gradient"), (torch.nan, "not finite"):
         with model.get_parameter(name).register_hook(lambda gradient, factor=factor: gradient * factor):
             yield swt.verify(model, whole, batch()), name, "gradient", words
     with model.get_parameter(name).register_hook(lambda gradient: gradient * 1.0002):

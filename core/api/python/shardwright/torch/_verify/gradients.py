@@ -116,7 +116,7 @@ class Gradients:
 
     @staticmethod
     def _absence(evidence: Evidence, size: float) -> Cause | None:
-        if not math.isfinite(size):
+        if evidence.whole.isnan().any():
             return Cause("infinite", "not finite in the whole model, so nothing can be said of it")
         if not size:
             return Cause("absent", "the whole model gives it no gradient: is it frozen there?")

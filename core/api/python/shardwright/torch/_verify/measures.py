@@ -42,7 +42,8 @@ def unmasked(x: torch.Tensor) -> torch.Tensor:
 
 
 def size_of(x: torch.Tensor) -> float:
-    return float(unmasked(wide(x)).norm())
+    size = float(wide(x).norm())
+    return size if size < _MASKED else float(unmasked(wide(x)).nan_to_num_(0).norm())
 
 
 def off_by(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -53,7 +54,8 @@ def off_by(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
-    return float(off_by(found, expected).norm())
+    plain = float(torch.dist(wide(found), wide(expected).to(found.device)))
+    return plain if plain < _MASKED else float(off_by(found, expected).norm())
 
 
 def checksum(x: torch.Tensor) -> int:

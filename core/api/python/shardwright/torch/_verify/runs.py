@@ -18,7 +18,7 @@ from ..._live.description import refusal
 from .._step import step as our_step
 from .._tensors import local_of
 from .choices import Choices, Made
-from .measures import distance, floats_in, gathered, noise, size_of, tensors_in, unmasked, wide
+from .measures import distance, floats_in, gathered, noise, size_of, tensors_in, unmasked
 from .pair import Pair, outermost
 from .ranks import Ranks
 from .state import State, drawing, watching
@@ -248,7 +248,7 @@ class Runs:
             del run, found
         floor = 2 * self.rounding + tolerance
         outputs, gradients = (
-            {key: _MARGIN * off + floor * size_of(wide(table[key]).nan_to_num()) for key, off in most.items()}
+            {key: _MARGIN * off + floor * size_of(table[key]) for key, off in most.items()}
             for most, table in zip(moved, tables, strict=True)
         )
         # What cancels exactly in one order of summing leaves a trace in another.

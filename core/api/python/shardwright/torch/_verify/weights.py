@@ -31,8 +31,8 @@ class _Shard:
 
 def _measured(held: Held, whole: torch.Tensor) -> _Shard:
     found, expected = local_of(held.tensor.detach()), part_of(whole.detach(), held.region)
-    if not found.numel():
-        return _Shard(dist.get_rank(), held.region, 0, 0, 0)
+    if not found.numel() or torch.equal(found, expected.to(found.device)):
+        return _Shard(dist.get_rank(), held.region, checksum(found), 0, 0)
     coarser = min(found.dtype, expected.dtype, key=lambda dtype: dtype.itemsize)
     off, right = off_by(found.to(coarser), expected.to(coarser)).abs_(), unmasked(wide(expected)).nan_to_num_()
     error, apart = share(float(off.max()), float(right.abs().max())), share(float(off.norm()), float(right.norm()))
