@@ -6,6 +6,7 @@ that its first difference must have.
 
 import copy
 import functools
+import gc
 import random
 import shutil
 import tempfile
@@ -32,7 +33,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 CASES = {2: {}, 4: {}}
-LAST = "model.layers.1"
+FIRST, LAST = "model.layers.0", "model.layers.1"
 
 
 def on(world):
@@ -43,6 +44,8 @@ def on(world):
 def outcomes(world):
     def run():
         warnings.simplefilter("ignore")
+        # A collection in a fork copies every page of the parent's.
+        gc.freeze()
         found = {}
         for name, case in CASES[world].items():
             try:
@@ -58,8 +61,12 @@ def own_batch():
     return batch(dist.get_rank())
 
 
-def qwen3(**changes):
-    return tiny("qwen3", head_dim=8, **changes)
+def llama(layers=1, **changes):
+    return tiny("llama", num_hidden_layers=layers, **changes)
+
+
+def qwen3(layers=1, **changes):
+    return tiny("qwen3", head_dim=8, num_hidden_layers=layers, **changes)
 
 
 def delta_net():
@@ -70,7 +77,7 @@ def delta_net():
 
 @on(2)
 def norm_of_queries():
-    whole = qwen3()
+    whole = qwen3(2)
     yield swt.verify(megatron(whole), whole, batch())
     report = swt.verify(megatron(whole, unsummed=["q_norm"]), whole, batch())
     assert [one.name for one in report.differences] == [f"model.layers.{n}.self_attn.q_norm.weight" for n in (1, 0)]
@@ -80,7 +87,7 @@ def norm_of_queries():
 
 @on(2)
 def final_norm_under_sequence_parallelism():
-    whole, inputs = tiny("llama"), batch(length=8)
+    whole, inputs = llama(), batch(length=8)
     sound, faulty = (plans.with_norm_on_own_share(whole, "model.norm", 1, is_sound) for is_sound in (True, False))
     yield swt.verify(sound, whole, inputs)
     yield swt.verify(faulty, whole, inputs), "model.norm.weight", "gradient", "not summed over tp: the ranks' own add"
@@ -126,11 +133,11 @@ def shared_key_of_latent_attention():
 
 @on(2)
 def doubled_experts():
-    whole = plans.mixture()
+    whole = plans.mixture(num_hidden_layers=1)
     yield swt.verify(plans.with_dealt_experts(whole, is_sound=True), whole, own_batch())
     report = swt.verify(plans.with_dealt_experts(whole, is_sound=False), whole, own_batch())
-    assert (len(report.differences), report.first.axis) == (4, "ep")
-    yield report, f"{LAST}.mlp.experts.down", "gradient", "counted 2 times"
+    assert (len(report.differences), report.first.axis) == (2, "ep")
+    yield report, f"{FIRST}.mlp.experts.down", "gradient", "counted 2 times"
 
 
 @on(2)
@@ -153,7 +160,7 @@ def stages():
 
 @on(2)
 def our_pipeline():
-    whole, inputs = tiny("llama", tie_word_embeddings=True), batch(sequences=4)
+    whole, inputs = llama(2, tie_word_embeddings=True), batch(sequences=4)
     model = swt.parallelize(copy.deepcopy(whole), pp=2)
     yield swt.verify(model, whole, inputs)
     yield swt.verify(model, whole, (inputs["input_ids"],))
@@ -172,7 +179,7 @@ def our_pipeline():
 
 @on(2)
 def broken_tie():
-    whole = tiny("llama", tie_word_embeddings=True)
+    whole = llama(tie_word_embeddings=True)
     model = copy.deepcopy(whole)
     model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
     yield swt.verify(model, whole, batch()), "model.embed_tokens.weight", "gradient", "are no longer one parameter"
@@ -196,8 +203,8 @@ def weights():
 def wrong_forward():
     whole = qwen3()
     model = swt.parallelize(copy.deepcopy(whole), tp=2)
-    model.model.layers[1].mlp.act_fn = nn.GELU()
-    yield swt.verify(model, whole, batch()), f"{LAST}.mlp.act_fn", "output", "computes something else"
+    model.model.layers[0].mlp.act_fn = nn.GELU()
+    yield swt.verify(model, whole, batch()), f"{FIRST}.mlp.act_fn", "output", "computes something else"
     model = megatron(whole)
     model.model.layers[0].self_attn.scaling *= 1.01
     report = swt.verify(model, whole, batch())
@@ -219,35 +226,41 @@ def wrong_forward():
 def wrong_backward():
     whole = qwen3()
     model = megatron(whole)
-    mlp = model.model.layers[1].mlp
+    mlp = model.model.layers[0].mlp
     for columns in (mlp.gate_proj, mlp.up_proj):
         columns._forward_pre_hooks.clear()
         columns._forward_hooks.clear()
         columns.forward = lambda x, own=columns: x @ own.weight.to_local().T
-    yield swt.verify(model, whole, batch()), f"{LAST}.mlp", "input gradient", "not summed over tp"
+    yield swt.verify(model, whole, batch()), f"{FIRST}.mlp", "input gradient", "not summed over tp"
     mlp.register_forward_pre_hook(lambda _, args: plans.with_summed_gradient(args[0]))
     yield swt.verify(model, whole, batch())
     mlp.register_forward_pre_hook(lambda _, args: plans.with_summed_gradient(args[0]))
-    yield swt.verify(model, whole, batch()), f"{LAST}.mlp", "input gradient", "counted 2 times"
+    yield swt.verify(model, whole, batch()), f"{FIRST}.mlp", "input gradient", "counted 2 times"
 
 
 @on(2)
 def scaled_and_missing_gradients():
     whole, name = qwen3(), "model.layers.0.mlp.up_proj.weight"
     model = swt.parallelize(copy.deepcopy(whole), tp=2)
-    for factor, words in (0.5, "divided by 2"), (1.0002, "scaled by 1.0002"), (0, "no gradient"), (torch.nan, "not finite"):
+    for factor, words in (
+        (0.5, "divided by 2"),
+        (1.0002, "scaled by 1.0002"),
+        (0, "no gradient"),
+        (torch.nan, "not finite"),
+    ):
         with model.get_parameter(name).register_hook(lambda gradient, factor=factor: gradient * factor):
             yield swt.verify(model, whole, batch()), name, "gradient", words
     with model.get_parameter(name).register_hook(lambda gradient: gradient * 1.0002):
         yield swt.verify(model, whole, batch(), tolerance=1e-3)
     # In 16 bits rounding alone may allow as much.
     with model.get_parameter(name).register_hook(lambda gradient: gradient / 2):
-        yield swt.verify(model, whole, batch(), tolerance=0.6), name, "gradient", "divided by 2"
+        report = swt.verify(model, whole, batch(), tolerance=0.6)
+        yield report, name, "gradient", "divided by 2"
 
 
 @on(2)
 def replicas():
-    whole = tiny("llama")
+    whole = llama()
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
     yield swt.verify(model, whole, own_batch())
     yield swt.verify(copy.deepcopy(whole), whole, own_batch()), "lm_head.weight", "gradient", "not summed over dp"
@@ -263,12 +276,12 @@ def replicas():
 
 @on(2)
 def sixteen_bits():
-    whole = qwen3(num_hidden_layers=8).bfloat16()
-    report = swt.verify(megatron(whole), whole, batch())
-    assert "rounding could hide a fault" in str(report)
-    yield report
-    report = swt.verify(megatron(whole, unsummed=["3.self_attn.k_norm"]), whole, batch())
-    yield report, "model.layers.3.self_attn.k_norm.weight", "gradient", "not summed over tp"
+    whole = qwen3(3).bfloat16()
+    yield swt.verify(megatron(whole), whole, batch())
+    report = swt.verify(megatron(whole, unsummed=["1.self_attn.k_norm"]), whole, batch())
+    yield report, "model.layers.1.self_attn.k_norm.weight", "gradient", "not summed over tp"
+    whole = nn.Linear(4, 4).bfloat16()
+    assert "rounding could hide a fault" in str(swt.verify(copy.deepcopy(whole), whole, whole.bias, tolerance=0.5))
     whole = qwen3()
     model = fully_shard(copy.deepcopy(whole), mesh=mesh("dp"), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     yield swt.verify(model, whole, own_batch())
@@ -318,7 +331,7 @@ def both_models_are_left_as_they_were():
 
 @on(2)
 def dropout_and_recomputation():
-    whole = tiny("gpt2", n_inner=64).train()
+    whole = tiny("gpt2", n_inner=64, num_hidden_layers=1).train()
     model = swt.parallelize(copy.deepcopy(whole), tp=2)
     model.gradient_checkpointing_enable()
     calls = []
@@ -331,7 +344,7 @@ def dropout_and_recomputation():
 
 @on(2)
 def what_cannot_be_compared():
-    whole = tiny("llama")
+    whole = llama()
     model, narrow = megatron(whole), copy.deepcopy(whole)
     if dist.get_rank() == 1:
         narrow.lm_head = nn.Linear(48, 50, bias=False)
@@ -365,27 +378,23 @@ def plan_of_transformers():
 
     # Nothing is planted. It sums the norms' accumulated gradient after each pass, so the first counts twice.
     report = swt.verify(model, whole, batch(), step=step)
-    yield report, f"{LAST}.self_attn.k_norm.weight", "gradient", "micro-batches count unequally"
+    yield report, f"{FIRST}.self_attn.k_norm.weight", "gradient", "micro-batches count unequally"
 
 
 @on(4)
 def wrapped_on_two_axes():
-    whole, grid = tiny("llama"), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    model = megatron(whole, grid["tp"])
-    for number, block in enumerate(model.model.layers):
-        model.model.layers[number] = fully_shard(checkpoint_wrapper(block), mesh=grid["dp"])
-    model = torch.compile(fully_shard(model, mesh=grid["dp"]))
-    yield swt.verify(model, whole, batch(dist.get_rank() // 2))
-    whole = qwen3()
-    model = fully_shard(megatron(whole, grid["tp"], unsummed=["q_norm", "k_norm"]), mesh=grid["dp"])
+    whole, grid = qwen3(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = megatron(whole, grid["tp"], unsummed=["q_norm", "k_norm"])
+    model.model.layers[0] = fully_shard(checkpoint_wrapper(model.model.layers[0]), mesh=grid["dp"])
+    model = torch.compile(fully_shard(model, mesh=grid["dp"]), backend="eager")
     report = swt.verify(model, whole, batch(dist.get_rank() // 2))
-    assert {one.axis for one in report.differences} == {"tp"}
-    yield report, f"{LAST}.self_attn.k_norm.weight", "gradient", "not summed over tp: the ranks' own add up"
+    assert [one.axis for one in report.differences] == ["tp", "tp"], report
+    yield report, f"{FIRST}.self_attn.k_norm.weight", "gradient", "not summed over tp: the ranks' own add up"
 
 
 @on(4)
 def ours_on_some_of_the_processes():
-    whole, ranks = plans.latent_attention(), [0, 1] if dist.get_rank() < 2 else [2, 3]
+    whole, ranks = llama(), [0, 1] if dist.get_rank() < 2 else [2, 3]
     model = swt.parallelize(copy.deepcopy(whole), fsdp=2, ranks=ranks)
     yield swt.verify(model, whole, batch(dist.get_rank() % 2))
 

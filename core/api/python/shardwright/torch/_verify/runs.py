@@ -63,6 +63,10 @@ def _projection(outputs: dict[str, torch.Tensor]) -> torch.Tensor:
     return torch.stack(terms).sum()
 
 
+def _only(rows: slice, gradient: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(gradient).slice_scatter(gradient[rows], 0, rows.start, rows.stop)
+
+
 def _digest(inputs: Any) -> Hashable:
     tensors = [(path, gathered(one).detach().cpu().double().nan_to_num(0, 1, -1)) for path, one in tensors_in(inputs)]
     return tuple(sorted((path, tuple(x.shape), float((x * noise(x.shape, 0)).sum())) for path, x in tensors))
@@ -151,9 +155,9 @@ class Runs:
         """With `rows`, only their gradients go back."""
         output = _call(model, inputs)
         outputs = _outputs(output)
-        for x in outputs.values() if rows else ():
-            if x.requires_grad and x.dim() and len(x) == self.rows:
-                x.register_hook(lambda back: torch.zeros_like(back).slice_scatter(back[rows], 0, rows.start, rows.stop))
+        for x in outputs.values():
+            if rows and x.requires_grad and x.dim() and len(x) == self.rows:
+                x.register_hook(functools.partial(_only, rows))
         if self.has_loss:
             loss = gathered(self.loss(output) if self.loss else _own_loss(output))
             loss = outputs[LOSS] = loss.mean()
@@ -166,7 +170,7 @@ class Runs:
 
     def _through_stages(self, model: Any, inputs: Any) -> torch.Tensor | None:
         if self.has_loss and not self.loss:
-            return _call(functools.partial(our_step, model), inputs)  # type: ignore[no-any-return]
+            return _call(functools.partial(our_step, model), inputs)
         # Such a loss is made for the whole batch.
         loss_of = self.loss or (lambda output: _projection(_outputs(output)))
         loss = _call(functools.partial(our_step, model, microbatches=1, loss=lambda y, *_: loss_of(y).mean()), inputs)

@@ -140,7 +140,7 @@ class Values:
         key = event.name, event.what
         calls, count = self.found.values.get(key, []), len(self.right.values[key])
         # With micro-batches, each call of the whole model is several.
-        pieces = [getattr(one, part, None) for one in calls[event.call :: count]]
+        pieces: list[Any] = [getattr(one, part, None) for one in calls[event.call :: count]]
         expected = getattr(self.right.at(event), part, None)
         if expected is None or not pieces or len(calls) % count or any(one is None for one in pieces):
             return None
