@@ -124,7 +124,7 @@ class DealtExperts:
 
     def _run(self, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         bound = self.signature.bind(*args, **kwargs)
-        given = {argument: bound.arguments.get(name) for argument, name in self.names.items()}
+        given = {argument: bound.arguments[name] for argument, name in self.names.items()}
 
         def run(**own: torch.Tensor) -> torch.Tensor:
             bound.arguments.update({self.names[argument]: tensor for argument, tensor in own.items()})
@@ -140,7 +140,8 @@ class DealtExperts:
             x, choices, weights = (given[argument] for argument in ("tokens", "choices", "weights"))
             if choices.is_floating_point() or choices.shape != weights.shape:
                 found = f"{choices.dtype} {list(choices.shape)} and {weights.dtype} {list(weights.shape)}"
-                raise self._refusal(f"`live.{self.deal.kind}` has {self.deal.arguments}, but the last two are {found}")
+                table = f"`live.{self.deal.kind}` has {self.deal.arguments}"
+                raise self._refusal(f"{table}, and the choices and weights are then {found}")
             matrices = (one.reshape(-1, one.shape[-1]) for one in (choices, x, weights))
             y = self._mixed(functools.partial(self._by_choice, run), *matrices)
         return y.view(x.shape)
