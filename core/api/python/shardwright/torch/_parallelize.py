@@ -24,10 +24,10 @@ from ._outline import Outline
 from ._parallel import ATTRIBUTE, Parallel
 from ._pipeline import Pipeline
 from ._recomputation import Recomputation
-from ._running import Running
+from ._running import Running, keep_hooks_uncompiled
 from ._sequence import blocks_to_cut, cut_sequence, leave_sums_pending
 from ._sizes import sizes_of
-from ._suitability import require_cuttable, require_whole
+from ._suitability import guard_saving, require_cuttable, require_whole
 from ._tensors import put_shards
 from ._watching import Watch
 
@@ -115,5 +115,7 @@ def parallelize(
     # These two come last: their hooks lie outside all others.
     cut_sequence(blocks, parallel)
     parallel.take_in_changes = Watch(parallel, compare_inputs).take_in_changes
+    keep_hooks_uncompiled(model)
+    guard_saving(parallel)
     outline.body.__dict__[ATTRIBUTE] = parallel
     return model

@@ -81,6 +81,15 @@ class _Parameters(dict[str, Any]):
         works = "copy the model, or give PEFT its modules_to_save, before parallelize"
         raise refusal("cannot copy a module of a cut model", "its hooks belong to that model", works)
 
+    @torch.compiler.disable
     def __getitem__(self, key: str) -> Any:
         tensor = super().__getitem__(key)
         return self.views.get(key, local_of)(tensor) if tensor is not None and self.running else tensor
+
+
+def keep_hooks_uncompiled(model: nn.Module) -> None:
+    """Ours keep state in Python and run collectives, so torch.compile takes only what lies between them."""
+    for hooks in (own for module in model.modules() for own in (module._forward_pre_hooks, module._forward_hooks)):
+        for key, hook in hooks.items():
+            if getattr(getattr(hook, "func", hook), "__module__", "").startswith(__package__):
+                hooks[key] = torch.compiler.disable(hook)

@@ -1,6 +1,9 @@
-"""Models and jobs that are turned away before anything changes."""
+"""Models, jobs and uses that are turned away before anything changes."""
 
+import functools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -9,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from .._live.description import Description, refusal
 from .._live.regions import dims_cut
 from ._outline import Outline
-from ._parallel import ATTRIBUTE
+from ._parallel import ATTRIBUTE, Parallel
 
 
 def require_whole(model: nn.Module) -> None:
@@ -46,3 +49,18 @@ def require_cuttable(told: Description, outline: Outline) -> None:
                 raise refusal(f"cannot cut {name}", f"it is a {type(tensor).__name__} of {tensor.dtype}", works)
     for note in told.notes if told.size("tp") > 1 and dist.get_rank() == 0 and not told.settings.get("quiet") else ():
         warnings.warn(note, stacklevel=3)
+
+
+def _save_if_given(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("state_dict") is None:
+        works = "shardwright.torch.save(model, path) on every process, then `shardwright merge`"
+        raise refusal("save_pretrained cannot write a cut model", "no one process holds all of it", works)
+    return save(*args, **kwargs)
+
+
+def guard_saving(parallel: Parallel) -> None:
+    """A stage would write its own weights as if they were all. PEFT gathers an adapter itself, but not from stages."""
+    outline = parallel.outline
+    for module in dict.fromkeys([outline.body, outline.model] if parallel.grid.size("pp") > 1 else [outline.body]):
+        if len(parallel.grid.ranks) > 1 and hasattr(module, "save_pretrained"):
+            module.save_pretrained = functools.partial(_save_if_given, module.save_pretrained)

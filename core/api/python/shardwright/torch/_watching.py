@@ -46,7 +46,6 @@ class Watch:
         modules = self.parallel.outline.model.modules()
         self.seen = [(module, dict(module._modules), len(module._parameters)) for module in modules]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _check(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self.depth == 1 and not is_going_back():
             self.take_in_changes()
