@@ -124,8 +124,7 @@ class BackwardPass {
     try {
       const auto& rule = registry_.get<Op>(op.name);
       std::vector<std::size_t> produced = rule.backward(op.inputs.size()).produced;
-      if (const auto* filter = dynamic_cast<const GradientFilter*>(&rule))
-        std::erase_if(produced, [&](std::size_t operand) { return !filter->reaches(operand, op.attributes); });
+      std::erase_if(produced, [&](std::size_t operand) { return !rule.reaches(operand, op.attributes); });
       for (const std::size_t operand : produced) {
         if (operand >= op.inputs.size())
           throw Error(fmt::format("it gives a gradient to input {}, and has {}", operand, op.inputs.size()));
@@ -396,8 +395,6 @@ Data gradient_data(const Spec& spec) {
 }
 
 }  // namespace
-
-GradientFilter::~GradientFilter() = default;
 
 std::string_view name_of(Gradients::Sum::Kind kind) {
   constexpr std::array names{"replicated", "repeated", "tied", "data_parallel"};

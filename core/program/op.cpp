@@ -44,6 +44,8 @@ std::vector<Shape> Op::input_shapes(const std::vector<Shape>& saved, const Shape
   return saved;
 }
 
+bool Op::reaches(std::size_t /*input*/, const Data& /*attributes*/) const { return true; }
+
 bool Op::gradient(const Kernel& /*kernel*/) const { return false; }
 
 Cost Op::cost(const Kernel& kernel) const {

@@ -78,16 +78,6 @@ struct Gradients {
 
 SHARDWRIGHT_API std::string_view name_of(Gradients::Sum::Kind kind);
 
-/// A second base for an op whose attributes decide which inputs get a gradient.
-class SHARDWRIGHT_API GradientFilter {
- public:
-  /// Asked of each input that Op::backward() says is `produced`.
-  virtual bool reaches(std::size_t input, const Data& attributes) const = 0;
-
- protected:
-  virtual ~GradientFilter();
-};
-
 struct GradientOptions {
   /// The program's inputs of floats get gradients too, as those of a module within a model do.
   bool of_inputs = false;

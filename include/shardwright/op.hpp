@@ -87,6 +87,8 @@ class SHARDWRIGHT_API Op : public Extension {
 
   /// By default every input is saved and gets a gradient.
   virtual Backward backward(std::size_t inputs) const;
+  /// Asked of each input that backward() says is `produced`, for an op whose attributes may spare one. By default true.
+  virtual bool reaches(std::size_t input, const Data& attributes) const;
   /// The inputs' shapes, from the saved tensors'. Only an op that saves something other than its inputs overrides this.
   virtual std::vector<Shape> input_shapes(const std::vector<Shape>& saved, const Shape& incoming,
                                           const Data& attributes) const;

@@ -1,7 +1,6 @@
 // Sending tokens to experts and back. No shape depends on the data: a token that an expert does not get is an empty
 // row, so moving the tokens to the experts' ranks is an ordinary all-to-all.
 #include <cmath>
-#include <shardwright/gradients.hpp>
 
 #include "partial.hpp"
 #include "shapes.hpp"
@@ -175,7 +174,7 @@ void for_each_routed(const Array& weights, Use use) {
 
 /// `top_k` changes no value: it says what share of the rows is filled. With `weighted`, each row is multiplied by its
 /// weight here, and `combine` is told not to.
-class Dispatch final : public Op, public GradientFilter {
+class Dispatch final : public Op {
  public:
   Dispatch() : Op("bse,bsh->ebsh") {}
 
@@ -203,7 +202,7 @@ class Dispatch final : public Op, public GradientFilter {
 };
 
 /// The weights come first, so that the tokens return to the ranks that they came from.
-class Combine final : public Op, public GradientFilter {
+class Combine final : public Op {
  public:
   Combine() : Op("bse,ebsh->bsh") {}
 

@@ -126,6 +126,27 @@ def test_the_embedding_tutorial_word_for_word(wheel, gpt2):
     assert text.count("of 3 agrees with transformers") == 3
 
 
+def test_the_training_tutorial_word_for_word(wheel):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    shutil.copytree(ROOT / "docs/examples/python", "python")
+    whole = AutoModelForCausalLM.from_pretrained(DATA / "llama", dtype=torch.float32)
+    whole.save_pretrained("model")
+    text = shell(steps_of("torch.md"), **variables_for(wheel), PYTHONPATH=only(wheel))
+    optimizer, ids, losses = torch.optim.AdamW(whole.parameters(), lr=1e-3), torch.arange(64).reshape(4, 16), []
+    for _ in range(6):
+        loss = whole(ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(whole.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert [float(loss) for loss in re.findall(r"loss (\S+)", text)] == pytest.approx(losses, abs=1e-3)
+    served = AutoModelForCausalLM.from_pretrained("served")
+    assert served(ids, labels=ids).loss.item() == pytest.approx(whole(ids, labels=ids).loss.item(), abs=1e-3)
+
+
 def only(package):
     """A folder from which the package can be imported, and nothing else."""
     folder = Path("../site").resolve()

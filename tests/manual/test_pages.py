@@ -10,7 +10,7 @@ from manual.pages import PAGES, blocks_of, furnish
 from support import BUILD, DATA, ROOT, SANITIZED, sw, write
 
 # These need an installed copy, and have tests of their own.
-TUTORIALS = ("commands.md", "embedding.md", "extending.md", "storage.md")
+TUTORIALS = ("commands.md", "embedding.md", "extending.md", "storage.md", "torch.md")
 HAS_MPI = (BUILD / "plugins/runtimes/mpi.so").exists() and shutil.which("mpirun") and not SANITIZED
 COMMANDS = re.findall(r"^  ([a-z]+)  ", sw("--help").stdout, re.M)
 MANUAL = "".join(page.read_text() for page in PAGES)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import nn
 
 from .._library import Error
