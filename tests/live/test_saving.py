@@ -17,7 +17,7 @@ import transformers
 from mixtures import mixture
 from processes import RankFailed, on_ranks
 from safetensors.torch import load_file
-from shardwright.torch import _writing
+from shardwright.torch._checkpoints import writing as _writing
 from torch import nn
 from training import batch, gathered, require_close, tiny
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from processes import on_ranks
 from safetensors.torch import load_file
-from shardwright.torch._layout import layout_of, part_of
+from shardwright.torch._tensors.layout import layout_of, part_of
 from test_data_parallel import Odd, both_go_back, each, odd_loss, pair, uneven
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save

@@ -20,9 +20,9 @@ import torch.distributed as dist
 from processes import RankFailed, on_ranks
 from recipe import Recipe, recipes
 from shardwright import Error
-from shardwright.torch._layout import part_of, planned_region
 from shardwright.torch._parallel import parallel_of
-from shardwright.torch._tensors import local_of
+from shardwright.torch._tensors.layout import part_of, planned_region
+from shardwright.torch._tensors.shards import local_of
 from training import require_close
 
 RECIPES = recipes()

@@ -6,11 +6,10 @@ torchrun --nproc-per-node 2 train.py MODEL JOB.toml RUN STEPS
 import sys
 from pathlib import Path
 
+import shardwright.torch as swt
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
-
-import shardwright.torch as swt
 
 path, job, run, steps = sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4])
 model = swt.parallelize(AutoModelForCausalLM.from_pretrained(path), job)

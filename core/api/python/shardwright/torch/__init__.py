@@ -1,11 +1,11 @@
 """Cuts a live torch module as a job says, to train it or to serve it (docs/torch.md)."""
 
+from ._checkpoints.loading import load
+from ._checkpoints.saving import save
 from ._clipping import clip_grad_norm_
-from ._loading import load
 from ._parallel import replica
 from ._parallelize import parallelize
-from ._saving import save
-from ._step import step
+from ._pipeline.step import step
 from ._transfer.calls import Transfer, transfer
 from ._verify import verify
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 from .._live.description import refusal
-from ._collectives import Group
 from ._grid import AXES, Grid
-from ._layers import CutLayer
+from ._layers.collectives import Group
+from ._layers.cut_layer import CutLayer
 
 
 def _of_all(own: torch.Tensor, group: Group) -> torch.Tensor:

@@ -6,9 +6,9 @@ from torch.distributed.tensor import DTensor
 
 from .._library import Error
 from ._grid import WITHIN_STAGE
-from ._norms import norms_of, total_norm
 from ._parallel import parallel_of
-from ._placing import placing_of
+from ._tensors.norms import norms_of, total_norm
+from ._tensors.placing import placing_of
 
 
 @torch.no_grad()

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from .._live.description import Description, refusal
-from ._data_parallel import DataParallel
 from ._grid import Grid
-from ._layers import CutLayer
+from ._layers.cut_layer import CutLayer
 from ._outline import Outline
-from ._pipeline import Pipeline
+from ._pipeline.runner import Pipeline
+from ._replicas.data_parallel import DataParallel
 from ._running import Running
 
 ATTRIBUTE = "_shardwright"

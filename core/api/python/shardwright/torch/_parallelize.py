@@ -11,24 +11,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._job import StrPath
 from .._live.stages import share_between_stages
 from .._live.wiring import wire
-from ._adapters import Adapted, adapted_in, announce_to_peft, plan_adapters
 from ._agreement import agree_on_weights, keep_draws_alike
-from ._data_parallel import Choices, DataParallel
-from ._experts import dealt_experts
-from ._fitting import Fitting, fittings_of
-from ._folding import lend_parameters
+from ._checkpoints.meta import Filling, settle_meta
 from ._grid import Grid, ranks_for, sizes_for
-from ._layers import CutLayer, encloses
-from ._meta import Filling, settle_meta
+from ._layers.adapters import Adapted, adapted_in, announce_to_peft, plan_adapters
+from ._layers.cut_layer import CutLayer, encloses
+from ._layers.experts import dealt_experts
+from ._layers.fitting import Fitting, fittings_of
+from ._layers.folding import lend_parameters
+from ._layers.sequence import blocks_to_cut, cut_sequence, leave_sums_pending
+from ._layers.sizes import sizes_of
 from ._outline import Outline
 from ._parallel import ATTRIBUTE, Parallel
-from ._pipeline import Pipeline
-from ._recomputation import Recomputation
+from ._pipeline.recomputation import Recomputation
+from ._pipeline.runner import Pipeline
+from ._replicas.data_parallel import Choices, DataParallel
 from ._running import Running, keep_hooks_uncompiled
-from ._sequence import blocks_to_cut, cut_sequence, leave_sums_pending
-from ._sizes import sizes_of
 from ._suitability import guard_saving, require_cuttable, require_whole
-from ._tensors import put_shards
+from ._tensors.shards import put_shards
 from ._watching import Watch
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,8 +7,8 @@ from torch import nn
 
 from .._library import Error
 from .._live.description import Planned, refusal
-from ._adapters import adapted_in
 from ._agreement import agree_on_call, agree_on_weights
+from ._layers.adapters import adapted_in
 from ._outline import Outline, core_of, is_pefts
 from ._parallel import Parallel
 from ._running import Running, around, is_going_back

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from ..._library import Error
 from ..._live.description import refusal
 from ..._live.regions import Region, shape_of
-from .._layout import Layout, layout_of, planned_region
 from .._outline import DTYPE_NAMES, Outline
 from .._parallel import ATTRIBUTE
+from .._tensors.layout import Layout, layout_of, planned_region
 from .adapters import Term, class_of, without_adapters
 
 Tensors: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | None

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._running import is_going_back
-from .._tensors import local_of
+from .._tensors.shards import local_of
 from .pair import Named
 from .state import watching
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from ..._live.regions import Region, indices, ranges_from
-from .._layout import part_of
-from .._tensors import local_of
+from .._tensors.layout import part_of
+from .._tensors.shards import local_of
 from .causes import FEWEST, Cause, Copy, Evidence, on
 from .measures import checksum, distance, off_by, share, size_of, sketch, wide
 from .pair import Held

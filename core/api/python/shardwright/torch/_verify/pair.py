@@ -12,8 +12,8 @@ from ..._library import Error
 from ..._live.description import refusal
 from ..._live.regions import Region
 from .._grid import AXES
-from .._layout import layout_of
 from .._parallel import Parallel, parallel_of
+from .._tensors.layout import layout_of
 from .ranks import Axis, Processes
 
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")

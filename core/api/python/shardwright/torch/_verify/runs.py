@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from ..._library import Error
 from ..._live.description import refusal
-from .._step import step as our_step
-from .._tensors import local_of
+from .._pipeline.step import step as our_step
+from .._tensors.shards import local_of
 from .choices import Choices, Made
 from .measures import distance, floats_in, gathered, noise, size_of, tensors_in, unmasked
 from .pair import Pair, outermost

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._tensors import local_of
+from .._tensors.shards import local_of
 from .pair import Named, Pair
 
 _Generator = tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]

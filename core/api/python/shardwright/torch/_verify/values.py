@@ -14,9 +14,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._live.description import is_below
-from .._deferred import Deferred
+from .._layers.deferred import Deferred
 from .._running import is_going_back
-from .._tensors import local_of
+from .._tensors.shards import local_of
 from .causes import Copy, Evidence
 from .gradients import Gradients, Wrong
 from .measures import distance, floats_in, noise, size_of, sketch, unmasked, wide

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from ..._live.regions import Region, length
-from .._layout import part_of
-from .._tensors import local_of
+from .._tensors.layout import part_of
+from .._tensors.shards import local_of
 from .causes import on, over
 from .measures import checksum, off_by, share, unmasked, wide
 from .pair import Held, Pair

@@ -1,0 +1,1 @@
+"""What runs at the boundaries of cut modules, under tp and ep."""

@@ -1,0 +1,1 @@
+"""Steps by micro-batches, stages, and recomputation."""

@@ -1,0 +1,1 @@
+"""dp and fsdp, on FSDP2."""
