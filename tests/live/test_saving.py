@@ -17,7 +17,7 @@ import transformers
 from mixtures import mixture
 from processes import RankFailed, on_ranks
 from safetensors.torch import load_file
-from shardwright.torch._checkpoints import writing as _writing
+from shardwright.torch._checkpoints import writing
 from torch import nn
 from training import batch, gathered, require_close, tiny
 
@@ -280,7 +280,7 @@ def test_a_failure_anywhere_is_one_everywhere_and_harms_nothing(tmp_path):
     def with_fetch(fetch, model):
         with pytest.MonkeyPatch.context() as patch:
             if dist.get_rank() == 1:
-                patch.setattr(_writing._Lender, "fetch", fetch)
+                patch.setattr(writing._Lender, "fetch", fetch)
             swt.save(model, path, force=True, step=2)
 
     def work():

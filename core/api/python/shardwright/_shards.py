@@ -32,7 +32,7 @@ def _is_dtensor(value: Any) -> bool:
 
 def _local_of(name: str, tensor: Any, shard: Shard, rank: int) -> Any:
     """What a DTensor holds, which must be the rank's shard."""
-    from .torch._layout import region_held
+    from .torch._tensors.layout import region_held
 
     region = region_held(tensor)
     held = None if region is None else [[list(pair) for pair in ranges] for ranges in region]

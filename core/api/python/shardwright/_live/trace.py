@@ -79,5 +79,5 @@ class Trace:
 
     def has_complete_gradient(self, value: int) -> bool:
         """Whether every rank gets the same gradient for a value that is whole."""
-        spec = self._gradients["specs"][value] if self._gradients else {"partial": True}
+        spec = self._gradients["specs"][value]
         return spec is None or not ("partial" in spec or any(spec["spec"]))

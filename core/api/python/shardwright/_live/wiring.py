@@ -352,7 +352,7 @@ def _trace(told: Description, **request: object) -> Trace:
 
 def _alone(told: Description, path: str) -> Trace:
     """A layer that the family's steps do not reach, or that a rule describes, is run on an input of its own."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     for part in reversed(told.parts_of(path)):
         for role in told.modules[part].roles.values():
             if "tensor" in role:

@@ -39,7 +39,8 @@ class Slot:
 
     @property
     def table(self) -> dict[str, Any]:
-        return self.module._parameters if self.key in self.module._parameters else self.module._buffers
+        parameters: dict[str, Any] = self.module._parameters
+        return parameters if self.key in parameters else self.module._buffers
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -144,7 +145,7 @@ class Outline:
         return {name for module in self.modules[path].modules() for name in self._held.get(module, ())}
 
     def described(self, options: dict[str, Any]) -> Description:
-        """A family knows its ties, and is told of each tensor once. Rules may name a tied tensor by any of its names."""
+        """A family knows its ties, and is told of each tensor once. Rules may use any name of a tied tensor."""
         if len(self.slots) == len(self.first_names):
             return self._described(self.slots, options)
         with contextlib.suppress(Error):

@@ -91,5 +91,5 @@ def keep_hooks_uncompiled(model: nn.Module) -> None:
     """Ours keep state in Python and run collectives, so torch.compile takes only what lies between them."""
     for hooks in (own for module in model.modules() for own in (module._forward_pre_hooks, module._forward_hooks)):
         for key, hook in hooks.items():
-            if getattr(getattr(hook, "func", hook), "__module__", "").startswith(__package__ + "."):
+            if getattr(getattr(hook, "func", hook), "__module__", "").startswith(f"{__package__}."):
                 hooks[key] = torch.compiler.disable(hook)

@@ -21,11 +21,10 @@ from .._grid import AXES, Grid
 from .._outline import DTYPE_NAMES
 from .._parallel import Parallel, parallel_of
 from .._together import distinct, together
-from . import _optimizers
 from .draws import draws_of_all
 from .held import Held, held_by, saved_name, with_extra_state
 from .model_files import files_of, name_or_path
-from .optimizers import Path, Record, dotted
+from .optimizers import Path, Record, described, dotted, gathered_state, joined_record, path_of, steps_taken
 from .values import DTYPES, encoded
 from .writing import write
 
@@ -80,7 +79,7 @@ def _joined_record(parts: list[Record]) -> Record:
     return {
         "version": VERSION,
         "step": max(counts, default=0) if parts[0]["step"] is None else parts[0]["step"],
-        "optimizers": [_optimizers.joined_record(alike) for alike in zip(*training, strict=True)],
+        "optimizers": [joined_record(alike) for alike in zip(*training, strict=True)],
         "schedulers": next((part["schedulers"] for part in parts if part["schedulers"]), []),
         # As with buffers, the first replica's counts.
         "modules": {path: state for part in reversed(parts) for path, state in part["modules"].items()},
@@ -143,12 +142,12 @@ def save(
     grid = parallel.grid
     weights = {saved_name(parallel.outline, name): one for name, one in held_by(parallel).items()}
     held = {name: _of_first_replica(one, grid) for name, one in weights.items()}
-    states = [_optimizers.gathered_state(one) for one in optimizers]
+    states = [gathered_state(one) for one in optimizers]
     with together(grid):
         own: Record = {"path": path, "force": force, "step": None if step is None else operator.index(step)}
         own["headers"], own["optimizers"] = {name: _header(one) for name, one in held.items()}, []
         for number, (one, state) in enumerate(zip(optimizers, states, strict=True)):
-            record, tensors = _optimizers.described(one, state, weights, _optimizers.path_of(number, len(optimizers)))
+            record, tensors = described(one, state, weights, path_of(number, len(optimizers)))
             own["optimizers"].append(record)
             own["headers"] |= {dotted(place): _header(tensor, place) for place, tensor in tensors.items()}
             held |= {dotted(place): tensor for place, tensor in tensors.items()}
@@ -160,7 +159,7 @@ def save(
             place: encoded(module.get_extra_state(), f"the extra state of {place}")
             for place, module in with_extra_state(parallel).items()
         }
-        own["counts"] = [count for count in map(_optimizers.steps_taken, optimizers) if count is not None] or [
+        own["counts"] = [count for count in map(steps_taken, optimizers) if count is not None] or [
             getattr(one, "last_epoch", None) for one in listed(scheduler)
         ]
     parts = distinct(own, grid)

@@ -7,7 +7,7 @@ residual or of a router's loss does, and still counts once.
 """
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ..._live.regions import Ranges, length, ranges_from
 from ..._live.wiring import Cut, Step
 
-Group = dist.ProcessGroup
+Group: TypeAlias = dist.ProcessGroup
 
 
 def _summed(own: torch.Tensor, group: Group) -> torch.Tensor:

@@ -203,7 +203,7 @@ class CutLayer:
             if step.cut is None:
                 return True
             size = step.cut.size if step.collective == "slice" else length(step.cut.ranges[self.rank])
-            return x.is_floating_point() and x.dim() > 0 and x.shape[-1] == size
+            return bool(x.is_floating_point() and x.dim() > 0 and x.shape[-1] == size)
 
         def run(steps: list[Step], x: torch.Tensor) -> torch.Tensor:
             self.joined.add(path)

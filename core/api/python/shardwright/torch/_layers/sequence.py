@@ -65,7 +65,8 @@ def _gatherings(
     block: Call, trace: Trace, told: Description, outline: Outline, layers: Mapping[str, CutLayer]
 ) -> dict[str, Gathering]:
     """The block's other layers, such as norms, work on each token alone."""
-    found, stream = {}, set(block.inputs[:1])
+    found: dict[str, Gathering] = {}
+    stream = set(block.inputs[:1])
     for number in range(block.begin, block.resting):
         one = trace.instructions[number]
         if trace.runner[number] is block:

@@ -73,7 +73,7 @@ def _size(layer: CutLayer, part: str, path: str, key: str, measure: str) -> Size
 
 
 def sizes_of(layer: CutLayer) -> list[Size]:
-    found = {}
+    found: dict[str, tuple[str, str, str, Any]] = {}
     for part in layer.told.parts_of(layer.layer.path):
         paths = [path for path in paths_in(layer.told, part) if path in layer.outline.modules]
         # A name that says which module it means wins over a bare one.
