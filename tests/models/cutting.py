@@ -55,7 +55,10 @@ def from_first(compute):
 
 def training_of(model, inputs, steps):
     """The losses of some Adam steps, and the first one's output and gradients."""
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4, eps=1e-5)
+    # Adam works on each element alone, and takes far less time on plain tensors than on distributed ones.
+    with torch.no_grad():
+        shards = {one: local_of(one).detach() for one in model.parameters()}
+    optimizer = torch.optim.Adam(shards.values(), 1e-4, eps=1e-5, fused=True)
     losses, first = [], None
     for step in range(steps):
         outputs = model(**inputs, **({"use_cache": False} if model.can_generate() else {}))
@@ -68,9 +71,11 @@ def training_of(model, inputs, steps):
             break
         loss.backward()
         first = first or (output.detach(), {name: one.grad for name, one in model.named_parameters()})
-        if steps > 1:
-            optimizer.step()
-        optimizer.zero_grad()
+        with torch.no_grad():
+            for parameter, shard in shards.items():
+                shard.grad = None if parameter.grad is None else local_of(parameter.grad).contiguous()
+        optimizer.step()
+        model.zero_grad()
     return torch.stack(losses), *first
 
 

@@ -1,6 +1,7 @@
 """A family's `live` tables: what the modules of each kind of layer do that its steps do not show (docs/families.md)."""
 
 import difflib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -117,13 +118,14 @@ def dim_named(told: Description, path: str, measure: str) -> tuple[str, int] | N
 def paths_in(told: Description, path: str) -> list[str]:
     """The modules that compute as the one at `path`: those from the parent of each cut part or tensor up to it.
 
-    The parent of the first comes first, such as `attention.self` of `attention.self.query`.
+    The parent of most comes first, such as `attention.self` of `attention.self.query`.
     """
-    top, found = joined(path, ""), []
+    top, parents = joined(path, ""), Counter[str]()
     for role in told.modules[path].roles.values():
         own = joined(path, role["path"])
         names = [role["tensor"]] if "tensor" in role else told.tensors_of(own) if own in told.modules else []
-        while len(own) > len(top) and any(dims_cut(told.tensors[name].spec, "tp") for name in names):
-            own = own.rpartition(".")[0]
-            found.append(own)
+        if any(dims_cut(told.tensors[name].spec, "tp") for name in names):
+            parents[own.rpartition(".")[0]] += 1
+    found = [parent for parent, _ in parents.most_common()]
+    found += [one[:at] for one in parents for at in range(len(top), len(one)) if one[at] == "."]
     return [one for one in dict.fromkeys([*found, path]) if one != top or top == path]
