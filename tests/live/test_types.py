@@ -23,7 +23,7 @@ AWKWARD = {
     "a bias for each head": ("bloom", {}, {"serves": True}),
     "a bias in the mask": ("falcon", {"alibi": True}, {}),
     "a flag that is not handed down": ("gpt2", {}, {"serves": True}),
-    "a bias that blocks share": ("t5", {}, {}),
+    "a bias that blocks share": ("t5", {"num_decoder_layers": 2}, {"serves": True}),
     "a bias beside the head": ("bert", {}, {"patterns": {"norm": "col", "embedding": "col"}}),
     "cut inputs": ("gptj", {}, {"patterns": {"attention": "hidden", "mlp": "hidden"}}),
     "a bare parameter": ("dinov2", {}, {"rule": [{"match": "**.lambda1", "dim": 0}]}),

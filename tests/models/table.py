@@ -72,7 +72,5 @@ def write_live(live):
         tp: len({name for name, cell in cells if re.search(rf" {tp}(,| $| \()", cell)})
         for tp in next(iter(live.values()), ())
     }
-    said = ", and ".join(f"{count} at tp {tp}" for tp, count in counts.items())
-    PAGE.write_text(
-        f"{head}{MARK}\nOf the {len(dict(cells))} types that pass, these many train live: {said}.\n{tables}"
-    )
+    said = " and ".join(f"{count} train live at tp {tp}" for tp, count in counts.items())
+    PAGE.write_text(f"{head}{MARK}\nOf the {len(dict(cells))} types that pass, {said}.\n{tables}")

@@ -26,7 +26,9 @@ class Table:
     inputs: dict[str, list[str]] = field(default_factory=dict)
     """By argument, the form of a tensor that the module is given whole."""
     results: dict[str, list[str]] = field(default_factory=dict)
-    """By the flag that asks for it, the form of the module's last result."""
+    """By the flag that asks for it, the form of a further result."""
+    result_index: int = 1
+    """Where that is among the module's results."""
     sets: dict[str, Any] = field(default_factory=dict)
     """The values that attributes have while the module runs."""
     needs: dict[str, Any] = field(default_factory=dict)

@@ -102,6 +102,7 @@ class Fitting:
         self.addends = [key for key in kept if key not in self.buffers and is_summed]
         """What has a row for each of the result's features is added to a partial sum, so one rank alone adds it."""
         self.inputs, self.results, self.sets = cuts(table.inputs), cuts(table.results), table.sets
+        self.result_index = table.result_index
         self.names = _names_of(core) if self.inputs else []
         self.replaced: list[tuple[nn.Module, str, Any]] = []
 
@@ -152,12 +153,13 @@ class Fitting:
         return named + args[len(named) :], {key: own(key, value) for key, value in kwargs.items()}
 
     def _whole_result(self, _module: nn.Module, _args: Any, output: Any) -> Any:
-        last = output[-1] if isinstance(output, tuple | list) else None
+        at = self.result_index
+        own = output[at] if isinstance(output, tuple | list) and at < len(output) else None
         for flag, (dims, cut) in self.results.items():
-            if isinstance(last, torch.Tensor) and last.dim() == dims and self.callers.ask_for(flag):
-                times = last.shape[cut.dim] // length(cut.ranges[self.layer.rank])
-                whole = all_gather(last, _repeated(cut, times), self.group, has_complete_gradient=True)
-                return type(output)((*output[:-1], whole))
+            if isinstance(own, torch.Tensor) and own.dim() == dims and self.callers.ask_for(flag):
+                times = own.shape[cut.dim] // length(cut.ranges[self.layer.rank])
+                whole = all_gather(own, _repeated(cut, times), self.group, has_complete_gradient=True)
+                return type(output)((*output[:at], whole, *output[at + 1 :]))
         return output
 
 
