@@ -9,7 +9,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-sys.path[1:1] = [str(Path(__file__).parents[2] / folder) for folder in ("tests/live", "core/api/python")]
+sys.path.insert(1, str(Path(__file__).parents[1] / "live"))
+sys.path.insert(1, str(Path(__file__).parents[2] / "core/api/python"))
 
 import cases
 import making
