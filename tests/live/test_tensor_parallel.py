@@ -6,6 +6,7 @@ import functools
 import pytest
 import shardwright.torch as swt
 import torch
+import transformers
 from processes import collectives_run, on_ranks
 from training import batch, gathered, require_close, require_same_gradients, tiny, trains_alike
 
@@ -102,3 +103,38 @@ def test_doubles_agree_to_their_own_precision():
             assert torch.allclose(gathered(own.grad), right.grad, rtol=0, atol=1e-13)
 
     on_ranks(3, work, tiny("gpt2").double())
+
+
+@pytest.mark.parametrize("settings", [{"tp": 2}, {"pp": 2}])
+def test_a_body_whose_config_ties_a_head_that_it_lacks(settings):
+    def loss(output, _labels):
+        return output.last_hidden_state[..., ::2].square().mean()
+
+    def work(whole):
+        model = swt.parallelize(copy.deepcopy(whole), **settings)
+        expected = loss(whole(batch()["input_ids"]), None)
+        expected.backward()
+        require_close("the loss", swt.step(model, **batch(), loss=loss), expected)
+        require_same_gradients(model, whole)
+        return [name for name, _ in model.named_parameters()]
+
+    names = on_ranks(2, work, tiny("llama", tie_word_embeddings=True).model)
+    assert ("embed_tokens.weight" in names[1]) == ("tp" in settings)
+
+
+def test_a_tower_with_fewer_heads_than_ranks():
+    def work(whole):
+        model, inputs = swt.parallelize(copy.deepcopy(whole), tp=3), batch()
+        inputs["input_ids"][:, :4] = 100
+        for one in (model, whole):
+            one(**inputs, pixel_values=torch.linspace(-1, 1, 2 * 3 * 64).reshape(2, 3, 8, 8)).loss.backward()
+        require_same_gradients(model, whole)
+
+    tower = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "num_hidden_layers": 2}
+    tower |= {"image_size": 8, "patch_size": 4}
+    config = transformers.LlavaConfig(
+        vision_config=tower,
+        text_config=tiny("llama").config,
+        image_token_index=100,
+    )
+    on_ranks(3, work, transformers.LlavaForConditionalGeneration(config).eval())

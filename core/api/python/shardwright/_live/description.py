@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -88,6 +88,17 @@ class Description:
             self.ties[name] = first
         for role in (role for module in self.modules.values() for role in module.roles.values() if "tensor" in role):
             role["tensor"] = first_names.get(role["tensor"], role["tensor"])
+
+    def keep_only_ties_in(self, paths: Container[str]) -> None:
+        """A family gives a model a tied head even where no module holds one."""
+        for path in self.layers():
+            names = [joined(path, role["path"]) for role in self.modules[path].roles.values()]
+            if path in paths or not names or not all(name in self.ties for name in names):
+                continue
+            del self.modules[path]
+            for first in [self.ties.pop(name) for name in names]:
+                if first not in self.ties.values():
+                    self.tensors[first] = replace(self.tensors[first], stages=self.tensors[first].stages[:1])
 
     def traced(self, **request: object) -> dict[str, Any]:
         return dict(call_for_json("internal_live_trace", self.handle, json.dumps(request).encode()))

@@ -162,4 +162,6 @@ class Outline:
             if tensor.dtype not in DTYPE_NAMES:
                 raise refusal(f"cannot place {name}", f"it holds {tensor.dtype}", "a model of real numbers")
             tensors[name] = DTYPE_NAMES[tensor.dtype], tensor.shape
-        return Description(type(self.body).__name__, self.config, tensors, options)
+        told = Description(type(self.body).__name__, self.config, tensors, options)
+        told.keep_only_ties_in(self.modules)
+        return told

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..._live.description import Description, joined, refusal
 from ..._live.experts import stacks_in
-from ..._live.wiring import Cut, Use, cannot_place
+from ..._live.joints import Cut, Use, cannot_place
 from .._outline import Outline, core_of, is_pefts
 from .collectives import Group, all_gather, sliced
 from .cut_layer import CutLayer

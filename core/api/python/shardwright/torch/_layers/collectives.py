@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from ..._live.joints import Cut, Step
 from ..._live.regions import Ranges, length, ranges_from
-from ..._live.wiring import Cut, Step
 
 Group: TypeAlias = dist.ProcessGroup
 

@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._library import Error
 from ..._live.description import Description, joined
 from ..._live.experts import padding_of
+from ..._live.joints import Cut, Joint, Layer, Step, cannot_place
 from ..._live.regions import dims_cut, indices, length, regions_of
-from ..._live.wiring import Cut, Joint, Layer, Step, cannot_place
 from .._outline import Outline, Slot, copies_of, core_of
 from .._running import Running, around
 from .._tensors.shards import local_of

@@ -9,9 +9,9 @@ from torch import nn
 
 from ..._library import Error
 from ..._live.description import joined
+from ..._live.joints import Cut, cannot_place
 from ..._live.regions import length, ranges_from
 from ..._live.tables import dim_named, paths_in, table_of
-from ..._live.wiring import Cut, cannot_place
 from .._outline import copies_of, core_of
 from .._running import around
 from .collectives import Group, all_gather, sliced, with_complete_gradient

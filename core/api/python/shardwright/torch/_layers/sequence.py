@@ -14,9 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._library import Error
 from ..._live.description import Description, refusal
+from ..._live.joints import Cut
 from ..._live.regions import length
 from ..._live.trace import Call, Trace
-from ..._live.wiring import Cut
 from .._agreement import SameDraws
 from .._outline import Outline, Slot
 from .._parallel import Parallel

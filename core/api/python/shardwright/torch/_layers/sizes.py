@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from ..._live.description import joined
+from ..._live.joints import cannot_place
 from ..._live.tables import BY_HEADS, dim_named, paths_in, table_of
-from ..._live.wiring import cannot_place
 from .._outline import copies_of, core_of
 from .cut_layer import CutLayer
 

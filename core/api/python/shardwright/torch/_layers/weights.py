@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from ..._live.experts import Padding
+from ..._live.joints import Cut, Use
 from ..._live.regions import indices
-from ..._live.wiring import Cut, Use
 from .collectives import Group, all_gather, sliced
 
 
