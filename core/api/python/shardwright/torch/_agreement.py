@@ -49,6 +49,11 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.get_device_module(device).default_generators[device.index]
 
 
+def generators_of(grid: Grid) -> dict[str, torch.Generator]:
+    """A model on an accelerator draws on the CPU too, as for layer drop."""
+    return {device.type: generator_of(device) for device in (torch.device("cpu"), grid.device)}
+
+
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -58,27 +63,28 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def most_of(grid: Grid, *counts: int) -> list[int]:
-    """The largest that any process has of each."""
-    if len(grid.ranks) == grid.size("tp"):
+    """The largest that any process has of each. Without gradients, the replicas of dp need not keep in step."""
+    axes = [axis for axis in AXES if axis != "dp" or torch.is_grad_enabled()]
+    if len(grid.along(*axes)) == grid.size("tp"):
         return list(counts)
     most = torch.tensor(counts, device=grid.device)
-    dist.all_reduce(most, dist.ReduceOp.MAX, group=grid.group(*AXES))
+    dist.all_reduce(most, dist.ReduceOp.MAX, group=grid.group(*axes))
     return list(most.tolist())
 
 
 def agree_on_call(arguments: Any, grid: Grid, axis: str = "tp") -> None:
     """The ranks of tp or pp compute one result between them from one batch, and those of tp with one dropout mask. It
     takes one small collective."""
-    generator, group = generator_of(grid.device), grid.group(axis)
-    state = generator.get_state()
+    group, drawn = grid.group(axis), {one: one.get_state() for one in generators_of(grid).values()}
     own = torch.zeros(3, dtype=torch.float64, device=grid.device)
-    own[0] = int(_fingerprint(state)) % 2**52
+    own[0] = sum(int(_fingerprint(state)) for state in drawn.values()) % 2**52
     for tensor in _tensors_in(arguments):
         if tensor.is_floating_point():
             own[2] += tensor.nan_to_num(0, 0, 0).clamp(-1e4, 1e4).abs().sum(dtype=torch.float32).to(grid.device)
         else:
-            places = torch.arange(1, tensor.numel() + 1, device=tensor.device)
-            own[1] += ((tensor.flatten() * places).sum() % 2**40).to(grid.device)
+            # A mask may have an element for each pair of tokens.
+            flat = (tensor.sum(-1) if tensor.dim() > 2 else tensor).flatten()
+            own[1] += ((flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum() % 2**40).to(grid.device)
     states, ids, floats = _of_all(own, group).T
     # Floats may come from kernels that round in no fixed order.
     if (ids != ids[0]).any() or not torch.allclose(floats, floats[0], rtol=1e-5):
@@ -88,8 +94,9 @@ def agree_on_call(arguments: Any, grid: Grid, axis: str = "tp") -> None:
             "deal the data by shardwright.torch.replica(model), and not by the process's rank",
         )
     if axis == "tp" and (states != states[0]).any():
-        _take_first(state, group, grid.device)
-        generator.set_state(state)
+        for generator, state in drawn.items():
+            _take_first(state, group, grid.device)
+            generator.set_state(state)
 
 
 class SameDraws:

@@ -1,5 +1,6 @@
 """A job's mesh, laid over the processes."""
 
+import datetime
 import functools
 import math
 import os
@@ -17,6 +18,9 @@ AXES = ("pp", "dp", "fsdp", "ep", "tp")
 
 WITHIN_STAGE = ("fsdp", "ep", "tp")
 """The axes whose ranks hold one copy of a stage between them."""
+
+
+_DISK_TIMEOUT = datetime.timedelta(hours=2)
 
 
 def ranks_for(asked: Sequence[int] | None) -> list[int]:
@@ -48,12 +52,17 @@ def sizes_for(mesh: Mapping[str, int], processes: int) -> dict[str, int]:
     return sizes
 
 
+def backends_of(group: dist.ProcessGroup | None = None) -> dict[str, str]:
+    """By type of device."""
+    return dict(one.split(":") for one in dist.get_backend_config(group).split(","))
+
+
 def device_for(held: torch.device) -> torch.device:
     """Where a model that is now on `held` computes: on this process's accelerator, if the backend is made for that."""
     if held.type not in ("cpu", "meta"):
         return held
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    backends = dict(one.split(":") for one in dist.get_backend_config().split(","))
+    backends = backends_of()
     if accelerator is None or backends.get(accelerator.type) in (None, backends.get("cpu")):
         return torch.device("cpu")
     if dist.group.WORLD.bound_device_id is not None:
@@ -69,16 +78,17 @@ def group_of(ranks: Sequence[int]) -> dist.ProcessGroup:
 
 
 @functools.cache
-def _group(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    if len(ranks) == world.size():
+def _group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
+    if len(ranks) == world.size() and backend is None:
         return world
     options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    limit = _DISK_TIMEOUT if backend else getattr(options, "_timeout", None)
     # torch names a group by how many the process has made, which differs once some make groups without the others.
     # And it splits a bound communicator, which takes every process.
     count, bound = distributed_c10d._world.group_count, world.bound_device_id
-    distributed_c10d._world.group_count, world.bound_device_id = -1, None
+    distributed_c10d._world.group_count, world.bound_device_id = -2 if backend else -1, None
     try:
-        return dist.new_group(list(ranks), getattr(options, "_timeout", None), use_local_synchronization=True)
+        return dist.new_group(list(ranks), limit, backend, use_local_synchronization=True)
     finally:
         distributed_c10d._world.group_count, world.bound_device_id = count, bound
 
@@ -123,3 +133,8 @@ class Grid:
     def group(self, *axes: str) -> dist.ProcessGroup:
         """`group(*AXES)` has all the model's processes."""
         return group_of(self.along(*axes))
+
+    def cpu_group(self) -> dist.ProcessGroup:
+        """All the model's processes, for small talk and for waiting on a disk. NCCL would take GPU memory for each
+        peer, and end a long wait."""
+        return self.group(*AXES) if "cpu" in backends_of() else _group(dist.group.WORLD, tuple(self.ranks), "gloo")

@@ -28,6 +28,7 @@ DTYPE_NAMES = {
 }
 
 TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 @dataclass(frozen=True)

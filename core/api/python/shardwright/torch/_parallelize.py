@@ -111,7 +111,7 @@ def parallelize(
         parallel.pipeline = pipeline
     filling.read_shards(parallel, choices.offloads)
     if choices.has_replicas:
-        parallel.replicas = DataParallel(outline, told, parallel.grid, choices)
+        parallel.replicas = DataParallel(outline, told, parallel.grid, choices, varying)
     # These two come last: their hooks lie outside all others.
     cut_sequence(blocks, parallel)
     parallel.take_in_changes = Watch(parallel, compare_inputs).take_in_changes

@@ -9,13 +9,13 @@ from typing import Any
 import torch.distributed as dist
 
 from .._library import Error
-from ._grid import AXES, Grid
+from ._grid import Grid
 
 
 def from_all(own: Any, grid: Grid) -> list[Any]:
     """In the order of the grid's ranks."""
     found: list[Any] = [None] * len(grid.ranks)
-    dist.all_gather_object(found, own, group=grid.group(*AXES))
+    dist.all_gather_object(found, own, group=grid.cpu_group())
     return found
 
 
@@ -23,8 +23,12 @@ def distinct(own: Any, grid: Grid) -> list[Any]:
     """The different values that the processes have, each sent once. They are as JSON has them."""
     text = json.dumps(own)
     digests = from_all(hashlib.sha256(text.encode()).digest(), grid)
-    is_first = digests.index(digests[grid.rank]) == grid.rank
-    return [json.loads(one) for one in from_all(text if is_first else None, grid) if one is not None]
+    found = []
+    for digest in dict.fromkeys(digests):
+        sent = [text]
+        dist.broadcast_object_list(sent, group=grid.cpu_group(), group_src=digests.index(digest))
+        found.append(json.loads(sent[0]))
+    return found
 
 
 @contextlib.contextmanager

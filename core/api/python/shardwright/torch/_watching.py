@@ -8,6 +8,7 @@ from torch import nn
 from .._library import Error
 from .._live.description import Planned, refusal
 from ._agreement import agree_on_call, agree_on_weights
+from ._calls import Inner, outside_hooks
 from ._layers.adapters import adapted_in
 from ._outline import Outline, core_of, is_pefts
 from ._parallel import Parallel
@@ -26,6 +27,11 @@ def _too_late(what: str, cause: str) -> Error:
     return refusal(f"{what} after the model was cut", cause, "make that change before parallelize")
 
 
+def _interrupted() -> Error:
+    works = "a handler for the signal that sets a flag, which the loop reads between steps"
+    return refusal("this model cannot be used again", "a pass was interrupted halfway", works)
+
+
 class Watch:
     def __init__(self, parallel: Parallel, compares_calls: bool) -> None:
         self.parallel, self.depth = parallel, 0
@@ -36,7 +42,19 @@ class Watch:
         for module in dict.fromkeys([outline.model, outline.body, *holders]):
             module.register_forward_pre_hook(self._check, with_kwargs=True, prepend=True)
             around(module, functools.partial(self._go, 1), functools.partial(self._go, -1))
+        self.is_interrupted = False
+        outside_hooks(outline.model, self._noting_interrupts)
         self._remember()
+
+    def _noting_interrupts(self, call: Inner, args: Any, kwargs: dict[str, Any]) -> Any:
+        """torch skips the closing hooks after Ctrl-C, and the processes have stopped at different collectives."""
+        if self.is_interrupted:
+            raise _interrupted()
+        try:
+            return call(*args, **kwargs)
+        except KeyboardInterrupt:
+            self.is_interrupted = True
+            raise
 
     def _go(self, step: int, _module: nn.Module) -> None:
         self.depth = max(self.depth + step, 0)
@@ -53,6 +71,8 @@ class Watch:
 
     def take_in_changes(self) -> None:
         """Under tp alone, PEFT may add LoRA to a model that is already cut, and take it off again."""
+        if self.is_interrupted:
+            raise _interrupted()
         if all(one._modules == children and len(one._parameters) == count for one, children, count in self.seen):
             return
         parallel, old = self.parallel, self.parallel.outline

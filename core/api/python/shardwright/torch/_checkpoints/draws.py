@@ -5,18 +5,14 @@ from typing import Any
 
 import torch
 
-from .._agreement import generator_of
+from .._agreement import generators_of
 from .._grid import Grid
 from .._together import from_all
 
 
-def _generators(grid: Grid) -> dict[str, torch.Generator]:
-    return {device.type: generator_of(device) for device in (torch.device("cpu"), grid.device)}
-
-
 def draws_of_all(grid: Grid) -> dict[str, Any]:
     """The different `states`, and the number of each rank's."""
-    own = tuple((kind, bytes(one.get_state().tolist())) for kind, one in _generators(grid).items())
+    own = tuple((kind, bytes(one.get_state().tolist())) for kind, one in generators_of(grid).items())
     numbers: dict[tuple[tuple[str, bytes], ...], int] = {}
     ranks = [numbers.setdefault(state, len(numbers)) for state in from_all(own, grid)]
     states = [{kind: base64.b64encode(raw).decode() for kind, raw in state} for state in numbers]
@@ -32,6 +28,6 @@ def restore_draws(record: dict[str, Any], grid: Grid) -> None:
         number = ranks[grid.rank // tp * record["tp"] + (grid.rank % tp if tp == record["tp"] else 0)]
     else:
         return
-    for kind, generator in _generators(grid).items():
+    for kind, generator in generators_of(grid).items():
         if text := record["states"][number].get(kind):
             generator.set_state(torch.tensor(list(base64.b64decode(text)), dtype=torch.uint8, device="cpu"))

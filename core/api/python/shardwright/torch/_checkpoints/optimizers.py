@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 
 from ..._live.description import refusal
 from ..._live.regions import whole
+from .._outline import DTYPES
 from .held import Held, local_part, own_region
 from .stored import Stored, some_of
-from .values import DTYPES, decoded, encoded
+from .values import decoded, encoded
 
 Record = dict[str, Any]
 Path = tuple[str | int, ...]

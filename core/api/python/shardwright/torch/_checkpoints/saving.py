@@ -18,14 +18,14 @@ from ..._job import StrPath
 from ..._live.description import Planned, refusal
 from ..._live.regions import whole
 from .._grid import AXES, Grid
-from .._outline import DTYPE_NAMES
+from .._outline import DTYPE_NAMES, DTYPES
 from .._parallel import Parallel, parallel_of
 from .._together import distinct, together
 from .draws import draws_of_all
 from .held import Held, held_by, saved_name, with_extra_state
 from .model_files import files_of, name_or_path
 from .optimizers import Path, Record, described, dotted, gathered_state, joined_record, path_of, steps_taken
-from .values import DTYPES, encoded
+from .values import encoded
 from .writing import write
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None

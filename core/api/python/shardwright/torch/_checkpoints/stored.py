@@ -15,9 +15,8 @@ from ..._live.description import Description, refusal
 from ..._live.regions import Region, shape_of, whole
 from ..._merged import Header, Merged
 from .._layers.adapters import original_of
-from .._outline import Outline
+from .._outline import DTYPES, Outline
 from .held import saved_name
-from .values import DTYPES
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")

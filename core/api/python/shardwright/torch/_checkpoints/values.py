@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from ..._live.description import refusal
-from .._outline import DTYPE_NAMES
+from .._outline import DTYPE_NAMES, DTYPES
 
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _MAX_ELEMENTS = 1 << 16
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _TABLES = {kind.__name__: kind for kind in (dict, collections.Counter, collections.OrderedDict)}

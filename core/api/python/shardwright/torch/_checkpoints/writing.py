@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..._job import Host
 from ..._library import Handle, call
-from .._grid import AXES, Grid
+from .._grid import Grid
 
 _EXCHANGE = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(c_int64))
 _FETCH = ctypes.CFUNCTYPE(c_int, c_size_t, c_int64, c_void_p, c_size_t)
@@ -30,16 +30,15 @@ class _Lender:
 
     def exchange(self, outgoing: int, sizes: Any) -> int | None:
         try:
-            group, device = self.grid.group(*AXES), self.grid.device
+            group = self.grid.cpu_group()
             sent = sizes[: group.size()]
-            counts = torch.empty(len(sent), dtype=torch.int64, device=device)
-            dist.all_to_all_single(counts, torch.tensor(sent, device=device), group=group)
+            counts = torch.empty(len(sent), dtype=torch.int64, device="cpu")
+            dist.all_to_all_single(counts, torch.tensor(sent, device="cpu"), group=group)
             received = counts.tolist()
-            incoming = torch.empty(sum(received), dtype=torch.uint8, device=device)
-            dist.all_to_all_single(incoming, _bytes_at(outgoing, sum(sent)).to(device), received, sent, group=group)
+            self.incoming = torch.empty(sum(received), dtype=torch.uint8, device="cpu")
+            dist.all_to_all_single(self.incoming, _bytes_at(outgoing, sum(sent)), received, sent, group=group)
             for process, size in enumerate(received):
                 sizes[process] = size
-            self.incoming = incoming.cpu()
             return int(self.incoming.data_ptr())
         except BaseException as failure:
             self.failures.append(failure)

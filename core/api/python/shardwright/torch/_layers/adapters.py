@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._live.description import Description, joined, refusal
+from ..._live.description import Description, is_below, joined, refusal
 from ..._live.experts import stacks_in
 from ..._live.joints import Cut, Use, cannot_place
 from .._outline import Outline, core_of, is_pefts
@@ -183,8 +183,10 @@ def adapted_in(layer: CutLayer, only: list[str] | None = None) -> list[Adapted]:
     outline = layer.outline
     cores = {slot.module for slots in layer.slots.values() for slot in slots}
     by_path: dict[str, list[str]] = {}
+    stem, parts = joined(layer.layer.path, ""), set(layer.told.parts_of(layer.layer.path))
     for name, path in outline.added.items():
-        if only is not None and name not in only:
+        is_near = path in parts or is_below(path, stem) or is_below(stem, path)
+        if not is_near or (only is not None and name not in only):
             continue
         wrapped = core_of(outline.modules[path])
         if wrapped in cores and not any(child in cores for child in wrapped.children()):

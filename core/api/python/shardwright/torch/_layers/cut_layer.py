@@ -132,7 +132,7 @@ class CutLayer:
             self.scope = None
             self.used.clear()
             self.joined.clear()
-            if module is self.outline.modules[self.layer.entries[-1]] if self.layer.entries else False:
+            if any(module is self.outline.modules.get(path) for path in (self.layer.path, *self.layer.entries[-1:])):
                 self.entered = None
 
     def view(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,6 @@ class Ties:
                         parameter.grad = torch.zeros_like(parameter)
                     with torch.no_grad():
                         own = local_of(parameter.grad)
-                        total = own.contiguous()
+                        total = own.to(self.device).contiguous()
                         dist.all_reduce(total, group=group)
                         own.copy_(total)

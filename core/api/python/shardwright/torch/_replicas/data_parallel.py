@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._live.description import Description, Planned, refusal
 from ..._live.regions import dims_cut, shape_of
@@ -26,7 +27,7 @@ from .._tensors.layout import planned_region
 from .._tensors.placing import placing_of
 from .._tensors.sharded import Sharded
 from .._tensors.shards import local_of
-from .fsdp import Held, Policies, Unit, apart
+from .fsdp import Held, Policies, Unit, apart, pairs_of
 
 REPLICAS = ("dp", "fsdp", "ep")
 
@@ -111,8 +112,11 @@ class DataParallel:
     A unit is opened by whichever of its modules is called first, as wrappers and `generate` pass the outer ones by.
     """
 
-    def __init__(self, outline: Outline, told: Description, grid: Grid, choices: Choices) -> None:
-        self.grid, self.choices = grid, choices
+    def __init__(
+        self, outline: Outline, told: Description, grid: Grid, choices: Choices, varying: WeakIdKeyDictionary
+    ) -> None:
+        self.grid, self.choices, self.varying = grid, choices, varying
+        self.is_accumulating = False
         self.openers: dict[Unit, list[nn.Module]] = defaultdict(list)
         self.is_passed_by = False
         """FSDP2 has nothing to do in this pass: nothing is sharded, and there are no gradients."""
@@ -193,7 +197,7 @@ class DataParallel:
             if self._is_due(unit):
                 if self.turns and unit in self.turns[-1].waiting:
                     args, kwargs = self.turns[-1].catch_up((args, kwargs), unit)
-                args, kwargs = unit.open(args, kwargs)
+                args, kwargs = self._marked((args, kwargs), unit.open(args, kwargs))
         if module in self.stacks and not self.is_passed_by and not is_going_back():
             self.turns.append(_Turn(module, list(self.stacks[module]), torch.is_grad_enabled()))
         return args, kwargs
@@ -212,19 +216,34 @@ class DataParallel:
                 continue
             openers.pop()
             if not openers and self._is_due(unit):
-                output = unit.close(output)
+                output = self._marked(output, unit.close(output))
                 # No backward pass will put the shards back.
                 if unit is self.root and not torch.is_grad_enabled() and not is_going_back():
                     for one in self.units.values():
                         one.reshard()
         return output
 
+    def _marked(self, before: Any, after: Any) -> Any:
+        """FSDP2 may have cast values that differ between the ranks of tp, and their layers must still know them."""
+        for old, new in pairs_of(before, after) if self.varying else ():
+            if type(old) is torch.Tensor and old.untyped_storage() in self.varying:
+                self.varying[new.untyped_storage()] = True
+        return after
+
     def _begin(self) -> None:
+        if self.root.awaits_end and not self.is_accumulating and not is_going_back():
+            self._forget_pass()
         self.is_passed_by = not (torch.is_grad_enabled() or self.grid.size("fsdp") > 1 or self.choices.changes_values)
         if not self.is_passed_by and not is_going_back():
             for unit in self.units.values():
                 unit.follow()
             self.root.lead(self._finish, list(self.units.values()))
+
+    def _forget_pass(self) -> None:
+        """After one that failed, as for want of memory. FSDP2 would never finish another."""
+        self.root.module.reset_iter_state()
+        for held in (one for alike in self.averaged.values() for one in alike):
+            held.is_used = held.is_new = False
 
     def _is_due(self, unit: Unit) -> bool:
         return not self.is_passed_by and not (unit is self.root and is_going_back() and unit.is_going_back)
@@ -257,6 +276,7 @@ class DataParallel:
         """The backward passes inside send no gradients. Their sum is averaged on the way out."""
         root = self.root.module
         self.root.lead(self._finish, list(self.units.values()))
+        self.is_accumulating = True
         root.set_manual_backward_finalization(True)
         root.set_requires_gradient_sync(False)
         try:
@@ -264,9 +284,10 @@ class DataParallel:
             root.set_requires_gradient_sync(True)
             root.finalize_backward()
         except BaseException:
-            root.reset_iter_state()
+            self._forget_pass()
             raise
         finally:
+            self.is_accumulating = False
             root.set_requires_gradient_sync(True)
             root.set_manual_backward_finalization(False)
 

@@ -107,6 +107,11 @@ def apart(value: Any) -> Any:
     return replace_grad_tensors(value, map(_Apart.apply, collect_grad_tensors(value)))
 
 
+def pairs_of(before: Any, after: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The tensors that have gradients, each with the one that FSDP2 has put in its place."""
+    return zip(collect_grad_tensors(before), collect_grad_tensors(after), strict=False)
+
+
 class Unit:
     """A module, and the parameters that are gathered while it runs. Whoever makes one opens and closes it."""
 
@@ -144,6 +149,11 @@ class Unit:
     @property
     def is_going_back(self) -> bool:
         return bool(self.state._training_state == TrainingState.PRE_BACKWARD)
+
+    @property
+    def awaits_end(self) -> bool:
+        """A backward pass has begun, and FSDP2 has not seen it end."""
+        return bool(self.state._state_ctx.post_backward_final_callback_queued)
 
     def follow(self) -> None:
         for group in self.groups:

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from ..._job import StrPath
 from ..._live.description import refusal
 from ..._transfer import listed
+from .._grid import backends_of
 from .adapters import states_of
 from .holding import Holding, Tensors, config_of, folding, holding_of, outline_of
 from .moving import WINDOW, Mover
-from .peers import Peers, backends_of
+from .peers import Peers
 from .planning import Planned, planned
 
 _PLANS_KEPT = 8

@@ -13,17 +13,13 @@ import torch.distributed as dist
 
 from ..._library import Error
 from ..._live.description import refusal
+from .._grid import backends_of
 
 # Far from the small numbers that other point-to-point traffic on the group is likely to use.
 _HEAD, _REST, DATA = 0x5357_0001, 0x5357_0002, 0x5357_0003
 _HEAD_BYTES, _LENGTH_BYTES = 512, 8
 
 _twins: WeakKeyDictionary[dist.ProcessGroup, Any] = WeakKeyDictionary()
-
-
-def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """By type of device."""
-    return dict(one.split(":") for one in dist.get_backend_config(group).split(","))
 
 
 def _for_the_cpu(group: dist.ProcessGroup, limit: datetime.timedelta) -> Any:

@@ -9,12 +9,11 @@ import torch
 from ..._live.description import refusal
 from ..._live.regions import whole
 from ..._transfer import Copy, Side, TransferPlan, plan_transfer
-from .._outline import DTYPE_NAMES
+from .._outline import DTYPES
 from .peers import Peers
 from .route import Route, route_of
 from .sides import Dealt, Told, tensors_in, ties_in
 
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _CAST = {"F64", "F32", "F16", "BF16"}
 _SIDES = ("source", "target")
 

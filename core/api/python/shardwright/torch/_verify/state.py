@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._agreement import generator_of
 from .._tensors.shards import local_of
 from .pair import Named, Pair
 
@@ -22,7 +23,7 @@ class Randomness:
         self.generators: list[_Generator] = [(random.getstate, random.setstate, random.seed)]
         if numpy := sys.modules.get("numpy"):
             self.generators.append((numpy.random.get_state, numpy.random.set_state, numpy.random.seed))
-        own = [torch.get_device_module(one).default_generators[one.index] for one in devices if one.type == "cuda"]
+        own = [generator_of(one) for one in devices if one.type not in ("cpu", "meta")]
         self.generators += [(one.get_state, one.set_state, one.manual_seed) for one in (torch.default_generator, *own)]
 
     def get(self) -> list[Any]:
