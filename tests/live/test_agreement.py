@@ -66,9 +66,11 @@ def test_training_goes_on_after_a_backward_pass_fails(settings):
             model(**batch(7)).loss.backward()
         hook.remove()
         for step in range(2):
+            number, count = swt.replica(model)
             for one in (model, whole):
                 one.zero_grad()
-                one(**batch(step)).loss.backward()
+            model(**batch(step + number)).loss.backward()
+            (sum(whole(**batch(step + one)).loss for one in range(count)) / count).backward()
             require_same_gradients(model, whole)
 
     on_ranks(2, work, tiny("llama"))

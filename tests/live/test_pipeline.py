@@ -278,7 +278,7 @@ def test_what_cannot_run_is_refused_on_every_stage():
         with refused("the ranks of pp were given different inputs"):
             swt.step(model, **batch(dist.get_rank()))
         with refused("cannot weigh the micro-batches"):
-            swt.step(model, **ragged(), loss=of_late_ids)
+            swt.step(model, **ragged(), loss=of_late_ids, microbatches=4)
         model.zero_grad()
         step_alike(model, whole, [ragged()])
         require_same_gradients(model, whole)

@@ -163,6 +163,12 @@ class Outline:
             if tensor.dtype not in DTYPE_NAMES:
                 raise refusal(f"cannot place {name}", f"it holds {tensor.dtype}", "a model of real numbers")
             tensors[name] = DTYPE_NAMES[tensor.dtype], tensor.shape
-        told = Description(type(self.body).__name__, self.config, tensors, options)
+        try:
+            told = Description(type(self.body).__name__, self.config, tensors, options)
+        except Error as problem:
+            inner = [path for path, module in self.modules.items() if hasattr(module, "save_pretrained")]
+            if self.config is not None or not inner:
+                raise
+            raise Error(f"{problem}; or, under tp alone, parallelize(model.{inner[0]}), which has a config") from None
         told.keep_only_ties_in(self.modules)
         return told

@@ -27,7 +27,7 @@ from ._pipeline.recomputation import Recomputation
 from ._pipeline.runner import Pipeline
 from ._replicas.data_parallel import Choices, DataParallel
 from ._running import Running, keep_hooks_uncompiled
-from ._suitability import guard_saving, require_cuttable, require_whole
+from ._suitability import guard_methods, require_cuttable, require_plain_tables, require_whole
 from ._tensors.shards import put_shards
 from ._watching import Watch
 
@@ -76,6 +76,8 @@ def parallelize(
     tp_rank = ranks.index(dist.get_rank()) % sizes["tp"]
     choices = Choices(fsdp_options or {}, outline, told, sizes)
     require_cuttable(told, outline)
+    if len(ranks) > 1:
+        require_plain_tables(told, outline)
     share_between_stages(told, outline.first_names)
     plan_adapters(told, outline)
     experts = dealt_experts(told, outline, tp_rank)
@@ -116,6 +118,6 @@ def parallelize(
     cut_sequence(blocks, parallel)
     parallel.take_in_changes = Watch(parallel, compare_inputs).take_in_changes
     keep_hooks_uncompiled(model)
-    guard_saving(parallel)
+    guard_methods(parallel)
     outline.body.__dict__[ATTRIBUTE] = parallel
     return model

@@ -87,9 +87,21 @@ class _Parameters(dict[str, Any]):
         return self.views.get(key, local_of)(tensor) if tensor is not None and self.running else tensor
 
 
+def _is_ours(hook: Any) -> bool:
+    return bool(getattr(getattr(hook, "func", hook), "__module__", "").startswith(f"{__package__}."))
+
+
+def put_users_hooks_outside(module: nn.Module) -> None:
+    """They then see what the module's caller gives and gets."""
+    for key in [key for key, hook in module._forward_hooks.items() if not _is_ours(hook)]:
+        module._forward_hooks.move_to_end(key)
+    for key in [key for key, hook in reversed(module._forward_pre_hooks.items()) if not _is_ours(hook)]:
+        module._forward_pre_hooks.move_to_end(key, last=False)
+
+
 def keep_hooks_uncompiled(model: nn.Module) -> None:
     """Ours keep state in Python and run collectives, so torch.compile takes only what lies between them."""
     for hooks in (own for module in model.modules() for own in (module._forward_pre_hooks, module._forward_hooks)):
         for key, hook in hooks.items():
-            if getattr(getattr(hook, "func", hook), "__module__", "").startswith(f"{__package__}."):
+            if _is_ours(hook):
                 hooks[key] = torch.compiler.disable(hook)

@@ -3,15 +3,15 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._live.description import Description, refusal
+from .._live.description import Description, joined, refusal
 from .._live.regions import dims_cut
-from ._outline import Outline
+from ._outline import Outline, core_of
 from ._parallel import ATTRIBUTE, Parallel
 
 
@@ -29,6 +29,17 @@ def require_whole(model: nn.Module) -> None:
             raise refusal(what, f"{name} is already distributed", "a whole model, or one on the meta device")
         if nn.parameter.is_lazy(parameter):
             raise refusal(what, f"{name} has no shape yet", "run it once first")
+
+
+def require_plain_tables(told: Description, outline: Outline) -> None:
+    """Some of torch's options for a table need all its rows, or change them on one replica alone."""
+    for path, module in outline.modules.items():
+        if isinstance(table := core_of(module), nn.Embedding | nn.EmbeddingBag):
+            planned = told.tensors.get(outline.first_names.get(joined(path, "weight"), ""))
+            is_cut = planned is not None and told.size("tp") > 1 and dims_cut(planned.spec, "tp")
+            for option in ("sparse", "max_norm", *(["scale_grad_by_freq"] if is_cut else [])):
+                if getattr(table, option):
+                    raise refusal(f"cannot distribute {path}", f"it has `{option}`", "a table without that option")
 
 
 def require_cuttable(told: Description, outline: Outline) -> None:
@@ -58,9 +69,15 @@ def _save_if_given(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return save(*args, **kwargs)
 
 
-def guard_saving(parallel: Parallel) -> None:
+def _refuse_resizing(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise refusal("cannot resize the table of a cut model", "its rows are dealt out", "resizing before parallelize")
+
+
+def guard_methods(parallel: Parallel) -> None:
     """A stage would write its own weights as if they were all. PEFT gathers an adapter itself, but not from stages."""
     outline = parallel.outline
+    if len(parallel.grid.ranks) > 1 and hasattr(outline.body, "resize_token_embeddings"):
+        outline.body.resize_token_embeddings = _refuse_resizing
     for module in dict.fromkeys([outline.body, outline.model] if parallel.grid.size("pp") > 1 else [outline.body]):
         if len(parallel.grid.ranks) > 1 and hasattr(module, "save_pretrained"):
             module.save_pretrained = functools.partial(_save_if_given, module.save_pretrained)

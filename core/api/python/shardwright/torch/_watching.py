@@ -73,6 +73,8 @@ class Watch:
         """Under tp alone, PEFT may add LoRA to a model that is already cut, and take it off again."""
         if self.is_interrupted:
             raise _interrupted()
+        if self.parallel.replicas:
+            self.parallel.replicas.recover()
         if all(one._modules == children and len(one._parameters) == count for one, children, count in self.seen):
             return
         parallel, old = self.parallel, self.parallel.outline
@@ -102,6 +104,9 @@ class Watch:
 
     def _adopt(self, new: Outline, fresh: list[str], moved: list[str]) -> None:
         parallel, old, grid = self.parallel, self.parallel.outline, self.parallel.grid
+        # Assigning a DTensor to `.data` leaves a plain parameter with no memory.
+        for name in (name for name in fresh if new.tensor(name).numel() and not new.tensor(name).data_ptr()):
+            raise _too_late(f"{name} was added", "it is made from cut weights, as PiSSA's factors are")
         for layer in parallel.layers:
             if layer.layer.path in new.modules and (unknown := new.names_below(layer.layer.path) & set(fresh)):
                 raise _too_late(f"{min(unknown)} was added", "nothing says how it is cut")

@@ -1,7 +1,8 @@
 """PEFT's adapters on cut modules.
 
 An adapter's tensors are small, so every rank keeps them whole. LoRA's are used as far as the base's cut goes. A module
-with any other adapter gathers its weight and runs whole.
+with any other adapter gathers its weight and runs whole, and so does a linear map or a table that has its own
+`forward`.
 """
 
 import dataclasses
@@ -37,6 +38,14 @@ def original_of(name: str, path: str) -> str | None:
     """The tensor that this one is a trained copy of."""
     part, *rest = name.removeprefix(path + ".").split(".")
     return joined(path, ".".join(rest[1:])) if part == "modules_to_save" else None
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Nothing says that such code works on each feature alone. The families have been held to transformers' own."""
+    core = core_of(module)
+    # accelerate's hooks leave the module's own under another name.
+    forward = getattr(core, "_old_forward", core.forward)
+    return not (getattr(forward, "__module__", None) or "").startswith(("torch.nn.", "transformers."))
 
 
 def plan_adapters(told: Description, outline: Outline) -> None:
@@ -79,12 +88,14 @@ class Adapted:
         for name in names:
             if original := original_of(name, path):
                 self._add(name, dataclasses.replace(layer.weights[layer.outline.first_names[original]]))
-        if not own:
+        kind = self.described and self.described.kind
+        is_custom = kind in ("linear", "embedding") and has_own_forward(self.wrapper)
+        if not own and not is_custom:
             return
         is_cut = any(layer.weights[name].cut or layer.weights[name].use.takes for name in self.bases.values())
         if is_cut and (self.described is None or self.described.kind not in _ADAPTED_KINDS):
             raise cannot_place(layer.layer.path, f"{path} has an adapter, and is no plain linear map or table")
-        self.runs_whole = is_cut and not all(map(self._is_linear, wrappers))
+        self.runs_whole = is_cut and (is_custom or not all(map(self._is_linear, wrappers)))
         if self.runs_whole:
             self._plan_whole()
         for name in own:
@@ -184,6 +195,10 @@ def adapted_in(layer: CutLayer, only: list[str] | None = None) -> list[Adapted]:
     cores = {slot.module for slots in layer.slots.values() for slot in slots}
     by_path: dict[str, list[str]] = {}
     stem, parts = joined(layer.layer.path, ""), set(layer.told.parts_of(layer.layer.path))
+    for path in sorted(parts) if only is None else ():
+        is_leaf = layer.told.modules[path].kind in ("linear", "embedding") and not layer.told.modules[path].children
+        if is_leaf and path in outline.modules and has_own_forward(outline.modules[path]):
+            by_path[path] = []
     for name, path in outline.added.items():
         is_near = path in parts or is_below(path, stem) or is_below(stem, path)
         if not is_near or (only is not None and name not in only):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch.autograd.function import once_differentiable
 
 from ..._live.joints import Cut, Step
 from ..._live.regions import Ranges, length, ranges_from
@@ -32,6 +33,7 @@ class _AllReduce(torch.autograd.Function):
         return _summed(x.clone(), group)
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         group = context.group
         return gradient * group.size() if context.is_complete else _summed(gradient.clone(), group), None, None
@@ -45,6 +47,7 @@ class _CompleteGradient(torch.autograd.Function):
         return x.detach()
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return _summed(gradient / context.group.size(), context.group), None
 
@@ -104,6 +107,7 @@ class _AllGather(torch.autograd.Function):
         return _gathered(x, cut, group)
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         cut, group, rank = context.cut, context.group, context.group.rank()
         if context.is_complete:
@@ -118,6 +122,7 @@ class _ReduceScatter(torch.autograd.Function):
         return _scattered(x, cut, group)
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return _gathered(gradient, context.cut, context.group), None, None
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._library import Error
-from ..._live.description import Description, joined
+from ..._live.description import Description, joined, refusal
 from ..._live.experts import padding_of
 from ..._live.joints import Cut, Joint, Layer, Step, cannot_place
 from ..._live.regions import dims_cut, indices, length, regions_of
@@ -75,7 +75,8 @@ class CutLayer:
         for name, weight in self.weights.items():
             is_parameter = any(slot.key in slot.module._parameters for slot in self.slots[name])
             if (weight.use.gathers or weight.use.takes) and not is_parameter:
-                raise cannot_place(path, f"it is not cut as {name} is, which is no parameter of its own")
+                cause = "it would have to be gathered for use, and only parameters are"
+                raise refusal(f"cannot cut {name} in a live model", cause, "rules that leave it whole")
         for name in sorted(self.outline.names_below(path)) if path in modules else ():
             if not self.told.tensors[name].is_described:
                 raise cannot_place(path, f"nothing describes its parameter {name}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.function import once_differentiable
 
 from ..._live.description import Description, refusal
 from ..._live.experts import WEIGHTED, Deal, deals_of
@@ -63,6 +64,7 @@ class _AllToAll(torch.autograd.Function):
         return tuple(route.carry(tensors))
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         returned = iter(context.route.back().carry(list(itertools.compress(gradients, context.is_real))))
         return None, None, None, *(next(returned) * context.factor if real else None for real in context.is_real)

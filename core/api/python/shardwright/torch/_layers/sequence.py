@@ -20,7 +20,7 @@ from ..._live.trace import Call, Trace
 from .._agreement import SameDraws
 from .._outline import Outline, Slot
 from .._parallel import Parallel
-from .._running import Running
+from .._running import Running, put_users_hooks_outside
 from .._tensors.shards import local_of
 from .collectives import Group, all_gather, reduce_scatter, sliced, with_complete_gradient
 from .cut_layer import CutLayer, mapped, with_first
@@ -240,6 +240,7 @@ def cut_sequence(blocks: dict[str, dict[str, Gathering]], parallel: Parallel) ->
         module.register_forward_pre_hook(draws.mark)
         module.register_forward_hook(draws.rejoin)
         module.register_forward_hook(block.leave)
+        put_users_hooks_outside(module)
         for layer in gathering.values():
             for entry in layer.entries:
                 outline.modules[entry].register_forward_pre_hook(block.gather, with_kwargs=True, prepend=True)

@@ -1,16 +1,20 @@
 """The sizes that modules keep as attributes. A family's table `live` says what each is proportional to."""
 
+import re
+from collections.abc import Container
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from torch import nn
 
-from ..._live.description import joined
+from ..._live.description import joined, refusal
 from ..._live.joints import cannot_place
 from ..._live.tables import BY_HEADS, dim_named, paths_in, table_of
 from .._outline import copies_of, core_of
 from .cut_layer import CutLayer
+
+_NO_COUNT = re.compile("dim|size|width|idx|index|layer|rank|^d_")
 
 
 class _OwnSizes:
@@ -72,6 +76,19 @@ def _size(layer: CutLayer, part: str, path: str, key: str, measure: str) -> Size
     return Size(module, key.split("."), own[0] if type(whole) is int else type(whole)(own))
 
 
+def _require_listed(layer: CutLayer, part: str, path: str, listed: Container[str]) -> None:
+    """With `view(..., self.h, -1)`, a module would run on narrower heads, and no shape would show it."""
+    module, heads = core_of(layer.outline.modules[path]), layer.layer.heads[0]
+    if type(module).__module__.startswith(("torch.nn.", "transformers.", "peft.")):
+        return
+    for key, value in vars(module).items():
+        is_count = type(value) is int and value > 1 and value in (heads.count, heads.group_count)
+        if is_count and joined(path, key) not in listed and not _NO_COUNT.search(key):
+            kind = layer.told.modules[part].kind
+            works = f'in a family or a *.conventions.toml plugin, [live.{kind}] sizes.{key} = "heads", "groups" or ""'
+            raise refusal(f"cannot cut {part} in a live model", f"its `{key}` is {value}, and may count heads", works)
+
+
 def sizes_of(layer: CutLayer) -> list[Size]:
     found: dict[str, tuple[str, str, str, Any]] = {}
     for part in layer.told.parts_of(layer.layer.path):
@@ -79,4 +96,6 @@ def sizes_of(layer: CutLayer) -> list[Size]:
         # A name that says which module it means wins over a bare one.
         for key, measure in sorted(table_of(layer.told, part).sizes.items(), key=lambda entry: entry[0].count(".")):
             found |= {joined(path, key): (part, path, key, measure) for path in paths}
+        for path in paths if layer.layer.heads else ():
+            _require_listed(layer, part, path, found)
     return [size for entry in found.values() if (size := _size(layer, *entry))]

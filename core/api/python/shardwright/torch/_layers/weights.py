@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.function import once_differentiable
 
 from ..._live.experts import Padding
 from ..._live.joints import Cut, Use
@@ -61,6 +62,7 @@ class _ScaledGradient(torch.autograd.Function):
         return x.detach()
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient * context.factor, None
 
@@ -78,6 +80,7 @@ class _Addend(torch.autograd.Function):
         return bias.clone() if group.rank() == 0 else torch.zeros_like(bias)
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient / context.ranks, None
 
@@ -108,6 +111,7 @@ class _Summing(torch.autograd.Function):
         return tuple(shard.detach() for shard in shards)
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         group = context.group
         scaled = [None if one is None else one / group.size() for one in gradients]

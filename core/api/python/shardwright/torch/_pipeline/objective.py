@@ -2,10 +2,12 @@
 
 A loss is a mean over labelled tokens, so a micro-batch weighs as many as it has. Which labels count depends on whether
 the loss shifts them. That is learnt by watching the cross entropy, which also shows when the shares were wrong.
+Of any other loss nothing is known, unless the caller says what it is a mean over.
 """
 
 import contextlib
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -42,19 +44,26 @@ class _Means(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[tuple[_Mean, torch.Tensor]] = []
+        self.results: list[torch.Tensor] = []
         self.sum: torch.Tensor | None = None
         """The latest result of a criterion that adds, and takes no mean."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
         if function is functional.cross_entropy or function is functional.nll_loss:
             given = _CRITERIA[function].bind(*args, **kwargs or {}).arguments
             if given.get("reduction", "mean") == "mean" and not given["target"].is_floating_point():
                 mean = _Mean(given.get("ignore_index", -100), given.get("weight"))
                 self.seen.append((mean, mean.count(given["target"])))
-        result = function(*args, **kwargs or {})
+                self.results.append(result.detach().float().clone())
         if kwargs and kwargs.get("reduction") == "sum":
             self.sum = result
         return result
+
+
+def is_criterion(loss: Loss) -> bool:
+    """One of torch's own, which treat each row alone."""
+    return (getattr(loss, "__module__", None) or "").startswith("torch.nn.")
 
 
 def joins_rows(body: nn.Module, batch: Batch) -> str | None:
@@ -68,21 +77,27 @@ def joins_rows(body: nn.Module, batch: Batch) -> str | None:
 
 
 def wrong_shares() -> Error:
-    cause = "its cross entropy counts other tokens than `labels` has, so this step's gradients are wrong"
-    return refusal("cannot weigh the micro-batches", cause, "give the targets as `labels`, or microbatches=1")
+    cause = "the loss is no plain cross entropy over the tokens that `labels` has, so this step's gradients are wrong"
+    works = 'microbatches=1, the targets as `labels`, or mean_over="tokens" or "rows"'
+    return refusal("cannot weigh the micro-batches", cause, works)
 
 
 class Objective:
-    def __init__(self, model: nn.Module, body: nn.Module, parts: list[Batch], loss: Loss | None) -> None:
-        self.model, self.parts, self.loss = model, parts, loss
+    def __init__(
+        self, model: nn.Module, body: nn.Module, parts: list[Batch], loss: Loss | None, mean_over: str | None
+    ) -> None:
+        self.model, self.parts, self.loss, self.mean_over = model, parts, loss, mean_over
+        self.may_add = joins_rows(body, parts[0]) is not None
+        """The caller has been warned that the loss has a term which is taken over each micro-batch."""
         self.defaults = without_cache(body)
         self.shifts = hasattr(body, "generate") and not getattr(getattr(body, "config", None), "is_encoder_decoder", 0)
         self.counts: torch.Tensor | None = None
         """For each way of counting, from the likeliest on, the count of each micro-batch."""
         self.fitting: torch.Tensor | bool = True
         self.shares: list[torch.Tensor] = []
-        self.checked: list[torch.Tensor] = []
-        """Each share that was given, and the count that it should be in proportion to."""
+        self.checked: dict[int, list[torch.Tensor]] = defaultdict(list)
+        """For each cross entropy: each share that was given, and the count that it should be in proportion to."""
+        self.is_doubtful: torch.Tensor | bool = False
 
     def output(self, batch: Batch) -> Any:
         given = {key: one for key, one in batch.kwargs.items() if key != "labels" or self.loss is None}
@@ -109,13 +124,16 @@ class Objective:
             loss = compute()
         is_divided_for_all = not means.seen and self.parts[number].kwargs.get("num_items_in_batch") is not None
         is_sum = is_divided_for_all or loss is means.sum
-        weight = loss.new_ones(()) if is_sum or len(self.parts) == 1 else self._weight(number, means, loss.device)
+        weight = loss.new_ones(()) if is_sum or len(self.parts) == 1 else self._weight(number, means, loss.detach())
         # The mean over no tokens is NaN.
         share = torch.where(weight > 0, loss, 0) * weight.to(loss.dtype)
         self.shares.append(share.detach().clone())
         return share
 
-    def _weight(self, number: int, means: _Means, device: torch.device) -> torch.Tensor:
+    def _weight(self, number: int, means: _Means, loss: torch.Tensor) -> torch.Tensor:
+        device, by_rows = loss.device, len(self.parts[number].main) / sum(len(part.main) for part in self.parts)
+        if self.mean_over == "rows":
+            return loss.new_tensor(by_rows, dtype=torch.float64)
         mean, seen = means.seen[0] if len(means.seen) == 1 else (_Mean(), None)
         if self.counts is None:
             self.counts = torch.stack([self._counts(part, mean).to(device) for part in self.parts], 1)
@@ -125,9 +143,20 @@ class Objective:
         # All on the device, so that the host need not wait.
         counts = self.counts.index_select(0, torch.as_tensor(self.fitting).int().argmax()[None])[0].double()
         weight = torch.where(counts.sum() > 0, counts[number] / counts.sum(), 1 / len(counts))
-        if seen is not None:
-            self.checked.append(torch.stack([weight, seen.double()]))
+        for place, (_, count) in enumerate(means.seen):
+            self.checked[place].append(torch.stack([weight, count.double()]))
+        if self.mean_over is None and not self.may_add:
+            # Where rows and tokens give the same weight, it does not matter which the loss is a mean over.
+            self.is_doubtful = self.is_doubtful | (((weight - by_rows).abs() > 1e-6) & self._is_unknown(means, loss))
         return weight
+
+    def _is_unknown(self, means: _Means, loss: torch.Tensor) -> torch.Tensor | bool:
+        """A model whose loss calls no cross entropy of torch's has a fused one, or compares numbers."""
+        if not means.results:
+            return self.loss is not None and not is_criterion(self.loss)
+        total = torch.stack(means.results).sum()
+        ways = torch.stack([total, total / len(means.results)])
+        return ~torch.isclose(ways, loss.float(), rtol=4 * torch.finfo(loss.dtype).eps + 1e-6, equal_nan=True).any()
 
     def _counts(self, part: Batch, mean: _Mean) -> torch.Tensor:
         given = part.kwargs
@@ -148,7 +177,8 @@ class Objective:
         return torch.stack(self.shares).sum()
 
     def is_wrong(self) -> torch.Tensor | bool:
-        if not self.checked:
-            return False
-        weights, counts = torch.stack(self.checked).T
-        return (counts.sum() > 0) & ~torch.isclose(weights * counts.sum(), counts * weights.sum(), rtol=1e-4).all()
+        is_wrong = self.is_doubtful
+        for weights, counts in (torch.stack(pairs).T for pairs in self.checked.values()):
+            fits = torch.isclose(weights * counts.sum(), counts * weights.sum(), rtol=1e-4).all()
+            is_wrong = is_wrong | ((counts.sum() > 0) & ~fits)
+        return is_wrong

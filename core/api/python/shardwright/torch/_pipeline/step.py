@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from ..._live.stages import asked_of_run
 from .._agreement import most_of
 from .._parallel import Parallel, parallel_of
 from .microbatches import Batch, Rows
-from .objective import Loss, Objective, joins_rows, wrong_shares
+from .objective import Loss, Objective, is_criterion, joins_rows, wrong_shares
 
 MICROBATCHES_A_STAGE = 4
 """As in `balance`."""
@@ -24,8 +24,10 @@ def _warn(text: str) -> None:
     warnings.warn(text, stacklevel=4)
 
 
-def _parted(parallel: Parallel, batch: Batch, asked: Any) -> list[Batch]:
-    asked = asked_of_run(parallel.told, "micro_batches") if asked is None else asked
+def _parted(parallel: Parallel, batch: Batch, asked: Any, is_known: bool) -> list[Batch]:
+    """A loss that is not known may compare rows, so it gets all at once unless the caller asks otherwise."""
+    if asked is None:
+        asked = asked_of_run(parallel.told, "micro_batches") if is_known else 1
     if asked is not None and (not isinstance(asked, int) or asked < 1):
         raise refusal(f"cannot make {asked!r} micro-batches", "that is no count", "1 or more, or a list of batches")
     rows, joint = Rows(batch, parallel.outline.body), joins_rows(parallel.outline.body, batch)
@@ -76,6 +78,7 @@ def step(
     *args: Any,
     microbatches: int | Sequence[Mapping[str, Any]] | None = None,
     loss: Loss | None = None,
+    mean_over: Literal["tokens", "rows"] | None = None,
     **batch: Any,
 ) -> torch.Tensor:
     """Runs a batch forward and backward, adds to the gradients, and returns the batch's loss on every stage.
@@ -84,14 +87,17 @@ def step(
     >>> optimizer.step()
 
     `microbatches` is the most to part the rows into, or a list of batches. With `loss`, the model is not given
-    `labels`, and the loss is `loss(output, labels)`, which must be a mean. Under `no_grad` it only goes forward.
+    `labels`, and the loss is `loss(output, labels)`. `mean_over` says whether that is a mean over labelled tokens or
+    over rows, and so lets the batch be parted. Under `no_grad` it only goes forward.
     """
     parallel, whole = parallel_of(model), Batch(args, batch)
+    if mean_over not in (None, "tokens", "rows"):
+        raise refusal(f"a loss cannot be a mean over {mean_over!r}", "there is no such count", '"tokens" or "rows"')
     if isinstance(microbatches, Sequence) and not isinstance(microbatches, str):
         parts = _listed(parallel, whole, microbatches)
     else:
-        parts = _parted(parallel, whole, microbatches)
-    objective = Objective(model, parallel.outline.body, parts, loss)
+        parts = _parted(parallel, whole, microbatches, loss is None or is_criterion(loss) or mean_over is not None)
+    objective = Objective(model, parallel.outline.body, parts, loss, mean_over)
     # Gradients that are held back are whole ones, for which only a stage has room under fsdp.
     may_wait = parallel.pipeline or (len(parts) > 1 and parallel.grid.size("fsdp") == 1)
     replicas = parallel.replicas if may_wait and torch.is_grad_enabled() else None

@@ -230,11 +230,18 @@ class DataParallel:
                 self.varying[new.untyped_storage()] = True
         return after
 
-    def _begin(self) -> None:
+    def recover(self) -> None:
         if self.root.awaits_end and not self.is_accumulating and not is_going_back():
             self._forget_pass()
+
+    def _begin(self) -> None:
+        self.recover()
         self.is_passed_by = not (torch.is_grad_enabled() or self.grid.size("fsdp") > 1 or self.choices.changes_values)
         if not self.is_passed_by and not is_going_back():
+            for held in (one for alike in self.averaged.values() for one in alike if one.shape):
+                if held.slots[0].tensor._backward_hooks and torch.is_grad_enabled():
+                    cause = "FSDP2 computes the gradient of a gathered copy"
+                    raise refusal(f"cannot run the hook of {held.name}", cause, "register_post_accumulate_grad_hook")
             for unit in self.units.values():
                 unit.follow()
             self.root.lead(self._finish, list(self.units.values()))

@@ -58,6 +58,10 @@ def successor(old: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
     vars(new).update(vars(old))
     if old.grad_dtype != old.dtype:
         new.grad_dtype = old.grad_dtype
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
     _replaced[old] = True
     return new
 
