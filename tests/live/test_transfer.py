@@ -199,6 +199,12 @@ def with_adapters(cases, base):
     tokens = peft.get_peft_model(copy.deepcopy(base), LORA(target_modules=["v_proj"], trainable_token_indices=[4]))
     with pytest.raises(shardwright.Error, match=r"adapter of model\.embed_tokens"):
         swt.transfer(tokens, target)
+    tied = tiny("llama", tie_word_embeddings=True)
+    table = peft.get_peft_model(copy.deepcopy(tied), LORA(target_modules=["embed_tokens"])).eval()
+    with pytest.raises(shardwright.Error, match="the target ties them"):
+        swt.transfer(table, tied)
+    swt.transfer(table, target)
+    require_same_outputs(target, table)
     dora.merge_adapter()
     with pytest.raises(shardwright.Error, match="v_proj do not mean the same"):
         swt.transfer(dora, same)

@@ -1,7 +1,5 @@
 """Resuming a cut model from a checkpoint in any layout: first all that can be refused, and then the changes."""
 
-import ctypes
-import json
 from typing import Any
 
 from torch import nn
@@ -10,24 +8,16 @@ from ..._job import StrPath
 from ..._live.description import refusal
 from .._parallel import parallel_of
 from .._together import from_all, together
+from .configs import require_same_adapters, require_same_model
 from .draws import restore_draws
 from .held import held_by, saved_name, with_extra_state
-from .optimizers import Record, Restoring, dotted, path_of
-from .saving import RECORD, VERSION, Optimizers, listed, without_optimizer
+from .optimizers import Record, Restoring, path_of
+from .record import record_in
+from .saving import Optimizers, listed, without_optimizer
+from .schedulers import state_for
 from .source import origin_of, reading_options
 from .stored import Stored
 from .values import decoded
-
-
-def _record_in(stored: Stored) -> Record:
-    if dotted(RECORD) not in stored.tensors:
-        return {"step": 0, "optimizers": [], "schedulers": [], "modules": {}}
-    raw = stored.part(dotted(RECORD))
-    stored.verify()
-    record: Record = json.loads(ctypes.string_at(raw.data_ptr(), len(raw)))
-    if record["version"] > VERSION:
-        raise refusal(f"cannot resume from {stored.place}", "a newer Shardwright saved it", "that version")
-    return record
 
 
 def _paired(stored: Stored, noun: str, given: list[Any], saved: list[Record]) -> list[tuple[Any, Record]]:
@@ -48,8 +38,9 @@ def load(
     """Resumes from what `save` wrote, on any layout, and returns its step.
 
     With no optimizer it takes the weights of a checkpoint in any format, and the step is 0 if that has none. The
-    keywords are a job's, such as `dequantise=True` or `adapter=PATH`. All processes call it, and each reads its own
-    shards. Nothing changes until all have verified theirs.
+    keywords are a job's, such as `dequantise=True`, or `set={KEY: VALUE}` for a config that differs on purpose. All
+    processes call it, and each reads its own shards.
+    Nothing changes until all have verified theirs.
 
     >>> step = load(model, optimizer, "run/step-100", scheduler=scheduler)
     >>> load(model, "Qwen/Qwen3-0.6B")
@@ -63,16 +54,15 @@ def load(
         stored.match([name for name in told.tensors if name in outline.added or not stored.is_adapter] or told.tensors)
         wanted = {name: one for name, one in held.items() if name in stored.names}
         stored.require_dtypes({name: one.tensor for name, one in wanted.items()})
-        record = _record_in(stored)
+        require_same_adapters(stored)
+        require_same_model(stored, settings.get("set"))
+        record = record_in(stored)
         named = {saved_name(outline, name): one for name, one in held.items()}
         elsewhere = {saved_name(outline, name) for name in told.tensors} - named.keys()
         pairs = _paired(stored, "optimizer", optimizers, record["optimizers"])
         restorings = [Restoring(one, saved, named, elsewhere) for one, saved in pairs]
-        schedulers = _paired(stored, "scheduler", listed(scheduler), record["schedulers"])
-        for one, saved in schedulers:
-            if type(one).__name__ != saved["kind"]:
-                cause = f"it is {type(one).__name__}, and that was {saved['kind']}"
-                raise refusal("the scheduler is not like the one that was saved", cause, "that kind, or no scheduler")
+        pairs = _paired(stored, "scheduler", listed(scheduler), record["schedulers"])
+        schedulers = [(one, state_for(one, saved, optimizers, named)) for one, saved in pairs]
     with together(parallel.grid):
         weights = {name: stored.weight(name, one.region, one.tensor.dtype) for name, one in wanted.items()}
         for number, restoring in enumerate(restorings):
@@ -86,8 +76,8 @@ def load(
             module.set_extra_state(decoded(record["modules"][place]))
     for restoring in restorings:
         restoring.apply()
-    for one, saved in schedulers:
-        one.load_state_dict(decoded(saved["state"]))
+    for one, state in schedulers:
+        one.load_state_dict(state)
     if any(from_all(bool(restorings), parallel.grid)):
         restore_draws(record["draws"], parallel.grid)
     parallel.origins = list(dict.fromkeys([origin_of(path), *parallel.origins]))

@@ -14,6 +14,7 @@ from .._parallel import Parallel
 from .._tensors.placing import placing_of
 from .._tensors.shards import distributed, successor
 from .._together import together
+from .configs import require_same_adapters, require_same_model
 from .held import held_by
 from .model_files import name_or_path
 from .source import origin_of, place_of, reading_options, require_applicable
@@ -68,6 +69,10 @@ class Filling:
         empty = {name for name, one in tensors.items() if one.is_meta}
         stored.match(empty - outline.added.keys())
         stored.require_dtypes({name: tensors[name] for name in stored.names})
+        require_same_adapters(stored)
+        # Whatever differs from the config that the model was built from was changed on purpose.
+        if origin_of(source) != origin_of(name_or_path(outline.body)):
+            require_same_model(stored, told.settings.get("set"))
         self.unstored |= new_adapters(outline, sorted(empty - stored.names.keys()))
         if kept := tensors.keys() - stored.names.keys() - outline.added.keys():
             warnings.warn(f"{source} lacks {some_of(kept)}, so the model keeps its own values of those", stacklevel=4)

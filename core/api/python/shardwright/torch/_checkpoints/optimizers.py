@@ -1,8 +1,8 @@
 """An optimizer's groups and state by parameter name, so that they fit any layout.
 
-Its record has `kind`; `groups`, each one's settings; `parameters`, by name the number of each one's `group` and its
-`state`; and `shared`, for state that is no parameter's. Each item of state is a `value`, or a `tensor` of the
-checkpoint: `cut` as its parameter is, `whole` beside it, or whole on the `cpu`.
+Its record has `kind`; `parts`, each different `grouping` with its groups' `settings`; `parameters`, by name each one's
+`dtype` and `state`; and `shared`, for state that is no parameter's. Each item of state is a `value`, or a `tensor` of
+the checkpoint: `cut` as its parameter is, `whole` beside it, or whole on the `cpu`.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from ..._live.description import refusal
 from ..._live.regions import whole
-from .._outline import DTYPES
+from .._outline import DTYPE_NAMES, DTYPES
+from .groups import grouping_of, sources_of
 from .held import Held, local_part, own_region
 from .stored import Stored, some_of
 from .values import decoded, encoded
@@ -84,38 +85,60 @@ def described(
 ) -> tuple[Record, dict[Path, Held]]:
     """This process's part of the record, and its tensors. `held` is by saved name."""
     parameters, tensors = {}, {}
-    for name, group in _members(optimizer, held).items():
+    for name in _members(optimizer, held):
         items = {}
         for key, value in state.get(held[name].tensor, {}).items():
             if isinstance(value, torch.Tensor) and not value.is_sparse:
                 items[key], tensors[(*path, name, key)] = _item(key, value, held[name])
             else:
                 items[key] = {"value": encoded(value, f"the optimizer's {key} of {name}")}
-        parameters[name] = {"group": group, "state": items}
-    groups = [
-        {key: encoded(value, f"the optimizer's {key}") for key, value in group.items() if key not in _OWN_KEYS}
-        for group in optimizer.param_groups
-    ]
+        parameters[name] = {"dtype": DTYPE_NAMES[held[name].tensor.dtype], "state": items}
+    part = {"grouping": grouping_of(optimizer.param_groups, held), "settings": _settings(optimizer)}
     shared = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
-    record = {"kind": type(optimizer).__name__, "groups": groups, "shared": encoded(shared, "the optimizer's state")}
+    record = {"kind": type(optimizer).__name__, "parts": [part], "shared": encoded(shared, "the optimizer's state")}
     return record | {"parameters": parameters}, tensors
 
 
-def joined_record(parts: Sequence[Record]) -> Record:
-    """From the parts of processes that hold other parameters, or the same."""
-    first, parameters = parts[0], dict[str, Record]()
-    for part in parts:
-        for key in (key for key in ("kind", "groups", "shared") if part[key] != first[key]):
-            cause = f"one has {first[key]}, and another {part[key]}"
-            raise refusal(f"the processes' optimizers differ in their {key}", cause, "the same on all, even if empty")
-        for name, own in part["parameters"].items():
-            known = parameters.setdefault(name, own)
-            keys = [key for key in known["state"] | own["state"] if known["state"].get(key) != own["state"].get(key)]
-            if known != own:
+def _settings(optimizer: Optimizer) -> list[Record]:
+    return [
+        {key: encoded(value, f"the optimizer's {key}") for key, value in group.items() if key not in _OWN_KEYS}
+        for group in optimizer.param_groups
+    ]
+
+
+def _differing(one: Record, other: Record) -> list[str]:
+    return [key for key in one | other if one.get(key) != other.get(key)]
+
+
+def _joined_parts(records: Sequence[Record]) -> list[Record]:
+    parts: dict[str, Record] = {}
+    known: dict[str, Record] = {}
+    for part in (part for record in records for part in record["parts"]):
+        parts.setdefault(str(part["grouping"]), part)
+        for names, settings in zip(part["grouping"], part["settings"], strict=True):
+            for name in names:
+                for key in _differing(known.setdefault(name, settings), settings):
+                    cause = f"one has {known[name].get(key)}, and another {settings.get(key)}"
+                    works = "the same on all that hold it; a tied one has another name on its later stage"
+                    raise refusal(f"the processes' optimizers differ in the `{key}` of {name}", cause, works)
+    return list(parts.values())
+
+
+def joined_record(records: Sequence[Record]) -> Record:
+    """From those of processes that hold other parameters, or the same."""
+    first, parameters = records[0], dict[str, Record]()
+    parts = _joined_parts(records)
+    for record in records:
+        for key in (key for key in ("kind", "shared") if record[key] != first[key]):
+            cause = f"one has {first[key]}, and another {record[key]}"
+            raise refusal(f"the processes' optimizers differ in their {key}", cause, "the same on all")
+        for name, own in record["parameters"].items():
+            if (known := parameters.setdefault(name, own)) != own:
+                keys = some_of(_differing(known["state"], own["state"])) or "dtype"
                 cause = "it differs from process to process, and is not cut as the parameter is"
                 works = "an optimizer whose state has its parameters' shapes, or is computed from whole gradients"
-                raise refusal(f"cannot save the optimizer's {some_of(keys) or 'group'} of {name}", cause, works)
-    return first | {"parameters": parameters}
+                raise refusal(f"cannot save the optimizer's {keys} of {name}", cause, works)
+    return first | {"parts": parts, "parameters": parameters}
 
 
 def steps_taken(optimizer: Optimizer) -> int | None:
@@ -130,34 +153,48 @@ class Restoring:
         self.optimizer, self.record, self.held = optimizer, record, held
         self.members = _members(optimizer, held)
         self.state: dict[torch.Tensor, dict[str, Any]] = {}
-        saved = {name: one["group"] for name, one in record["parameters"].items() if name not in elsewhere}
+        saved = record["parameters"].keys() - elsewhere
         problems = []
         if (kind := type(optimizer).__name__) != record["kind"]:
             problems.append(f"it is {kind}, and that was {record['kind']}")
-        if missing := self.members.keys() - saved.keys():
+        if missing := self.members.keys() - saved:
             problems.append(f"that did not train {some_of(missing)}")
-        if spare := saved.keys() - self.members.keys():
+        if spare := saved - self.members.keys():
             problems.append(f"it does not train {some_of(spare)}")
-        if moved := [name for name, group in self.members.items() if saved.get(name, group) != group]:
-            problems.append(f"it has {some_of(moved)} in other param groups")
-        if len(optimizer.param_groups) != len(record["groups"]):
-            problems.append(f"it has {len(optimizer.param_groups)} param groups, and that had {len(record['groups'])}")
+        self.settings = self._saved_settings(problems)
         if problems:
             works = "an optimizer that is made as that was; or None, to load the weights alone"
-            raise refusal("the optimizer is not like the one that was saved", "; ".join(problems), works)
+            raise refusal("the optimizer is not like the one that was saved", "; ".join(problems[:6]), works)
+
+    def _saved_settings(self, problems: list[str]) -> list[Record]:
+        """For each group. Groups may be joined or divided where that changes no parameter's settings."""
+        parts, own = self.record["parts"], _settings(self.optimizer)
+        live = grouping_of(self.optimizer.param_groups, self.held)
+        found, takers = [], dict[tuple[int, int], tuple[int, str]]()
+        for number, sources in enumerate(sources_of(live, [part["grouping"] for part in parts])):
+            saved = [(name, parts[part]["settings"][at]) for (part, at), name in sources.items()]
+            found.append(saved[0][1] if saved else {})
+            for name, settings in saved[1:]:
+                if keys := some_of(_differing(found[-1], settings)):
+                    problems.append(f"that had {name} and {saved[0][0]} in other param groups, unlike in {keys}")
+            for source, name in sources.items():
+                taker, other = takers.setdefault(source, (number, name))
+                if keys := some_of(_differing(own[taker], own[number])):
+                    problems.append(f"it has {name} and {other} in other param groups, unlike in {keys}")
+        return found
 
     def read(self, stored: Stored, path: Path) -> None:
         for name, number in self.members.items():
             group, parameter = self.optimizer.param_groups[number], self.held[name]
-            items = {}
-            for key, item in self.record["parameters"][name]["state"].items():
+            items, saved = {}, self.record["parameters"][name]
+            for key, item in saved["state"].items():
                 if "value" in item:
                     items[key] = decoded(item["value"])
                     continue
                 place = item["tensor"]
                 if key == "step":
                     place = "whole" if group.get("fused") or group.get("capturable") else "cpu"
-                items[key] = _read(stored, dotted((*path, name, key)), place, parameter)
+                items[key] = _read(stored, dotted((*path, name, key)), place, parameter, saved["dtype"])
             if items:
                 self.state[parameter.tensor] = items
 
@@ -165,7 +202,7 @@ class Restoring:
         """Not by `load_state_dict`, which would round master weights to their parameter's dtype."""
         self.optimizer.state.clear()
         self.optimizer.state.update(self.state | decoded(self.record["shared"]))
-        for group, settings in zip(self.optimizer.param_groups, self.record["groups"], strict=True):
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=True):
             for key, value in settings.items():
                 if isinstance(group.get(key), torch.Tensor):
                     group[key].copy_(torch.as_tensor(decoded(value), dtype=group[key].dtype))
@@ -173,14 +210,16 @@ class Restoring:
                     group[key] = decoded(value)
 
 
-def _read(stored: Stored, name: str, place: str, parameter: Held) -> torch.Tensor:
+def _read(stored: Stored, name: str, place: str, parameter: Held, saved_dtype: str) -> torch.Tensor:
+    """State that had its parameter's dtype, `saved_dtype`, takes the new one. Master weights keep their own."""
     header = stored.header_of(name)
     if place == "cpu" or (place == "whole" and not header.shape):
         return stored.part(name).to("cpu" if place == "cpu" else parameter.shard.device)
     if place == "cut" and header.shape != parameter.planned.shape:
         raise stored.misfit(f"{name} is {header.shape}, and its parameter {parameter.planned.shape}")
     # As an optimizer makes them, so that they are distributed or plain as it expects.
-    like, dtype = parameter.tensor.detach(), DTYPES[header.dtype]
+    like = parameter.tensor.detach()
+    dtype = like.dtype if header.dtype == saved_dtype else DTYPES[header.dtype]
     made = torch.empty_like(like, dtype=dtype) if place == "cut" else like.new_zeros(header.shape, dtype=dtype)
     local_part(made).copy_(stored.part(name, parameter.region if place == "cut" else own_region(made)))
     return made

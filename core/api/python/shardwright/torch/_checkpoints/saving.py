@@ -21,18 +21,17 @@ from .._grid import AXES, Grid
 from .._outline import DTYPE_NAMES, DTYPES
 from .._parallel import Parallel, parallel_of
 from .._together import distinct, together
+from .adapters import active_in, require_as_configured, require_unmerged
 from .draws import draws_of_all
 from .held import Held, held_by, saved_name, with_extra_state
 from .model_files import files_of, name_or_path
 from .optimizers import Path, Record, described, dotted, gathered_state, joined_record, path_of, steps_taken
+from .record import RECORD, VERSION
+from .schedulers import described_scheduler, joined_scheduler
 from .values import encoded
 from .writing import write
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
-
-RECORD = ("train_state", "record")
-"""The tensor whose bytes are JSON: `version`, `step`, `optimizers`, `schedulers`, `modules` and `draws`."""
-VERSION = 1
 
 
 def listed(some: Any) -> list[Any]:
@@ -66,21 +65,27 @@ def _header(held: Held, path: Path | None = None) -> Record:
     return planned | {"dtype": DTYPE_NAMES[held.tensor.dtype]} | ({"path": path} if path else {})
 
 
+def _alike(parts: list[Record], key: str) -> list[tuple[Record, ...]]:
+    """Each one's records from all processes. A stage with nothing to train has none."""
+    having = [part[key] for part in parts if part[key]]
+    if len(set(map(len, having))) > 1:
+        works = "as many on all that have any; one optimizer may have other param groups on each"
+        raise refusal(f"the processes have unequally many {key}", "state is kept by their order", works)
+    return list(zip(*having, strict=True))
+
+
 def _joined_record(parts: list[Record]) -> Record:
     for key in ("path", "force", "step"):
         if other := next((part for part in parts if part[key] != parts[0][key]), None):
             cause = f"one has {parts[0][key]}, and another {other[key]}"
             raise refusal(f"the processes were given different values of `{key}`", cause, "the same call on all")
-    # A stage with nothing to train has no optimizer.
-    training = [part["optimizers"] for part in parts if part["optimizers"]]
-    if len(set(map(len, training))) > 1:
-        raise refusal("the processes have unequally many optimizers", "state is kept by their order", "as many on all")
     counts = [count for part in parts for count in part["counts"] if count is not None]
     return {
         "version": VERSION,
         "step": max(counts, default=0) if parts[0]["step"] is None else parts[0]["step"],
-        "optimizers": [joined_record(alike) for alike in zip(*training, strict=True)],
-        "schedulers": next((part["schedulers"] for part in parts if part["schedulers"]), []),
+        "optimizers": [joined_record(alike) for alike in _alike(parts, "optimizers")],
+        "schedulers": [joined_scheduler(alike) for alike in _alike(parts, "schedulers")],
+        "active": {path: names for part in parts for path, names in part["active"].items()},
         # As with buffers, the first replica's counts.
         "modules": {path: state for part in reversed(parts) for path, state in part["modules"].items()},
     }
@@ -144,6 +149,8 @@ def save(
     held = {name: _of_first_replica(one, grid) for name, one in weights.items()}
     states = [gathered_state(one) for one in optimizers]
     with together(grid):
+        require_unmerged(parallel.outline, "save")
+        require_as_configured(parallel.outline, "save")
         own: Record = {"path": path, "force": force, "step": None if step is None else operator.index(step)}
         own["headers"], own["optimizers"] = {name: _header(one) for name, one in held.items()}, []
         for number, (one, state) in enumerate(zip(optimizers, states, strict=True)):
@@ -151,10 +158,8 @@ def save(
             own["optimizers"].append(record)
             own["headers"] |= {dotted(place): _header(tensor, place) for place, tensor in tensors.items()}
             held |= {dotted(place): tensor for place, tensor in tensors.items()}
-        own["schedulers"] = [
-            {"kind": type(one).__name__, "state": encoded(one.state_dict(), "the scheduler's state")}
-            for one in listed(scheduler)
-        ]
+        own["schedulers"] = [described_scheduler(one, optimizers, weights) for one in listed(scheduler)]
+        own["active"] = active_in(parallel.outline)
         own["modules"] = {
             place: encoded(module.get_extra_state(), f"the extra state of {place}")
             for place, module in with_extra_state(parallel).items()

@@ -51,7 +51,10 @@ class Stored(Merged):
 
     def _open(self, options: dict[str, Any]) -> None:
         self._take(Handle("internal_held", self.told.handle, self.told.host.job(options, "merge")))
-        has_base = _CONFIGS[0] in self.files or any(".base_layer.weight" in name for name in self.tensors)
+        # PEFT's own folder leaves the adapter's name out of its tensors', and may have the base's table.
+        added = [saved_name(self.outline, name) for name in self.outline.added]
+        is_live = not added or any(name in self.tensors for name in added)
+        has_base = _CONFIGS[0] in self.files or (is_live and any(".base_layer.weight" in name for name in self.tensors))
         self.is_adapter = _CONFIGS[1] in self.files and not has_base
         """It holds an adapter without its base."""
 

@@ -1,6 +1,6 @@
 """A model with adapters, as the plain model that computes the same."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from ..._live.description import joined, refusal
 from ..._live.regions import Region, indices
-from .._outline import Outline, is_pefts, wraps
+from .._adapter_states import adapted, state_of
+from .._outline import Outline
 
 _FOLDED = {("peft.tuners.lora.layer", name) for name in ("Linear", "Embedding", "ParamWrapper")}
 
@@ -54,22 +55,12 @@ def class_of(module: object) -> type:
     return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
 
 
-def _adapted(outline: Outline) -> Iterator[tuple[str, Any]]:
-    """Each of PEFT's wrappers, with its path. They may lie one inside another."""
-    for path in dict.fromkeys(outline.added.values()):
-        layers = [outline.modules[path]]
-        while layers:
-            if is_pefts(layer := layers.pop()):
-                yield path, layer
-            layers += [child for name, child in layer._modules.items() if child is not None and wraps(layer, name)]
-
-
 def states_of(outline: Outline) -> dict[str, str]:
     """By path, all that decides what an adapter's tensors mean."""
     states: dict[str, str] = {}
-    for path, layer in _adapted(outline):
-        merged, scales = getattr(layer, "merged_adapters", []), getattr(layer, "scaling", {})
-        states[path] = states.get(path, "") + f"[merged {merged}, scales {scales}]"
+    for path, layer in adapted(outline):
+        state = state_of(layer)
+        states[path] = states.get(path, "") + f"[merged {state.merged}, scales {state.scales}]"
     return states
 
 
@@ -105,7 +96,7 @@ def without_adapters(outline: Outline) -> tuple[dict[str, torch.Tensor], dict[st
     tensors = {name: outline.tensor(first) for name, first in outline.first_names.items() if name not in outline.added}
     names = {id(outline.tensor(name)): name for name in outline.slots}
     terms: dict[str, list[Term]] = {}
-    for path, layer in _adapted(outline):
+    for path, layer in adapted(outline):
         if copies := layer._modules.get("modules_to_save"):
             for adapter in [] if layer.disable_adapters else filter(copies.__contains__, layer.active_adapters):
                 copy = Outline(copies[adapter])

@@ -71,6 +71,16 @@ def _require_whole_target(targets: Told, peers: Peers) -> None:
         raise refusal(what, "its DTensors have shards there, which would keep their old values", "it on those too")
 
 
+def _require_untied(sources: Told, targets: Told) -> None:
+    held = {name for own in sources if own for name in own["tensors"]}
+    folded = {name for own in sources if own for name in own["folded"]}
+    for name, first in ties_in(targets).items():
+        if {name, first} <= held and {name, first} & folded:
+            cause = "the target ties them, and with its adapter folded in the source has a value for each"
+            works = f"a target that is untied, or has the same adapter; with ensure_weight_tying, drop=[{name!r}]"
+            raise refusal(f"cannot transfer {first} and {name}", cause, works)
+
+
 def _require_like_replicas(everyone: list[Any], dropped: list[str], peers: Peers) -> None:
     """Plain shards of one shape look like copies of a whole tensor, of which any one would be sent."""
     firsts: dict[tuple[str, str], int] = {}
@@ -119,6 +129,8 @@ def planned(everyone: list[Any], asked: Mapping[str, Any], peers: Peers) -> Plan
     """`everyone` has each rank's `source`, `target`, `factors`, `configs` and `samples`."""
     sources, targets = ([one[which] for one in everyone] for which in _SIDES)
     _require_whole_target(targets, peers)
+    if not asked["drop"]:
+        _require_untied(sources, targets)
     (source, target), misfits = _sides(everyone, asked, peers)
     plan = _own_plan(source, target, peers, drop=asked["drop"], keep=asked["keep"])
     for name, misfit in misfits.items():
