@@ -11,6 +11,7 @@ import shardwright.torch as swt
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from processes import on_ranks
 from safetensors.torch import load_file
 from shardwright.torch._tensors.layout import layout_of, part_of
@@ -21,7 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
-from training import gathered, require_close, require_same_gradients, tiny
+from training import batch, gathered, require_close, require_same_gradients, tiny
 
 KEYS = "model.layers.0.self_attn.k_proj.weight"
 
@@ -51,9 +52,10 @@ def knows_torchs_layouts():
         layout_of(DTensor.from_local(whole, mesh["a"], [Shard(0)], shape=whole.shape, stride=whole.stride()))
 
 
-def is_torchs_own_where_it_can_be(model, whole):
+def has_torchs_placements_where_it_can(model, whole):
     own = dict(model.named_parameters())
-    assert [name for name in own if type(own[name]) is not DTensor] == [name for name in own if "self_attn" in name]
+    assert all(isinstance(one, DTensor) for one in own.values())
+    assert all(("Ranged" in str(one.placements)) == ("self_attn" in name) for name, one in own.items())
     for name, expected in whole.named_parameters():
         require_layout(own[name], expected)
         assert layout_of(own[name].grad) == layout_of(torch.zeros_like(own[name])) == layout_of(own[name])
@@ -111,9 +113,8 @@ def computes(model, whole):
     assert torch.equal(found, found.clone())
     assert not torch.equal(found, found + 1)
     with torch.no_grad():
-        with pytest.raises(shardwright.Error, match="gathered copy"):
-            found[0].zero_()
         for one in (found, expected):
+            one[0].zero_()
             one.tril_()
     require_same_weights(model, whole)
 
@@ -142,7 +143,7 @@ def keeps_state(model, whole, folder):
 def is_used(whole, folder, **settings):
     model, whole = pair(whole, **settings)
     both_go_back(model, whole)
-    is_torchs_own_where_it_can_be(model, whole)
+    has_torchs_placements_where_it_can(model, whole)
     for use in (clips, steps, computes, functools.partial(keeps_state, folder=folder), skips_a_step_everywhere):
         use(model, whole)
 
@@ -182,6 +183,85 @@ def keeps_gradients_apart():
 
 def test_empty_shards_and_fused_weights():
     on_ranks(3, each, is_used_with_empty_shards, is_used_fused, keeps_gradients_apart)
+
+
+def reduces(model, whole):
+    for (name, found), expected in zip(model.named_parameters(), whole.parameters(), strict=True):
+        for work in (
+            torch.norm,
+            torch.sum,
+            torch.std,
+            torch.argmax,
+            lambda x: x.abs().max(),
+            lambda x: x.t()[1:].mean(),
+        ):
+            assert work(found).item() == pytest.approx(work(expected).item(), rel=1e-4, abs=1e-6), name
+    for one in (model, whole):
+        loss = one(**batch()).loss
+        (loss + sum(0.1 * p.norm() + p.mean() + p[-1].square().sum() for p in one.parameters())).backward()
+    require_same_gradients(model, whole)
+    for one in (model, whole):
+        one.zero_grad()
+        sum(p.sum() for p in one.parameters()).backward()
+    assert all(p.grad.placements == p.placements for p in model.parameters())
+    require_same_gradients(model, whole)
+
+
+def is_written_to(model, whole):
+    for one in (model, whole):
+        vector = nn.utils.parameters_to_vector(one.parameters())
+        nn.utils.vector_to_parameters(vector.detach() * 0.9, one.parameters())
+        for p in one.parameters():
+            kept, p.data = p.data, torch.zeros(p.shape)
+            p.data = kept
+            view = p.data.view(-1)[2:]
+            p.data.mul_(1.1)
+            view[:3] += 0.1
+    require_same_weights(model, whole)
+    require_close("the loss", model(**batch()).loss, whole(**batch()).loss)
+
+
+def takes_other_optimizers(model, whole):
+    def step(one, kind):
+        def closure():
+            one.zero_grad()
+            (loss := one(**batch()).loss).backward()
+            return loss
+
+        with torch.enable_grad():
+            closure()
+        kind(list(one.parameters())).step(None if kind is transformers.Adafactor else closure)
+
+    for kind in (torch.optim.Adafactor, transformers.Adafactor, functools.partial(torch.optim.LBFGS, max_iter=2)):
+        for one in (model, whole):
+            step(one, kind)
+        require_same_weights(model, whole)
+    # Muon rounds to 16 bits, so its gradients must be the same to the last bit.
+    for found, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        expected.grad = gathered(found.grad).clone()
+    for one in (model, whole):
+        torch.optim.Muon([one.get_parameter(KEYS), one.lm_head.weight], 0.02).step()
+    require_same_weights(model, whole)
+
+
+def is_as_the_whole_tensor(**settings):
+    whole = tiny("llama", num_hidden_layers=1, num_attention_heads=3, num_key_value_heads=3)
+    average, expected = (torch.optim.swa_utils.AveragedModel(whole) for _ in range(2))
+    model = swt.parallelize(copy.deepcopy(whole), **settings)
+    for use in (reduces, is_written_to, takes_other_optimizers):
+        use(model, whole)
+        average.update_parameters(model)
+        expected.update_parameters(whole)
+    require_same_weights(average, expected)
+    if "fsdp" in settings:
+        with pytest.raises(shardwright.Error, match="each replica has its own loss"):
+            torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe").step(lambda: 0)
+        with pytest.raises(shardwright.Error, match="not be averaged over the replicas"):
+            model.model(batch()["input_ids"])[0] @ model.lm_head.weight.T
+
+
+def test_a_parameter_acts_as_the_whole_tensor():
+    on_ranks(2, each, *(functools.partial(is_as_the_whole_tensor, **{axis: 2}) for axis in ("tp", "fsdp")))
 
 
 def goes_through_shards(folder):

@@ -13,6 +13,7 @@ import tempfile
 import traceback
 import warnings
 
+import peft
 import plans
 import pytest
 import shardwright
@@ -259,6 +260,38 @@ def scaled_and_missing_gradients():
 
 
 @on(2)
+def gradients_that_are_zero():
+    torch.manual_seed(0)
+    whole = peft.get_peft_model(llama(), peft.LoraConfig(r=4, target_modules=["up_proj"]))
+    name = f"base_model.model.{FIRST}.mlp.up_proj.lora_A.default.weight"
+    model = swt.parallelize(copy.deepcopy(whole), tp=2)
+    yield swt.verify(model, whole, batch())
+    with model.get_parameter(name).register_hook(lambda gradient: gradient * 2):
+        yield swt.verify(model, whole, batch()), name, "gradient", "counted 2 times"
+    for one in (model, whole):
+        assert not one.get_parameter(name.replace("_A", "_B")).requires_grad_(False).any()
+    report = swt.verify(model, whole, batch())
+    assert report.unchecked == (name,) and "and 0 gradients" in str(report) and name in str(report), report
+    whole = nn.Linear(4, 4)
+    whole.spare, whole.stack = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3, 4, 4))
+    whole.register_forward_hook(lambda own, _, y: y @ own.stack[1])
+    report = swt.verify(copy.deepcopy(whole), whole, torch.ones(2, 4))
+    assert set(report.unchecked) == {"spare", "stack[0]", "stack[2]"}, report
+
+
+@on(2)
+def loss_that_is_not_divided():
+    def step(model, inputs):
+        for ids in inputs["input_ids"].split(1):
+            model(input_ids=ids, labels=ids).loss.backward()
+
+    whole = llama()
+    report = swt.verify(swt.parallelize(copy.deepcopy(whole), tp=2), whole, batch(), step=step)
+    assert report.first.cause.index("micro-batches") < report.first.cause.index("size of tp"), report
+    yield report, "lm_head.weight", "gradient", "not divided by 2"
+
+
+@on(2)
 def replicas():
     whole = llama()
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
@@ -298,7 +331,7 @@ def routers_that_rounding_sways():
             one(**inputs)
     assert not torch.equal(*chosen)
     report = swt.verify(model, whole, inputs)
-    assert not report.notes, report
+    assert "could hide" not in str(report), report
     yield report
 
 

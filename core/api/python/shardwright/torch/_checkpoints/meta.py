@@ -12,7 +12,8 @@ from .._grid import Grid
 from .._outline import Outline
 from .._parallel import Parallel
 from .._tensors.placing import placing_of
-from .._tensors.shards import distributed, successor
+from .._tensors.sharded import Sharded
+from .._tensors.shards import successor
 from .._together import together
 from .configs import require_same_adapters, require_same_model
 from .held import held_by
@@ -98,7 +99,7 @@ class Filling:
                 device = torch.device("cpu") if offloads and is_parameter and empty.dim() else parallel.grid.device
                 filled = self.stored.weight(name, held.region, empty.dtype).to(device)
                 if is_parameter:
-                    filled = distributed(filled, placing_of(empty)) if isinstance(empty, DTensor) else filled
+                    filled = Sharded.of(filled, placing_of(empty)) if isinstance(empty, DTensor) else filled
                     filled = successor(empty, filled)
                 for slot in parallel.outline.slots[name]:
                     slot.set(filled)

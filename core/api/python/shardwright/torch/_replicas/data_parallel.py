@@ -25,7 +25,7 @@ from .._outline import Outline
 from .._running import Running, View, is_going_back
 from .._tensors.layout import planned_region
 from .._tensors.placing import placing_of
-from .._tensors.sharded import Sharded
+from .._tensors.sharded import Sharded, has_users_hooks
 from .._tensors.shards import local_of
 from .fsdp import Held, Policies, Unit, apart, pairs_of
 
@@ -239,7 +239,7 @@ class DataParallel:
         self.is_passed_by = not (torch.is_grad_enabled() or self.grid.size("fsdp") > 1 or self.choices.changes_values)
         if not self.is_passed_by and not is_going_back():
             for held in (one for alike in self.averaged.values() for one in alike if one.shape):
-                if held.slots[0].tensor._backward_hooks and torch.is_grad_enabled():
+                if has_users_hooks(held.slots[0].tensor) and torch.is_grad_enabled():
                     cause = "FSDP2 computes the gradient of a gathered copy"
                     raise refusal(f"cannot run the hook of {held.name}", cause, "register_post_accumulate_grad_hook")
             for unit in self.units.values():

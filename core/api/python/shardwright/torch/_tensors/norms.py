@@ -60,6 +60,11 @@ def _marked(norms: torch.Tensor, companies: Sequence[Company | None]) -> Norm:
     return marked
 
 
+def as_number(result: torch.Tensor) -> Norm:
+    """Any other reduction of a whole tensor. It too has full_tensor()."""
+    return _marked(result, ())
+
+
 def _nothing(order: float, device: torch.device) -> torch.Tensor:
     """What adds nothing to a norm."""
     return torch.full((), math.inf if order < 0 else 0, dtype=torch.float32, device=device)

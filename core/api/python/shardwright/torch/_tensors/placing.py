@@ -52,6 +52,15 @@ class Placing:
         return not any(isinstance(one, Ranged) for one in self.placements)
 
     @functools.cached_property
+    def is_even(self) -> bool:
+        return self.is_regular and len({tuple(shape_of(one)) for one in self.layout.regions.values()}) == 1
+
+    @property
+    def has_replicas(self) -> bool:
+        """Some of its processes have batches of their own."""
+        return any(name != "tp" for name in self.mesh.mesh_dim_names or ())
+
+    @functools.cached_property
     def peers(self) -> tuple[int, ...]:
         """This process and those with which it holds the whole tensor. Replicas over dp need not ask each other."""
         names = self.mesh.mesh_dim_names

@@ -1,40 +1,56 @@
-"""A DTensor for any cut. Gradients are of this class, and so are the parameters that torch's own class cannot hold.
+"""A DTensor for any cut, which acts as the whole tensor does. Parameters, gradients and all made from them are such.
 
 Work on single elements is done on the shards, and norms count each element once. Other work is left to DTensor if
-torch knows the placements, and is otherwise done on the gathered tensor.
+the cut is even and torch has a way, and is otherwise done on the gathered tensor. Plain tensors count as replicated.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._live.description import refusal
 from .._grid import group_of
 from .layout import Box, Layout, Ranged, box_in, boxes_of, part_of, without
-from .norms import norms_of
+from .norms import as_number, norms_of
 from .placing import Company, Placing, placing_of, replicated
 
 aten = torch.ops.aten
 
 
 class Sharded(DTensor):
+    _local_tensor: torch.Tensor
+    _spec: Any
     placing: Placing
-    is_copy = False
-    """It stands for a view, and was gathered. What is written to it would be lost."""
+    source: tuple["Sharded", Callable[[torch.Tensor], torch.Tensor]] | None = None
+    """If it stands for a view and was gathered: the tensor that is viewed, and the way here from all of that."""
 
     @staticmethod
     def of(shard: torch.Tensor, placing: Placing) -> "Sharded":
         tensor = Sharded(shard, placing.spec(shard.dtype), requires_grad=False)
         tensor.placing = placing
         return tensor
+
+    @property
+    def data(self) -> torch.Tensor:
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """torch's own would leave the shard as it was."""
+        if values.shape != self.shape:
+            what = f"cannot give a cut tensor of shape {list(self.shape)} data of shape {list(values.shape)}"
+            raise refusal(what, "its ranges are fixed", "the whole tensor's values, or writing to its to_local()")
+        new = _cut_as(self.placing, values.detach())
+        torch.Tensor.data.__set__(self, new)
+        self._local_tensor, self._spec, self.source = new._local_tensor, new._spec, None
 
     def __repr__(self) -> str:
         ranges = [[list(pair) for pair in one] for one in self.placing.region]
@@ -96,6 +112,8 @@ class Sharded(DTensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not aten.detach.default and torch.is_grad_enabled():
+            _await_gradients(args)
         return _way_of(op)(op, args, kwargs or {})
 
 
@@ -185,6 +203,44 @@ def _operand(value: Any, placing: Placing | None, is_written: bool) -> Any:
     return part_of(value.expand(placing.layout.shape), placing.region) if placing and value.dim() else value
 
 
+def _cut_as(placing: Placing, values: torch.Tensor) -> Sharded:
+    own = _placing(values)
+    if own and own.layout == placing.layout:
+        return Sharded.of(values._local_tensor.contiguous(), placing)
+    return Sharded.of(_operand(values, placing, False).clone(memory_format=torch.contiguous_format), placing)
+
+
+class _CutGradient:
+    """What comes back to a parameter from an op on it, as from a term of the loss, may lie in any way."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, placing: Placing) -> None:
+        self.placing = placing
+
+    def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or getattr(gradient, "placing", None) is self.placing:
+            return gradient
+        if gradient.requires_grad:
+            whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+            return _Wrapped.apply(part_of(whole, self.placing.region).contiguous(), self.placing)
+        return _cut_as(self.placing, gradient)
+
+
+def has_users_hooks(tensor: torch.Tensor) -> bool:
+    return any(not isinstance(hook, _CutGradient) for hook in (tensor._backward_hooks or {}).values())
+
+
+def _await_gradients(args: Any) -> None:
+    """Only when an op takes a parameter, so the model's own passes pay nothing."""
+    for one in tree_leaves(args):
+        if isinstance(one, Sharded) and one.requires_grad and one.is_leaf:
+            if not any(isinstance(hook, _CutGradient) for hook in (one._backward_hooks or {}).values()):
+                one.register_hook(_CutGradient(one.placing))
+            # A module's to() swaps the tensor beneath, which loses the hooks until they are set again.
+            one._backward_hooks = one._backward_hooks
+
+
 @functools.cache
 def _written(op: Any) -> list[int | str]:
     """The places, or the keywords, of the arguments that it changes."""
@@ -192,12 +248,13 @@ def _written(op: Any) -> list[int | str]:
     return [one.name if one.kwarg_only else at for at, one in arguments if one.alias_info and one.alias_info.is_write]
 
 
-def _named(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    named = dict(enumerate(args)) | kwargs
-    if any(getattr(one, "is_copy", False) for one in tree_leaves([named.get(key) for key in _written(op)])):
-        cause = "its ranks hold ranges that torch cannot describe, so the view is a gathered copy"
-        raise refusal(f"{op} cannot write to a view of this tensor", cause, "writing to its to_local(), or copy_()")
-    return named
+def _named(args: Any, kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    return dict(enumerate(args)) | kwargs
+
+
+def _writes_to_copy(named: dict[int | str, Any], written: list[int | str]) -> bool:
+    targets = (one if isinstance(one, list | tuple) else [one] for one in map(named.get, written))
+    return any(getattr(one, "source", None) for some in targets for one in some)
 
 
 def _called(op: Any, named: dict[int | str, Any]) -> Any:
@@ -208,7 +265,11 @@ def _called(op: Any, named: dict[int | str, Any]) -> Any:
 def _result_placing(operands: list[Any]) -> Placing | None:
     """That of an operand which has the result's shape."""
     tensors = [one for one in operands if isinstance(one, torch.Tensor)]
-    shapes = {one.shape for one in tensors if one.dim()} or {torch.Size()}
+    shapes = {one.shape for one in tensors if one.dim()}
+    # A loss stays plain when a term is added to it, and so do the gradients that go back into the model.
+    if not shapes and not all(isinstance(one, DTensor) for one in tensors):
+        return None
+    shapes = shapes or {torch.Size()}
     shape = next(iter(shapes)) if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
     return next(filter(None, (_placing(one) for one in tensors if one.shape == shape)), None)
 
@@ -218,7 +279,9 @@ def _placed(result: Any, placing: Placing | None) -> Any:
 
 
 def _on_shards(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    named, written = _named(op, args, kwargs), _written(op)
+    named, written = _named(args, kwargs), _written(op)
+    if _writes_to_copy(named, written):
+        return _on_wholes(op, named, written)
     placing = _placing(named[written[0]]) if written else _result_placing(list(named.values()))
     result = _called(op, {key: _operand(value, placing, key in written) for key, value in named.items()})
     return named[written[0]] if written else tree_map_only(torch.Tensor, lambda one: _placed(one, placing), result)
@@ -226,7 +289,9 @@ def _on_shards(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _on_lists(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The tensors at one place in the lists belong together."""
-    named, written = _named(op, args, kwargs), _written(op)
+    named, written = _named(args, kwargs), _written(op)
+    if _writes_to_copy(named, written):
+        return _on_wholes(op, named, written)
     lists = {key: one for key, one in named.items() if isinstance(one, list | tuple) and one}
     if written:
         placings = [_placing(one) for one in named[written[0]]]
@@ -240,8 +305,10 @@ def _on_lists(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _alias(_op: Any, args: Any, _kwargs: dict[str, Any]) -> Sharded:
-    alias = Sharded.of(args[0]._local_tensor.detach(), args[0].placing)
-    alias.is_copy = args[0].is_copy
+    alias = Sharded(args[0]._local_tensor.detach(), args[0]._spec, requires_grad=False)
+    alias.placing = args[0].placing
+    if args[0].source:
+        alias.source = args[0].source
     return alias
 
 
@@ -281,42 +348,101 @@ def _unscale(op: Any, args: Any, _kwargs: dict[str, Any]) -> None:
 def _in_general(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    named, written = _named(op, args, kwargs), _written(op)
-    own = [one for one in tree_leaves(named) if isinstance(one, Sharded)]
+    named, written = _named(args, kwargs), _written(op)
     if torch.Tag.inplace_view in op.tags:
         raise refusal(f"{op} cannot change the shape of a cut tensor", "its ranges are fixed", "full_tensor() first")
     if written:
         return _on_wholes(op, named, written)
+    tensors = [one for one in tree_leaves(named) if isinstance(one, torch.Tensor)]
+    own = [one for one in tensors if isinstance(one, Sharded)]
+    plain = [one for one in tensors if one.dim() and not isinstance(one, DTensor)]
+    is_trained = torch.is_grad_enabled() and any(one.requires_grad for one in own)
+    if is_trained and own[0].placing.has_replicas and any(one.grad_fn for one in plain):
+        cause = "its gradient would not be averaged over the replicas"
+        raise refusal(f"{op} cannot take a parameter and an activation", cause, "calling the parameter's module")
+    is_even = all(one.placing.is_even and not one.source for one in own)
+    may_serve = is_even and not plain and torch.Tag.nondeterministic_seeded not in op.tags
+    if may_serve and (result := _by_dtensor(op, named, own[0])) is not NotImplemented:
+        return result
+    result = _called(op, tree_map_only(DTensor, _whole, named))
+    if op.is_view:
+        return _as_views(op, named, result)
+    return result if plain else tree_map_only(torch.Tensor, functools.partial(_everywhere, own[0]), result)
 
-    def as_torch_has_it(tensor: Sharded) -> DTensor:
-        if tensor.placing.is_regular:
-            return DTensor(tensor._local_tensor, tensor._spec, requires_grad=False)
-        spec = replicated(tensor.device_mesh, tuple(tensor.shape)).spec(tensor.dtype)
-        return DTensor(_whole(tensor), spec, requires_grad=False)
 
-    def as_copy(view: DTensor) -> Sharded:
-        copy = Sharded(view._local_tensor, view._spec, requires_grad=False)
-        copy.placing, copy.is_copy = placing_of(view), True
-        return copy
+def _everywhere(like: Sharded, whole: torch.Tensor) -> torch.Tensor:
+    if not whole.dim():
+        return as_number(whole)
+    return Sharded.of(whole.contiguous(), replicated(like.device_mesh, tuple(whole.shape)))
 
-    result = _called(op, tree_map_only(Sharded, as_torch_has_it, named))
-    is_lost = op.is_view and (own[0].is_copy or not own[0].placing.is_regular)
-    return tree_map_only(DTensor, as_copy if is_lost else _complete, result)
+
+def _as_views(op: Any, named: dict[int | str, Any], result: Any) -> Any:
+    """They are copies, which know where to put what is written to them."""
+    base, earlier = named[0].source or (_alias(op, [named[0]], {}), lambda whole: whole)
+    rest = {key: value for key, value in named.items() if key != 0}
+
+    def way(index: int, whole: torch.Tensor) -> torch.Tensor:
+        return tree_leaves(_called(op, {0: earlier(whole)} | rest))[index]
+
+    views, structure = tree_flatten(result)
+    copies = [Sharded(one, _spec_of(one, base), requires_grad=False) for one in views]
+    for index, copy in enumerate(copies):
+        copy.placing, copy.source = (
+            replicated(base.device_mesh, tuple(copy.shape)),
+            (base, functools.partial(way, index)),
+        )
+    return structure.unflatten(copies)
+
+
+def _spec_of(whole: torch.Tensor, like: Sharded) -> Any:
+    """With its own strides, by which torch tells whether a reshape is a view."""
+    spec = replicated(like.device_mesh, tuple(whole.shape)).spec(whole.dtype)
+    return spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(stride=whole.stride()))
+
+
+def _by_dtensor(op: Any, named: dict[int | str, Any], first: Sharded) -> Any:
+    """NotImplemented if torch has no way. The shards are alike, so all ranks find the same."""
+    given = tree_map_only(Sharded, lambda one: DTensor(one._local_tensor, one._spec, requires_grad=False), named)
+    try:
+        result = tree_map_only(DTensor, _complete, _called(op, given))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError, ValueError):
+        return NotImplemented
+
+    def serves(one: DTensor) -> bool:
+        if op.is_view and one._local_tensor.untyped_storage() is not first._local_tensor.untyped_storage():
+            return False
+        return one.placements == first.placements or all(type(at) in (Shard, Replicate) for at in one.placements)
+
+    def ours(one: DTensor) -> torch.Tensor:
+        if not one.dim() and not op.is_view:
+            return as_number(one._local_tensor)
+        tensor = Sharded(one._local_tensor, one._spec, requires_grad=False)
+        tensor.placing = placing_of(one)
+        return tensor
+
+    is_served = all(serves(one) for one in tree_leaves(result) if isinstance(one, DTensor))
+    return tree_map_only(DTensor, ours, result) if is_served else NotImplemented
 
 
 def _complete(tensor: DTensor) -> DTensor:
-    """DTensor cannot work in place on a sum that is still to be made."""
+    """DTensor leaves a sum unmade, and its item() is then one shard's."""
     placements = tuple(Replicate() if one.is_partial() else one for one in tensor.placements)
     return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
 
 
 def _on_wholes(op: Any, named: dict[int | str, Any], written: list[int | str]) -> Any:
-    wholes = tree_map_only(DTensor, _whole, named)
-    _called(op, wholes)
-    for key in written:
-        for target, value in zip(tree_leaves(named[key]), tree_leaves(wholes[key]), strict=True):
-            if isinstance(target, DTensor):
-                target._local_tensor.copy_(part_of(value, placing_of(target).region))
+    targets = [one for key in written for one in tree_leaves(named.get(key)) if isinstance(one, DTensor)]
+    sources = {id(one): getattr(one, "source", None) or (one, lambda whole: whole) for one in targets}
+    bases = {id(base): base for base, _ in sources.values()}
+    wholes = {key: _whole(base) for key, base in bases.items()}
+    values = {key: way(wholes[id(base)]) for key, (base, way) in sources.items()}
+    _called(op, tree_map_only(DTensor, lambda one: values[id(one)] if id(one) in values else _whole(one), named))
+    for key, base in bases.items():
+        base._local_tensor.copy_(part_of(wholes[key], placing_of(base).region))
+    for copy in (one for one in targets if id(one) not in bases):
+        copy._local_tensor.copy_(values[id(copy)])
     results = tuple(named[key] for key in written[: len(op._schema.returns)])
     return results[0] if len(results) == 1 else results or None
 

@@ -1,5 +1,6 @@
 """A rank's shard as the tensor that a module keeps."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,15 +14,8 @@ from ..._live.description import Description, refusal
 from .._grid import WITHIN_STAGE, Grid
 from .._outline import Outline
 from .layout import part_of, planned_region
-from .placing import Company, Placing, placing_for, placing_of
+from .placing import Company, placing_for, placing_of
 from .sharded import Sharded, shard_of
-
-
-def distributed(shard: torch.Tensor, placing: Placing) -> DTensor:
-    """Of torch's own class, if that can say all there is to say."""
-    if placing.is_regular and not placing.company:
-        return DTensor(shard, placing.spec(shard.dtype), requires_grad=False)
-    return Sharded.of(shard, placing)
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,23 +27,24 @@ _replaced = WeakIdKeyDictionary()
 """Whole parameters that something still holds. torch cannot make one a DTensor in place."""
 
 
-def _refuse_replaced(optimizer: torch.optim.Optimizer, *_rest: Any) -> None:
+def _check_step(optimizer: torch.optim.Optimizer, *_rest: Any) -> None:
     for parameter in (one for group in optimizer.param_groups for one in group["params"]) if _replaced else ():
         if parameter in _replaced:
             what = f"this optimizer has a parameter of shape {list(parameter.shape)} that has been replaced"
             raise refusal(what, "it would train nothing", "making the optimizer after parallelize")
+    # Of torch's optimizers, it alone takes all the parameters as one vector, and reads the loss.
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.LBFGS) else ():
+        placings = [one.placing for one in group["params"] if isinstance(one, Sharded)]
+        if any(one.company for one in placings):
+            raise refusal("LBFGS cannot step under pp", "it would see only this stage's gradients", "tp or fsdp")
+        if group["line_search_fn"] and any(one.has_replicas for one in placings):
+            raise refusal("LBFGS cannot search a line", "each replica has its own loss", "line_search_fn=None, or tp")
 
 
-def _complete_norms(optimizer: torch.optim.Optimizer, *_rest: Any) -> None:
-    """Adafactor takes each parameter's norm().item(), which torch's own class answers from one shard."""
-    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Adafactor) else ():
-        for parameter in group["params"]:
-            if type(parameter) is DTensor and isinstance(parameter.grad, Sharded):
-                parameter.__class__, parameter.placing = Sharded, parameter.grad.placing
-
-
-register_optimizer_step_pre_hook(_refuse_replaced)
-register_optimizer_step_pre_hook(_complete_norms)
+@functools.cache
+def _watch_optimizers() -> None:
+    """Once a model has been cut. The hook is global, since nothing leads from a parameter to its optimizer."""
+    register_optimizer_step_pre_hook(_check_step)
 
 
 def successor(old: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
@@ -63,6 +58,7 @@ def successor(old: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
     for hook in (old._post_accumulate_grad_hooks or {}).values():
         new.register_post_accumulate_grad_hook(hook)
     _replaced[old] = True
+    _watch_optimizers()
     return new
 
 
@@ -92,7 +88,7 @@ def _cut_wholes(module: nn.Module, state: dict[str, Any], prefix: str, *_rest: A
             continue
         if isinstance(held, DTensor) and isinstance(given, torch.Tensor) and given.shape == held.shape:
             placing = placing_of(held)
-            state[prefix + key] = distributed(part_of(given.detach(), placing.region).contiguous(), placing)
+            state[prefix + key] = Sharded.of(part_of(given.detach(), placing.region).contiguous(), placing)
 
 
 def put_shards(outline: Outline, told: Description, grid: Grid, offloads: bool = False) -> None:
@@ -110,7 +106,7 @@ def put_shards(outline: Outline, told: Description, grid: Grid, offloads: bool =
             placing = placing_for(planned, grid, companies.get(name))
             device = torch.device("cpu") if offloads and whole.dim() and home == grid.device else home
             shard = _copied(part_of(whole.detach(), placing.region), whole, device)
-            kept = successor(whole, distributed(shard, placing) if len(grid.ranks) > 1 else shard)
+            kept = successor(whole, Sharded.of(shard, placing) if len(grid.ranks) > 1 else shard)
         for slot in slots:
             slot.set(kept)
     for module in outline.model.modules():

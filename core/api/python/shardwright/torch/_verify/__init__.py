@@ -18,7 +18,7 @@ from .report import Difference, Report
 from .runs import FINEST, LOSS, Loss, Run, Runs, Step
 from .state import State
 from .values import Values
-from .weights import compare_weights
+from .weights import compare_weights, zeros_filled
 
 
 def _unlike_outputs(runs: Runs, found: Run, right: Run) -> Iterator[Error]:
@@ -53,6 +53,7 @@ def _compare_outputs(runs: Runs, found: Run, right: Run, allowances: dict[str, f
 def _traced_back(runs: Runs, outputs: list[Difference], gradients: Gradients, allowed: float) -> list[Difference]:
     """All the differences, behind the one where they begin."""
     values = Values(runs, allowed)
+    gradients.try_the_loss()
     # Where the outputs were compared and are right, so is the forward pass.
     origin = values.forward(bool(outputs)) if outputs or not runs.gives_outputs else None
     if origin is None and not outputs:
@@ -66,12 +67,20 @@ def _traced_back(runs: Runs, outputs: list[Difference], gradients: Gradients, al
     return [one for one in found if one]
 
 
-def _notes(runs: Runs, gradients: Gradients) -> Iterator[str]:
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _notes(runs: Runs, gradients: Gradients, filled: list[str]) -> Iterator[str]:
     if runs.quieted:
         yield f"the modules that draw random numbers, such as `{runs.quieted[0]}`, ran as in eval()"
-    if gradients.blind and runs.rounding > 100 * FINEST:
-        count, name = len(gradients.blind), gradients.blind[0]
-        yield f"rounding could hide a fault in {count} of the gradients, such as that of {name}; float32 would show it"
+    if filled:
+        yield f"weights that are all zeros had small random values for the run: {_some(filled)}"
+    if zero := gradients.zero:
+        yield f"not checked, since these inputs give them no gradient but zero ({len(zero)}): {_some(zero)}"
+    if blind := gradients.blind:
+        cure = "; float32 would show it" if runs.rounding > 100 * FINEST else ""
+        yield f"not checked, since rounding could hide a fault in their gradients ({len(blind)}): {_some(blind)}{cure}"
 
 
 def _report(runs: Runs, tolerance: float) -> Report:
@@ -79,6 +88,11 @@ def _report(runs: Runs, tolerance: float) -> Report:
     if weights:
         return Report(tuple(weights), "their weights", ("nothing was run, since all would follow from the weights",))
     runs.rounding = max(runs.rounding, apart)
+    with zeros_filled(runs.pair) as filled:
+        return _report_of_runs(runs, tolerance, filled)
+
+
+def _report_of_runs(runs: Runs, tolerance: float, filled: list[str]) -> Report:
     runs.prepare()
     found = runs.parallel()
     right = runs.whole()
@@ -86,13 +100,14 @@ def _report(runs: Runs, tolerance: float) -> Report:
     outputs = _compare_outputs(runs, found, right, for_outputs)
     gradients = Gradients(runs, found, right, for_gradients)
     shares = [share(for_outputs[path], size_of(one)) for path, one in right.outputs.items()]
-    shares += [share(for_gradients[name], size_of(one)) for name, one in right.gradients.items()]
+    shares += [share(for_gradients[name], size_of(one)) for name, one in right.gradients.items() if size_of(one)]
     allowed = max(runs.ranks.from_all(statistics.median(shares)))
     differences = _traced_back(runs, outputs, gradients, allowed) if outputs or gradients.wrong else []
     has_results = any(runs.ranks.from_all(bool(found.outputs)))
     results = ", their outputs" if runs.gives_outputs else ", their loss" if has_results else ""
-    compared = f"their weights{results} and {len(gradients)} gradients"
-    return Report(tuple(differences), f"{compared}, to about {allowed:.1g}", tuple(_notes(runs, gradients)))
+    compared = f"their weights{results} and {len(gradients.right)} gradients"
+    notes, unchecked = tuple(_notes(runs, gradients, filled)), (*gradients.zero, *gradients.blind)
+    return Report(tuple(differences), f"{compared}, to about {allowed:.1g}", notes, unchecked)
 
 
 def verify(

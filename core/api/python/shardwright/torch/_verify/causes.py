@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -34,6 +34,11 @@ class Cause:
     text: str
     axis: str | None = None
     factor: float = 1
+    others: tuple[str, ...] = field(default=(), compare=False)
+    """What fits as well, and is less likely."""
+
+    def __str__(self) -> str:
+        return "; or ".join((self.text, *self.others))
 
 
 def _grouped(copies: Iterable[Copy], key: Callable[[Copy], Hashable]) -> list[list[Copy]]:
@@ -103,7 +108,9 @@ class Evidence:
     def cause(self) -> Cause | None:
         if not math.isfinite(self.error):
             return Cause("infinite", "not finite")
-        return next(itertools.chain(self._tied(), self._scaled(), self._unsummed()), None)
+        # A sum that fits over one axis may fit over more, which says nothing new.
+        fitting = [*self._tied(), *self._scaled(), *itertools.islice(self._unsummed(), 1)]
+        return replace(fitting[0], others=tuple(one.text for one in fitting[1:])) if fitting else None
 
     def unmistakable_cause(self) -> Cause | None:
         """Rounding may move a gradient as far as a fault would, but not to just twice the right one."""
@@ -142,16 +149,19 @@ class Evidence:
             return
         times = round(max(factor, 1 / factor))
         sized = list(dict.fromkeys(name for name, size in self.ranks.axes if size == times))
-        sized = [name for name in sized if name in wrong[0].cut_over] or sized
+        sized.sort(key=lambda name: name not in wrong[0].cut_over)
         where = "" if len(wrong) == len(self.copies) else " " + on(copy.rank for copy in wrong)
-        like = f"{where}, which is the size of {' and of '.join(sized)}" if sized else where
-        axis = sized[0] if len(sized) == 1 else None
-        guesses = [Cause("scaled", f"scaled by {factor:.5g}{where}", None, factor)] * (len(self.whole) >= FEWEST)
-        if times > 1 and factor > 1:
-            guesses.insert(0, Cause("scaled", f"counted {times} times{like}", axis, times))
-        elif times > 1:
-            guesses.insert(0, Cause("scaled", f"divided by {times}{like}", axis, 1 / times))
-        yield from (one for one in guesses if all(self.fits(c.found / one.factor, c.expected) for c in wrong))
+        text, exact = (f"counted {times} times", times) if factor > 1 else (f"divided by {times}", 1 / max(times, 1))
+
+        def fits(guess: float) -> bool:
+            return all(self.fits(copy.found / guess, copy.expected) for copy in wrong)
+
+        if times > 1 and fits(exact):
+            yield from (Cause("scaled", f"{text}{where}, which is the size of {axis}", axis, exact) for axis in sized)
+            if not sized:
+                yield Cause("scaled", f"{text}{where}", None, exact)
+        elif len(self.whole) >= FEWEST and fits(factor):
+            yield Cause("scaled", f"scaled by {factor:.5g}{where}", None, factor)
 
     def _unsummed(self) -> Iterator[Cause]:
         for together in self.ranks.groupings():

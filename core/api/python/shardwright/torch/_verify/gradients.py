@@ -34,7 +34,7 @@ class Wrong:
     def difference(self, name: str, what: str, is_first: bool) -> Difference:
         cause = self.cause or (self.evidence.disagreement() if is_first else None)
         error, allowed = share(self.evidence.error, self.size), share(self.evidence.allowed, self.size)
-        return Difference(name, what, cause.text if cause else None, cause.axis if cause else None, error, allowed)
+        return Difference(name, what, str(cause) if cause else None, cause.axis if cause else None, error, allowed)
 
 
 class Gradients:
@@ -46,6 +46,9 @@ class Gradients:
         """In the order in which the backward pass finishes them."""
         self.right: list[str] = []
         self.blind: list[str] = []
+        """Rounding could hide a fault in them."""
+        self.zero: list[str] = []
+        """Neither model gives them a gradient other than zero. One of a stack, such as an expert, is `name[3]`."""
         have = [name for name, held in self.pair.held.items() if any(one.tensor in found.gradients for one in held)]
         told = self.ranks.from_all((list(right.gradients), have, allowances))
         places = [(place, name) for finished, _, _ in told for place, name in enumerate(finished)]
@@ -60,11 +63,10 @@ class Gradients:
                 self.wrong[name] = wrong
             elif allowed < _BLIND * size:
                 self.right.append(name)
+                self.zero += [f"{name}[{index}]" for index in measured[0][name][2]]
             else:
-                self.blind.append(name)
-
-    def __len__(self) -> int:
-        return len(self.wrong) + len(self.right) + len(self.blind)
+                (self.blind if size else self.zero).append(name)
+        self.zero += [name for name, one in self.pair.parameters.items() if one.requires_grad and name not in names]
 
     def _whole(self, run: Run, name: str) -> torch.Tensor:
         return wide(run.gradients[name] if name in run.gradients else torch.zeros_like(self.pair.tensors[name]))
@@ -93,13 +95,14 @@ class Gradients:
     def _expected(self, name: str) -> torch.Tensor:
         return self.ranks.mean_over_batches(self._whole(self.own, name))
 
-    def _measured(self, name: str) -> tuple[float, list[_Shard]]:
+    def _measured(self, name: str) -> tuple[float, list[_Shard], list[int]]:
         expected, shards = self._expected(name), []
         for held in self.pair.held[name]:
             found = self._local(held)
             if found.numel():
                 shards.append((held.region, checksum(found), distance(found, part_of(expected, held.region))))
-        return size_of(expected), shards
+        idle = (~expected.flatten(1).any(1)).nonzero().flatten().tolist() if expected.dim() == 3 else []
+        return size_of(expected), shards, idle
 
     def _judged(self, name: str, size: float, shards: list[_Shard], allowed: float) -> Wrong | None:
         errors = {(region, bits): error for region, bits, error in shards}
@@ -143,6 +146,25 @@ class Gradients:
                 ranges = ranges_from(is_wrong.nonzero().flatten().tolist())
                 which = ", ".join(f"{begin}:{end}" for begin, end in ranges) if len(ranges) < 4 else "some"
                 yield dataclasses.replace(cause, text=f"{cause.text} (only in {which} of dim {dim})")
+
+    def try_the_loss(self) -> None:
+        """A step may scale its loss wrongly. That scales every gradient alike, as a fault of one axis seldom does."""
+        causes = [wrong.cause for wrong in self.wrong.values() if wrong.cause]
+        if not self.runs.step or self.right or not causes:
+            return
+        factor, passes = causes[0].factor, self.runs.passes
+        if any(one.kind != "scaled" or abs(one.factor / factor - 1) > 0.01 for one in causes):
+            return
+        is_likeliest = passes > 1 and factor in (passes, 1 / passes)
+        text = f"the step's loss is {factor:.5g} times the whole model's"
+        if is_likeliest:
+            how = f"is not divided by {passes}" if factor > 1 else f"is divided by {passes} once too often"
+            text = f"the loss of each of the step's {passes} micro-batches {how}"
+        for wrong in self.wrong.values():
+            if (cause := wrong.cause) and is_likeliest:
+                wrong.cause = Cause("scaled", text, None, factor, (cause.text,) * bool(cause.axis) + cause.others)
+            elif cause:
+                wrong.cause = dataclasses.replace(cause, others=(*cause.others, text))
 
     def try_parts_of_the_batch(self) -> None:
         """Whether the gradients that have no cause yet are those of some of the inputs alone."""

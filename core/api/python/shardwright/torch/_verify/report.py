@@ -33,6 +33,8 @@ class Report:
     """In the order in which they arise, so the later ones may only follow from the first."""
     compared: str
     notes: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    """The trainable parameters, or `stack[3]` for one of a stack, whose gradients are too near zero to show a fault."""
 
     @property
     def ok(self) -> bool:

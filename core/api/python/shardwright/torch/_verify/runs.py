@@ -97,6 +97,8 @@ class Runs:
         """The share by which one module's output may be off."""
         self.quieted: list[str] = []
         self.has_loss = False
+        self.passes = 0
+        """How often the user's step calls the model."""
 
     def _given(self, is_whole: bool, rows: slice = slice(None)) -> Any:
         """Models write to their inputs, and leave gradients on them."""
@@ -189,7 +191,9 @@ class Runs:
     def parallel(self) -> Run:
         made: Made = {}
         modules = outermost(self.pair.parallel_modules)
-        with self._running(), Choices(made).within(modules), watching(modules, leave=self._note_dtypes):
+        calls: list[str] = []
+        counting = watching(modules[:1], enter=lambda name, _: calls.append(name))
+        with self._running(), Choices(made).within(modules), watching(modules, leave=self._note_dtypes), counting:
             if step := self._through_stages if self.is_pipelined else self.step:
                 loss = step(self.model, self._given(is_whole=False))
                 is_loss = isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
@@ -198,8 +202,8 @@ class Runs:
                 outputs = self._pass(self.model, self._given(is_whole=False))
         self.pair.reshard()
         self.choices = {}
-        for rank, (theirs, rounding) in self.ranks.by_rank((made, self.rounding)).items():
-            self.rounding = max(self.rounding, rounding)
+        for rank, (theirs, rounding, passes) in self.ranks.by_rank((made, self.rounding, len(calls))).items():
+            self.rounding, self.passes = max(self.rounding, rounding), max(self.passes, passes)
             for key, rows in theirs.items() if self.ranks.batch[rank] == self.ranks.batch[self.ranks.own] else ():
                 self.choices.setdefault(key, []).extend(rows)
         held = [one.tensor for one in self.pair.held_parameters() if one.tensor.grad is not None]

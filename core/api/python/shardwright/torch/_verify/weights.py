@@ -1,6 +1,9 @@
-"""Compares the weights, before anything runs. Each rank reads only its own shards."""
+"""Compares the weights before anything runs, and fills those of zeros. Each rank reads only its own shards."""
 
+import contextlib
 import itertools
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,13 +13,15 @@ from ..._live.regions import Region, length
 from .._tensors.layout import part_of
 from .._tensors.shards import local_of
 from .causes import on, over
-from .measures import checksum, off_by, share, unmasked, wide
+from .measures import checksum, noise, off_by, share, unmasked, wide
 from .pair import Held, Pair
 from .ranks import Ranks
 from .report import Difference
 
 _SLACK = 2**-16
 """Of a tensor's largest element. Two models that have taken the same few steps are this far apart."""
+_FILLING = 0.02
+"""As large as weights usually begin."""
 
 
 @dataclass(frozen=True)
@@ -69,3 +74,29 @@ def compare_weights(pair: Pair, ranks: Ranks, tolerance: float) -> tuple[list[Di
         elif name in pair.parameters and pair.tensors[name].numel():
             found.append(Difference(name, "weight", "no rank holds it", None, 0, 0))
     return [one for one in found if one], apart
+
+
+@contextlib.contextmanager
+def zeros_filled(pair: Pair) -> Iterator[list[str]]:
+    """A trainable weight of zeros, as a new adapter or gate has, makes the gradients behind it zero, right or wrong.
+
+    Both models get the same values in each such weight for a while. This gives their names.
+    """
+    names = [name for name, one in pair.parameters.items() if one.requires_grad and one.numel() and not one.any()]
+
+    def put(name: str, values: torch.Tensor) -> None:
+        # Through `data`, so that a graph which the user has yet to go back through stays valid.
+        pair.tensors[name].data.copy_(values)
+        for held in pair.held[name]:
+            if (shard := local_of(held.tensor.detach())).numel():
+                shard.data.copy_(part_of(values, held.region))
+
+    try:
+        for name in names:
+            # Every dtype holds these alike.
+            put(name, (_FILLING * noise(pair.tensors[name].shape, zlib.crc32(name.encode()))).bfloat16().half())
+        yield names
+    finally:
+        pair.reshard()
+        for name in names:
+            put(name, torch.zeros((), device="cpu").expand(pair.tensors[name].shape))
