@@ -71,8 +71,7 @@ def test_lora_comes_before_or_after_the_cut(is_late):
         require_close("the logits after a step", model(**batch(1)).logits, expected)
         with whole.disable_adapter(), model.disable_adapter():
             require_close("the base's logits", model(**batch(1)).logits, whole(**batch(1)).logits)
-        if not is_late:
-            require_close("the merged logits", model.merge_and_unload()(**batch(1)).logits, expected)
+        require_close("the merged logits", model.merge_and_unload()(**batch(1)).logits, expected)
 
     on_ranks(2, work, tiny("llama"))
 

@@ -45,7 +45,8 @@ def has_own_forward(module: nn.Module) -> bool:
     core = core_of(module)
     # accelerate's hooks leave the module's own under another name.
     forward = getattr(core, "_old_forward", core.forward)
-    return not (getattr(forward, "__module__", None) or "").startswith(("torch.nn.", "transformers."))
+    is_torchs = getattr(forward, "__func__", None) in (nn.Linear.forward, nn.Embedding.forward)
+    return not is_torchs and not (getattr(forward, "__module__", None) or "").startswith("transformers.")
 
 
 def plan_adapters(told: Description, outline: Outline) -> None:
