@@ -1,10 +1,25 @@
 """Fixtures, and the closing line with the counts."""
 
+import importlib
 import os
 
 import pytest
 
 pytest.register_assert_rewrite("support", "faulting")
+# Importing it says where the library is.
+importlib.import_module("support")
+
+
+class _NeedsTorch(pytest.Module):
+    def collect(self):
+        pytest.skip("needs torch and transformers: ./dev test --peers")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """The tests of live models cannot even be imported without torch."""
+    if module_path.parent.name == "live" and not os.environ.get("SHARDWRIGHT_TEST_PEERS"):
+        return _NeedsTorch.from_parent(parent, path=module_path)
+    return None
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +32,13 @@ def peers():
     """Tests that need torch, transformers and the network ask for this."""
     if not os.environ.get("SHARDWRIGHT_TEST_PEERS"):
         pytest.skip("needs torch, transformers and the network: ./dev test --peers")
+
+
+@pytest.fixture(scope="session")
+def slow():
+    """Tests that need nothing more than the others, but would take the quick run past five minutes."""
+    if not (os.environ.get("SHARDWRIGHT_TEST_PEERS") or os.environ.get("SHARDWRIGHT_TEST_SANITIZER")):
+        pytest.skip("slow: ./dev test --peers")
 
 
 def download(name):

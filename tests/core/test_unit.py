@@ -14,8 +14,8 @@ CASES = [line for line in LISTING.splitlines() if not line.startswith(("[doctest
 
 @pytest.mark.parametrize("number", range(1, len(CASES) + 1), ids=CASES)
 def test_unit(number, request):
-    if CASES[number - 1].startswith("any flipped byte"):
-        request.getfixturevalue("peers")  # It takes a tenth of the quick run.
+    if CASES[number - 1].startswith(("any flipped byte", "law: every op's kernel", "law: a job file and")):
+        request.getfixturevalue("slow")
     environment = {"RC_PARAMS": "seed=1 max_success=40", **os.environ}
     done = subprocess.run(
         [UNIT, f"--first={number}", f"--last={number}"], capture_output=True, text=True, env=environment

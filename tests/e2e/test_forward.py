@@ -60,6 +60,7 @@ def random_job(choose):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("slow")
 def test_any_mix_of_modes_runs_correctly_or_is_refused(name):
     choose, ran = random.Random(name), 0
     for _ in range(40):

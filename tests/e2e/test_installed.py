@@ -98,6 +98,7 @@ def test_the_plugin_tutorial_word_for_word(peers, installed):
     assert max(np.abs(tensor).max() for tensor in load("out/clipped/model.safetensors").values()) == 0.5
 
 
+@pytest.mark.usefixtures("slow")
 def test_the_tutorial_of_commands_and_exporters(installed):
     shutil.copytree(DATA / "gpt2", "model")
     text = shell(steps_of("commands.md"), **variables_for(installed))

@@ -51,6 +51,8 @@ def test_every_command_is_a_function():
 
 
 def test_ctrl_c_stops_a_job_and_leaves_nothing():
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("an older xdist has put this worker on a thread that gets no signals")
     llama()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 

@@ -48,6 +48,7 @@ def test_each_read_failing_in_turn(record_property):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.usefixtures("slow")
 def test_a_write_that_is_lost_until_its_file_is_closed(name, record_property):
     job = Job(name, "--threads", 1, "--no-sync")
     writes = sum(kind == "write" for kind, _ in calls_of(job.command))

@@ -19,6 +19,7 @@ def wait_for_writing(process):
 
 
 @pytest.mark.parametrize("name", ["split", "merge", "overwrite"])
+@pytest.mark.usefixtures("slow")
 def test_at_random_moments(name):
     job = Job(name, width=256)
     process = start(job.command, habits="slow")

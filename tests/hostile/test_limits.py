@@ -21,6 +21,7 @@ def test_past_a_limit(name, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["gemma3_text", "glm4_moe", "gpt2", "gpt_oss", "llama", "roberta"])
+@pytest.mark.usefixtures("slow")
 def test_no_size_that_a_config_claims_takes_memory(model):
     config = json.loads((DATA / model / "config.json").read_text())
     for key in (key for key, value in config.items() if type(value) is int and not key.endswith("_id")):

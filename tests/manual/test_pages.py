@@ -94,7 +94,7 @@ def test_the_manual_has_every_flag_and_no_other():
     others |= {"--load-format", "--model-loader-extra-config", "--tensor-parallel-size", "--hf-config-path"}
     others |= {"--ckpt-format", "--enable-expert-parallel", "--finetune"}
     others |= {"--moe-backend", "--moe-runner-backend", "--qk-layernorm"}
-    others |= {"--tokenizer-model", "--transformer-impl", "--use-megatron-fsdp"}
+    others |= {"--tokenizer-model", "--transformer-impl", "--use-megatron-fsdp", "--only-live"}
     assert written - others == ours | {"--version"}
 
 
