@@ -76,6 +76,8 @@ def _gatherings(
             if one["kind"] == "collective" and trace.is_cut(one["inputs"][0]):
                 raise _cannot(block.path, "its own code needs all tokens")
     for call in block.children:
+        if any(trace.values[value]["dtype"] != "F32" for value in call.inputs[:1]):
+            raise _cannot(block.path, f"{call.path} takes ids")
         if call.path not in told.modules:
             found |= _gatherings(call, trace, told, outline, layers)
         elif call.children or any(one["kind"] == "collective" for one in trace.instructions[call.begin : call.end]):
