@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(SANITIZED, reason="a sanitized library links onl
 
 
 # These tests are about packaging, and an optimised build takes twice as long.
-QUICK = {"CXXFLAGS": "-O0"}
+QUICK = {"CXXFLAGS": "-O0", "CCACHE_NOHASHDIR": "1"}
 
 
 def shell(script, **variables):
@@ -60,8 +60,9 @@ def installed(tmp_path_factory):
 
 
 def environment_with(folder, requirement):
-    """An empty virtual environment, then one pip install."""
-    shell(f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'", **QUICK)
+    """An empty virtual environment, then one pip install. A clone lies in ccache's base, to share the wheel's objects."""
+    script = f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'"
+    shell(script, **QUICK, TMPDIR=folder.parent, CCACHE_BASEDIR=folder.parent)
     return next(folder.glob("lib/*/site-packages/shardwright"))
 
 
@@ -69,7 +70,7 @@ def environment_with(folder, requirement):
 def wheel(peers, tmp_path_factory):
     """The package's folder, installed from the wheel."""
     folder = tmp_path_factory.mktemp("wheel")
-    shell(f"'{ROOT}/dev' wheel '{folder}'", **QUICK)
+    shell(f"'{ROOT}/dev' wheel '{folder}'", **QUICK, CCACHE_BASEDIR=ROOT)
     return environment_with(folder / "venv", next(folder.glob("*.whl")))
 
 
@@ -150,7 +151,7 @@ def test_the_training_tutorial_word_for_word(wheel):
 
 def only(package):
     """A folder from which the package can be imported, and nothing else."""
-    folder = Path("../site").resolve()
+    folder = Path("site").resolve()
     folder.mkdir()
     (folder / package.name).symlink_to(package)
     return folder
