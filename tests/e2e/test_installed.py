@@ -60,7 +60,7 @@ def installed(tmp_path_factory):
 
 
 def environment_with(folder, requirement):
-    """An empty virtual environment, then one pip install. A clone lies in ccache's base, to share the wheel's objects."""
+    """An empty virtual environment, then one pip install. A clone shares the wheel's objects through ccache."""
     script = f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'"
     shell(script, **QUICK, TMPDIR=folder.parent, CCACHE_BASEDIR=folder.parent)
     return next(folder.glob("lib/*/site-packages/shardwright"))
