@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(SANITIZED, reason="a sanitized library links onl
 
 
 # These tests are about packaging, and an optimised build takes twice as long.
-QUICK = {"CXXFLAGS": "-O0", "CCACHE_NOHASHDIR": "1"}
+QUICK = {"CXXFLAGS": "-O0"}
 
 
 def shell(script, **variables):
@@ -60,9 +60,8 @@ def installed(tmp_path_factory):
 
 
 def environment_with(folder, requirement):
-    """An empty virtual environment, then one pip install. A clone shares the wheel's objects through ccache."""
-    script = f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'"
-    shell(script, **QUICK, TMPDIR=folder.parent, CCACHE_BASEDIR=folder.parent)
+    """An empty virtual environment, then one pip install."""
+    shell(f"'{sys.executable}' -m venv '{folder}' && '{folder}/bin/pip' install --quiet '{requirement}'", **QUICK)
     return next(folder.glob("lib/*/site-packages/shardwright"))
 
 
@@ -70,7 +69,7 @@ def environment_with(folder, requirement):
 def wheel(peers, tmp_path_factory):
     """The package's folder, installed from the wheel."""
     folder = tmp_path_factory.mktemp("wheel")
-    shell(f"'{ROOT}/dev' wheel '{folder}'", **QUICK, CCACHE_BASEDIR=ROOT)
+    shell(f"'{ROOT}/dev' wheel '{folder}'", **QUICK)
     return environment_with(folder / "venv", next(folder.glob("*.whl")))
 
 
