@@ -19,7 +19,6 @@
 #include "registry/blame.hpp"
 #include "storage/access.hpp"
 #include "storage/guard.hpp"
-#include "storage/journal.hpp"
 #include "storage/shared_folder.hpp"
 #include "transfer/checksum.hpp"
 #include "transfer/writer.hpp"
@@ -99,15 +98,15 @@ class Writing {
     finder().guard_place(context_.registry, incoming());
     if (share_.empty() && must_be_filled_in_place(target_)) share_ = all_ranks;
     if (share_.empty()) guard_renaming(context_.settings, target_);
-    const auto draft = start_draft(target_, {run_identity(context_, format_, output_), share_, sync_,
-                                             context_.originals.common_mode() & mode_of_folder(payload_.folder)});
+    const auto draft =
+        start_draft(target_, {run_identity(context_, format_, output_), share_, sync_,
+                              context_.originals.common_mode() & mode_of_folder(payload_.folder), is_repeatable()});
     admit(*draft);
     try {
       fill(*draft);
     } catch (...) {
-      if (context_.work.is_preempted() && !Journal::is_empty(draft->journal()))
-        context_.work.note(
-            fmt::format("what is finished stays in {}, and the same command goes on from there", draft->keep()));
+      if (const std::string place = context_.work.is_preempted() ? draft->keep() : ""; !place.empty())
+        context_.work.note(fmt::format("what is finished stays in {}, and the same command goes on from there", place));
       throw;
     }
     publish(*draft);
@@ -115,6 +114,9 @@ class Writing {
   }
 
  private:
+  /// A mutator's values may depend on anything, and a caller's memory may be other than last time.
+  bool is_repeatable() const { return !context_.settings.has("mutator") && !output_.tag; }
+
   void fill(OutputDraft& draft) {
     output_.folder = target_.with_path(draft.folder());
     OutputDraft::Sizes sizes;
@@ -122,9 +124,7 @@ class Writing {
     draft.start(sizes, written_.bytes);
     copy_side_files(draft);
     context_.processes.broadcast(output_.folder.path());
-    // A mutator's values may depend on anything, and a caller's memory may be other than last time.
-    const bool is_repeatable = !context_.settings.has("mutator") && !output_.tag;
-    copy_tensors(context_.processes.broadcast(is_repeatable ? draft.journal() : fs::path()));
+    copy_tensors(context_.processes.broadcast(is_repeatable() ? draft.journal() : fs::path()));
     if (written_.resumed_bytes > 0)
       context_.work.note(fmt::format("resumed: an earlier run had finished {}", human_bytes(written_.resumed_bytes)));
     emit_descriptions(draft);
@@ -155,7 +155,6 @@ class Writing {
   void publish(OutputDraft& draft) {
     // No reader takes a folder for a model before its weights are there, so those come last.
     for (const StoredFile& file : files_) names_.push_back(file.name);
-    mark_as_written(output_.folder, names_);
     if (share_.empty()) {
       // Files may have been put there while the job ran.
       draft.publish(admit(draft));

@@ -31,6 +31,8 @@ class CastSource final : public Source {
                  .works = to_ == DType::f16 ? "--dtype bf16, which has the range of f32" : "--dtype f32"});
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override { inner_->expect(region, plan); }
+
  private:
   std::shared_ptr<const Source> inner_;
   std::string name_;

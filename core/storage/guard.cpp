@@ -3,12 +3,10 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/stat.h>
-#include <sys/xattr.h>
 
 #include <shardwright/text.hpp>
 
 #include "settings/settings.hpp"
-#include "storage/hash.hpp"
 #include "storage/staging.hpp"
 
 namespace shardwright {
@@ -16,10 +14,6 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr std::size_t max_losses_listed = 20;
-constexpr const char* written_attribute = "user.shardwright";
-
-/// It is of the name, so that an output which was renamed to keep it, or moved into a subfolder, does not pass.
-std::string mark_for(const std::string& name) { return to_hex(checksum_of(name)); }
 
 bool is_mount_point(const fs::path& path) {
   struct statx status {};
@@ -134,19 +128,8 @@ bool is_occupied(const Location& place) {
   return exists(place) && !(is_directory(place) && list_folder(place).empty());
 }
 
-void mark_as_written(const Location& folder, const std::vector<std::string>& names) {
-  if (!folder.is_local()) return;
-  for (const std::string& name : names) {
-    const std::string mark = mark_for(name);
-    if (::lsetxattr((folder.path() / name).c_str(), written_attribute, mark.data(), mark.size(), 0) != 0) return;
-  }
-}
-
 bool was_written_as(const Location& file, const std::string& name) {
-  const std::string wanted = mark_for(name);
-  std::string mark(wanted.size(), '\0');
-  return file.is_local() && ::lgetxattr(file.path().c_str(), written_attribute, mark.data(), mark.size()) > 0 &&
-         mark == wanted;
+  return file.volume().was_written_as(file.path(), name);
 }
 
 Error already_exists(const Location& path) {

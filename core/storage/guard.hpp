@@ -29,10 +29,6 @@ void guard_leftovers(const Location& target, const Occupant& occupant);
 /// Throws unless a single file may be written at `path`, which is a setting.
 void guard_file(const Registry& registry, const Data& settings, const Originals& originals, const Data& path);
 
-/// Lets was_written_as() know these files again, whatever their names, for as long as they keep their place in the
-/// folder. It does nothing on a file system without extended attributes.
-void mark_as_written(const Location& folder, const std::vector<std::string>& names);
-
 Error already_exists(const Location& path);
 
 }  // namespace shardwright

@@ -23,22 +23,11 @@ void read_line(std::string_view line, std::map<std::size_t, Journal::Entry>& ent
 
 }  // namespace
 
-std::map<std::size_t, Journal::Entry> Journal::read(const fs::path& folder) {
+std::map<std::size_t, Journal::Entry> Journal::read(const DraftWriter& writer) {
   std::map<std::size_t, Entry> entries;
-  for (const fs::path& path : list_folder(folder)) {
-    const File file(path, File::Mode::read);
-    for (const std::string& line : split(file.read_text(0, file.size()), '\n')) read_line(line, entries);
-  }
+  for (const std::string& line : split(writer.recorded(), '\n')) read_line(line, entries);
   return entries;
 }
-
-bool Journal::is_empty(const fs::path& folder) {
-  return !fs::exists(folder) ||
-         std::ranges::all_of(list_folder(folder), [](const fs::path& path) { return fs::file_size(path) == 0; });
-}
-
-Journal::Journal(const fs::path& folder, std::size_t process, std::int64_t batch_bytes)
-    : file_(folder / std::to_string(process), File::Mode::create), batch_bytes_(batch_bytes), end_(file_.size()) {}
 
 void Journal::add(std::size_t tensor, std::int64_t tensor_bytes, const Entry& entry) {
   std::string line = to_hex(tensor);
@@ -57,10 +46,31 @@ void Journal::add(std::size_t tensor, std::int64_t tensor_bytes, const Entry& en
 
 void Journal::flush() {
   const std::lock_guard lock(mutex_);
-  file_.write(end_, bytes_in(held_));
-  end_ += std::ssize(held_);
+  if (!held_.empty()) writer_.record(held_);
   held_.clear();
   held_bytes_ = 0;
+}
+
+bool JournalFolder::is_empty(const fs::path& folder) {
+  return !fs::exists(folder) ||
+         std::ranges::all_of(list_folder(folder), [](const fs::path& path) { return fs::file_size(path) == 0; });
+}
+
+JournalFolder::JournalFolder(const fs::path& folder, std::size_t process) : end_(0) {
+  if (!folder.empty()) end_ = file_.emplace(folder / std::to_string(process), File::Mode::create).size();
+}
+
+void JournalFolder::record(std::string_view lines) {
+  if (file_) file_->write(end_.fetch_add(std::ssize(lines)), bytes_in(lines));
+}
+
+std::string JournalFolder::recorded() const {
+  std::string lines;
+  for (const fs::path& path : file_ ? list_folder(file_->path().parent_path()) : std::vector<fs::path>()) {
+    const File file(path, File::Mode::read);
+    lines += file.read_text(0, file.size());
+  }
+  return lines;
 }
 
 }  // namespace shardwright

@@ -1,10 +1,12 @@
 // Which tensors of a staged output are finished, for the run that takes over from a killed one.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,24 +23,39 @@ class Journal {
     std::vector<std::string> remarks;
   };
 
-  /// By tensor number, what all the processes of earlier runs recorded in `folder`. Damaged lines are passed over.
-  static std::map<std::size_t, Entry> read(const std::filesystem::path& folder);
-  static bool is_empty(const std::filesystem::path& folder);
+  /// By tensor number, what all the processes of earlier runs recorded. Damaged lines are passed over.
+  static std::map<std::size_t, Entry> read(const DraftWriter& writer);
 
   /// Entries are held back until they stand for `batch_bytes` of tensors.
-  Journal(const std::filesystem::path& folder, std::size_t process, std::int64_t batch_bytes);
+  Journal(DraftWriter& writer, std::int64_t batch_bytes) : writer_(writer), batch_bytes_(batch_bytes) {}
 
   /// Any thread may call these.
   void add(std::size_t tensor, std::int64_t tensor_bytes, const Entry& entry);
   void flush();
 
  private:
-  File file_;
+  DraftWriter& writer_;
   std::int64_t batch_bytes_;
   std::mutex mutex_;
-  std::int64_t end_;
   std::string held_;
   std::int64_t held_bytes_ = 0;
+};
+
+/// A journal's lines in a local folder, with a file for each process.
+class JournalFolder {
+ public:
+  static bool is_empty(const std::filesystem::path& folder);
+
+  /// With no folder, it keeps nothing.
+  JournalFolder(const std::filesystem::path& folder, std::size_t process);
+
+  /// Any thread may call this.
+  void record(std::string_view lines);
+  std::string recorded() const;
+
+ private:
+  std::optional<File> file_;
+  std::atomic<std::int64_t> end_;
 };
 
 }  // namespace shardwright

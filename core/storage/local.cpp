@@ -5,6 +5,7 @@
 
 #include <cerrno>
 
+#include "storage/marks.hpp"
 #include "storage/staging.hpp"
 
 namespace shardwright {
@@ -35,6 +36,8 @@ class LocalVolume final : public Volume {
   std::unique_ptr<ReadableFile> open(const fs::path& file) const override {
     return std::make_unique<File>(file, File::Mode::read);
   }
+
+  bool was_written_as(const fs::path& file, const std::string& name) const override { return has_mark(file, name); }
 
   std::unique_ptr<OutputDraft> draft(const fs::path& target, const DraftOptions& options) const override {
     return std::make_unique<Staging>(target, options);

@@ -5,6 +5,7 @@ sources = files(
   'journal.cpp',
   'local.cpp',
   'location.cpp',
+  'marks.cpp',
   'originals.cpp',
   'reading.cpp',
   'renames.cpp',

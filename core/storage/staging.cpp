@@ -13,6 +13,8 @@
 
 #include "storage/access.hpp"
 #include "storage/hash.hpp"
+#include "storage/journal.hpp"
+#include "storage/marks.hpp"
 #include "storage/renames.hpp"
 
 namespace shardwright {
@@ -156,6 +158,7 @@ void Staging::clear() {
 }
 
 std::string Staging::keep() {
+  if (JournalFolder::is_empty(journal())) return {};
   is_kept_ = true;
   return root_;
 }
@@ -247,6 +250,7 @@ void Staging::sync_folders(fs::path innermost) const {
 }
 
 void Staging::publish(bool replace) {
+  mark_as_written(folder());
   const bool has_old = replace && is_occupied(target_);
   if (has_old) insist_on_sync();
   if (fs::is_directory(target_)) inherit_access(target_, folder());
@@ -288,6 +292,7 @@ void Staging::publish_files(const std::vector<std::string>& names, bool replace)
   for (const std::string& name : names) {
     if (!replace && fs::exists(target_ / name)) require_same(name);
   }
+  mark_as_written(folder());
   sync_files();
   // Files cannot be taken back, since other machines count on them. So the next run has to know that they are its own.
   lock_->write(0, bytes_in(seal_of(folder())));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <shardwright/checked.hpp>
-#include <shardwright/work.hpp>
 
 namespace shardwright {
 
@@ -31,23 +30,6 @@ Region Bands::operator[](std::int64_t number) const {
   number /= steps;
   for (std::size_t d = dim_; d-- > 0; number /= shape_[d]) band[d] = {{number % shape_[d], number % shape_[d] + 1}};
   return band;
-}
-
-void for_each_band(const std::vector<Bands>& tensors, const std::string& task, Work& work,
-                   const std::function<void(std::size_t, const Region&, std::size_t)>& visit) {
-  std::vector<std::size_t> firsts{0};
-  std::int64_t total_bytes = 0;
-  for (const Bands& bands : tensors) {
-    firsts.push_back(firsts.back() + static_cast<std::size_t>(bands.size()));
-    total_bytes = checked_add(total_bytes, bands.total_bytes());
-  }
-  work.begin(task, total_bytes);
-  parallel_for(firsts.back(), work.threads(), [&](std::size_t item, std::size_t thread) {
-    const auto tensor = static_cast<std::size_t>(std::ranges::upper_bound(firsts, item) - firsts.begin() - 1);
-    const Region band = tensors[tensor][static_cast<std::int64_t>(item - firsts[tensor])];
-    visit(tensor, band, thread);
-    work.advance(bytes_of(tensors[tensor].dtype(), count(band)));
-  });
 }
 
 bool may_meet(const Region& a, const Region& b) {

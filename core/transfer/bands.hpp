@@ -3,17 +3,10 @@
 // source piece and one write for each target piece, in any two layouts, and no byte is read twice.
 #pragma once
 
-#include <functional>
 #include <shardwright/region.hpp>
 #include <shardwright/values.hpp>
-#include <shardwright/work.hpp>
-#include <vector>
 
 namespace shardwright {
-
-/// Calls `visit(tensor, band, thread)` for every band of every tensor, in parallel, reporting progress.
-void for_each_band(const std::vector<Bands>& tensors, const std::string& task, Work& work,
-                   const std::function<void(std::size_t, const Region&, std::size_t)>& visit);
 
 /// A quick test that spares intersecting most pieces with most bands. It may say yes wrongly, but never no.
 bool may_meet(const Region& a, const Region& b);

@@ -31,6 +31,4 @@ class FilePool {
   mutable std::size_t room_;
 };
 
-using ReadPool = FilePool<ReadableFile>;
-
 }  // namespace shardwright

@@ -10,8 +10,12 @@ constexpr std::size_t max_backlog_bytes = 4 << 20;
 
 }  // namespace
 
-Sink::Sink(const Checkpoint& output, bool sync, std::size_t threads)
-    : sync_(sync), files_(output, open_drafted), unsynced_bytes_(output.files.size()), backlogs_(threads) {}
+Sink::Sink(const Checkpoint& output, const Drafted& drafted)
+    : sync_(drafted.sync),
+      files_(output, open_drafted),
+      unsynced_bytes_(output.files.size()),
+      backlogs_(drafted.threads),
+      journal_(drafted.journal, drafted.process) {}
 
 void Sink::write(std::size_t thread, std::size_t file, std::int64_t offset, std::span<const std::byte> bytes) {
   if (bytes.size() > small_bytes) return write_now(file, offset, bytes);

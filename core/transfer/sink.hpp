@@ -1,22 +1,25 @@
-// Where the threads put an output's bytes. Small writes that follow each other in a file are joined into one.
+// Where the threads put an output's bytes, unless its storage has a way of its own.
+// Small writes that follow each other in a file are joined into one.
 #pragma once
 
 #include <atomic>
 #include <map>
 #include <span>
 
+#include "storage/journal.hpp"
 #include "transfer/file_pool.hpp"
 
 namespace shardwright {
 
-class Sink {
+class Sink final : public DraftWriter {
  public:
-  /// With `sync`, the disk is kept busy from the start.
-  Sink(const Checkpoint& output, bool sync, std::size_t threads);
+  /// For a job that syncs, the disk is kept busy from the start.
+  Sink(const Checkpoint& output, const Drafted& drafted);
 
-  void write(std::size_t thread, std::size_t file, std::int64_t offset, std::span<const std::byte> bytes);
-  /// Writes what is still held back. Call it once the threads are done.
-  void finish();
+  void write(std::size_t thread, std::size_t file, std::int64_t offset, std::span<const std::byte> bytes) override;
+  void finish() override;
+  void record(std::string_view lines) override { journal_.record(lines); }
+  std::string recorded() const override { return journal_.recorded(); }
 
  private:
   struct Stretch {
@@ -36,6 +39,7 @@ class Sink {
   FilePool<WritableFile> files_;
   std::vector<std::atomic<std::int64_t>> unsynced_bytes_;
   std::vector<Backlog> backlogs_;
+  JournalFolder journal_;
 };
 
 }  // namespace shardwright

@@ -2,12 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <shardwright/checked.hpp>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 
 #include "base/buffer.hpp"
 #include "base/file.hpp"
 #include "transfer/bands.hpp"
+#include "transfer/read_plan.hpp"
 
 namespace shardwright {
 namespace {
@@ -20,7 +22,7 @@ constexpr std::size_t max_problems_told = 8;
 
 /// The dim of `what` whose indices lie farthest apart in the piece.
 std::size_t outermost_dim(const Region& what, const Piece& piece) {
-  const Shape strides = piece.strides.empty() ? dense_strides(piece.region) : piece.strides;
+  const Shape strides = piece.strides.empty() ? dense_strides(piece.region) : *piece.strides;
   const auto reach = [&](std::size_t d) { return count(what[d]) > 1 ? strides[d] : -1; };
   std::size_t outermost = 0;
   for (std::size_t d = 1; d < what.size(); ++d) outermost = reach(d) > reach(outermost) ? d : outermost;
@@ -36,22 +38,22 @@ std::optional<std::size_t> contiguous_dim(const Region& what, const Piece& piece
 }
 
 /// Asks for many runs at once, which a distant storage can join.
-void read_runs(const ReadableFile& file, const Piece& piece, DType dtype, const Runs& runs, std::span<std::byte> out) {
+void read_runs(const SourceFiles& files, const Piece& piece, DType dtype, const Runs& runs, std::span<std::byte> out) {
   std::vector<ByteRange> ranges;
   runs.for_each([&](Runs::Run run) {
     if (ranges.size() == max_ranges_at_once) {
-      file.read_ranges(ranges);
+      files.read_ranges(piece.file, ranges);
       ranges.clear();
     }
     ranges.push_back(
         {piece.offset_bytes + bytes_of(dtype, run.from), elements_of(out, dtype, {run.to, run.to + run.size})});
   });
-  file.read_ranges(ranges);
+  files.read_ranges(piece.file, ranges);
 }
 
 /// Reads `what` in the order that the file has it, and then turns it. Reading it in its own order would go through
 /// all of the piece for each band.
-void read_transposed(const ReadableFile& file, const Piece& piece, std::size_t dim, DType dtype, const Region& what,
+void read_transposed(const SourceFiles& files, const Piece& piece, std::size_t dim, DType dtype, const Region& what,
                      const Region& region, std::span<std::byte> out) {
   const auto turned = [&](auto dims) {
     std::swap(dims[dim], dims.back());
@@ -59,7 +61,8 @@ void read_transposed(const ReadableFile& file, const Piece& piece, std::size_t d
   };
   Buffer buffer;
   const std::span<std::byte> bytes = buffer.take(bytes_of(dtype, count(what)));
-  read_runs(file, piece, dtype, Runs(turned(what), turned(piece.region), turned(what), turned(piece.strides)), bytes);
+  read_runs(files, piece, dtype, Runs(turned(what), turned(*piece.region), turned(what), turned(*piece.strides)),
+            bytes);
   Runs(what, what, region, turned(dense_strides(turned(what)))).copy(dtype, bytes, out);
 }
 
@@ -93,7 +96,7 @@ Error damage_in(const Checkpoint& checkpoint, std::vector<std::string> problems,
 }  // namespace
 
 OpenCheckpoint::OpenCheckpoint(Checkpoint contents)
-    : checkpoint(std::move(contents)), files(checkpoint, open_file), verifier(checkpoint, files) {}
+    : checkpoint(std::move(contents)), files(checkpoint), verifier(checkpoint, files) {}
 
 void OpenCheckpoint::finish(bool is_resumed, Work& work) const {
   if (auto problems = verifier.finish(is_resumed, work); !problems.empty())
@@ -138,6 +141,42 @@ void StoredSource::read(const Region& region, std::span<std::byte> out) const {
   if (!is_sound || is_inconsistent_) report_damage();
 }
 
+void StoredSource::expect(const Region& region, ReadPlan& plan) const {
+  const FetchedFiles* fetching = plan.fetching_of(from_->files);
+  for (std::size_t p = 0; fetching != nullptr && p < tensor_.pieces.size(); ++p) {
+    const Piece& piece = tensor_.pieces[p];
+    const bool is_compared = options_.compare_replicas && coverage_.roles[p].repeats;
+    if (!(coverage_.roles[p].adds || is_compared) || !piece.literal.empty() || !fetching->is_fetched[piece.file] ||
+        !may_meet(piece.region, region))
+      continue;
+    if (const Region what = intersect(piece.region, region); count(what) > 0)
+      expect_from(piece, what, is_compared, fetching->limits, plan);
+  }
+}
+
+void StoredSource::expect_from(const Piece& piece, const Region& what, bool is_compared, const ReadLimits& limits,
+                               ReadPlan& plan) const {
+  const DType dtype = tensor_.dtype;
+  const auto add = [&](Range elements) {
+    const std::int64_t end = ceil_divide(elements.end * bits_of(dtype), 8);
+    plan.add(from_->files, piece.file,
+             {piece.offset_bytes + elements.begin * bits_of(dtype) / 8, piece.offset_bytes + end});
+  };
+  if (const auto dim = contiguous_dim(what, piece, dtype)) {
+    // Each band has a sliver of every stored row. Named as whole rows, they are fetched once for all the bands.
+    Region rows = what;
+    rows[*dim] = piece.region[*dim];
+    return add(Runs(rows, piece.region, rows, piece.strides).from_span());
+  }
+  const Runs runs(what, piece.region, what, piece.strides);
+  std::int64_t requests = 0;
+  if (!is_compared && is_sparse(from_->checkpoint, piece, dtype, what, runs))
+    runs.for_each([&](Runs::Run /*run*/) { ++requests; });
+  const std::int64_t holes_bytes = (runs.from_span().size() - count(what)) * bits_of(dtype) / 8;
+  if (requests == 0 || holes_bytes <= requests * limits.hole_bytes) return add(runs.from_span());
+  runs.for_each([&](Runs::Run run) { add({run.from, run.from + run.size}); });
+}
+
 bool StoredSource::read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const {
   for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
     if (from_->checkpoint.files[tensor_.pieces[p].file].rank != rank || tensor_.pieces[p].region != region) continue;
@@ -164,7 +203,7 @@ std::string StoredSource::checksum_problem(std::size_t piece) const {
 void StoredSource::fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const {
   const Piece& stored = tensor_.pieces[piece];
   if (stored.literal.empty()) return from_->verifier.read(stored.file, stored.offset_bytes + offset, out);
-  std::ranges::copy(bytes_in(stored.literal).subspan(offset, out.size()), out.begin());
+  std::ranges::copy(bytes_in(*stored.literal).subspan(offset, out.size()), out.begin());
 }
 
 /// Returns whether the piece has any of the region.
@@ -178,9 +217,9 @@ bool StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
   if (all.is_single()) {
     fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));
   } else if (dim && count(what) * bits_of(dtype) <= 8 * max_turned_bytes && all.from_span().size() > 2 * count(what)) {
-    read_transposed(*from_->files.open(stored.file), stored, *dim, dtype, what, region, out);
+    read_transposed(from_->files, stored, *dim, dtype, what, region, out);
   } else if (is_sparse(from_->checkpoint, stored, dtype, what, all)) {
-    read_runs(*from_->files.open(stored.file), stored, dtype, all, out);
+    read_runs(from_->files, stored, dtype, all, out);
   } else {
     stream(piece, what, region,
            [&](const Runs& runs, std::span<const std::byte> bytes) { runs.copy(dtype, bytes, out); });

@@ -10,8 +10,8 @@
 
 #include "transfer/coverage.hpp"
 #include "transfer/difference.hpp"
-#include "transfer/file_pool.hpp"
 #include "transfer/runs.hpp"
+#include "transfer/source_files.hpp"
 #include "transfer/verifier.hpp"
 
 namespace shardwright {
@@ -34,7 +34,7 @@ struct OpenCheckpoint {
   void finish(bool is_resumed, Work& work) const;
 
   Checkpoint checkpoint;
-  ReadPool files;
+  SourceFiles files;
   Verifier verifier;
 };
 
@@ -47,6 +47,7 @@ class StoredSource final : public Source {
   StoredSource(std::shared_ptr<const OpenCheckpoint> from, const StoredTensor& tensor, ReadOptions options);
 
   void read(const Region& region, std::span<std::byte> out) const override;
+  void expect(const Region& region, ReadPlan& plan) const override;
 
   /// Reads a region from one rank's file and no other. Returns false unless that file holds just that region.
   bool read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const;
@@ -59,6 +60,8 @@ class StoredSource final : public Source {
 
   void fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const;
   bool fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const;
+  void expect_from(const Piece& piece, const Region& what, bool is_compared, const ReadLimits& limits,
+                   ReadPlan& plan) const;
   bool compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const;
   void stream(std::size_t piece, const Region& what, const Region& region, const Use& use) const;
   bool passes(std::size_t piece, bool may_defer) const;

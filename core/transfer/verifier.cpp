@@ -59,7 +59,7 @@ std::string failure_in(const Location& file) {
   return fmt::format("the checksum fails in {}, whose bytes changed after it was written", file.string());
 }
 
-Verifier::Verifier(const Checkpoint& checkpoint, const ReadPool& files) : checkpoint_(checkpoint), files_(files) {
+Verifier::Verifier(const Checkpoint& checkpoint, const SourceFiles& files) : checkpoint_(checkpoint), files_(files) {
   stages_.reserve(checkpoint.files.size());
   for (const StoredFile& file : checkpoint.files) stages_.emplace_back(file.extents.size());
 }
@@ -91,7 +91,7 @@ void Verifier::judge(std::size_t file, const Extent& extent, std::uint64_t found
 }
 
 void Verifier::read(std::size_t file, std::int64_t offset, std::span<std::byte> out) const {
-  files_.open(file)->read(offset, out);
+  files_.read(file, offset, out);
   const Range all{offset, offset + std::ssize(out)};
   for (const Extent& extent : extents_at(checkpoint_, {file, all})) {
     const Range common{std::max(all.begin, extent.bytes.begin), std::min(all.end, extent.bytes.end)};

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "transfer/checksum.hpp"
-#include "transfer/file_pool.hpp"
+#include "transfer/source_files.hpp"
 
 namespace shardwright {
 
@@ -39,7 +39,7 @@ std::string failure_in(const Location& file);
 class Verifier {
  public:
   /// Both must outlive it.
-  Verifier(const Checkpoint& checkpoint, const ReadPool& files);
+  Verifier(const Checkpoint& checkpoint, const SourceFiles& files);
 
   /// Fills `out` from a file. An extent is judged as its last missing byte passes through.
   void read(std::size_t file, std::int64_t offset, std::span<std::byte> out) const;
@@ -82,7 +82,7 @@ class Verifier {
   void judge(std::size_t file, const Extent& extent, std::uint64_t found) const;
 
   const Checkpoint& checkpoint_;
-  const ReadPool& files_;
+  const SourceFiles& files_;
   mutable std::vector<std::vector<std::atomic<Stage>>> stages_;
   mutable std::atomic<bool> has_found_damage_ = false;
   mutable std::mutex mutex_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <numeric>
 #include <optional>
 #include <set>
 #include <shardwright/checked.hpp>
@@ -12,8 +13,11 @@
 #include "storage/journal.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/checksum.hpp"
+#include "transfer/file_order.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/sink.hpp"
+#include "transfer/source_files.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
@@ -88,30 +92,49 @@ class Writer {
         sources_(sources),
         options_(options),
         work_(work),
-        sink_(output, options.sync, work.threads()),
         scratch_(work.threads()),
         is_done_(sources.size()),
         report_{.remarks = std::vector<std::vector<std::string>>(sources.size())} {}
 
   WriteReport run() && {
+    const Drafted drafted = what_is_drafted();
+    sink_ = output_.folder.volume().draft_writer(drafted);
+    const bool is_in_order = sink_ != nullptr;
+    if (!sink_) sink_ = std::make_unique<Sink>(output_, drafted);
     if (!options_.journal.empty()) resume();
-    for (std::size_t t = 0; t < output_.tensors.size(); ++t) {
+    std::vector<std::size_t> order(sources_.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (is_in_order) order = in_file_order(output_);
+    std::vector<Bands> bands;
+    bands.reserve(order.size());
+    for (const std::size_t t : order) {
       const StoredTensor& tensor = output_.tensors[t];
       const bool is_ours = sources_[t] != nullptr && is_done_[t] == 0 &&
                            std::ranges::any_of(tensor.pieces, [&](const Piece& piece) { return is_needed(piece); });
-      bands_.emplace_back(is_ours ? tensor.shape : Shape{0}, tensor.dtype, band_bytes_for(tensor));
+      bands.emplace_back(is_ours ? tensor.shape : Shape{0}, tensor.dtype, band_bytes_for(tensor));
     }
+    const auto expect = [&](std::size_t at, const Region& band, ReadPlan& plan) {
+      sources_[order[at]]->expect(band, plan);
+    };
+    const auto visit = [&](std::size_t at, const Region& band, std::size_t thread) {
+      const std::size_t t = order[at];
+      const auto values = scratch_[thread].band.take(bytes_of(output_.tensors[t].dtype, count(band)));
+      sources_[t]->read(band, values);
+      bands[at].size() == 1 ? write_whole(t, band, values, thread) : write_band(t, bands[at], band, values, thread);
+    };
     try {
-      for_each_band(bands_, "writing", work_, [&](std::size_t t, const Region& band, std::size_t thread) {
-        const auto values = scratch_[thread].band.take(bytes_of(output_.tensors[t].dtype, count(band)));
-        sources_[t]->read(band, values);
-        bands_[t].size() == 1 ? write_whole(t, band, values, thread) : write_band(t, band, values, thread);
-      });
+      for_each_band(bands, {"writing", expect, visit, is_in_order}, work_);
     } catch (const Cancelled&) {
-      if (work_.is_preempted()) flush();
+      if (work_.is_preempted()) {
+        // The storage must not be stopped again while it saves what it has.
+        const CurrentWork none(nullptr);
+        if (journal_) journal_->flush();
+        sink_->suspend();
+      }
       throw;
     }
-    flush();
+    if (journal_) journal_->flush();
+    sink_->finish();
     return std::move(report_);
   }
 
@@ -132,14 +155,25 @@ class Writer {
     return pieces;
   }
 
-  void flush() {
-    sink_.finish();
-    if (journal_) journal_->flush();
+  Drafted what_is_drafted() const {
+    Drafted drafted{.folder = output_.folder.path(),
+                    .journal = options_.journal,
+                    .threads = work_.threads(),
+                    .process = options_.process,
+                    .sync = options_.sync};
+    for (const StoredFile& file : output_.files) drafted.files.emplace_back(file.name, file.size_bytes);
+    for (std::size_t t = 0; t < sources_.size(); ++t) {
+      if (!sources_[t]) continue;
+      for (const Piece& piece : output_.tensors[t].pieces) {
+        if (options_.wanted[piece.file]) drafted.total_bytes += bytes_of(output_.tensors[t].dtype, count(piece.region));
+      }
+    }
+    return drafted;
   }
 
   /// Takes over each tensor that the journal lists and whose bytes are as it says.
   void resume() {
-    const auto by_tensor = Journal::read(options_.journal);
+    const auto by_tensor = Journal::read(*sink_);
     std::vector<std::size_t> listed;
     std::int64_t listed_bytes = 0;
     std::int64_t total_bytes = 0;
@@ -149,8 +183,8 @@ class Writer {
       listed.push_back(t);
       listed_bytes += size_of(output_.tensors[t]);
     }
-    journal_.emplace(options_.journal, options_.process, std::min(total_bytes / 64, max_band_bytes));
-    const ReadPool files(output_, open_file);
+    journal_.emplace(*sink_, std::min(total_bytes / 64, max_band_bytes));
+    const SourceFiles files(output_);
     work_.begin("resuming", listed_bytes);
     parallel_for(listed.size(), work_.threads(), [&](std::size_t item, std::size_t thread) {
       const std::size_t t = listed[item];
@@ -166,17 +200,21 @@ class Writer {
     for (const std::size_t t : listed) report_.resumed_bytes += is_done_[t] * size_of(output_.tensors[t]);
   }
 
-  bool is_in_files(const ReadPool& files, const ByRegion& shards, DType dtype, const Journal::Entry& entry,
+  bool is_in_files(const SourceFiles& files, const ByRegion& shards, DType dtype, const Journal::Entry& entry,
                    std::size_t thread) {
     if (entry.checksums.size() != shards.all().size()) return false;
     for (std::size_t s = 0; s < shards.all().size(); ++s) {
       for (const Piece* piece : shards.all()[s]) {
         if (!options_.wanted[piece->file]) continue;
         const std::int64_t size = bytes_of(dtype, count(piece->region));
+        if (const std::optional<bool> is_held = sink_->holds(piece->file, piece->offset_bytes, size)) {
+          if (!*is_held) return false;
+          continue;
+        }
         Checksum checksum(size, piece->checksum_kind);
         for (std::int64_t at = 0; at < size; at += least_band_bytes) {
           const auto bytes = scratch_[thread].band.take(std::min(least_band_bytes, size - at));
-          files.open(piece->file)->read(piece->offset_bytes + at, bytes);
+          files.read(piece->file, piece->offset_bytes + at, bytes);
           checksum.add(at, bytes);
           work_.advance(0);
         }
@@ -198,7 +236,7 @@ class Writer {
       bytes = gathered;
     }
     for (const Piece* piece : shard) {
-      if (options_.wanted[piece->file]) sink_.write(thread, piece->file, piece->offset_bytes + offset, bytes);
+      if (options_.wanted[piece->file]) sink_->write(thread, piece->file, piece->offset_bytes + offset, bytes);
     }
     return bytes;
   }
@@ -214,12 +252,13 @@ class Writer {
     finish(t, shards, std::move(checksums));
   }
 
-  void write_band(std::size_t t, const Region& band, std::span<std::byte> values, std::size_t thread) {
+  void write_band(std::size_t t, const Bands& bands, const Region& band, std::span<std::byte> values,
+                  std::size_t thread) {
     const DType dtype = output_.tensors[t].dtype;
     std::unique_lock lock(mutex_);
     Underway& tensor = underway_.contains(t)
                            ? underway_.at(t)
-                           : underway_.try_emplace(t, needed_pieces(t), dtype, bands_[t].size()).first->second;
+                           : underway_.try_emplace(t, needed_pieces(t), dtype, bands.size()).first->second;
     lock.unlock();
     for (std::size_t s = 0; s < tensor.shards.all().size(); ++s) {
       const Shard& shard = tensor.shards.all()[s];
@@ -248,10 +287,9 @@ class Writer {
   const std::vector<std::shared_ptr<const Source>>& sources_;
   const WriteOptions& options_;
   Work& work_;
-  Sink sink_;
+  std::unique_ptr<DraftWriter> sink_;
   std::optional<Journal> journal_;
   std::vector<Scratch> scratch_;
-  std::vector<Bands> bands_;
   /// By an earlier run. Not bools, which threads could not set side by side.
   std::vector<std::uint8_t> is_done_;
   std::mutex mutex_;

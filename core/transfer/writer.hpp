@@ -15,7 +15,7 @@ struct WriteOptions {
   std::vector<bool> wanted;
   /// Sends data on to the disk while writing, so that little is left for the final sync.
   bool sync = true;
-  /// The folder of the Journal, and this process's number in it. Empty if no later run may go on from this one.
+  /// The draft's journal, and this process's number in it. Empty if no later run may go on from this one.
   std::filesystem::path journal{};
   std::size_t process = 0;
 };

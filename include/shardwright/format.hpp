@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <shardwright/account.hpp>
+#include <shardwright/copy_on_write.hpp>
 #include <shardwright/data.hpp>
 #include <shardwright/extension.hpp>
 #include <shardwright/location.hpp>
@@ -25,16 +26,17 @@ enum class ChecksumKind : std::uint8_t {
 
 /// A region of a tensor, stored in one place.
 struct Piece {
-  Region region;
+  /// Give like pieces copies of one, and they share its memory.
+  CopyOnWrite<Region> region;
   /// An index into Checkpoint::files.
   std::size_t file = 0;
   std::int64_t offset_bytes = 0;
   /// Elements between neighbours along each dim. Empty means dense and row-major, as written pieces must be.
-  std::vector<std::int64_t> strides{};
+  CopyOnWrite<Shape> strides{};
   /// Of a dense piece's bytes. A format that wants it computed for a piece to be written sets it to 0.
   std::optional<std::uint64_t> checksum{};
   /// If not empty, the bytes of a small dense piece that the file does not hold as they are.
-  std::string literal{};
+  CopyOnWrite<std::string> literal{};
   /// The same for all of a tensor's pieces.
   ChecksumKind checksum_kind = ChecksumKind::native;
 };

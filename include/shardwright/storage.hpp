@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <shardwright/extension.hpp>
 #include <shardwright/location.hpp>
 #include <span>
@@ -32,6 +33,8 @@ struct FileIdentity {
   std::string file{};
   /// Changes with every write: an ETag, a commit, or a size and a time. Empty if there is no such file.
   std::string version{};
+  /// Names the bytes, and is the same on every machine: an ETag or a hash. Empty where the storage has no such name.
+  std::string contents{};
 
   bool operator==(const FileIdentity&) const = default;
 };
@@ -53,6 +56,34 @@ class SHARDWRIGHT_API ReadableFile {
 
   void read(std::int64_t offset_bytes, std::span<std::byte> out) const;
   std::string read_text(std::int64_t offset_bytes, std::int64_t size_bytes) const;
+};
+
+/// How the host shapes the reads that it gives a ReadQueue.
+struct ReadLimits {
+  /// A longer stretch is divided.
+  std::int64_t request_bytes = 8 << 20;
+  /// Fetching a gap of this size costs less than another request.
+  std::int64_t hole_bytes = 256 << 10;
+  /// How much all threads together keep in flight or waiting.
+  std::int64_t ahead_bytes = 96 << 20;
+  /// Each range starts at a multiple of this, in its file and in memory, and its memory goes on to the next multiple.
+  /// It divides 4096.
+  std::int64_t alignment_bytes = 1;
+};
+
+/// Reads that go on while the caller works. One thread makes it, uses it and destroys it.
+class SHARDWRIGHT_API ReadQueue {
+ public:
+  /// Must not return while anything may still write to a range's memory.
+  virtual ~ReadQueue();
+
+  virtual ReadLimits limits() const = 0;
+  /// Whether a file gains from it, as by default. Asked once for each file of a job.
+  virtual bool serves(const ReadableFile& file) const;
+  /// `file` was opened by the same volume, and need live only during the call. Any number of reads may be started.
+  virtual void start(const ReadableFile& file, const ByteRange& range) = 0;
+  /// Waits for the earliest read that has not been waited for, and throws if it failed.
+  virtual void finish_oldest() = 0;
 };
 
 /// A file of an OutputDraft. Several threads, and several processes, write different ranges of it in any order.
@@ -77,6 +108,8 @@ struct DraftOptions {
   bool sync = true;
   /// The most that group and others may do in a new folder, in a storage that has modes.
   std::filesystem::perms allowed = std::filesystem::perms::all;
+  /// False if even a run with the same number may have written other bytes.
+  bool may_resume = true;
 };
 
 /// An output that nobody sees until it is published. Destroying it removes whatever was not. One thread calls it.
@@ -100,13 +133,51 @@ class SHARDWRIGHT_API OutputDraft {
   /// is not the first and `replace` is given. By default a storage cannot do this, and throws.
   virtual void publish_files(const std::vector<std::string>& names, bool replace);
 
-  /// A local folder in which the host records what is finished, and which a later draft of the same job gets again,
-  /// with the same files. Empty, as by default, if no run can go on from another.
+  /// Where what is finished is recorded, and what a later draft of the same job gets again, with the same files. It is
+  /// a local folder, unless the volume has a DraftWriter. Empty, as by default, if no run can go on from another.
   virtual std::filesystem::path journal() const;
-  /// Leaves it for the next run, and says where. It is called only if there is a journal.
+  /// Leaves it for the next run, and says where; or says nothing if no work is worth keeping.
   virtual std::string keep();
   /// Whether what is at the target is there because an earlier run of this job was cut short while publishing.
   virtual bool owns_target() const;
+};
+
+/// What one process is about to write into a draft.
+struct Drafted {
+  std::filesystem::path folder{};
+  /// All the files of weights, whether this draft has made them or not.
+  OutputDraft::Sizes files{};
+  /// The draft's. Empty if nothing is to be recorded.
+  std::filesystem::path journal{};
+  /// About how much this process will write.
+  std::int64_t total_bytes = 0;
+  std::size_t threads = 1;
+  /// Process 0 has the OutputDraft.
+  std::size_t process = 0;
+  bool sync = true;
+};
+
+/// Takes one process's tensors into a draft, for a storage that gathers them into large writes of its own. The host
+/// then fills each file roughly from its start, and writes no byte twice. The headers follow through open_drafted().
+class SHARDWRIGHT_API DraftWriter {
+ public:
+  virtual ~DraftWriter();
+
+  /// Any thread may call this, with its own number. `file` counts in Drafted::files.
+  virtual void write(std::size_t thread, std::size_t file, std::int64_t offset_bytes,
+                     std::span<const std::byte> bytes) = 0;
+  /// Comes once the threads are done. Process 0 can then publish all that was written.
+  virtual void finish() = 0;
+  /// Comes instead if the job is to go on later. By default it is finish().
+  virtual void suspend();
+
+  /// Adds lines to the journal. Any thread may call this. They may get there before the bytes, later, or never.
+  virtual void record(std::string_view lines) = 0;
+  /// What all the processes of earlier runs added.
+  virtual std::string recorded() const = 0;
+  /// Whether bytes that an earlier run wrote are there, and need not be written again. With no answer, as by default,
+  /// the host reads them back and holds them to their checksums. Any thread may call this.
+  virtual std::optional<bool> holds(std::size_t file, std::int64_t offset_bytes, std::int64_t size_bytes) const;
 };
 
 /// A storage as one job sees it, so the place for connections, cached listings and a pinned revision. Several threads
@@ -122,11 +193,21 @@ class SHARDWRIGHT_API Volume {
   virtual std::vector<std::string> list(const std::filesystem::path& folder) const = 0;
   /// Throws if there is no such file.
   virtual std::unique_ptr<ReadableFile> open(const std::filesystem::path& file) const = 0;
+  /// For a job that reads about `total_bytes`, one for each thread. With none, as by default, each read is made when
+  /// its bytes are needed.
+  virtual std::unique_ptr<ReadQueue> read_queue(std::int64_t total_bytes) const;
+  /// How many files' headers are worth reading at once. By default one.
+  virtual std::size_t parallel_reads() const;
+  /// Whether a draft published the file under this name, below some output. `--force` may then replace it whatever its
+  /// name. By default no file is known.
+  virtual bool was_written_as(const std::filesystem::path& file, const std::string& name) const;
 
   /// Begins an output. A storage that can only be read leaves these two as they are, to throw.
   virtual std::unique_ptr<OutputDraft> draft(const std::filesystem::path& target, const DraftOptions& options) const;
   /// Opens a file that a draft has made. In a job of several processes, that is the first one's draft.
   virtual std::unique_ptr<WritableFile> open_drafted(const std::filesystem::path& file) const;
+  /// With none, as by default, the tensors too are written through open_drafted().
+  virtual std::unique_ptr<DraftWriter> draft_writer(const Drafted& drafted) const;
 };
 
 /// It is registered under the scheme that it serves.

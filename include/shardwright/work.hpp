@@ -55,6 +55,21 @@ class Work {
   std::int64_t done_bytes_ = 0;
 };
 
+/// While one lives, the work is current_work() on this thread, and on those that parallel_for() gives its items to.
+class SHARDWRIGHT_API CurrentWork {
+ public:
+  explicit CurrentWork(Work* work);
+  ~CurrentWork();
+  CurrentWork(const CurrentWork&) = delete;
+  CurrentWork& operator=(const CurrentWork&) = delete;
+
+ private:
+  Work* outer_;
+};
+
+/// What the calling thread works for, or null. A storage that waits calls its advance(0), so that a job can be stopped.
+SHARDWRIGHT_API Work* current_work();
+
 /// Calls `work(item, thread)` for each item below `items`, on up to `threads` threads, the caller's among them.
 /// Each thread works through its own stretch of the list in order, and takes half of another's when done.
 /// So reads stay sequential, and threads seldom meet in one file. The first exception stops all and is rethrown.

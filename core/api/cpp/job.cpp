@@ -70,6 +70,7 @@ Result run_command(const Host& host, const std::string& command, const Data& set
   if (!processes.is_first()) callbacks = {.cancelled = callbacks.cancelled, .preempted = callbacks.preempted};
   Hearing hearing(std::move(callbacks));
   Work work(thread_count(settings, processes.size()), hearing.callbacks());
+  const CurrentWork current(&work);
   Account account;
   try {
     Result result = run_together(command, {host.registry(), settings, work, processes, originals, account});

@@ -100,6 +100,7 @@ void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Cal
     total_bytes += std::ssize(buffer);
   }
   Work work(state_->work.threads(), callbacks);
+  const CurrentWork current(&work);
   const Weights weights(state_->input, plan(), work);
   work.begin("loading", total_bytes);
   parallel_for(wanted.size(), work.threads(), [&](std::size_t i, std::size_t /*thread*/) {
@@ -131,6 +132,7 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   destination.only_ranks = plan().mesh.stored_rank(rank);
   destination.tag = tag;
   Work work(state_->work.threads(), callbacks);
+  const CurrentWork current(&work);
   ProcessGroup alone;
   // The values are the caller's, so the checkpoint that they once came from may have changed or gone.
   Originals originals = state_->originals.unwatched();

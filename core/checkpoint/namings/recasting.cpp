@@ -128,7 +128,7 @@ Numbers recovered_values(const Recast& recast, const StateDict::Tensor& held, co
 void reshape_pieces(StoredTensor& tensor, const std::function<void(Region&, Shape&)>& change) {
   for (Piece& piece : tensor.pieces) {
     if (piece.strides.empty()) piece.strides = dense_strides(piece.region);
-    change(piece.region, piece.strides);
+    change(piece.region.edit(), piece.strides.edit());
   }
 }
 

@@ -61,7 +61,7 @@ void shape_rows(const Convention& convention, Checkpoint& checkpoint) {
       if (count(piece.region[1]) != tensor.shape[1])
         throw Error(fmt::format("{} is cut within its rows", tensor.name), {.works = "--names stored"});
       piece.region.resize(1);
-      piece.region.insert(piece.region.end(), inner.begin(), inner.end());
+      for (const Ranges& ranges : inner) piece.region.push_back(ranges);
       if (piece.strides.empty()) continue;
       const std::int64_t step = piece.strides[1];
       piece.strides.resize(1);

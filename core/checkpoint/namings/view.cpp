@@ -136,7 +136,7 @@ std::vector<Piece> pieces_through(const View& view, const StoredTensor& stored) 
     std::size_t held = 0;
     while (held < dim && holds(held)) ++held;
     if (held < dim) continue;
-    const Shape strides = piece.strides.empty() ? dense_strides(piece.region) : piece.strides;
+    const Shape strides = piece.strides.empty() ? dense_strides(piece.region) : *piece.strides;
     std::int64_t start = 0;
     for (std::size_t d = 0; d < dim; ++d) start += local_index(piece.region[d], view.place[d]) * strides[d];
     for (const Range& range : piece.region[dim]) {
@@ -147,11 +147,11 @@ std::vector<Piece> pieces_through(const View& view, const StoredTensor& stored) 
         Piece& part = pieces.emplace_back(Piece{Region(piece.region.begin() + from_rows, piece.region.end()),
                                                 piece.file, piece.offset_bytes + bytes_of(stored.dtype, first),
                                                 Shape(strides.begin() + from_rows, strides.end())});
-        part.region.front() = {{rows.logical, rows.logical + rows.size}};
-        part.strides.front() *= rows.step;
+        part.region[0] = {{rows.logical, rows.logical + rows.size}};
+        part.strides[0] *= rows.step;
         if (view.is_transposed) {
-          std::ranges::reverse(part.region);
-          std::ranges::reverse(part.strides);
+          std::ranges::reverse(part.region.edit());
+          std::ranges::reverse(part.strides.edit());
         }
       }
     }

@@ -10,7 +10,7 @@
 
 #include "base/buffer.hpp"
 #include "commands/check/rounding.hpp"
-#include "transfer/bands.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
@@ -67,7 +67,11 @@ void compare_values(std::vector<Pair>& pairs, Work& work) {
     bands.emplace_back(pair.is_judged_by_groups() ? Shape{0} : pair.ours.shape, pair.ours.dtype);
   std::vector<std::array<Buffer, 4>> scratch(work.threads());
   std::mutex mutex;
-  for_each_band(bands, "checking", work, [&](std::size_t t, const Region& band, std::size_t thread) {
+  const auto expect = [&](std::size_t t, const Region& band, ReadPlan& plan) {
+    pairs[t].ours.source->expect(band, plan);
+    if (pairs[t].is_comparable()) pairs[t].theirs->source->expect(band, plan);
+  };
+  const auto visit = [&](std::size_t t, const Region& band, std::size_t thread) {
     Pair& pair = pairs[t];
     auto& buffers = scratch[thread];
     const DType dtype = pair.ours.dtype;
@@ -84,7 +88,8 @@ void compare_values(std::vector<Pair>& pairs, Work& work) {
                                       : Difference::between(dtype, ours, other_dtype, theirs);
     const std::lock_guard lock(mutex);
     pair.difference += difference;
-  });
+  };
+  for_each_band(bands, {"checking", expect, visit}, work);
   compare_quantised(pairs, work);
 }
 
