@@ -25,6 +25,7 @@ executable(
     'core/program_data_test.cpp',
     'core/program_test.cpp',
     'core/sharding_test.cpp',
+    'core/streaming_test.cpp',
     'core/transfer_plan_test.cpp',
     'core/transfer_test.cpp',
     'faults/flips_test.cpp',
