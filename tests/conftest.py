@@ -41,6 +41,13 @@ def slow():
         pytest.skip("slow: ./dev test --peers")
 
 
+@pytest.fixture(scope="session")
+def thorough():
+    """Tests that would take CI past its time."""
+    if not os.environ.get("SHARDWRIGHT_TEST_THOROUGH"):
+        pytest.skip("takes minutes: ./dev test --thorough")
+
+
 def download(name):
     from huggingface_hub import snapshot_download
 

@@ -1,4 +1,6 @@
 // Reading ahead, judged by a storage that keeps its own count.
+#include "transfer/streaming.hpp"
+
 #include <atomic>
 #include <cstring>
 #include <deque>
@@ -8,7 +10,6 @@
 #include "support.hpp"
 #include "transfer/file_order.hpp"
 #include "transfer/stored_source.hpp"
-#include "transfer/streaming.hpp"
 
 namespace shardwright::testing {
 namespace {

@@ -156,7 +156,7 @@ def only(package):
     return folder
 
 
-def test_pip_installs_from_git(peers, tmp_path):
+def test_pip_installs_from_git(thorough, tmp_path):
     environment_with(tmp_path / "venv", f"git+file://{ROOT}")
     script = ROUND_TRIP + "python -c \"import shardwright; print(shardwright.inspect('out')['mesh'])\""
     assert "{'pp': 2, 'tp': 3}" in shell(script, PATH=f"{tmp_path}/venv/bin:/usr/bin:/bin")

@@ -50,7 +50,7 @@ def calls_of(command, **settings):
     return [(kind, int(size)) for kind, size in map(str.split, lines)]
 
 
-IS_THOROUGH = bool(os.environ.get("SHARDWRIGHT_TEST_PEERS"))
+IS_THOROUGH = bool(os.environ.get("SHARDWRIGHT_TEST_THOROUGH"))
 # The quick run faults a sample of the calls, and so does a sanitizer's slow one.
 STEP = 1 if IS_THOROUGH and not SANITIZED else 7
 
