@@ -1,0 +1,110 @@
+// Signed requests to S3, or to a server that speaks its protocol, with retries and errors that say what to do.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <pugixml.hpp>
+#include <shardwright/error.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardwright::s3 {
+
+/// An object, or with an empty key the bucket.
+struct Place {
+  std::string bucket{};
+  std::string key{};
+
+  /// From a volume's path: `/bucket/run/a.bin`.
+  static Place of(const std::filesystem::path& path);
+  /// What the keys below it start with: `run/`, or nothing for the bucket.
+  std::string prefix() const { return key.empty() ? key : key + '/'; }
+  /// `s3://bucket/run/a.bin`
+  std::string string() const;
+};
+
+/// Nothing in it is URL-encoded.
+struct Request {
+  std::string method = "GET";
+  Place place{};
+  /// A parameter with no value, such as `uploads`, has an empty one.
+  std::map<std::string, std::string> query{};
+  /// Names are in lower case. All are signed.
+  std::map<std::string, std::string> headers{};
+  /// Borrowed. It is signed by its SHA-256, unless the headers have an `x-amz-content-sha256`.
+  std::string_view body{};
+  /// Error codes, such as `NoSuchUpload`, that are returned and not thrown. A refusal with no body, as for HEAD, has
+  /// the code `NoSuchKey` (404), `AccessDenied` (403) or `PreconditionFailed` (412).
+  std::vector<std::string> answers{};
+  /// For errors: "cannot VERB s3://...".
+  std::string verb = "read";
+};
+
+struct Reply {
+  /// One of the request's `answers`, or empty if it succeeded.
+  std::string code{};
+  /// Names are in lower case.
+  std::map<std::string, std::string> headers{};
+  std::string body{};
+  /// An earlier attempt failed, though the server may have acted on it.
+  bool retried = false;
+
+  /// Empty if there is none.
+  std::string header(const std::string& name) const;
+  /// Throws unless the body is XML whose root has this name.
+  pugi::xml_document xml(const char* root) const;
+};
+
+struct Object {
+  std::string key{};
+  std::int64_t size_bytes = 0;
+  /// In quotes, as If-Match takes it.
+  std::string etag{};
+  /// As a listing gives it: 2026-01-31T12:00:00.000Z.
+  std::string modified{};
+};
+
+struct ListQuery {
+  std::string bucket{};
+  std::string prefix{};
+  /// Keys with a further slash are then gathered into `prefixes`.
+  bool delimited = false;
+  int page_keys = 1000;
+  /// The `next` of the page before.
+  std::string from{};
+  /// Whether a lack of rights is an answer, and not an error.
+  bool may_be_denied = false;
+};
+
+struct Listing {
+  std::vector<Object> objects{};
+  /// Each is whole, and ends in a slash.
+  std::vector<std::string> prefixes{};
+  /// Empty after the last page.
+  std::string next{};
+  bool denied = false;
+};
+
+/// Any thread may call it. A call waits on the caller's thread, where current_work() can stop it.
+class Client {
+ public:
+  /// Takes its settings from the environment and the AWS files.
+  Client();
+  ~Client();
+
+  /// An error in the body of a 200 counts as one. Passing failures are retried; the rest are thrown as Error.
+  Reply send(const Request& request) const;
+
+  Listing list_page(const ListQuery& query) const;
+  /// All pages. Nothing is cached.
+  Listing list(ListQuery query) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardwright::s3

@@ -1,0 +1,35 @@
+// A bucket as one job sees it.
+#pragma once
+
+#include <memory>
+#include <shardwright/storage.hpp>
+
+#include "client.hpp"
+
+namespace shardwright::s3 {
+
+class Listings;
+
+class BucketVolume final : public Volume {
+ public:
+  /// `root` is the place that the job named.
+  explicit BucketVolume(const std::filesystem::path& root);
+  ~BucketVolume() override;
+
+  FileStatus status(const std::filesystem::path& path) const override;
+  FileIdentity identity(const std::filesystem::path& file) const override;
+  std::vector<std::string> list(const std::filesystem::path& folder) const override;
+  std::unique_ptr<ReadableFile> open(const std::filesystem::path& file) const override;
+  std::unique_ptr<ReadQueue> read_queue(std::int64_t total_bytes) const override;
+  std::size_t parallel_reads() const override;
+
+  const std::shared_ptr<const Client>& client() const { return client_; }
+  /// After a write: what is asked next is asked of the server.
+  void forget_listings() const;
+
+ private:
+  std::shared_ptr<const Client> client_;
+  std::unique_ptr<Listings> listings_;
+};
+
+}  // namespace shardwright::s3
