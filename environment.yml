@@ -19,3 +19,8 @@ dependencies:
   - zlib
   - libdeflate
   - openblas
+  - libcurl
+  - openssl
+  - pugixml
+  - inih
+  - liburing

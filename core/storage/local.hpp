@@ -12,7 +12,7 @@ const Volume& local_volume();
 
 void register_local_storage(Registry& registry);
 
-/// Throws if `text` has a scheme that no storage serves.
-void require_served(const Registry& registry, const std::string& text);
+/// Throws if `text` has a scheme that no storage serves, or one that can only be read.
+void require_writable_scheme(const Registry& registry, const std::string& text);
 
 }  // namespace shardwright

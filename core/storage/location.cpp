@@ -31,6 +31,14 @@ FileStatus::Kind kind_at(const Location& place, std::error_code& problem) {
   }
 }
 
+void require_served(const Registry& registry, const std::string& text) {
+  const std::string scheme = scheme_of(text);
+  if (scheme.empty() || contains(registry.names<Storage>(), scheme)) return;
+  throw Error(fmt::format("cannot use {}", text),
+              {.cause = fmt::format("no plugin serves the scheme `{}`", scheme),
+               .works = "a plain path on this machine; copy the files from or to there with another tool"});
+}
+
 }  // namespace
 
 Location::Location(std::string scheme, std::shared_ptr<const Volume> volume, const fs::path& path)
@@ -60,12 +68,13 @@ Location typed_location(const Registry& registry, const std::string& text, const
   return volume.get() == &local_volume() ? Location(path) : Location(scheme, std::move(volume), path);
 }
 
-void require_served(const Registry& registry, const std::string& text) {
+void require_writable_scheme(const Registry& registry, const std::string& text) {
+  require_served(registry, text);
   const std::string scheme = scheme_of(text);
-  if (scheme.empty() || contains(registry.names<Storage>(), scheme)) return;
-  throw Error(fmt::format("cannot use {}", text),
-              {.cause = fmt::format("no plugin serves the scheme `{}`", scheme),
-               .works = "a plain path on this machine; copy the files from or to there with another tool"});
+  if (scheme.empty() || !registry.get<Storage>(scheme).is_read_only()) return;
+  throw Error(fmt::format("cannot write {}", text),
+              {.cause = fmt::format("{}:// can be read but not written", scheme),
+               .works = "an output elsewhere, such as in a local folder; upload it from there with another tool"});
 }
 
 bool exists(const Location& place) { return status_at(place).kind != FileStatus::Kind::absent; }

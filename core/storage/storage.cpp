@@ -41,5 +41,6 @@ std::unique_ptr<WritableFile> Volume::open_drafted(const fs::path& /*file*/) con
 }
 
 Storage::~Storage() = default;
+bool Storage::is_read_only() const { return false; }
 
 }  // namespace shardwright

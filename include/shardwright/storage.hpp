@@ -219,6 +219,8 @@ class SHARDWRIGHT_API Storage : public Extension {
 
   /// Called for each place that a job names. The volume is also asked about the folders around `path`.
   virtual std::shared_ptr<const Volume> connect(const std::filesystem::path& path) const = 0;
+  /// If so, an output there is refused before any work. By default it is refused only if no draft can be begun.
+  virtual bool is_read_only() const;
 };
 
 SHARDWRIGHT_API FileIdentity identity_of(const Location& file);

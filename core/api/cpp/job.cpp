@@ -195,7 +195,7 @@ std::vector<Step> steps_of(const std::vector<Given>& given, const Registry& regi
           !steps.empty() && !own.has("model") && !repacks(own) && (is_unpacked || own["output"].flag("dequantise"));
       asked = with_changes_of(own, std::move(asked));
     }
-    require_served(registry, settings["output"].text("path"));
+    require_writable_scheme(registry, settings["output"].text("path"));
     steps.push_back({name, std::move(settings)});
   }
   return steps;
@@ -251,7 +251,7 @@ Result Job::run(const Host& host, const std::string& command_name, const Callbac
   Originals sources;
   if (known_command(host.registry(), command_name) != "run") {
     const Data own = settings(host, command_name);
-    require_served(host.registry(), own["output"].text("path"));
+    require_writable_scheme(host.registry(), own["output"].text("path"));
     return run_command(host, command_name, own, callbacks, sources);
   }
 
