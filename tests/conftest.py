@@ -48,6 +48,30 @@ def thorough():
         pytest.skip("takes minutes: ./dev test --thorough")
 
 
+@pytest.fixture(scope="session")
+def weed():
+    """An S3 server. SHARDWRIGHT_TEST_S3 names one that tests/remote/s3_server.py keeps running."""
+    import s3_server
+
+    pytest.importorskip("boto3")
+    if endpoint := os.environ.get("SHARDWRIGHT_TEST_S3"):
+        yield s3_server.Server(endpoint)
+    elif s3_server.program("weed"):
+        with s3_server.serving() as server:
+            yield server
+    else:
+        pytest.skip("needs SeaweedFS, which ./dev test installs if there is micromamba")
+
+
+@pytest.fixture
+def s3(weed, monkeypatch):
+    """An empty bucket. The environment leads to it, through its proxy."""
+    with weed.bucket() as bucket:
+        for name, value in {**bucket.environment, "no_proxy": "127.0.0.1"}.items():
+            monkeypatch.setenv(name, value)
+        yield bucket
+
+
 def download(name):
     from huggingface_hub import snapshot_download
 

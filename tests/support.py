@@ -19,6 +19,19 @@ DATA = ROOT / "tests/data"
 os.environ["SHARDWRIGHT_LIBRARY"] = str(BUILD / "libshardwright.so.2")
 SANITIZED = bool(os.environ.get("SHARDWRIGHT_TEST_SANITIZER"))
 
+# No test may reach AWS, or use the developer's keys. An endpoint that is no address is refused before any request.
+# A process that a test starts keeps what the test gave it.
+if os.environ.get("SHARDWRIGHT_TEST_WITHOUT_AWS") is None:
+    for variable in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[variable]
+    os.environ.update(
+        SHARDWRIGHT_TEST_WITHOUT_AWS="1",
+        AWS_ENDPOINT_URL="none in tests",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+
 # numpy has no bf16, so its bits travel as uint16.
 DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 

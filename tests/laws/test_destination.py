@@ -340,7 +340,7 @@ def test_the_only_copy_goes_only_once_the_new_one_is_on_disk():
         assert "sync" in kinds[:last_rename] and kinds[last_rename] == "sync"
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/out", "hf://org/name", "gs://b/o", "file:///out", "s3:/bucket/out"])
+@pytest.mark.parametrize("url", ["az://bucket/out", "https://host/name", "gs://b/o", "file:///out", "gs:/bucket/out"])
 def test_a_scheme_is_no_folder(url):
     llama()
     Path("jobs").mkdir()

@@ -56,7 +56,7 @@ COMMAND_LINE = [
     case("no output is given", "split model --tp 2", told("-o DIR", "-o out"),
          told("`path` under [output]", "--config job.toml"), files=job('[output]\npath = "out"')),
     case("cannot find the model", "plan modle", Remedy(r"(\S+), which is there", "modle=>{}")),
-    case("the scheme `s3`", "merge model -o s3://bucket/out", told("a plain path", "-o out")),
+    case("the scheme `gs`", "merge model -o gs://bucket/out", told("a plain path", "-o out")),
     case("not a size", MERGE + " --max-file-size big", each(r"such as (.*)", "big=>{}")),
     case("not a range", SPLIT + " --pp 2 --fsdp 2 --only-ranks 9",
          Remedy(r"such as (\S+)", "--only-ranks {}")),
