@@ -4,12 +4,78 @@
 #include <utf8.h>
 
 #include <climits>
+#include <condition_variable>
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
+#include <shardwright/work.hpp>
 
 #include "base/parse.hpp"
 
 namespace shardwright {
+namespace {
+
+/// Hands out items in order, and lets each finish only after the one before it.
+class Turns {
+ public:
+  explicit Turns(std::size_t items) : items_(items) {}
+
+  void work_through(const std::function<void(std::size_t, const AwaitTurn&)>& work) {
+    while (const std::optional<std::size_t> item = take()) {
+      std::exception_ptr failure;
+      try {
+        work(*item, [&] {
+          if (!await(*item)) throw Overtaken();
+        });
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      if (!await(*item)) return;
+      const std::lock_guard lock(mutex_);
+      failure_ = failure;
+      ++done_;
+      changed_.notify_all();
+    }
+  }
+
+  void rethrow() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  /// By an earlier item's failure. It is no Error, since the work may catch those.
+  struct Overtaken {};
+
+  std::optional<std::size_t> take() {
+    const std::lock_guard lock(mutex_);
+    return failure_ || taken_ == items_ ? std::nullopt : std::optional(taken_++);
+  }
+
+  bool await(std::size_t item) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return failure_ || done_ == item; });
+    return !failure_;
+  }
+
+  std::size_t items_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::size_t taken_ = 0;
+  std::size_t done_ = 0;
+  std::exception_ptr failure_;
+};
+
+}  // namespace
+
+void side_by_side(const Location& place, std::size_t items,
+                  const std::function<void(std::size_t, const AwaitTurn&)>& work) {
+  // More than this only wait for each other's turns.
+  constexpr std::size_t most_computing = 16;
+  const std::size_t computing = current_work() == nullptr ? 1 : std::min(current_work()->threads(), most_computing);
+  const std::size_t threads = std::min(items, std::max({std::size_t{1}, computing, place.volume().parallel_reads()}));
+  Turns turns(items);
+  if (threads > 0) parallel_for(threads, threads, [&](auto... /*numbers*/) { turns.work_through(work); });
+  turns.rethrow();
+}
 
 std::string read_bytes(const Location& path, std::int64_t offset, std::int64_t size) {
   const auto file = open_file(path);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <shardwright/data.hpp>
 #include <shardwright/location.hpp>
 #include <string>
@@ -21,6 +22,21 @@ SHARDWRIGHT_API std::string read_text_file(const Location& path, std::int64_t ma
 SHARDWRIGHT_API Data parse_json(std::string_view text, const std::string& name);
 /// The same, from a file that a person may have edited. Values know their origin.
 SHARDWRIGHT_API Data read_json_file(const Location& path);
+
+/// Returns once all earlier items of side_by_side() are done.
+using AwaitTurn = std::function<void()>;
+
+/// Calls `work` for each item below `items`, such as a checkpoint's files, several at once: as many as the storage of
+/// `place` gains from, or as the job has threads. What an item does after `await_turn()` happens in order, so that is
+/// where it touches anything shared, or takes much memory. The earliest item's error is thrown, as from a plain loop.
+///
+///   side_by_side(folder, names.size(), [&](std::size_t f, const AwaitTurn& await_turn) {
+///     const Data index = read_json_file(folder / names[f]);
+///     await_turn();
+///     add(index);
+///   });
+SHARDWRIGHT_API void side_by_side(const Location& place, std::size_t items,
+                                  const std::function<void(std::size_t, const AwaitTurn&)>& work);
 
 /// Throws unless `name`, which the file `listed_in` gave, stays inside that file's folder. The named file itself may be
 /// a link, as in a cache of downloads, but no folder on the way to it.
