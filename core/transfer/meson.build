@@ -17,6 +17,7 @@ sources = files(
   'tiles.cpp',
   'transfer_data.cpp',
   'transfer_plan.cpp',
+  'unions.cpp',
   'verifier.cpp',
   'writer.cpp',
 )

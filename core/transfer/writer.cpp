@@ -18,6 +18,7 @@
 #include "transfer/sink.hpp"
 #include "transfer/source_files.hpp"
 #include "transfer/streaming.hpp"
+#include "transfer/unions.hpp"
 
 namespace shardwright {
 namespace {
@@ -62,12 +63,19 @@ class ByRegion {
 
 /// A tensor of several bands, from its first being written to its last. Any thread may take any band.
 struct Underway {
-  Underway(std::vector<Piece*> pieces, DType dtype, std::int64_t bands) : shards(std::move(pieces)), bands_left(bands) {
-    for (const Shard& shard : shards.all())
-      checksums.emplace_back(bytes_of(dtype, count(shard.front()->region)), shard.front()->checksum_kind);
+  Underway(std::vector<Piece*> pieces, DType dtype, const std::vector<Region>& parts, std::int64_t bands)
+      : shards(std::move(pieces)), bands_left(bands) {
+    for (const Shard& shard : shards.all()) {
+      const Region& region = shard.front()->region;
+      checksums.emplace_back(bytes_of(dtype, count(region)), shard.front()->checksum_kind);
+      const auto holds_it = [&](const Region& part) { return intersect(part, region) == region; };
+      fed_by.push_back(static_cast<std::size_t>(std::ranges::find_if(parts, holds_it) - parts.begin()));
+    }
   }
 
   ByRegion shards;
+  /// For each shard, the part whose bands fill it. Parts may overlap, and no byte is written twice.
+  std::vector<std::size_t> fed_by;
   std::deque<Checksum> checksums;
   std::atomic<std::int64_t> bands_left;
 };
@@ -82,6 +90,12 @@ std::int64_t band_bytes_for(const StoredTensor& tensor) {
     for (const Piece& piece : tensor.pieces) columns.insert(piece.region.back());
   }
   return std::clamp(std::ssize(columns) * least_write_bytes, least_band_bytes, max_band_bytes);
+}
+
+/// A few columns of many rows may be fetched with all that lies between them, so such a band has fewer bytes.
+Bands bands_of_part(const StoredTensor& tensor, const Region& part) {
+  const std::int64_t sparsity = (count(tensor.shape) / tensor.shape.front()) / (count(part) / count(part.front()));
+  return {shape_of(part), tensor.dtype, std::max(band_bytes_for(tensor) / sparsity, least_write_bytes)};
 }
 
 class Writer {
@@ -100,30 +114,27 @@ class Writer {
     const Drafted drafted = what_is_drafted();
     sink_ = output_.folder.volume().draft_writer(drafted);
     const bool is_in_order = sink_ != nullptr;
+    report_.is_gathered = is_in_order;
     if (!sink_) sink_ = std::make_unique<Sink>(output_, drafted);
+    if (output_.tag) find_parts();
     if (!options_.journal.empty()) resume();
     std::vector<std::size_t> order(sources_.size());
     std::iota(order.begin(), order.end(), 0);
     if (is_in_order) order = in_file_order(output_);
-    std::vector<Bands> bands;
-    bands.reserve(order.size());
-    for (const std::size_t t : order) {
-      const StoredTensor& tensor = output_.tensors[t];
-      const bool is_ours = sources_[t] != nullptr && is_done_[t] == 0 &&
-                           std::ranges::any_of(tensor.pieces, [&](const Piece& piece) { return is_needed(piece); });
-      bands.emplace_back(is_ours ? tensor.shape : Shape{0}, tensor.dtype, band_bytes_for(tensor));
-    }
+    passes_.reserve(order.size());
+    bands_.reserve(order.size());
+    for (const std::size_t t : order) add_passes(t);
     const auto expect = [&](std::size_t at, const Region& band, ReadPlan& plan) {
-      sources_[order[at]]->expect(band, plan);
+      const Region* part = part_of(passes_[at]);
+      const Source& source = *sources_[passes_[at].tensor];
+      part == nullptr ? source.expect(band, plan) : source.expect(select(*part, band), plan);
     };
     const auto visit = [&](std::size_t at, const Region& band, std::size_t thread) {
-      const std::size_t t = order[at];
-      const auto values = scratch_[thread].band.take(bytes_of(output_.tensors[t].dtype, count(band)));
-      sources_[t]->read(band, values);
-      bands[at].size() == 1 ? write_whole(t, band, values, thread) : write_band(t, bands[at], band, values, thread);
+      const Region* part = part_of(passes_[at]);
+      part == nullptr ? copy(passes_[at], band, thread) : copy(passes_[at], select(*part, band), thread);
     };
     try {
-      for_each_band(bands, {"writing", expect, visit, is_in_order}, work_);
+      for_each_band(bands_, {"writing", expect, visit, is_in_order}, work_);
     } catch (const Cancelled&) {
       if (work_.is_preempted()) {
         // The storage must not be stopped again while it saves what it has.
@@ -144,6 +155,14 @@ class Writer {
     Buffer gathered;
   };
 
+  /// Through a tensor, or through one of its parts. It goes with the Bands of the same number.
+  struct Pass {
+    std::size_t tensor;
+    std::size_t part;
+    /// Of all the tensor's passes.
+    std::int64_t bands;
+  };
+
   bool is_needed(const Piece& piece) const { return !output_.tag || options_.wanted[piece.file]; }
 
   std::vector<Piece*> needed_pieces(std::size_t t) const {
@@ -153,6 +172,55 @@ class Writer {
       if (is_needed(piece)) pieces.push_back(&piece);
     }
     return pieces;
+  }
+
+  void find_parts() {
+    for (std::size_t t = 0; t < sources_.size(); ++t) {
+      const StoredTensor& tensor = output_.tensors[t];
+      if (!sources_[t]) continue;
+      std::vector<Region> regions;
+      for (const Piece* piece : needed_pieces(t)) regions.push_back(*piece->region);
+      std::vector<Region> parts = united(std::move(regions));
+      if (std::ranges::none_of(parts, [&](const Region& part) { return count(part) == count(tensor.shape); }))
+        parts_.emplace(t, std::move(parts));
+    }
+  }
+
+  /// Null for the whole tensor.
+  const Region* part_of(const Pass& pass) const {
+    const auto found = parts_.find(pass.tensor);
+    return found == parts_.end() ? nullptr : &found->second[pass.part];
+  }
+
+  std::int64_t needed_bytes(std::size_t t) const {
+    const auto found = parts_.find(t);
+    if (found == parts_.end()) return size_of(output_.tensors[t]);
+    std::int64_t elements = 0;
+    for (const Region& part : found->second) elements += count(part);
+    return bytes_of(output_.tensors[t].dtype, elements);
+  }
+
+  void add_passes(std::size_t t) {
+    const StoredTensor& tensor = output_.tensors[t];
+    const auto parts = parts_.find(t);
+    const bool is_read_again = parts != parts_.end() && options_.are_sources_checked;
+    if (!sources_[t] || tensor.pieces.empty() || (is_done_[t] != 0 && !is_read_again)) return;
+    const std::size_t first = bands_.size();
+    if (parts == parts_.end()) {
+      bands_.emplace_back(tensor.shape, tensor.dtype, band_bytes_for(tensor));
+    } else {
+      for (const Region& part : parts->second) bands_.push_back(bands_of_part(tensor, part));
+    }
+    std::int64_t bands = 0;
+    for (std::size_t at = first; at < bands_.size(); ++at) bands += bands_[at].size();
+    for (std::size_t at = first; at < bands_.size(); ++at) passes_.push_back({t, at - first, bands});
+  }
+
+  void copy(const Pass& pass, const Region& band, std::size_t thread) {
+    const auto values = scratch_[thread].band.take(bytes_of(output_.tensors[pass.tensor].dtype, count(band)));
+    sources_[pass.tensor]->read(band, values);
+    if (is_done_[pass.tensor] != 0) return;
+    pass.bands == 1 ? write_whole(pass.tensor, band, values, thread) : write_band(pass, band, values, thread);
   }
 
   Drafted what_is_drafted() const {
@@ -178,10 +246,10 @@ class Writer {
     std::int64_t listed_bytes = 0;
     std::int64_t total_bytes = 0;
     for (std::size_t t = 0; t < sources_.size(); ++t) {
-      total_bytes = checked_add(total_bytes, size_of(output_.tensors[t]));
+      total_bytes = checked_add(total_bytes, needed_bytes(t));
       if (!sources_[t] || !by_tensor.contains(t)) continue;
       listed.push_back(t);
-      listed_bytes += size_of(output_.tensors[t]);
+      listed_bytes += needed_bytes(t);
     }
     journal_.emplace(*sink_, std::min(total_bytes / 64, max_band_bytes));
     const SourceFiles files(output_);
@@ -195,9 +263,9 @@ class Writer {
         report_.remarks[t] = entry.remarks;
         is_done_[t] = 1;
       }
-      work_.advance(size_of(output_.tensors[t]));
+      work_.advance(needed_bytes(t));
     });
-    for (const std::size_t t : listed) report_.resumed_bytes += is_done_[t] * size_of(output_.tensors[t]);
+    for (const std::size_t t : listed) report_.resumed_bytes += is_done_[t] * needed_bytes(t);
   }
 
   bool is_in_files(const SourceFiles& files, const ByRegion& shards, DType dtype, const Journal::Entry& entry,
@@ -252,18 +320,19 @@ class Writer {
     finish(t, shards, std::move(checksums));
   }
 
-  void write_band(std::size_t t, const Bands& bands, const Region& band, std::span<std::byte> values,
-                  std::size_t thread) {
+  void write_band(const Pass& pass, const Region& band, std::span<std::byte> values, std::size_t thread) {
+    const std::size_t t = pass.tensor;
     const DType dtype = output_.tensors[t].dtype;
     std::unique_lock lock(mutex_);
-    Underway& tensor = underway_.contains(t)
-                           ? underway_.at(t)
-                           : underway_.try_emplace(t, needed_pieces(t), dtype, bands.size()).first->second;
+    if (!underway_.contains(t))
+      underway_.try_emplace(t, needed_pieces(t), dtype, parts_.contains(t) ? parts_.at(t) : std::vector<Region>(),
+                            pass.bands);
+    Underway& tensor = underway_.at(t);
     lock.unlock();
     for (std::size_t s = 0; s < tensor.shards.all().size(); ++s) {
       const Shard& shard = tensor.shards.all()[s];
       const Region& region = shard.front()->region;
-      if (!may_meet(region, band)) continue;
+      if (tensor.fed_by[s] != pass.part || !may_meet(region, band)) continue;
       const Region what = intersect(region, band);
       if (count(what) == 0) continue;
       const std::int64_t offset = bytes_of(dtype, Runs(what, what, region).to_span().begin);
@@ -280,7 +349,7 @@ class Writer {
   void finish(std::size_t t, const ByRegion& shards, std::vector<std::uint64_t> checksums) {
     shards.record(checksums);
     report_.remarks[t] = sources_[t]->remarks();
-    if (journal_) journal_->add(t, size_of(output_.tensors[t]), {std::move(checksums), report_.remarks[t]});
+    if (journal_) journal_->add(t, needed_bytes(t), {std::move(checksums), report_.remarks[t]});
   }
 
   Checkpoint& output_;
@@ -290,6 +359,10 @@ class Writer {
   std::unique_ptr<DraftWriter> sink_;
   std::optional<Journal> journal_;
   std::vector<Scratch> scratch_;
+  /// For each tensor that is not needed whole, what is read of it.
+  std::map<std::size_t, std::vector<Region>> parts_;
+  std::vector<Pass> passes_;
+  std::vector<Bands> bands_;
   /// By an earlier run. Not bools, which threads could not set side by side.
   std::vector<std::uint8_t> is_done_;
   std::mutex mutex_;

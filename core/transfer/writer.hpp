@@ -11,13 +11,16 @@ namespace shardwright {
 
 struct WriteOptions {
   /// For each file, whether it is written. It must exist already. The others' pieces are only checksummed,
-  /// and not even that if the output has a tag.
+  /// and not even read if the output has a tag.
   std::vector<bool> wanted;
   /// Sends data on to the disk while writing, so that little is left for the final sync.
   bool sync = true;
   /// The draft's journal, and this process's number in it. Empty if no later run may go on from this one.
   std::filesystem::path journal{};
   std::size_t process = 0;
+  /// The sources have checksums. Those of a tensor that is read in part are judged only when the job ends, which an
+  /// earlier run did not reach. So such a part is read again, though it need not be written again.
+  bool are_sources_checked = false;
 };
 
 struct WriteReport {
@@ -25,6 +28,8 @@ struct WriteReport {
   std::vector<std::vector<std::string>> remarks;
   /// Of the tensors that an earlier run had finished.
   std::int64_t resumed_bytes = 0;
+  /// Whether the storage's own DraftWriter took the bytes.
+  bool is_gathered = false;
 };
 
 /// `sources` go with `output.tensors`, one each; a tensor whose source is null is left to another process.
