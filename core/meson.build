@@ -31,6 +31,8 @@ xxhash = dependency('libxxhash', include_type: 'system')
 zlib = dependency('zlib', include_type: 'system')
 # Its CRC-32 is several times as fast as zlib's, which serves without it.
 libdeflate = dependency('libdeflate', include_type: 'system', required: false)
+# Without it, large jobs too go through the page cache.
+liburing = dependency('liburing', include_type: 'system', required: false)
 # Meson does not look in a conda environment, where Boost's headers lie beside fmt's.
 boost = dependency('boost', include_type: 'system', required: false)
 cpp.has_header('boost/dll/shared_library.hpp', dependencies: [boost, fmt], required: true)
@@ -40,6 +42,7 @@ core_dependencies = [
   xxhash,
   zlib,
   libdeflate,
+  liburing,
   boost,
   dependency('dl'),
   dependency('RapidJSON', include_type: 'system'),
@@ -71,7 +74,7 @@ foreach name : core_order
     sources,
     include_directories: [public_headers, core_headers],
     dependencies: core_dependencies,
-    cpp_args: core_arguments,
+    cpp_args: core_arguments + (name == 'storage' and liburing.found() ? ['-DSHARDWRIGHT_LIBURING'] : []),
     gnu_symbol_visibility: 'inlineshidden',
     pic: true,
   )

@@ -13,6 +13,9 @@ namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
 
+/// Reads that start below this are mostly of headers, after which a job may read no further, or not through the cache.
+constexpr std::int64_t header_zone_bytes = 128 << 10;
+
 int flags_for(File::Mode mode) {
   switch (mode) {
     // Without O_NONBLOCK, a FIFO in place of a file would hang.
@@ -76,6 +79,8 @@ std::int64_t File::size() const {
 }
 
 void File::read_ranges(std::span<const ByteRange> ranges) const {
+  const bool is_header = ranges.size() == 1 && ranges.front().offset_bytes < header_zone_bytes;
+  if (is_header) ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
   for (auto [offset, out] : ranges) {
     while (!out.empty()) {
       const ssize_t got = ::pread(descriptor_, out.data(), out.size(), offset);
@@ -93,6 +98,7 @@ void File::read_ranges(std::span<const ByteRange> ranges) const {
       offset += got;
     }
   }
+  if (is_header) ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL);
 }
 
 void File::write(std::int64_t offset, std::span<const std::byte> bytes) {

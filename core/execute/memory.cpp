@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <limits>
 #include <string>
 #include <utility>
+
+#include "base/machine.hpp"
 
 namespace shardwright {
 namespace {
@@ -77,12 +78,11 @@ void Memory::give_back(std::byte* block, std::size_t size) {
 }
 
 std::int64_t available_memory_bytes() {
-  std::int64_t bytes = std::numeric_limits<std::int64_t>::max();
+  std::int64_t bytes = total_memory_bytes();
   std::ifstream system("/proc/meminfo");
   for (std::string word; system >> word;) {
-    if (std::int64_t kib = 0; word == "MemAvailable:" && system >> kib) bytes = kib * 1024;
+    if (std::int64_t kib = 0; word == "MemAvailable:" && system >> kib) bytes = std::min(bytes, kib * 1024);
   }
-  if (std::int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) bytes = std::min(bytes, limit);
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
     rlimit limit{};
     if (getrlimit(resource, &limit) == 0 && limit.rlim_cur < static_cast<rlim_t>(bytes))

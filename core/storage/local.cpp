@@ -5,7 +5,10 @@
 
 #include <cerrno>
 
+#include "storage/direct_reads.hpp"
+#include "storage/direct_writer.hpp"
 #include "storage/marks.hpp"
+#include "storage/page_cache.hpp"
 #include "storage/staging.hpp"
 
 namespace shardwright {
@@ -37,6 +40,11 @@ class LocalVolume final : public Volume {
     return std::make_unique<File>(file, File::Mode::read);
   }
 
+  std::unique_ptr<ReadQueue> read_queue(std::int64_t total_bytes) const override {
+    // A job that does not sync has a higher bar, which its caller applies.
+    return should_bypass_cache(total_bytes, true) ? make_direct_reads() : nullptr;
+  }
+
   bool was_written_as(const fs::path& file, const std::string& name) const override { return has_mark(file, name); }
 
   std::unique_ptr<OutputDraft> draft(const fs::path& target, const DraftOptions& options) const override {
@@ -45,6 +53,10 @@ class LocalVolume final : public Volume {
 
   std::unique_ptr<WritableFile> open_drafted(const fs::path& file) const override {
     return std::make_unique<File>(file, File::Mode::write);
+  }
+
+  std::unique_ptr<DraftWriter> draft_writer(const Drafted& drafted) const override {
+    return should_bypass_cache(drafted.total_bytes, drafted.sync) ? make_direct_writer(drafted) : nullptr;
   }
 };
 

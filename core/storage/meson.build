@@ -1,5 +1,8 @@
 sources = files(
   'access.cpp',
+  'direct_files.cpp',
+  'direct_reads.cpp',
+  'direct_writer.cpp',
   'guard.cpp',
   'hash.cpp',
   'journal.cpp',
@@ -7,9 +10,12 @@ sources = files(
   'location.cpp',
   'marks.cpp',
   'originals.cpp',
+  'page_cache.cpp',
   'reading.cpp',
   'renames.cpp',
+  'ring.cpp',
   'shared_folder.cpp',
   'staging.cpp',
   'storage.cpp',
+  'write_blocks.cpp',
 )

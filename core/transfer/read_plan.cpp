@@ -72,7 +72,7 @@ bool ReadPlan::covers(const ReadPlan& other) const {
   });
 }
 
-void ReadPlan::start(const ReadQueues& queues, Buffer& buffer) {
+void ReadPlan::start(const ReadQueues& queues, IoBuffer& buffer) {
   // The strictest alignment comes first, so that every block starts at a multiple of its own.
   std::vector<std::pair<std::int64_t, const SourceFiles*>> order;
   for (const auto& [files, fetched] : *fetching_) order.emplace_back(-fetched.limits.alignment_bytes, files);

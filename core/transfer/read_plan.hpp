@@ -8,7 +8,7 @@
 #include <shardwright/storage.hpp>
 #include <vector>
 
-#include "base/buffer.hpp"
+#include "base/io_buffer.hpp"
 #include "transfer/source_files.hpp"
 
 namespace shardwright {
@@ -41,7 +41,7 @@ class ReadPlan {
   bool covers(const ReadPlan& other) const;
 
   /// Starts fetching into `buffer`, which must outlive the queues' work.
-  void start(const ReadQueues& queues, Buffer& buffer);
+  void start(const ReadQueues& queues, IoBuffer& buffer);
   /// Plans wait in the order in which they started.
   void wait(const ReadQueues& queues) const;
   /// Returns false unless it has all the bytes.

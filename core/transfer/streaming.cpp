@@ -5,6 +5,7 @@
 #include <deque>
 #include <shardwright/checked.hpp>
 
+#include "storage/page_cache.hpp"
 #include "transfer/read_plan.hpp"
 
 namespace shardwright {
@@ -59,6 +60,9 @@ Fetching survey(const std::vector<Bands>& tensors, const BandWork& what, std::in
   }
   Fetching fetching;
   for (const SourceFiles* files : plan.surveyed()) {
+    // Only an output that leaves the page cache alone is filled in order. Other jobs use the cache while they fit in
+    // it.
+    if (files->size() > 0 && files->path(0).is_local() && !should_bypass_cache(total_bytes, what.is_in_order)) continue;
     const auto queue = queue_for(*files, total_bytes);
     if (!queue) continue;
     std::vector<bool> is_fetched;
@@ -103,12 +107,12 @@ class Pipeline {
     std::vector<BandList::Band> bands{};
     /// What it counts for against the window.
     std::int64_t weight_bytes = 0;
-    Buffer buffer{};
+    IoBuffer buffer{};
   };
 
   void work_through(std::size_t thread) {
     std::deque<Batch> started;
-    std::vector<Buffer> spare;
+    std::vector<IoBuffer> spare;
     std::int64_t held_bytes = 0;
     // Declared last, since they write into the batches until they are destroyed.
     ReadQueues queues;
