@@ -4,7 +4,9 @@
 
 #include <map>
 #include <set>
+#include <shardwright/adapter_format.hpp>
 #include <shardwright/checked.hpp>
+#include <shardwright/config.hpp>
 #include <shardwright/finder.hpp>
 #include <shardwright/limits.hpp>
 #include <shardwright/text.hpp>
@@ -129,7 +131,19 @@ class Writing {
       context_.work.note(fmt::format("resumed: an earlier run had finished {}", human_bytes(written_.resumed_bytes)));
     emit_descriptions(draft);
     context_.originals.require_unchanged();
+    draft.finish(summary());
     context_.work.advance(0);  // The last moment at which to stop.
+  }
+
+  DraftSummary summary() const {
+    DraftSummary summary{.last_names = {std::string(config_name), context_.ask<AdapterFormat>().config_file()}};
+    summary.last_names.insert(summary.last_names.end(), indexes_.begin(), indexes_.end());
+    for (const StoredTensor& tensor : output_.tensors) {
+      for (const Piece& piece : tensor.pieces) {
+        if (wanted_[piece.file]) summary.tensor_bytes += bytes_of(tensor.dtype, count(piece.region));
+      }
+    }
+    return summary;
   }
 
   /// Throws if what is at the target is in the way. Returns whether the output will replace it as a whole.
@@ -161,7 +175,9 @@ class Writing {
     } else if (share_ == all_ranks) {
       draft.publish_files(names_, false);
     } else {
-      publish_share(draft, {names_, incoming().weights, [this] { return occupant(); }, destination_.force},
+      publish_share(draft,
+                    {weakly_canonical(absolute(target_)), names_, incoming().weights, [this] { return occupant(); },
+                     destination_.force},
                     context_.work);
     }
   }
@@ -345,6 +361,7 @@ class Writing {
     if (std::erase(names_, name) > 0) context_.account.leave_out(name, fmt::format("`{}` writes its own", format_));
     draft.create(vetted(name), {});
     names_.insert(names_.begin(), name);
+    indexes_.push_back(name);
   }
 
   const Context& context_;
@@ -362,6 +379,8 @@ class Writing {
   std::vector<StoredFile> files_;
   /// The index that names the job, the other indexes, then the side files.
   std::vector<std::string> names_;
+  /// In the order in which the format wrote them.
+  std::vector<std::string> indexes_;
   Written written_;
 };
 

@@ -3,12 +3,11 @@
 
 #include <functional>
 #include <shardwright/finder.hpp>
+#include <shardwright/storage.hpp>
 #include <shardwright/work.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "storage/staging.hpp"
 
 namespace shardwright {
 
@@ -19,7 +18,11 @@ inline constexpr std::string_view all_ranks = "ranks-all";
 /// or be forbidden.
 bool must_be_filled_in_place(const Location& target);
 
+/// Where replaced checkpoints wait for the last new rank.
+std::vector<Location> folders_set_aside(const Location& target);
+
 struct Share {
+  Location target;
   /// This machine's files, in order. The first is an index that no other job writes alike.
   std::vector<std::string> names;
   /// The files of weights of all ranks.
@@ -31,7 +34,7 @@ struct Share {
 
 /// Moves a share's files into the target.
 ///
-/// Another job's checkpoint is refused. If forced, and the folder is local, it is set aside as a whole before the first
+/// Another job's checkpoint is refused. If forced, and the storage can, it is set aside as a whole before the first
 /// new file arrives, and the machine that brings the last new file deletes it.
 void publish_share(OutputDraft& draft, const Share& share, Work& work);
 

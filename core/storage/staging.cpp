@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <map>
 #include <random>
@@ -16,6 +17,7 @@
 #include "storage/journal.hpp"
 #include "storage/marks.hpp"
 #include "storage/renames.hpp"
+#include "storage/shared_folder.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
@@ -61,6 +63,14 @@ bool have_same_bytes(const fs::path& a, const fs::path& b) {
   for (std::int64_t at = 0; same && at < size; at += step)
     same = one.read_text(at, std::min(step, size - at)) == other.read_text(at, std::min(step, size - at));
   return same;
+}
+
+/// Empty if there is no such file. The time of change is no part of it, since moving a file by a link alters that.
+std::string version_to_move(const fs::path& file) {
+  // A link may lead nowhere, or in a circle.
+  if (fs::is_symlink(file)) return "link";
+  const Stamp stamp = stamp_of(file);
+  return stamp == Stamp{} ? "" : fmt::format("{} {}", stamp.inode, stamp.modified_ns);
 }
 
 }  // namespace
@@ -283,7 +293,50 @@ bool Staging::is_in_target(const std::string& name) const {
   }
 }
 
+SharedTarget::Versions Staging::versions_of(const std::vector<std::string>& names) const {
+  Versions versions;
+  for (const std::string& name : names) {
+    if (std::string version = version_to_move(target_ / name); !version.empty()) versions[name] = std::move(version);
+  }
+  return versions;
+}
+
+void Staging::set_aside(const Versions& files, const std::string& index) {
+  const File staged(folder() / index, File::Mode::read);
+  const fs::path aside =
+      target_ / (std::string(aside_prefix) + to_hex(checksum_of(staged.read_text(0, staged.size()))));
+  for (const auto& [name, version] : files) {
+    const fs::path file = target_ / name;
+    // Other machines of this job may be doing the same, and may have put new files in the place of some by now.
+    const auto is_old = [&file, &before = version] { return version_to_move(file) == before; };
+    if (!is_old()) continue;
+    try {
+      make_folder(aside, mode_of_folder(target_));
+      fs::create_directories((aside / name).parent_path());
+      if (!move_if_absent(file, aside / name) && is_old()) fs::remove(file);
+    } catch (const std::runtime_error&) {
+      if (is_old()) throw;
+    }
+  }
+}
+
+void Staging::delete_aside(const std::string& subfolder) {
+  const fs::path aside = target_ / subfolder;
+  File(target_, File::Mode::folder).sync();
+  std::vector<fs::path> old;
+  try {
+    old = all_below(aside);
+  } catch (const Error&) {
+    // Another machine is deleting it.
+    return;
+  }
+  discard(aside);
+  // The subfolders that only the old checkpoint used are empty now.
+  for (const fs::path& path : old) ::rmdir((target_ / path.lexically_relative(aside)).c_str());
+}
+
 void Staging::publish_files(const std::vector<std::string>& names, bool replace) {
+  if (replace || !folders_set_aside(target_).empty()) insist_on_sync();
   const auto require_same = [&](const std::string& name) {
     if (is_in_target(name)) return;
     throw Error(fmt::format("{} holds another job's files", target_.string()),

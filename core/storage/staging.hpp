@@ -21,7 +21,7 @@ namespace shardwright {
 ///
 /// RUN is random. So where a file system has no locks, a second job takes the first one's paths away, and cannot be
 /// written over by it.
-class Staging final : public OutputDraft {
+class Staging final : public OutputDraft, public SharedTarget {
  public:
   Staging(const std::filesystem::path& target, DraftOptions options);
   ~Staging() override;
@@ -39,9 +39,12 @@ class Staging final : public OutputDraft {
   /// The subfolders made for it are no more open than those around `source`.
   std::unique_ptr<WritableFile> create(const std::string& name, const Location& source) override;
   std::string keep() override;
-  void insist_on_sync() { options_.sync = true; }
-  /// Whether the target has a staged file already, with the same bytes.
-  bool is_in_target(const std::string& name) const;
+
+  SharedTarget* shared_target() override { return this; }
+  bool is_in_target(const std::string& name) const override;
+  Versions versions_of(const std::vector<std::string>& names) const override;
+  void set_aside(const Versions& files, const std::string& index) override;
+  void delete_aside(const std::string& subfolder) override;
 
   /// Makes the folder the target. An old target is removed only once the new one is in its place.
   void publish(bool replace) override;
@@ -58,6 +61,7 @@ class Staging final : public OutputDraft {
   std::filesystem::path make_way_for(const std::string& name, const Location& source) const;
   void make_subfolders(const std::filesystem::path& below, const Location& source) const;
   std::string seal_of(const std::filesystem::path& output) const;
+  void insist_on_sync() { options_.sync = true; }
   void sync_files() const;
   void sync_folders(std::filesystem::path innermost) const;
 

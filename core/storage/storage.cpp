@@ -5,12 +5,16 @@
 namespace shardwright {
 namespace fs = std::filesystem;
 
+SharedTarget::~SharedTarget() = default;
+
 OutputDraft::~OutputDraft() = default;
+void OutputDraft::finish(const DraftSummary& /*summary*/) {}
 
 void OutputDraft::publish_files(const std::vector<std::string>& /*names*/, bool /*replace*/) {
   throw Error("this storage cannot add ranks to an output", {.works = "all ranks in one job, or a local folder"});
 }
 
+SharedTarget* OutputDraft::shared_target() { return nullptr; }
 fs::path OutputDraft::journal() const { return {}; }
 std::string OutputDraft::keep() { return {}; }
 bool OutputDraft::owns_target() const { return false; }

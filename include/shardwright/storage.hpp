@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <shardwright/extension.hpp>
@@ -112,6 +113,36 @@ struct DraftOptions {
   bool may_resume = true;
 };
 
+/// A storage that cannot publish in one step keeps this file in the target meanwhile. No such folder is read.
+inline constexpr std::string_view unfinished_name = ".shardwright-unfinished";
+
+/// What the host knows once an output is written.
+struct DraftSummary {
+  /// What all processes together wrote of tensors, in this run or an earlier one. Headers and padding do not count.
+  std::int64_t tensor_bytes = 0;
+  /// Files of these names, in any subfolder, make a loader take a folder for a model. Where files appear one by one,
+  /// these come last and in this order, and an old output loses them first. The draft need not have them all.
+  std::vector<std::string> last_names{};
+};
+
+/// The target of a share, which other machines may be changing too. Names are below it, and no answer is from a cache.
+class SHARDWRIGHT_API SharedTarget {
+ public:
+  /// For each name, what tells its file from one that takes its place.
+  using Versions = std::map<std::string, std::string>;
+
+  virtual ~SharedTarget();
+
+  /// Whether it has a drafted file already, with the same bytes.
+  virtual bool is_in_target(const std::string& name) const = 0;
+  /// Leaves out the files that are gone.
+  virtual Versions versions_of(const std::vector<std::string>& names) const = 0;
+  /// Moves the files that still have these versions into a subfolder. Its name is `aside_prefix` and a checksum of the
+  /// drafted file `index`, so that all machines of a job choose the same.
+  virtual void set_aside(const Versions& files, const std::string& index) = 0;
+  virtual void delete_aside(const std::string& subfolder) = 0;
+};
+
 /// An output that nobody sees until it is published. Destroying it removes whatever was not. One thread calls it.
 class SHARDWRIGHT_API OutputDraft {
  public:
@@ -126,12 +157,17 @@ class SHARDWRIGHT_API OutputDraft {
   virtual void start(const Sizes& files, std::int64_t total_bytes) = 0;
   /// Makes a further file, or empties it. It grows as it is written. `source` is the file that it copies, if any.
   virtual std::unique_ptr<WritableFile> create(const std::string& name, const Location& source) = 0;
+  /// Comes once all is written, and before the host judges the target for the last time. A storage that has held bytes
+  /// back sends them now, while the job can still be stopped. By default it does nothing.
+  virtual void finish(const DraftSummary& summary);
   /// Makes it the target, whole or not at all. Without `replace`, throws if anything has taken that place.
   virtual void publish(bool replace) = 0;
 
   /// For a share: adds the named files to the target, in order. One that is there must have the same bytes, unless it
   /// is not the first and `replace` is given. By default a storage cannot do this, and throws.
   virtual void publish_files(const std::vector<std::string>& names, bool replace);
+  /// With this, `--force` can replace another job's ranks. The draft owns it. By default there is none.
+  virtual SharedTarget* shared_target();
 
   /// Where what is finished is recorded, and what a later draft of the same job gets again, with the same files. It is
   /// a local folder, unless the volume has a DraftWriter. Empty, as by default, if no run can go on from another.

@@ -4,6 +4,7 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/files.hpp>
+#include <shardwright/storage.hpp>
 #include <shardwright/text.hpp>
 
 #include "../extensions.hpp"
@@ -41,12 +42,21 @@ struct Route {
        .works = "repair the link, or give an earlier step as the model"});
 }
 
+void require_published(const Location& folder) {
+  if (std::error_code unreadable; !exists(folder / unfinished_name, unreadable)) return;
+  throw Error(fmt::format("{} is not whole", folder.string()),
+              {.cause = fmt::format("it has {}: a job is putting its files there, or was stopped while it did",
+                                    unfinished_name),
+               .works = "wait for that job, or run its command again, which finishes the output"});
+}
+
 class Explorer {
  public:
   explicit Explorer(const Registry& registry) : registry_(registry) {}
 
   std::optional<Route> follow(const Location& path, int descents) const {
     if (!is_directory(path)) return read(path, surest_format(registry_, path).first);
+    require_published(path);
     if (const Location component = component_of(path); !component.empty()) {
       if (auto route = follow(component, max_descents); route && has_weights(*route)) {
         // The component's files keep their place in the pipeline's folder.
@@ -236,6 +246,7 @@ void leave_first_modules_weights(Checkpoint& base) {
 Checkpoint discover_base(const Location& path, const FileChoices& choices) {
   Checkpoint base;
   base.folder = is_directory(path) ? path : absolute(path).parent_path();
+  require_published(base.folder);
   Premises premises{path, {}};
   if (path.extension() == ".json" && !is_directory(path) && !is_weights_file(path.string())) {
     base.side_files.push_back({.name = std::string(config_name), .size_bytes = file_size(path), .source = path});
@@ -256,6 +267,7 @@ Discovered discover(const Registry& registry, const Location& path, const FileCh
   Checkpoint& checkpoint = route->checkpoint;
 
   const Premises premises = premises_of(*route, path);
+  for (const auto& folder : premises.folders) require_published(folder.first);
   take_inventory(checkpoint, premises, choices, [&](const Location& file) { return explorer.headers_of(file); });
   if (checkpoint.files.empty() && checkpoint.absent.empty()) note_unread_weights(checkpoint);
   if (!checkpoint.plan) lift_first_module(checkpoint);
