@@ -62,8 +62,7 @@ Work* current_work() { return work_of_thread; }
 void parallel_for(std::size_t items, std::size_t threads, const std::function<void(std::size_t, std::size_t)>& work) {
   ThreadPool pool(std::min(threads, items), ThreadPool::Load::waiting);
   Stretches stretches(items, static_cast<std::size_t>(pool.threads()));
-  pool.run(pool.threads(), [&, callers = current_work()](std::int64_t thread) {
-    const CurrentWork current(callers);
+  pool.run(pool.threads(), [&](std::int64_t thread) {
     try {
       while (const auto item = stretches.take(thread)) work(*item, thread);
     } catch (...) {

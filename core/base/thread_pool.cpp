@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <shardwright/work.hpp>
 
 namespace shardwright {
 namespace {
@@ -60,7 +61,7 @@ void ThreadPool::run(std::int64_t items, const std::function<void(std::int64_t)>
     for (std::int64_t item = 0; item < items; ++item) work(item);
     return;
   }
-  Loop loop{work, items};
+  Loop loop{work, items, current_work()};
   {
     const std::lock_guard lock(mutex_);
     open_.push_back(&loop);
@@ -91,6 +92,7 @@ void ThreadPool::work_until(const std::function<bool()>& done, const Loop* own) 
     std::exception_ptr failure;
     lock.unlock();
     try {
+      const CurrentWork current(loop.callers);
       if (is_needed) loop.work(item);
     } catch (...) {
       failure = std::current_exception();

@@ -11,6 +11,8 @@
 
 namespace shardwright {
 
+class Work;
+
 /// The cores that this process may use.
 std::size_t available_cores();
 
@@ -32,6 +34,8 @@ class ThreadPool {
   struct Loop {
     const std::function<void(std::int64_t)>& work;
     std::int64_t items;
+    /// The current work of the thread that runs the loop.
+    Work* callers;
     std::int64_t next = 0;
     std::int64_t unfinished = items;
     std::int64_t failed_item = items;

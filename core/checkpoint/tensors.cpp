@@ -6,6 +6,7 @@
 
 #include "base/buffer.hpp"
 #include "transfer/difference.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
@@ -36,13 +37,23 @@ bool have_equal_values(const StateDict::Tensor& a, const StateDict::Tensor& b, W
   const Bands bands(a.shape, a.dtype);
   std::vector<std::array<Buffer, 2>> scratch(work.threads());
   std::atomic<bool> differ = false;
-  parallel_for(static_cast<std::size_t>(bands.size()), work.threads(), [&](std::size_t number, std::size_t thread) {
-    if (differ) return;
-    const Region band = bands[static_cast<std::int64_t>(number)];
+  const auto compare = [&](const Region& band, std::size_t thread) {
     const auto ours = read_into(scratch[thread][0], a, band);
     if (Difference::between(a.dtype, ours, b.dtype, read_into(scratch[thread][1], b, band)).elements > 0) differ = true;
-    work.advance(0);
-  });
+  };
+  // Unrelated tensors differ at once, and nothing should have been fetched ahead for them.
+  if (bands.size() > 0) compare(bands[0], 0);
+  if (differ || bands.size() <= 1) return !differ;
+  const auto is_due = [&, first = bands[0]](const Region& band) { return !differ && band != first; };
+  const auto expect = [&](std::size_t /*tensor*/, const Region& band, ReadPlan& plan) {
+    if (differ) return;
+    a.source->expect(band, plan);
+    b.source->expect(band, plan);
+  };
+  const auto visit = [&](std::size_t /*tensor*/, const Region& band, std::size_t thread) {
+    if (is_due(band)) compare(band, thread);
+  };
+  for_each_band({bands}, {"", expect, visit}, work);
   return !differ;
 }
 

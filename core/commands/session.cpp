@@ -37,6 +37,7 @@ Data Session::ask(const std::string& command) const {
   Callbacks callbacks = work().callbacks();
   callbacks.note = {};
   Work unheard(work().threads(), callbacks);
+  const CurrentWork current(&unheard);
   const Context quiet{registry(), settings(), unheard, context_->processes, context_->originals, context_->account};
   return registry().get<Command>(command).run(Session(std::make_shared<const Context>(quiet))).data;
 }

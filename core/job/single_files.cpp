@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "storage/connections.hpp"
 #include "storage/guard.hpp"
 #include "storage/staging.hpp"
 
@@ -30,6 +31,7 @@ void write_file(const Context& context, const Data& path, std::int64_t size_byte
   const auto file = staging.create("file", {});
   fill(*file);
   file->flush();
+  require_no_storage_failure();
   staging.publish_as_file("file", options.flag("force"));
 }
 

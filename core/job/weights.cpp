@@ -53,6 +53,22 @@ WeightReader Weights::reader() {
   };
 }
 
+const StoredSource* Weights::direct_source(const Parameter& parameter) const {
+  // A mutator's wrapper has to be read through, from whichever files hold the region.
+  return is_stored_layout_ ? dynamic_cast<const StoredSource*>(parameter.source.get()) : nullptr;
+}
+
+void Weights::expect(const Parameter& parameter, std::int64_t rank, const Region& region, ReadPlan& plan) const {
+  if (!parameter.source) return;
+  if (parameter.encoded) {
+    return parameter.encoded->for_each_part(
+        region, [&](const Parameter& packed, const Region& part) { expect(packed, rank, part, plan); });
+  }
+  const StoredSource* direct = direct_source(parameter);
+  if (direct == nullptr || !direct->expect_from_rank(mesh_.stored_rank(rank), region, plan))
+    parameter.source->expect(region, plan);
+}
+
 void Weights::read_stored(const Parameter& parameter, std::int64_t rank, const Region& region,
                           std::span<std::byte> out) const {
   if (!parameter.source) throw Error(fmt::format("{} has no values", parameter.name));
@@ -64,8 +80,7 @@ void Weights::read_stored(const Parameter& parameter, std::int64_t rank, const R
         },
         out);
   }
-  // A mutator's wrapper has to be read through, from whichever files hold the region.
-  const auto* direct = is_stored_layout_ ? dynamic_cast<const StoredSource*>(parameter.source.get()) : nullptr;
+  const StoredSource* direct = direct_source(parameter);
   if (direct != nullptr && direct->read_from_rank(mesh_.stored_rank(rank), region, out)) return;
   input_.require_weights();
   if (!out.empty()) parameter.source->read(region, out);

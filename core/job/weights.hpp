@@ -19,12 +19,16 @@ class Weights {
   WeightReader reader();
   /// A rank's region of a weight, in the weight's own dtype.
   void read_stored(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out) const;
+  /// Names what that will read.
+  void expect(const Parameter& parameter, std::int64_t rank, const Region& region, ReadPlan& plan) const;
   /// The name and the rank of each weight that was not finite.
   const std::set<std::pair<std::string, std::int64_t>>& non_finite() const { return non_finite_; }
   /// Throws unless the files are still the same. Each read has verified its own checksums.
   void finish() const;
 
  private:
+  /// Null unless each rank reads its own file.
+  const StoredSource* direct_source(const Parameter& parameter) const;
   void read(const Parameter& parameter, std::int64_t rank, const Region& region, std::span<std::byte> out);
 
   const Input& input_;

@@ -48,6 +48,33 @@ bool is_narrow_float(DType dtype) {
   return dtype == DType::f16 || dtype == DType::bf16 || name_of(dtype).starts_with("F8");
 }
 
+/// As the encoding has the weight.
+Region as_encoded(const Encoded& weight, Region region) {
+  if (weight.is_transposed) std::ranges::reverse(region);
+  return region;
+}
+
+/// What is decoded for that.
+Region groups_around(const Encoded& weight, Region wanted) {
+  for (std::size_t d = 0; d < wanted.size() && !weight.packing->decodes_as_stored; ++d) {
+    const std::int64_t group = weight.group(weight.is_transposed ? 1 - d : d);
+    wanted[d] = groups_in(wanted[d], group, group, weight.shape[d]);
+  }
+  return wanted;
+}
+
+/// What that takes of the packed tensor `t`, if anything.
+std::optional<Region> packed_part(const Encoded& weight, std::size_t t, const Region& groups) {
+  if (weight.packing->decodes_as_stored && weight.packing->tensors[t].is_for_activations) return std::nullopt;
+  const Shape all = weight.tensors[t]->shape();
+  Region part = whole(all);
+  for (std::size_t d = 0; d < all.size(); ++d) {
+    if (const auto [dim, elements, stored] = weight.packing->tensors[t].dims[d]; dim != PackedDim::nothing)
+      part[d] = groups_in(groups[dim], elements, stored, all[d]);
+  }
+  return part;
+}
+
 }  // namespace
 
 Encoding::~Encoding() = default;
@@ -100,31 +127,34 @@ void Encoded::read(const Region& region, std::span<std::byte> out) const {
       [](const Parameter& packed, const Region& part, std::span<std::byte> to) { packed.source->read(part, to); }, out);
 }
 
+void Encoded::expect(const Region& region, ReadPlan& plan) const {
+  if (is_for_activations) return tensors.front()->source->expect(region, plan);
+  for_each_part(region, [&](const Parameter& packed, const Region& part) { packed.source->expect(part, plan); });
+}
+
+void Encoded::for_each_part(const Region& region,
+                            const std::function<void(const Parameter&, const Region&)>& use) const {
+  if (count(region) == 0) return;
+  const Region groups = groups_around(*this, as_encoded(*this, region));
+  for (std::size_t t = 0; t < tensors.size(); ++t) {
+    if (const std::optional<Region> part = packed_part(*this, t, groups)) use(*tensors[t], *part);
+  }
+}
+
 void Encoded::decode(const Region& region, const Reader& reader, std::span<std::byte> out) const {
   if (out.empty()) return;
-  const auto turned = [&](std::size_t d) { return is_transposed ? 1 - d : d; };
-  Region wanted(region.size());
-  Region groups(region.size());
-  for (std::size_t d = 0; d < region.size(); ++d) {
-    wanted[d] = region[turned(d)];
-    groups[d] =
-        packing->decodes_as_stored ? wanted[d] : groups_in(wanted[d], group(turned(d)), group(turned(d)), shape[d]);
-  }
+  const Region wanted = as_encoded(*this, region);
+  Region groups = groups_around(*this, wanted);
 
   std::vector<Buffer> buffers(2 * tensors.size() + 1);
   std::vector<Array> packed;
   for (std::size_t t = 0; t < tensors.size(); ++t) {
-    if (packing->decodes_as_stored && packing->tensors[t].is_for_activations) {
+    std::optional<Region> part = packed_part(*this, t, groups);
+    if (!part) {
       packed.emplace_back();
       continue;
     }
-    const Shape all = tensors[t]->shape();
-    Region part = whole(all);
-    for (std::size_t d = 0; d < all.size(); ++d) {
-      if (const auto [dim, elements, stored] = packing->tensors[t].dims[d]; dim != PackedDim::nothing)
-        part[d] = groups_in(groups[dim], elements, stored, all[d]);
-    }
-    const Array stored = array_of(all, std::move(part), tensors[t]->dtype, buffers[2 * t]);
+    const Array stored = array_of(tensors[t]->shape(), std::move(*part), tensors[t]->dtype, buffers[2 * t]);
     reader(*tensors[t], stored.region, stored.bytes());
     const bool is_widened = !packing->decodes_as_stored && is_narrow_float(stored.dtype);
     packed.push_back(is_widened ? as_f32(stored, buffers[2 * t + 1]) : stored);

@@ -23,6 +23,9 @@ class Encoded final : public Source {
   using Reader = std::function<void(const Parameter& packed, const Region& region, std::span<std::byte> out)>;
 
   void read(const Region& region, std::span<std::byte> out) const override;
+  void expect(const Region& region, ReadPlan& plan) const override;
+  /// Calls `use` with what decode() would give its reader.
+  void for_each_part(const Region& region, const std::function<void(const Parameter&, const Region&)>& use) const;
   /// A region of the weight as f32, from the parts of the packed tensors that it needs.
   void decode(const Region& region, const Reader& reader, std::span<std::byte> out) const;
 

@@ -8,6 +8,7 @@
 #include <shardwright/text.hpp>
 
 #include "base/file.hpp"
+#include "storage/connections.hpp"
 #include "storage/local.hpp"
 
 namespace shardwright {
@@ -62,7 +63,7 @@ Location typed_location(const Registry& registry, const std::string& text, const
   }
   require_served(registry, text);
   const fs::path path = ("/" / fs::path(text.substr(scheme.size() + 1)).relative_path()).lexically_normal();
-  std::shared_ptr<const Volume> volume = registry.get<Storage>(scheme).connect(path);
+  std::shared_ptr<const Volume> volume = connection_to(registry.get<Storage>(scheme), path);
   if (!volume) throw Error(fmt::format("the storage `{}` gives no volume for {}", scheme, text));
   // Guards must know a local file by whichever name it is given.
   return volume.get() == &local_volume() ? Location(path) : Location(scheme, std::move(volume), path);
@@ -142,6 +143,7 @@ std::unique_ptr<ReadableFile> open_file(const Location& file) {
 }
 
 std::unique_ptr<OutputDraft> start_draft(const Location& target, const DraftOptions& options) {
+  require_no_storage_failure();
   return target.volume().draft(path_for_volume(target), options);
 }
 

@@ -1,5 +1,6 @@
 sources = files(
   'access.cpp',
+  'connections.cpp',
   'direct_files.cpp',
   'direct_reads.cpp',
   'direct_writer.cpp',

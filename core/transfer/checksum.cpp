@@ -97,9 +97,11 @@ std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind) {
   return checksum_of(std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
 }
 
+std::int64_t step_bytes_for(const Location& file) { return file.is_local() ? 256 << 10 : 16 << 20; }
+
 std::uint64_t stream_file(const Location& path,
                           const std::function<void(std::int64_t, std::span<const std::byte>)>& use) {
-  constexpr std::int64_t step = 256 << 10;
+  const std::int64_t step = step_bytes_for(path);
   const auto file = open_file(path);
   const std::int64_t size = file->size();
   Checksum checksum(size);

@@ -47,6 +47,8 @@ class Checksum {
 };
 
 std::uint64_t checksum_of(std::span<const std::byte> bytes, ChecksumKind kind = ChecksumKind::native);
+/// How much of a file to read at a time: what stays in the L2 cache until it is hashed, or is worth a round trip.
+std::int64_t step_bytes_for(const Location& file);
 /// Reads a file, giving each stretch and its offset to `use`. Returns its checksum.
 std::uint64_t stream_file(const Location& path,
                           const std::function<void(std::int64_t, std::span<const std::byte>)>& use);

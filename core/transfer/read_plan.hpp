@@ -28,6 +28,8 @@ class ReadPlan {
   /// One that only finds out which checkpoints the sources read.
   ReadPlan() = default;
   explicit ReadPlan(const Fetching& fetching) : fetching_(&fetching) {}
+  /// An empty one for the same checkpoints.
+  ReadPlan another() const { return ReadPlan(*fetching_); }
 
   /// Null if nothing of these files is to be named.
   const FetchedFiles* fetching_of(const SourceFiles& files);

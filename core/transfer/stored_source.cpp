@@ -10,6 +10,7 @@
 #include "base/file.hpp"
 #include "transfer/bands.hpp"
 #include "transfer/read_plan.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
@@ -126,8 +127,43 @@ StoredSource::StoredSource(std::shared_ptr<const OpenCheckpoint> from, const Sto
 }
 
 void StoredSource::read(const Region& region, std::span<std::byte> out) const {
+  bool is_sound = true;
+  if (takes_round_trips(region)) {
+    scan_region(
+        region, tensor_.dtype, [&](const Region& part, ReadPlan& plan) { expect_values(part, true, plan); },
+        [&](const RegionPart& part) {
+          is_sound = gather(part.region, slice(out, part.bytes.begin, part.bytes.size()), true) && is_sound;
+        });
+    for (std::size_t p = 0; p < tensor_.pieces.size(); ++p)
+      is_sound = (!is_read(p, region) || passes(p, may_defer())) && is_sound;
+  } else {
+    is_sound = gather(region, out, may_defer());
+  }
+  if (!is_sound || is_inconsistent_) report_damage();
+}
+
+bool StoredSource::is_read(std::size_t piece, const Region& region) const {
+  const Region& held = tensor_.pieces[piece].region;
+  return (coverage_.roles[piece].adds || (options_.compare_replicas && coverage_.roles[piece].repeats)) &&
+         may_meet(held, region) && count(intersect(held, region)) > 0;
+}
+
+/// Whether it is distant, has not been fetched, and would be read in several steps.
+bool StoredSource::takes_round_trips(const Region& region) const {
+  if (from_->checkpoint.folder.is_local() || bits_of(tensor_.dtype) < 8) return false;
+  std::size_t steps = 0;
+  for (std::size_t p = 0; p < tensor_.pieces.size() && steps < 2; ++p) {
+    const Piece& piece = tensor_.pieces[p];
+    if (!piece.literal.empty() || !is_read(p, region)) continue;
+    const Runs runs(intersect(piece.region, region), piece.region, region, piece.strides);
+    steps += runs.is_single() || bytes_of(tensor_.dtype, runs.from_span().size()) <= max_read_bytes ? 1 : 2;
+  }
+  return steps > 1 && !is_fetched([&](ReadPlan& plan) { expect_values(region, true, plan); });
+}
+
+/// Returns whether its checksums pass.
+bool StoredSource::gather(const Region& region, std::span<std::byte> out, bool may_defer) const {
   const std::size_t pieces = tensor_.pieces.size();
-  const bool may_defer = options_.defers_checksums || !options_.throw_on_damage;
   bool is_sound = true;
   // Backwards, so that where pieces overlap the first one's values stay.
   for (std::size_t p = pieces; p-- > 0;) {
@@ -138,19 +174,19 @@ void StoredSource::read(const Region& region, std::span<std::byte> out) const {
     if (coverage_.roles[p].repeats && may_meet(tensor_.pieces[p].region, region) && compare_with(p, region, out))
       is_sound = passes(p, may_defer) && is_sound;
   }
-  if (!is_sound || is_inconsistent_) report_damage();
+  return is_sound;
 }
 
-void StoredSource::expect(const Region& region, ReadPlan& plan) const {
+void StoredSource::expect(const Region& region, ReadPlan& plan) const { expect_values(region, may_defer(), plan); }
+
+void StoredSource::expect_values(const Region& region, bool may_defer, ReadPlan& plan) const {
   const FetchedFiles* fetching = plan.fetching_of(from_->files);
   for (std::size_t p = 0; fetching != nullptr && p < tensor_.pieces.size(); ++p) {
     const Piece& piece = tensor_.pieces[p];
     const bool is_compared = options_.compare_replicas && coverage_.roles[p].repeats;
-    if (!(coverage_.roles[p].adds || is_compared) || !piece.literal.empty() || !fetching->is_fetched[piece.file] ||
-        !may_meet(piece.region, region))
-      continue;
-    if (const Region what = intersect(piece.region, region); count(what) > 0)
-      expect_from(piece, what, is_compared, fetching->limits, plan);
+    if (!piece.literal.empty() || !fetching->is_fetched[piece.file] || !is_read(p, region)) continue;
+    expect_from(piece, intersect(piece.region, region), is_compared, fetching->limits, plan);
+    if (!may_defer) from_->verifier.expect(place_of(piece, tensor_.dtype), plan);
   }
 }
 
@@ -177,13 +213,26 @@ void StoredSource::expect_from(const Piece& piece, const Region& what, bool is_c
   runs.for_each([&](Runs::Run run) { add({run.from, run.from + run.size}); });
 }
 
-bool StoredSource::read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const {
+std::optional<std::size_t> StoredSource::piece_of_rank(std::int64_t rank, const Region& region) const {
   for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
-    if (from_->checkpoint.files[tensor_.pieces[p].file].rank != rank || tensor_.pieces[p].region != region) continue;
-    if (fill_from(p, region, out) && !passes(p, false)) throw damage_in(from_->checkpoint, {checksum_problem(p)});
-    return true;
+    if (from_->checkpoint.files[tensor_.pieces[p].file].rank == rank && tensor_.pieces[p].region == region) return p;
   }
-  return false;
+  return std::nullopt;
+}
+
+bool StoredSource::read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const {
+  const std::optional<std::size_t> p = piece_of_rank(rank, region);
+  if (p && fill_from(*p, region, out) && !passes(*p, false)) throw damage_in(from_->checkpoint, {checksum_problem(*p)});
+  return p.has_value();
+}
+
+bool StoredSource::expect_from_rank(std::int64_t rank, const Region& region, ReadPlan& plan) const {
+  const std::optional<std::size_t> p = piece_of_rank(rank, region);
+  if (!p) return false;
+  const FileRange place = place_of(tensor_.pieces[*p], tensor_.dtype);
+  const FetchedFiles* fetching = plan.fetching_of(from_->files);
+  if (fetching != nullptr && fetching->is_fetched[place.file]) plan.add(from_->files, place.file, place.bytes);
+  return true;
 }
 
 /// Of a piece that has been read from. With `may_defer`, it passes until its extents are complete.
@@ -311,10 +360,10 @@ void StoredSource::report_damage() const {
   if (!options_.throw_on_damage) return;
   // The first sign of damage seldom tells the whole of it, so the tensor is read again from its start.
   const StoredSource audit(from_, tensor_, {.compare_replicas = options_.compare_replicas, .throw_on_damage = false});
-  const Bands bands(tensor_.shape, tensor_.dtype);
   Buffer buffer;
-  for (std::int64_t b = 0; b < bands.size(); ++b)
-    audit.read(bands[b], buffer.take(bytes_of(tensor_.dtype, count(bands[b]))));
+  scan_region(
+      whole(tensor_.shape), tensor_.dtype, [&](const Region& part, ReadPlan& plan) { audit.expect(part, plan); },
+      [&](const RegionPart& part) { audit.read(part.region, buffer.take(part.bytes.size())); });
   std::vector<std::string> found = audit.problems();
   if (found.empty()) found = problems();
   const bool is_in_replicas = !audit.differences_.empty() && are_first_copies_sound();

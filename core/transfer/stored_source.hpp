@@ -51,6 +51,8 @@ class StoredSource final : public Source {
 
   /// Reads a region from one rank's file and no other. Returns false unless that file holds just that region.
   bool read_from_rank(std::int64_t rank, const Region& region, std::span<std::byte> out) const;
+  /// Names what that would read, and returns the same.
+  bool expect_from_rank(std::int64_t rank, const Region& region, ReadPlan& plan) const;
 
   /// What is wrong with the tensor, as far as it has been read. It verifies what deferred reads have left.
   std::vector<std::string> problems() const;
@@ -58,6 +60,12 @@ class StoredSource final : public Source {
  private:
   using Use = std::function<void(const Runs&, std::span<const std::byte>)>;
 
+  std::optional<std::size_t> piece_of_rank(std::int64_t rank, const Region& region) const;
+  bool takes_round_trips(const Region& region) const;
+  bool gather(const Region& region, std::span<std::byte> out, bool may_defer) const;
+  void expect_values(const Region& region, bool may_defer, ReadPlan& plan) const;
+  bool may_defer() const { return options_.defers_checksums || !options_.throw_on_damage; }
+  bool is_read(std::size_t piece, const Region& region) const;
   void fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const;
   bool fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const;
   void expect_from(const Piece& piece, const Region& what, bool is_compared, const ReadLimits& limits,

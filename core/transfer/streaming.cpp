@@ -16,6 +16,8 @@ constexpr std::size_t max_fetching_threads = 16;
 constexpr std::int64_t least_batch_bytes = 2 << 20;
 constexpr std::int64_t max_batch_bytes = 16 << 20;
 constexpr std::int64_t batches_per_thread = 4;
+/// Every thread may be scanning.
+constexpr std::int64_t scan_ahead_bytes = 24 << 20;
 
 /// All the tensors' bands, numbered through.
 class BandList {
@@ -82,6 +84,7 @@ class Pipeline {
         work_(work),
         threads_(std::min(work.threads(), max_fetching_threads)) {
     for (const auto& entry : fetching_) window_bytes_ = std::max(window_bytes_, entry.second.limits.ahead_bytes);
+    window_bytes_ = std::min(window_bytes_, what.most_ahead_bytes);
     const auto threads = static_cast<std::int64_t>(threads_);
     batch_bytes_ = std::clamp(window_bytes_ / threads / batches_per_thread, least_batch_bytes, max_batch_bytes);
     share_bytes_ = window_bytes_ / threads;
@@ -151,7 +154,7 @@ class Pipeline {
     for (const BandList::Band& band : batch.bands) {
       if (has_failed_) return;
       what_.visit(band.tensor, band.region, thread);
-      work_.advance(band.size_bytes);
+      work_.advance(what_.task.empty() ? 0 : band.size_bytes);
     }
   }
 
@@ -202,14 +205,52 @@ class Pipeline {
 
 void for_each_band(const std::vector<Bands>& tensors, const BandWork& what, Work& work) {
   const BandList bands(tensors);
-  work.begin(what.task, bands.total_bytes());
+  if (!what.task.empty()) work.begin(what.task, bands.total_bytes());
   Fetching fetching = survey(tensors, what, bands.total_bytes());
   if (what.is_in_order || !fetching.empty()) return Pipeline(bands, what, std::move(fetching), work).run();
   parallel_for(bands.size(), work.threads(), [&](std::size_t item, std::size_t thread) {
     const BandList::Band band = bands[item];
     what.visit(band.tensor, band.region, thread);
-    work.advance(band.size_bytes);
+    work.advance(what.task.empty() ? 0 : band.size_bytes);
   });
+}
+
+bool is_fetched(const std::function<void(ReadPlan&)>& expect) {
+  const ReadPlan* fetched = ReadPlan::in_use();
+  if (fetched == nullptr) return false;
+  ReadPlan wanted = fetched->another();
+  expect(wanted);
+  return fetched->covers(wanted);
+}
+
+RegionPart part_at(const Region& region, DType dtype, const Region& band) {
+  RegionPart part{band, {}};
+  std::int64_t first = 0;
+  for (std::size_t d = 0; d < band.size(); ++d) {
+    first = first * count(region[d]) + band[d].front().begin;
+    part.region[d] = select(region[d], band[d]);
+  }
+  part.bytes = {bytes_of(dtype, first), bytes_of(dtype, first + count(band))};
+  return part;
+}
+
+void scan_region(const Region& region, DType dtype, const std::function<void(const Region&, ReadPlan&)>& expect,
+                 const std::function<void(const RegionPart&)>& visit) {
+  const Bands bands(shape_of(region), dtype);
+  if (is_fetched([&](ReadPlan& plan) { expect(region, plan); })) {
+    for (std::int64_t b = 0; b < bands.size(); ++b) visit(part_at(region, dtype, bands[b]));
+    return;
+  }
+  const Callbacks none;
+  Work alone(1, none);
+  for_each_band({bands},
+                {.task = {},
+                 .expect = [&](std::size_t /*tensor*/, const Region& band,
+                               ReadPlan& plan) { expect(part_at(region, dtype, band).region, plan); },
+                 .visit = [&](std::size_t /*tensor*/, const Region& band,
+                              std::size_t /*thread*/) { visit(part_at(region, dtype, band)); },
+                 .most_ahead_bytes = scan_ahead_bytes},
+                alone);
 }
 
 }  // namespace shardwright

@@ -7,12 +7,13 @@
 #include <shardwright/work.hpp>
 
 #include "base/buffer.hpp"
+#include "transfer/read_plan.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
 
-/// It stays in the L2 cache between being read and being hashed.
-constexpr std::int64_t completing_step_bytes = 256 << 10;
+constexpr std::int64_t max_expected_extent_bytes = 32 << 20;
 constexpr std::size_t max_described = 32;
 
 void put_in_order(std::vector<Extent>& extents) {
@@ -110,17 +111,34 @@ void Verifier::complete(FileRange place) const {
     const auto so_far = partial(place.file, extent);
     if (!so_far) continue;
     const std::lock_guard lock(so_far->completing);
-    const auto file = files_.open(place.file);
+    const std::int64_t step_bytes = step_bytes_for(files_.path(place.file));
     Buffer buffer;
     for (const Range& gap : so_far->checksum.missing()) {
-      for (std::int64_t at = gap.begin; at < gap.end; at += completing_step_bytes) {
-        const std::span<std::byte> bytes = buffer.take(std::min(completing_step_bytes, gap.end - at));
-        file->read(extent.bytes.begin + at, bytes);
+      for (std::int64_t at = gap.begin; at < gap.end; at += step_bytes) {
+        const std::span<std::byte> bytes = buffer.take(std::min(step_bytes, gap.end - at));
+        files_.read(place.file, extent.bytes.begin + at, bytes);
         so_far->checksum.add(at, bytes);
       }
     }
     judge(place.file, extent, so_far->checksum.value());
   }
+}
+
+void Verifier::expect(FileRange place, ReadPlan& plan) const {
+  for (const Extent& extent : extents_at(checkpoint_, place)) {
+    if (stage(place.file, extent) < Stage::sound && extent.bytes.size() <= max_expected_extent_bytes)
+      plan.add(files_, place.file, extent.bytes);
+  }
+}
+
+Ranges Verifier::missing(std::size_t file, const Extent& extent) const {
+  const std::lock_guard lock(mutex_);
+  if (stage(file, extent) >= Stage::sound) return {};
+  const auto so_far = partials_.find(&extent);
+  if (so_far == partials_.end()) return {extent.bytes};
+  Ranges gaps = so_far->second->checksum.missing();
+  for (Range& gap : gaps) gap = {extent.bytes.begin + gap.begin, extent.bytes.begin + gap.end};
+  return gaps;
 }
 
 void Verifier::defer(FileRange place) const {
@@ -149,22 +167,35 @@ std::vector<std::string> Verifier::audit_rest(Work& work) const { return judge_a
 
 std::vector<std::string> Verifier::judge_all(Stage least, Work& work) const {
   std::vector<FileRange> open;
-  std::int64_t total_bytes = 0;
+  std::vector<FileRange> gaps;
+  std::vector<Bands> bands;
   for (std::size_t file = 0; file < stages_.size(); ++file) {
     for (const Extent& extent : checkpoint_.files[file].extents) {
       if (stage(file, extent) < least || stage(file, extent) >= Stage::sound) continue;
       open.push_back({file, extent.bytes});
-      total_bytes += extent.bytes.size();
+      for (const Range& gap : missing(file, extent)) {
+        gaps.push_back({file, gap});
+        bands.emplace_back(Shape{gap.size()}, DType::u8);
+      }
     }
   }
   if (open.empty()) return {};
-  work.begin("checking", total_bytes);
-  parallel_for(open.size(), work.threads(), [&](std::size_t item, std::size_t /*thread*/) {
-    complete(open[item]);
-    work.advance(open[item].bytes.size());
-  });
+  const auto bytes_at = [&](std::size_t gap, const Region& band) {
+    return Range{gaps[gap].bytes.begin + band[0][0].begin, gaps[gap].bytes.begin + band[0][0].end};
+  };
+  const auto name = [&](std::size_t gap, const Region& band, ReadPlan& plan) {
+    const FetchedFiles* fetching = plan.fetching_of(files_);
+    if (fetching != nullptr && fetching->is_fetched[gaps[gap].file]) plan.add(files_, gaps[gap].file, bytes_at(gap, band));
+  };
+  std::vector<Buffer> scratch(work.threads());
+  const auto visit = [&](std::size_t gap, const Region& band, std::size_t thread) {
+    read(gaps[gap].file, bytes_at(gap, band).begin, scratch[thread].take(count(band)));
+  };
+  for_each_band(bands, {"checking", name, visit}, work);
   std::vector<std::string> problems;
   for (const FileRange& place : open) {
+    // Another thread may have read its last bytes, and not judged it yet.
+    complete(place);
     if (!fails(place)) continue;
     // Each description goes through all the tensors.
     problems.push_back(problems.size() < max_described ? describe_damage(place) : failure_in(files_.path(place.file)));

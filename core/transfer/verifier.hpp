@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <shardwright/format.hpp>
+#include <shardwright/source.hpp>
 #include <shardwright/work.hpp>
 #include <span>
 #include <string>
@@ -45,6 +46,8 @@ class Verifier {
   void read(std::size_t file, std::int64_t offset, std::span<std::byte> out) const;
   /// Reads what is missing of the extents at a place, so that all are judged when it returns.
   void complete(FileRange place) const;
+  /// Names what complete() would read, unless that is too much to hold.
+  void expect(FileRange place, ReadPlan& plan) const;
   /// Leaves that to finish(), since later reads may bring the rest.
   void defer(FileRange place) const;
   /// Says that the extents at a place may stay open after a tensor in them has been read whole.
@@ -76,6 +79,8 @@ class Verifier {
   void advance(std::size_t file, const Extent& extent, Stage to) const;
   /// Completes the open extents that have reached `least`, and describes those that fail.
   std::vector<std::string> judge_all(Stage least, Work& work) const;
+  /// The bytes of the file that an extent has not seen yet.
+  Ranges missing(std::size_t file, const Extent& extent) const;
   std::string describe_damage(FileRange place) const;
   /// Null once the extent is judged.
   std::shared_ptr<Partial> partial(std::size_t file, const Extent& extent) const;

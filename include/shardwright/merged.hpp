@@ -35,6 +35,13 @@ class SHARDWRIGHT_API Merged {
   /// Fills `out` with a region of a tensor, dense and row-major.
   void read(const std::string& name, const Region& region, std::span<std::byte> out,
             Verifying when = Verifying::now) const;
+  struct Part {
+    std::string name;
+    Region region;
+    std::span<std::byte> out;
+  };
+  /// The same for many at once, which a distant storage fetches side by side.
+  void read(std::span<const Part> parts, Verifying when = Verifying::now) const;
   /// Throws if anything that has been read is damaged, or the checkpoint has changed since it was opened.
   void verify() const;
 

@@ -11,6 +11,12 @@ SW_API sw_error* sw_internal_commands(const sw_host* host, char** json);
 /* Gives the host a tokenizer: see asking_tokenizer.hpp. An answer must stay valid until the next question. */
 SW_API sw_error* sw_internal_tokenizer(sw_host* host, const char* (*answer)(const char* request));
 
+/* Calls `work`. The monitor can stop what that asks of the library on this thread, while it waits for a storage. */
+SW_API sw_error* sw_internal_stoppable(sw_monitor* monitor, void (*work)());
+/* As sw_merged_read for each of `parts`, verifying later. `counts` says how many of the `ranges` each takes. */
+SW_API sw_error* sw_internal_merged_read_parts(const sw_merged* merged, const sw_buffer* parts, size_t count,
+                                               const sw_range* ranges, const size_t* counts);
+
 struct sw_live;
 /* A model in a framework's memory. live_model.hpp says what the JSON holds. */
 SW_API sw_error* sw_internal_live_create(const sw_host* host, const sw_job* job, const char* held, sw_live** live);

@@ -3,6 +3,7 @@
 #include <shardwright/merged.hpp>
 #include <shardwright/shards.hpp>
 #include <shardwright/spec_data.hpp>
+#include <shardwright/work.hpp>
 
 #include "api/c/binding.hpp"
 #include "api/c/guard.hpp"
@@ -161,6 +162,15 @@ void sw_monitor_cancel(sw_monitor* monitor) {
 
 void sw_monitor_destroy(sw_monitor* monitor) { delete monitor; }
 
+sw_error* sw_internal_stoppable(sw_monitor* monitor, void (*work)()) {
+  return guarded([&] {
+    const Callbacks callbacks = callbacks_of(monitor);
+    Work watched(1, callbacks);
+    const CurrentWork current(&watched);
+    given(work, "work")();
+  });
+}
+
 sw_error* sw_run(const sw_host* host, const sw_job* job, const char* command, sw_monitor* monitor, char** json) {
   return guarded([&] {
     if (json != nullptr) *json = nullptr;
@@ -296,6 +306,19 @@ sw_error* sw_merged_read(const sw_merged* merged, const sw_buffer* part, const s
     const auto [name, bytes] = *buffers_of<std::byte>(part, 1).begin();
     const Region region = region_of(all.tensor(name), {count == 0 ? ranges : given(ranges, "ranges"), count});
     all.read(name, region, bytes, verifying == SW_VERIFY_LATER ? Verifying::later : Verifying::now);
+  });
+}
+
+sw_error* sw_internal_merged_read_parts(const sw_merged* merged, const sw_buffer* parts, size_t count,
+                                        const sw_range* ranges, const size_t* counts) {
+  return guarded([&] {
+    const Merged& all = given(merged, "merged")->merged;
+    std::vector<Merged::Part> wanted;
+    for (std::size_t p = 0; p < count; ranges += counts[p++]) {
+      const auto [name, bytes] = *buffers_of<std::byte>(parts + p, 1).begin();
+      wanted.push_back({name, region_of(all.tensor(name), {ranges, counts[p]}), bytes});
+    }
+    all.read(wanted, Verifying::later);
   });
 }
 

@@ -14,6 +14,7 @@
 #include "registry/blame.hpp"
 #include "settings/settings.hpp"
 #include "sharding/axes.hpp"
+#include "storage/connections.hpp"
 #include "storage/local.hpp"
 
 namespace shardwright {
@@ -53,7 +54,8 @@ Result result_of(const std::string& command, const Context& context) {
 Result run_together(const std::string& command, const Context& context) {
   try {
     require_same_job(context.processes, command, context.settings);
-    Result result = result_of(command, context);
+    Result result;
+    with_connections([&] { result = result_of(command, context); });
     // This is also where the others learn of a failure after the last exchange.
     const bool ok = context.processes.broadcast(result.ok ? "yes" : "no") == "yes";
     return context.processes.is_first() ? result : Result{.ok = ok};

@@ -12,6 +12,7 @@
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "checkpoint/writing.hpp"
+#include "storage/connections.hpp"
 
 namespace shardwright {
 namespace {
@@ -97,7 +98,9 @@ void save_live(const Host& host, const Job& job, const Data& request, std::uniqu
   ProcessGroup processes(std::move(world));
   try {
     StandingJob own(host, job.settings(host));
-    write_requested({host.registry(), own.settings, own.work, processes, own.originals, own.account}, request, read);
+    with_connections([&] {
+      write_requested({host.registry(), own.settings, own.work, processes, own.originals, own.account}, request, read);
+    });
     // The others wait here until the first has published it.
     processes.broadcast({});
   } catch (const std::exception& problem) {

@@ -14,6 +14,8 @@
 #include "job/arranging.hpp"
 #include "job/storing.hpp"
 #include "settings/settings.hpp"
+#include "storage/connections.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
@@ -87,19 +89,23 @@ void require_region(const StateDict::Tensor& tensor, const Region& region, std::
   }
 }
 
-void read_in_bands(const StateDict::Tensor& tensor, const Region& region, std::span<std::byte> out,
+void read_in_bands(const std::vector<const StateDict::Tensor*>& tensors, std::span<const Merged::Part> parts,
                    std::size_t threads) {
-  const Shape shape = shape_of(region);
-  const Bands bands(shape, tensor.dtype, merged_band_bytes);
-  parallel_for(bands.size(), threads, [&](std::size_t number, std::size_t /*thread*/) {
-    Region part = bands[static_cast<std::int64_t>(number)];
-    std::int64_t first = 0;
-    for (std::size_t d = 0; d < part.size(); ++d) {
-      first = first * shape[d] + part[d].front().begin;
-      part[d] = select(region[d], part[d]);
-    }
-    tensor.source->read(part, out.subspan(bytes_of(tensor.dtype, first), bytes_of(tensor.dtype, count(part))));
-  });
+  std::vector<Bands> bands;
+  std::int64_t total_bands = 0;
+  for (std::size_t p = 0; p < parts.size(); ++p)
+    total_bands += bands.emplace_back(shape_of(parts[p].region), tensors[p]->dtype, merged_band_bytes).size();
+  if (total_bands == 1 && parts.size() == 1) return tensors[0]->source->read(parts[0].region, parts[0].out);
+  const auto expect = [&](std::size_t p, const Region& band, ReadPlan& plan) {
+    tensors[p]->source->expect(part_at(parts[p].region, tensors[p]->dtype, band).region, plan);
+  };
+  const auto visit = [&](std::size_t p, const Region& band, std::size_t /*thread*/) {
+    const auto [region, bytes] = part_at(parts[p].region, tensors[p]->dtype, band);
+    tensors[p]->source->read(region, parts[p].out.subspan(bytes.begin, bytes.size()));
+  };
+  const Callbacks none;
+  Work work(threads, none);
+  for_each_band(bands, {"", expect, visit}, work);
 }
 
 }  // namespace
@@ -117,12 +123,13 @@ struct Merged::State : StandingJob {
   std::map<std::string, const StateDict::Tensor*> by_name;
 };
 
-Merged::Merged(const Host& host, const Job& job) try : state_(std::make_unique<State>(host, job, nullptr)) {
+Merged::Merged(const Host& host, const Job& job) try {
+  with_connections([&] { state_ = std::make_unique<State>(host, job, nullptr); });
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
 }
-Merged::Merged(const Host& host, const Job& job, const StateDict& held) try
-    : state_(std::make_unique<State>(host, job, &held)) {
+Merged::Merged(const Host& host, const Job& job, const StateDict& held) try {
+  with_connections([&] { state_ = std::make_unique<State>(host, job, &held); });
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
 }
@@ -140,10 +147,14 @@ const StateDict::Tensor& Merged::tensor(const std::string& name) const {
               {.works = close.empty() ? some_of(names) : fmt::format("did you mean `{}`?", close)});
 }
 
-void Merged::read(const std::string& name, const Region& region, std::span<std::byte> out, Verifying when) const try {
-  const StateDict::Tensor& all = tensor(name);
-  require_region(all, region, out.size());
-  if (!out.empty()) read_in_bands(all, region, out, state_->work.threads());
+void Merged::read(const std::string& name, const Region& region, std::span<std::byte> out, Verifying when) const {
+  read(std::array{Part{name, region, out}}, when);
+}
+
+void Merged::read(std::span<const Part> parts, Verifying when) const try {
+  std::vector<const StateDict::Tensor*> tensors;
+  for (const Part& part : parts) require_region(*tensors.emplace_back(&tensor(part.name)), part.region, part.out.size());
+  read_in_bands(tensors, parts, state_->work.threads());
   if (when == Verifying::now) verify();
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
@@ -151,7 +162,9 @@ void Merged::read(const std::string& name, const Region& region, std::span<std::
 
 void Merged::verify() const try {
   const Input& input = state_->input;
-  input.open()->finish(false, state_->work);
+  const Callbacks none;
+  Work work(state_->work.threads(), none);
+  input.open()->finish(false, work);
   // Only the read that completes a checksum hears that it fails, and others may have had the rest of its bytes.
   if (input.open()->verifier.has_found_damage())
     throw Error(fmt::format("{} is damaged", input.label()), {.cause = "a checksum has failed in an earlier read"});

@@ -15,9 +15,14 @@
 #include "job/storing.hpp"
 #include "job/weights.hpp"
 #include "settings/settings.hpp"
+#include "storage/connections.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
+
+/// A larger shard is worth its own round trips, and goes straight into the caller's buffer.
+constexpr std::int64_t max_expected_shard_bytes = 32 << 20;
 
 void require_size(const PlannedTensor& tensor, const Shape& shape, std::size_t given) {
   const std::int64_t needed = bytes_of(tensor.dtype, count(shape));
@@ -61,7 +66,8 @@ struct Shards::State : StandingJob {
   std::map<std::string, std::size_t> numbers;
 };
 
-Shards::Shards(const Host& host, const Job& job) try : state_(std::make_unique<State>(host, job)) {
+Shards::Shards(const Host& host, const Job& job) try {
+  with_connections([&] { state_ = std::make_unique<State>(host, job); });
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
 }
@@ -94,20 +100,26 @@ TransferSide Shards::side() const { return planned_side(state_->context, state_-
 
 void Shards::load(std::int64_t rank, const Buffers<std::byte>& shards, const Callbacks& callbacks) const try {
   const std::vector<std::pair<std::string, std::span<std::byte>>> wanted(shards.begin(), shards.end());
-  std::int64_t total_bytes = 0;
+  std::vector<Region> regions;
+  // Each shard is one band, since its checksums are judged as it is read.
+  std::vector<Bands> bands;
   for (const auto& [name, buffer] : wanted) {
-    require_size(tensor(name), shape_of(region(name, rank)), buffer.size());
-    total_bytes += std::ssize(buffer);
+    require_size(tensor(name), shape_of(regions.emplace_back(region(name, rank))), buffer.size());
+    bands.emplace_back(Shape{std::ssize(buffer)}, DType::u8, std::ssize(buffer));
   }
   Work work(state_->work.threads(), callbacks);
   const CurrentWork current(&work);
   const Weights weights(state_->input, plan(), work);
-  work.begin("loading", total_bytes);
-  parallel_for(wanted.size(), work.threads(), [&](std::size_t i, std::size_t /*thread*/) {
-    const auto& [name, buffer] = wanted[i];
-    weights.read_stored(*state_->tensors[state_->numbers.at(name)], rank, region(name, rank), buffer);
-    work.advance(std::ssize(buffer));
-  });
+  const auto parameter = [&](std::size_t i) -> const Parameter& {
+    return *state_->tensors[state_->numbers.at(wanted[i].first)];
+  };
+  const auto expect = [&](std::size_t i, const Region& /*band*/, ReadPlan& plan) {
+    if (std::ssize(wanted[i].second) <= max_expected_shard_bytes) weights.expect(parameter(i), rank, regions[i], plan);
+  };
+  const auto visit = [&](std::size_t i, const Region& /*band*/, std::size_t /*thread*/) {
+    weights.read_stored(parameter(i), rank, regions[i], wanted[i].second);
+  };
+  for_each_band(bands, {"loading", expect, visit}, work);
   state_->input.require_unchanged();
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
@@ -128,7 +140,6 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
     held.tensors[t].source = std::make_shared<HeldShard>(tensor.dtype, own.value_or(Region{}), fetch);
   }
   Destination destination = Destination::from(state_->context.registry, state_->settings["output"]);
-  destination.path = typed_location(state_->context.registry, folder);
   destination.only_ranks = plan().mesh.stored_rank(rank);
   destination.tag = tag;
   Work work(state_->work.threads(), callbacks);
@@ -140,7 +151,10 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   const Context context{state_->context.registry, state_->settings, work, alone, originals, account};
   Payload payload = payload_of(context, state_->input, native_format, std::move(held), plan());
   payload.finish = [](bool /*is_resumed*/) {};
-  write_payload(context, payload, destination);
+  with_connections([&] {
+    destination.path = typed_location(state_->context.registry, folder);
+    write_payload(context, payload, destination);
+  });
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
 }

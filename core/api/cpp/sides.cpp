@@ -4,13 +4,18 @@
 #include "api/cpp/disk_errors.hpp"
 #include "api/cpp/standing_job.hpp"
 #include "checkpoint/dropping.hpp"
+#include "storage/connections.hpp"
 
 namespace shardwright {
 
 TransferSide side_of(const Host& host, const Job& job) try {
   StandingJob standing(host, job.settings(host));
-  Input input(standing.context, "model", {.compare_replicas = false});
-  return side_to_write(standing.context, input);
+  TransferSide side;
+  with_connections([&] {
+    Input input(standing.context, "model", {.compare_replicas = false});
+    side = side_to_write(standing.context, input);
+  });
+  return side;
 } catch (const std::filesystem::filesystem_error& problem) {
   throw as_error(problem);
 }
@@ -19,8 +24,12 @@ TransferSide side_of(const Host& host, const Job& job, const TransferSide& model
   StandingJob standing(host, job.settings(host));
   StateDict state = state_of(model);
   drop_tensors(state, standing.settings["drop"].as_texts());
-  Input input(standing.context, "the model", std::move(state));
-  return side_to_write(standing.context, input);
+  TransferSide side;
+  with_connections([&] {
+    Input input(standing.context, "the model", std::move(state));
+    side = side_to_write(standing.context, input);
+  });
+  return side;
 }
 
 TransferSide arranged(const Host& host, TransferSide side) {

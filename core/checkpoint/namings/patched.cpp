@@ -18,6 +18,10 @@ class ExplainedSource final : public PatchedSource {
     std::ranges::fill(out, std::byte{0});
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override {
+    if (values_) values_->expect(region, plan);
+  }
+
   Patches patches(const Shape& shape) const override { return explain_(shape); }
 
  private:

@@ -43,6 +43,7 @@ class WidthSource final : public PatchedSource {
       throw changed_since(inner_.name, fmt::format("it came from {}, which cannot hold its values", name_of(dtype_)));
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override { inner_.source->expect(region, plan); }
   std::vector<std::string> remarks() const override { return inner_.source->remarks(); }
   Patches patches(const Shape& shape) const override { return patches_of(inner_.source.get(), shape); }
 

@@ -17,8 +17,7 @@ class FlatSource final : public Source {
 
   void read(const Region& region, std::span<std::byte> out) const override {
     if (out.empty()) return;
-    Region rows = whole(tensor_.shape);
-    rows.front() = region.front();
+    const Region rows = rows_of(region);
     Buffer buffer;
     const std::span<std::byte> values = buffer.take(bytes_of(tensor_.dtype, count(rows)));
     tensor_.source->read(rows, values);
@@ -26,9 +25,16 @@ class FlatSource final : public Source {
                 out);
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override { tensor_.source->expect(rows_of(region), plan); }
   std::vector<std::string> remarks() const override { return tensor_.source->remarks(); }
 
  private:
+  Region rows_of(const Region& region) const {
+    Region rows = whole(tensor_.shape);
+    rows.front() = region.front();
+    return rows;
+  }
+
   StateDict::Tensor tensor_;
 };
 

@@ -36,6 +36,12 @@ class TurnedSource final : public PatchedSource {
     Runs(region, region, region, strides).copy(dtype_, values, out);
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override {
+    Region turned = region;
+    std::iter_swap(turned.rbegin(), turned.rbegin() + 1);
+    source_->expect(turned, plan);
+  }
+
   std::vector<std::string> remarks() const override { return source_->remarks(); }
 
   Patches patches(const Shape& shape) const override {
@@ -61,29 +67,41 @@ class RowsSource final : public Source {
   void read(const Region& region, std::span<std::byte> out) const override {
     if (out.empty()) return;
     const std::int64_t row_bytes = std::ssize(out) / count(region.front());
-    Region stored;
-    for (const std::int64_t index : place_) stored.push_back({{index, index + 1}});
-    stored.insert(stored.end(), region.begin(), region.end());
     Buffer buffer;
-    for (const Segment& segment : rows_) {
-      for (const Range& rows : intersect(region.front(), {{segment.logical, segment.logical + segment.size}})) {
-        const std::span<std::byte> to =
-            slice(out, local_index(region.front(), rows.begin) * row_bytes, rows.size() * row_bytes);
-        // One read with gaps costs less than one for each row.
-        const std::int64_t first = segment.stored + (rows.begin - segment.logical) * segment.step;
-        const std::int64_t reach = (rows.size() - 1) * segment.step + 1;
-        const std::span<std::byte> from = segment.step == 1 ? to : buffer.take(reach * row_bytes);
-        stored[place_.size()] = {{first, first + reach}};
-        stored_->read(stored, from);
-        for (std::int64_t row = 0; row < rows.size() && segment.step > 1; ++row)
-          std::memcpy(to.data() + row * row_bytes, from.data() + row * segment.step * row_bytes, row_bytes);
-      }
-    }
+    for_each_stretch(region, [&](Range rows, std::int64_t step, const Region& stored) {
+      const std::span<std::byte> to =
+          slice(out, local_index(region.front(), rows.begin) * row_bytes, rows.size() * row_bytes);
+      const std::span<std::byte> from = step == 1 ? to : buffer.take(count(stored[place_.size()]) * row_bytes);
+      stored_->read(stored, from);
+      for (std::int64_t row = 0; row < rows.size() && step > 1; ++row)
+        std::memcpy(to.data() + row * row_bytes, from.data() + row * step * row_bytes, row_bytes);
+    });
+  }
+
+  void expect(const Region& region, ReadPlan& plan) const override {
+    for_each_stretch(region,
+                     [&](Range /*rows*/, std::int64_t /*step*/, const Region& stored) { stored_->expect(stored, plan); });
   }
 
   std::vector<std::string> remarks() const override { return stored_->remarks(); }
 
  private:
+  /// Calls `use` with rows of the region, how far apart they are stored, and what to read for them.
+  template <class Use>
+  void for_each_stretch(const Region& region, const Use& use) const {
+    Region stored;
+    for (const std::int64_t index : place_) stored.push_back({{index, index + 1}});
+    stored.insert(stored.end(), region.begin(), region.end());
+    for (const Segment& segment : rows_) {
+      for (const Range& rows : intersect(region.front(), {{segment.logical, segment.logical + segment.size}})) {
+        // One read with gaps costs less than one for each row.
+        const std::int64_t first = segment.stored + (rows.begin - segment.logical) * segment.step;
+        stored[place_.size()] = {{first, first + (rows.size() - 1) * segment.step + 1}};
+        use(rows, segment.step, stored);
+      }
+    }
+  }
+
   Shape place_;
   std::vector<Segment> rows_;
   std::shared_ptr<const Source> stored_;
@@ -196,6 +214,34 @@ void ViewedSource::read_place(Shape& place, const Region& region, std::span<std:
     }
   }
   std::ranges::fill(from(filled_rows), std::byte{0});
+}
+
+void ViewedSource::expect(const Region& region, ReadPlan& plan) const {
+  Shape place;
+  if (count(region) > 0) expect_place(place, region, plan);
+}
+
+void ViewedSource::expect_place(Shape& place, const Region& region, ReadPlan& plan) const {
+  const bool is_in_stack = place.size() < parts_.begin()->first.size();
+  for (const Range& range : region[place.size()]) {
+    if (!is_in_stack) expect_rows(place, range, Region(region.begin() + std::ssize(place), region.end()), plan);
+    for (std::int64_t index = range.begin; is_in_stack && index < range.end; ++index) {
+      place.push_back(index);
+      expect_place(place, region, plan);
+      place.pop_back();
+    }
+  }
+}
+
+void ViewedSource::expect_rows(const Shape& place, Range stored, Region logical, ReadPlan& plan) const {
+  for (const Part& part : parts_.at(place)) {
+    for (const Segment& all : part.view.rows) {
+      const Segment rows = within(all, stored);
+      if (rows.size <= 0) continue;
+      logical.front() = {{rows.logical, rows.logical + rows.size}};
+      part.source->expect(part.view.is_transposed ? Region{logical[1], logical[0]} : logical, plan);
+    }
+  }
 }
 
 /// `out` reaches from the first of the rows to the last.

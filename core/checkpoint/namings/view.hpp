@@ -32,6 +32,7 @@ class ViewedSource final : public PatchedSource {
   void add(View view, std::shared_ptr<const Source> source);
 
   void read(const Region& region, std::span<std::byte> out) const override;
+  void expect(const Region& region, ReadPlan& plan) const override;
   std::vector<std::string> remarks() const override;
   Patches patches(const Shape& shape) const override;
 
@@ -43,6 +44,8 @@ class ViewedSource final : public PatchedSource {
 
   void read_place(Shape& place, const Region& region, std::span<std::byte> out) const;
   void read_rows(const Part& part, const Segment& rows, Region logical, std::span<std::byte> out) const;
+  void expect_place(Shape& place, const Region& region, ReadPlan& plan) const;
+  void expect_rows(const Shape& place, Range stored, Region logical, ReadPlan& plan) const;
 
   DType dtype_;
   std::map<Shape, std::vector<Part>> parts_;

@@ -15,6 +15,8 @@ class Clipped final : public Source {
       value = std::clamp(value, -limit_, limit_);
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override { inner_->expect(region, plan); }
+
  private:
   std::shared_ptr<const Source> inner_;
   float limit_;
