@@ -23,6 +23,11 @@ PartCache::Bytes PartCache::take(const Key& key, std::int64_t read_bytes) {
   return bytes;
 }
 
+bool PartCache::has(const Key& key) {
+  const std::lock_guard lock(mutex_);
+  return places_.contains(key);
+}
+
 void PartCache::put(const Key& key, Bytes bytes, std::int64_t size_bytes, std::int64_t read_bytes) {
   const std::lock_guard lock(mutex_);
   if (read_bytes >= size_bytes || places_.contains(key)) return;

@@ -19,6 +19,7 @@ class PartCache {
 
   /// Null if the part is not here. It is forgotten once `read_bytes` have added up to its size.
   Bytes take(const Key& key, std::int64_t read_bytes);
+  bool has(const Key& key);
   /// If there is no room, the parts that have waited longest go.
   void put(const Key& key, Bytes bytes, std::int64_t size_bytes, std::int64_t read_bytes);
 

@@ -13,8 +13,10 @@
 #include "base/buffer.hpp"
 #include "model/part_cache.hpp"
 #include "registry/blame.hpp"
+#include "transfer/joint_source.hpp"
 #include "transfer/magnitude.hpp"
 #include "transfer/runs.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
@@ -23,6 +25,8 @@ namespace {
 constexpr std::int64_t usual_box_elements = 128 << 10;
 /// Where the packed values lie the other way round, a box is read in runs of this length.
 constexpr std::int64_t turned_box_columns = 512;
+/// A common scale takes a pass of its own. Up to this size, one fetch serves that and the packing.
+constexpr std::int64_t max_held_weight_bytes = 64 << 20;
 
 struct PartCaches {
   PartCache values;
@@ -56,16 +60,15 @@ class CommonRange {
 
  private:
   static float largest_in(const Parameter& plain, const Shape& place) {
-    Shape shape = plain.shape();
-    std::fill_n(shape.begin(), place.size(), 1);
-    const Bands bands(shape, plain.dtype);
+    Region region = whole(plain.shape());
+    for (std::size_t d = 0; d < place.size(); ++d) region[d] = {{place[d], place[d] + 1}};
     Buffer buffer;
     float largest = 0;
-    for (std::int64_t b = 0; b < bands.size(); ++b) {
-      Region band = bands[b];
-      for (std::size_t d = 0; d < place.size(); ++d) band[d] = {{place[d], place[d] + 1}};
-      largest = std::max(largest, read_finite(plain, band, buffer.take(bytes_of(plain.dtype, count(band)))));
-    }
+    scan_region(
+        region, plain.dtype, [&](const Region& part, ReadPlan& plan) { plain.source->expect(part, plan); },
+        [&](const RegionPart& part) {
+          largest = std::max(largest, read_finite(plain, part.region, buffer.take(part.bytes.size())));
+        });
     return largest;
   }
 
@@ -116,6 +119,29 @@ class Quantised {
       const auto size = static_cast<std::size_t>(bytes_of(dtype, count(part)));
       copy_region(what, dtype, part, {bytes.get(), size}, region, out);
     }
+  }
+
+  void expect(std::size_t t, const Region& region, ReadPlan& plan) const {
+    if (count(region) == 0) return;
+    Region boxes = boxes_for(t, region);
+    const auto is_packed = [&](std::int64_t i) { return cache_of(t).has(key_of(t, box_at(boxes, i).first)); };
+    if (is_packed(0) && is_packed(count(boxes) - 1)) return;
+    for (std::size_t d = 0; d < boxes.size(); ++d) {
+      for (Range& range : boxes[d]) range = {range.begin * box_[d], std::min(form_->shape[d], range.end * box_[d])};
+    }
+    if (common_) {
+      Region served = whole(form_->shape);
+      std::copy_n(boxes.begin(), packer_.common->leading_dims, served.begin());
+      if (bytes_of(plain_->dtype, count(served)) <= max_held_weight_bytes) boxes = std::move(served);
+    }
+    if (form_->is_transposed) std::ranges::reverse(boxes);
+    plain_->source->expect(boxes, plan);
+  }
+
+  /// What one box gives of the packed tensor `t`.
+  std::int64_t box_bytes(std::size_t t) const {
+    const Region first = box_at(whole(Shape(box_.size(), 1)), 0).second;
+    return bytes_of(form_->tensors[t]->dtype, count(part_of(t, first)));
   }
 
  private:
@@ -267,12 +293,17 @@ class Quantised {
   std::shared_ptr<CommonRange> common_;
 };
 
-class PackedSource final : public Source {
+class PackedSource final : public JointSource {
  public:
   PackedSource(std::shared_ptr<const Quantised> weight, std::size_t tensor)
       : weight_(std::move(weight)), tensor_(tensor) {}
 
   void read(const Region& region, std::span<std::byte> out) const override { weight_->read(tensor_, region, out); }
+  void expect(const Region& region, ReadPlan& plan) const override { weight_->expect(tensor_, region, plan); }
+
+  const void* computation() const override { return weight_.get(); }
+  bool is_main() const override { return tensor_ == 0; }
+  std::int64_t step_bytes() const override { return weight_->box_bytes(tensor_); }
 
  private:
   std::shared_ptr<const Quantised> weight_;

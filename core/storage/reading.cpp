@@ -94,7 +94,8 @@ void refuse_lfs_pointer(const Location& path, std::string_view start) {
   if (!start.starts_with("version https://git-lfs")) return;
   throw Error(fmt::format("cannot read {}", path.string()),
               {.cause = "it is a Git LFS pointer, not the file that it points to",
-               .works = "run `git lfs pull` in its repository"});
+               .works = path.is_local() ? "run `git lfs pull` in its repository"
+                                        : "upload the file itself, from a clone that has it"});
 }
 
 void require_inside_folder(const std::string& name, const Location& listed_in) {

@@ -4,6 +4,7 @@
 #include <list>
 #include <mutex>
 #include <numeric>
+#include <set>
 #include <shardwright/values.hpp>
 #include <thread>
 
@@ -15,39 +16,45 @@ using Floats = std::vector<float>;
 
 class RecentFactors {
  public:
-  /// What `make` gave for this key, which is good until the thread has asked for several others.
+  /// What `make` gave for this key, to this thread or another.
   template <class Make>
-  const Floats& get(const void* owner, const Shape& part, const Make& make) {
-    std::list<Entry>& entries = own_entries();
-    const auto found =
-        std::ranges::find_if(entries, [&](const Entry& entry) { return entry.owner == owner && entry.part == part; });
-    if (found != entries.end()) {
-      entries.splice(entries.begin(), entries, found);
-    } else {
-      Floats values = make();
-      entries.push_front({owner, part, std::move(values)});
-      if (entries.size() > most_entries) entries.pop_back();
-    }
-    return entries.front().values;
+  std::shared_ptr<const Floats> get(const void* owner, const Shape& part, const Make& make) {
+    const std::shared_ptr<Entry> entry = entry_for(owner, part);
+    const std::lock_guard lock(entry->making);
+    if (entry->values.empty()) entry->values = make();
+    return {entry, &entry->values};
   }
 
  private:
   /// An expert's three matrices take turns, and need two groups of B.
-  static constexpr std::size_t most_entries = 6;
+  static constexpr std::size_t entries_per_thread = 6;
 
   struct Entry {
+    Entry(const void* its_owner, Shape its_part) : owner(its_owner), part(std::move(its_part)) {}
+
     const void* owner;
     Shape part;
+    std::mutex making;
     Floats values;
   };
 
-  std::list<Entry>& own_entries() {
+  std::shared_ptr<Entry> entry_for(const void* owner, const Shape& part) {
     const std::lock_guard lock(mutex_);
-    return by_thread_[std::this_thread::get_id()];
+    threads_.insert(std::this_thread::get_id());
+    const auto found =
+        std::ranges::find_if(entries_, [&](const auto& entry) { return entry->owner == owner && entry->part == part; });
+    if (found != entries_.end()) {
+      entries_.splice(entries_.begin(), entries_, found);
+    } else {
+      entries_.push_front(std::make_shared<Entry>(owner, part));
+      if (entries_.size() > entries_per_thread * threads_.size()) entries_.pop_back();
+    }
+    return entries_.front();
   }
 
   std::mutex mutex_;
-  std::map<std::thread::id, std::list<Entry>> by_thread_;
+  std::set<std::thread::id> threads_;
+  std::list<std::shared_ptr<Entry>> entries_;
 };
 
 namespace {
@@ -55,6 +62,8 @@ namespace {
 /// As an index: the row or column is no part of the patch.
 constexpr std::int64_t outside = -1;
 constexpr std::int64_t group_floats = 1 << 20;
+/// Up to this size, one fetch serves both passes over a matrix.
+constexpr std::int64_t max_held_floats = 16 << 20;
 
 Floats floats_of(const Source& source, const Region& region) {
   Floats values(static_cast<std::size_t>(count(region)));
@@ -131,7 +140,7 @@ void map_to_held(const Patch& patch, bool are_columns, Shape& indices) {
 
 /// The part of a patch that lies in a region.
 struct Window {
-  /// Where each of its rows starts among the region's values.
+  /// Where each of its rows starts among the region's values, if those are given.
   std::vector<float*> starts;
   /// For each of those rows and each of the region's columns, its index in the trained matrix.
   Shape rows;
@@ -152,7 +161,7 @@ struct Window {
     map_to_held(patch, true, columns);
     rows = indices_in(region[lead]);
     map_to_held(patch, false, rows);
-    for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+    for (std::int64_t i = 0; values != nullptr && i < std::ssize(rows); ++i) {
       if (rows[i] != outside) starts.push_back(values + (matrix * std::ssize(rows) + i) * std::ssize(columns));
     }
     std::erase(rows, outside);
@@ -173,12 +182,30 @@ Floats gathered(const float* factor, const Shape& indices, std::int64_t first, s
   return result;
 }
 
+Region region_in_a(const Update& update, std::int64_t member, const Shape& indices) {
+  Region region = whole(update.a->shape());
+  region[0] = {{member * update.rank(), (member + 1) * update.rank()}};
+  if (region.size() == 2) region[1] = {hull_of(indices)};
+  return region;
+}
+
+/// Of an update that is no stack's.
+Region region_in_b(const Update& update, const Shape& indices) {
+  Region region = whole(update.b->shape());
+  region[0] = {hull_of(indices)};
+  return region;
+}
+
+std::int64_t members_per_group(const Update& update) {
+  return std::max<std::int64_t>(1, group_floats / (update.b->dims[0].size * update.rank()));
+}
+
+std::int64_t member_of(const Patch& patch) { return patch.held.place.empty() ? 0 : patch.held.place.front(); }
+
 /// The columns of one member's A, as rows.
 Floats inputs_of(const Update& update, std::int64_t member, const Shape& indices) {
   const std::int64_t rank = update.rank();
-  Region region = whole(update.a->shape());
-  region[0] = {{member * rank, (member + 1) * rank}};
-  if (region.size() == 2) region[1] = {hull_of(indices)};
+  const Region region = region_in_a(update, member, indices);
   return gathered(floats_of(*update.a, region).data(), indices, region[1].front().begin, rank, 1, count(region) / rank);
 }
 
@@ -203,25 +230,45 @@ Floats group_of(const Update& update, Range members) {
 Floats outputs_of(const Update& update, std::int64_t member, const Shape& indices, RecentFactors& recent) {
   const std::int64_t rank = update.rank();
   if (update.members == 1) {
-    Region region = whole(update.b->shape());
-    region[0] = {hull_of(indices)};
+    const Region region = region_in_b(update, indices);
     return gathered(floats_of(*update.b, region).data(), indices, region[0].front().begin, rank, rank, 1);
   }
   const std::int64_t each = update.b->dims[0].size * rank;
-  const std::int64_t size = std::max<std::int64_t>(1, group_floats / each);
+  const std::int64_t size = members_per_group(update);
   const std::int64_t first = member / size * size;
-  const Floats& group = recent.get(&update, {first}, [&] {
+  const auto group = recent.get(&update, {first}, [&] {
     return group_of(update, {first, std::min(update.members, first + size)});
   });
-  return gathered(group.data() + (member - first) * each, indices, 0, rank, rank, 1);
+  return gathered(group->data() + (member - first) * each, indices, 0, rank, rank, 1);
+}
+
+/// What all the bands of a matrix need is kept, so only the band with its first row names it.
+void expect_factors(const Patch& patch, const Window& window, ReadPlan& plan) {
+  const Update& update = *patch.update;
+  const std::int64_t member = member_of(patch);
+  const bool is_first = hull_of(window.rows).begin == 0;
+  const bool by_row = window.has_outputs_as_rows(update);
+  if (!by_row || is_first)
+    update.a->source->expect(region_in_a(update, member, by_row ? window.columns : window.rows), plan);
+  if (update.members > 1) {
+    if (is_first && member % members_per_group(update) == 0) update.b->source->expect(whole(update.b->shape()), plan);
+  } else if (by_row || is_first) {
+    update.b->source->expect(region_in_b(update, by_row ? window.rows : window.columns), plan);
+  }
+}
+
+Region region_in_values(const Patch& patch, const Window& window) {
+  Region region;
+  for (const std::int64_t index : patch.held.place) region.push_back({{index, index + 1}});
+  region.push_back({hull_of(window.is_turned ? window.columns : window.rows)});
+  region.push_back({hull_of(window.is_turned ? window.rows : window.columns)});
+  return region;
 }
 
 void copy_values(const Patch& patch, const Window& window) {
-  const Range rows = hull_of(window.is_turned ? window.columns : window.rows);
-  const Range columns = hull_of(window.is_turned ? window.rows : window.columns);
-  Region region;
-  for (const std::int64_t index : patch.held.place) region.push_back({{index, index + 1}});
-  region.insert(region.end(), {{rows}, {columns}});
+  const Region region = region_in_values(patch, window);
+  const Range rows = region[region.size() - 2].front();
+  const Range columns = region.back().front();
   const Floats values = floats_of(*patch.values, region);
   for (std::size_t i = 0; i < window.rows.size(); ++i) {
     for (std::size_t j = 0; j < window.columns.size(); ++j) {
@@ -244,6 +291,12 @@ class Changed : public Source {
     change(region, reinterpret_cast<float*>(out.data()));
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override {
+    if (count(region) == 0) return;
+    inner_->expect(region, plan);
+    expect_changes(region, plan);
+  }
+
   std::vector<std::string> remarks() const override { return inner_->remarks(); }
 
  protected:
@@ -251,6 +304,7 @@ class Changed : public Source {
 
  private:
   virtual void change(const Region& region, float* values) const = 0;
+  virtual void expect_changes(const Region& region, ReadPlan& plan) const = 0;
 
   SourcePtr inner_;
 };
@@ -271,18 +325,27 @@ class Patched final : public Changed {
     }
   }
 
+  void expect_changes(const Region& region, ReadPlan& plan) const override {
+    for (const Patch& patch : patches_) {
+      const Window window(patch, shape_, region, nullptr);
+      if (window.is_empty()) continue;
+      patch.update ? expect_factors(patch, window, plan)
+                   : patch.values->source->expect(region_in_values(patch, window), plan);
+    }
+  }
+
   void add_update(const Patch& patch, const Window& window) const {
     const Update& update = *patch.update;
-    const std::int64_t member = patch.held.place.empty() ? 0 : patch.held.place.front();
+    const std::int64_t member = member_of(patch);
     const auto factor = [&](bool is_b, const Shape& indices) {
       return is_b ? outputs_of(update, member, indices, *recent_) : inputs_of(update, member, indices);
     };
     const bool by_row = window.has_outputs_as_rows(update);
     const auto rank = static_cast<std::size_t>(update.rank());
     const Floats left = factor(by_row, window.rows);
-    const Floats& right =
+    const auto right =
         recent_->get(&patch, window.columns, [&] { return in_panels(factor(!by_row, window.columns), rank); });
-    add_product(left.data(), right.data(), rank, static_cast<float>(update.scale), window.starts,
+    add_product(left.data(), right->data(), rank, static_cast<float>(update.scale), window.starts,
                 window.columns.size());
   }
 
@@ -333,6 +396,16 @@ class Normalised final : public Changed {
     }
   }
 
+  void expect_changes(const Region& region, ReadPlan& plan) const override {
+    for (const Patch& patch : patches_) {
+      const Window window(patch, shape_, region, nullptr);
+      if (window.is_empty()) continue;
+      patch.update->magnitude->source->expect(whole(patch.update->magnitude->shape()), plan);
+      const Region wide = widened(patch, window.has_outputs_as_rows(*patch.update) ? region : whole(shape_));
+      if (wide != region && count(wide) <= max_held_floats) inner().expect(wide, plan);
+    }
+  }
+
   static Floats magnitudes_of(const Patch& patch) {
     return floats_of(*patch.update->magnitude, whole(patch.update->magnitude->shape()));
   }
@@ -367,7 +440,7 @@ class Normalised final : public Changed {
     const std::size_t lead = patch.stored.place.size();
     Region band = widened(patch, whole(shape_));
     std::vector<double> squares(static_cast<std::size_t>(count(band) / shape_[lead]));
-    const std::int64_t step = std::max<std::int64_t>(1, Bands::usual_bytes / std::ssize(squares));
+    const std::int64_t step = std::max<std::int64_t>(1, group_floats / std::ssize(squares));
     Shape outputs;
     for (std::int64_t first = 0; first < shape_[lead]; first += step) {
       band[lead] = {{first, std::min(shape_[lead], first + step)}};
@@ -408,6 +481,13 @@ class WithRows final : public Changed {
     }
   }
 
+  void expect_changes(const Region& region, ReadPlan& plan) const override {
+    for (const Range& numbers : region[0]) {
+      for (auto row = positions_.lower_bound(numbers.begin); row != positions_.end() && row->first < numbers.end; ++row)
+        rows_->expect({{{row->second, row->second + 1}}, region[1]}, plan);
+    }
+  }
+
   SourcePtr rows_;
   std::map<std::int64_t, std::int64_t> positions_;
 };
@@ -421,6 +501,8 @@ class Shifted final : public Changed {
   void change(const Region& region, float* values) const override {
     for (const float shift : floats_of(*shift_, region)) *values++ += shift * scale_;
   }
+
+  void expect_changes(const Region& region, ReadPlan& plan) const override { shift_->expect(region, plan); }
 
   SourcePtr shift_;
   float scale_;

@@ -31,7 +31,7 @@ struct Patch {
   ParameterPtr values{};
 };
 
-/// Keeps the factors that each thread used last, since every band of a weight needs all of one.
+/// Keeps the factors that the threads used last, since every band of a weight needs all of one.
 class RecentFactors;
 std::shared_ptr<RecentFactors> make_recent_factors();
 

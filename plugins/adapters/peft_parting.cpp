@@ -160,7 +160,7 @@ class Parting {
     const std::string name = config_[base_key].is_text() ? config_.text(base_key) : "";
     const Location beside = whole == statements_.end() ? model_.checkpoint().folder : whole->file.parent_path();
     if (!name.empty()) base_ = folder_of(model_, name, beside);
-    if (!base_.empty() && base_.is_local() && std::filesystem::path(name).is_relative() && exists(beside / name))
+    if (!base_.empty() && std::filesystem::path(name).is_relative() && exists(beside / name))
       config_.set(base_key, weakly_canonical(absolute(base_)).string());
 
     const Data& settings = model_.settings();
@@ -168,7 +168,7 @@ class Parting {
     if (other.is_null()) return;
     const Location from = typed_location(model_.registry(), other.text("base"));
     base_ = folder_of(model_, other.text("name"), from);
-    const bool is_path = base_.is_local() && !base_.empty() && exists(from / other.text("name"));
+    const bool is_path = !base_.empty() && exists(from / other.text("name"));
     if (name.empty()) config_.set(base_key, is_path ? weakly_canonical(absolute(base_)).string() : other.text("name"));
   }
 

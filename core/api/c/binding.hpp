@@ -13,6 +13,8 @@ SW_API sw_error* sw_internal_tokenizer(sw_host* host, const char* (*answer)(cons
 
 /* Calls `work`. The monitor can stop what that asks of the library on this thread, while it waits for a storage. */
 SW_API sw_error* sw_internal_stoppable(sw_monitor* monitor, void (*work)());
+/* Those of a list of `names` that are in a folder of any storage. */
+SW_API sw_error* sw_internal_files_among(const sw_host* host, const char* folder, const char* names, char** json);
 /* As sw_merged_read for each of `parts`, verifying later. `counts` says how many of the `ranges` each takes. */
 SW_API sw_error* sw_internal_merged_read_parts(const sw_merged* merged, const sw_buffer* parts, size_t count,
                                                const sw_range* ranges, const size_t* counts);

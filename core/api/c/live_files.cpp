@@ -57,6 +57,16 @@ sw_error* sw_internal_live_save(const sw_host* host, const sw_job* job, const ch
   });
 }
 
+sw_error* sw_internal_files_among(const sw_host* host, const char* folder, const char* names, char** json) {
+  return guarded([&] {
+    char*& made = result(json, "json");
+    const Location place = typed_location(given(host, "host")->host->registry(), given(folder, "folder"));
+    std::vector<std::string> found = parse_json(given(names, "names"), "`names`").as_texts();
+    std::erase_if(found, [&](const std::string& name) { return !exists(place / name); });
+    made = text_of(found);
+  });
+}
+
 sw_error* sw_internal_held_create(const sw_live* live, const sw_job* job, sw_merged** merged) {
   return guarded([&] {
     sw_merged*& made = result(merged, "merged");

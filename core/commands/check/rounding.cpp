@@ -9,11 +9,14 @@
 
 #include "base/buffer.hpp"
 #include "model/encoded.hpp"
+#include "transfer/streaming.hpp"
 
 namespace shardwright {
 namespace {
 
 constexpr std::int64_t stripe_elements = 1 << 18;
+/// Up to this size, one fetch serves both passes over a weight.
+constexpr std::int64_t max_held_elements = 32 << 20;
 
 std::span<const float> floats_in(const StateDict::Tensor& tensor, const Region& region, Buffer& buffer) {
   const std::span<std::byte> wide = buffer.take(bytes_of(DType::f32, count(region)));
@@ -48,9 +51,20 @@ class Stripes {
 
   std::int64_t size() const { return count(pair_.ours.shape) / (rows_ * columns_) * ceil_divide(rows_, step_); }
 
-  /// Returns the bytes that it has read.
-  std::int64_t compare(std::int64_t number, std::array<Buffer, 2>& buffers) {
-    if (spans_rows_ || rule_.of_tensor > 0) std::call_once(measured_, [&] { measure(buffers[0]); });
+  /// One band for each stripe, of about its size as f32.
+  Bands bands() const {
+    const std::int64_t elements = ceil_divide(count(pair_.ours.shape), size());
+    return {{size(), elements}, DType::f32, bytes_of(DType::f32, elements)};
+  }
+
+  void expect(std::int64_t number, ReadPlan& plan) const {
+    const bool is_held = needs_largest() && count(pair_.ours.shape) <= max_held_elements;
+    for (const Source* source : {pair_.ours.source.get(), pair_.theirs->source.get()})
+      source->expect(is_held ? whole(pair_.ours.shape) : region(number), plan);
+  }
+
+  void compare(std::int64_t number, std::array<Buffer, 2>& buffers) {
+    if (needs_largest()) std::call_once(measured_, [&] { measure(buffers[0]); });
     const Region stripe = region(number);
     const std::span<const float> exact = floats_in(*pair_.theirs, stripe, buffers[0]);
     const std::span<const float> decoded = floats_in(pair_.ours, stripe, buffers[1]);
@@ -64,10 +78,11 @@ class Stripes {
     }
     const std::lock_guard lock(mutex_);
     pair_.difference += difference;
-    return std::ssize(exact) * std::int64_t{sizeof(float)};
   }
 
  private:
+  bool needs_largest() const { return spans_rows_ || rule_.of_tensor > 0; }
+
   Region region(std::int64_t number) const {
     const Shape& shape = pair_.ours.shape;
     const std::int64_t steps = ceil_divide(rows_, step_);
@@ -81,8 +96,10 @@ class Stripes {
   }
 
   void measure(Buffer& buffer) {
-    for (std::int64_t number = 0; number < size(); ++number)
-      largest_ = std::max(largest_, largest_in(floats_in(*pair_.theirs, region(number), buffer)));
+    const StateDict::Tensor& exact = *pair_.theirs;
+    scan_region(
+        whole(exact.shape), DType::f32, [&](const Region& part, ReadPlan& plan) { exact.source->expect(part, plan); },
+        [&](const RegionPart& part) { largest_ = std::max(largest_, largest_in(floats_in(exact, part.region, buffer))); });
   }
 
   Difference beyond(std::span<const float> exact, std::span<const float> decoded, Range rows, Range columns) const {
@@ -128,20 +145,19 @@ class Stripes {
 
 void compare_quantised(std::vector<Pair>& pairs, Work& work) {
   std::deque<Stripes> weights;
-  std::vector<std::size_t> firsts{0};
-  std::int64_t total_bytes = 0;
+  std::vector<Bands> bands;
   for (Pair& pair : pairs) {
-    if (!pair.is_judged_by_groups()) continue;
-    firsts.push_back(firsts.back() + static_cast<std::size_t>(weights.emplace_back(pair).size()));
-    total_bytes += bytes_of(DType::f32, count(pair.ours.shape));
+    if (pair.is_judged_by_groups()) bands.push_back(weights.emplace_back(pair).bands());
   }
   if (weights.empty()) return;
   std::vector<std::array<Buffer, 2>> scratch(work.threads());
-  work.begin("decoding", total_bytes);
-  parallel_for(firsts.back(), work.threads(), [&](std::size_t item, std::size_t thread) {
-    const auto weight = static_cast<std::size_t>(std::ranges::upper_bound(firsts, item) - firsts.begin() - 1);
-    work.advance(weights[weight].compare(static_cast<std::int64_t>(item - firsts[weight]), scratch[thread]));
-  });
+  const auto expect = [&](std::size_t w, const Region& band, ReadPlan& plan) {
+    weights[w].expect(band[0][0].begin, plan);
+  };
+  const auto visit = [&](std::size_t w, const Region& band, std::size_t thread) {
+    weights[w].compare(band[0][0].begin, scratch[thread]);
+  };
+  for_each_band(bands, {"decoding", expect, visit}, work);
 }
 
 }  // namespace shardwright

@@ -26,6 +26,10 @@ class Lengthened final : public Source {
     std::ranges::fill(out.subspan(size), std::byte{0});
   }
 
+  void expect(const Region& region, ReadPlan& plan) const override {
+    if (const Region stored = intersect(region, whole(table_.shape)); count(stored) > 0) table_.source->expect(stored, plan);
+  }
+
  private:
   StateDict::Tensor table_;
 };

@@ -19,6 +19,8 @@ namespace {
 /// Of rows, and of columns. It bounds the memory.
 constexpr std::int64_t max_lines = 1 << 19;
 constexpr std::int64_t max_head_size = 1024;
+/// A pass may end at any band, so none is fetched ahead, and each must be worth a round trip.
+constexpr std::int64_t diagnosed_band_bytes = 4 << 20;
 /// Swapped halves look the same whether they were two ranks or two parts, so only the name can tell.
 constexpr std::array fused_words{"qkv", "key_value", "gate_up", "c_attn", "fc1", "w13", "in_proj"};
 
@@ -56,7 +58,7 @@ DType coarsest_of(const Mismatch& mismatch) {
 /// Whether `agree(a, b)` holds for every pair of elements within `shape`.
 template <class Agree>
 bool all_pairs(const Mismatch& mismatch, const Shape& shape, DType coarsest, Work& work, Agree agree) {
-  const Bands bands(shape, DType::f32);
+  const Bands bands(shape, DType::f32, diagnosed_band_bytes);
   for (std::int64_t b = 0; b < bands.size(); ++b) {
     work.advance(0);
     if (!std::ranges::equal(values_of(mismatch.ours, bands[b], coarsest),
@@ -74,7 +76,7 @@ std::string rounding(const Mismatch& mismatch, Work& work) {
   // Either side may have been through a narrower type, and then both round to the same in it.
   for (const DType narrow : {DType::f16, DType::bf16}) {
     const auto is_its_own_rounding = [&](const StateDict::Tensor& side) {
-      const Bands bands(side.shape, DType::f32);
+      const Bands bands(side.shape, DType::f32, diagnosed_band_bytes);
       for (std::int64_t b = 0; b < bands.size(); ++b) {
         if (!std::ranges::equal(values_of(side, bands[b], narrow), values_of(side, bands[b], DType::f32), same_number))
           return false;
@@ -123,7 +125,7 @@ Lines lines_of(const StateDict::Tensor& side, DType coarsest, Work& work) {
   const std::int64_t width = shape.size() < 2 ? 1 : shape.back();
   if (count(shape) == 0 || width > max_lines || count(shape) / width > max_lines) return {};
   Lines lines{Prints(count(shape) / width), Prints(width)};
-  const Bands bands(shape, DType::f32);
+  const Bands bands(shape, DType::f32, diagnosed_band_bytes);
   std::int64_t row = 0;
   std::int64_t column = 0;
   for (std::int64_t b = 0; b < bands.size(); ++b) {

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ _OUT_OF_MEMORY = 3
 _FALLIBLE: dict[str, list[Any]] = {
     "internal_commands": [c_void_p, _OUT],
     "internal_tokenizer": [c_void_p, c_void_p],
+    "internal_files_among": [c_void_p, c_char_p, c_char_p, _OUT],
+    "internal_stoppable": [c_void_p, c_void_p],
     "job_create": [c_char_p, c_char_p, _OUT],
     "host_create": [c_void_p, _OUT],
     "monitor_create": [c_void_p, c_void_p, c_void_p, _OUT],
@@ -56,6 +59,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "merged_create": [c_void_p, c_void_p, _OUT],
     "merged_list": [c_void_p, _OUT],
     "merged_read": [c_void_p, POINTER(Buffer), POINTER(Range), c_size_t, c_int],
+    "internal_merged_read_parts": [c_void_p, POINTER(Buffer), c_size_t, POINTER(Range), POINTER(c_size_t)],
     "merged_verify": [c_void_p],
     "merged_file": [c_void_p, POINTER(Buffer)],
     "internal_live_create": [c_void_p, c_void_p, c_char_p, _OUT],
@@ -141,3 +145,21 @@ def watched(work: Callable[[Handle], Any], progress: Progress | None, note: Note
     if failures:
         raise failures[0]
     return results[0]
+
+
+def stoppable(work: Callable[[], Any]) -> Any:
+    """For calls that take no monitor and may wait for a distant storage, so that Ctrl-C ends the wait."""
+
+    def under(monitor: Handle) -> Any:
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as failure:
+                outcome.set_exception(failure)
+
+        call("internal_stoppable", monitor, ctypes.CFUNCTYPE(None)(run))
+        return outcome.result()
+
+    return watched(under, None, None)

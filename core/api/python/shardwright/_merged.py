@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from ctypes import addressof, create_string_buffer
+from ctypes import addressof, c_size_t, create_string_buffer
 from dataclasses import dataclass, field
 from typing import Any
 
 from ._job import Host, StrPath
-from ._library import Buffer, Error, Handle, Range, call, call_for_json
+from ._library import Buffer, Error, Handle, Range, call, call_for_json, stoppable
 from ._tensor import Tensor, bits_of, borrow
 
 # For each dim, [begin, end) pairs in ascending order.
@@ -30,6 +30,10 @@ class File:
     path: str | None = None
 
 
+def _ranges_of(region: Region) -> list[Range]:
+    return [Range(dim, *pair) for dim, pairs in enumerate(region) for pair in pairs or [(0, 0)]]
+
+
 class Merged:
     """The tensors and files that `merge` would write with these keywords (`base=`, `adapter=`, `like=`, ...).
 
@@ -38,7 +42,8 @@ class Merged:
 
     def __init__(self, model: StrPath, **options: Any) -> None:
         host = Host(options)
-        self._take(Handle("merged", host.handle, host.job(options | {"model": model}, "merge")))
+        job = host.job(options | {"model": model}, "merge")
+        self._take(stoppable(lambda: Handle("merged", host.handle, job)))
 
     def _take(self, handle: Handle) -> None:
         self._handle = handle
@@ -93,6 +98,14 @@ class Merged:
         self._fill(name, region, address, nbytes, later=self._defers)
 
     def _fill(self, name: str, region: Region, address: int, nbytes: int, *, later: bool = False) -> None:
-        ranges = [Range(dim, *pair) for dim, pairs in enumerate(region) for pair in pairs or [(0, 0)]]
+        ranges = _ranges_of(region)
         part = Buffer(name.encode(), address, nbytes)
         call("merged_read", self._handle, part, (Range * len(ranges))(*ranges), len(ranges), later)
+
+    def _fill_together(self, parts: Sequence[tuple[str, Region, int, int]]) -> None:
+        """Each has the arguments of `_fill`. A distant storage fetches them side by side. `verify` must follow."""
+        buffers = (Buffer * len(parts))(*(Buffer(name.encode(), address, size) for name, _, address, size in parts))
+        each = [_ranges_of(region) for _, region, _, _ in parts]
+        ranges = (Range * sum(map(len, each)))(*(one for own in each for one in own))
+        counts = (c_size_t * len(each))(*map(len, each))
+        stoppable(lambda: call("internal_merged_read_parts", self._handle, buffers, len(parts), ranges, counts))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._job import Host, StrPath
-from ._library import Buffer, Error, Handle, Progress, call, call_for_json, watched
+from ._library import Buffer, Error, Handle, Progress, call, call_for_json, stoppable, watched
 from ._tensor import Tensor, borrow
 
 
@@ -57,7 +57,8 @@ class Shards:
 
     def __init__(self, model: StrPath, **options: Any) -> None:
         host = Host(options)
-        handle = self._handle = Handle("shards", host.handle, host.job(options | {"model": model}))
+        job = host.job(options | {"model": model})
+        handle = self._handle = stoppable(lambda: Handle("shards", host.handle, job))
         self._listing = functools.cache(
             lambda rank: {k: Shard(**v) for k, v in call_for_json("shards_list", handle, rank).items()}
         )

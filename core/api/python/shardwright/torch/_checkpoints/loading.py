@@ -64,7 +64,7 @@ def load(
         pairs = _paired(stored, "scheduler", listed(scheduler), record["schedulers"])
         schedulers = [(one, state_for(one, saved, optimizers, named)) for one, saved in pairs]
     with together(parallel.grid):
-        weights = {name: stored.weight(name, one.region, one.tensor.dtype) for name, one in wanted.items()}
+        weights = dict(stored.weights(wanted))
         for number, restoring in enumerate(restorings):
             restoring.read(stored, path_of(number, len(restorings)))
         stored.verify()

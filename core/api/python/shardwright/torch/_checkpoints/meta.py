@@ -92,12 +92,12 @@ class Filling:
         if self.stored is None:
             return
         with together(parallel.grid):
-            for name, held in held_by(parallel).items():
-                if name not in self.stored.names:
-                    continue
-                empty, is_parameter = held.tensor, isinstance(held.tensor, nn.Parameter)
+            wanted = {name: held for name, held in held_by(parallel).items() if name in self.stored.names}
+            for name, values in self.stored.weights(wanted):
+                empty = wanted[name].tensor
+                is_parameter = isinstance(empty, nn.Parameter)
                 device = torch.device("cpu") if offloads and is_parameter and empty.dim() else parallel.grid.device
-                filled = self.stored.weight(name, held.region, empty.dtype).to(device)
+                filled = values.to(device)
                 if is_parameter:
                     filled = Sharded.of(filled, placing_of(empty)) if isinstance(empty, DTensor) else filled
                     filled = successor(empty, filled)

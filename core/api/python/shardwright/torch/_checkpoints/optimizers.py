@@ -184,6 +184,7 @@ class Restoring:
         return found
 
     def read(self, stored: Stored, path: Path) -> None:
+        unfilled: dict[str, tuple[torch.Tensor, Region | None]] = {}
         for name, number in self.members.items():
             group, parameter = self.optimizer.param_groups[number], self.held[name]
             items, saved = {}, self.record["parameters"][name]
@@ -194,9 +195,14 @@ class Restoring:
                 place = item["tensor"]
                 if key == "step":
                     place = "whole" if group.get("fused") or group.get("capturable") else "cpu"
-                items[key] = _read(stored, dotted((*path, name, key)), place, parameter, saved["dtype"])
+                stored_name = dotted((*path, name, key))
+                unfilled[stored_name] = _room_for(stored, stored_name, place, parameter, saved["dtype"])
+                items[key] = unfilled[stored_name][0]
             if items:
                 self.state[parameter.tensor] = items
+        parts = stored.parts((name, region) for name, (_, region) in unfilled.items())
+        for (made, _), values in zip(unfilled.values(), parts, strict=True):
+            local_part(made).copy_(values)
 
     def apply(self) -> None:
         """Not by `load_state_dict`, which would round master weights to their parameter's dtype."""
@@ -210,16 +216,19 @@ class Restoring:
                     group[key] = decoded(value)
 
 
-def _read(stored: Stored, name: str, place: str, parameter: Held, saved_dtype: str) -> torch.Tensor:
-    """State that had its parameter's dtype, `saved_dtype`, takes the new one. Master weights keep their own."""
+def _room_for(
+    stored: Stored, name: str, place: str, parameter: Held, saved_dtype: str
+) -> tuple[torch.Tensor, Region | None]:
+    """An unfilled tensor, and what this process holds of it. State that had its parameter's dtype, `saved_dtype`,
+    takes the new one. Master weights keep their own."""
     header = stored.header_of(name)
     if place == "cpu" or (place == "whole" and not header.shape):
-        return stored.part(name).to("cpu" if place == "cpu" else parameter.shard.device)
+        device = "cpu" if place == "cpu" else parameter.shard.device
+        return torch.empty(header.shape, dtype=DTYPES[header.dtype], device=device), None
     if place == "cut" and header.shape != parameter.planned.shape:
         raise stored.misfit(f"{name} is {header.shape}, and its parameter {parameter.planned.shape}")
     # As an optimizer makes them, so that they are distributed or plain as it expects.
     like = parameter.tensor.detach()
     dtype = like.dtype if header.dtype == saved_dtype else DTYPES[header.dtype]
     made = torch.empty_like(like, dtype=dtype) if place == "cut" else like.new_zeros(header.shape, dtype=dtype)
-    local_part(made).copy_(stored.part(name, parameter.region if place == "cut" else own_region(made)))
-    return made
+    return made, parameter.region if place == "cut" else own_region(made)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ _DTYPES = {
     torch.bfloat16: ("bf16", "bfloat16"),
     torch.float16: ("f16", "fp16", "float16", "half"),
 }
+
+
+def is_distant(model: StrPath) -> bool:
+    """pathlib leaves only one of a scheme's two slashes."""
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(model)) is not None
 
 
 def place_of(model: Mapping[str, str]) -> str:

@@ -1,24 +1,27 @@
 """A checkpoint in any format, opened to be read into a live model."""
 
 import json
+import os
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..._job import StrPath
-from ..._library import Error, Handle
+from ..._library import Error, Handle, call_for_json, stoppable
 from ..._live.description import Description, refusal
 from ..._live.regions import Region, shape_of, whole
 from ..._merged import Header, Merged
 from .._layers.adapters import original_of
 from .._outline import DTYPES, Outline
-from .held import saved_name
+from .held import Held, saved_name
+from .source import is_distant
 
 _CONFIGS = ("config.json", "adapter_config.json")
+_BATCH_BYTES = 128 << 20
 _PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -41,16 +44,24 @@ class Stored(Merged):
             if any(saved_name(outline, name) in self.tensors for name in outline.added) or self.is_adapter:
                 return
         # A trainer's files may need a config to be understood, and the model has the one that counts.
-        needs_config = Path(place).exists() and not any(Path(place, name).exists() for name in _CONFIGS)
-        if needs_config and outline.config and not options.get("base"):
+        if outline.config and not options.get("base") and self._lacks_config():
             self._config = tempfile.NamedTemporaryFile("w", suffix=".json")  # noqa: SIM115  The host watches it.
             json.dump(outline.config, self._config)
             self._config.flush()
             options = options | {"base": self._config.name}
         self._open(options)
 
+    def _lacks_config(self) -> bool:
+        if is_distant(self.place):
+            place = os.fsencode(self.place)
+            return not stoppable(
+                lambda: call_for_json("internal_files_among", self.told.host.handle, place, json.dumps(_CONFIGS).encode())
+            )
+        return Path(self.place).exists() and not any(Path(self.place, name).exists() for name in _CONFIGS)
+
     def _open(self, options: dict[str, Any]) -> None:
-        self._take(Handle("internal_held", self.told.handle, self.told.host.job(options, "merge")))
+        job = self.told.host.job(options, "merge")
+        self._take(stoppable(lambda: Handle("internal_held", self.told.handle, job)))
         # PEFT's own folder leaves the adapter's name out of its tensors', and may have the base's table.
         added = [saved_name(self.outline, name) for name in self.outline.added]
         is_live = not added or any(name in self.tensors for name in added)
@@ -142,21 +153,36 @@ class Stored(Merged):
             raise refusal(f"cannot resume from {self.place}", f"it lacks {name}", "the checkpoint as it was saved")
         return self.tensors[name]
 
-    def part(self, name: str, region: Region | None = None) -> torch.Tensor:
-        """Of the tensor that is stored under `name`, in its dtype and in the CPU's memory."""
-        header = self.header_of(name)
-        region = whole(header.shape) if region is None else region
-        values = torch.empty(shape_of(region), dtype=DTYPES[header.dtype], device="cpu")
-        if values.numel():
-            self._fill(name, region, values.data_ptr(), values.nbytes, later=True)
-        return values
+    def parts(self, wanted: Iterable[tuple[str, Region | None]]) -> Iterator[torch.Tensor]:
+        """Of the tensors that are stored under these names, in their dtypes and in the CPU's memory. Many are read
+        at a time."""
+        batch: list[tuple[str, Region, torch.Tensor]] = []
+        size = 0
+        for name, given in wanted:
+            header = self.header_of(name)
+            region = whole(header.shape) if given is None else given
+            batch.append((name, region, torch.empty(shape_of(region), dtype=DTYPES[header.dtype], device="cpu")))
+            size += batch[-1][2].nbytes
+            if size >= _BATCH_BYTES:
+                yield from self._filled(batch)
+                batch, size = [], 0
+        yield from self._filled(batch)
 
-    def weight(self, name: str, region: Region, dtype: torch.dtype) -> torch.Tensor:
-        """Of the model's tensor `name`."""
+    def _filled(self, batch: list[tuple[str, Region, torch.Tensor]]) -> list[torch.Tensor]:
+        self._fill_together([(name, region, one.data_ptr(), one.nbytes) for name, region, one in batch if one.numel()])
+        return [one for _, _, one in batch]
+
+    def weights(self, wanted: Mapping[str, Held]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The shards of the model's tensors of these names, in the model's dtypes."""
+        parts = self.parts((stored, held.region) for name, held in wanted.items() for stored in self.names[name])
+        for name, held in wanted.items():
+            yield name, self._weight(name, parts, held.tensor.dtype)
+
+    def _weight(self, name: str, parts: Iterator[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         first, *others = self.names[name]
-        values = self.part(first, region)
+        values = next(parts)
         for other in others:
-            if not torch.equal(self.part(other, region).to(values.dtype), values):
+            if not torch.equal(next(parts).to(values.dtype), values):
                 raise self.misfit(f"{first} and {other} differ, and the model ties them")
         cast = values.to(dtype)
         if dtype == torch.float16 != values.dtype and (cast.isinf() & values.isfinite()).any():
