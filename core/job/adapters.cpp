@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <shardwright/adapter.hpp>
+#include <shardwright/storage.hpp>
 #include <shardwright/text.hpp>
 
+#include "base/file.hpp"
 #include "checkpoint/tensors.hpp"
 #include "job/arranging.hpp"
 #include "model/encoded.hpp"
@@ -97,9 +99,20 @@ Data with_base(const Context& context, const Input& adapter) {
 
 void require_revision(const Context& context, const Data& model, const Input& opened, const Input& adapter) {
   const AdapterConfig config = context.ask<AdapterFormat>().read(adapter);
-  const std::string wanted = base_name(context, config, adapter);
-  if (config.base != model["name"] || wanted == model.text("name")) return;
-  if (context.ask<Finder>().locate(context.registry, wanted, {}, config.revision.origin()) == opened.path()) return;
+  const std::string name = model.text("name");
+  // A storage of published models has the one that the adapter names under that name, after the scheme.
+  const std::string start = scheme_of(name).empty() ? "" : scheme_of(name) + "://";
+  if (!config.base.is_text() || start + config.base.as_text() != name) return;
+  if (!start.empty() && !context.registry.get<Storage>(scheme_of(name)).is_read_only()) return;
+  const std::string wanted = start + base_name(context, config, adapter);
+  if (wanted == name) return;
+  const Location trained_on = context.ask<Finder>().locate(context.registry, wanted, {}, config.revision.origin());
+  const auto is_same_there = [&](const StoredFile& file) {
+    const std::string contents = identity_of(opened.checkpoint().folder / file.name).contents;
+    return !contents.empty() && contents == identity_of(trained_on / file.name).contents;
+  };
+  if (trained_on == opened.path() || (!start.empty() && std::ranges::all_of(opened.checkpoint().files, is_same_there)))
+    return;
   throw Error(
       fmt::format("the adapter was trained on the revision {} of {}", config.revision.as_text(), opened.label()),
       {.works = fmt::format("{} as the model; or {}@main, to use that all the same", wanted, opened.label())});

@@ -7,6 +7,7 @@
 
 #include "storage/page_cache.hpp"
 #include "transfer/read_plan.hpp"
+#include "transfer/unions.hpp"
 
 namespace shardwright {
 namespace {
@@ -224,14 +225,9 @@ bool is_fetched(const std::function<void(ReadPlan&)>& expect) {
 }
 
 RegionPart part_at(const Region& region, DType dtype, const Region& band) {
-  RegionPart part{band, {}};
   std::int64_t first = 0;
-  for (std::size_t d = 0; d < band.size(); ++d) {
-    first = first * count(region[d]) + band[d].front().begin;
-    part.region[d] = select(region[d], band[d]);
-  }
-  part.bytes = {bytes_of(dtype, first), bytes_of(dtype, first + count(band))};
-  return part;
+  for (std::size_t d = 0; d < band.size(); ++d) first = first * count(region[d]) + band[d].front().begin;
+  return {select(region, band), {bytes_of(dtype, first), bytes_of(dtype, first + count(band))}};
 }
 
 void scan_region(const Region& region, DType dtype, const std::function<void(const Region&, ReadPlan&)>& expect,

@@ -185,7 +185,8 @@ std::vector<std::string> Verifier::judge_all(Stage least, Work& work) const {
   };
   const auto name = [&](std::size_t gap, const Region& band, ReadPlan& plan) {
     const FetchedFiles* fetching = plan.fetching_of(files_);
-    if (fetching != nullptr && fetching->is_fetched[gaps[gap].file]) plan.add(files_, gaps[gap].file, bytes_at(gap, band));
+    if (fetching != nullptr && fetching->is_fetched[gaps[gap].file])
+      plan.add(files_, gaps[gap].file, bytes_at(gap, band));
   };
   std::vector<Buffer> scratch(work.threads());
   const auto visit = [&](std::size_t gap, const Region& band, std::size_t thread) {

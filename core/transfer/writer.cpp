@@ -14,6 +14,7 @@
 #include "transfer/bands.hpp"
 #include "transfer/checksum.hpp"
 #include "transfer/file_order.hpp"
+#include "transfer/joint_source.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/sink.hpp"
 #include "transfer/source_files.hpp"
@@ -124,14 +125,15 @@ class Writer {
     passes_.reserve(order.size());
     bands_.reserve(order.size());
     for (const std::size_t t : order) add_passes(t);
+    find_followers();
     const auto expect = [&](std::size_t at, const Region& band, ReadPlan& plan) {
       const Region* part = part_of(passes_[at]);
       const Source& source = *sources_[passes_[at].tensor];
       part == nullptr ? source.expect(band, plan) : source.expect(select(*part, band), plan);
     };
     const auto visit = [&](std::size_t at, const Region& band, std::size_t thread) {
-      const Region* part = part_of(passes_[at]);
-      part == nullptr ? copy(passes_[at], band, thread) : copy(passes_[at], select(*part, band), thread);
+      copy_band(passes_[at], band, thread);
+      copy_followers(passes_[at], thread);
     };
     try {
       for_each_band(bands_, {"writing", expect, visit, is_in_order}, work_);
@@ -161,6 +163,12 @@ class Writer {
     std::size_t part;
     /// Of all the tensor's passes.
     std::int64_t bands;
+  };
+
+  /// What is computed with a tensor, and so is written by the thread that ends it, while the values are at hand.
+  struct Followers {
+    std::vector<std::pair<Pass, Bands>> passes;
+    std::atomic<std::int64_t> bands_done = 0;
   };
 
   bool is_needed(const Piece& piece) const { return !output_.tag || options_.wanted[piece.file]; }
@@ -207,13 +215,45 @@ class Writer {
     if (!sources_[t] || tensor.pieces.empty() || (is_done_[t] != 0 && !is_read_again)) return;
     const std::size_t first = bands_.size();
     if (parts == parts_.end()) {
-      bands_.emplace_back(tensor.shape, tensor.dtype, band_bytes_for(tensor));
+      const auto* joint = dynamic_cast<const JointSource*>(sources_[t].get());
+      const std::int64_t step = joint == nullptr ? 1 : std::max<std::int64_t>(joint->step_bytes(), 1);
+      bands_.emplace_back(tensor.shape, tensor.dtype, ceil_divide(band_bytes_for(tensor), step) * step);
     } else {
       for (const Region& part : parts->second) bands_.push_back(bands_of_part(tensor, part));
     }
     std::int64_t bands = 0;
     for (std::size_t at = first; at < bands_.size(); ++at) bands += bands_[at].size();
     for (std::size_t at = first; at < bands_.size(); ++at) passes_.push_back({t, at - first, bands});
+  }
+
+  void find_followers() {
+    const auto joint_of = [&](const Pass& pass) {
+      return dynamic_cast<const JointSource*>(sources_[pass.tensor].get());
+    };
+    std::map<const void*, std::size_t> mains;
+    for (const Pass& pass : passes_) {
+      if (const JointSource* joint = joint_of(pass); joint != nullptr && joint->is_main() && pass.bands > 0)
+        mains.emplace(joint->computation(), pass.tensor);
+    }
+    for (std::size_t at = 0; at < passes_.size() && !mains.empty(); ++at) {
+      const JointSource* joint = joint_of(passes_[at]);
+      if (joint == nullptr || joint->is_main() || !mains.contains(joint->computation())) continue;
+      followers_[mains[joint->computation()]].passes.emplace_back(passes_[at],
+                                                                  std::exchange(bands_[at], Bands({0}, DType::u8)));
+    }
+  }
+
+  void copy_followers(const Pass& main, std::size_t thread) {
+    const auto found = followers_.find(main.tensor);
+    if (found == followers_.end() || ++found->second.bands_done < main.bands) return;
+    for (const auto& [pass, bands] : found->second.passes) {
+      for (std::int64_t b = 0; b < bands.size(); ++b) copy_band(pass, bands[b], thread);
+    }
+  }
+
+  void copy_band(const Pass& pass, const Region& band, std::size_t thread) {
+    const Region* part = part_of(pass);
+    part == nullptr ? copy(pass, band, thread) : copy(pass, select(*part, band), thread);
   }
 
   void copy(const Pass& pass, const Region& band, std::size_t thread) {
@@ -365,6 +405,8 @@ class Writer {
   std::vector<Bands> bands_;
   /// By an earlier run. Not bools, which threads could not set side by side.
   std::vector<std::uint8_t> is_done_;
+  /// By the tensor that they follow.
+  std::map<std::size_t, Followers> followers_;
   std::mutex mutex_;
   std::map<std::size_t, Underway> underway_;
   WriteReport report_;

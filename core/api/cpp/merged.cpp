@@ -153,7 +153,8 @@ void Merged::read(const std::string& name, const Region& region, std::span<std::
 
 void Merged::read(std::span<const Part> parts, Verifying when) const try {
   std::vector<const StateDict::Tensor*> tensors;
-  for (const Part& part : parts) require_region(*tensors.emplace_back(&tensor(part.name)), part.region, part.out.size());
+  for (const Part& part : parts)
+    require_region(*tensors.emplace_back(&tensor(part.name)), part.region, part.out.size());
   read_in_bands(tensors, parts, state_->work.threads());
   if (when == Verifying::now) verify();
 } catch (const std::filesystem::filesystem_error& problem) {

@@ -79,8 +79,8 @@ class RowsSource final : public Source {
   }
 
   void expect(const Region& region, ReadPlan& plan) const override {
-    for_each_stretch(region,
-                     [&](Range /*rows*/, std::int64_t /*step*/, const Region& stored) { stored_->expect(stored, plan); });
+    for_each_stretch(
+        region, [&](Range /*rows*/, std::int64_t /*step*/, const Region& stored) { stored_->expect(stored, plan); });
   }
 
   std::vector<std::string> remarks() const override { return stored_->remarks(); }

@@ -99,7 +99,9 @@ class Stripes {
     const StateDict::Tensor& exact = *pair_.theirs;
     scan_region(
         whole(exact.shape), DType::f32, [&](const Region& part, ReadPlan& plan) { exact.source->expect(part, plan); },
-        [&](const RegionPart& part) { largest_ = std::max(largest_, largest_in(floats_in(exact, part.region, buffer))); });
+        [&](const RegionPart& part) {
+          largest_ = std::max(largest_, largest_in(floats_in(exact, part.region, buffer)));
+        });
   }
 
   Difference beyond(std::span<const float> exact, std::span<const float> decoded, Range rows, Range columns) const {

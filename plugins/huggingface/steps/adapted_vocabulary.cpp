@@ -27,7 +27,8 @@ class Lengthened final : public Source {
   }
 
   void expect(const Region& region, ReadPlan& plan) const override {
-    if (const Region stored = intersect(region, whole(table_.shape)); count(stored) > 0) table_.source->expect(stored, plan);
+    if (const Region stored = intersect(region, whole(table_.shape)); count(stored) > 0)
+      table_.source->expect(stored, plan);
   }
 
  private:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..._live.description import refusal
-from ..._live.regions import whole
+from ..._live.regions import Region, whole
 from .._outline import DTYPE_NAMES, DTYPES
 from .groups import grouping_of, sources_of
 from .held import Held, local_part, own_region

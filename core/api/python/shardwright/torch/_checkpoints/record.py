@@ -15,7 +15,7 @@ VERSION = 1
 def record_in(stored: Stored) -> Record:
     if dotted(RECORD) not in stored.tensors:
         return {"step": 0, "optimizers": [], "schedulers": [], "modules": {}, "active": {}}
-    raw = stored.part(dotted(RECORD))
+    (raw,) = stored.parts([(dotted(RECORD), None)])
     stored.verify()
     record: Record = json.loads(ctypes.string_at(raw.data_ptr(), len(raw)))
     if record["version"] > VERSION:

@@ -21,7 +21,7 @@ from .held import Held, saved_name
 from .source import is_distant
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_BATCH_BYTES = 128 << 20
+_BATCH_BYTES = 64 << 20
 _PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -55,7 +55,9 @@ class Stored(Merged):
         if is_distant(self.place):
             place = os.fsencode(self.place)
             return not stoppable(
-                lambda: call_for_json("internal_files_among", self.told.host.handle, place, json.dumps(_CONFIGS).encode())
+                lambda: call_for_json(
+                    "internal_files_among", self.told.host.handle, place, json.dumps(_CONFIGS).encode()
+                )
             )
         return Path(self.place).exists() and not any(Path(self.place, name).exists() for name in _CONFIGS)
 
