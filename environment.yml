@@ -22,5 +22,4 @@ dependencies:
   - libcurl
   - openssl
   - pugixml
-  - inih
   - liburing

@@ -48,6 +48,7 @@ subdir('huggingface')
 subdir('ops')
 subdir('adapters')
 subdir('runtimes')
+subdir('storage')
 shipped_plugins += shared_module('default', 'strategies/default.cpp', dependencies: shardwright_dep, kwargs: builtin_options)
 
 # A build tree reads the families from the sources, so a file that is added there needs no build.

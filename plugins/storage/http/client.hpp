@@ -12,14 +12,17 @@
 #include <string>
 #include <vector>
 
+#include "environment.hpp"
 #include "message.hpp"
 #include "per_process.hpp"
 #include "pool.hpp"
+#include "trust.hpp"
+#include "url.hpp"
 
 namespace shardwright::http {
 
-/// Empty if the variable is not set.
-std::string environment(const char* name);
+/// Where a redirect leads. Throws, with `failure` as the first line, if it may not be followed.
+Url redirect_target(const Reply& redirect, const std::string& failure);
 
 struct Settings {
   /// The service's own variables that name a bundle of certificates. SSL_CERT_FILE and the like come after them.
@@ -66,6 +69,7 @@ class Client {
   class Attempts;
 
   Settings settings_;
+  Trust trust_;
   int attempts_;
   std::chrono::milliseconds timeout_;
   PerProcess<Shared> shared_;

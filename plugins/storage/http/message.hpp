@@ -36,6 +36,8 @@ struct Reply {
   std::string body{};
   /// Who answered, after any redirects. It may be signed, so an error shows only `shown_url(url)`.
   std::string url{};
+  /// The request's `url`.
+  std::string first_url{};
   /// The request's secrets and credentials, and the values in its signed addresses.
   std::vector<std::string> secrets{};
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <mutex>
 
 #include "per_process.hpp"
 
@@ -51,5 +52,7 @@ class Pool {
 
 /// Throws Cancelled if this thread's task or job is to stop. Whatever waits calls it about ten times a second.
 void check_for_stop();
+/// Takes a lock that another thread may hold for as long as a request takes. Throws Cancelled meanwhile.
+std::unique_lock<std::mutex> wait_for_lock(std::mutex& mutex);
 
 }  // namespace shardwright::http

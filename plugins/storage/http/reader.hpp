@@ -26,6 +26,8 @@ struct RemoteFile {
   std::function<Error(const Reply&)> refusal{};
 };
 
+struct Access;
+
 /// A volume has one. It keeps a few megabytes of what small reads have fetched, by each file's name and ETag. Any
 /// thread may call it, and its files and queues may outlive it.
 class Reader {
@@ -38,8 +40,7 @@ class Reader {
   std::unique_ptr<ReadQueue> queue() const;
 
  private:
-  struct Shared;
-  std::shared_ptr<const Shared> shared_;
+  std::shared_ptr<const Access> access_;
 };
 
 /// For Volume::parallel_reads.

@@ -13,6 +13,7 @@ struct Url {
   std::string scheme{};
   /// In lower case, with the port unless it is the scheme's own: the value of a Host header.
   std::string authority{};
+  std::string host{};
   /// Starts with a slash.
   std::string path{};
   std::string query{};
@@ -22,6 +23,7 @@ struct Url {
   std::string origin() const { return scheme + "://" + authority; }
   /// Without the user.
   std::string string() const { return origin() + path + (query.empty() ? "" : "?" + query); }
+  std::string with_user() const;
 };
 
 /// Nothing unless it is an http or https address. With `base`, `text` may be relative to that.
@@ -35,7 +37,7 @@ std::string escape(std::string_view text);
 std::string escape_path(std::string_view path);
 std::string unescape(std::string_view text);
 
-/// Whether a numeric IPv4 or IPv6 address is link-local, or one where a cloud serves an instance's credentials.
-bool is_metadata_address(const std::string& address);
+/// Whether a host is link-local, or one where a cloud serves an instance's credentials. Names are not resolved.
+bool is_metadata_address(const std::string& host);
 
 }  // namespace shardwright::http
