@@ -19,6 +19,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+constexpr int default_attempts = 10;
 constexpr int max_redirects = 10;
 constexpr std::size_t max_refusal_bytes = 64 << 10;
 /// An attempt that brought this much of a range is not counted.
@@ -286,7 +287,9 @@ class Client::Attempts {
 Client::Client(Settings settings)
     : settings_(std::move(settings)),
       trust_(find_trust(settings_.ca_variables, settings_.ca_file)),
-      attempts_(static_cast<int>(number_from_environment("SHARDWRIGHT_HTTP_ATTEMPTS", 10, 1, "a count, such as 10"))),
+      attempts_(static_cast<int>(number_from_environment("SHARDWRIGHT_HTTP_ATTEMPTS",
+                                                         settings_.attempts > 0 ? settings_.attempts : default_attempts,
+                                                         1, "a count, such as 10"))),
       timeout_(
           std::llround(1000 * number_from_environment("SHARDWRIGHT_HTTP_TIMEOUT", 30, 0.001, "seconds, such as 30"))) {}
 

@@ -31,6 +31,8 @@ struct Settings {
   std::string ca_file{};
   /// What to check if the server is not there, for an error's `works`: "check HF_ENDPOINT".
   std::string if_unreachable{};
+  /// What the service's settings ask for, or 0. SHARDWRIGHT_HTTP_ATTEMPTS counts first.
+  int attempts = 0;
 };
 
 struct Call {
