@@ -3,10 +3,14 @@
 #include <elf.h>
 #include <fmt/format.h>
 
+#include <charconv>
 #include <cstring>
 #include <shardwright/files.hpp>
+#include <shardwright/finder.hpp>
 #include <shardwright/tables.hpp>
 
+#include "checkpoint/native/manifest.hpp"
+#include "checkpoint/native/native.hpp"
 #include "registry/ledger.hpp"
 #include "transfer/checksum.hpp"
 
@@ -42,6 +46,8 @@ std::string settings_text(const Data& settings) {
   return decisive.json();
 }
 
+}  // namespace
+
 std::string layout_text(const Checkpoint& output) {
   std::string text;
   for (const StoredFile& file : output.files) text += fmt::format("{} {}\n", file.name, file.size_bytes);
@@ -59,8 +65,6 @@ std::string layout_text(const Checkpoint& output) {
   }
   return text;
 }
-
-}  // namespace
 
 std::uint64_t run_identity(const Context& context, const std::string& format, const Checkpoint& output) {
   return checksum_of(fmt::format("{}\n{}\n{}\n{}\n{}\n{}", format, output.tag.value_or(""),
@@ -83,6 +87,25 @@ std::uint64_t job_id(std::string text, const Checkpoint& output) {
     text += to_hex(checksum_of(of_tensor));
   }
   return checksum_of(text);
+}
+
+std::uint64_t id_of_job(const std::string& format, const Plan& plan, const Checkpoint& output) {
+  return format == native_format ? job_id(manifest_text(plan, output), output) : job_of(format, output);
+}
+
+std::optional<std::uint64_t> job_in_folder(const Location& folder, const std::string& format, const Plan& plan,
+                                           const Checkpoint& output) {
+  const bool is_native = format == native_format;
+  const Location index = folder / (is_native ? manifest_name : job_file_name);
+  if (!is_regular_file(index)) return std::nullopt;
+  // The index of any other layout has other bytes around its id.
+  const std::string own = is_native ? manifest_text(plan, output) : to_hex(0) + "\n";
+  if (file_size(index) != std::ssize(own)) return std::nullopt;
+  const std::string theirs = read_bytes(index, 0, std::ssize(own));
+  const char* digits = theirs.data() + (is_native ? job_position(own) : 0);
+  std::uint64_t job = 0;
+  std::from_chars(digits, digits + to_hex(0).size(), job, 16);
+  return theirs == (is_native ? with_job(own, job) : to_hex(job) + "\n") ? std::optional(job) : std::nullopt;
 }
 
 }  // namespace shardwright

@@ -29,6 +29,8 @@ sources = files(
   'rearranging.cpp',
   'safetensors.cpp',
   'side_files.cpp',
+  'source_identity.cpp',
+  'teamwork.cpp',
   'tensors.cpp',
   'training_state.cpp',
   'tree_watch.cpp',

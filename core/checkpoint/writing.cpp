@@ -18,6 +18,8 @@
 #include "checkpoint/identity.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
+#include "checkpoint/source_identity.hpp"
+#include "checkpoint/teamwork.hpp"
 #include "registry/blame.hpp"
 #include "storage/access.hpp"
 #include "storage/guard.hpp"
@@ -28,8 +30,6 @@
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
-
-constexpr std::size_t max_remarks = 8;
 
 constexpr std::int64_t max_shards = 100'000'000;
 
@@ -90,14 +90,18 @@ class Writing {
 
   Written run() {
     for (const std::string& note : output_.notes) context_.work.note(note);
+    if (!destination_.own_ranks) require_same_source(context_, payload_.label, output_);
     // The first process makes the files and finishes them. In between, all write their own tensors into them.
     if (!context_.processes.is_first()) {
       output_.folder = target_.with_path(context_.processes.broadcast({}));
-      copy_tensors(context_.processes.broadcast({}));
+      const fs::path journal = context_.processes.broadcast({});
+      if (const std::string tag = context_.processes.broadcast({}); !tag.empty()) output_.tag = tag;
+      copy_tensors(journal);
       return written_;
     }
     guard_sources(context_.settings, context_.originals, target_);
     finder().guard_place(context_.registry, incoming());
+    if (!share_.empty() && !output_.tag) output_.tag = tag_of_job(context_, plan_);
     if (share_.empty() && must_be_filled_in_place(target_)) share_ = all_ranks;
     if (share_.empty()) guard_renaming(context_.settings, target_);
     const auto draft =
@@ -106,9 +110,11 @@ class Writing {
     admit(*draft);
     try {
       fill(*draft);
-    } catch (...) {
+    } catch (const std::exception& problem) {
       if (const std::string place = context_.work.is_preempted() ? draft->keep() : ""; !place.empty())
         context_.work.note(fmt::format("what is finished stays in {}, and the same command goes on from there", place));
+      // The draft is cleared only once no other process can add to it.
+      context_.processes.fail(problem.what());
       throw;
     }
     publish(*draft);
@@ -117,7 +123,9 @@ class Writing {
 
  private:
   /// A mutator's values may depend on anything, and a caller's memory may be other than last time.
-  bool is_repeatable() const { return !context_.settings.has("mutator") && !output_.tag; }
+  bool is_repeatable() const {
+    return !context_.settings.has("mutator") && !destination_.tag && !destination_.own_ranks;
+  }
 
   void fill(OutputDraft& draft) {
     output_.folder = target_.with_path(draft.folder());
@@ -125,8 +133,13 @@ class Writing {
     for (const StoredFile& file : files_) sizes.emplace_back(vetted(file.name), file.size_bytes);
     draft.start(sizes, written_.bytes);
     copy_side_files(draft);
+    const std::optional<std::uint64_t> other = other_job_in_target();
+    const std::optional<std::string> tag = other ? std::exchange(output_.tag, std::nullopt) : std::nullopt;
     context_.processes.broadcast(output_.folder.path());
-    copy_tensors(context_.processes.broadcast(is_repeatable() ? draft.journal() : fs::path()));
+    const fs::path journal = context_.processes.broadcast(is_repeatable() ? draft.journal() : fs::path());
+    context_.processes.broadcast(output_.tag.value_or(""));
+    copy_tensors(journal);
+    if (other && id_of_job(format_, plan_, output_) != other) output_.tag = tag;
     if (written_.resumed_bytes > 0)
       context_.work.note(fmt::format("resumed: an earlier run had finished {}", human_bytes(written_.resumed_bytes)));
     emit_descriptions(draft);
@@ -144,6 +157,19 @@ class Writing {
       }
     }
     return summary;
+  }
+
+  /// A job that read everything, as a whole one does, took its id from the values. The ranks in the target may be such
+  /// a job's, of these very values. Only reading them all shows that, and then the new ranks must get their id.
+  std::optional<std::uint64_t> other_job_in_target() const {
+    if (!output_.tag || !is_repeatable()) return std::nullopt;
+    const std::optional<std::uint64_t> there = job_in_folder(target_, format_, plan_, output_);
+    if (!there || there == id_of_job(format_, plan_, output_)) return std::nullopt;
+    context_.work.note(
+        fmt::format("{} has another job id, so the whole source is read to see whether it has the same "
+                    "values",
+                    target_.string()));
+    return there;
   }
 
   /// Throws if what is at the target is in the way. Returns whether the output will replace it as a whole.
@@ -259,20 +285,6 @@ class Writing {
     }
   }
 
-  /// Each tensor goes to the process that has least so far, so that only one reads it.
-  std::vector<std::shared_ptr<const Source>> own_sources() const {
-    if (destination_.own_ranks) return payload_.sources;
-    std::vector<std::shared_ptr<const Source>> sources;
-    Shape loads(context_.processes.size());
-    for (std::size_t t = 0; t < plan_.tensors.size(); ++t) {
-      const auto least = std::ranges::min_element(loads);
-      *least += bytes_of(plan_.tensors[t].dtype, count(plan_.tensors[t].shape));
-      sources.push_back(std::cmp_equal(least - loads.begin(), context_.processes.index()) ? payload_.sources[t]
-                                                                                          : nullptr);
-    }
-    return sources;
-  }
-
   /// For each file, whether this process writes values into it.
   std::vector<bool> own_files() const {
     std::vector<bool> own = wanted_;
@@ -286,53 +298,42 @@ class Writing {
     return own;
   }
 
-  /// Hands the first process what the others found. Returns what all the sources have to remark.
-  std::vector<std::string> gather_findings(const std::vector<std::shared_ptr<const Source>>& sources,
-                                           const std::vector<bool>& is_own, const WriteReport& report) {
-    std::vector<std::string> remarks;
-    Data::List findings;
-    for (std::size_t t = 0; t < sources.size(); ++t) {
-      for (const std::string& remark : report.remarks[t])
-        remarks.push_back(fmt::format("{}: {}", output_.tensors[t].name, remark));
-      if (!sources[t] || context_.processes.is_first()) continue;
-      const std::vector<Piece>& pieces = output_.tensors[t].pieces;
-      for (std::size_t i = 0; i < pieces.size(); ++i) {
-        if (!pieces[i].checksum || !is_own[pieces[i].file]) continue;
-        findings.emplace_back(Data::List{t, i, static_cast<std::int64_t>(*pieces[i].checksum)});
+  /// The first process's own sync does not reach what another machine has cached.
+  void sync_written(const std::vector<bool>& own_tensors, const std::vector<bool>& is_own) const {
+    std::set<std::size_t> written;
+    for (std::size_t t = 0; t < own_tensors.size(); ++t) {
+      for (const Piece& piece : output_.tensors[t].pieces) {
+        if (own_tensors[t] && is_own[piece.file]) written.insert(piece.file);
       }
     }
-    written_.resumed_bytes = report.resumed_bytes;
-    const auto messages = context_.processes.gather(
-        Data{{"remarks", remarks}, {"resumed", report.resumed_bytes}, {"checksums", std::move(findings)}}.json());
-    for (std::size_t p = 1; p < messages.size() && context_.processes.is_first(); ++p) {
-      const Data theirs = parse_json(messages[p], "a process's findings");
-      written_.resumed_bytes += theirs["resumed"].as_int();
-      for (std::string& remark : theirs["remarks"].as_texts()) remarks.push_back(std::move(remark));
-      for (const Data& finding : theirs["checksums"].as_list()) {
-        const Shape numbers = finding.as_ints();
-        output_.tensors.at(numbers.at(0)).pieces.at(numbers.at(1)).checksum = numbers.at(2);
-      }
-    }
-    return remarks;
+    for (const std::size_t f : written) open_drafted(output_.folder / output_.files[f].name)->sync();
   }
 
   void copy_tensors(const fs::path& journal) {
-    const bool sync = sync_;
-    const auto sources = own_sources();
-    const std::vector<bool> is_own = own_files();
-    const WriteReport report =
-        write_tensors(output_, sources, {is_own, sync, journal, context_.processes.index()}, context_.work);
-    payload_.finish(report.resumed_bytes > 0);
-    // The first process's own sync does not reach what another machine has cached.
-    for (std::size_t f = 0; f < is_own.size() && sync && !context_.processes.is_first(); ++f) {
-      if (is_own[f]) open_drafted(output_.folder / output_.files[f].name)->sync();
+    ProcessGroup& processes = context_.processes;
+    auto sources = payload_.sources;
+    const std::vector<bool> own_tensors =
+        destination_.own_ranks ? std::vector(sources.size(), true) : own_stretch(processes, output_, wanted_);
+    for (std::size_t t = 0; t < sources.size(); ++t) {
+      if (!own_tensors[t]) sources[t] = nullptr;
     }
-    const std::vector<std::string> remarks = gather_findings(sources, is_own, report);
+    const std::vector<bool> is_own = own_files();
+    const WriteReport report = write_tensors(
+        output_, sources, {is_own, sync_, journal, processes.index(), payload_.has_checksums}, context_.work);
+    payload_.finish(report.resumed_bytes > 0);
+    if (!processes.is_first()) {
+      // What a distant storage's own writer has finished is there to stay.
+      if (sync_ && (output_.folder.is_local() || !report.is_gathered)) sync_written(own_tensors, is_own);
+      context_.originals.require_unchanged_here();
+    }
+    const TeamReport found = gather_reports(processes, output_, own_tensors,
+                                            output_.tag ? is_own : std::vector(is_own.size(), true), report);
+    written_.resumed_bytes = found.resumed_bytes;
     // With every rank's checksums at hand, nothing need stand in for them.
     if (destination_.own_ranks) output_.tag.reset();
-    for (std::size_t r = 0; r < std::min(remarks.size(), max_remarks); ++r) context_.work.note(remarks[r]);
-    if (remarks.size() > max_remarks)
-      context_.work.note(fmt::format("and the like for {} more tensors", remarks.size() - max_remarks));
+    for (const std::string& remark : found.remarks) context_.work.note(remark);
+    if (const std::int64_t more = found.remark_count - std::ssize(found.remarks); more > 0)
+      context_.work.note(fmt::format("and the like for {} more tensors", more));
   }
 
   void emit_descriptions(OutputDraft& draft) {

@@ -26,6 +26,8 @@ struct Payload {
   Location folder{};
   /// Called once the tensors are read. Throws if the input was damaged. An earlier run read some if `is_resumed`.
   std::function<void(bool is_resumed)> finish{};
+  /// Whether the input has checksums that `finish` may have to judge.
+  bool has_checksums = false;
 };
 
 /// Where and how to write.

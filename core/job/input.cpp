@@ -8,6 +8,7 @@
 #include "checkpoint/namings/renaming.hpp"
 #include "checkpoint/native/native.hpp"
 #include "checkpoint/side_files.hpp"
+#include "checkpoint/source_identity.hpp"
 #include "checkpoint/tensors.hpp"
 #include "job/adapters.hpp"
 #include "job/packed_drops.hpp"
@@ -74,8 +75,7 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options) 
   if (!found.note.empty()) context.work.note(found.note);
   // A lone file may have its output beside it.
   context.originals.add_place(found.checkpoint.plan ? found.checkpoint.folder : path_);
-  for (const StoredFile& file : found.checkpoint.files)
-    context.originals.add_watched(found.checkpoint.folder / file.name);
+  watch_weights(context.originals, found.checkpoint, format_, key_ == "model");
   checkpoint_ = &found.checkpoint;
   open_files(options);
   unwrap(found.checkpoint, options);

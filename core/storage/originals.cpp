@@ -9,6 +9,19 @@
 
 namespace shardwright {
 namespace fs = std::filesystem;
+namespace {
+
+void require_still(const Location& file, const FileIdentity& before) {
+  const FileIdentity now = identity_of(file);
+  if (now == before) return;
+  const char* event = now.file == before.file ? "written to, or had its links or rights changed" : "replaced";
+  throw Error(
+      fmt::format("{} changed while it was being read", file.string()),
+      {.cause = fmt::format("it was {}, so old and new values could be mixed", now.version.empty() ? "removed" : event),
+       .works = "the same command again, once nothing is writing to the source"});
+}
+
+}  // namespace
 
 std::string harm_to(const Location& source, const Location& target) {
   const bool inside = lies_within(target, source);
@@ -18,9 +31,9 @@ std::string harm_to(const Location& source, const Location& target) {
   return fmt::format("it {} the source, {}", inside && around ? "is" : relation, source.string());
 }
 
-void Originals::add_watched(const Location& file) {
+void Originals::add_watched(const Location& file, std::optional<Weights> weights) {
   files_.insert(file);
-  if (watched_paths_.insert(file).second) watched_.emplace_back(file, identity_of(file));
+  if (watched_paths_.insert(file).second) watched_.push_back({file, identity_of(file), std::move(weights)});
 }
 
 std::string Originals::harm_of_writing(const Location& target) const {
@@ -43,7 +56,7 @@ fs::perms Originals::common_mode() const {
 
 std::string Originals::identity() const {
   std::string text;
-  for (const auto& [file, seen] : watched_) text += fmt::format("{} {}\n", seen.file, seen.version);
+  for (const Watched& one : watched_) text += fmt::format("{} {}\n", one.seen.file, one.seen.version);
   return text;
 }
 
@@ -55,14 +68,12 @@ Originals Originals::unwatched() const {
 }
 
 void Originals::require_unchanged() const {
-  for (const auto& [file, before] : watched_) {
-    const FileIdentity now = identity_of(file);
-    if (now == before) continue;
-    const char* event = now.file == before.file ? "written to, or had its links or rights changed" : "replaced";
-    throw Error(fmt::format("{} changed while it was being read", file.string()),
-                {.cause = fmt::format("it was {}, so old and new values could be mixed",
-                                      now.version.empty() ? "removed" : event),
-                 .works = "the same command again, once nothing is writing to the source"});
+  for (const Watched& one : watched_) require_still(one.file, one.seen);
+}
+
+void Originals::require_unchanged_here() const {
+  for (const Watched& one : watched_) {
+    if (one.file.is_local()) require_still(one.file, one.seen);
   }
 }
 

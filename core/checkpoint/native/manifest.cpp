@@ -146,10 +146,13 @@ std::string manifest_text(const Plan& plan, const Checkpoint& output) {
   return text;
 }
 
+std::size_t job_position(std::string_view manifest) {
+  constexpr std::string_view key = R"("job": ")";
+  return manifest.find(key) + key.size();
+}
+
 std::string with_job(std::string manifest, std::uint64_t job) {
-  const std::string none = to_hex(0);
-  const std::string key = R"("job": ")";
-  manifest.replace(manifest.find(key) + key.size(), none.size(), to_hex(job));
+  manifest.replace(job_position(manifest), to_hex(job).size(), to_hex(job));
   seal(manifest);
   return manifest;
 }

@@ -20,6 +20,8 @@ struct Manifest {
 /// With a job id of 0, until with_job() fills it in.
 std::string manifest_text(const Plan& plan, const Checkpoint& output);
 std::string with_job(std::string manifest, std::uint64_t job);
+/// Where the digits of the job id start.
+std::size_t job_position(std::string_view manifest);
 Manifest read_manifest(const Location& path);
 
 /// Sealed JSON starts with the key "checksum". Its value is the checksum of the text with zeros in its place.

@@ -57,7 +57,7 @@ void add_rank(Checkpoint& checkpoint, std::int64_t rank, std::uint64_t job, cons
     throw Error(fmt::format("cannot read {}", path.string()),
                 {.cause = problem.what(), .works = "copy or write the file again"});
   }
-  checkpoint.files.push_back({rank_name(rank), header.file_bytes, rank});
+  checkpoint.files.push_back({rank_name(rank), header.file_bytes, rank, {}, job});
 }
 
 /// Tensors that are alike have the same regions, so those are worked out once.
