@@ -155,7 +155,7 @@ Data checked_table(const Data& settings, const std::string& table, const fs::pat
     const Option* found = options.find(key);
     // A strategy's options, and a table that may be a plugin's, are checked when that is known.
     const bool is_foreign = table == "strategy" || (table.empty() && value.is_table() && !options.is_complete());
-    const bool is_url = key == "output.path" && !scheme_of(value.as_text()).empty();
+    const bool is_url = (key == "output.path" || key == "adapter_config") && !scheme_of(value.as_text()).empty();
     if (is_url || (is_foreign && !contains(known, name))) {
       result.set(name, value);
     } else if (!contains(known, name)) {

@@ -21,7 +21,7 @@ Keys operator+(Keys a, const Keys& b) {
 const std::vector<Option>& own_options() {
   using enum OptionType;
   static const std::vector<Option> all{
-      {"balance.layers", "LAYERS", path, "", "a JSON file with each layer's time and memory; with --gpu, a model"},
+      {"balance.layers", "LAYERS", model, "", "a JSON file with each layer's time and memory; with --gpu, a model"},
       {"balance.micro_batches", "--micro-batches", count, "N", "micro-batches in a step"},
       {"balance.memory", "--memory", other, "SIZE", "the limit for each stage: a number of MB, or such as 80GB"},
       {"balance.constant_memory", "--constant-memory", other, "SIZE", "what each stage holds besides its layers"},

@@ -100,8 +100,8 @@ Layers read_layer_files(const Session& session) {
   const Data& own = session.settings()["balance"];
   if (!own.has("layers"))
     throw Error("no layer file is given", {.works = "name one after the command, or set `layers` under [balance]"});
-  const std::filesystem::path path = own.text("layers");
-  if (std::filesystem::is_directory(path) || path.filename() == "config.json")
+  const Location path = typed_location(session.registry(), own["layers"].text("name"), own["layers"].text("base"));
+  if (is_directory(path) || path.filename() == "config.json")
     throw Error(fmt::format("{} is a model, and no GPU is given", path.string()),
                 {.works = "--gpu, such as --gpu H100-80GB"});
   // A job's other steps may need these, but a flag that is passed over would mislead.

@@ -15,7 +15,7 @@ Layers estimate_layers(const Session& session) {
   session.refuse_settings({"balance.average", "balance.twice_forward"}, "balancing a model");
   Data settings = session.settings();
   const Data& own = session.settings()["balance"];
-  if (own.has("layers")) settings.set("model", {{"name", own["layers"]}, {"base", ""}});
+  if (own.has("layers")) settings.set("model", own["layers"]);
   const ParallelConfig layout = layout_from(constraints_of(settings));
   const std::int64_t sequences = layout.dp * layout.micro_batch;
   const Session with_model = session.with(settings);
