@@ -8,6 +8,7 @@ sources = files(
   'file_pool.cpp',
   'magnitude.cpp',
   'patches.cpp',
+  'read_back.cpp',
   'read_plan.cpp',
   'runs.cpp',
   'sink.cpp',
