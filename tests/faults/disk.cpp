@@ -4,20 +4,32 @@
 //   DISK_FAULT=KIND:N:WHAT    the Nth call of a kind (`any` counts all that change the disk) returns the errno WHAT,
 //                             raises the signal -WHAT, or if WHAT is 0 is lost until its file is closed or synced
 //   DISK_HABITS=WORD,...      short, slow, no_fallocate, no_exchange, no_link, no_locks
+//                             and for direct I/O: cold, no_ring, few_rings, no_enter, no_open, no_alignment, no_request
 //   DISK_ROOM=BYTES           it is full after these
+//   DISK_MEMORY=BYTES         the machine has no more, so that a small job counts as large
+//
+// Requests on io_uring are of the kinds `direct_read` and `direct_write`. A lost direct read brings no bytes.
+// Handing either to the kernel is a `submit`.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+#if __has_include(<liburing.h>)
+#include <liburing.h>
+#endif
 
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <string_view>
 
 namespace {
@@ -46,14 +58,16 @@ void log(std::string_view kind, std::size_t bytes) {
 
 constexpr int is_lost = -1;
 
+bool changes_disk(std::string_view kind) { return !kind.ends_with("read") && kind != "submit"; }
+
 /// The errno to fail with, `is_lost`, or 0 to go ahead.
 int fault(std::string_view kind, std::size_t bytes = 0) {
   static std::atomic<long> calls = 0;
   log(kind, bytes);
-  if (kind != "read" && has_habit("slow")) usleep(300);
+  if (changes_disk(kind) && has_habit("slow")) usleep(300);
   const std::string_view order = variable("DISK_FAULT");
   const std::string_view wanted = order.substr(0, order.find(':'));
-  if (wanted != kind && (wanted != "any" || kind == "read")) return 0;
+  if (wanted != kind && (wanted != "any" || !changes_disk(kind))) return 0;
   char* rest = nullptr;
   if (++calls != std::strtol(order.data() + wanted.size() + 1, &rest, 10)) return 0;
   const auto what = static_cast<int>(std::strtol(rest + 1, nullptr, 10));
@@ -87,6 +101,45 @@ bool reports_loss(int file) {
   return inode != 0 && with_lost_write.compare_exchange_strong(inode, 0);
 }
 
+#ifdef LIB_URING_H
+
+std::atomic<io_uring*> writing_ring = nullptr;
+std::atomic<ino_t> written_directly = 0;
+
+/// A real disk shows this fault only now and then, as lost bytes.
+void require_no_direct_write(int file) {
+  const io_uring* ring = writing_ring;
+  if (ring != nullptr && written_directly == inode_of(file) && *ring->sq.khead != *ring->cq.khead) std::abort();
+}
+
+/// What a request is to end with. Nothing if the real disk may have it.
+std::optional<int> outcome_of(const io_uring_sqe& request) {
+  const bool is_write = request.opcode == IORING_OP_WRITEV;
+  const auto* parts = reinterpret_cast<const iovec*>(request.addr);  // NOLINT(performance-no-int-to-ptr)
+  std::size_t bytes = 0;
+  for (unsigned p = 0; p < request.len; ++p) bytes += parts[p].iov_len;
+  if (has_habit("no_request")) return -EINVAL;
+  const int code = fault(is_write ? "direct_write" : "direct_read", bytes);
+  if (code == is_lost && is_write) with_lost_write = inode_of(request.fd);
+  if (code == is_lost) return is_write ? static_cast<int>(bytes) : 0;
+  if (code != 0) return -code;
+  if (is_write && has_habit("no_fallocate") && is_full_after(bytes)) return -ENOSPC;
+  const std::size_t part = shortened(bytes);
+  if (part == bytes) return std::nullopt;
+  if (part == 0) return -EAGAIN;
+  // One block is moved, and not even all of that is admitted.
+  const auto offset = static_cast<off64_t>(request.off);
+  const ssize_t moved = is_write ? REAL(pwrite64)(request.fd, parts->iov_base, 4096, offset)
+                                 : REAL(pread64)(request.fd, parts->iov_base, 4096, offset);
+  return static_cast<int>(moved * 3 / 4);
+}
+
+#else
+
+void require_no_direct_write(int /*file*/) {}
+
+#endif
+
 }  // namespace
 
 extern "C" {
@@ -98,6 +151,7 @@ ssize_t pread64(int file, void* data, size_t bytes, off64_t offset) {
 }
 
 ssize_t pwrite64(int file, const void* data, size_t bytes, off64_t offset) {
+  require_no_direct_write(file);
   const int code = fault("write", bytes);
   if (code == is_lost) {
     with_lost_write = inode_of(file);
@@ -161,4 +215,72 @@ int flock(int file, int operation) noexcept {
   using Lock = int (*)(int, int);
   return has_habit("no_locks") ? fail(ENOSYS) : reinterpret_cast<Lock>(dlsym(RTLD_NEXT, "flock"))(file, operation);
 }
+
+// A sanitizer calls the next two before dlsym works.
+long sysconf(int name) noexcept {
+  if (name != _SC_PHYS_PAGES || variable("DISK_MEMORY").empty()) return __sysconf(name);
+  return std::strtol(std::getenv("DISK_MEMORY"), nullptr, 10) / __sysconf(_SC_PAGESIZE);
+}
+
+int open64(const char* path, int flags, ...) {
+  std::va_list rest;
+  va_start(rest, flags);
+  const mode_t mode = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0;
+  va_end(rest);
+  return (flags & O_DIRECT) != 0 && has_habit("no_open") ? fail(EINVAL) : openat64(AT_FDCWD, path, flags, mode);
+}
+
+int mincore(void* start, size_t bytes, unsigned char* pages) noexcept {
+  if (!has_habit("cold")) return static_cast<int>(syscall(SYS_mincore, start, bytes, pages));
+  std::memset(pages, 0, (bytes - 1) / getpagesize() + 1);
+  return 0;
+}
+
+#ifdef STATX_DIOALIGN
+int statx(int folder, const char* path, int flags, unsigned wanted, struct statx* status) noexcept {
+  const auto result = static_cast<int>(syscall(SYS_statx, folder, path, flags, wanted, status));
+  if (result == 0 && has_habit("no_alignment")) {
+    status->stx_mask |= STATX_DIOALIGN;
+    status->stx_dio_offset_align = 0;
+  }
+  return result;
+}
+#endif
+
+#ifdef LIB_URING_H
+
+int io_uring_queue_init(unsigned entries, io_uring* ring, unsigned flags) {
+  static std::atomic<int> rings = 0;
+  if (has_habit("no_ring")) return -EPERM;
+  return has_habit("few_rings") && ++rings > 2 ? -ENOMEM : REAL(io_uring_queue_init)(entries, ring, flags);
+}
+
+void io_uring_queue_exit(io_uring* ring) {
+  if (writing_ring == ring) writing_ring = nullptr;
+  REAL(io_uring_queue_exit)(ring);
+}
+
+int io_uring_submit(io_uring* ring) {
+  if (has_habit("no_enter")) return -EPERM;
+  io_uring_sqe& request = ring->sq.sqes[ring->sq.sqe_head & *ring->sq.kring_mask];
+  if (request.opcode == IORING_OP_NOP) return REAL(io_uring_submit)(ring);
+  if (const int code = fault("submit")) return -code;
+  if (request.opcode == IORING_OP_WRITEV) {
+    writing_ring = ring;
+    written_directly = inode_of(request.fd);
+  }
+  const std::optional<int> outcome = outcome_of(request);
+  if (!outcome) return REAL(io_uring_submit)(ring);
+  // A request that does nothing completes at once, and its completion is then rewritten.
+  const auto tag = request.user_data;
+  io_uring_prep_nop(&request);
+  request.user_data = tag;
+  const int submitted = REAL(io_uring_submit)(ring);
+  for (unsigned at = *ring->cq.khead; at != io_uring_smp_load_acquire(ring->cq.ktail); ++at) {
+    if (io_uring_cqe& done = ring->cq.cqes[at & *ring->cq.kring_mask]; done.user_data == tag) done.res = *outcome;
+  }
+  return submitted;
+}
+
+#endif
 }
