@@ -14,7 +14,7 @@ namespace shardwright {
 namespace {
 
 constexpr ReadLimits direct_limits{
-    .request_bytes = 4 << 20, .hole_bytes = 64 << 10, .ahead_bytes = 16 << 20, .alignment_bytes = 4096};
+    .request_bytes = 4 << 20, .hole_bytes = 64 << 10, .ahead_bytes = 12 << 20, .alignment_bytes = 4096};
 
 class DirectReads final : public ReadQueue {
  public:

@@ -19,7 +19,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::int64_t least_gathered_bytes = 1 << 20;
-constexpr std::int64_t usual_gathered_bytes = 24 << 20;
+constexpr std::int64_t usual_gathered_bytes = 18 << 20;
 constexpr std::int64_t max_gathered_bytes = 48 << 20;
 constexpr std::int64_t gathered_bytes_per_thread = 3 << 20;
 /// Each hole in a file sends up to a block through the cache.

@@ -29,6 +29,13 @@ class Bench:
             memory[::4096] = bytes(len(memory) // 4096)
         return run(*command)
 
+    def warm(self):
+        """A large job that syncs brings neither its source nor its output into the page cache."""
+        for path in (*self.whole.iterdir(), *self.tp8.iterdir()):
+            with path.open("rb") as file:
+                while file.read(1 << 20):
+                    pass
+
     def ours(self, *arguments):
         return self.fresh(SHARDWRIGHT, *arguments, "-o", self.out)
 
@@ -40,6 +47,7 @@ class Bench:
         }
 
     def against_cp(self):
+        self.warm()
         copy = ("cp", "-r", "--reflink=never", self.whole, self.out)
         timed = {
             "cp": lambda: self.fresh(*copy).seconds,
@@ -62,6 +70,7 @@ class Bench:
 
     def zips(self):
         """torch's zips, whose CRC-32s take the place of the native checksums."""
+        self.warm()
         zipped = self.folder / "dcp"
         split = ("split", self.whole, "--tp", 8, "--format", "dcp", "--no-sync")
         run(SHARDWRIGHT, *split, "-o", zipped, "--force")
@@ -78,6 +87,7 @@ class Bench:
             output = self.fresh(sys.executable, PEER, *arguments, self.out).output
             return float(re.search(r"([\d.]+) s after imports", output)[1])
 
+        self.warm()
         ranks = self.folder / "peer-tp8"
         run(sys.executable, PEER, "split", self.whole, ranks)
         s = interleaved(
@@ -95,6 +105,7 @@ class Bench:
             report(f"peer_split.py {name} / ours", f"{theirs:.2f} s / {ours:.2f} s", theirs / ours, at_least=5)
 
     def many_ranks(self):
+        self.warm()
         size = sum(path.stat().st_size for path in self.whole.iterdir())
         limited = ("bash", "-c", 'ulimit -n 256 && exec "$@"', "-", SHARDWRIGHT)
         split = self.fresh(*limited, "split", self.whole, "--tp", 8, "--fsdp", 64, "--no-sync", "-o", self.out)
