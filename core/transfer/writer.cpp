@@ -15,9 +15,9 @@
 #include "transfer/checksum.hpp"
 #include "transfer/file_order.hpp"
 #include "transfer/joint_source.hpp"
+#include "transfer/read_back.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/sink.hpp"
-#include "transfer/source_files.hpp"
 #include "transfer/streaming.hpp"
 #include "transfer/unions.hpp"
 
@@ -84,19 +84,22 @@ struct Underway {
 std::int64_t size_of(const StoredTensor& tensor) { return bytes_of(tensor.dtype, count(tensor.shape)); }
 
 /// Every piece of a column cut takes a sliver of each band, so many such pieces call for a larger one.
-std::int64_t band_bytes_for(const StoredTensor& tensor) {
+/// Unless the storage gathers them, each sliver is a call, and the page cache takes a seventh less time for a double
+/// one.
+std::int64_t band_bytes_for(const StoredTensor& tensor, bool is_gathered) {
   if (size_of(tensor) <= least_band_bytes) return least_band_bytes;
   std::set<Ranges> columns;
   if (tensor.shape.size() > 1) {
     for (const Piece& piece : tensor.pieces) columns.insert(piece.region.back());
   }
-  return std::clamp(std::ssize(columns) * least_write_bytes, least_band_bytes, max_band_bytes);
+  const std::int64_t bytes = std::max(std::ssize(columns) * least_write_bytes, least_band_bytes);
+  return std::min(is_gathered ? bytes : 2 * bytes, max_band_bytes);
 }
 
 /// A few columns of many rows may be fetched with all that lies between them, so such a band has fewer bytes.
-Bands bands_of_part(const StoredTensor& tensor, const Region& part) {
+Bands bands_of_part(const StoredTensor& tensor, const Region& part, bool is_gathered) {
   const std::int64_t sparsity = (count(tensor.shape) / tensor.shape.front()) / (count(part) / count(part.front()));
-  return {shape_of(part), tensor.dtype, std::max(band_bytes_for(tensor) / sparsity, least_write_bytes)};
+  return {shape_of(part), tensor.dtype, std::max(band_bytes_for(tensor, is_gathered) / sparsity, least_write_bytes)};
 }
 
 class Writer {
@@ -217,9 +220,10 @@ class Writer {
     if (parts == parts_.end()) {
       const auto* joint = dynamic_cast<const JointSource*>(sources_[t].get());
       const std::int64_t step = joint == nullptr ? 1 : std::max<std::int64_t>(joint->step_bytes(), 1);
-      bands_.emplace_back(tensor.shape, tensor.dtype, ceil_divide(band_bytes_for(tensor), step) * step);
+      bands_.emplace_back(tensor.shape, tensor.dtype,
+                          ceil_divide(band_bytes_for(tensor, report_.is_gathered), step) * step);
     } else {
-      for (const Region& part : parts->second) bands_.push_back(bands_of_part(tensor, part));
+      for (const Region& part : parts->second) bands_.push_back(bands_of_part(tensor, part, report_.is_gathered));
     }
     std::int64_t bands = 0;
     for (std::size_t at = first; at < bands_.size(); ++at) bands += bands_[at].size();
@@ -283,50 +287,40 @@ class Writer {
   void resume() {
     const auto by_tensor = Journal::read(*sink_);
     std::vector<std::size_t> listed;
-    std::int64_t listed_bytes = 0;
     std::int64_t total_bytes = 0;
     for (std::size_t t = 0; t < sources_.size(); ++t) {
       total_bytes = checked_add(total_bytes, needed_bytes(t));
-      if (!sources_[t] || !by_tensor.contains(t)) continue;
-      listed.push_back(t);
-      listed_bytes += needed_bytes(t);
+      if (sources_[t] && by_tensor.contains(t)) listed.push_back(t);
     }
     journal_.emplace(*sink_, std::min(total_bytes / 64, max_band_bytes));
-    const SourceFiles files(output_);
-    work_.begin("resuming", listed_bytes);
-    parallel_for(listed.size(), work_.threads(), [&](std::size_t item, std::size_t thread) {
-      const std::size_t t = listed[item];
-      const Journal::Entry& entry = by_tensor.at(t);
-      if (const ByRegion shards(needed_pieces(t));
-          is_in_files(files, shards, output_.tensors[t].dtype, entry, thread)) {
-        shards.record(entry.checksums);
-        report_.remarks[t] = entry.remarks;
-        is_done_[t] = 1;
-      }
-      work_.advance(needed_bytes(t));
+    std::vector<DraftedPiece> unproven;
+    parallel_for(listed.size(), work_.threads(), [&](std::size_t item, std::size_t /*thread*/) {
+      is_done_[listed[item]] = may_be_in_files(listed[item], by_tensor.at(listed[item]), unproven);
     });
-    for (const std::size_t t : listed) report_.resumed_bytes += is_done_[t] * needed_bytes(t);
+    for (const std::size_t t : read_back(output_, std::move(unproven), report_.is_gathered, work_)) is_done_[t] = 0;
+    for (const std::size_t t : listed) {
+      if (is_done_[t] == 0) continue;
+      ByRegion(needed_pieces(t)).record(by_tensor.at(t).checksums);
+      report_.remarks[t] = by_tensor.at(t).remarks;
+      report_.resumed_bytes += needed_bytes(t);
+    }
   }
 
-  bool is_in_files(const SourceFiles& files, const ByRegion& shards, DType dtype, const Journal::Entry& entry,
-                   std::size_t thread) {
+  /// Adds to `unproven` the pieces for which the storage does not answer.
+  bool may_be_in_files(std::size_t t, const Journal::Entry& entry, std::vector<DraftedPiece>& unproven) {
+    const ByRegion shards(needed_pieces(t));
     if (entry.checksums.size() != shards.all().size()) return false;
     for (std::size_t s = 0; s < shards.all().size(); ++s) {
       for (const Piece* piece : shards.all()[s]) {
         if (!options_.wanted[piece->file]) continue;
-        const std::int64_t size = bytes_of(dtype, count(piece->region));
+        const std::int64_t size = bytes_of(output_.tensors[t].dtype, count(piece->region));
         if (const std::optional<bool> is_held = sink_->holds(piece->file, piece->offset_bytes, size)) {
           if (!*is_held) return false;
           continue;
         }
-        Checksum checksum(size, piece->checksum_kind);
-        for (std::int64_t at = 0; at < size; at += least_band_bytes) {
-          const auto bytes = scratch_[thread].band.take(std::min(least_band_bytes, size - at));
-          files.read(piece->file, piece->offset_bytes + at, bytes);
-          checksum.add(at, bytes);
-          work_.advance(0);
-        }
-        if (checksum.value() != entry.checksums[s]) return false;
+        const Range bytes{piece->offset_bytes, piece->offset_bytes + size};
+        const std::lock_guard lock(mutex_);
+        unproven.push_back({t, piece->file, {bytes, entry.checksums[s], piece->checksum_kind}});
       }
     }
     return true;

@@ -1,10 +1,11 @@
 """split, merge and reshard from a cold disk, synced, against one direct `dd` for each file: time, CPU and page cache."""
 
 import argparse
+import ctypes
+import mmap
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -27,9 +28,16 @@ def weights(*folders):
 
 
 def cached_bytes(*folders):
-    """fincore asks mincore."""
-    listed = subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output", "RES", *weights(*folders)])
-    return sum(map(int, listed.split()))
+    pages = 0
+    for path in weights(*folders):
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            states = ctypes.create_string_buffer(-(-len(mapped) // mmap.PAGESIZE))
+            if ctypes.CDLL(None).mincore(
+                ctypes.byref(ctypes.c_char.from_buffer(mapped)), ctypes.c_size_t(len(mapped)), states
+            ):
+                raise OSError(f"mincore failed on {path}")
+            pages += sum(state & 1 for state in states.raw)
+    return pages * mmap.PAGESIZE
 
 
 def cold(source, out, *command):
