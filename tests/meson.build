@@ -41,6 +41,7 @@ executable(
 
 executable('spmd', 'bench/spmd.cpp', dependencies: [core_dependencies, openblas], kwargs: with_internals)
 executable('measure', 'bench/measure.cpp')
+executable('s3_request', 'remote/s3_request.cpp', link_with: s3_addressing, dependencies: s3_dependencies)
 
 executable('allocations', 'faults/allocations.cpp', dependencies: [shardwright_dep, dependency('dl')])
 shared_module('disk', 'faults/disk.cpp', name_prefix: '', dependencies: dependency('dl'), override_options: ['b_sanitize=none'])

@@ -19,3 +19,4 @@ http = static_library(
 http_dep = declare_dependency(link_with: http, dependencies: [shardwright_dep, libcurl, dependency('threads')])
 
 subdir('hub')
+subdir('s3')

@@ -215,7 +215,7 @@ class Wire:
 
 
 class Proxy:
-    """`delay` is in seconds, for each request. `sign(exchange)` signs anew a request whose signed parts a rule edits."""
+    """`delay` is in seconds, for each request. `sign(exchange)` signs a request anew, if a rule has edited it."""
 
     def __init__(self, upstream, delay=0.0, address="127.0.0.1", sign=None):
         self.upstream, self.delay, self.sign = urlsplit(upstream), delay, sign

@@ -5,11 +5,15 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <pugixml.hpp>
+#include <set>
 #include <shardwright/error.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "../http/reader.hpp"
 
 namespace shardwright::s3 {
 
@@ -32,12 +36,12 @@ struct Request {
   Place place{};
   /// A parameter with no value, such as `uploads`, has an empty one.
   std::map<std::string, std::string> query{};
-  /// Names are in lower case. All are signed.
+  /// Names are in lower case.
   std::map<std::string, std::string> headers{};
   /// Borrowed. It is signed by its SHA-256, unless the headers have an `x-amz-content-sha256`.
   std::string_view body{};
   /// Error codes, such as `NoSuchUpload`, that are returned and not thrown. A refusal with no body, as for HEAD, has
-  /// the code `NoSuchKey` (404), `AccessDenied` (403) or `PreconditionFailed` (412).
+  /// the code `NoSuchKey` (404), `AccessDenied` (403), `PreconditionFailed` (412) or `NotImplemented` (501).
   std::vector<std::string> answers{};
   /// For errors: "cannot VERB s3://...".
   std::string verb = "read";
@@ -51,6 +55,8 @@ struct Reply {
   std::string body{};
   /// An earlier attempt failed, though the server may have acted on it.
   bool retried = false;
+  /// The first line of an error about it: "cannot read s3://bucket/key".
+  std::string failure{};
 
   /// Empty if there is none.
   std::string header(const std::string& name) const;
@@ -73,8 +79,6 @@ struct ListQuery {
   /// Keys with a further slash are then gathered into `prefixes`.
   bool delimited = false;
   int page_keys = 1000;
-  /// The `next` of the page before.
-  std::string from{};
   /// Whether a lack of rights is an answer, and not an error.
   bool may_be_denied = false;
 };
@@ -83,8 +87,6 @@ struct Listing {
   std::vector<Object> objects{};
   /// Each is whole, and ends in a slash.
   std::vector<std::string> prefixes{};
-  /// Empty after the last page.
-  std::string next{};
   bool denied = false;
 };
 
@@ -98,13 +100,37 @@ class Client {
   /// An error in the body of a 200 counts as one. Passing failures are retried; the rest are thrown as Error.
   Reply send(const Request& request) const;
 
-  Listing list_page(const ListQuery& query) const;
   /// All pages. Nothing is cached.
-  Listing list(ListQuery query) const;
+  Listing list(const ListQuery& query) const;
+  /// Nothing if there is no such object, or if `may_be_denied` and these keys cannot learn of it.
+  std::optional<Object> head(const Place& place, bool may_be_denied = false) const;
+  /// For an http::Reader. Each read requires the object's ETag.
+  http::RemoteFile pinned(const std::string& bucket, const Object& object) const;
+
+  const std::shared_ptr<const http::Client>& http() const;
+  /// How many requests it has made.
+  std::int64_t requests() const;
 
  private:
   struct State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
+};
+
+/// A listing, page by page.
+class Pages {
+ public:
+  explicit Pages(ListQuery query) : query_(std::move(query)) {}
+
+  bool are_done() const { return are_done_; }
+  Listing next(const Client& client);
+  /// For the pages still to come.
+  void resize(int page_keys) { query_.page_keys = page_keys; }
+
+ private:
+  ListQuery query_;
+  std::string token_;
+  std::set<std::string> tokens_seen_;
+  bool are_done_ = false;
 };
 
 }  // namespace shardwright::s3

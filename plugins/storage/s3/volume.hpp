@@ -9,6 +9,7 @@
 namespace shardwright::s3 {
 
 class Listings;
+class Watcher;
 
 class BucketVolume final : public Volume {
  public:
@@ -30,6 +31,8 @@ class BucketVolume final : public Volume {
  private:
   std::shared_ptr<const Client> client_;
   std::unique_ptr<Listings> listings_;
+  std::unique_ptr<Watcher> watcher_;
+  http::Reader reader_;
 };
 
 }  // namespace shardwright::s3
