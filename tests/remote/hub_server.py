@@ -20,6 +20,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from support import all_raw, sw
+
+MODEL = "hf://org/name"
 LARGE = (".safetensors", ".bin", ".pt", ".pth", ".distcp")
 API = re.compile(r"/api/(models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?")
 FILE = re.compile(r"(/api/resolve-cache)?(?:/(models|datasets))?/([^/]+/[^/]+)(?(1)|/resolve)/([^/]+)/(.+)")
@@ -125,7 +128,7 @@ class Hub:
         self.token = "hf_" + secrets.token_hex(16)
         # A valid token that may read nothing private or gated.
         self.other_token = "hf_" + secrets.token_hex(16)
-        self.page_size, self.delay = 1000, 0
+        self.page_size, self.delay, self.is_recursive = 1000, 0, True
         self.signatures, self.rules, self.log = {}, [], []
         self.in_flight = self.most_in_flight = 0
         self.lock, self.closed = threading.RLock(), threading.Event()
@@ -255,7 +258,7 @@ class Hub:
             if file.is_large:
                 entries[path]["lfs"] = {"oid": file.etag, "size": len(file.data), "pointerSize": 134}
         recursive = query.get("recursive", "false")
-        below = re.escape(folder and folder + "/") + (".+" if recursive == "true" else "[^/]+")
+        below = re.escape(folder and folder + "/") + (".+" if recursive == "true" and self.is_recursive else "[^/]+")
         listed = [entries[path] for path in sorted(entries) if re.fullmatch(below, path)]
         start = int(query.get("cursor", 0))
         end = start + self.page_size
@@ -284,6 +287,11 @@ def make_certificate(folder, address="127.0.0.1"):
     names = ["-subj", "/CN=stand-in", "-addext", f"subjectAltName=IP:{address}"]
     subprocess.run(["openssl", "req", "-x509", *key, *names, "-out", files[0]], check=True, capture_output=True)
     return files
+
+
+def is_read_as(address, folder="model", **options):
+    sw("merge", address, "-o", "merged", "--force", "--no-sync", **options)
+    return all_raw("merged") == all_raw(folder)
 
 
 # Faults, for Hub.rule().
