@@ -2,13 +2,13 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <shardwright/error.hpp>
 #include <shardwright/files.hpp>
 #include <shardwright/text.hpp>
 
 #include "bounds.hpp"
 #include "file_names.hpp"
+#include "hub_home.hpp"
 #include "run_names.hpp"
 
 namespace shardwright::huggingface {
@@ -17,33 +17,7 @@ namespace {
 
 constexpr std::string_view folder_prefix = "models--";
 
-/// As huggingface_hub reads its variables: `$NAME` and `${NAME}` are replaced, if they are set.
-std::string with_variables(std::string_view text) {
-  std::string expanded;
-  for (std::size_t at = text.find('$'); at != std::string_view::npos; at = text.find('$')) {
-    expanded += text.substr(0, at);
-    text.remove_prefix(at);
-    const std::size_t braces = text.starts_with("${") ? 1 : 0;
-    const auto* const end = std::find_if(text.begin() + 1 + braces, text.end(),
-                                         [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; });
-    const std::string name(text.begin() + 1 + braces, end);
-    const char* value = braces == 0 || (end != text.end() && *end == '}') ? std::getenv(name.c_str()) : nullptr;
-    expanded += value != nullptr ? value : "$";
-    text.remove_prefix(value != nullptr ? 1 + name.size() + 2 * braces : 1);
-  }
-  return expanded + std::string(text);
-}
-
-/// In huggingface_hub's order of precedence.
-fs::path cache_folder() {
-  const std::pair<const char*, const char*> places[] = {
-      {"HF_HUB_CACHE", ""}, {"HUGGINGFACE_HUB_CACHE", ""}, {"HF_HOME", "hub"}, {"XDG_CACHE_HOME", "huggingface/hub"}};
-  for (const auto& [variable, below] : places) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != 0) return typed_path(with_variables(value), {}) / below;
-  }
-  return typed_path("~/.cache/huggingface/hub", {});
-}
+fs::path cache_folder() { return place_in_home({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, "hub"); }
 
 /// Also keeps what is printed as a command free of anything that a shell would act on.
 bool is_plain_word(const std::string& word) {
@@ -56,6 +30,12 @@ bool is_revision(const std::string& revision) { return std::ranges::all_of(split
 
 std::string download_command(const std::string& repository, const std::string& revision) {
   return fmt::format("hf download {}{}", repository, revision == "main" ? "" : " --revision " + revision);
+}
+
+std::string hub_address(const std::vector<std::string>& words, const std::string& revision) {
+  const std::string repository = words.size() == 2 ? join(words, "/") : "OWNER/" + words.front();
+  if (revision == "main") return "hf://" + repository;
+  return fmt::format("hf://{}@{}", repository, revision.starts_with("refs/pr/") ? revision : join(split(revision, '/'), "%2F"));
 }
 
 std::string repository_of(const fs::path& folder) {
@@ -149,7 +129,10 @@ Location locate_model(const Registry& registry, const std::string& name, const L
   if (name.ends_with(".json") || is_weights_file(name) || is_symlink(path) || !similar_on_disk(path).empty())
     refuse_missing_path(path, where);
   std::vector<std::string> remedies;
-  if (halves.size() == 2 || may_be_on_hub(words, base)) remedies.push_back(download_command(halves.front(), revision));
+  if (halves.size() == 2 || may_be_on_hub(words, base)) {
+    remedies.push_back(download_command(halves.front(), revision));
+    remedies.push_back(hub_address(words, revision) + ", which is read from the Hub without a copy");
+  }
   if (const std::string similar = similar_in_cache(halves.front()); !similar.empty() && similar != name)
     remedies.push_back(similar + ", which is in the cache");
   if (remedies.empty()) refuse_missing_path(path, where);
