@@ -72,6 +72,21 @@ def s3(weed, monkeypatch):
         yield bucket
 
 
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in Hub with the folder `model` as org/name. The environment leads to it."""
+    from hub_server import serving
+
+    from support import llama
+
+    with serving() as server:
+        for name, value in (server.environment | {"SHARDWRIGHT_HTTP_TIMEOUT": "3"}).items():
+            monkeypatch.setenv(name, value)
+        llama()
+        server.add("org/name", "model")
+        yield server
+
+
 def download(name):
     from huggingface_hub import snapshot_download
 

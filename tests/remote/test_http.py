@@ -71,7 +71,9 @@ def test_a_server_that_is_not_there(hub):
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         env = {"HF_ENDPOINT": f"http://someone:sesame@{address}"}
-        message = refused("inspect", MODEL, env=env, says=[f"cannot reach http://{address}", "3 attempts", "HF_ENDPOINT"])
+        message = refused(
+            "inspect", MODEL, env=env, says=[f"cannot reach http://{address}", "3 attempts", "HF_ENDPOINT"]
+        )
     assert "sesame" not in message and "someone" not in message
 
 
@@ -145,7 +147,9 @@ def test_an_error_holds_no_secret_and_only_a_little_text(hub, code):
         return Reply(code, body=f"\x1b[2J{hub.token}\n{request.target} {signature} ".encode() + b"\xff no" * 90_000)
 
     hub.rule(echo, "cdn")
-    message = refused(*MERGE, env={"HF_TOKEN": hub.token, "SHARDWRIGHT_HTTP_ATTEMPTS": "1"}, says=[str(code), "/blobs/"])
+    message = refused(
+        *MERGE, env={"HF_TOKEN": hub.token, "SHARDWRIGHT_HTTP_ATTEMPTS": "1"}, says=[str(code), "/blobs/"]
+    )
     assert not any(secret in message for secret in [hub.token, *hub.signatures, "\x1b", "\ufffd"])
     assert len(message) < 700
 

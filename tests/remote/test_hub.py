@@ -13,7 +13,6 @@ from hub_server import MODEL, as_json, header, is_read_as, serving, status
 from support import ROOT, contents, flip, header_of, llama, refused, same, sw, sw_json, write
 
 
-
 def other_model(folder):
     llama(folder, layers=1)
     return folder

@@ -35,7 +35,8 @@ std::string download_command(const std::string& repository, const std::string& r
 std::string hub_address(const std::vector<std::string>& words, const std::string& revision) {
   const std::string repository = words.size() == 2 ? join(words, "/") : "OWNER/" + words.front();
   if (revision == "main") return "hf://" + repository;
-  return fmt::format("hf://{}@{}", repository, revision.starts_with("refs/pr/") ? revision : join(split(revision, '/'), "%2F"));
+  return fmt::format("hf://{}@{}", repository,
+                     revision.starts_with("refs/pr/") ? revision : join(split(revision, '/'), "%2F"));
 }
 
 std::string repository_of(const fs::path& folder) {
