@@ -13,10 +13,31 @@
 
 namespace shardwright {
 
+/// Whether JSON holds it in a string as it is.
+inline bool is_plain(char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }
+
+/// How many plain characters `text` starts with.
+inline std::size_t plain_size(std::string_view text) {
+  return static_cast<std::size_t>(std::ranges::find_if(text, [](char c) { return !is_plain(c); }) - text.begin());
+}
+
+/// What to_hex() gives, without allocating.
+class HexDigits {
+ public:
+  explicit HexDigits(std::uint64_t number) {
+    for (auto digit = digits_.rbegin(); digit != digits_.rend(); number /= 16)
+      *digit++ = "0123456789abcdef"[number % 16];
+  }
+
+  operator std::string_view() const { return {digits_.data(), digits_.size()}; }
+
+ private:
+  std::array<char, 16> digits_{};
+};
+
 /// `text` as it stands between JSON's quotes. It lies in `spare` if it needed any escape.
 inline std::string_view escaped(std::string_view text, std::string& spare) {
-  if (std::ranges::all_of(text, [](unsigned char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }))
-    return text;
+  if (plain_size(text) == text.size()) return text;
   if (!is_utf8(text))
     throw Error("the name " + std::string(text) + " is not UTF-8, so no header can hold it", {.works = "a [[rename]]"});
   spare = Data(text).json();
@@ -50,13 +71,21 @@ class JsonText {
   /// Starts the next item of a list, or entry of a table.
   JsonText& next() { return last_ == '[' || last_ == '{' ? *this : *this << ","; }
 
-  std::int64_t size() const { return static_cast<std::int64_t>(size_); }
+  /// With what was dropped.
+  std::int64_t size() const { return static_cast<std::int64_t>(dropped_ + size_); }
   /// Empty if only the size is kept.
   std::string_view text() const { return std::string_view(buffer_).substr(0, size_); }
-  /// Its memory is kept for the next text.
-  void clear() {
-    size_ = 0;
-    last_ = '{';
+  std::string take() && {
+    buffer_.resize(size_);
+    return std::move(buffer_);
+  }
+
+  void reserve(std::size_t bytes) { buffer_.resize(std::max(buffer_.size(), bytes)); }
+  /// Forgets the start of text(), once that is written.
+  void drop(std::size_t bytes) {
+    std::memmove(buffer_.data(), buffer_.data() + bytes, size_ - bytes);
+    size_ -= bytes;
+    dropped_ += bytes;
   }
 
  private:
@@ -69,6 +98,7 @@ class JsonText {
   Keeps keeps_;
   std::string buffer_;
   std::size_t size_ = 0;
+  std::size_t dropped_ = 0;
   char last_ = '{';
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <shardwright/safetensors.hpp>
+#include <shardwright/storage.hpp>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,9 @@ namespace shardwright::safetensors {
 
 /// A file starts with the size of its header, in this many bytes.
 inline constexpr std::int64_t length_bytes = 8;
+inline constexpr std::string_view metadata_key = "__metadata__";
+/// How the headers that are written here start.
+inline constexpr std::string_view opening = R"({"__metadata__":)";
 
 struct Entry {
   std::string name;
@@ -28,8 +32,10 @@ struct Header {
   std::int64_t file_bytes = 0;
 };
 
+/// The size of a file's JSON. Throws unless the file holds that much.
+std::int64_t read_length(const Location& path, const ReadableFile& file);
 /// Throws unless the tensors fill the rest of the file exactly.
-Header read_header(const Location& path);
+Header read_header(const Location& path, const AwaitTurn& await_turn = {});
 
 DType dtype_from(const Data& name);
 Shape shape_from(const Data& sizes);
@@ -37,37 +43,69 @@ Shape shape_from(const Data& sizes);
 /// A piece on its way into a file.
 struct Slot {
   const StoredTensor* tensor;
-  std::size_t piece;
-  std::int64_t size_bytes;
+  const Piece* piece;
 };
 
-/// For each of the output's files its pieces, in stored order: those whose size is a multiple of the largest power
-/// of two come first. That aligns every element, and lets the kernel take writes in large folios, a third faster.
-std::vector<std::vector<Slot>> slots_by_file(const Checkpoint& output);
+/// A file's pieces, in stored order: those whose size is a multiple of the largest power of two come first. That aligns
+/// every element, and lets the kernel take writes in large folios, a third faster.
+using Slots = std::vector<Slot>;
 
-/// Builds the start of a file, one slot after another.
+/// The part of an entry between its name and its offsets.
+void write_dtype_and_shape(DType dtype, const Region& region, JsonText& text);
+
+/// Writes all that comes before the data in a file, or only measures it. It holds little of a long text.
 class HeaderText {
  public:
-  explicit HeaderText(JsonText::Keeps keeps = JsonText::Keeps::text) : entries_(keeps) {}
+  /// Is given each stretch, and its offset in the file.
+  using Put = std::function<void(std::int64_t, std::string_view)>;
 
-  /// `name` is the tensor's, escaped.
-  void add(std::string_view name, const Slot& slot);
-  /// With the length before the JSON, and the spaces after it that make the data start at a round offset.
-  std::int64_t size(std::int64_t metadata_bytes) const;
-  /// Puts all that in `out`. `metadata` is the JSON of a table, in any number of parts.
-  void write(std::initializer_list<std::string_view> metadata, std::string& out) const;
-  void clear();
+  /// Without `put` it measures. Names need not be examined if `are_names_plain`.
+  HeaderText(Put put, bool are_names_plain);
+
+  /// Where the JSON of the table of metadata goes, before finish() is called.
+  JsonText& metadata() { return text_; }
+
+  /// Calls `write` with each slot's name, as it stands within `depth` JSON strings, and the slot.
+  template <class Write>
+  void for_each(const Slots& slots, int depth, Write write) {
+    // A file's pieces lie far apart in memory.
+    constexpr std::size_t ahead = 8;
+    std::array<std::string, 2> spare;
+    for (std::size_t s = 0; s < slots.size(); ++s) {
+      const Slot& later = slots[std::min(s + ahead, slots.size() - 1)];
+      __builtin_prefetch(later.piece);
+      __builtin_prefetch(&later.piece->checksum);
+      __builtin_prefetch(later.tensor->name.data());
+      std::string_view name = slots[s].tensor->name;
+      for (int level = 0; level < depth && !are_names_plain_; ++level) name = escaped(name, spare.at(level));
+      write(name, slots[s]);
+      if (text_.text().size() >= stretch_bytes) spill(stretch_bytes);
+    }
+  }
+
+  /// Adds the entries, and the spaces that make the data start at a round offset, which it returns. The text's
+  /// checksum goes over its zeros at `seal_at`.
+  std::int64_t finish(const Slots& slots, std::optional<std::size_t> seal_at = {});
 
  private:
-  JsonText entries_;
-  std::int64_t data_bytes_ = 0;
+  static constexpr std::size_t stretch_bytes = 256 << 10;
+
+  void spill(std::size_t bytes);
+
+  Put put_;
+  bool are_names_plain_;
+  JsonText text_;
+  /// The first stretch is put last, since it holds the length and the seal.
+  std::string start_;
+  std::int64_t spilled_bytes_ = 0;
+  std::uint64_t checksum_ = 0;
 };
 
-/// All that comes before the data in a file.
-std::string header_of(const std::vector<Slot>& slots, const Data& metadata);
+/// Writes a file's header, and returns what HeaderText::finish() does. Several threads call it at once.
+using WriteHeader = std::function<std::int64_t(std::size_t file, const Slots&, HeaderText&)>;
 
 /// Sets the offsets of all pieces and the sizes of all files. The pieces know their files already.
-void place_pieces(Checkpoint& output,
-                  const std::function<std::int64_t(std::size_t file, const std::vector<Slot>&)>& header_bytes);
+void place_pieces(Checkpoint& output, const WriteHeader& write);
+void emit_headers(const Checkpoint& output, const WriteHeader& write, const Format::Emit& emit);
 
 }  // namespace shardwright::safetensors

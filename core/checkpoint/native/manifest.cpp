@@ -7,15 +7,20 @@
 #include <shardwright/error.hpp>
 #include <shardwright/spec_data.hpp>
 #include <shardwright/text.hpp>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "base/file.hpp"
 #include "base/parse.hpp"
-#include "checkpoint/json_text.hpp"
+#include "checkpoint/json_scanner.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "transfer/checksum.hpp"
 
 namespace shardwright {
 namespace {
+
+constexpr std::string_view before_tensors = ",\n  \"tensors\": {";
+constexpr std::string_view after_tensors = "\n  }\n}\n";
 
 /// Where the seal's digits start, or npos.
 std::size_t seal_position(std::string_view json) {
@@ -62,6 +67,12 @@ PlannedTensor tensor_from(const std::string& name, const Data& data, const std::
           member_from(data["member"])};
 }
 
+std::vector<Spec> specs_in(const Data& manifest) {
+  std::vector<Spec> specs;
+  for (const Data& spec : manifest["specs"].as_list()) specs.push_back(spec_from(spec));
+  return specs;
+}
+
 Manifest manifest_from(const Data& data, const Location& path) {
   Manifest manifest{.job = from_hex(data.at("job")), .plan = {}, .side_files = {}, .metadata = data["metadata"]};
   Plan& plan = manifest.plan;
@@ -71,8 +82,7 @@ Manifest manifest_from(const Data& data, const Location& path) {
   plan.family = data.text("family");
   for (const Data& cell : data["cells"].as_list()) plan.cells.push_back(cell.as_texts());
   for (const auto& [use, name] : data["ties"].as_table()) plan.ties[use] = name.as_text();
-  std::vector<Spec> specs;
-  for (const Data& spec : data["specs"].as_list()) specs.push_back(spec_from(spec));
+  const std::vector<Spec> specs = specs_in(data);
   for (const auto& [name, tensor] : data.at("tensors").as_table())
     plan.tensors.push_back(tensor_from(name, tensor, specs, plan.mesh));
   if (std::ssize(manifest.metadata.as_table()) > max_metadata_keys) throw Error("it has too many keys of metadata");
@@ -82,6 +92,55 @@ Manifest manifest_from(const Data& data, const Location& path) {
     manifest.side_files.push_back({name, side.at("bytes").as_count(0), from_hex(side.at("checksum"))});
   }
   return manifest;
+}
+
+/// As manifest_text() gives it, with a line for each tensor. Like tensors have the same line, which is parsed once.
+Manifest scan_manifest(std::string_view json, const Location& path) {
+  JsonScanner::require_modest(json);
+  JsonScanner text(json);
+  const std::string_view start = text.next(json.find(before_tensors));
+  std::vector<Spec> specs;
+  Manifest manifest =
+      JsonScanner::with_parsed(fmt::format("{}{}}}}}", start, before_tensors), [&](const Data& data) {
+        specs = specs_in(data);
+        return manifest_from(data, path);
+      });
+  std::vector<PlannedTensor>& tensors = manifest.plan.tensors;
+  JsonScanner::require(tensors.empty());
+  const auto lines = static_cast<std::size_t>(std::ranges::count(text.rest(), '\n'));
+  JsonScanner::require(lines <= max_tensors);
+  tensors.reserve(lines);
+  std::unordered_set<std::string_view> names(lines);
+  std::unordered_map<std::string_view, std::size_t> firsts;
+  text.expect(before_tensors);
+  for (bool has_more = true; has_more;) {
+    const std::string_view name = text.expect("\n    \"").plain();
+    std::string_view line = text.expect("\": ").until('\n');
+    has_more = line.ends_with(',');
+    line.remove_suffix(has_more ? 1 : 0);
+    JsonScanner::require(names.insert(name).second);
+    const auto [first, is_new] = firsts.try_emplace(line, tensors.size());
+    const auto from_line = [&](const Data& data) { return tensor_from({}, data, specs, manifest.plan.mesh); };
+    tensors.push_back(is_new ? JsonScanner::with_parsed(line, from_line) : tensors[first->second]);
+    tensors.back().name = name;
+  }
+  JsonScanner::require(text.rest() == after_tensors);
+  return manifest;
+}
+
+void write_tensor(const PlannedTensor& tensor, std::int64_t spec, JsonText& text) {
+  std::string spare;
+  text << "\n    \"" << escaped(tensor.name, spare) << R"(": {"dtype":")" << name_of(tensor.dtype) << R"(","shape":[)";
+  for (const std::int64_t size : tensor.shape) text.next() << size;
+  text << R"(],"spec":)" << spec << R"(,"stages":[)";
+  for (const std::int64_t stage : tensor.stages) text.next() << stage;
+  text << "]";
+  if (const Member& member = tensor.member; member != Member{}) {
+    text << R"(,"member":[)" << member.index << "," << member.count << ",[";
+    for (const std::string& axis : member.axes) text.next() << "\"" << escaped(axis, spare) << "\"";
+    text << "]]";
+  }
+  text << "}";
 }
 
 }  // namespace
@@ -106,18 +165,14 @@ bool is_sealed(const std::string& json) {
 std::string manifest_text(const Plan& plan, const Checkpoint& output) {
   std::map<Spec, std::int64_t> spec_numbers;
   Data::List specs;
-  JsonText tensors;
+  Shape spec_of;
+  constexpr std::size_t usual_line_bytes = 96;
+  std::size_t lines_bytes = 0;
   for (const PlannedTensor& tensor : plan.tensors) {
     const auto [number, is_new] = spec_numbers.try_emplace(tensor.spec, std::ssize(specs));
     if (is_new) specs.push_back(to_data(tensor.spec));
-    tensors << (&tensor == plan.tensors.data() ? "\n    " : ",\n    ") << Data(tensor.name).json();
-    tensors << R"(: {"dtype":")" << name_of(tensor.dtype) << R"(","shape":[)";
-    for (const std::int64_t size : tensor.shape) tensors.next() << size;
-    tensors << R"(],"spec":)" << number->second << R"(,"stages":[)";
-    for (const std::int64_t stage : tensor.stages) tensors.next() << stage;
-    tensors << "]";
-    if (tensor.member != Member{}) tensors << R"(,"member":)" << to_data(tensor.member).json();
-    tensors << "}";
+    spec_of.push_back(number->second);
+    lines_bytes += tensor.name.size() + usual_line_bytes;
   }
   Data::Table side_files;
   for (const SideFile& side : output.side_files) {
@@ -136,9 +191,12 @@ std::string manifest_text(const Plan& plan, const Checkpoint& output) {
                   {"metadata", output.metadata.as_table()},
                   {"side_files", std::move(side_files)},
                   {"specs", std::move(specs)}};
-  std::string text = entry_per_line(data, 0);
-  text.resize(text.rfind('\n'));
-  text += ",\n  \"tensors\": {" + std::string(tensors.text()) + "\n  }\n}\n";
+  const std::string start = entry_per_line(data, 0);
+  JsonText json;
+  json.reserve(start.size() + lines_bytes);
+  json << std::string_view(start).substr(0, start.rfind('\n')) << before_tensors;
+  for (std::size_t t = 0; t < plan.tensors.size(); ++t) write_tensor(plan.tensors[t], spec_of[t], json.next());
+  std::string text = std::move(json << after_tensors).take();
   if (std::ssize(text) > max_json_bytes)
     throw Error(fmt::format("the manifest would have more than {}, and could not be read", human_bytes(max_json_bytes)),
                 {.works = "--weights-only, or another --format"});
@@ -172,6 +230,7 @@ Manifest read_manifest(const Location& path) {
   if (!is_sealed(text))
     throw unreadable("its checksum fails, so it was cut off or changed after it was written",
                      "copy or write the checkpoint again");
+  if (auto scanned = JsonScanner::if_usual([&] { return scan_manifest(text, path); })) return std::move(*scanned);
   const Data data = parse_json(text, path.string());
   try {
     return manifest_from(data, path);

@@ -1,6 +1,9 @@
 // The header of one rank's file in the native format.
 #pragma once
 
+#include <string_view>
+#include <unordered_map>
+
 #include "checkpoint/safetensors.hpp"
 
 namespace shardwright {
@@ -8,25 +11,42 @@ namespace shardwright {
 /// Whether torch can place it.
 bool is_box(const Piece& piece);
 
-/// One of these serves all ranks in turn, so that its memory is used again.
-class RankHeader {
- public:
-  explicit RankHeader(JsonText::Keeps keeps) : entries_(keeps), boxes_(keeps), shards_(keeps) {}
+/// Returns the header's size, which depends neither on the job nor on the checksums.
+std::int64_t write_rank_header(std::uint64_t job, std::int64_t rank, const safetensors::Slots& slots,
+                               safetensors::HeaderText& header);
 
-  void build(std::uint64_t job, std::int64_t rank, const std::vector<safetensors::Slot>& slots);
-  /// It depends neither on the job nor on the checksums.
-  std::int64_t size() const;
-  /// All that comes before the data. Valid until the next call.
-  const std::string& sealed();
+/// Reads the headers of the ranks that a manifest lists.
+class RankReader {
+ public:
+  struct Shard {
+    /// Its number in the plan.
+    std::size_t tensor;
+    CopyOnWrite<Region> region;
+    std::int64_t offset_bytes;
+    std::uint64_t checksum;
+  };
+
+  struct Rank {
+    std::vector<Shard> shards;
+    std::int64_t file_bytes = 0;
+  };
+
+  /// The plan must outlive it.
+  RankReader(const Plan& plan, std::uint64_t job);
+
+  /// Throws if the file is damaged, or is not that rank's. Any thread may call this.
+  Rank read(const Location& path, std::int64_t rank, const AwaitTurn& await_turn) const;
 
  private:
-  void add(std::string_view name, const StoredTensor& tensor, const Piece& piece);
+  class Scan;
 
-  safetensors::HeaderText entries_;
-  // Metadata can only be text, so these two are JSON inside a JSON string.
-  JsonText boxes_;
-  JsonText shards_;
-  std::string text_;
+  Rank parse(const Location& path, std::int64_t rank) const;
+
+  const Plan& plan_;
+  std::uint64_t job_;
+  std::unordered_map<std::string_view, std::size_t> numbers_;
+  /// For each tensor, the number of its group of like ones.
+  std::vector<std::size_t> groups_;
 };
 
 }  // namespace shardwright
