@@ -57,10 +57,14 @@ std::vector<Location> safetensors_in(const Location& folder) {
 std::vector<Location> shards_in(const Location& folder) {
   std::vector<Location> files = safetensors_in(folder);
   if (numbered_files(folder, shard_pattern).empty()) return files;
-  std::erase_if(files, [](const Location& file) {
-    return !numbers_in(file.filename().native(), shard_pattern) && !read_safetensors(file).metadata.has(sharding_key);
+  std::vector<Location> shards;
+  side_by_side(folder, files.size(), [&](std::size_t f, const AwaitTurn& await_turn) {
+    const bool is_shard = numbers_in(files[f].filename().native(), shard_pattern) ||
+                          read_safetensors(files[f], await_turn).metadata.has(sharding_key);
+    await_turn();
+    if (is_shard) shards.push_back(files[f]);
   });
-  return files;
+  return shards;
 }
 
 /// torch gives each rank a chunk of the same size, and the last what is left. So a short chunk ends its tensor, and
@@ -106,19 +110,23 @@ class ShardedSafetensors final : public Format {
     bool names_last_file = false;
     // Each rank may write several parts. By part, the last file that is here.
     std::map<std::int64_t, std::size_t> last_files;
-    for (const Location& path : shards_in(folder)) {
+    const std::vector<Location> paths = shards_in(folder);
+    side_by_side(folder, paths.size(), [&](std::size_t number, const AwaitTurn& await_turn) {
+      const Location& path = paths[number];
+      const Checkpoint shard = read_safetensors(path, await_turn);
+      await_turn();
       const auto numbers = numbers_in(path.filename().native(), shard_pattern);
       const std::size_t file =
           gatherer.add_file(path.filename(), numbers ? std::optional(numbers->front() - 1) : std::nullopt).value_or(0);
-      const Checkpoint shard = read_safetensors(path);
+      gatherer.add_crcs(file, {});
       gatherer.checkpoint().files[file].job = shard.files.front().job;
-      torch::reading(path, [&] { add_pieces(shard, file, tensors); });
+      torch::reading(path, [&] { add_pieces(shard, file, gatherer.regions(), tensors); });
       last_files[numbers ? (*numbers)[1] : 1] = file;
       names_last_file = names_last_file || shard.metadata.has(last_file_key);
-      if (!numbers) continue;
+      if (!numbers) return;
       ranks.insert(numbers->front() - 1);
       last = std::max({last, *numbers, numbers_in(shard.metadata.text(last_file_key), shard_pattern).value_or(last)});
-    }
+    });
     for (std::int64_t rank = 0; rank < last[0]; ++rank) {
       // A rank that holds only replicas may write no file, so its absence matters only if it leaves a gap.
       if (!ranks.contains(rank) && (rank + 1 == last[0] || std::ranges::any_of(tensors, falls_short)))
@@ -144,11 +152,10 @@ class ShardedSafetensors final : public Format {
       return files[rank][part];
     };
     for (std::size_t rank = 0; rank < files.size(); ++rank) file_for(rank, 0);
-    for (const PlannedTensor& planned : plan.tensors) {
-      StoredTensor tensor{planned.name, planned.dtype, planned.shape, distcp::disjoint_boxes(plan, planned)};
+    distcp::add_disjoint_boxes(plan, output);
+    for (StoredTensor& tensor : output.tensors) {
       std::map<std::size_t, std::size_t> used;
       for (Piece& piece : tensor.pieces) piece.file = file_for(piece.file, used[piece.file]++);
-      output.tensors.push_back(std::move(tensor));
     }
     const std::size_t parts = std::ranges::max_element(files, {}, &std::vector<std::size_t>::size)->size();
     for (std::size_t rank = 0; rank < files.size(); ++rank) {
@@ -186,7 +193,7 @@ class ShardedSafetensors final : public Format {
   }
 
   /// No file has a tensor's shape: it is as far as its pieces reach.
-  static void add_pieces(const Checkpoint& shard, std::size_t file, std::map<std::string, StoredTensor>& tensors) {
+  static void add_pieces(const Checkpoint& shard, std::size_t file, SharedRegions& regions, std::map<std::string, StoredTensor>& tensors) {
     if (!shard.metadata.has(sharding_key))
       throw Error(std::string("it has no ") + sharding_key + ", as its neighbours do");
     const Data info = parse_json(shard.metadata.text(sharding_key), sharding_key);
@@ -206,22 +213,28 @@ class ShardedSafetensors final : public Format {
         if (local.shape[d] > 0) tensor.shape[d] = std::max(tensor.shape[d], offsets[d] + local.shape[d]);
       }
       bytes_of(tensor.dtype, count(tensor.shape));  // Throws if the sizes overflow.
-      tensor.pieces.push_back({region, file, local.pieces.front().offset_bytes});
+      tensor.pieces.push_back({regions.of(region), file, local.pieces.front().offset_bytes});
     }
   }
 
   static std::vector<Data> metadata_of(const Checkpoint& output) {
-    std::vector<Data::Table> boxes(output.files.size());
+    // Data for each box would take several times the memory of its text.
+    std::vector<std::string> boxes(output.files.size(), "{");
+    std::map<const Region*, std::string> texts;
     for (const StoredTensor& tensor : output.tensors) {
-      for (const Piece& piece : tensor.pieces)
-        boxes[piece.file].emplace_back(tensor.name, Data{{"saved_offsets", distcp::offsets_of(piece.region)}});
+      const std::string name = Data(tensor.name).json() + ":";
+      for (const Piece& piece : tensor.pieces) {
+        std::string& text = texts[&*piece.region];
+        if (text.empty()) text = Data{{"saved_offsets", distcp::offsets_of(piece.region)}}.json();
+        boxes[piece.file].append(boxes[piece.file].size() > 1 ? "," : "").append(name).append(text);
+      }
     }
     const std::string last = std::ranges::max_element(output.files, {}, &StoredFile::name)->name;
     std::vector<Data> metadata;
-    for (Data::Table& table : boxes) {
+    for (std::string& table : boxes) {
       metadata.push_back({{"format", "pt"},
                           {"DCP_VERSION", "1.0"},
-                          {sharding_key, Data(std::move(table)).json()},
+                          {sharding_key, std::move(table) + "}"},
                           {last_file_key, last}});
     }
     return metadata;

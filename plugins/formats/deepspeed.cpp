@@ -38,7 +38,7 @@ std::vector<std::string> names_ending(const Location& folder, std::string_view e
 }
 
 /// Adds the elements `flat` of a tensor, which lie together from `offset_bytes`, as the few boxes that they form.
-void add_flat(StoredTensor& tensor, Range flat, std::size_t file, std::int64_t offset_bytes) {
+void add_flat(StoredTensor& tensor, Range flat, std::size_t file, std::int64_t offset_bytes, SharedRegions& regions) {
   const Shape& shape = tensor.shape;
   while (flat.size() > 0) {
     // The box runs along the outermost dim at one of whose steps it starts, and one of whose steps still fits.
@@ -54,7 +54,7 @@ void add_flat(StoredTensor& tensor, Range flat, std::size_t file, std::int64_t o
       taken = steps * step;
       break;
     }
-    tensor.pieces.push_back({std::move(region), file, offset_bytes});
+    tensor.pieces.push_back({regions.of(std::move(region)), file, offset_bytes});
     flat.begin += taken;
     offset_bytes += bytes_of(tensor.dtype, taken);
   }
@@ -113,17 +113,16 @@ class Reader {
     const std::string first_model = is_stage3_ ? rank_file(0, "_model_states.pt") : whole_model_file;
     require(first_model,
             [&](const torch::Archive& archive) { read_model(archive, gatherer_.add_file(first_model, 0).value()); });
-    for (std::int64_t rank = 1; rank < ranks_ && is_stage3_ && has_frozen_; ++rank) {
-      gatherer_.add_archive(rank_file(rank, "_model_states.pt"), rank,
-                            [&](const torch::Archive& archive, std::size_t file) { add_frozen(archive, rank, file); });
+    if (is_stage3_ && has_frozen_) {
+      gatherer_.add_archives(
+          {1, ranks_}, [](std::int64_t rank) { return rank_file(rank, "_model_states.pt"); },
+          std::bind_front(&Reader::add_frozen, this));
     }
     for (std::int64_t rank = 1; rank < ranks_ && !has_frozen_; ++rank)
       gatherer_.claim({rank_file(rank, "_model_states.pt")});
-    for (std::int64_t rank = 0; rank < ranks_; ++rank) {
-      gatherer_.add_archive(
-          prefix_ + rank_file(rank, optimizer_ending), rank,
-          [&](const torch::Archive& archive, std::size_t file) { read_partitions(archive, rank, file); });
-    }
+    gatherer_.add_archives(
+        {0, ranks_}, [&](std::int64_t rank) { return prefix_ + rank_file(rank, optimizer_ending); },
+        std::bind_front(&Reader::read_partitions, this));
     add_shared();
     return gatherer_.finish();
   }
@@ -205,7 +204,7 @@ class Reader {
       const Range share = share_of(shape, ranks_, rank);
       if (count(fragment.shape) != share.size()) throw Error("its share of " + name + " has the wrong size");
       add_flat(gatherer_.tensor({"model", name}, fragment.dtype, shape),
-               {share.begin, std::min(share.end, count(shape))}, file, fragment.offset_bytes);
+               {share.begin, std::min(share.end, count(shape))}, file, fragment.offset_bytes, gatherer_.regions());
     }
   }
 
@@ -256,7 +255,7 @@ class Reader {
       if (elements.size() <= 0) continue;
       if (offset + elements.size() > count(flat.shape))
         throw Error("its partition ends before " + tensor.name + " does");
-      add_flat(tensor, elements, file, flat.offset_bytes + bytes_of(flat.dtype, offset));
+      add_flat(tensor, elements, file, flat.offset_bytes + bytes_of(flat.dtype, offset), gatherer_.regions());
     }
   }
 

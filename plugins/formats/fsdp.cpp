@@ -146,12 +146,8 @@ class Reader {
   Checkpoint read() {
     const bool has_optimizer = !numbered_files(folder_, "optim_world_size_#_rank_#.pt").empty();
     const bool has_extra = exists(folder_ / file_name("extra_state", ranks_, 0));
-    for (std::int64_t rank = 0; rank < ranks_; ++rank) read_model(rank, has_optimizer || has_extra);
-    if (has_optimizer) {
-      unless_damaged("optimizer", [&] {
-        for (std::int64_t rank = 0; rank < ranks_; ++rank) read_optimizer(rank);
-      });
-    }
+    read_model(has_optimizer || has_extra);
+    if (has_optimizer) unless_damaged("optimizer", [&] { read_optimizer(); });
     if (has_extra) unless_damaged("extra_state", [&] { read_extra(); });
     gatherer_.claim({"fsdp_config.json"});
     if (is_directory(folder_ / "huggingface")) gatherer_.provenance().side_folder = folder_ / "huggingface";
@@ -163,6 +159,8 @@ class Reader {
   void unless_damaged(const std::string& part, const std::function<void()>& read) {
     try {
       read();
+    } catch (const Cancelled&) {
+      throw;
     } catch (const Error& problem) {
       gatherer_.add_problem({part, "state"}, problem.what());
     }
@@ -174,7 +172,7 @@ class Reader {
       const Value& fields = state.kind == Value::Kind::tuple ? state.item(1) : state;
       const torch::Tensor local = archive.tensor(fields.at("_local_tensor"));
       StoredTensor& tensor = gatherer_.tensor(path, local.dtype, global_shape(dtensor, archive));
-      Region region = held_region(fields.at("_spec"), tensor.shape, archive);
+      const CopyOnWrite<Region> region = gatherer_.regions().of(held_region(fields.at("_spec"), tensor.shape, archive));
       if (shape_of(region) != local.shape && (count(region) > 0 || count(local.shape) > 0)) {
         throw Error("its shard is " + Data(local.shape).json() + ", but its placements give " +
                     Data(shape_of(region)).json());
@@ -185,8 +183,9 @@ class Reader {
     }
   }
 
-  void read_model(std::int64_t rank, bool is_nested) {
-    gatherer_.add_archive(file_name("model", ranks_, rank), rank, [&](const torch::Archive& archive, std::size_t file) {
+  void read_model(bool is_nested) {
+    const auto name_of = [&](std::int64_t rank) { return file_name("model", ranks_, rank); };
+    gatherer_.add_archives({0, ranks_}, name_of, [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
       for_each_leaf(archive.root(), is_nested ? StatePath(1, "model") : StatePath(),
                     [&](const auto& path, const Value& leaf) {
                       if (!is_dtensor(leaf)) return gatherer_.add_leaf(path, leaf, archive, file);
@@ -197,10 +196,13 @@ class Reader {
     });
   }
 
-  void read_optimizer(std::int64_t rank) {
-    const std::string name = file_name("optim", ranks_, rank);
-    if (!exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
-    gatherer_.add_archive(name, rank, [&](const torch::Archive& archive, std::size_t file) {
+  void read_optimizer() {
+    const auto name_of = [&](std::int64_t rank) {
+      std::string name = file_name("optim", ranks_, rank);
+      if (!exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
+      return name;
+    };
+    gatherer_.add_archives({0, ranks_}, name_of, [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
       if (rank == 0) name_parameters(archive);
       for_each_leaf(archive.root(), StatePath(1, "optimizer"), [&](StatePath path, const Value& leaf) {
         if (path.size() > 3 && path[1] == Data("state") && names_.contains(dotted({path[2]})))

@@ -4,7 +4,10 @@ format_support = static_library(
   files(
     'support/archive.cpp',
     'support/distcp.cpp',
+    'support/distcp_writing.cpp',
+    'support/excerpts.cpp',
     'support/gatherer.cpp',
+    'support/listing.cpp',
     'support/machine.cpp',
     'support/opcodes.cpp',
     'support/pickle.cpp',

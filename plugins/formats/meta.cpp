@@ -23,12 +23,11 @@ class Meta final : public Format {
     if (exists(folder / arguments_name)) gatherer.provenance().arguments = read_json_file(folder / arguments_name);
     gatherer.claim({arguments_name, "checklist.chk"});
     const Mesh mesh({{"tp", numbered_files(folder, rank_pattern).back().second[0] + 1}});
-    for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
-      gatherer.add_archive("consolidated." + padded(rank, 2) + ".pth", rank,
-                           [&](const torch::Archive& archive, std::size_t file) {
-                             gatherer.add_state({}, archive.root(), archive, file);
-                           });
-    }
+    gatherer.add_archives(
+        {0, mesh.ranks()}, [](std::int64_t rank) { return "consolidated." + padded(rank, 2) + ".pth"; },
+        [&](const torch::Archive& archive, std::int64_t /*rank*/, std::size_t file) {
+          gatherer.add_state({}, archive.root(), archive, file);
+        });
     gatherer.provenance().unplaced = mesh;
     if (gatherer.provenance().arguments.is_null())
       gatherer.provenance().doubt = "only params.json shows how many ranks there were, and it is not here";

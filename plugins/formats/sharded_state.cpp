@@ -48,15 +48,19 @@ struct Origin {
 Origin origin_of(const Location& folder, const std::vector<NumberedFile>& files) {
   Origin origin;
   Data& metadata = origin.metadata;
+  std::vector<std::string> of_first_rank;
   for (const auto& [name, numbers] : files) {
-    if (numbers[1] != files.front().second[1]) continue;
-    const Checkpoint header = read_safetensors(folder / name);
-    if (name == files.front().first) metadata = header.metadata;
+    if (numbers[1] == files.front().second[1]) of_first_rank.push_back(name);
+  }
+  side_by_side(folder, of_first_rank.size(), [&](std::size_t f, const AwaitTurn& await_turn) {
+    const Checkpoint header = read_safetensors(folder / of_first_rank[f], await_turn);
+    await_turn();
+    if (f == 0) metadata = header.metadata;
     if (std::ranges::any_of(header.tensors, [](const StoredTensor& one) {
           return one.name.ends_with("._k_scale") || one.name.ends_with(".mixer.A");
         }))
       origin.engine = "vllm";
-  }
+  });
   origin.naming = origin.engine == "vllm" && metadata.has("format") ? "vllm-legacy" : origin.engine;
   if (metadata.has(naming_key)) origin.naming = metadata.text(naming_key);
   if (origin.naming.starts_with("vllm")) origin.engine = "vllm";
@@ -76,6 +80,19 @@ Mesh with_stages(const Mesh& row, const Checkpoint& checkpoint) {
   });
   if (second == held.end() || row.ranks() % second->first != 0) return row;
   return Mesh({{"pp", row.ranks() / second->first}, {"tp", second->first}});
+}
+
+void add_tensors(Gatherer& gatherer) {
+  std::vector<StoredFile>& files = gatherer.checkpoint().files;
+  side_by_side(gatherer.checkpoint().folder, files.size(), [&](std::size_t file, const AwaitTurn& await_turn) {
+    torch::reading(gatherer.path_of(file), [&] {
+      const Checkpoint header = read_safetensors(gatherer.path_of(file), await_turn);
+      await_turn();
+      files[file].job = header.files.front().job;
+      for (const StoredTensor& tensor : header.tensors)
+        gatherer.add_whole(StatePath(1, tensor.name), {tensor.dtype, tensor.shape, {}, tensor.pieces[0].offset_bytes}, file);
+    });
+  });
 }
 
 class ShardedState final : public Format {
@@ -108,17 +125,10 @@ class ShardedState final : public Format {
     for (std::int64_t rank = 0; rank < mesh.ranks(); ++rank) {
       for (std::int64_t part = 0; part <= last_parts[{mesh.coordinate(rank, "pp"), mesh.coordinate(rank, "tp")}];
            ++part) {
-        const auto file = gatherer.add_file(file_name(mesh, rank, part, true), rank);
-        if (!file) continue;
-        torch::reading(gatherer.path_of(*file), [&] {
-          const Checkpoint header = read_safetensors(gatherer.path_of(*file));
-          gatherer.checkpoint().files[*file].job = header.files.front().job;
-          for (const StoredTensor& tensor : header.tensors)
-            gatherer.add_whole(StatePath(1, tensor.name),
-                               {tensor.dtype, tensor.shape, {}, tensor.pieces[0].offset_bytes}, *file);
-        });
+        if (const auto file = gatherer.add_file(file_name(mesh, rank, part, true), rank)) gatherer.add_crcs(*file, {});
       }
     }
+    add_tensors(gatherer);
     gatherer.provenance().unplaced = mesh.size("pp") > 1 ? mesh : with_stages(mesh, gatherer.checkpoint());
     gatherer.provenance().doubt = "its files do not say how many ranks there are";
     return gatherer.finish();

@@ -45,24 +45,26 @@ Location file_in(const Location& folder) {
   return !has_safe_adapter && exists(adapter) ? adapter : Location();
 }
 
-void add_file(Gatherer& gatherer, const std::string& name) {
-  gatherer.add_archive(name, {}, [&](const torch::Archive& archive, std::size_t file) {
+void add_file(Gatherer& gatherer, const std::string& name, const AwaitTurn& await_turn = {}) {
+  const auto use = [&](const torch::Archive& archive, std::size_t file) {
     if (!archive.root().is_mapping()) {
       throw Error("it holds no state dict, but a lone tensor, a list or a whole pickled object",
                   {.works = "torch.save(model.state_dict(), ...)"});
     }
     gatherer.add_state({}, archive.root(), archive, file);
-  });
+  };
+  gatherer.add_archive(name, {}, use, await_turn);
 }
 
 void add_indexed_files(Gatherer& gatherer, const Location& path) {
   const Data index = read_json_file(path);
   std::set<std::string> names;
   for (const auto& entry : index.at("weight_map").as_table()) names.insert(entry.second.as_text());
-  for (const std::string& name : names) {
-    require_inside_folder(name, path);
-    add_file(gatherer, name);
-  }
+  const std::vector in_order(names.begin(), names.end());
+  side_by_side(path, in_order.size(), [&](std::size_t f, const AwaitTurn& await_turn) {
+    require_inside_folder(in_order[f], path);
+    add_file(gatherer, in_order[f], await_turn);
+  });
   std::set<std::string> held;
   for (const StoredTensor& tensor : gatherer.checkpoint().tensors) held.insert(tensor.name);
   for (const auto& [tensor, file] : index["weight_map"].as_table()) {

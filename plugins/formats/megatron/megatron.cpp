@@ -23,17 +23,21 @@ Location dcp_folder(const Location& path) {
   return path.filename() == distcp::metadata_name ? absolute(path).parent_path() : path;
 }
 
-bool has_megatrons_names(const Location& folder) {
-  return (distcp::mentions(folder, ".self_attention.linear_proj.weight") ||
-          distcp::mentions(folder, ".self_attention.out_proj.weight")) &&
-         distcp::mentions(folder, "embedding.word_embeddings.weight");
-}
-
-bool is_nested(const Location& folder) {
-  return distcp::mentions(folder, "model.module.") ||
-         (distcp::mentions(folder, "model.embedding.word_embeddings.weight") &&
-          !distcp::mentions(folder, "language_model.embedding.")) ||
-         distcp::mentions(folder, "model.language_model.embedding.");
+Names names_in(const Location& folder) {
+  constexpr std::string_view projection = ".self_attention.linear_proj.weight";
+  constexpr std::string_view other_projection = ".self_attention.out_proj.weight";
+  constexpr std::string_view table = "embedding.word_embeddings.weight";
+  constexpr std::string_view wrapped = "model.module.";
+  constexpr std::string_view nested_table = "model.embedding.word_embeddings.weight";
+  constexpr std::string_view inner_table = "language_model.embedding.";
+  constexpr std::string_view nested_inner_table = "model.language_model.embedding.";
+  const auto found = distcp::mentioned(
+      folder, {projection, other_projection, table, wrapped, nested_table, inner_table, nested_inner_table});
+  if ((!found.contains(projection) && !found.contains(other_projection)) || !found.contains(table))
+    return Names::foreign;
+  const bool is_nested = found.contains(wrapped) || found.contains(nested_inner_table) ||
+                         (found.contains(nested_table) && !found.contains(inner_table));
+  return is_nested ? Names::nested : Names::flat;
 }
 
 bool passes_over(Gatherer& gatherer, const std::string& name) {
@@ -52,12 +56,13 @@ bool passes_over(Gatherer& gatherer, const std::string& name) {
   return true;
 }
 
-void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use) {
+void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use, const AwaitTurn& await_turn) {
   if (item.pieces.empty()) return;
   const Piece& piece = item.pieces.front();
   torch::reading(gatherer.path_of(piece.file), [&] {
     const torch::Archive archive(gatherer.path_of(piece.file),
-                                 Range{piece.offset_bytes, piece.offset_bytes + count(piece.region)});
+                                 Range{piece.offset_bytes, piece.offset_bytes + count(piece.region)}, await_turn);
+    if (await_turn) await_turn();
     use(archive.root());
   });
 }

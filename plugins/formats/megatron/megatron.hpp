@@ -26,14 +26,14 @@ opcodes::Code release_arguments(const Checkpoint& output);
 
 /// A DCP save may be named by its hidden metadata file.
 Location dcp_folder(const Location& path);
-bool has_megatrons_names(const Location& folder);
 /// fsdp_dtensor and torch_dcp keep the nested state's keys in the names, and torch_dist does not.
-bool is_nested(const Location& folder);
+enum class Names : std::uint8_t { foreign, flat, nested };
+Names names_in(const Location& folder);
 
 /// Returns whether an item of a save cannot be carried, and accounts for it if so.
 bool passes_over(Gatherer& gatherer, const std::string& name);
-/// Gives `use` the value of an item that DCP stores as bytes.
-void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use);
+/// Gives `use` the value of an item that DCP stores as bytes. Within side_by_side(), it does so in its turn.
+void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use, const AwaitTurn& await_turn = {});
 
 void add_torch_dist(Registry& registry);
 void add_nested_dcp(Registry& registry);

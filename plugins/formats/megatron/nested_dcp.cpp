@@ -13,8 +13,7 @@ class NestedDcp final : public Format {
  public:
   int recognise(const Location& path) const override {
     const Location folder = dcp_folder(path);
-    return has_megatrons_names(folder) && is_nested(folder) && !exists(folder / "metadata.json") ? surer_than_general
-                                                                                                 : 0;
+    return !exists(folder / "metadata.json") && names_in(folder) == Names::nested ? surer_than_general : 0;
   }
 
   Checkpoint read(const Location& path) const override {
@@ -26,16 +25,18 @@ class NestedDcp final : public Format {
       return StatePath{"model", own.starts_with(wrapper) ? own.substr(wrapper.size()) : own};
     });
     Data& arguments = gatherer.provenance().arguments;
+    // A namespace is one item, and a dict one for each key.
+    std::vector<const StoredTensor*> items;
     for (const StoredTensor& item : gatherer.checkpoint().tensors) {
-      // A namespace is one item, and a dict one for each key.
-      if (item.name == "args") {
-        open_item(gatherer, item, [&](const Value& value) { arguments = pickle::to_data(value); });
-      } else if (item.name.starts_with("args.") && item.dtype == DType::u8) {
-        open_item(gatherer, item, [&](const Value& value) {
-          arguments.set(item.name.substr(item.name.find('.') + 1), pickle::to_data(value));
-        });
-      }
+      if (item.name == "args" || (item.name.starts_with("args.") && item.dtype == DType::u8)) items.push_back(&item);
     }
+    side_by_side(gatherer.checkpoint().folder, items.size(), [&](std::size_t i, const AwaitTurn& await_turn) {
+      const std::string& name = items[i]->name;
+      const auto take = [&](const Value& value) {
+        (name == "args" ? arguments : arguments.set(name.substr(name.find('.') + 1), {})) = pickle::to_data(value);
+      };
+      open_item(gatherer, *items[i], take, await_turn);
+    });
     if (!arguments.is_table()) arguments = {};
     return gatherer.finish();
   }
@@ -45,13 +46,11 @@ class NestedDcp final : public Format {
   }
 
   void describe(const Plan& /*plan*/, const Checkpoint& output, const Emit& emit) const override {
-    Checkpoint nested = output;
-    for (const StoredTensor& tensor : output.tensors)
-      nested.entries[tensor.name].path = {"model", std::string(wrapper) + tensor.name};
-    distcp::describe(nested, std::string(release) + "/",
+    const auto path_of = [](const std::string& name) { return StatePath{"model", std::string(wrapper) + name}; };
+    distcp::describe(output, std::string(release) + "/",
                      {.values = {{torch::saved(release_arguments(output)), {"args"}},
                                  {torch::saved(opcodes::of(Data(3.0))), {"checkpoint_version"}},
-                                 {torch::saved(opcodes::integer(0)), {"iteration"}}}},
+                                 {torch::saved(opcodes::integer(0)), {"iteration"}}}, .path_of = path_of},
                      emit);
     emit(tracker_file, 0, release);
   }

@@ -59,19 +59,18 @@ class LegacyReader {
     open(first->first + "/" + rank_file,
          [&](const torch::Archive& archive) { read_arguments(archive.root(), folders); });
     count_layers();
-    for (std::int64_t rank = 0; rank < mesh_.ranks(); ++rank) {
-      // With experts cut over fewer ranks than the rest, only some pairs of tp and ep ranks exist.
-      if (is_folded_ && !exists(folder_ / name_of(rank))) continue;
-      gatherer_.add_archive(name_of(rank), rank,
-                            [&](const torch::Archive& archive, std::size_t file) { add_rank(archive, rank, file); });
-    }
+    // With experts cut over fewer ranks than the rest, only some pairs of tp and ep ranks exist.
+    const auto name_if_saved = [&](std::int64_t rank) {
+      return is_folded_ && !exists(folder_ / name_of(rank)) ? "" : name_of(rank);
+    };
+    gatherer_.add_archives({0, mesh_.ranks()}, name_if_saved, std::bind_front(&LegacyReader::add_rank, this));
     gatherer_.provenance().unplaced = mesh_;
     return gatherer_.finish();
   }
 
  private:
-  void open(const std::string& name, const std::function<void(const torch::Archive&)>& use) const {
-    torch::reading(folder_ / name, [&] { use(torch::Archive(folder_ / name)); });
+  void open(const std::string& name, const std::function<void(const torch::Archive&)>& use, const AwaitTurn& await_turn = {}) const {
+    torch::reading(folder_ / name, [&] { use(torch::Archive(folder_ / name, {}, await_turn)); });
   }
 
   void read_arguments(const Value& state, const std::vector<std::pair<std::string, Shape>>& folders) {
@@ -130,20 +129,22 @@ class LegacyReader {
   /// Stages may be uneven in any way, so their layers are counted rather than derived from the arguments.
   void count_layers() {
     const std::int64_t per_stage = mesh_.ranks() / mesh_.size("pp");
-    for (std::int64_t stage = 0; stage < mesh_.size("pp"); ++stage) {
+    side_by_side(folder_, mesh_.size("pp"), [&](std::int64_t stage, const AwaitTurn& await_turn) {
       std::int64_t rank = stage * per_stage;
       while (rank + 1 < (stage + 1) * per_stage && !exists(folder_ / name_of(rank))) ++rank;
       if (!exists(folder_ / name_of(rank))) {
         throw Error((folder_ / name_of(stage * per_stage)).string() + " is missing",
                     {.cause = "no file holds the layers of stage " + std::to_string(stage)});
       }
-      open(name_of(rank), [&](const torch::Archive& archive) {
+      const auto count_in = [&](const torch::Archive& archive) {
+        await_turn();
         for_each_tensor(archive.root(), [&](std::int64_t chunk, const std::string& name, const Value&) {
           std::int64_t& layers = first_layers_[{chunk, stage}];
           layers = std::max(layers, NumberInName::of_layer(name).value.value_or(-1) + 1);
         });
-      });
-    }
+      };
+      open(name_of(rank), count_in, await_turn);
+    });
     std::int64_t before = 0;
     for (auto& cell : first_layers_) before += std::exchange(cell.second, before);
   }

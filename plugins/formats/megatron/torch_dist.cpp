@@ -11,13 +11,14 @@ constexpr const char* common_file = "common.pt";
 constexpr const char* common_item = "common_state/shard_0_1";
 /// Where describe() puts the layers' empty extra states.
 constexpr const char* filler_file = "__0_1.distcp";
+constexpr const char* extra_state_infix = "._extra_state/shard_";
 
 class TorchDist final : public Format {
  public:
   int recognise(const Location& given) const override {
     const Location path = dcp_folder(given);
     if (!is_regular_file(path / "metadata.json"))
-      return has_megatrons_names(path) && !is_nested(path) ? surer_than_general : 0;
+      return names_in(path) == Names::flat ? surer_than_general : 0;
     try {
       return read_json_file(path / "metadata.json").has("sharded_backend") ? surer_than_general : 0;
     } catch (const Error&) {
@@ -48,10 +49,13 @@ class TorchDist final : public Format {
   }
 
   void arrange(const Plan& plan, const Data& /*options*/, Checkpoint& output) const override {
-    Plan sharded = plan;
     const auto common = std::ranges::find(plan.tensors, common_file, &PlannedTensor::name);
-    std::erase_if(sharded.tensors, [](const PlannedTensor& tensor) { return tensor.name == common_file; });
-    distcp::arrange(sharded, step_of(output) + "/", output);
+    Plan sharded;
+    if (common != plan.tensors.end()) {
+      sharded = plan;
+      sharded.tensors.erase(sharded.tensors.begin() + (common - plan.tensors.begin()));
+    }
+    distcp::arrange(common == plan.tensors.end() ? plan : sharded, step_of(output) + "/", output);
     if (common != plan.tensors.end()) {
       output.tensors.insert(output.tensors.begin() + (common - plan.tensors.begin()),
                             {common_file, DType::u8, common->shape, {{whole(common->shape), output.files.size()}}});
@@ -67,10 +71,9 @@ class TorchDist final : public Format {
     using namespace opcodes;
     const std::string step = step_of(output);
     // Megatron names every tensor by itself, however a source nested them.
-    Checkpoint flat = output;
-    for (auto& [name, entry] : flat.entries) entry.path = StatePath(1, name);
-    distcp::describe(flat, step + "/",
-                     {.values = {{torch::saved(list(of(Data()))), extra_states(plan)}}, .unlisted = common_file}, emit);
+    const auto path_of = [](const std::string& name) { return StatePath(1, name); };
+    distcp::describe(output, step + "/",
+                     {.values = {{torch::saved(list(of(Data()))), extra_states(plan)}}, .unlisted = common_file, .path_of = path_of}, emit);
     if (!resumes(output)) {
       emit(step + "/" + common_file, 0,
            torch::saved(dict(text("args") + release_arguments(output) + text("checkpoint_version") + of(Data(3.0)) +
@@ -117,11 +120,12 @@ class TorchDist final : public Format {
   static void require_written_files(Gatherer& gatherer) {
     const Location folder = gatherer.checkpoint().folder;
     const auto is_labelled = [](const StoredFile& file) { return file.job.has_value(); };
-    if (std::ranges::none_of(gatherer.checkpoint().files, is_labelled) || !distcp::mentions(folder, filler_file))
-      return;
+    if (std::ranges::none_of(gatherer.checkpoint().files, is_labelled)) return;
+    const auto found = distcp::mentioned(folder, {extra_state_infix, common_item});
+    if (!found.contains(extra_state_infix)) return;
     gatherer.add_archive(filler_file, {}, [](const torch::Archive& /*archive*/, std::size_t /*file*/) {});
     if (!is_regular_file(folder / "metadata.json")) gatherer.add_file("metadata.json");
-    if (!is_regular_file(folder / common_file) && !distcp::mentions(folder, common_item))
+    if (!is_regular_file(folder / common_file) && !found.contains(common_item))
       gatherer.add_file(common_file);
   }
 
@@ -155,7 +159,7 @@ class TorchDist final : public Format {
       for (std::int64_t item = 0; item < count(stack); ++item) {
         const Shape place = stack.size() == 1 ? Shape{item} : Shape{item / stack[1], item % stack[1]};
         for (const std::string& module : modules)
-          names.push_back(module + "._extra_state/shard_" + dotted(Data(place).as_list()) + "_" +
+          names.push_back(module + extra_state_infix + dotted(Data(place).as_list()) + "_" +
                           dotted(Data(stack).as_list()));
       }
     }

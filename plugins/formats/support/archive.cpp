@@ -51,9 +51,10 @@ Shape dense_strides(const Shape& shape) {
   return strides;
 }
 
-Range whole_file(const Location& path) {
-  const auto size = file_size(path);
-  const std::string start = read_bytes(path, 0, std::min<std::int64_t>(size, 64));
+Range whole_file(Excerpts& file) {
+  const auto size = file_size(file.path());
+  file.fetch(zip::ends_of({0, size}));
+  const std::string start = file.read(0, std::min<std::int64_t>(size, 64));
   if (start.find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") != std::string::npos) {
     throw Error("it is in the format that torch.save wrote before version 1.6, which is no zip",
                 {.works = "load it with torch, and save it again"});
@@ -74,14 +75,24 @@ void require_within(const Tensor& tensor, std::int64_t offset, std::int64_t elem
 
 }  // namespace
 
-Archive::Archive(const Location& path, std::optional<Range> bytes)
-    : directory_(path, bytes ? *bytes : whole_file(path)) {
+Archive::Archive(const Location& path, std::optional<Range> bytes, const AwaitTurn& await_turn)
+    : fetched_(std::make_unique<Excerpts>(path)),
+      directory_(zip::Directory::fetch(*fetched_, bytes ? *bytes : whole_file(*fetched_), "data.pkl", await_turn)) {
+  read_pickle(*fetched_, await_turn);
+}
+
+Archive::Archive(const Excerpts& file, Range bytes) : directory_(file, bytes) { read_pickle(file, {}); }
+
+void Archive::read_pickle(const Excerpts& file, const AwaitTurn& await_turn) {
+  // Its values may take a hundred times as much.
+  constexpr std::int64_t small_pickle_bytes = 128 << 10;
   if (directory_.has("byteorder")) {
     const Range order = directory_.find("byteorder").bytes;
     if (order.size() != std::ssize(std::string_view("little"))) throw Error("a big-endian machine wrote it");
   }
   const zip::Record pickled = directory_.find("data.pkl");
-  document_ = std::make_unique<pickle::Document>(path, pickled.bytes);
+  if (pickled.bytes.size() > small_pickle_bytes && await_turn) await_turn();
+  document_ = std::make_unique<pickle::Document>(file, pickled.bytes);
   if (pickled.crc != 0 && pickled.crc != zip::crc32_of(document_->bytes())) {
     throw Error("it is damaged: the checksum of its data.pkl fails, so that changed after it was written",
                 {.works = "copy or write the file again"});
@@ -168,6 +179,27 @@ std::int64_t ArchiveLayout::finish(const opcodes::Code& root) {
 
 void ArchiveLayout::emit(const std::string& file, const Format::Emit& emit) const {
   for (const auto& [offset, bytes] : zip_.literals()) emit(file, offset, bytes);
+}
+
+std::string Wrappings::Wrapping::with_crc(std::uint64_t crc) const {
+  std::string filled = bytes;
+  for (const std::int64_t at : crcs_at) filled.replace(at, 4, opcodes::little_endian(static_cast<std::int64_t>(crc), 4));
+  return filled;
+}
+
+const Wrappings::Wrapping& Wrappings::of(DType dtype, const Piece& piece, std::int64_t start) {
+  const std::int64_t size = bytes_of(dtype, count(piece.region));
+  start %= zip::alignment_for(size);
+  auto& [region, wrapping] = made_[{&*piece.region, dtype, start}];
+  if (!wrapping.bytes.empty()) return wrapping;
+  region = piece.region;
+  Piece placed{piece.region};
+  ArchiveLayout layout(start);
+  layout.finish(layout.add(dtype, placed));
+  const auto [in_header, in_directory] = layout.first_crc_offsets();
+  wrapping = {{}, placed.offset_bytes - start, size, {in_header - start, in_directory - start - size}};
+  layout.emit("", [all = &wrapping.bytes](const std::string&, std::int64_t, std::string_view bytes) { *all += bytes; });
+  return wrapping;
 }
 
 std::string saved(const opcodes::Code& value) {

@@ -20,19 +20,25 @@ struct Tensor {
   std::int64_t offset_bytes = 0;
   zip::Record storage{};
 
-  Piece piece(Region region, std::size_t file) const { return {std::move(region), file, offset_bytes, strides}; }
+  Piece piece(CopyOnWrite<Region> region, std::size_t file) const { return {std::move(region), file, offset_bytes, strides}; }
 };
 
 class Archive {
  public:
-  /// The whole file, or the stretch `bytes` of it.
-  explicit Archive(const Location& path, std::optional<Range> bytes = {});
+  /// The whole file, or the stretch `bytes` of it. Within side_by_side(), a large one waits for its turn.
+  explicit Archive(const Location& path, std::optional<Range> bytes = {}, const AwaitTurn& await_turn = {});
+  /// From a file whose caller has fetched the archive's ends. The file must outlive it.
+  Archive(const Excerpts& file, Range bytes);
 
+  std::vector<zip::Record> records() const { return directory_.records(); }
   const pickle::Value& root() const { return document_->root(); }
   /// Throws unless it is a plain tensor or parameter that stays within its storage.
   Tensor tensor(const pickle::Value& value) const;
 
  private:
+  void read_pickle(const Excerpts& file, const AwaitTurn& await_turn);
+
+  std::unique_ptr<Excerpts> fetched_;
   zip::Directory directory_;
   std::unique_ptr<pickle::Document> document_;
 };
@@ -50,6 +56,8 @@ template <class Read>
 auto reading(const Location& path, Read read) {
   try {
     return read();
+  } catch (const Cancelled&) {
+    throw;
   } catch (const Error& problem) {
     if (std::string_view(problem.what()).starts_with("cannot read ")) throw;
     throw Error("cannot read " + path.string(), {.cause = problem.what()});
@@ -67,10 +75,34 @@ class ArchiveLayout {
   /// Returns where the archive ends.
   std::int64_t finish(const opcodes::Code& root);
   void emit(const std::string& file, const Format::Emit& emit) const;
+  std::array<std::int64_t, 2> first_crc_offsets() const { return zip_.first_crc_offsets(); }
 
  private:
   zip::Layout zip_;
   std::int64_t storages_ = 0;
+};
+
+/// The archives of single tensors. Those of like ones differ only in their CRCs, so each kind is laid out once.
+class Wrappings {
+ public:
+  struct Wrapping {
+    /// All but the values.
+    std::string bytes;
+    /// Where those belong, and how long they are.
+    std::int64_t values_at = 0;
+    std::int64_t values_bytes = 0;
+    std::array<std::int64_t, 2> crcs_at{};
+
+    std::int64_t archive_bytes() const { return std::ssize(bytes) + values_bytes; }
+    std::string with_crc(std::uint64_t crc) const;
+  };
+
+  /// For an archive that starts at `start` of a file. Pieces are alike if they share their region.
+  const Wrapping& of(DType dtype, const Piece& piece, std::int64_t start);
+
+ private:
+  /// Each holds its region, so that no other takes that address.
+  std::map<std::tuple<const Region*, DType, std::int64_t>, std::pair<CopyOnWrite<Region>, Wrapping>> made_;
 };
 
 /// The bytes that torch.save would write for a value without tensors.

@@ -1,20 +1,21 @@
 #include "distcp.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <shardwright/files.hpp>
 #include <utility>
 
 #include "job_label.hpp"
+#include "listing.hpp"
 
 namespace shardwright::distcp {
 namespace {
 
-using opcodes::Code;
-using pickle::Value;
 
 constexpr std::string_view own_metadata_pattern = "__#.metadata";
 constexpr std::size_t max_chunks_compared = 4096;
-constexpr std::int64_t search_bytes = 1 << 20;
+constexpr std::int64_t search_bytes = 4 << 20;
+constexpr std::size_t chunks_at_once = 4096;
 
 class Reader {
  public:
@@ -23,103 +24,146 @@ class Reader {
   void read(const std::string& metadata_file) {
     const std::size_t file = gatherer_.add_file(metadata_file).value();
     path_ = gatherer_.path_of(file);
-    const pickle::Document document(path_, {0, gatherer_.checkpoint().files[file].size_bytes});
-    const Value& metadata = document.root();
-
-    places_.clear();
-    for (const auto& [index, place] : metadata["storage_data"].entries()) {
-      const Value& offset = (*index)["offset"];
-      places_[{index->at("fqn").as_text(), offset.is_none() ? Shape{} : offset.as_sizes()}] = place;
+    Listing listing(path_, gatherer_.checkpoint().files[file].size_bytes);
+    chosen_.clear();
+    for (Listing::Item& item : listing.items()) {
+      const Data& recorded = item.named->path;
+      const bool is_nested = recorded.is_list() && dotted(recorded.as_list()) == *item.name;
+      if (auto path = select_(*item.name, is_nested ? recorded.as_list() : StatePath(1, *item.name)))
+        chosen_.emplace_back(&item, std::move(*path));
     }
-    std::map<std::string_view, const Value*> paths;
-    if (metadata["planner_data"].is_mapping()) {
-      for (const auto& [name, path] : metadata["planner_data"].entries()) paths[name->text] = path;
-    }
-    for (const auto& [key, item] : metadata.at("state_dict_metadata").entries()) {
-      const std::string name = key->as_text();
-      const Data recorded = paths.contains(name) ? pickle::to_data(*paths[name]) : Data();
-      const bool is_nested = recorded.is_list() && dotted(recorded.as_list()) == name;
-      const auto path = select_(name, is_nested ? recorded.as_list() : StatePath(1, name));
-      if (!path) continue;
+    unfetched_ = {};
+    for (std::size_t number = 0; number < chosen_.size(); ++number) {
+      auto& [item, path] = chosen_[number];
       try {
-        item->name() == "BytesStorageMetadata" ? add_bytes(name, *path) : add_tensor(name, *path, *item);
+        item->is_bytes ? add_bytes(number) : add_tensor(number);
+      } catch (const Cancelled&) {
+        throw;
       } catch (const Error& problem) {
-        gatherer_.add_problem(*path, problem.what());
+        gatherer_.add_problem(path, problem.what());
       }
+      // The pieces take the memory that this gives back.
+      if (--item->named->items == 0) *item->named = {};
+      *item = {};
+      path = StatePath();
     }
   }
 
  private:
+  /// The numbers of a chosen item and of one of its chunks.
+  using ChunkNumber = std::pair<std::size_t, std::size_t>;
+
   struct Place {
     std::size_t file;
     Range bytes;
+    const Excerpts* excerpts;
   };
 
-  /// Nothing if its file is absent.
-  std::optional<Place> locate(const std::string& name, const Shape& offsets) {
-    const auto found = places_.find({name, offsets});
-    if (found == places_.end()) throw Error(path_.string() + " gives no file for its chunk at " + Data(offsets).json());
-    const Value& place = *found->second;
-    const std::string file = place.at("relative_path").as_text();
-    if (!place["transform_descriptors"].items.empty())
-      throw Error(file + " is compressed or otherwise transformed", {.works = "save it without extensions"});
-    if (!files_.contains(file)) {
-      require_inside_folder(file, path_);
-      const auto numbers = numbers_in(file, "__#_#.distcp");
-      files_[file] = gatherer_.add_file(file, numbers ? std::optional(numbers->front()) : std::nullopt);
-      if (files_[file]) read_job(*files_[file]);
+  /// Fetches the archives' ends for that chunk and the next few thousand.
+  void fetch_from(ChunkNumber first) {
+    std::map<std::string, std::vector<Range>> by_file;
+    auto& [number, chunk] = unfetched_ = first;
+    for (std::size_t chunks = 0; number < chosen_.size() && chunks < chunks_at_once;) {
+      const Listing::Item& item = *chosen_[number].first;
+      if (chunk == item.chunks.size()) {
+        unfetched_ = {number + 1, 0};
+        continue;
+      }
+      const Listing::Place* place = item.named->place_of(*item.chunks[chunk++]);
+      if (place == nullptr || !place->home->problem.empty()) continue;
+      ++chunks;
+      std::vector<Range>& ranges = by_file[place->home->file];
+      if (place->offset < 0 || place->length < 0 || place->length > INT64_MAX - place->offset) continue;
+      for (const Range end : zip::ends_of({place->offset, place->offset + place->length})) ranges.push_back(end);
     }
-    if (!files_[file]) return std::nullopt;
-    const std::int64_t offset = place.at("offset").as_int();
-    const std::int64_t length = place.at("length").as_int();
-    if (offset < 0 || length < 0 || length > gatherer_.checkpoint().files[*files_[file]].size_bytes - offset)
-      throw Error(gatherer_.path_of(*files_[file]).string() +
-                  " is cut off (truncated): it ends before this chunk does");
-    return Place{*files_[file], {offset, offset + length}};
+    fetch({by_file.begin(), by_file.end()});
   }
 
-  void read_job(std::size_t number) {
-    StoredFile& file = gatherer_.checkpoint().files[number];
-    if (file.size_bytes >= job_label_bytes)
-      file.job = job_in_label(read_bytes(gatherer_.path_of(number), 0, job_label_bytes));
+  void fetch(std::vector<std::pair<std::string, std::vector<Range>>> by_file) {
+    const Location& folder = gatherer_.checkpoint().folder;
+    excerpts_.clear();
+    for (const auto& wanted : by_file) excerpts_.emplace(wanted.first, folder / wanted.first);
+    side_by_side(folder, by_file.size(), [&](std::size_t f, const AwaitTurn& /*await_turn*/) {
+      auto& [name, ranges] = by_file[f];
+      try {
+        if (!files_.contains(name)) ranges.push_back({0, job_label_bytes});
+        require_inside_folder(name, path_);
+        if (is_regular_file(folder / name)) excerpts_.at(name).fetch(std::move(ranges));
+      } catch (const Cancelled&) {
+        throw;
+      } catch (const Error&) {
+        return;  // Each of its chunks meets the same error.
+      }
+    });
   }
 
-  void add_bytes(const std::string& name, const StatePath& path) {
-    const auto place = locate(name, {});
+  /// Nothing if its file is absent.
+  std::optional<Place> locate(ChunkNumber number) {
+    if (number >= unfetched_) fetch_from(number);
+    const Listing::Item& item = *chosen_[number.first].first;
+    const Listing::Box& chunk = *item.chunks[number.second];
+    const Listing::Place* place = item.named->place_of(chunk);
+    if (place == nullptr) throw Error(path_.string() + " gives no file for its chunk at " + Data(*chunk.offsets).json());
+    const auto& [name, problem] = *place->home;
+    if (!problem.empty()) throw Error(problem);
+    const Excerpts& excerpts = excerpts_.at(name);
+    if (!files_.contains(name)) {
+      require_inside_folder(name, path_);
+      const auto numbers = numbers_in(name, "__#_#.distcp");
+      files_[name] = gatherer_.add_file(name, numbers ? std::optional(numbers->front()) : std::nullopt);
+      if (files_[name]) read_job(gatherer_.checkpoint().files[*files_[name]], excerpts);
+    }
+    const std::optional<std::size_t> file = files_[name];
+    if (!file) return std::nullopt;
+    if (place->offset < 0 || place->length < 0 ||
+        place->length > gatherer_.checkpoint().files[*file].size_bytes - place->offset)
+      throw Error(excerpts.path().string() + " is cut off (truncated): it ends before this chunk does");
+    return Place{*file, {place->offset, place->offset + place->length}, &excerpts};
+  }
+
+  static void read_job(StoredFile& file, const Excerpts& excerpts) {
+    if (file.size_bytes >= job_label_bytes) file.job = job_in_label(excerpts.read(0, job_label_bytes));
+  }
+
+  void add_bytes(std::size_t number) {
+    const auto place = locate({number, 0});
     if (!place) return;
+    const StatePath& path = chosen_[number].second;
     const Shape shape{place->bytes.size()};
     gatherer_.tensor(path, DType::u8, shape).pieces.push_back({whole(shape), place->file, place->bytes.begin});
     gatherer_.checkpoint().entries[dotted(path)] = {path, true};
-    gatherer_.add_crcs(place->file, zip::records_in(gatherer_.path_of(place->file), place->bytes));
+    gatherer_.add_crcs(place->file, zip::records_in(*place->excerpts, place->bytes));
   }
 
-  void add_tensor(const std::string& name, const StatePath& path, const Value& item) {
-    const Value& properties = item.at("properties");
-    const bool is_tuple = properties.state != nullptr && properties.state->kind == Value::Kind::tuple;
-    StoredTensor& tensor =
-        gatherer_.tensor(path, torch::dtype_from(is_tuple ? properties.state->item(0) : properties.at("dtype")),
-                         item.at("size").as_sizes());
+  void add_tensor(std::size_t number) {
+    const auto& [item, path] = chosen_[number];
+    if (!item->dtype) throw Error(item->problem);
+    StoredTensor& tensor = gatherer_.tensor(path, *item->dtype, item->shape);
     const std::size_t earlier = tensor.pieces.size();
-    for (const Value* chunk : item.at("chunks").items) {
-      const Shape offsets = chunk->at("offsets").as_sizes();
-      const Shape sizes = chunk->at("sizes").as_sizes();
-      if (count(sizes) == 0) continue;
-      const auto place = locate(name, offsets);
+    if (earlier == 0) tensor.pieces.reserve(item->chunks.size());
+    for (std::size_t c = 0; c < item->chunks.size(); ++c) {
+      const auto place = locate({number, c});
       if (!place) continue;
-      const Location file = gatherer_.path_of(place->file);
-      tensor.pieces.push_back(torch::reading(file, [&] {
-        const Region region = box(offsets, sizes);
-        if (sizes.size() != tensor.shape.size() || intersect(region, whole(tensor.shape)) != region)
-          throw Error("its chunk at " + Data(offsets).json() + " reaches outside the tensor");
-        const torch::Archive archive(file, place->bytes);
-        const torch::Tensor stored = archive.tensor(archive.root());
-        if (stored.dtype != tensor.dtype || stored.shape != sizes)
-          throw Error("its chunk at " + Data(offsets).json() + " is not of the dtype and shape recorded for it");
-        gatherer_.add_crcs(place->file, {stored.storage});
-        return stored.piece(region, place->file);
-      }));
+      const Listing::Box& chunk = *item->chunks[c];
+      tensor.pieces.push_back(torch::reading(place->excerpts->path(), [&] { return piece_at(*place, chunk, tensor); }));
     }
+    if (!item->problem.empty()) throw Error(item->problem);
     refuse_overlaps(tensor, earlier);
+  }
+
+  Piece piece_at(const Place& place, const Listing::Box& chunk, const StoredTensor& tensor) {
+    const auto refusal = [&](const std::string& why) {
+      return Error("its chunk at " + Data(*chunk.offsets).json() + " " + why);
+    };
+    if (chunk.region.empty()) chunk.region = box(*chunk.offsets, chunk.sizes);
+    const auto is_within = [](const Ranges& ranges, std::int64_t size) { return ranges.back().end <= size; };
+    if (!std::ranges::equal(*chunk.region, tensor.shape, is_within)) throw refusal("reaches outside the tensor");
+    const torch::Archive archive(*place.excerpts, place.bytes);
+    const torch::Tensor stored = archive.tensor(archive.root());
+    if (stored.dtype != tensor.dtype || stored.shape != chunk.sizes)
+      throw refusal("is not of the dtype and shape recorded for it");
+    gatherer_.add_crcs(place.file, {stored.storage});
+    return stored.piece(chunk.region, place.file);
   }
 
   /// Chunks that overlap without exceeding the tensor also leave a gap, which the host reports.
@@ -140,122 +184,10 @@ class Reader {
   Gatherer& gatherer_;
   const Select& select_;
   Location path_;
-  std::map<std::pair<std::string, Shape>, const Value*> places_;
+  std::vector<std::pair<Listing::Item*, StatePath>> chosen_;
+  ChunkNumber unfetched_;
+  std::map<std::string, Excerpts> excerpts_;
   std::map<std::string, std::optional<std::size_t>> files_;
-};
-
-std::vector<Region> boxes_of(const Region& region) {
-  std::vector<Region> boxes(1);
-  for (const Ranges& ranges : region) {
-    std::vector<Region> longer;
-    for (const Region& start : boxes) {
-      for (const Range& range : ranges) longer.emplace_back(start).push_back({range});
-    }
-    boxes = std::move(longer);
-  }
-  return boxes;
-}
-
-/// What is left of boxes without another, as boxes.
-std::vector<Region> without(const std::vector<Region>& boxes, const Region& taken) {
-  std::vector<Region> left;
-  for (Region rest : boxes) {
-    const Region common = intersect(rest, taken);
-    if (count(common) == 0) left.push_back(rest);
-    for (std::size_t d = 0; d < rest.size() && count(common) > 0; ++d) {
-      for (const Range side : {Range{rest[d][0].begin, common[d][0].begin}, Range{common[d][0].end, rest[d][0].end}}) {
-        if (side.size() > 0) left.emplace_back(rest)[d] = {side};
-      }
-      rest[d] = common[d];
-    }
-  }
-  return left;
-}
-
-bool is_opaque(const Checkpoint& output, const std::string& name) {
-  return output.entries.contains(name) && output.entries.at(name).is_opaque;
-}
-
-/// Puts a piece's archive at `end` of its file, and moves that on.
-void place_chunk(const Checkpoint& output, const StoredTensor& tensor, Piece& piece, std::int64_t& end,
-                 const Format::Emit* emit) {
-  if (is_opaque(output, tensor.name)) {
-    piece.offset_bytes = std::exchange(end, end + count(piece.region));
-    return;
-  }
-  torch::ArchiveLayout layout(end);
-  end = layout.finish(layout.add(tensor.dtype, piece));
-  if (emit != nullptr) layout.emit(output.files[piece.file].name, *emit);
-}
-
-/// The three tables of a .metadata file.
-class Metadata {
- public:
-  struct Chunk {
-    Region region;
-    std::string file;
-    Range bytes;
-  };
-
-  void add_tensor(const StatePath& path, const StoredTensor& tensor, const std::vector<Chunk>& chunks) {
-    using namespace opcodes;
-    const std::string name = dotted(path);
-    Code listed;
-    for (const Chunk& chunk : chunks) {
-      const Code offsets = size(offsets_of(chunk.region));
-      listed +=
-          object("ChunkStorageMetadata", text("offsets") + offsets + text("sizes") + size(shape_of(chunk.region)));
-      add_place(name, text("offset") + offsets + text("index") + integer(&chunk - chunks.data()), chunk);
-    }
-    const Code properties =
-        instance(type("TensorProperties"),
-                 tuple(torch::dtype_code(tensor.dtype) +
-                       call(global("torch.serialization", "_get_layout"), text("torch.strided")) + of(Data(false)) +
-                       call(type("_MEM_FORMAT_ENCODING"), integer(0)) + of(Data(false))));
-    add_item(path, object("TensorStorageMetadata", text("properties") + properties + text("size") + size(tensor.shape) +
-                                                       text("chunks") + list(listed)));
-  }
-
-  void add_bytes(const StatePath& path, const Chunk& chunk) {
-    add_place(dotted(path), opcodes::text("index") + opcodes::of(Data()), chunk);
-    add_item(path, opcodes::instance(type("BytesStorageMetadata"), ""));
-  }
-
-  std::string bytes() const {
-    using namespace opcodes;
-    return document(object("Metadata", text("state_dict_metadata") + dict(items_) + text("planner_data") +
-                                           dict(paths_) + text("storage_data") + dict(places_) + text("storage_meta") +
-                                           of(Data()) + text("version") + text("1.0.0")));
-  }
-
- private:
-  static Code type(std::string_view name) { return opcodes::global("torch.distributed.checkpoint.metadata", name); }
-  static Code object(std::string_view name, const Code& fields) {
-    return opcodes::instance(type(name), opcodes::dict(fields));
-  }
-  static Code size(const Shape& shape) {
-    return opcodes::call(opcodes::global("torch", "Size"), opcodes::sizes(shape));
-  }
-
-  void add_item(const StatePath& path, const Code& item) {
-    Code keys;
-    for (const Data& key : path) keys += opcodes::of(key);
-    items_ += opcodes::text(dotted(path)) + item;
-    paths_ += opcodes::text(dotted(path)) + opcodes::tuple(keys);
-  }
-
-  void add_place(const std::string& name, const Code& index, const Chunk& chunk) {
-    using namespace opcodes;
-    places_ +=
-        object("MetadataIndex", text("fqn") + text(name) + index) +
-        instance(
-            global("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-            of(Data{{"relative_path", chunk.file}, {"offset", chunk.bytes.begin}, {"length", chunk.bytes.size()}}));
-  }
-
-  Code items_;
-  Code paths_;
-  Code places_;
 };
 
 }  // namespace
@@ -264,15 +196,25 @@ bool has_metadata(const Location& folder) {
   return is_regular_file(folder / metadata_name) || !numbered_files(folder, own_metadata_pattern).empty();
 }
 
-bool mentions(const Location& folder, std::string_view text) {
+std::set<std::string_view> mentioned(const Location& folder, const std::vector<std::string_view>& words) {
+  constexpr std::int64_t overlap_bytes = 256;
+  std::set<std::string_view> found;
   const Location path = folder / metadata_name;
-  if (!is_regular_file(path)) return false;
-  const auto size = file_size(path);
+  const std::int64_t size = is_regular_file(path) ? file_size(path) : 0;
+  bool is_in_items = false;
   for (std::int64_t at = 0; at < size; at += search_bytes) {
-    if (read_bytes(path, at, std::min(size - at, search_bytes + std::ssize(text))).find(text) != std::string::npos)
-      return true;
+    const std::string text = read_bytes(path, at, std::min(size - at, search_bytes + overlap_bytes));
+    const auto has = [&](std::string_view word) {
+      return ::memmem(text.data(), text.size(), word.data(), word.size()) != nullptr;
+    };
+    for (const std::string_view word : words) {
+      if (!found.contains(word) && has(word)) found.insert(word);
+    }
+    // The chunks' places follow the items, are most of the file, and only repeat their names.
+    if (is_in_items && has("_StorageInfo")) break;
+    is_in_items = at == 0 ? has("TensorStorageMetadata") && !has("_StorageInfo") : is_in_items;
   }
-  return false;
+  return found;
 }
 
 void read(Gatherer& gatherer, const Select& select) {
@@ -292,81 +234,6 @@ void read(Gatherer& gatherer, const Select& select) {
   };
   if (files.front().first != metadata_name && std::ranges::none_of(gatherer.checkpoint().tensors, is_cut))
     gatherer.provenance().doubt = "each rank saved metadata of its own, and none says how many ranks there were";
-}
-
-std::vector<Piece> disjoint_boxes(const Plan& plan, const PlannedTensor& tensor) {
-  if (count(tensor.shape) == 0) return {{whole(tensor.shape)}};
-  std::vector<Piece> held;
-  std::set<Region> seen;
-  std::int64_t elements = 0;
-  for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank) {
-    const auto region = plan.region(tensor, rank);
-    if (!region || !seen.insert(*region).second) continue;
-    elements += count(*region);
-    for (Region& one : boxes_of(*region)) held.push_back({std::move(one), static_cast<std::size_t>(rank)});
-  }
-  if (elements == count(tensor.shape)) return held;
-  // Ranks share some KV heads.
-  std::vector<Piece> pieces;
-  for (std::size_t p = 0; p < held.size(); ++p) {
-    std::vector<Region> left{held[p].region};
-    for (std::size_t earlier = 0; earlier < p; ++earlier) left = without(left, held[earlier].region);
-    for (Region& one : left) pieces.push_back({std::move(one), held[p].file});
-  }
-  return pieces;
-}
-
-Shape offsets_of(const Region& box) {
-  Shape offsets;
-  for (const Ranges& ranges : box) offsets.push_back(ranges.empty() ? 0 : ranges.front().begin);
-  return offsets;
-}
-
-void arrange(const Plan& plan, const std::string& below, Checkpoint& output) {
-  for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank)
-    output.files.push_back({below + "__" + std::to_string(rank) + "_0.distcp", job_label_bytes, rank});
-  for (const PlannedTensor& planned : plan.tensors) {
-    StoredTensor tensor{planned.name, planned.dtype, planned.shape, disjoint_boxes(plan, planned)};
-    for (Piece& piece : tensor.pieces) place_chunk(output, tensor, piece, output.files[piece.file].size_bytes, nullptr);
-    output.tensors.push_back(std::move(tensor));
-  }
-}
-
-void describe(const Checkpoint& output, const std::string& below, const Extras& extras, const Format::Emit& emit) {
-  Metadata metadata;
-  // Readers go to each chunk by its offset, so a label before the first is in nobody's way.
-  for (const StoredFile& file : output.files) {
-    if (file.name.ends_with(".distcp")) emit(file.name, 0, job_label(file));
-  }
-  Shape ends(output.files.size(), job_label_bytes);
-  std::multimap<std::string, std::string> other_names;
-  for (const auto& [alias, name] : extras.aliases) other_names.emplace(name, alias);
-  for (const StoredTensor& tensor : output.tensors) {
-    if (tensor.name == extras.unlisted) continue;
-    std::vector<Metadata::Chunk> chunks;
-    for (Piece piece : tensor.pieces) {
-      const std::int64_t begin = ends[piece.file];
-      place_chunk(output, tensor, piece, ends[piece.file], &emit);
-      chunks.push_back({piece.region, output.files[piece.file].name.substr(below.size()), {begin, ends[piece.file]}});
-    }
-    StatePath path =
-        output.entries.contains(tensor.name) ? output.entries.at(tensor.name).path : StatePath(1, tensor.name);
-    is_opaque(output, tensor.name) ? metadata.add_bytes(path, chunks.front())
-                                   : metadata.add_tensor(path, tensor, chunks);
-    for (auto [alias, end] = other_names.equal_range(tensor.name); alias != end; ++alias) {
-      path.back() = alias->second;
-      metadata.add_tensor(path, tensor, chunks);
-    }
-  }
-  const std::string values_file = "__0_1.distcp";
-  Range place{0, 0};
-  for (const auto& [bytes, names] : extras.values) {
-    if (names.empty()) continue;
-    place = {place.end, place.end + std::ssize(bytes)};
-    emit(below + values_file, place.begin, bytes);
-    for (const std::string& name : names) metadata.add_bytes(StatePath(1, name), {{}, values_file, place});
-  }
-  emit(below + metadata_name, 0, metadata.bytes());
 }
 
 }  // namespace shardwright::distcp

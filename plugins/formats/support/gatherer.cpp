@@ -148,13 +148,28 @@ Region box(const Shape& offsets, const Shape& sizes) {
   return region;
 }
 
-void add_pieces_by_rank(const Plan& plan, Checkpoint& output) {
+void add_planned_tensors(const Plan& plan, Checkpoint& output,
+                         const std::function<std::vector<Piece>(const PlannedTensor&)>& pieces_of) {
+  std::map<std::tuple<const Shape&, const Spec&, const Shape&, const Member&>, std::size_t> firsts;
+  SharedRegions regions;
+  output.tensors.reserve(output.tensors.size() + plan.tensors.size());
   for (const PlannedTensor& planned : plan.tensors) {
-    StoredTensor& tensor = output.tensors.emplace_back(StoredTensor{planned.name, planned.dtype, planned.shape});
-    for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank) {
-      if (auto region = plan.region(planned, rank)) tensor.pieces.push_back({*region, static_cast<std::size_t>(rank)});
-    }
+    const auto [first, is_new] =
+        firsts.try_emplace(std::tie(planned.shape, planned.spec, planned.stages, planned.member), output.tensors.size());
+    std::vector<Piece> pieces = is_new ? pieces_of(planned) : output.tensors[first->second].pieces;
+    for (std::size_t p = 0; p < pieces.size() && is_new; ++p) pieces[p].region = regions.of(pieces[p].region);
+    output.tensors.push_back({planned.name, planned.dtype, planned.shape, std::move(pieces)});
   }
+}
+
+void add_pieces_by_rank(const Plan& plan, Checkpoint& output) {
+  add_planned_tensors(plan, output, [&](const PlannedTensor& planned) {
+    std::vector<Piece> pieces;
+    for (std::int64_t rank = 0; rank < plan.mesh.ranks(); ++rank) {
+      if (auto region = plan.region(planned, rank)) pieces.push_back({*region, static_cast<std::size_t>(rank)});
+    }
+    return pieces;
+  });
 }
 
 Gatherer::Gatherer(const Location& folder, std::string naming) {
@@ -177,9 +192,35 @@ std::optional<std::size_t> Gatherer::add_file(const std::string& name, std::opti
 }
 
 void Gatherer::add_archive(const std::string& name, std::optional<std::int64_t> rank,
-                           const std::function<void(const torch::Archive&, std::size_t)>& use) {
+                           const std::function<void(const torch::Archive&, std::size_t)>& use,
+                           const AwaitTurn& await_turn) {
+  const Location path = checkpoint_.folder / name;
+  std::optional<torch::Archive> archive;
+  std::exception_ptr failure;
+  try {
+    if (is_regular_file(path)) torch::reading(path, [&] { archive.emplace(path, std::nullopt, await_turn); });
+  } catch (const Error&) {
+    // A damaged file is listed all the same, for a format that can do without it.
+    failure = std::current_exception();
+  }
+  if (await_turn) await_turn();
   const auto file = add_file(name, rank);
-  if (file) torch::reading(path_of(*file), [&] { use(torch::Archive(path_of(*file)), *file); });
+  if (failure) std::rethrow_exception(failure);
+  if (!file) return;
+  torch::reading(path, [&] {
+    if (!archive) throw Error("it appeared while its folder was being read");
+    use(*archive, *file);
+  });
+  add_crcs(*file, archive->records());
+}
+
+void Gatherer::add_archives(Range ranks, const std::function<std::string(std::int64_t)>& name_of,
+                            const std::function<void(const torch::Archive&, std::int64_t, std::size_t)>& use) {
+  side_by_side(checkpoint_.folder, ranks.size(), [&](std::size_t item, const AwaitTurn& await_turn) {
+    const std::int64_t rank = ranks.begin + static_cast<std::int64_t>(item);
+    const auto use_rank = [&](const torch::Archive& archive, std::size_t file) { use(archive, rank, file); };
+    if (const std::string name = name_of(rank); !name.empty()) add_archive(name, rank, use_rank, await_turn);
+  });
 }
 
 void Gatherer::claim(const std::vector<std::string>& names) {
@@ -190,7 +231,7 @@ void Gatherer::claim(const std::vector<std::string>& names) {
 
 StoredTensor& Gatherer::tensor(const StatePath& path, DType dtype, const Shape& shape) {
   const std::string name = dotted(path);
-  const auto [number, is_new] = numbers_.emplace(name, checkpoint_.tensors.size());
+  const auto [number, is_new] = numbers_.try_emplace(name, checkpoint_.tensors.size());
   if (is_new) {
     if (std::ssize(numbers_) > max_tensors) too_many(max_tensors, "tensors");
     bytes_of(dtype, count(shape));  // Throws if the sizes overflow.
@@ -206,7 +247,7 @@ StoredTensor& Gatherer::tensor(const StatePath& path, DType dtype, const Shape& 
 }
 
 void Gatherer::add_whole(const StatePath& path, const torch::Tensor& stored, std::size_t file) {
-  tensor(path, stored.dtype, stored.shape).pieces.push_back(stored.piece(whole(stored.shape), file));
+  tensor(path, stored.dtype, stored.shape).pieces.push_back(stored.piece(regions_.of(whole(stored.shape)), file));
 }
 
 void Gatherer::add_value(const StatePath& path, const opcodes::Code& value, std::size_t file) {
@@ -272,10 +313,15 @@ void Gatherer::add_crcs(std::size_t file, const std::vector<zip::Record>& record
 }
 
 Checkpoint Gatherer::finish() {
+  std::vector<std::size_t> rest;
   for (std::size_t file = 0; file < checkpoint_.files.size(); ++file) {
-    if (!files_with_crcs_.contains(file))
-      add_crcs(file, zip::records_in(path_of(file), {0, checkpoint_.files[file].size_bytes}));
+    if (!files_with_crcs_.contains(file)) rest.push_back(file);
   }
+  side_by_side(checkpoint_.folder, rest.size(), [&](std::size_t item, const AwaitTurn& await_turn) {
+    const std::vector<zip::Record> records = zip::records_of_file(path_of(rest[item]), await_turn);
+    await_turn();
+    add_crcs(rest[item], records);
+  });
   return std::move(checkpoint_);
 }
 

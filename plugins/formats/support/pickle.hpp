@@ -3,13 +3,15 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <shardwright/data.hpp>
 #include <shardwright/limits.hpp>
-#include <shardwright/location.hpp>
 #include <shardwright/region.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "excerpts.hpp"
 
 namespace shardwright::pickle {
 
@@ -30,6 +32,8 @@ struct Value {
   bool is_sequence = false;
   /// It is a storage, or one was below it when it was put in. So it is a tensor, or holds some.
   bool has_storage = false;
+  /// It was made before the entry that a Sieve is given next.
+  bool is_lasting = false;
   /// The levels of values below it, as far as they were there when they were put in.
   std::uint16_t height = 0;
   /// A boolean, an integer, or the bits of a real.
@@ -63,23 +67,41 @@ struct Value {
   std::vector<std::pair<const Value*, const Value*>> entries() const;
 };
 
+/// Takes the entries of a pickled object's long dicts as they are read, so that their values need not be kept.
+struct Sieve {
+  /// The attributes that hold those dicts, which stay empty.
+  std::vector<std::string_view> tables;
+  /// An object of one of these ends an entry as soon as it has its state.
+  std::vector<std::string_view> classes;
+  /// The key and the value are valid during the call.
+  std::function<void(std::string_view table, const Value& key, const Value& value)> take;
+};
+
 /// Owns a pickle's values.
 class Document {
  public:
   /// Throws for a pickle that is malformed or past the limits.
-  Document(const Location& path, Range bytes);
+  Document(const Excerpts& file, Range bytes, const Sieve* sieve = nullptr);
   Document(const Document&) = delete;
   Document& operator=(const Document&) = delete;
 
   const Value& root() const { return *root_; }
+  /// Only without a sieve.
   std::string_view bytes() const { return bytes_; }
 
  private:
   class Machine;
 
+  struct Store {
+    std::deque<Value> values;
+    /// Those that do not lie in `bytes_`.
+    std::deque<std::string> texts;
+  };
+
   std::string bytes_;
-  std::deque<Value> values_;
-  std::deque<std::string> joined_names_;
+  Store made_;
+  /// Copies of plain values that the memo will give again, after the entries that they came in are gone.
+  Store recalled_;
   const Value* root_ = nullptr;
 };
 

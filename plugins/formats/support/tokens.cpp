@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <shardwright/error.hpp>
-#include <shardwright/files.hpp>
 #include <shardwright/limits.hpp>
 
 namespace shardwright::pickle {
@@ -11,7 +10,6 @@ namespace {
 
 constexpr std::int64_t max_bytes = 1'000'000'000;
 constexpr std::int64_t max_opcodes = 100'000'000;
-constexpr std::size_t max_global_bytes = 1024;
 
 struct Form {
   bool is_known = false;
@@ -40,6 +38,15 @@ void refuse_over(std::int64_t count, std::int64_t limit, const char* what) {
   if (count > limit) throw Error("its pickle has more than " + std::to_string(limit) + " " + what);
 }
 
+void mark_slot(std::string_view argument, std::vector<bool>& recalled) {
+  std::size_t slot = 0;
+  std::ranges::copy(argument, reinterpret_cast<char*>(&slot));
+  // No opcode can have filled a later one.
+  if (slot > 2 * max_opcodes) return;
+  if (slot >= recalled.size()) recalled.resize(slot + 1);
+  recalled[slot] = true;
+}
+
 }  // namespace
 
 std::optional<Token> token_at(std::string_view rest) {
@@ -56,16 +63,14 @@ std::optional<Token> token_at(std::string_view rest) {
   return Token{1, first == std::string_view::npos ? first : rest.find('\n', first + 1)};
 }
 
-void require_within_limits(const Location& path, Range bytes) {
-  constexpr std::int64_t window_bytes = 1 << 20;
-  refuse_over(bytes.size(), max_bytes, "bytes");
+void require_within_limits(const Read& read, std::int64_t size_bytes, std::vector<bool>* recalled) {
+  refuse_over(size_bytes, max_bytes, "bytes");
   // Each opcode takes a byte.
-  if (bytes.size() <= max_tensors) return;
+  if (size_bytes <= max_tensors && recalled == nullptr) return;
   std::int64_t opcodes = 0;
   std::int64_t tensors = 0;
-  for (std::int64_t start = bytes.begin; start < bytes.end;) {
-    const std::string window =
-        read_bytes(path, start, std::min(bytes.end - start, window_bytes + std::int64_t{max_global_bytes}));
+  for (std::int64_t start = 0; start < size_bytes;) {
+    const std::string window = read(start, std::min(size_bytes - start, window_bytes + std::int64_t{max_global_bytes}));
     std::int64_t at = 0;
     for (const std::int64_t end = std::min(std::ssize(window), window_bytes); at < end; ++opcodes) {
       // Most opcodes have an argument of a fixed size, and this loop may run a hundred million times.
@@ -73,8 +78,11 @@ void require_within_limits(const Location& path, Range bytes) {
       if (const Form form = forms[static_cast<unsigned char>(opcode)];
           form.is_known && form.count_bytes == 0 && opcode != '.') {
         tensors += opcode == 'Q' ? 1 : 0;
-        if (form.fixed_bytes > 0) [[unlikely]]
+        if (form.fixed_bytes > 0) [[unlikely]] {
+          if (recalled != nullptr && (opcode == 'h' || opcode == 'j'))
+            mark_slot(std::string_view(window).substr(at + 1, form.fixed_bytes), *recalled);
           at += form.fixed_bytes;
+        }
         ++at;
         continue;
       }

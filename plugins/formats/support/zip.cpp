@@ -28,6 +28,9 @@ constexpr std::int64_t max_directory_bytes = 100'000'000;
 /// One for each tensor, and torch's own few.
 constexpr std::int64_t max_records = max_tensors + 100;
 
+/// Of a directory or a record that several threads may hold at once.
+constexpr std::int64_t most_fetched_bytes = 2 << 20;
+
 /// The bytes are no sound zip. Any other error means that they could not be read.
 struct Malformed : Error {
   using Error::Error;
@@ -61,14 +64,51 @@ std::string fields(std::initializer_list<std::pair<std::int64_t, std::size_t>> n
   return bytes;
 }
 
+std::vector<Record> records_if_zip(const Excerpts& file, Range bytes, const std::function<Directory()>& open) {
+  if (bytes.size() < local_bytes || file.read(bytes.begin, std::ssize(local_magic)) != local_magic) return {};
+  try {
+    return open().records();
+  } catch (const Malformed&) {
+    return {};
+  }
+}
+
 }  // namespace
 
 std::uint32_t crc32_of(std::string_view bytes) {
   return static_cast<std::uint32_t>(crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
 
-Directory::Directory(Location path, Range bytes) : path_(std::move(path)), bytes_(bytes) {
-  const Range place = find_directory();
+std::vector<Range> ends_of(Range bytes) {
+  constexpr std::int64_t start_bytes = 1024;
+  constexpr std::int64_t rest_bytes = 1536;
+  return {{bytes.begin, bytes.begin + std::min(bytes.size(), start_bytes)},
+          {bytes.end - std::min(bytes.size(), rest_bytes), bytes.end}};
+}
+
+Directory::Directory(const Excerpts& file, Range bytes) : Directory(&file, bytes) { read_entries(find_directory()); }
+
+Directory Directory::fetch(Excerpts& file, Range bytes, const std::string& wanted, const AwaitTurn& await_turn) {
+  // A header's name and padding are seldom longer.
+  constexpr std::int64_t usual_header_bytes = 512;
+  file.fetch(ends_of(bytes));
+  Directory directory(&file, bytes);
+  const Range place = directory.find_directory();
+  if (place.size() > most_fetched_bytes && await_turn) await_turn();
+  directory.read_entries(place);
+  std::vector<Range> headers;
+  headers.reserve(directory.entries_.size());
+  for (const auto& [name, entry] : directory.entries_) {
+    const bool is_wanted = name == wanted && entry.size <= most_fetched_bytes;
+    const std::int64_t size = is_wanted ? usual_header_bytes + entry.size : local_bytes;
+    if (entry.header < bytes.size())
+      headers.push_back({bytes.begin + entry.header, std::min(bytes.end, bytes.begin + entry.header + size)});
+  }
+  file.fetch(std::move(headers));
+  return directory;
+}
+
+void Directory::read_entries(Range place) {
   const std::string directory = read_within(place.begin, place.size());
   for (std::string_view rest = directory; !rest.empty();) {
     if (!rest.starts_with(central_magic)) damaged("directory has a bad entry");
@@ -115,7 +155,7 @@ Range Directory::find_directory() const {
 
 std::string Directory::read_within(std::int64_t offset, std::int64_t size) const {
   if (size > bytes_.size() - offset) damaged("points past its end");
-  return read_bytes(path_, bytes_.begin + offset, size);
+  return file_->read(bytes_.begin + offset, size);
 }
 
 Record Directory::find(const std::string& name) const {
@@ -143,14 +183,18 @@ std::vector<Record> Directory::records() const {
   return sound;
 }
 
-std::vector<Record> records_in(const Location& path, Range bytes) {
-  if (bytes.size() < local_bytes || read_bytes(path, bytes.begin, std::ssize(local_magic)) != local_magic) return {};
-  try {
-    return Directory(path, bytes).records();
-  } catch (const Malformed&) {
-    return {};
-  }
+std::vector<Record> records_in(const Excerpts& file, Range bytes) {
+  return records_if_zip(file, bytes, [&] { return Directory(file, bytes); });
 }
+
+std::vector<Record> records_of_file(const Location& path, const AwaitTurn& await_turn) {
+  Excerpts file(path);
+  const Range all{0, file_size(path)};
+  return records_if_zip(file, all, [&] { return Directory::fetch(file, all, {}, await_turn); });
+}
+
+/// Large records start on a page, where the kernel takes writes faster.
+std::int64_t alignment_for(std::int64_t size) { return size < (256 << 10) ? 64 : 4096; }
 
 void Layout::put(std::string_view bytes) {
   if (literals_.empty() || literals_.back().first + std::ssize(literals_.back().second) != end_)
@@ -170,8 +214,7 @@ std::int64_t Layout::reserve(const std::string& name, std::int64_t size, std::ui
                 fields({{1, 2}, {24, 2}, {size, 8}, {size, 8}, {end_ - start_, 8}});
   ++records_;
 
-  // Large records start on a page, where the kernel takes writes faster.
-  const std::int64_t edge = size < (256 << 10) ? 64 : 4096;
+  const std::int64_t edge = alignment_for(size);
   const std::string wide = fields({{1, 2}, {16, 2}, {size, 8}, {size, 8}});
   const std::int64_t unpadded = end_ + local_bytes + std::ssize(full_name) + std::ssize(wide) + 4;
   const std::int64_t padding = (edge - unpadded % edge) % edge;
@@ -194,6 +237,11 @@ std::int64_t Layout::finish() {
   put(std::string(locator_magic) + fields({{0, 4}, {offset + size, 8}, {1, 4}}));
   put(std::string(end_magic) + fields({{0, 4}, {0xFFFF, 2}, {0xFFFF, 2}, {see_zip64, 4}, {see_zip64, 4}, {0, 2}}));
   return end_;
+}
+
+std::array<std::int64_t, 2> Layout::first_crc_offsets() const {
+  const std::int64_t directory = end_ - std::int64_t{end_bytes + locator_bytes} - end64_bytes - std::ssize(directory_);
+  return {start_ + 14, directory + 16};
 }
 
 }  // namespace shardwright::zip
