@@ -94,7 +94,21 @@ Error damage_in(const Checkpoint& checkpoint, std::vector<std::string> problems,
                {.cause = join(problems, "\n         "), .works = works});
 }
 
+std::shared_ptr<const Assembly> assembly_of(const OpenCheckpoint& from, const StoredTensor& tensor) {
+  const std::lock_guard lock(from.mutex);
+  return from.assemblies.of(tensor, [&] { return Assembly(tensor); });
+}
+
 }  // namespace
+
+Assembly::Assembly(const StoredTensor& tensor) : coverage(coverage_of(tensor)) {
+  const Region all = whole(tensor.shape);
+  const auto lies_within = [&](const Piece& piece) {
+    return count(piece.region) > 0 && piece.region == intersect(piece.region, all);
+  };
+  if (count(all) > max_read_bytes || !std::ranges::all_of(tensor.pieces, lies_within)) return;
+  for (const Piece& piece : tensor.pieces) runs.emplace_back(piece.region, piece.region, all, piece.strides);
+}
 
 OpenCheckpoint::OpenCheckpoint(Checkpoint contents)
     : checkpoint(std::move(contents)), files(checkpoint), verifier(checkpoint, files) {}
@@ -116,9 +130,9 @@ bool has_checksums(const Checkpoint& checkpoint) {
 StoredSource::StoredSource(std::shared_ptr<const OpenCheckpoint> from, const StoredTensor& tensor, ReadOptions options)
     : from_(std::move(from)),
       tensor_(tensor),
+      assembly_(assembly_of(*from_, tensor)),
       options_(options),
-      coverage_(coverage_of(tensor)),
-      is_inconsistent_(coverage_.gap.has_value()) {
+      is_inconsistent_(coverage().gap.has_value()) {
   if (!options.defers_checksums) return;
   // A piece that is an extent by itself is judged as its last byte is read, and so before its tensor counts as done.
   for (const Piece& piece : tensor.pieces) {
@@ -144,7 +158,7 @@ void StoredSource::read(const Region& region, std::span<std::byte> out) const {
 
 bool StoredSource::is_read(std::size_t piece, const Region& region) const {
   const Region& held = tensor_.pieces[piece].region;
-  return (coverage_.roles[piece].adds || (options_.compare_replicas && coverage_.roles[piece].repeats)) &&
+  return (coverage().roles[piece].adds || (options_.compare_replicas && coverage().roles[piece].repeats)) &&
          may_meet(held, region) && count(intersect(held, region)) > 0;
 }
 
@@ -167,11 +181,11 @@ bool StoredSource::gather(const Region& region, std::span<std::byte> out, bool m
   bool is_sound = true;
   // Backwards, so that where pieces overlap the first one's values stay.
   for (std::size_t p = pieces; p-- > 0;) {
-    if (coverage_.roles[p].adds && may_meet(tensor_.pieces[p].region, region) && fill_from(p, region, out))
+    if (coverage().roles[p].adds && may_meet(tensor_.pieces[p].region, region) && fill_from(p, region, out))
       is_sound = passes(p, may_defer) && is_sound;
   }
   for (std::size_t p = 0; options_.compare_replicas && p < pieces; ++p) {
-    if (coverage_.roles[p].repeats && may_meet(tensor_.pieces[p].region, region) && compare_with(p, region, out))
+    if (coverage().roles[p].repeats && may_meet(tensor_.pieces[p].region, region) && compare_with(p, region, out))
       is_sound = passes(p, may_defer) && is_sound;
   }
   return is_sound;
@@ -183,7 +197,7 @@ void StoredSource::expect_values(const Region& region, bool may_defer, ReadPlan&
   const FetchedFiles* fetching = plan.fetching_of(from_->files);
   for (std::size_t p = 0; fetching != nullptr && p < tensor_.pieces.size(); ++p) {
     const Piece& piece = tensor_.pieces[p];
-    const bool is_compared = options_.compare_replicas && coverage_.roles[p].repeats;
+    const bool is_compared = options_.compare_replicas && coverage().roles[p].repeats;
     if (!piece.literal.empty() || !fetching->is_fetched[piece.file] || !is_read(p, region)) continue;
     expect_from(piece, intersect(piece.region, region), is_compared, fetching->limits, plan);
     if (!may_defer) from_->verifier.expect(place_of(piece, tensor_.dtype), plan);
@@ -258,10 +272,21 @@ void StoredSource::fetch(std::size_t piece, std::int64_t offset, std::span<std::
 /// Returns whether the piece has any of the region.
 bool StoredSource::fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const {
   const Piece& stored = tensor_.pieces[piece];
+  const auto is_all = [](const Ranges& ranges, std::int64_t size) { return ranges.size() == 1 && ranges[0] == Range{0, size}; };
+  if (!assembly_->runs.empty() && std::ranges::equal(region, tensor_.shape, is_all)) {
+    fill_by(assembly_->runs[piece], piece, stored.region, region, out);
+    return true;
+  }
   const Region what = intersect(stored.region, region);
   if (count(what) == 0) return false;
+  fill_by(Runs(what, stored.region, region, stored.strides), piece, what, region, out);
+  return true;
+}
+
+void StoredSource::fill_by(const Runs& all, std::size_t piece, const Region& what, const Region& region,
+                           std::span<std::byte> out) const {
+  const Piece& stored = tensor_.pieces[piece];
   const DType dtype = tensor_.dtype;
-  const Runs all(what, stored.region, region, stored.strides);
   const auto dim = contiguous_dim(what, stored, dtype);
   if (all.is_single()) {
     fetch(piece, bytes_of(dtype, all.from_span().begin), elements_of(out, dtype, all.to_span()));
@@ -270,10 +295,9 @@ bool StoredSource::fill_from(std::size_t piece, const Region& region, std::span<
   } else if (is_sparse(from_->checkpoint, stored, dtype, what, all)) {
     read_runs(from_->files, stored, dtype, all, out);
   } else {
-    stream(piece, what, region,
+    stream(all, piece, what, region,
            [&](const Runs& runs, std::span<const std::byte> bytes) { runs.copy(dtype, bytes, out); });
   }
-  return true;
 }
 
 /// Returns whether the piece has any of the region.
@@ -282,7 +306,8 @@ bool StoredSource::compare_with(std::size_t piece, const Region& region, std::sp
   if (count(what) == 0) return false;
   const DType dtype = tensor_.dtype;
   Difference difference;
-  stream(piece, what, region, [&](const Runs& runs, std::span<const std::byte> bytes) {
+  const Runs all(what, tensor_.pieces[piece].region, region, tensor_.pieces[piece].strides);
+  stream(all, piece, what, region, [&](const Runs& runs, std::span<const std::byte> bytes) {
     runs.for_each([&](Runs::Run run) {
       const std::int64_t from = run.from - runs.from_span().begin;
       difference += Difference::between(dtype, elements_of(bytes, dtype, {from, from + run.size}), dtype,
@@ -290,7 +315,8 @@ bool StoredSource::compare_with(std::size_t piece, const Region& region, std::sp
     });
   });
   if (difference.elements > 0) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(from_->mutex);
+    differences_.resize(tensor_.pieces.size());
     differences_[piece] += difference;
     is_inconsistent_ = true;
   }
@@ -298,9 +324,8 @@ bool StoredSource::compare_with(std::size_t piece, const Region& region, std::sp
 }
 
 /// Reads the stretch of the piece that holds `what`, in halves until each is small enough.
-void StoredSource::stream(std::size_t piece, const Region& what, const Region& region, const Use& use) const {
+void StoredSource::stream(const Runs& runs, std::size_t piece, const Region& what, const Region& region, const Use& use) const {
   const Piece& stored = tensor_.pieces[piece];
-  const Runs runs(what, stored.region, region, stored.strides);
   const std::int64_t size = bytes_of(tensor_.dtype, runs.from_span().size());
   if (size <= max_read_bytes || bits_of(tensor_.dtype) < 8) {
     Buffer buffer;
@@ -314,13 +339,13 @@ void StoredSource::stream(std::size_t piece, const Region& what, const Region& r
   for (const Range half : {Range{0, indices / 2}, Range{indices / 2, indices}}) {
     Region part = what;
     part[d] = select(what[d], {half});
-    stream(piece, part, region, use);
+    stream(Runs(part, stored.region, region, stored.strides), piece, part, region, use);
   }
 }
 
 bool StoredSource::are_first_copies_sound() const {
   for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
-    if (coverage_.roles[p].adds && from_->verifier.fails(place_of(tensor_.pieces[p], tensor_.dtype))) return false;
+    if (coverage().roles[p].adds && from_->verifier.fails(place_of(tensor_.pieces[p], tensor_.dtype))) return false;
   }
   return true;
 }
@@ -332,12 +357,12 @@ std::string StoredSource::holder(std::size_t piece) const {
 
 std::vector<std::string> StoredSource::problems() const {
   std::vector<std::string> found;
-  if (coverage_.gap) {
+  if (coverage().gap) {
     std::vector<std::string> files;
     for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
       if (files.empty() || files.back() != holder(p)) files.push_back(holder(p));
     }
-    found.push_back(fmt::format("{}: no file holds the element {}{}", tensor_.name, bracketed(*coverage_.gap),
+    found.push_back(fmt::format("{}: no file holds the element {}{}", tensor_.name, bracketed(*coverage().gap),
                                 files.empty() ? "" : ", a gap between its pieces in " + some_of(files, 8)));
   }
   for (std::size_t p = 0; p < tensor_.pieces.size(); ++p) {
@@ -346,12 +371,13 @@ std::vector<std::string> StoredSource::problems() const {
     if (std::string problem = checksum_problem(p); found.empty() || found.back() != problem)
       found.push_back(std::move(problem));
   }
-  const std::lock_guard lock(mutex_);
-  for (const auto& [piece, difference] : differences_) {
+  const std::lock_guard lock(from_->mutex);
+  for (std::size_t piece = 0; piece < differences_.size(); ++piece) {
+    if (differences_[piece].elements == 0) continue;
     std::size_t first = 0;
     while (count(intersect(tensor_.pieces[first].region, tensor_.pieces[piece].region)) == 0) ++first;
     found.push_back(fmt::format("{}: the replicas on {} and {} disagree: {}", tensor_.name, holder(first),
-                                holder(piece), to_string(difference)));
+                                holder(piece), to_string(differences_[piece])));
   }
   return found;
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <shardwright/format.hpp>
@@ -10,6 +9,7 @@
 
 #include "transfer/coverage.hpp"
 #include "transfer/difference.hpp"
+#include "transfer/likeness.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/source_files.hpp"
 #include "transfer/verifier.hpp"
@@ -26,6 +26,15 @@ struct ReadOptions {
   bool defers_checksums = false;
 };
 
+/// How a tensor is put together from its pieces. Like tensors share one.
+struct Assembly {
+  explicit Assembly(const StoredTensor& tensor);
+
+  Coverage coverage;
+  /// From each piece to the whole tensor. Empty unless that is small, and so is read at once.
+  std::vector<Runs> runs;
+};
+
 /// A checkpoint and its open files, shared by the sources that read it.
 struct OpenCheckpoint {
   explicit OpenCheckpoint(Checkpoint contents);
@@ -36,6 +45,9 @@ struct OpenCheckpoint {
   Checkpoint checkpoint;
   SourceFiles files;
   Verifier verifier;
+  /// Guards the assemblies, and what the sources find.
+  mutable std::mutex mutex;
+  mutable ByLikeness<Assembly> assemblies;
 };
 
 /// Whether a checksum covers every stored value of the checkpoint's tensors.
@@ -68,10 +80,13 @@ class StoredSource final : public Source {
   bool is_read(std::size_t piece, const Region& region) const;
   void fetch(std::size_t piece, std::int64_t offset, std::span<std::byte> out) const;
   bool fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const;
+  void fill_by(const Runs& all, std::size_t piece, const Region& what, const Region& region,
+               std::span<std::byte> out) const;
+  const Coverage& coverage() const { return assembly_->coverage; }
   void expect_from(const Piece& piece, const Region& what, bool is_compared, const ReadLimits& limits,
                    ReadPlan& plan) const;
   bool compare_with(std::size_t piece, const Region& region, std::span<const std::byte> held) const;
-  void stream(std::size_t piece, const Region& what, const Region& region, const Use& use) const;
+  void stream(const Runs& runs, std::size_t piece, const Region& what, const Region& region, const Use& use) const;
   bool passes(std::size_t piece, bool may_defer) const;
   bool are_first_copies_sound() const;
   std::string checksum_problem(std::size_t piece) const;
@@ -80,12 +95,12 @@ class StoredSource final : public Source {
 
   std::shared_ptr<const OpenCheckpoint> from_;
   const StoredTensor& tensor_;
+  std::shared_ptr<const Assembly> assembly_;
   ReadOptions options_;
-  Coverage coverage_;
   /// It has a gap, or replicas that differ.
   mutable std::atomic<bool> is_inconsistent_;
-  mutable std::mutex mutex_;
-  mutable std::map<std::size_t, Difference> differences_;
+  /// By piece. Empty while no replica differs.
+  mutable std::vector<Difference> differences_;
 };
 
 }  // namespace shardwright

@@ -17,17 +17,26 @@ constexpr std::int64_t max_expected_extent_bytes = 32 << 20;
 constexpr std::size_t max_described = 32;
 
 void put_in_order(std::vector<Extent>& extents) {
-  std::ranges::stable_sort(extents, {}, &Extent::bytes);
+  if (!std::ranges::is_sorted(extents, {}, &Extent::bytes)) std::ranges::stable_sort(extents, {}, &Extent::bytes);
   extents.erase(std::unique(extents.begin(), extents.end()), extents.end());
   // Only damage makes extents overlap. One that is cut short here fails when it is read.
   for (std::size_t e = 1; e < extents.size(); ++e)
     extents[e - 1].bytes.end = std::min(extents[e - 1].bytes.end, extents[e].bytes.begin);
   std::erase_if(extents, [](const Extent& extent) { return extent.bytes.size() <= 0; });
+  extents.shrink_to_fit();
 }
 
 }  // namespace
 
 void settle_extents(Checkpoint& checkpoint) {
+  std::vector<std::size_t> added(checkpoint.files.size());
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    for (const Piece& piece : tensor.pieces) {
+      if (piece.checksum && piece.literal.empty()) ++added[piece.file];
+    }
+  }
+  for (std::size_t f = 0; f < added.size(); ++f)
+    checkpoint.files[f].extents.reserve(checkpoint.files[f].extents.size() + added[f]);
   for (const StoredTensor& tensor : checkpoint.tensors) {
     for (const Piece& piece : tensor.pieces) {
       if (!piece.checksum) continue;
@@ -52,6 +61,7 @@ std::span<const Extent> extents_at(const Checkpoint& checkpoint, FileRange place
   const std::vector<Extent>& all = checkpoint.files[place.file].extents;
   const auto first = std::partition_point(all.begin(), all.end(),
                                           [&](const Extent& one) { return one.bytes.end <= place.bytes.begin; });
+  if (first != all.end() && first->bytes == place.bytes) return {first, 1};
   return {first,
           std::partition_point(first, all.end(), [&](const Extent& one) { return one.bytes.begin < place.bytes.end; })};
 }
@@ -155,7 +165,7 @@ bool Verifier::is_begun(FileRange place) const {
 }
 
 bool Verifier::fails(FileRange place) const {
-  return std::ranges::any_of(extents_at(checkpoint_, place),
+  return has_found_damage_ && std::ranges::any_of(extents_at(checkpoint_, place),
                              [&](const Extent& extent) { return stage(place.file, extent) == Stage::damaged; });
 }
 

@@ -1,7 +1,9 @@
 #include "copies.hpp"
 
+#include <atomic>
 #include <numeric>
 #include <shardwright/files.hpp>
+#include <shardwright/storage.hpp>
 #include <shardwright/text.hpp>
 
 #include "file_names.hpp"
@@ -39,13 +41,43 @@ std::vector<std::string_view> tails_of(std::string_view name) {
   return tails;
 }
 
+/// Where a tensor's bytes start.
+struct Start {
+  Location file;
+  std::int64_t offset_bytes;
+};
+
 /// Nothing unless it lies in one place as it is.
-std::optional<std::string> stored_bytes(const Checkpoint& checkpoint, const StoredTensor& tensor) {
+std::optional<Start> start_of(const Checkpoint& checkpoint, const StoredTensor& tensor) {
   if (tensor.pieces.size() != 1) return std::nullopt;
   const Piece& piece = tensor.pieces.front();
   if (!piece.strides.empty() || !piece.literal.empty() || piece.region != whole(tensor.shape)) return std::nullopt;
-  return read_bytes(checkpoint.folder / checkpoint.files[piece.file].name, piece.offset_bytes,
-                    bytes_of(tensor.dtype, count(tensor.shape)));
+  return Start{checkpoint.folder / checkpoint.files[piece.file].name, piece.offset_bytes};
+}
+
+/// Bytes of a tensor that two files hold.
+struct Twins {
+  Start ours;
+  Start theirs;
+  Range bytes;
+};
+
+/// A storage may name a file's contents, which spares fetching them.
+bool are_known_equal(const Start& a, const Start& b) {
+  if (a.file.is_local() || a.offset_bytes != b.offset_bytes) return false;
+  const std::string contents = identity_of(a.file).contents;
+  return !contents.empty() && contents == identity_of(b.file).contents;
+}
+
+bool are_equal(const std::vector<Twins>& all) {
+  std::atomic<bool> differ = false;
+  side_by_side(all.empty() ? Location() : all.front().ours.file, all.size(), [&](std::size_t t, const AwaitTurn& /*await_turn*/) {
+    const auto read = [&bytes = all[t].bytes](const Start& start) {
+      return read_bytes(start.file, start.offset_bytes + bytes.begin, bytes.size());
+    };
+    if (!differ && read(all[t].ours) != read(all[t].theirs)) differ = true;
+  });
+  return !differ;
 }
 
 }  // namespace
@@ -162,12 +194,24 @@ bool Copies::knows(std::string_view name) const {
 
 bool Copies::has_same_bytes(const Checkpoint& other) const {
   if (other.files.front().size_bytes > max_compared_bytes) return false;
-  return std::ranges::all_of(other.tensors, [&](const StoredTensor& tensor) {
+  // Other values nearly always show in each tensor's first bytes, and then no more is read.
+  constexpr std::int64_t sample_bytes = 256;
+  constexpr std::int64_t step_bytes = 1 << 20;
+  std::vector<Twins> samples;
+  std::vector<Twins> rest;
+  for (const StoredTensor& tensor : other.tensors) {
     const auto own = tensors_.find(tensor.name);
     if (own == tensors_.end() || own->second->dtype != tensor.dtype || own->second->shape != tensor.shape) return false;
-    const auto bytes = stored_bytes(other, tensor);
-    return bytes && bytes == stored_bytes(model_, *own->second);
-  });
+    const std::optional<Start> ours = start_of(model_, *own->second);
+    const std::optional<Start> theirs = start_of(other, tensor);
+    if (!ours || !theirs) return false;
+    if (are_known_equal(*ours, *theirs)) continue;
+    const std::int64_t size = bytes_of(tensor.dtype, count(tensor.shape));
+    samples.push_back({*ours, *theirs, {0, std::min(size, sample_bytes)}});
+    for (std::int64_t at = sample_bytes; at < size; at += step_bytes)
+      rest.push_back({*ours, *theirs, {at, std::min(size, at + step_bytes)}});
+  }
+  return are_equal(samples) && are_equal(rest);
 }
 
 }  // namespace shardwright::huggingface

@@ -124,7 +124,7 @@ class Inventory {
         root_(is_directory(given) ? given : absolute(given).parent_path()),
         follows_links_(choices.follows_links),
         wishes_(choices.keep),
-        read_(read),
+        read_now_(read),
         bounds_(root_) {
     for (const auto* files : {&checkpoint.files, &checkpoint.absent}) {
       for (const StoredFile& file : *files) add_own(checkpoint.folder / file.name);
@@ -203,6 +203,7 @@ class Inventory {
     const bool is_component = reach == Reach::named && !holds_own_weights(folder);
     const Checkpoint component = is_component ? preferred_weights(paths) : Checkpoint();
     Copies copies(is_component ? component : checkpoint_, read_);
+    if (!folder.is_local()) look_ahead(paths, below, reach, component);
     std::vector<FolderEntry> indexes;
     for (const Location& path : paths) {
       const FolderEntry entry{path, below + path.filename().string(), reach};
@@ -219,6 +220,26 @@ class Inventory {
       }
     }
     for (const FolderEntry& index : indexes) add_index(index);
+  }
+
+  /// Reads side by side what visit() will want of a distant folder's files.
+  void look_ahead(const std::vector<Location>& paths, const std::string& below, Reach reach, const Checkpoint& component) {
+    const bool compares = (reach == Reach::named || (scope_ != Scope::base && scope_ != Scope::lone_file)) &&
+                          (reach != Reach::passing || (!paths.empty() && holds_own_weights(paths.front().parent_path())));
+    side_by_side(root_, paths.size(), [&](std::size_t p, const AwaitTurn& await_turn) {
+      const FolderEntry entry{paths[p], below + paths[p].filename().string(), reach};
+      if (own_.contains(spelt_out(entry.path)) || why_stays_by_name(entry) != nullptr || !is_regular_file(entry.path)) return;
+      const auto weights = weights_name(entry.file_name());
+      if (!weights || is_wished(entry) || std::ranges::count(component.files, entry.file_name(), &StoredFile::name) > 0) {
+        std::string damage = damage_of(entry);
+        await_turn();
+        damage_.emplace(entry.path, std::move(damage));
+      } else if (compares && !weights->is_index && !weights->is_export()) {
+        std::optional<Checkpoint> header = read_now_(entry.path);
+        await_turn();
+        headers_.emplace(entry.path, std::move(header));
+      }
+    });
   }
 
   bool holds_own_weights(const Location& folder) const {
@@ -239,13 +260,15 @@ class Inventory {
       has_others = has_others || !name->goes_with(*best);
     }
     found.folder = paths.front().parent_path();
-    for (std::size_t f = 0; f < found.files.size() && has_others; ++f) {
-      Checkpoint part = read_(found.folder / found.files[f].name).value_or(Checkpoint());
+    side_by_side(found.folder, has_others ? found.files.size() : 0, [&](std::size_t f, const AwaitTurn& await_turn) {
+      if (found.folder.is_local()) await_turn();
+      Checkpoint part = read_now_(found.folder / found.files[f].name).value_or(Checkpoint());
+      await_turn();
       for (StoredTensor& tensor : part.tensors) {
         for (Piece& piece : tensor.pieces) piece.file = f;
         found.tensors.push_back(std::move(tensor));
       }
-    }
+    });
     return found;
   }
 
@@ -391,8 +414,20 @@ class Inventory {
            fmt::format("the folder {} as the model", root_.string()));
   }
 
+  /// Whether the checkpoint's files are those that this index lists. It may be long, and distant.
+  bool was_read(const FolderEntry& index) const {
+    const Location folder = index.path.parent_path();
+    if (checkpoint_.provenance || checkpoint_.plan || checkpoint_.files.size() < 2 || folder != checkpoint_.folder ||
+        folder != given_ || !index.file_name().ends_with(".safetensors.index.json"))
+      return false;
+    const auto own = weights_name(checkpoint_.files.front().name);
+    const auto name = weights_name(index.file_name());
+    return own && name->goes_with(*own) && model_files_in(folder) == std::vector{index.file_name()};
+  }
+
   /// An index goes where its files go. The output has its own for the checkpoint's.
   void add_index(const FolderEntry& entry) {
+    if (was_read(entry)) return;
     const Data index = entry.is_hidden() ? Data() : config_if_readable(entry.path);
     std::set<std::string> files;
     if (index.is_table() && index["weight_map"].is_table()) {
@@ -430,7 +465,7 @@ class Inventory {
                                       : leave(entry, stays::special);
     }
     if (!is_permitted(entry.path, entry.name)) return;
-    if (const std::string damage = damage_of(entry); !damage.empty())
+    if (const std::string damage = damage_.contains(entry.path) ? damage_[entry.path] : damage_of(entry); !damage.empty())
       object(entry.name, damage, "download or copy it again");
     const bool is_in_place = spelt_out(entry.path) == spelt_out(checkpoint_.folder / entry.name);
     checkpoint_.side_files.push_back(
@@ -470,7 +505,14 @@ class Inventory {
   Location root_;
   bool follows_links_;
   Wishes wishes_;
-  const HeaderReader& read_;
+  const HeaderReader& read_now_;
+  /// What look_ahead() has found, until it is asked for.
+  std::map<Location, std::optional<Checkpoint>> headers_;
+  std::map<Location, std::string> damage_;
+  HeaderReader read_ = [this](const Location& path) {
+    auto held = headers_.extract(path);
+    return held ? std::move(held.mapped()) : read_now_(path);
+  };
   Bounds bounds_;
   /// What is accounted for already: the format's own files, and the folders that are done.
   std::set<Location> own_;

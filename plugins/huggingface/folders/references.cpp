@@ -53,12 +53,15 @@ class ReferenceFinder {
   explicit ReferenceFinder(Location folder) : folder_(std::move(folder)) {}
 
   References find(bool is_whole_folder) {
-    for (const Location& path : list_folder(folder_)) {
-      const std::string name = path.filename();
+    const std::vector<Location> paths = list_folder(folder_);
+    side_by_side(folder_, paths.size(), [&](std::size_t p, const AwaitTurn& await_turn) {
+      const std::string name = paths[p].filename();
+      const Data config = is_models_config(name, is_whole_folder) ? config_if_readable(paths[p]) : Data();
+      await_turn();
       if (name_fits(name, {"*tokenizer", "tokenizer_[0-9]", "additional_chat_templates", "custom_generate"}))
         found_.by_convention.insert(name);
-      if (is_models_config(name, is_whole_folder)) add_values(config_if_readable(path));
-    }
+      add_values(config);
+    });
     if (has("alphabet.json")) found_.names.insert("language_model");
     add_modules();
     if (is_whole_folder) add_components();
@@ -211,6 +214,8 @@ References references_in(const Location& folder, bool is_whole_folder) {
 Data config_if_readable(const Location& path) {
   try {
     return is_small_file(path) ? read_json_file(path) : Data();
+  } catch (const Cancelled&) {
+    throw;
   } catch (const Error&) {
     return {};
   }
