@@ -75,7 +75,8 @@ void parse_entries(std::string_view text, const Location& path, Header& header) 
   }
 }
 
-/// Reads a header whose entries end in their offsets. Like tensors have the same text before those, which is parsed once.
+/// Reads a header whose entries end in their offsets. Like tensors have the same text before those, which is parsed
+/// once.
 class EntryScan {
  public:
   EntryScan(std::string_view text, std::int64_t data_start) : text_(text), data_start_(data_start) {}
@@ -160,7 +161,8 @@ Slots in_stored_order(Slots slots) {
   std::vector<std::uint8_t> places;
   places.reserve(slots.size());
   for (const Slot& slot : slots) {
-    places.push_back(roundest - std::countr_zero(static_cast<std::uint64_t>(size_of(slot) | most_aligned_bytes)));
+    const int roundness = std::countr_zero(static_cast<std::uint64_t>(size_of(slot) | most_aligned_bytes));
+    places.push_back(static_cast<std::uint8_t>(roundest - roundness));
     ++starts.at(places.back() + 1);
   }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
@@ -223,7 +225,8 @@ Header read_header(const Location& path, const AwaitTurn& await_turn) {
   const auto file = open_file(path);
   const std::int64_t length = read_length(path, *file);
   if (length > large_header_bytes && await_turn) await_turn();
-  Header header{.entries = {}, .metadata = {}, .text = file->read_text(length_bytes, length), .file_bytes = file->size()};
+  Header header{
+      .entries = {}, .metadata = {}, .text = file->read_text(length_bytes, length), .file_bytes = file->size()};
   const std::string_view json = std::string_view(header.text).substr(0, header.text.find_last_not_of(' ') + 1);
   std::int64_t reached = length_bytes + length;
   if (auto scanned = JsonScanner::if_usual([&] { return EntryScan(json, reached).run(); })) {
@@ -266,7 +269,8 @@ HeaderText::HeaderText(Put put, bool are_names_plain)
 void HeaderText::spill(std::size_t bytes) {
   const std::string_view stretch = text_.text().substr(0, bytes);
   for (std::int64_t at = 0; at < std::ssize(stretch); at += hashed_block_bytes)
-    checksum_ += hash_block(bytes_in(stretch.substr(at, hashed_block_bytes)), (spilled_bytes_ + at) / hashed_block_bytes);
+    checksum_ +=
+        hash_block(bytes_in(stretch.substr(at, hashed_block_bytes)), (spilled_bytes_ + at) / hashed_block_bytes);
   if (spilled_bytes_ == 0) {
     start_.assign(length_bytes, '\0').append(stretch);
   } else if (!stretch.empty()) {

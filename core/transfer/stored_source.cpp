@@ -169,8 +169,11 @@ bool StoredSource::takes_round_trips(const Region& region) const {
   for (std::size_t p = 0; p < tensor_.pieces.size() && steps < 2; ++p) {
     const Piece& piece = tensor_.pieces[p];
     if (!piece.literal.empty() || !is_read(p, region)) continue;
-    const Runs runs(intersect(piece.region, region), piece.region, region, piece.strides);
-    steps += runs.is_single() || bytes_of(tensor_.dtype, runs.from_span().size()) <= max_read_bytes ? 1 : 2;
+    const Region what = intersect(piece.region, region);
+    const Runs runs(what, piece.region, region, piece.strides);
+    const bool is_one_stretch = bytes_of(tensor_.dtype, runs.from_span().size()) <= max_read_bytes &&
+                                !is_sparse(from_->checkpoint, piece, tensor_.dtype, what, runs);
+    steps += runs.is_single() || is_one_stretch ? 1 : 2;
   }
   return steps > 1 && !is_fetched([&](ReadPlan& plan) { expect_values(region, true, plan); });
 }
@@ -272,7 +275,9 @@ void StoredSource::fetch(std::size_t piece, std::int64_t offset, std::span<std::
 /// Returns whether the piece has any of the region.
 bool StoredSource::fill_from(std::size_t piece, const Region& region, std::span<std::byte> out) const {
   const Piece& stored = tensor_.pieces[piece];
-  const auto is_all = [](const Ranges& ranges, std::int64_t size) { return ranges.size() == 1 && ranges[0] == Range{0, size}; };
+  const auto is_all = [](const Ranges& ranges, std::int64_t size) {
+    return ranges.size() == 1 && ranges[0] == Range{0, size};
+  };
   if (!assembly_->runs.empty() && std::ranges::equal(region, tensor_.shape, is_all)) {
     fill_by(assembly_->runs[piece], piece, stored.region, region, out);
     return true;
@@ -324,7 +329,8 @@ bool StoredSource::compare_with(std::size_t piece, const Region& region, std::sp
 }
 
 /// Reads the stretch of the piece that holds `what`, in halves until each is small enough.
-void StoredSource::stream(const Runs& runs, std::size_t piece, const Region& what, const Region& region, const Use& use) const {
+void StoredSource::stream(const Runs& runs, std::size_t piece, const Region& what, const Region& region,
+                          const Use& use) const {
   const Piece& stored = tensor_.pieces[piece];
   const std::int64_t size = bytes_of(tensor_.dtype, runs.from_span().size());
   if (size <= max_read_bytes || bits_of(tensor_.dtype) < 8) {

@@ -165,8 +165,9 @@ bool Verifier::is_begun(FileRange place) const {
 }
 
 bool Verifier::fails(FileRange place) const {
-  return has_found_damage_ && std::ranges::any_of(extents_at(checkpoint_, place),
-                             [&](const Extent& extent) { return stage(place.file, extent) == Stage::damaged; });
+  return has_found_damage_ && std::ranges::any_of(extents_at(checkpoint_, place), [&](const Extent& extent) {
+           return stage(place.file, extent) == Stage::damaged;
+         });
 }
 
 std::vector<std::string> Verifier::finish(bool is_resumed, Work& work) const {

@@ -193,7 +193,8 @@ class ShardedSafetensors final : public Format {
   }
 
   /// No file has a tensor's shape: it is as far as its pieces reach.
-  static void add_pieces(const Checkpoint& shard, std::size_t file, SharedRegions& regions, std::map<std::string, StoredTensor>& tensors) {
+  static void add_pieces(const Checkpoint& shard, std::size_t file, SharedRegions& regions,
+                         std::map<std::string, StoredTensor>& tensors) {
     if (!shard.metadata.has(sharding_key))
       throw Error(std::string("it has no ") + sharding_key + ", as its neighbours do");
     const Data info = parse_json(shard.metadata.text(sharding_key), sharding_key);
@@ -232,10 +233,8 @@ class ShardedSafetensors final : public Format {
     const std::string last = std::ranges::max_element(output.files, {}, &StoredFile::name)->name;
     std::vector<Data> metadata;
     for (std::string& table : boxes) {
-      metadata.push_back({{"format", "pt"},
-                          {"DCP_VERSION", "1.0"},
-                          {sharding_key, std::move(table) + "}"},
-                          {last_file_key, last}});
+      metadata.push_back(
+          {{"format", "pt"}, {"DCP_VERSION", "1.0"}, {sharding_key, std::move(table) + "}"}, {last_file_key, last}});
     }
     return metadata;
   }

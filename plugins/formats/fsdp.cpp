@@ -185,15 +185,17 @@ class Reader {
 
   void read_model(bool is_nested) {
     const auto name_of = [&](std::int64_t rank) { return file_name("model", ranks_, rank); };
-    gatherer_.add_archives({0, ranks_}, name_of, [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
-      for_each_leaf(archive.root(), is_nested ? StatePath(1, "model") : StatePath(),
-                    [&](const auto& path, const Value& leaf) {
-                      if (!is_dtensor(leaf)) return gatherer_.add_leaf(path, leaf, archive, file);
-                      const Piece& piece = add_shard(path, leaf, archive, file);
-                      if (rank == 0 && path.back().is_text())
-                        parameters_.learn(path.back().as_text(), leaf, archive, piece);
-                    });
-    });
+    gatherer_.add_archives({0, ranks_}, name_of,
+                           [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
+                             for_each_leaf(archive.root(), is_nested ? StatePath(1, "model") : StatePath(),
+                                           [&](const auto& path, const Value& leaf) {
+                                             if (!is_dtensor(leaf))
+                                               return gatherer_.add_leaf(path, leaf, archive, file);
+                                             const Piece& piece = add_shard(path, leaf, archive, file);
+                                             if (rank == 0 && path.back().is_text())
+                                               parameters_.learn(path.back().as_text(), leaf, archive, piece);
+                                           });
+                           });
   }
 
   void read_optimizer() {
@@ -202,22 +204,23 @@ class Reader {
       if (!exists(folder_ / name)) throw Error((folder_ / name).string() + " is missing");
       return name;
     };
-    gatherer_.add_archives({0, ranks_}, name_of, [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
-      if (rank == 0) name_parameters(archive);
-      for_each_leaf(archive.root(), StatePath(1, "optimizer"), [&](StatePath path, const Value& leaf) {
-        if (path.size() > 3 && path[1] == Data("state") && names_.contains(dotted({path[2]})))
-          path[2] = names_[dotted({path[2]})];
-        if (is_dtensor(leaf)) {
-          add_shard(path, leaf, archive, file);
-        } else if (path.back() == Data("params") && !names_.empty()) {
-          Data::List names;
-          for (const Value* position : leaf.items) names.emplace_back(names_[std::to_string(position->as_int())]);
-          gatherer_.add_value(path, opcodes::of(Data(names)), file);
-        } else {
-          gatherer_.add_leaf(path, leaf, archive, file);
-        }
-      });
-    });
+    gatherer_.add_archives(
+        {0, ranks_}, name_of, [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
+          if (rank == 0) name_parameters(archive);
+          for_each_leaf(archive.root(), StatePath(1, "optimizer"), [&](StatePath path, const Value& leaf) {
+            if (path.size() > 3 && path[1] == Data("state") && names_.contains(dotted({path[2]})))
+              path[2] = names_[dotted({path[2]})];
+            if (is_dtensor(leaf)) {
+              add_shard(path, leaf, archive, file);
+            } else if (path.back() == Data("params") && !names_.empty()) {
+              Data::List names;
+              for (const Value* position : leaf.items) names.emplace_back(names_[std::to_string(position->as_int())]);
+              gatherer_.add_value(path, opcodes::of(Data(names)), file);
+            } else {
+              gatherer_.add_leaf(path, leaf, archive, file);
+            }
+          });
+        });
   }
 
   void name_parameters(const torch::Archive& archive) {

@@ -66,11 +66,12 @@ class Sat final : public Format {
       arguments = read_json_file(folder / name);
     const std::int64_t present = numbered_files(folder, rank_pattern).back().second[0] + 1;
     const Mesh mesh({{"tp", std::max(present, arguments.integer("model_parallel_size", 1))}});
-    gatherer.add_archives({0, mesh.ranks()}, rank_name, [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
-        gatherer.add_state({}, archive.root().at("module"), archive, file);
-        gatherer.checkpoint().files[file].job = job_in_label(archive.root()[job_key].text);
-        if (rank == 0) account_for_rest(gatherer, archive.root());
-    });
+    gatherer.add_archives({0, mesh.ranks()}, rank_name,
+                          [&](const torch::Archive& archive, std::int64_t rank, std::size_t file) {
+                            gatherer.add_state({}, archive.root().at("module"), archive, file);
+                            gatherer.checkpoint().files[file].job = job_in_label(archive.root()[job_key].text);
+                            if (rank == 0) account_for_rest(gatherer, archive.root());
+                          });
     gatherer.provenance().unplaced = mesh;
     if (!arguments.has("model_parallel_size"))
       gatherer.provenance().doubt = "no model_config.json says how many ranks there were";

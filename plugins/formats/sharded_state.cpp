@@ -90,7 +90,8 @@ void add_tensors(Gatherer& gatherer) {
       await_turn();
       files[file].job = header.files.front().job;
       for (const StoredTensor& tensor : header.tensors)
-        gatherer.add_whole(StatePath(1, tensor.name), {tensor.dtype, tensor.shape, {}, tensor.pieces[0].offset_bytes}, file);
+        gatherer.add_whole(StatePath(1, tensor.name), {tensor.dtype, tensor.shape, {}, tensor.pieces[0].offset_bytes},
+                           file);
     });
   });
 }

@@ -100,11 +100,10 @@ Manifest scan_manifest(std::string_view json, const Location& path) {
   JsonScanner text(json);
   const std::string_view start = text.next(json.find(before_tensors));
   std::vector<Spec> specs;
-  Manifest manifest =
-      JsonScanner::with_parsed(fmt::format("{}{}}}}}", start, before_tensors), [&](const Data& data) {
-        specs = specs_in(data);
-        return manifest_from(data, path);
-      });
+  Manifest manifest = JsonScanner::with_parsed(fmt::format("{}{}}}}}", start, before_tensors), [&](const Data& data) {
+    specs = specs_in(data);
+    return manifest_from(data, path);
+  });
   std::vector<PlannedTensor>& tensors = manifest.plan.tensors;
   JsonScanner::require(tensors.empty());
   const auto lines = static_cast<std::size_t>(std::ranges::count(text.rest(), '\n'));

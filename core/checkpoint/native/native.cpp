@@ -34,7 +34,8 @@ void add_ranks(const Manifest& manifest, const Shape& ranks, Checkpoint& checkpo
     for (auto& [t, region, offset_bytes, checksum] : found.shards) {
       std::vector<Piece>& pieces = checkpoint.tensors[t].pieces;
       if (pieces.empty())
-        pieces.reserve(std::min({holders_of(manifest.plan.tensors[t], manifest.plan.mesh), ranks.size(), most_foreseen}));
+        pieces.reserve(
+            std::min({holders_of(manifest.plan.tensors[t], manifest.plan.mesh), ranks.size(), most_foreseen}));
       pieces.push_back({std::move(region), file, offset_bytes, {}, checksum});
     }
     checkpoint.files.push_back({rank_name(ranks[file]), found.file_bytes, ranks[file], {}, manifest.job});

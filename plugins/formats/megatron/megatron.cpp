@@ -56,7 +56,8 @@ bool passes_over(Gatherer& gatherer, const std::string& name) {
   return true;
 }
 
-void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use, const AwaitTurn& await_turn) {
+void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use,
+               const AwaitTurn& await_turn) {
   if (item.pieces.empty()) return;
   const Piece& piece = item.pieces.front();
   torch::reading(gatherer.path_of(piece.file), [&] {

@@ -33,7 +33,8 @@ Names names_in(const Location& folder);
 /// Returns whether an item of a save cannot be carried, and accounts for it if so.
 bool passes_over(Gatherer& gatherer, const std::string& name);
 /// Gives `use` the value of an item that DCP stores as bytes. Within side_by_side(), it does so in its turn.
-void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use, const AwaitTurn& await_turn = {});
+void open_item(const Gatherer& gatherer, const StoredTensor& item, const std::function<void(const Value&)>& use,
+               const AwaitTurn& await_turn = {});
 
 void add_torch_dist(Registry& registry);
 void add_nested_dcp(Registry& registry);

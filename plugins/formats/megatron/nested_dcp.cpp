@@ -50,7 +50,8 @@ class NestedDcp final : public Format {
     distcp::describe(output, std::string(release) + "/",
                      {.values = {{torch::saved(release_arguments(output)), {"args"}},
                                  {torch::saved(opcodes::of(Data(3.0))), {"checkpoint_version"}},
-                                 {torch::saved(opcodes::integer(0)), {"iteration"}}}, .path_of = path_of},
+                                 {torch::saved(opcodes::integer(0)), {"iteration"}}},
+                      .path_of = path_of},
                      emit);
     emit(tracker_file, 0, release);
   }

@@ -69,7 +69,8 @@ class LegacyReader {
   }
 
  private:
-  void open(const std::string& name, const std::function<void(const torch::Archive&)>& use, const AwaitTurn& await_turn = {}) const {
+  void open(const std::string& name, const std::function<void(const torch::Archive&)>& use,
+            const AwaitTurn& await_turn = {}) const {
     torch::reading(folder_ / name, [&] { use(torch::Archive(folder_ / name, {}, await_turn)); });
   }
 

@@ -17,8 +17,7 @@ class TorchDist final : public Format {
  public:
   int recognise(const Location& given) const override {
     const Location path = dcp_folder(given);
-    if (!is_regular_file(path / "metadata.json"))
-      return names_in(path) == Names::flat ? surer_than_general : 0;
+    if (!is_regular_file(path / "metadata.json")) return names_in(path) == Names::flat ? surer_than_general : 0;
     try {
       return read_json_file(path / "metadata.json").has("sharded_backend") ? surer_than_general : 0;
     } catch (const Error&) {
@@ -72,8 +71,10 @@ class TorchDist final : public Format {
     const std::string step = step_of(output);
     // Megatron names every tensor by itself, however a source nested them.
     const auto path_of = [](const std::string& name) { return StatePath(1, name); };
-    distcp::describe(output, step + "/",
-                     {.values = {{torch::saved(list(of(Data()))), extra_states(plan)}}, .unlisted = common_file, .path_of = path_of}, emit);
+    distcp::describe(
+        output, step + "/",
+        {.values = {{torch::saved(list(of(Data()))), extra_states(plan)}}, .unlisted = common_file, .path_of = path_of},
+        emit);
     if (!resumes(output)) {
       emit(step + "/" + common_file, 0,
            torch::saved(dict(text("args") + release_arguments(output) + text("checkpoint_version") + of(Data(3.0)) +
@@ -125,8 +126,7 @@ class TorchDist final : public Format {
     if (!found.contains(extra_state_infix)) return;
     gatherer.add_archive(filler_file, {}, [](const torch::Archive& /*archive*/, std::size_t /*file*/) {});
     if (!is_regular_file(folder / "metadata.json")) gatherer.add_file("metadata.json");
-    if (!is_regular_file(folder / common_file) && !found.contains(common_item))
-      gatherer.add_file(common_file);
+    if (!is_regular_file(folder / common_file) && !found.contains(common_item)) gatherer.add_file(common_file);
   }
 
   static bool resumes(const Checkpoint& output) {

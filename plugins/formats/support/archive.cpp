@@ -183,7 +183,8 @@ void ArchiveLayout::emit(const std::string& file, const Format::Emit& emit) cons
 
 std::string Wrappings::Wrapping::with_crc(std::uint64_t crc) const {
   std::string filled = bytes;
-  for (const std::int64_t at : crcs_at) filled.replace(at, 4, opcodes::little_endian(static_cast<std::int64_t>(crc), 4));
+  for (const std::int64_t at : crcs_at)
+    filled.replace(at, 4, opcodes::little_endian(static_cast<std::int64_t>(crc), 4));
   return filled;
 }
 

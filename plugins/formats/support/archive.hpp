@@ -20,7 +20,9 @@ struct Tensor {
   std::int64_t offset_bytes = 0;
   zip::Record storage{};
 
-  Piece piece(CopyOnWrite<Region> region, std::size_t file) const { return {std::move(region), file, offset_bytes, strides}; }
+  Piece piece(CopyOnWrite<Region> region, std::size_t file) const {
+    return {std::move(region), file, offset_bytes, strides};
+  }
 };
 
 class Archive {

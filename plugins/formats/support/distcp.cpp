@@ -11,7 +11,6 @@
 namespace shardwright::distcp {
 namespace {
 
-
 constexpr std::string_view own_metadata_pattern = "__#.metadata";
 constexpr std::size_t max_chunks_compared = 4096;
 constexpr std::int64_t search_bytes = 4 << 20;
@@ -103,7 +102,8 @@ class Reader {
     const Listing::Item& item = *chosen_[number.first].first;
     const Listing::Box& chunk = *item.chunks[number.second];
     const Listing::Place* place = item.named->place_of(chunk);
-    if (place == nullptr) throw Error(path_.string() + " gives no file for its chunk at " + Data(*chunk.offsets).json());
+    if (place == nullptr)
+      throw Error(path_.string() + " gives no file for its chunk at " + Data(*chunk.offsets).json());
     const auto& [name, problem] = *place->home;
     if (!problem.empty()) throw Error(problem);
     const Excerpts& excerpts = excerpts_.at(name);

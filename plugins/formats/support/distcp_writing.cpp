@@ -133,10 +133,10 @@ class Metadata {
 
   void write() && {
     using namespace opcodes;
-    const Blank whole(document(object("Metadata", text("state_dict_metadata") + dict(Blank::gap) + text("planner_data") +
-                                                      dict(Blank::gap) + text("storage_data") + dict(Blank::gap) +
-                                                      text("storage_meta") + of(Data()) + text("version") +
-                                                      text("1.0.0"))));
+    const Blank whole(
+        document(object("Metadata", text("state_dict_metadata") + dict(Blank::gap) + text("planner_data") +
+                                        dict(Blank::gap) + text("storage_data") + dict(Blank::gap) +
+                                        text("storage_meta") + of(Data()) + text("version") + text("1.0.0"))));
     const std::array tables{&Metadata::add_item, &Metadata::add_path, &Metadata::add_places};
     for (std::size_t table = 0; table < tables.size(); ++table) {
       pending_ += whole.part(table);
@@ -270,10 +270,12 @@ class Metadata {
     using namespace opcodes;
     const Code name = text(dotted(item.path));
     const auto add = [&](const Chunk& chunk, const Code& key, const Code& index) {
-      place_.fill({name, key, index, text(chunk.file), integer(chunk.bytes.begin), integer(chunk.bytes.size())}, pending_);
+      place_.fill({name, key, index, text(chunk.file), integer(chunk.bytes.begin), integer(chunk.bytes.size())},
+                  pending_);
     };
     if (item.tensor == nullptr) return add(item.chunks.front(), text("index"), of(Data()));
-    for (const Chunk& chunk : item.chunks) add(chunk, codes_of(chunk.region).indexed, integer(&chunk - item.chunks.data()));
+    for (const Chunk& chunk : item.chunks)
+      add(chunk, codes_of(chunk.region).indexed, integer(&chunk - item.chunks.data()));
   }
 
   const Checkpoint& output_;

@@ -154,8 +154,8 @@ void add_planned_tensors(const Plan& plan, Checkpoint& output,
   SharedRegions regions;
   output.tensors.reserve(output.tensors.size() + plan.tensors.size());
   for (const PlannedTensor& planned : plan.tensors) {
-    const auto [first, is_new] =
-        firsts.try_emplace(std::tie(planned.shape, planned.spec, planned.stages, planned.member), output.tensors.size());
+    const auto [first, is_new] = firsts.try_emplace(
+        std::tie(planned.shape, planned.spec, planned.stages, planned.member), output.tensors.size());
     std::vector<Piece> pieces = is_new ? pieces_of(planned) : output.tensors[first->second].pieces;
     for (std::size_t p = 0; p < pieces.size() && is_new; ++p) pieces[p].region = regions.of(pieces[p].region);
     output.tensors.push_back({planned.name, planned.dtype, planned.shape, std::move(pieces)});

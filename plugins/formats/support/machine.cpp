@@ -15,7 +15,10 @@ using Kind = Value::Kind;
 class Document::Machine {
  public:
   explicit Machine(Document& document)
-      : document_(document), size_bytes_(std::ssize(document.bytes_)), read_bytes_(size_bytes_), rest_(document.bytes_) {}
+      : document_(document),
+        size_bytes_(std::ssize(document.bytes_)),
+        read_bytes_(size_bytes_),
+        rest_(document.bytes_) {}
 
   /// It holds a window of the pickle, and of the memo only the slots that are `recalled`.
   Machine(Document& document, Read read, std::int64_t size_bytes, const Sieve& sieve, std::vector<bool> recalled)
@@ -162,15 +165,15 @@ class Document::Machine {
   }
 
   [[noreturn]] void fail(const std::string& cause) const {
-    throw Error("its pickle is damaged near byte " + std::to_string(read_bytes_ - std::ssize(rest_)) + ": " +
-                cause);
+    throw Error("its pickle is damaged near byte " + std::to_string(read_bytes_ - std::ssize(rest_)) + ": " + cause);
   }
 
   /// Brings that many bytes into sight, if the pickle has them.
   void look_ahead(std::uint64_t bytes) {
     const std::int64_t unread_bytes = size_bytes_ - read_bytes_;
     if (bytes <= rest_.size() || unread_bytes == 0) return;
-    const auto size = static_cast<std::int64_t>(std::min<std::uint64_t>(unread_bytes, std::max<std::uint64_t>(bytes, window_bytes)));
+    const auto size =
+        static_cast<std::int64_t>(std::min<std::uint64_t>(unread_bytes, std::max<std::uint64_t>(bytes, window_bytes)));
     window_ = std::string(rest_) + read_(read_bytes_, size);
     rest_ = window_;
     read_bytes_ += size;

@@ -71,12 +71,13 @@ bool are_known_equal(const Start& a, const Start& b) {
 
 bool are_equal(const std::vector<Twins>& all) {
   std::atomic<bool> differ = false;
-  side_by_side(all.empty() ? Location() : all.front().ours.file, all.size(), [&](std::size_t t, const AwaitTurn& /*await_turn*/) {
-    const auto read = [&bytes = all[t].bytes](const Start& start) {
-      return read_bytes(start.file, start.offset_bytes + bytes.begin, bytes.size());
-    };
-    if (!differ && read(all[t].ours) != read(all[t].theirs)) differ = true;
-  });
+  side_by_side(all.empty() ? Location() : all.front().ours.file, all.size(),
+               [&](std::size_t t, const AwaitTurn& /*await_turn*/) {
+                 const auto read = [&bytes = all[t].bytes](const Start& start) {
+                   return read_bytes(start.file, start.offset_bytes + bytes.begin, bytes.size());
+                 };
+                 if (!differ && read(all[t].ours) != read(all[t].theirs)) differ = true;
+               });
   return !differ;
 }
 

@@ -175,8 +175,7 @@ class HuggingFace final : public Format {
       used += size;
       const auto [region, is_new] = regions.try_emplace(tensor.shape);
       if (is_new) region->second = whole(tensor.shape);
-      output.tensors.push_back(
-          {tensor.name, tensor.dtype, tensor.shape, {{region->second, output.files.size() - 1}}});
+      output.tensors.push_back({tensor.name, tensor.dtype, tensor.shape, {{region->second, output.files.size() - 1}}});
     }
     const std::size_t files = output.files.size();
     for (std::size_t f = 0; f < files; ++f) output.files[f].name = names.file(f + 1, files);

@@ -223,14 +223,18 @@ class Inventory {
   }
 
   /// Reads side by side what visit() will want of a distant folder's files.
-  void look_ahead(const std::vector<Location>& paths, const std::string& below, Reach reach, const Checkpoint& component) {
-    const bool compares = (reach == Reach::named || (scope_ != Scope::base && scope_ != Scope::lone_file)) &&
-                          (reach != Reach::passing || (!paths.empty() && holds_own_weights(paths.front().parent_path())));
+  void look_ahead(const std::vector<Location>& paths, const std::string& below, Reach reach,
+                  const Checkpoint& component) {
+    const bool compares =
+        (reach == Reach::named || (scope_ != Scope::base && scope_ != Scope::lone_file)) &&
+        (reach != Reach::passing || (!paths.empty() && holds_own_weights(paths.front().parent_path())));
     side_by_side(root_, paths.size(), [&](std::size_t p, const AwaitTurn& await_turn) {
       const FolderEntry entry{paths[p], below + paths[p].filename().string(), reach};
-      if (own_.contains(spelt_out(entry.path)) || why_stays_by_name(entry) != nullptr || !is_regular_file(entry.path)) return;
+      if (own_.contains(spelt_out(entry.path)) || why_stays_by_name(entry) != nullptr || !is_regular_file(entry.path))
+        return;
       const auto weights = weights_name(entry.file_name());
-      if (!weights || is_wished(entry) || std::ranges::count(component.files, entry.file_name(), &StoredFile::name) > 0) {
+      if (!weights || is_wished(entry) ||
+          std::ranges::count(component.files, entry.file_name(), &StoredFile::name) > 0) {
         std::string damage = damage_of(entry);
         await_turn();
         damage_.emplace(entry.path, std::move(damage));
@@ -465,7 +469,8 @@ class Inventory {
                                       : leave(entry, stays::special);
     }
     if (!is_permitted(entry.path, entry.name)) return;
-    if (const std::string damage = damage_.contains(entry.path) ? damage_[entry.path] : damage_of(entry); !damage.empty())
+    if (const std::string damage = damage_.contains(entry.path) ? damage_[entry.path] : damage_of(entry);
+        !damage.empty())
       object(entry.name, damage, "download or copy it again");
     const bool is_in_place = spelt_out(entry.path) == spelt_out(checkpoint_.folder / entry.name);
     checkpoint_.side_files.push_back(
