@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <map>
 #include <shardwright/checked.hpp>
 #include <shardwright/files.hpp>
 #include <shardwright/text.hpp>
@@ -10,6 +11,7 @@
 #include "checkpoint/source_identity.hpp"
 #include "storage/hash.hpp"
 #include "transfer/file_order.hpp"
+#include "transfer/joint_source.hpp"
 
 namespace shardwright {
 namespace {
@@ -21,6 +23,21 @@ std::int64_t bytes_to_move(const Checkpoint& output, const StoredTensor& tensor,
   std::int64_t written = 0;
   for (const Piece& piece : tensor.pieces) written += wanted[piece.file] ? count(piece.region) : 0;
   return bytes_of(tensor.dtype, output.tag ? written : std::max(written, count(tensor.shape)));
+}
+
+/// For each tensor, the one that it goes with: a quantised weight's scales need all that its codes need.
+std::vector<std::size_t> leaders_of(const std::vector<std::shared_ptr<const Source>>& sources) {
+  std::map<const void*, std::size_t> mains;
+  for (std::size_t t = 0; t < sources.size(); ++t) {
+    if (const auto* joint = dynamic_cast<const JointSource*>(sources[t].get()); joint != nullptr && joint->is_main())
+      mains.emplace(joint->computation(), t);
+  }
+  std::vector<std::size_t> leaders;
+  for (std::size_t t = 0; t < sources.size(); ++t) {
+    const auto* joint = dynamic_cast<const JointSource*>(sources[t].get());
+    leaders.push_back(joint != nullptr && mains.contains(joint->computation()) ? mains[joint->computation()] : t);
+  }
+  return leaders;
 }
 
 void add_remark(TeamReport& findings, std::string remark) {
@@ -85,13 +102,18 @@ void require_same_source(const Context& context, const std::string& label, const
 }
 
 std::vector<bool> own_stretch(const ProcessGroup& processes, const Checkpoint& output,
+                              const std::vector<std::shared_ptr<const Source>>& sources,
                               const std::vector<bool>& wanted) {
   std::vector<bool> is_own(output.tensors.size(), true);
   if (processes.size() == 1) return is_own;
-  Shape sizes;
+  const std::vector<std::size_t> leaders = leaders_of(sources);
+  Shape sizes(is_own.size());
   std::int64_t total_bytes = 0;
-  for (const StoredTensor& tensor : output.tensors)
-    total_bytes = checked_add(total_bytes, sizes.emplace_back(bytes_to_move(output, tensor, wanted)));
+  for (std::size_t t = 0; t < is_own.size(); ++t) {
+    const std::int64_t size = bytes_to_move(output, output.tensors[t], wanted);
+    total_bytes = checked_add(total_bytes, size);
+    sizes[leaders[t]] += size;
+  }
   // One more, so that an empty tensor at the very end has a place too.
   const Range own = deal({0, total_bytes + 1}, static_cast<std::int64_t>(processes.size()),
                          static_cast<std::int64_t>(processes.index()));
@@ -101,6 +123,7 @@ std::vector<bool> own_stretch(const ProcessGroup& processes, const Checkpoint& o
     is_own[t] = middle >= own.begin && middle < own.end;
     before += sizes[t];
   }
+  for (std::size_t t = 0; t < is_own.size(); ++t) is_own[t] = is_own[leaders[t]];
   return is_own;
 }
 

@@ -14,8 +14,10 @@ namespace shardwright {
 void require_same_source(const Context& context, const std::string& label, const Checkpoint& output);
 
 /// For each tensor, whether it is this process's. Each has one stretch of the output, of about the same size, so that
-/// few blocks of a file have two writers, and neighbouring reads join.
-std::vector<bool> own_stretch(const ProcessGroup& processes, const Checkpoint& output, const std::vector<bool>& wanted);
+/// few blocks of a file have two writers, and neighbouring reads join. Tensors that are computed together stay so.
+std::vector<bool> own_stretch(const ProcessGroup& processes, const Checkpoint& output,
+                              const std::vector<std::shared_ptr<const Source>>& sources,
+                              const std::vector<bool>& wanted);
 
 /// What the processes have found while writing, beside the checksums.
 struct TeamReport {

@@ -22,6 +22,7 @@
 #include "checkpoint/teamwork.hpp"
 #include "registry/blame.hpp"
 #include "storage/access.hpp"
+#include "storage/connections.hpp"
 #include "storage/guard.hpp"
 #include "storage/shared_folder.hpp"
 #include "transfer/checksum.hpp"
@@ -195,9 +196,11 @@ class Writing {
   void publish(OutputDraft& draft) {
     // No reader takes a folder for a model before its weights are there, so those come last.
     for (const StoredFile& file : files_) names_.push_back(file.name);
+    // Files may have been put there while the job ran.
+    const bool replaces = share_.empty() && admit(draft);
+    require_no_storage_failure();
     if (share_.empty()) {
-      // Files may have been put there while the job ran.
-      draft.publish(admit(draft));
+      draft.publish(replaces);
     } else if (share_ == all_ranks) {
       draft.publish_files(names_, false);
     } else {
@@ -216,7 +219,11 @@ class Writing {
 
   const Finder& finder() const { return context_.ask<Finder>(); }
 
-  Occupant occupant() const { return finder().occupant_of(context_.registry, incoming()); }
+  Occupant occupant() const {
+    Occupant found = finder().occupant_of(context_.registry, incoming());
+    require_no_storage_failure();
+    return found;
+  }
 
   Incoming incoming() const {
     std::vector<std::string> weights;
@@ -313,7 +320,7 @@ class Writing {
     ProcessGroup& processes = context_.processes;
     auto sources = payload_.sources;
     const std::vector<bool> own_tensors =
-        destination_.own_ranks ? std::vector(sources.size(), true) : own_stretch(processes, output_, wanted_);
+        destination_.own_ranks ? std::vector(sources.size(), true) : own_stretch(processes, output_, sources, wanted_);
     for (std::size_t t = 0; t < sources.size(); ++t) {
       if (!own_tensors[t]) sources[t] = nullptr;
     }

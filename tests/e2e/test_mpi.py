@@ -85,11 +85,28 @@ def test_writing_is_shared_and_gives_the_same_bytes(out):
         ("split", DATA / "gpt2", "--tp", 4, "--pp", 2),
         ("reshard", out, "--tp", 3, "--dtype", "bf16"),
         ("merge", out),
+        ("merge", DATA / "llama", "--quantise", "fp8-channel"),
     ]
     for job in jobs:
         assert mpirun(3, *job, "-o", "together", "--force").stdout.count("wrote") == 1
         sw(*job, "-o", "alone", "--force")
         assert contents("together") == contents("alone")
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_processes_share_some_ranks_and_give_them_the_id_that_one_would(out, is_native):
+    job = ("split", out if is_native else DATA / "gpt2", "--tp", 4, "--only-ranks", "1,3", "--no-sync")
+    mpirun(2, *job, "-o", "together", "--runtime", "mpi")
+    sw(*job, "-o", "alone")
+    assert contents("together") == contents("alone")
+
+
+def test_processes_whose_own_copies_differ_are_refused():
+    for process in (0, 1):
+        sw("split", DATA / "gpt2", "--set", f"layer_norm_epsilon=0.{process + 1}", "-o", process, "--no-sync")
+    own_folder = ("sh", "-c", 'exec "$0" merge "$OMPI_COMM_WORLD_RANK" "$@"', SHARDWRIGHT)
+    assert "do not see the same" in mpirun(2, "-o", "merged", program=own_folder, status=2).stderr
+    assert sorted(os.listdir()) == ["0", "1"]
 
 
 def test_a_rank_that_fails_ends_the_job_with_its_error(out):

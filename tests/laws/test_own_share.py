@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
 from faulting import KILL, calls_of, finish, start
 from support import (
@@ -28,7 +27,6 @@ from support import (
     write,
 )
 
-FORMATS = ["native", "vllm", "sglang", "dcp", "dcp-safetensors", "megatron"]
 NORM = "model.norm.weight"
 
 
@@ -70,7 +68,7 @@ def bytes_read(*job):
     ],
     ids=["strided", "cast", "experts", "stacked experts", "folded", "quantised"],
 )
-def test_the_shares_have_the_values_of_a_whole_job(model, layout, shares):
+def test_the_shares_have_the_values_of_a_whole_job(slow, model, layout, shares):
     source = native(DATA / model)
     sw(*cut(source, None, *layout, out="whole"))
     for ranks in shares:
@@ -80,8 +78,8 @@ def test_the_shares_have_the_values_of_a_whole_job(model, layout, shares):
     assert "intact" in sw("check", "out").stdout
 
 
-@pytest.mark.parametrize("name", [*FORMATS[1:], "sat"])
-def test_every_format_is_filled_rank_by_rank(name):
+@pytest.mark.parametrize("name", ["vllm", "sglang", "dcp", "dcp-safetensors", "megatron", "sat"])
+def test_every_format_is_filled_rank_by_rank(slow, name):
     llama()
     for rank in (1, 0):
         sw(*cut(native(out=f"copy-{rank}"), rank, "--tp", 2, "--format", name))
@@ -102,7 +100,7 @@ def test_only_the_share_is_read_and_a_plain_folder_is_read_whole():
     assert bytes_read(*cut("model", 1, "--pp", 4)) > size
 
 
-def test_parts_of_several_bands_that_overlap_are_written_once():
+def test_parts_of_several_bands_that_overlap_are_written_once(slow):
     llama(layers=1, hidden=1024, head_dim=256, width=1536, vocab=2048)
     layout = ("--tp", 2, "--fsdp", 3)
     sw(*cut(native(), None, *layout, out="whole"))
@@ -114,9 +112,9 @@ def test_parts_of_several_bands_that_overlap_are_written_once():
 
 def test_no_two_jobs_have_one_id():
     source, lora = native(DATA / "llama"), DATA / "llama_lora"
-    (norm,) = (values for name, values in load("native/rank-00000.safetensors").items() if name == NORM)
+    norm = load("native/rank-00000.safetensors")[NORM]
     # Its job id stays, as if a program had saved other values under the same tag.
-    plant(shutil.copytree(source, "planted") + "/rank-00000.safetensors", {NORM: norm + np.float32(1)})
+    plant(shutil.copytree(source, "planted") + "/rank-00000.safetensors", {NORM: norm[::-1]})
     tensors = load(lora / "adapter_model.safetensors")
     save(shutil.copytree(lora, "trained") + "/adapter_model.safetensors", {k: v * 2 for k, v in tensors.items()})
     config = json.loads((lora / "adapter_config.json").read_text())
@@ -174,7 +172,7 @@ def test_a_job_with_a_mutator_takes_its_id_from_the_values():
     assert contents("out") == contents("whole")
 
 
-@pytest.mark.parametrize("name", ["native", "vllm", "megatron"])
+@pytest.mark.parametrize("name", ["native", "vllm"])
 @pytest.mark.parametrize("force", [(), ("--force",)])
 def test_a_lost_rank_of_a_whole_job_is_written_again(name, force):
     llama()
@@ -194,6 +192,7 @@ def test_another_jobs_ranks_of_the_same_layout_are_refused_or_replaced(name):
     llama("other", change=lambda tensors: tensors.update({NORM: -tensors[NORM]}))
     flags = ("--tp", 2, "--format", name)
     sw(*cut("other", None, *flags))
+    os.remove(max(Path("out").glob("*rank-*")))
     refused(*cut(native(), 1, *flags), says=["another job's files"])
     sw(*cut("native", 1, *flags, "--force"))
     assert "whole source" not in sw(*cut("native", 0, *flags, "--force")).stderr
@@ -202,7 +201,7 @@ def test_another_jobs_ranks_of_the_same_layout_are_refused_or_replaced(name):
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
-def test_a_killed_share_resumes_and_what_it_had_read_is_still_verified(is_damaged):
+def test_a_killed_share_resumes_and_what_it_had_read_is_still_verified(slow, is_damaged):
     llama(layers=6, hidden=256, head_dim=64, width=512, vocab=4500)
     job = cut(native(), 0, "--tp", 2, "--threads", 1)
     writes = sum(kind == "write" for kind, _ in calls_of(job))

@@ -32,9 +32,8 @@ class RepositoryVolume final : public Volume {
   FileIdentity identity(const fs::path& file) const override {
     const auto* found = find(file);
     if (found == nullptr) return {};
-    const auto& [name, entry] = *found;
-    return {.version = repository_->commit(),
-            .contents = entry.hash.empty() ? repository_->commit() + "/" + name : entry.hash};
+    // Not the listed hash, which a gated repository shows to some users only.
+    return {.version = repository_->commit(), .contents = repository_->commit() + "/" + found->first};
   }
 
   std::vector<std::string> list(const fs::path& folder) const override {

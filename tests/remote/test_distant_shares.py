@@ -1,0 +1,102 @@
+"""`--only-ranks` from the Hub and from S3: what is fetched, and which jobs count as one."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import hub_server
+import pytest
+from support import DATA, all_raw, contents, llama, load_raw, merges_to, refused, sw
+
+
+def negated(tensors):
+    tensors["model.norm.weight"] *= -1
+
+
+def job_in(folder):
+    return json.loads(Path(folder, "shardwright.json").read_text())["job"]
+
+
+def cut(source, ranks, *flags, out="out"):
+    return ("split", source, *flags, "--only-ranks", ranks, "-o", out, "--no-sync")
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    with hub_server.serving() as hub:
+        for name, value in hub.environment.items():
+            monkeypatch.setenv(name, value)
+        yield hub
+
+
+@pytest.fixture(params=["hub", "s3"])
+def storage(request):
+    """How to publish a folder, at the same address each time, and how many bytes have been fetched."""
+    if request.param == "hub":
+        hub = request.getfixturevalue("stand_in")
+        return (lambda folder: hub.add("org/name", folder)), hub.sent
+    s3 = request.getfixturevalue("s3")
+    return (lambda folder: s3.upload(folder, "model")), lambda: s3.proxy.bytes_down
+
+
+def test_one_stage_of_four_fetches_only_that_stage(storage):
+    publish, fetched = storage
+    llama(layers=8, hidden=128, head_dim=32, width=512, vocab=1024)
+    source = publish("model")
+    sw("split", "model", "--pp", 4, "-o", "whole", "--no-sync")
+    for stage in (2, 0):
+        before, name = fetched(), f"rank-0000{stage}.safetensors"
+        sw(*cut(source, stage, "--pp", 4))
+        assert fetched() - before <= 1.05 * os.path.getsize(f"out/{name}")
+        assert load_raw(f"out/{name}") == load_raw(f"whole/{name}")
+
+
+def test_other_weights_at_the_same_address_are_another_job(storage):
+    publish, _ = storage
+    llama()
+    llama("later", change=negated)
+    sw(*cut(publish("model"), 0, "--tp", 2))
+    refused(*cut(publish("later"), 1, "--tp", 2), says=["another job's files"])
+    sw(*cut(publish("model"), 1, "--tp", 2))
+    assert merges_to("out")
+
+
+def test_a_lost_rank_of_a_job_from_a_local_copy_is_written_again(storage):
+    llama()
+    sw("split", "model", "--tp", 2, "-o", "out", "--no-sync")
+    whole = contents("out")
+    os.remove("out/rank-00001.safetensors")
+    sw(*cut(storage[0]("model"), 1, "--tp", 2, "--force"))
+    assert contents("out") == whole
+
+
+def test_a_branch_and_its_commit_are_one_job_and_a_local_adapter_counts_by_its_contents(stand_in):
+    source, lora = stand_in.add("org/name", DATA / "llama"), DATA / "llama_lora"
+    (commit,) = stand_in.repositories["org/name"].commits
+    sw(*cut(source, 0, "--tp", 2, "--adapter", lora))
+    copy = Path(shutil.copytree(lora, "copy"))
+    sw(*cut(f"{source}@{commit}", 1, "--tp", 2, "--adapter", copy, out="other"))
+    assert job_in("other") == job_in("out")
+    weights = copy / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    refused(*cut(source, 1, "--tp", 2, "--adapter", copy), says=["another job's files"])
+
+
+def test_a_native_checkpoint_is_one_source_in_a_folder_and_in_a_bucket(s3):
+    llama()
+    sw("split", "model", "--pp", 2, "-o", "native", "--no-sync")
+    for rank, source in enumerate(("native", s3.upload("native", "run"))):
+        assert "whole source" not in sw(*cut(source, rank, "--tp", 2, out=s3.url("out"))).stderr
+    sw("merge", s3.url("out"), "-o", "merged", "--no-sync")
+    assert all_raw("merged") == all_raw("model")
+
+
+def test_a_lost_rank_in_a_bucket_is_written_again(s3):
+    llama()
+    source = s3.upload("model", "model")
+    sw("split", source, "--tp", 2, "-o", s3.url("out"))
+    whole = s3.contents("out")
+    s3.delete("out/rank-00001.safetensors")
+    sw(*cut(source, 1, "--tp", 2, "--force", out=s3.url("out")))
+    assert s3.contents("out") == whole
