@@ -1,4 +1,4 @@
-"""split, merge and reshard from a cold disk, synced, against one direct `dd` for each file: time, CPU and page cache."""
+"""split, merge and reshard from a cold disk, synced, against a direct `dd` for each file: time, CPU, page cache."""
 
 import argparse
 import ctypes

@@ -1,6 +1,6 @@
 """Direct I/O gives the bytes that the page cache does, whatever fails or is refused.
 
-The preloaded disk reports little memory, so that a small job counts as large. The expected files are from runs without it.
+The preloaded disk reports little memory, so a small job counts as large. Runs without it give the expected files.
 """
 
 import ctypes
