@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import shardwright
+from hub_server import serving
 from proxy import stall, status
 from support import BUILD, DATA, all_raw, contents, flip, llama, load, offset_of, refused, save, sw, sw_json, write
 
 FORMATS = DATA / "formats"
-# One of each format comes first.
 CHECKPOINTS = [
     "samples/state_dict.pt", "samples/dcp_classic", "deepspeed/zero3", "megatron/llama/legacy", "megatron/llama/dist",
     "torch/verl", "torch/meta3", "sat/llama", "vllm/gpt_oss-tp2/theirs", "peft_runs/dcp",
@@ -24,37 +24,45 @@ CHECKPOINTS = [
     "verl/lora", "torchtitan/gpt_oss/checkpoint", "sglang/mixtral-pp2/theirs", "peft_runs/plain", "peft_runs/dora",
     "compressed_tensors/int4_asym", "modelopt/stacked_nvfp4", "auto_round/asym3",
 ]  # fmt: skip
-QUICK_CHECKPOINTS = 5
+QUICK_CHECKPOINTS = 4
 LARGE = {"layers": 1, "hidden": 1024, "heads": 8, "kv_heads": 8, "head_dim": 128, "width": 2432, "vocab": 512}
 
 
 class Far:
     """Puts folders in a storage, and counts what is fetched."""
 
-    def __init__(self, upload, server):
-        self.upload, self.server = upload, server
+    def __init__(self, upload, log, size):
+        self.upload, self.log, self.size = upload, log, size
 
-    def put(self, path, name=None):
+    def put(self, path):
         path = Path(path)
         if path.is_dir():
-            return self.upload(path, name or path.name)
+            return self.upload(path, path.name)
         Path("lone").mkdir()
         shutil.copy(path, "lone")
-        return f"{self.upload(Path('lone'), 'lone')}/{path.name}"
+        return f"{self.upload('lone', 'lone')}/{path.name}"
 
     def fetched(self):
         """The requests and the bytes since the last call."""
-        counts = len(self.server.log), self.server.bytes_down
-        self.server.clear()
+        counts = len(self.log), sum(map(self.size, self.log))
+        self.log.clear()
         return counts
 
 
 @pytest.fixture
 def bucket(s3):
-    return Far(s3.upload, s3.proxy)
+    return Far(s3.upload, s3.proxy.log, lambda exchange: exchange.bytes_down)
 
 
-@pytest.fixture(params=["bucket"])
+@pytest.fixture
+def repository(monkeypatch):
+    with serving() as hub:
+        for name, value in hub.environment.items():
+            monkeypatch.setenv(name, value)
+        yield Far(lambda folder, name: hub.add(f"org/{name}", folder), hub.log, lambda request: request.sent)
+
+
+@pytest.fixture(params=["bucket", "repository"])
 def far(request):
     return request.getfixturevalue(request.param)
 
@@ -95,7 +103,7 @@ def large(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_each_format(name, far, request):
-    if CHECKPOINTS.index(name) >= QUICK_CHECKPOINTS or far.server is not request.getfixturevalue("bucket").server:
+    if CHECKPOINTS.index(name) >= QUICK_CHECKPOINTS:
         request.getfixturevalue("slow")
     near = FORMATS / name
     place = far.put(near)
@@ -160,6 +168,25 @@ def test_an_adapters_config_may_be_distant(bucket):
     assert theirs == ours
 
 
+def test_an_adapter_from_the_hub_and_its_base(hub):
+    shutil.copytree(DATA / "llama_lora", "adapter")
+    config = json.loads(Path("adapter/adapter_config.json").read_text())
+    write("adapter/adapter_config.json", json.dumps(config | {"base_model_name_or_path": "org/base", "revision": "v1"}))
+    adapter, base = hub.add("org/adapter", "adapter"), hub.add("org/base", DATA / "llama", "v1")
+    refused("plan", adapter, says=["hf://org/base@v1", "--base MODEL"])
+    sw("plan", adapter, "--base", base + "@v1")
+
+    folded = output_of("merge", DATA / "llama", "--adapter", "adapter")
+    assert output_of("merge", base + "@v1", "--adapter", adapter) == folded
+    shutil.copytree(DATA / "llama", "later")
+    write("later/.gitattributes", "")
+    hub.add("org/base", "later")
+    assert output_of("merge", base, "--adapter", adapter) == folded
+    flip(max(Path("later").glob("*.safetensors")), -1)
+    hub.add("org/base", "later")
+    refused("merge", base, "--adapter", adapter, "-o", "other", says=["revision v1", "hf://org/base@v1 as the model"])
+
+
 def test_a_base_is_listed_once_however_often_it_is_asked_for(bucket):
     base = bucket.put(FORMATS / "torch/trained")
     assert output_of("merge", FORMATS / "torch/dcp", "--base", base + "/") == output_of(
@@ -167,7 +194,7 @@ def test_a_base_is_listed_once_however_often_it_is_asked_for(bucket):
     )
     bucket.fetched()
     output_of("merge", FORMATS / "torch/dcp", "--like", base, "--base", base + "/")
-    listings = [exchange.target for exchange in bucket.server.log if exchange.is_listing]
+    listings = [exchange.target for exchange in bucket.log if exchange.is_listing]
     assert len(listings) == len(set(listings)) > 0
 
 
