@@ -13,7 +13,7 @@ import pytest
 import shardwright
 from hub_server import serving
 from proxy import stall, status
-from support import BUILD, DATA, all_raw, contents, flip, llama, load, offset_of, refused, save, sw, sw_json, write
+from support import BUILD, DATA, all_raw, contents, flip, llama, load, offset_of, refused, save, sw, write
 
 FORMATS = DATA / "formats"
 CHECKPOINTS = [
@@ -77,6 +77,11 @@ def output_of(*arguments):
     return contents("out")
 
 
+def answer_of(command, model, *flags):
+    answer = json.loads(sw(command, model, *flags, "--json").stdout.replace(str(model), "MODEL"))
+    return {key: value for key, value in answer.items() if "seconds" not in key}
+
+
 def with_random_values(tensors):
     generator = np.random.default_rng(0)
     for name, values in tensors.items():
@@ -109,27 +114,22 @@ def test_each_format(name, far, request):
     place = far.put(near)
     flags = ["--base", FORMATS / "peft_runs/llama"] if name.startswith("peft_runs") else []
     assert output_of("merge", place, *flags) == output_of("merge", near, *flags)
-    assert sw_json("check", place, *flags) == sw_json("check", near, *flags)
+    assert answer_of("check", place, *flags) == answer_of("check", near, *flags)
 
 
-def test_the_commands_that_write_nothing(far):
+def test_the_commands_that_write_nothing(far, slow):
     near, place = DATA / "llama", far.put(DATA / "llama")
-    cost = ["--gpu", "h100", "--gpus", 2, "--seq", 64, "--batch", 2]
+    cost = ["--gpu", "h100", "--seq", 64, "--global-batch", 4]
     for command, *flags in [
         ["inspect"],
         ["plan", "--tp", 2],
         ["check", "--against", near],
         ["verify", "--tp", 2],
         ["estimate", "--tp", 2, *cost],
-        ["search", *cost],
+        ["search", "--gpus", 2, *cost],
         ["balance", "--pp", 2, *cost],
     ]:
-        theirs, ours = (sw(command, model, *flags, "--json").stdout.replace(str(model), "M") for model in (place, near))
-        assert without_times(json.loads(theirs)) == without_times(json.loads(ours)), command
-
-
-def without_times(result):
-    return {key: value for key, value in result.items() if "seconds" not in key}
+        assert answer_of(command, place, *flags) == answer_of(command, near, *flags), command
 
 
 def test_forward_takes_the_tokenizer_and_an_adapters_base_from_the_storage(bucket, monkeypatch):
