@@ -187,15 +187,14 @@ def test_an_adapter_from_the_hub_and_its_base(hub):
     refused("merge", base, "--adapter", adapter, "-o", "other", says=["revision v1", "hf://org/base@v1 as the model"])
 
 
-def test_a_base_is_listed_once_however_often_it_is_asked_for(bucket):
-    base = bucket.put(FORMATS / "torch/trained")
-    assert output_of("merge", FORMATS / "torch/dcp", "--base", base + "/") == output_of(
-        "merge", FORMATS / "torch/dcp", "--base", FORMATS / "torch/trained"
-    )
-    bucket.fetched()
-    output_of("merge", FORMATS / "torch/dcp", "--like", base, "--base", base + "/")
-    listings = [exchange.target for exchange in bucket.log if exchange.is_listing]
-    assert len(listings) == len(set(listings)) > 0
+def test_a_place_that_is_named_twice_is_one_commit(hub):
+    near = FORMATS / "torch/trained"
+    base = hub.add("org/base", near)
+    # The branch moves on as soon as it has been looked up.
+    hub.rule(lambda *_: hub.add("org/base", "model") and None, "info", times=1)
+    theirs = output_of("merge", FORMATS / "torch/dcp", "--like", base, "--base", base + "/")
+    assert theirs == output_of("merge", FORMATS / "torch/dcp", "--like", near)
+    assert len(hub.requests("info")) == len(hub.requests("tree")) == 1
 
 
 def test_a_job_files_steps_go_through_a_bucket(s3):
