@@ -3,6 +3,7 @@
 #include <shardwright/config.hpp>
 #include <shardwright/error.hpp>
 
+#include "checkpoint/alike_stacks.hpp"
 #include "checkpoint/tensors.hpp"
 #include "model/encoder.hpp"
 #include "model/family.hpp"
@@ -57,7 +58,7 @@ bool says_quantised(const Registry& registry, const Data& config) {
 }
 
 std::string packed_tensor_in(const Registry& registry, const StateDict& state) {
-  return packed_tensor_in(registry, parameters_of(state));
+  return packed_tensor_in(registry, parameters_of(abridged(state, alike_stacks(state))));
 }
 
 }  // namespace shardwright

@@ -1,5 +1,6 @@
 sources = files(
   'account.cpp',
+  'alike_stacks.cpp',
   'config.cpp',
   'dropping.cpp',
   'format_checks.cpp',

@@ -19,15 +19,20 @@ std::span<const std::byte> read_into(Buffer& buffer, const StateDict::Tensor& te
 
 }  // namespace
 
+std::shared_ptr<Parameter> parameter_of(const StateDict::Tensor& tensor) {
+  auto parameter = std::make_shared<Parameter>();
+  parameter->name = tensor.name;
+  parameter->dtype = tensor.dtype;
+  parameter->source = tensor.source;
+  parameter->dims.reserve(tensor.shape.size());
+  for (const std::int64_t size : tensor.shape) parameter->dims.push_back({size});
+  return parameter;
+}
+
 StoredParameters parameters_of(const StateDict& state) {
   StoredParameters stored;
   for (const StateDict::Tensor& tensor : state.tensors) {
-    if (tensor.is_training_state) continue;
-    const auto parameter = stored[tensor.name] = std::make_shared<Parameter>();
-    parameter->name = tensor.name;
-    parameter->dtype = tensor.dtype;
-    parameter->source = tensor.source;
-    for (const std::int64_t size : tensor.shape) parameter->dims.push_back({size});
+    if (!tensor.is_training_state) stored[tensor.name] = parameter_of(tensor);
   }
   return stored;
 }

@@ -7,7 +7,9 @@
 
 namespace shardwright {
 
-/// The model's tensors by name, with plain dims.
+/// With plain dims.
+std::shared_ptr<Parameter> parameter_of(const StateDict::Tensor& tensor);
+/// The model's tensors by name.
 StoredParameters parameters_of(const StateDict& state);
 
 }  // namespace shardwright

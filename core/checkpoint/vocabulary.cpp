@@ -3,6 +3,7 @@
 #include <shardwright/config.hpp>
 #include <shardwright/text.hpp>
 
+#include "checkpoint/alike_stacks.hpp"
 #include "checkpoint/tensors.hpp"
 #include "model/composition.hpp"
 #include "model/family.hpp"
@@ -86,11 +87,12 @@ void add_biases(const std::vector<std::string>& patterns, const std::vector<std:
 
 Vocabulary vocabulary_of(const Registry& registry, const std::string& family, const StateDict& state) {
   const Data& config = state.config;
-  const StoredParameters stored = parameters_of(state);
+  const std::vector<AlikeStack> stacks = alike_stacks(state);
+  const StoredParameters stored = parameters_of(abridged(state, stacks));
   const Data& conventions = conventions_in(registry);
   const Data& names = conventions["vocabulary"];
   Vocabulary found;
-  if (const Model model = outline(registry, family, config, stored); !model.inputs.empty())
+  if (const Model model = outline(registry, family, config, stored, sizes_of(stacks)); !model.inputs.empty())
     found = by_family(registry.get<Family>(family).resolved(registry), model, stored);
   if (found.tensors.empty()) found = by_names(names, stored);
 
@@ -98,9 +100,9 @@ Vocabulary vocabulary_of(const Registry& registry, const std::string& family, co
   for (const auto& [name, dim] : found.tensors) rows.insert(stored.at(name)->dims[dim].size);
   for (const char* kind : {"tables", "others"}) {
     const std::vector<std::string> patterns = names[kind].as_texts();
-    for (const auto& [name, parameter] : stored) {
-      if (!parameter->dims.empty() && rows.contains(parameter->dims[0].size) && ends_like_any(patterns, name))
-        found.tensors.emplace(name, 0);
+    for (const StateDict::Tensor& one : state.tensors) {
+      if (!one.is_training_state && !one.shape.empty() && rows.contains(one.shape[0]) && ends_like_any(patterns, one.name))
+        found.tensors.emplace(one.name, 0);
     }
   }
   if (rows.size() == 1 && !is_other_size(config, *rows.begin(), names["keys"].as_texts()))

@@ -22,17 +22,18 @@ void note_missing_side_files(const Context& context, const Payload& payload) {
                                 join(missing)));
 }
 
-Payload under_own_names(const Context& context, const Input& input, const std::string& format, const Model& model,
-                        StateDict state, bool is_cut) {
-  Plan cut = is_cut ? input.plan(model) : plan(context.registry, model, {}, {});
+Payload under_own_names(const Context& context, const Input& input, const std::string& format, Conversion conversion,
+                        bool is_cut) {
+  auto [model, state, firsts] = std::move(conversion);
+  Plan cut = is_cut ? input.plan(model, firsts) : plan_abridged(context.registry, model, firsts, {}, {});
   for (const std::string& note : cut.notes) context.work.note(note);
   add_training_state(context, input, format, state);
   plan_training_state(state, false, cut);
   return payload_of(context, input, format, std::move(state), std::move(cut));
 }
 
-Payload under_naming(const Context& context, const Input& input, const std::string& format, const Model& model,
-                     StateDict state, bool is_cut) {
+Payload under_naming(const Context& context, const Input& input, const std::string& format, Conversion conversion, bool is_cut) {
+  StateDict state = std::move(conversion.state);
   const Data& settings = context.settings;
   if (is_cut && (settings.has("rule") || settings.has("patterns") || settings.has("strategy")))
     context.work.note(
@@ -42,7 +43,7 @@ Payload under_naming(const Context& context, const Input& input, const std::stri
   if (form == Form::in_memory) context.ask<ModelLibrary>().settle_copies(input, form, state);
   arrange(context, state, form);
   auto [cut, provenance] =
-      apply_naming(context, input, format, model, is_cut ? read_mesh(settings).stored() : Mesh(), state);
+      apply_naming(context, input, format, conversion.model, is_cut ? read_mesh(settings).stored() : Mesh(), state);
   plan_training_state(state, true, cut);
   Payload payload = payload_of(context, input, format, std::move(state), std::move(cut));
   payload.start.provenance = std::move(provenance);
@@ -58,9 +59,11 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   if (is_cut) require_storable(read_mesh(context.settings));
   const std::string format = options.text("format", usual_format);
   const bool has_naming = !output_naming(context, input, format).empty();
-  auto [model, state] = conversion_to(context, input, format, is_cut);
+  Conversion conversion = conversion_to(context, input, format, is_cut);
+  const std::size_t tensor_count = count_with_later_members(tensors_of(conversion.model).size(), conversion.firsts);
+  input.release_tensors(conversion.model);
   Payload payload =
-      (has_naming ? under_naming : under_own_names)(context, input, format, model, std::move(state), is_cut);
+      (has_naming ? under_naming : under_own_names)(context, input, format, std::move(conversion), is_cut);
   payload.has_checksums =
       std::ranges::any_of(input.open()->checkpoint.files, [](const StoredFile& file) { return !file.extents.empty(); });
   const Written written = write_payload(context, payload, Destination::from(context.registry, options));
@@ -73,7 +76,7 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
                    {"format", format},
                    {"mesh", to_data(mesh)},
                    {"ranks", mesh.ranks()},
-                   {"tensor_count", tensors_of(model).size()},
+                   {"tensor_count", tensor_count},
                    {"file_count", written.files},
                    {"bytes", written.bytes},
                    {"resumed_bytes", written.resumed_bytes}},

@@ -101,11 +101,19 @@ Form form_to_write(const Context& context, const Input& input, const std::string
 void arrange(const Context& context, StateDict& state, Form form) {
   if (form == Form::as_is) return;
   const ModelLibrary& library = context.ask<ModelLibrary>();
-  const Arrangement wanted = library.arrangement(context.registry, state, form);
+  const auto rearranged = [&](StateDict& one) {
+    const Arrangement wanted = library.arrangement(context.registry, one, form);
+    return rearrange(one, library.arrangement(context.registry, one, Form::as_is), wanted);
+  };
+  if (const auto stacks = alike_stacks(state); !stacks.empty()) {
+    // Most runs are in that form already, and one member of each stack shows it.
+    StateDict firsts = abridged(state, stacks);
+    if (rearranged(firsts).empty()) return;
+  }
   const char* why = form == Form::in_memory ? "named and grouped as its library holds it in memory"
                     : form == Form::saved   ? "named and grouped as its library saves it"
                                             : "named as its library saves it, with the experts one by one";
-  for (std::string& name : rearrange(state, library.arrangement(context.registry, state, Form::as_is), wanted))
+  for (std::string& name : rearranged(state))
     state.account.change(std::move(name), why);
 }
 

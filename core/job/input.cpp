@@ -87,11 +87,12 @@ Input::Input(const Context& context, std::string_view key, ReadOptions options) 
     rename_tensors(found.checkpoint, training_, setting("rename"), false);
     opened_.account.add(found.checkpoint.account);
   }
-  open_ = std::make_shared<const OpenCheckpoint>(std::move(found.checkpoint));
+  const auto open = std::make_shared<OpenCheckpoint>(std::move(found.checkpoint));
+  if (open->checkpoint.plan) stored_plan_ = &*open->checkpoint.plan;
+  open_ = open;
   checkpoint_ = &open_->checkpoint;
   if (!compares_replicas(context.settings["replicas"])) options.compare_replicas = false;
   open_tensors(options);
-  state_ = opened_;
   if (is_model) context.ask<ModelLibrary>().conform(*this, state_);
   if (holds_adapter()) {
     adapter_.reset(new Input(*this, std::move(parted_.adapter), options));
@@ -246,8 +247,10 @@ void Input::open_tensors(ReadOptions options) {
   const auto source_of = [&](const StoredTensor& tensor) {
     return sources_.emplace_back(std::make_shared<const StoredSource>(open_, tensor, options));
   };
-  for (const StoredTensor& tensor : checkpoint().tensors)
-    opened_.tensors.push_back({tensor.name, tensor.dtype, tensor.shape, source_of(tensor)});
+  sources_.reserve(checkpoint().tensors.size() + training_.items.size());
+  for (const StoredTensor& tensor : checkpoint().tensors) source_of(tensor);
+  is_unlisted_ = !translation_.recover && setting("drop").is_null();
+  if (!is_unlisted_) list_stored(opened_);
   if (translation_.recover) translation_.recover(opened_);
   for (const TrainingState::Item& item : training_.items) {
     StateDict::Tensor& tensor = opened_.tensors.emplace_back(StateDict::Tensor{
@@ -263,10 +266,39 @@ void Input::open_tensors(ReadOptions options) {
                   {.cause = tensor.entry->problem, .works = "--drop " + tensor.name});
     }
   }
-  if (setting("drop").is_null()) return;
-  const StateDict before = opened_;
-  drop_tensors(opened_, setting("drop").as_texts());
-  require_whole_weights(*this, before);
+  if (!setting("drop").is_null()) {
+    const StateDict before = opened_;
+    drop_tensors(opened_, setting("drop").as_texts());
+    require_whole_weights(*this, before);
+  }
+  state_ = opened_;
+  if (is_unlisted_) list_stored(state_);
+}
+
+void Input::list_stored(StateDict& state) const {
+  const std::vector<StoredTensor>& stored = checkpoint().tensors;
+  std::vector<StateDict::Tensor> all;
+  all.reserve(stored.size() + state.tensors.size());
+  for (std::size_t t = 0; t < stored.size(); ++t)
+    all.push_back({stored[t].name, stored[t].dtype, stored[t].shape, sources_[t]});
+  std::ranges::move(state.tensors, std::back_inserter(all));
+  state.tensors = std::move(all);
+}
+
+const StateDict& Input::opened() const {
+  if (std::exchange(is_unlisted_, false)) list_stored(opened_);
+  return opened_;
+}
+
+void Input::release_tensors(const Model& model) {
+  for (StateDict* state : {&opened_, &state_}) {
+    std::erase_if(state->tensors, [](const StateDict::Tensor& tensor) { return !tensor.is_training_state; });
+    state->tensors.shrink_to_fit();
+  }
+  if (stored_plan_ == nullptr) return;
+  std::erase_if(stored_plan_->tensors,
+                [&](const PlannedTensor& tensor) { return !model.undescribed.contains(tensor.name); });
+  stored_plan_->tensors.shrink_to_fit();
 }
 
 Data Input::config() const {

@@ -10,9 +10,11 @@
 #include <shardwright/state_dict.hpp>
 #include <string>
 
+#include "checkpoint/alike_stacks.hpp"
 #include "checkpoint/context.hpp"
 #include "checkpoint/namings/translation.hpp"
 #include "plan/describe.hpp"
+#include "plan/planner.hpp"
 #include "transfer/stored_source.hpp"
 
 namespace shardwright {
@@ -33,7 +35,7 @@ class Input final : public OpenModel {
   const Location& path() const override { return path_; }
   const Checkpoint& checkpoint() const override { return *checkpoint_; }
   const Translation& translation() const override { return translation_; }
-  const StateDict& opened() const override { return opened_; }
+  const StateDict& opened() const override;
   const StateDict& state() const override { return state_; }
   const Data& own_config() const override { return own_config_; }
   Data config() const override;
@@ -44,7 +46,7 @@ class Input final : public OpenModel {
   std::string family() const override;
   std::string likely_family(const Data& config) const override;
   Model model() const override;
-  Model described_by(const std::string& family) const override { return model(family, {}); }
+  Model described_by(const std::string& family) const override;
 
   /// Whether an earlier step of this job wrote it, and so has already made the job's changes.
   bool is_output() const { return is_output_; }
@@ -70,6 +72,9 @@ class Input final : public OpenModel {
   void arrange(Form form);
   void arrange_like(const Input& other);
 
+  /// Frees what it holds for each of the model's tensors, once those are converted. It can still plan `model`.
+  void release_tensors(const Model& model);
+
   /// Says which files are missing; empty if none is.
   std::string absence() const;
   void require_weights() const;
@@ -80,7 +85,8 @@ class Input final : public OpenModel {
   /// Throws if a file of this checkpoint, or of another that the command has opened, is no longer as it was.
   void require_unchanged() const { context_.originals.require_unchanged(); }
 
-  Model model(const std::string& family, const std::vector<Rule>& rules) const;
+  /// It lacks the later members of `stacks`.
+  Model model(const std::string& family, const std::vector<Rule>& rules, const std::vector<AlikeStack>& stacks = {}) const;
   /// If no family has the model type, tells the user, and names the closest.
   void note_unknown_type() const;
   /// With the job's rules, adapter, mutators and cast.
@@ -97,7 +103,7 @@ class Input final : public OpenModel {
   bool is_repacked() const { return !setting("like").is_null() || setting("output").has("quantise"); }
 
   /// Cuts one of its models as the job says.
-  Plan plan(const Model& model) const;
+  Plan plan(const Model& model, const std::vector<FirstMember>& firsts = {}) const;
   /// The same, but a job that names no layout gets the checkpoint's own.
   Plan plan_of(const Model& model) const override;
 
@@ -113,7 +119,10 @@ class Input final : public OpenModel {
   void part(Checkpoint& checkpoint);
   void require_frozen_base(const Input& run) const;
   void name_tensors(Checkpoint& checkpoint);
+  /// Fills opened() and state().
   void open_tensors(ReadOptions options);
+  /// Puts the checkpoint's own tensors before those that `state` has.
+  void list_stored(StateDict& state) const;
 
   const Context& context_;
   std::string key_;
@@ -126,13 +135,17 @@ class Input final : public OpenModel {
   std::shared_ptr<const OpenCheckpoint> open_;
   /// In `open_`, once the tensors have their names.
   const Checkpoint* checkpoint_ = nullptr;
+  /// In `open_` too: the plan that it was written by, or null.
+  Plan* stored_plan_ = nullptr;
   std::vector<std::shared_ptr<const StoredSource>> sources_;
   Data own_config_;
   /// Why the config cannot be read. Whole tensors can be moved about without it.
   std::exception_ptr config_problem_;
   bool has_base_ = false;
   bool has_base_config_ = false;
-  StateDict opened_;
+  /// The checkpoint's own tensors are listed here only on demand, since most jobs need just state().
+  mutable StateDict opened_;
+  mutable bool is_unlisted_ = false;
   StateDict state_;
   Parted parted_;
   /// Why it is live against the job's wish. It can still be inspected and checked.

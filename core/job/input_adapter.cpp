@@ -99,7 +99,6 @@ Input::Input(const Input& whole, Checkpoint adapter, ReadOptions options)
     opened_.account = whole.opened_.account;
   }
   open_tensors(options);
-  state_ = opened_;
 }
 
 AdapterChoices Input::adapter_choices() const {
@@ -176,14 +175,14 @@ const Input* Input::adapter() const {
 
 void Input::require_frozen_base(const Input& run) const {
   if (checkpoint().tensors.empty()) return;
-  const StoredParameters ours = parameters_of(opened_);
+  const StoredParameters ours = parameters_of(opened());
   const std::string head = run.vocabulary(run.state()).head;
   StateDict theirs = run.state();
   std::erase_if(theirs.tensors, [&](const StateDict::Tensor& tensor) {
     return tensor.is_training_state || run.parted_.replaced.contains(tensor.name);
   });
   if (theirs.config.is_null()) theirs.config = opened_.config;
-  shardwright::arrange_like(context_, theirs, opened_);
+  shardwright::arrange_like(context_, theirs, opened());
   std::vector<std::string> unseen;
   for (const auto& [name, frozen] : parameters_of(theirs)) {
     const auto own = ours.find(name);

@@ -7,6 +7,7 @@
 
 #include "checkpoint/tensors.hpp"
 #include "checkpoint/tree_watch.hpp"
+#include "job/abridging.hpp"
 #include "job/adapters.hpp"
 #include "job/family_choice.hpp"
 #include "job/input.hpp"
@@ -241,7 +242,12 @@ std::string Input::likely_family(const Data& config) const {
   }
 }
 
-Model Input::model(const std::string& family, const std::vector<Rule>& rules) const {
+Model Input::described_by(const std::string& family) const {
+  std::optional<Abridged> found = family.empty() ? std::nullopt : abridged_model(*this, family, {});
+  return found ? std::move(found->model) : model(family, {});
+}
+
+Model Input::model(const std::string& family, const std::vector<Rule>& rules, const std::vector<AlikeStack>& stacks) const {
   const Data& output = context_.settings["output"];
   const bool may_cast = output.has("dtype") || context_.settings.has("mutator");
   // Whole tensors can be moved about in ignorance of how they are packed.
@@ -253,11 +259,13 @@ Model Input::model(const std::string& family, const std::vector<Rule>& rules) co
                 {.cause = fmt::format("the family `{}` takes its sizes from it", family)});
   if (family.empty() && checkpoint().tensors.empty() && state_.tensors.empty())
     throw Error(fmt::format("{} has no weights, and {}", label_, advice_for(context_, *this)));
-  StoredParameters stored = parameters_of(state_);
+  StoredParameters stored = stacks.empty() ? parameters_of(state_) : parameters_of(abridged(state_, stacks));
   const Data settings = needs_config ? decoding_config(context_, *this, state_, stored) : Data();
-  for (const std::string& name : may_cast ? precise_tensors() : std::set<std::string>())
-    stored.at(name)->keeps_precision = true;
-  return describe(context_.registry, std::move(stored), settings, family, rules);
+  for (const std::string& name : may_cast ? precise_tensors() : std::set<std::string>()) {
+    if (stored.contains(name)) stored[name]->keeps_precision = true;
+  }
+  require_packed_alike(context_.registry, settings, stacks, context_.work);
+  return describe(context_.registry, std::move(stored), settings, family, rules, sizes_of(stacks));
 }
 
 Model Input::prepared(Joining joining) const {
@@ -301,7 +309,7 @@ Model Input::decoded(const StateDict& state, const std::vector<Rule>& rules) con
   return describe(context_.registry, std::move(stored), settings, family_for(state.config), rules);
 }
 
-Plan Input::plan(const Model& model) const {
+Plan Input::plan(const Model& model, const std::vector<FirstMember>& firsts) const {
   Data settings = context_.settings;
   if (settings["pipeline"].has("plan")) settings = context_.ask<StagePlanReader>().apply(context_.registry, settings);
   const Mesh mesh = read_mesh(settings);
@@ -309,7 +317,7 @@ Plan Input::plan(const Model& model) const {
   // The rules are for the modules of an adapter's base, and this one has gone without it.
   if (is_adapter() && model.added.empty()) choices.rules.clear();
   if (checkpoint().plan && choices.rules.empty()) choices.given = cuts_to_keep(model, *checkpoint().plan, mesh);
-  return shardwright::plan(context_.registry, model, mesh, choices);
+  return plan_abridged(context_.registry, model, firsts, mesh, choices);
 }
 
 Plan Input::plan_of(const Model& model) const {

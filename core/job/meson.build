@@ -1,4 +1,5 @@
 sources = files(
+  'abridging.cpp',
   'adapters.cpp',
   'arranging.cpp',
   'family_choice.cpp',

@@ -81,7 +81,7 @@ std::pair<Plan, Provenance> apply_naming(const Context& context, const Input& in
               .writing = true};
   for (const StateDict::Tensor& tensor : state.tensors) {
     facts.names.push_back(tensor.name);
-    facts.shapes[tensor.name] = tensor.shape;
+    facts.shapes.edit()[tensor.name] = tensor.shape;
   }
   Convention convention(context.registry, chosen.is_null() ? Data(naming) : chosen, facts);
   const auto refuse = [&](const std::string& cause, const std::string& works) {

@@ -135,7 +135,7 @@ TransferSide side_to_write(const Context& context, Input& input) {
     conversion.state.config = input.config();
   }
   if (has_naming) return named_side(context, input, format, conversion.model, std::move(conversion.state));
-  return planned_side(context, input, input.plan(conversion.model), conversion.state);
+  return planned_side(context, input, input.plan(conversion.model, conversion.firsts), conversion.state);
 }
 
 }  // namespace shardwright

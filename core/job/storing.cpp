@@ -7,6 +7,7 @@
 
 #include "checkpoint/dropping.hpp"
 #include "checkpoint/native/native.hpp"
+#include "job/abridging.hpp"
 #include "job/arranging.hpp"
 #include "job/likeness.hpp"
 #include "job/output_naming.hpp"
@@ -47,11 +48,33 @@ Conversion described_anew(const Context& context, const Input& input, StateDict 
   return {std::move(model), std::move(state)};
 }
 
+StateDict with_config_and_files(const Context& context, const Input& input, std::vector<StateDict::Tensor> tensors, HeadCopy copy) {
+  if (const Data& output = context.settings["output"]; output.has("keep_plain") && !output.has("quantise")) {
+    throw Error("--keep-plain goes only with --quantise",
+                {.where = output["keep_plain"].origin(), .works = "both, or neither"});
+  }
+  const StateDict& source = input.state();
+  StateDict state{std::move(tensors), source.config, source.files, source.metadata, source.account};
+  std::map<std::string, StateEntry> entries;
+  for (const StateDict::Tensor& tensor : source.tensors) {
+    if (tensor.entry && !tensor.is_training_state) entries[tensor.name] = *tensor.entry;
+  }
+  for (StateDict::Tensor& tensor : state.tensors) {
+    if (const auto entry = entries.find(tensor.name); entry != entries.end()) tensor.entry = entry->second;
+  }
+  context.ask<ModelLibrary>().describe(input, copy, state);
+  put_config_among_files(state);
+  for (const std::string& note : input.checkpoint().notes) context.work.note(note);
+  return state;
+}
+
 }  // namespace
 
 std::vector<StateDict::Tensor> stored_tensors(const Model& model) {
+  const auto parameters = tensors_of(model);
   std::vector<StateDict::Tensor> tensors;
-  for (const auto& parameter : tensors_of(model))
+  tensors.reserve(parameters.size());
+  for (const auto& parameter : parameters)
     tensors.push_back({parameter->name, parameter->dtype, parameter->shape(), parameter->source});
   return tensors;
 }
@@ -69,23 +92,7 @@ void leave_out_training_state(const Input& input, const std::string& why, Accoun
 }
 
 StateDict converted(const Context& context, const Input& input, const Model& model, HeadCopy copy) {
-  if (const Data& output = context.settings["output"]; output.has("keep_plain") && !output.has("quantise")) {
-    throw Error("--keep-plain goes only with --quantise",
-                {.where = output["keep_plain"].origin(), .works = "both, or neither"});
-  }
-  const StateDict& source = input.state();
-  StateDict state{stored_tensors(model), source.config, source.files, source.metadata, source.account};
-  std::map<std::string, StateEntry> entries;
-  for (const StateDict::Tensor& tensor : source.tensors) {
-    if (tensor.entry && !tensor.is_training_state) entries[tensor.name] = *tensor.entry;
-  }
-  for (StateDict::Tensor& tensor : state.tensors) {
-    if (const auto entry = entries.find(tensor.name); entry != entries.end()) tensor.entry = entry->second;
-  }
-  context.ask<ModelLibrary>().describe(input, copy, state);
-  put_config_among_files(state);
-  for (const std::string& note : input.checkpoint().notes) context.work.note(note);
-  return state;
+  return with_config_and_files(context, input, stored_tensors(model), copy);
 }
 
 Conversion repacked(const Context& context, Input& input, HeadCopy copy) {
@@ -121,6 +128,8 @@ Conversion conversion_to(const Context& context, Input& input, const std::string
   if (!has_naming) input.arrange(form_to_write(context, input, format));
   const bool is_whole = !is_cut || has_naming;
   if (is_whole) context.ask<Auditor>().require_whole_model(input);
+  if (std::optional<Abridged> found = abridged_for_writing(input, is_whole))
+    return {found->model, with_config_and_files(context, input, found->tensors(), copy), found->firsts};
   const Model model = is_whole ? input.whole() : input.model();
   StateDict state = converted(context, input, model, copy);
   const bool keeps_state = input.has_training_state() && keeps_training_state(context, format);
@@ -185,6 +194,7 @@ void plan_training_state(const StateDict& state, bool keeps_others_whole, Plan& 
 
 Payload payload_of(const Context& context, const Input& input, const std::string& format, StateDict state, Plan plan) {
   plan.mesh = plan.mesh.stored();
+  plan.unstored = std::vector<PlannedTensor>();
   Payload payload{.format = format, .label = input.label(), .folder = input.checkpoint().folder};
   drop_files(context.registry, state, context.settings["drop"].as_texts());
   require_settled(context.registry, state.account, input.setting("drop"));

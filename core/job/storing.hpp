@@ -19,6 +19,8 @@ struct Conversion {
   Model model;
   /// As converted() gives it.
   StateDict state;
+  /// The stacks of which the model has only the first member. The state has all.
+  std::vector<FirstMember> firsts{};
 };
 
 /// For an input that is_repacked(): the model as --like and --quantise store it.

@@ -79,7 +79,7 @@ class Assembler::Declarer final : public Declaration {
     if (copies < 1) throw Error(fmt::format("the size of `{}` is not given", dim));
     module_.roles[role] = {"0", {dim}, copies};
     const std::string each = meant_by(kind);
-    assembler_.repeat(copies, [&](std::int64_t i) {
+    assembler_.repeat_member(path_, copies, [&](std::int64_t i) {
       module_.append(assembler_.build(join_path(path_, std::to_string(i)), each, attributes, {}, where_));
     });
   }
@@ -140,8 +140,8 @@ class Assembler::Declarer final : public Declaration {
   const std::vector<std::string>& left_out_;
 };
 
-Assembler::Assembler(const Registry& registry, StoredParameters stored, DType dtype)
-    : registry_(registry), unclaimed_(std::move(stored)), has_weights_(!unclaimed_.empty()), dtype_(dtype) {}
+Assembler::Assembler(const Registry& registry, StoredParameters stored, DType dtype, StackSizes alike)
+    : registry_(registry), unclaimed_(std::move(stored)), has_weights_(!unclaimed_.empty()), dtype_(dtype), alike_(std::move(alike)) {}
 
 std::shared_ptr<Module> Assembler::build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
                                          const std::string& where, const std::vector<std::string>& left_out) {
@@ -228,6 +228,16 @@ void Assembler::repeat(std::int64_t copies, const std::function<void(std::int64_
   repeats_.resize(level);
 }
 
+void Assembler::repeat_member(const std::string& path, std::int64_t copies,
+                              const std::function<void(std::int64_t)>& build_one) {
+  const auto alike = alike_.find(path);
+  if (alike == alike_.end() || alike->second != copies) return repeat(copies, build_one);
+  const std::int64_t before = layers_;
+  repeat(1, build_one);
+  layers_ += (layers_ - before) * (copies - 1) - 1;
+  count_layer({});
+}
+
 void Assembler::count_layer(const std::string& where) {
   ++layers_;
   auto foreseen = static_cast<double>(layers_);
@@ -250,8 +260,10 @@ std::shared_ptr<Parameter> Assembler::claim(const std::string& module, const std
   for (auto [tie, end] = ties_.equal_range(names.front()); tie != end; ++tie) names.push_back(tie->second);
   for (auto [tie, end] = ties_.equal_range(module); tie != end; ++tie) names.push_back(join_path(tie->second, name));
   for (const std::string& stored : names) {
-    if (unclaimed_.contains(stored)) claimed_.insert(unclaimed_.extract(stored));
-    if (claimed_.contains(stored)) return claimed_[names.front()] = claimed_.at(stored);
+    auto taken = unclaimed_.extract(stored);
+    const auto found = taken ? claimed_.insert(std::move(taken)).position : claimed_.find(stored);
+    if (found == claimed_.end()) continue;
+    return &stored == &names.front() ? found->second : claimed_[names.front()] = found->second;
   }
   return nullptr;
 }
@@ -274,7 +286,7 @@ Assembler Assembler::below(const std::string& path) const {
        entry != unclaimed_.end() && entry->first.starts_with(path + "."); ++entry) {
     copies[entry->first] = std::make_shared<Parameter>(*entry->second);
   }
-  return {registry_, std::move(copies), dtype_};
+  return {registry_, std::move(copies), dtype_, alike_};
 }
 
 void Assembler::report(const std::string& expected_by, const std::string& works) const {

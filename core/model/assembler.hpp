@@ -15,13 +15,16 @@ namespace shardwright {
 /// A checkpoint's tensors by name, before anything is known of their dims.
 using StoredParameters = std::map<std::string, std::shared_ptr<Parameter>>;
 
+/// By path, how many members each stack has of which only the first is to be built.
+using StackSizes = std::map<std::string, std::int64_t>;
+
 /// `names` is one name, or a list of those that checkpoints use: the first that is stored, else the first.
 std::string first_stored(const Data& names, const std::function<bool(const std::string&)>& is_stored);
 
 class Assembler {
  public:
   /// With no stored tensors the model is only a config, and its parameters get `dtype`.
-  Assembler(const Registry& registry, StoredParameters stored, DType dtype);
+  Assembler(const Registry& registry, StoredParameters stored, DType dtype, StackSizes alike = {});
 
   /// `where` is the place that asked for the module. Missing and misshapen tensors are kept for report(). The layer's
   /// children and parameters whose roles are in `left_out` are not built.
@@ -73,6 +76,8 @@ class Assembler {
   std::string meant_by(const std::string& kind, const std::string& parent) const;
   /// While an exception from the layer is being handled.
   Error cannot_build(const std::string& path, const std::string& kind, const std::string& where) const;
+  /// As repeat(), for a layer's stack.
+  void repeat_member(const std::string& path, std::int64_t copies, const std::function<void(std::int64_t)>& build_one);
   void count_layer(const std::string& where);
   std::shared_ptr<Parameter> claim(const std::string& module, const std::string& name);
   /// Gives `stored` its dims; if it is null, makes the parameter. `names` are the dims', for messages.
@@ -85,6 +90,7 @@ class Assembler {
   bool has_weights_;
   bool is_abridged_ = false;
   DType dtype_;
+  StackSizes alike_;
   std::multimap<std::string, std::string> ties_;
   std::vector<std::string> missing_;
   std::vector<std::string> misshapen_;

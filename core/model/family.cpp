@@ -159,9 +159,9 @@ Model Family::sketch(const Registry& registry, const Data& config, const StoredP
   }
 }
 
-Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored) {
+Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored, StackSizes alike) {
   if (family.empty()) return {};
-  Assembler assembler(registry, copies_of(stored), DType::f32);
+  Assembler assembler(registry, copies_of(stored), DType::f32, std::move(alike));
   try {
     return registry.get<Family>(family).build(language_config(registry, config), assembler);
   } catch (const Error&) {

@@ -97,11 +97,11 @@ std::string tying_advice(const Registry& registry, const Model& model, const Dat
 }  // namespace
 
 Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,
-               const std::vector<Rule>& rules) {
+               const std::vector<Rule>& rules, StackSizes alike) {
   std::optional<Encoder> encoder;
   if (const Data& scheme = config[config_key(registry, "quantisation")]; !scheme.is_null())
     encoder.emplace(registry, scheme).gather(stored);
-  Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(registry, config));
+  Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(registry, config), std::move(alike));
   Model model{.root = std::make_shared<Module>()};
   if (!family.empty()) {
     model = registry.get<Family>(family).build(config, assembler);

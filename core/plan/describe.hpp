@@ -12,6 +12,6 @@ namespace shardwright {
 /// `family` may be empty. With no stored tensors, the tree comes from `config` alone. Weights are taken as quantised
 /// if `config` says that they are.
 Model describe(const Registry& registry, StoredParameters stored, const Data& config, const std::string& family,
-               const std::vector<Rule>& rules);
+               const std::vector<Rule>& rules, StackSizes alike = {});
 
 }  // namespace shardwright

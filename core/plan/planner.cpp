@@ -4,7 +4,9 @@
 
 #include <shardwright/strategy.hpp>
 #include <shardwright/text.hpp>
+#include <span>
 #include <unordered_map>
+#include <utility>
 
 #include "model/encoded.hpp"
 #include "model/tree.hpp"
@@ -106,6 +108,33 @@ std::pair<Plan, Cuts> cut_model(const Registry& registry, const Model& model, co
   return {std::move(draft.plan), std::move(cuts)};
 }
 
+/// Each is cut as the first of its stack is.
+void add_later_members(const std::vector<FirstMember>& firsts, std::vector<PlannedTensor>& tensors) {
+  if (firsts.empty()) return;
+  std::vector<PlannedTensor> all;
+  all.reserve(count_with_later_members(tensors.size(), firsts));
+  auto next = tensors.begin();
+  for (const FirstMember& first : firsts) {
+    const auto own = std::span(tensors).subspan(first.start, first.size);
+    const auto end = tensors.begin() + static_cast<std::ptrdiff_t>(first.start + first.size);
+    all.insert(all.end(), std::exchange(next, end), end);
+    for (std::int64_t index = 1; index < first.members; ++index) {
+      const std::string number = std::to_string(index);
+      for (const PlannedTensor& one : own) {
+        // Built at its length, since a string that grows takes twice the room.
+        std::string name(one.name.size() + number.size() - 1, '.');
+        const auto digit = one.name.begin() + static_cast<std::ptrdiff_t>(first.number_at);
+        std::copy(digit + 1, one.name.end(),
+                  std::ranges::copy(number, std::copy(one.name.begin(), digit, name.begin())).out);
+        all.push_back({std::move(name), one.dtype, one.shape, one.spec, one.stages, one.member});
+        if (one.member.count == first.members) all.back().member.index = index;
+      }
+    }
+  }
+  all.insert(all.end(), next, tensors.end());
+  tensors = std::move(all);
+}
+
 /// An axis that cuts nothing only multiplies the files, which is hardly ever what was meant.
 void check_idle_axes(Plan& plan, const Alike& alike, const Choices& choices, std::set<std::string> used,
                      bool has_choices) {
@@ -185,7 +214,17 @@ Plan plan(const Registry& registry, const Model& model, const Mesh& mesh, const 
 }
 
 Plan plan(const Registry& registry, const Model& model, const Mesh& mesh, const Choices& choices) {
+  return plan_abridged(registry, model, {}, mesh, choices);
+}
+
+std::size_t count_with_later_members(std::size_t tensors, const std::vector<FirstMember>& firsts) {
+  for (const FirstMember& first : firsts) tensors += first.size * static_cast<std::size_t>(first.members - 1);
+  return tensors;
+}
+
+Plan plan_abridged(const Registry& registry, const Model& model, const std::vector<FirstMember>& firsts, const Mesh& mesh, const Choices& choices) {
   auto [result, cuts] = cut_model(registry, model, mesh, choices, chosen_modes(registry, model, mesh, choices));
+  add_later_members(firsts, result.tensors);
   const Alike alike = alike_tensors(result);
   check_idle_axes(result, alike, choices, std::move(cuts.axes), !choices.rules.empty() || model.undescribed.empty());
   require_feasible(model, result, choices, alike);

@@ -82,7 +82,7 @@ class SHARDWRIGHT_API OpenModel {
   virtual Model model() const = 0;
   /// Cuts that as the job says. A job that names no layout gets the checkpoint's own.
   virtual Plan plan_of(const Model& model) const = 0;
-  /// The module tree that a family makes of it. Throws for a tensor that is missing or misshapen.
+  /// The tree that a family makes of it, perhaps with one expert for all like it. Throws if a tensor does not fit.
   virtual Model described_by(const std::string& family) const = 0;
 
   /// Of this model, or of what a job makes of it.

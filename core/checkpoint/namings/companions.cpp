@@ -79,7 +79,7 @@ Data companion_locals(const Convention& convention, const Convention::Match& mat
   Captures captures = match.captures;
   for (const std::string& hole : match.stacked) captures.try_emplace(hole, "0");
   const std::string first = mapping.holds.front().front().fill(captures);
-  const bool is_logical = facts.writing && facts.shapes.contains(first);
+  const bool is_logical = facts.writing && (*facts.shapes).contains(first);
   const Data cut = convention.compute(mapping.entry["cut"]);
   Data locals{{"packed", mapping.entry["packed"]},
               {"cut", cut.is_null() ? Data(false) : cut},

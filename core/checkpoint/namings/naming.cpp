@@ -227,7 +227,7 @@ Data Convention::lookup(const std::string& name, bool optional, const Data& aske
   if (!reading_) reading_ = std::make_shared<Reading>(*registry_, "", facts_.config);
   if (first == "family" && keys.size() > 1) return reading_->value(name.substr(first.size() + 1), optional);
   if (description_["shapes"].has(name)) {
-    const auto found = facts_.shapes.find(description_["shapes"].text(name));
+    const auto found = (*facts_.shapes).find(description_["shapes"].text(name));
     if (found == facts_.shapes.end() && !optional)
       throw Error(fmt::format("the tensor {} is missing", description_["shapes"].text(name)));
     return found == facts_.shapes.end() ? Data() : Data(found->second);
@@ -268,7 +268,7 @@ Data Convention::answer_about_tensors(const std::string& question, const std::st
     return std::ranges::any_of(patterns, [&](const NamePattern& one) { return one.match(name).has_value(); });
   });
   if (question == "stored") return names.size();
-  if (question == "shape") return names.empty() ? Shape() : facts_.shapes.at(names.front());
+  if (question == "shape") return names.empty() ? Shape() : (*facts_.shapes).at(names.front());
   for (std::string& name : names) name.resize(std::min(name.rfind('.'), name.size()));
   return names;
 }

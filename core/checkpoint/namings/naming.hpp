@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <shardwright/copy_on_write.hpp>
 #include <shardwright/registry.hpp>
 #include <shardwright/spec.hpp>
 
@@ -36,9 +37,9 @@ struct Facts {
   Data config{};
   Data arguments{};
   /// By name: a rank's of the stored tensors when reading, and those of the logical ones when writing.
-  std::map<std::string, Shape> shapes{};
+  CopyOnWrite<std::map<std::string, Shape>> shapes{};
   /// Of the tensors that are given: the stored ones when reading, and the logical ones when writing.
-  std::vector<std::string> names{};
+  CopyOnWrite<std::vector<std::string>> names{};
   Mesh mesh{};
   /// As torch calls the weights' type.
   std::string dtype{};

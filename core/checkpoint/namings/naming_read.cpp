@@ -8,6 +8,7 @@
 #include <shardwright/error.hpp>
 #include <shardwright/text.hpp>
 #include <shardwright/values.hpp>
+#include <unordered_map>
 
 #include "checkpoint/namings/copies.hpp"
 #include "checkpoint/namings/shift.hpp"
@@ -56,7 +57,7 @@ bool is_partial(const View& view) {
 
 /// Two stored tensors that hold one logical tensor become its replicas, and so are compared.
 void add_view(const View& view, const std::string& name, const StoredTensor& stored, std::vector<StoredTensor>& tensors,
-              std::map<std::string, std::size_t>& numbers) {
+              std::unordered_map<std::string, std::size_t>& numbers) {
   const auto [number, is_new] = numbers.emplace(name, tensors.size());
   if (is_new) tensors.push_back({name, stored.dtype, view.logical_shape()});
   StoredTensor& logical = tensors[number->second];
@@ -207,12 +208,15 @@ Viewed apply_views(const Convention& convention, const Data& given, Checkpoint& 
   const Convention reader = untied_if_both_are_stored(convention, checkpoint);
 
   std::vector<StoredTensor> tensors;
-  std::map<std::string, std::size_t> numbers;
+  tensors.reserve(checkpoint.tensors.size());
+  std::unordered_map<std::string, std::size_t> numbers(checkpoint.tensors.size());
   std::map<std::string, std::pair<Shape, std::vector<View>>> by_parameter;
   const std::vector<NamePattern> blocks = NamePattern::all_in(reader["blocks"]);
   std::map<std::string, double> addends;
   Viewed viewed;
-  for (const StoredTensor& stored : checkpoint.tensors) {
+  for (StoredTensor& taken : checkpoint.tensors) {
+    // Its pieces are freed as the logical tensors get theirs.
+    const StoredTensor stored = std::move(taken);
     if (reader.ignores(stored.name)) {
       checkpoint.account.leave_out(stored.name, "a buffer that the model computes from its config");
       continue;

@@ -254,9 +254,6 @@ void require_even(const Convention& convention, const std::vector<PlannedTensor>
   matches.reserve(tensors.size());
   for (const PlannedTensor& tensor : tensors) matches.push_back(convention.match(tensor.name));
   Facts facts = convention.facts();
-  // Padding depends on no tensor, and these are slow to copy.
-  facts.names.clear();
-  facts.shapes.clear();
   const auto works = [&](std::int64_t tp) {
     facts.mesh = Mesh({{"tp", tp}});
     for (std::size_t t = 0; t < tensors.size(); ++t) {

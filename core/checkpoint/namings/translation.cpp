@@ -100,11 +100,13 @@ Data take_given(Checkpoint& checkpoint) {
 
 void apply_naming(const Convention& convention, const Data& given, Checkpoint& checkpoint, TrainingState& state,
                   Translation& result) {
-  for (const StoredTensor& tensor : checkpoint.tensors) result.spellings.insert(tensor.name);
+  if (!state.items.empty()) result.spellings = {convention.facts().names.begin(), convention.facts().names.end()};
   Viewed viewed = apply_views(convention, given, checkpoint, state);
+  if (!viewed.recovery.recast.empty() || !viewed.recovery.implied.empty()) {
   result.recover = [recovery = std::make_shared<Recovery>(std::move(viewed.recovery))](StateDict& opened) {
     recovery->apply(opened);
   };
+  }
   shape_rows(convention, checkpoint);
   result.padded = std::move(viewed.padded);
   result.knows_tokens = convention.holds("knows_tokens");
@@ -131,7 +133,7 @@ Translation translate(const Registry& registry, const TranslationOptions& option
               .dtype = torch_dtype_of(checkpoint.tensors),
               .own = !options.own_config.is_null()};
   for (const StoredTensor& tensor : checkpoint.tensors) {
-    facts.shapes[tensor.name] = tensor.shape;
+    facts.shapes.edit()[tensor.name] = tensor.shape;
     facts.names.push_back(tensor.name);
   }
   const bool keeps_names = chosen == Data(stored_names);

@@ -104,6 +104,7 @@ bool says_copy(const Data::List& path) {
 
 /// Marks the states that hold arrays of numbers and are neither bookkeeping nor the model's tensors again.
 void find_weights(const Checkpoint& checkpoint, TrainingState& state) {
+  if (state.items.empty()) return;
   std::map<std::string, Shape> model;
   for (const StoredTensor& tensor : checkpoint.tensors) model[tensor.name] = tensor.shape;
   struct Signs {
@@ -156,6 +157,7 @@ void take_training_state(Checkpoint& checkpoint, TrainingState& state, const Dat
   }
 
   std::vector<StoredTensor> model;
+  model.reserve(checkpoint.tensors.size());
   for (StoredTensor& tensor : checkpoint.tensors) {
     const auto found = checkpoint.entries.find(tensor.name);
     const bool has_entry = found != checkpoint.entries.end();

@@ -23,6 +23,11 @@ constexpr std::string_view adapter_prefix = "base_model.";
 
 bool is_wrapper(const std::string& part) { return part == doubtful_wrapper || contains(plain_wrappers, part); }
 
+bool may_have_wrapper(const std::string& name) {
+  const auto is_in_name = [&](std::string_view word) { return name.find(word) != std::string::npos; };
+  return is_in_name(doubtful_wrapper) || std::ranges::any_of(plain_wrappers, is_in_name);
+}
+
 using Parts = std::vector<std::string>;
 
 /// `goes` is asked about each wrapper, with its position.
@@ -101,6 +106,7 @@ std::vector<std::string> expected_names(const OpenModel& model, const Checkpoint
 }  // namespace
 
 void strip_wrappers(const OpenModel& model, Checkpoint& checkpoint, TrainingState& state) {
+  if (std::ranges::none_of(checkpoint.tensors, may_have_wrapper, &StoredTensor::name)) return;
   std::vector<Parts> all;
   std::set<std::string> seen;
   for (const StoredTensor& tensor : checkpoint.tensors) {
