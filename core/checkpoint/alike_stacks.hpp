@@ -11,8 +11,8 @@
 
 namespace shardwright {
 
-/// The tensors PATH.0.*, PATH.1.* and so on, whose names differ only in that number, and whose shapes and dtypes do not.
-/// It points into a state dict.
+/// The tensors PATH.0.*, PATH.1.* and so on, whose names differ only in that number, and whose shapes and dtypes do
+/// not. It points into a state dict.
 struct AlikeStack {
   std::string path;
   std::size_t members = 0;

@@ -101,7 +101,8 @@ Vocabulary vocabulary_of(const Registry& registry, const std::string& family, co
   for (const char* kind : {"tables", "others"}) {
     const std::vector<std::string> patterns = names[kind].as_texts();
     for (const StateDict::Tensor& one : state.tensors) {
-      if (!one.is_training_state && !one.shape.empty() && rows.contains(one.shape[0]) && ends_like_any(patterns, one.name))
+      if (!one.is_training_state && !one.shape.empty() && rows.contains(one.shape[0]) &&
+          ends_like_any(patterns, one.name))
         found.tensors.emplace(one.name, 0);
     }
   }

@@ -32,7 +32,8 @@ Payload under_own_names(const Context& context, const Input& input, const std::s
   return payload_of(context, input, format, std::move(state), std::move(cut));
 }
 
-Payload under_naming(const Context& context, const Input& input, const std::string& format, Conversion conversion, bool is_cut) {
+Payload under_naming(const Context& context, const Input& input, const std::string& format, Conversion conversion,
+                     bool is_cut) {
   StateDict state = std::move(conversion.state);
   const Data& settings = context.settings;
   if (is_cut && (settings.has("rule") || settings.has("patterns") || settings.has("strategy")))

@@ -113,8 +113,7 @@ void arrange(const Context& context, StateDict& state, Form form) {
   const char* why = form == Form::in_memory ? "named and grouped as its library holds it in memory"
                     : form == Form::saved   ? "named and grouped as its library saves it"
                                             : "named as its library saves it, with the experts one by one";
-  for (std::string& name : rearranged(state))
-    state.account.change(std::move(name), why);
+  for (std::string& name : rearranged(state)) state.account.change(std::move(name), why);
 }
 
 bool undo_unstacking(const Context& context, StateDict& state) {

@@ -86,7 +86,8 @@ class Input final : public OpenModel {
   void require_unchanged() const { context_.originals.require_unchanged(); }
 
   /// It lacks the later members of `stacks`.
-  Model model(const std::string& family, const std::vector<Rule>& rules, const std::vector<AlikeStack>& stacks = {}) const;
+  Model model(const std::string& family, const std::vector<Rule>& rules,
+              const std::vector<AlikeStack>& stacks = {}) const;
   /// If no family has the model type, tells the user, and names the closest.
   void note_unknown_type() const;
   /// With the job's rules, adapter, mutators and cast.

@@ -247,7 +247,8 @@ Model Input::described_by(const std::string& family) const {
   return found ? std::move(found->model) : model(family, {});
 }
 
-Model Input::model(const std::string& family, const std::vector<Rule>& rules, const std::vector<AlikeStack>& stacks) const {
+Model Input::model(const std::string& family, const std::vector<Rule>& rules,
+                   const std::vector<AlikeStack>& stacks) const {
   const Data& output = context_.settings["output"];
   const bool may_cast = output.has("dtype") || context_.settings.has("mutator");
   // Whole tensors can be moved about in ignorance of how they are packed.

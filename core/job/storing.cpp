@@ -48,7 +48,8 @@ Conversion described_anew(const Context& context, const Input& input, StateDict 
   return {std::move(model), std::move(state)};
 }
 
-StateDict with_config_and_files(const Context& context, const Input& input, std::vector<StateDict::Tensor> tensors, HeadCopy copy) {
+StateDict with_config_and_files(const Context& context, const Input& input, std::vector<StateDict::Tensor> tensors,
+                                HeadCopy copy) {
   if (const Data& output = context.settings["output"]; output.has("keep_plain") && !output.has("quantise")) {
     throw Error("--keep-plain goes only with --quantise",
                 {.where = output["keep_plain"].origin(), .works = "both, or neither"});

@@ -141,7 +141,11 @@ class Assembler::Declarer final : public Declaration {
 };
 
 Assembler::Assembler(const Registry& registry, StoredParameters stored, DType dtype, StackSizes alike)
-    : registry_(registry), unclaimed_(std::move(stored)), has_weights_(!unclaimed_.empty()), dtype_(dtype), alike_(std::move(alike)) {}
+    : registry_(registry),
+      unclaimed_(std::move(stored)),
+      has_weights_(!unclaimed_.empty()),
+      dtype_(dtype),
+      alike_(std::move(alike)) {}
 
 std::shared_ptr<Module> Assembler::build(const std::string& path, const std::string& kind, Data attributes, Dims dims,
                                          const std::string& where, const std::vector<std::string>& left_out) {

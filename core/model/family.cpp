@@ -159,7 +159,8 @@ Model Family::sketch(const Registry& registry, const Data& config, const StoredP
   }
 }
 
-Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored, StackSizes alike) {
+Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored,
+              StackSizes alike) {
   if (family.empty()) return {};
   Assembler assembler(registry, copies_of(stored), DType::f32, std::move(alike));
   try {

@@ -53,7 +53,8 @@ class Family final : public Extension {
 
 /// As much of the model as can be built over copies of `stored`, whether or not they fit. It has no root if there is no
 /// family, or if that cannot read the config.
-Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored, StackSizes alike = {});
+Model outline(const Registry& registry, const std::string& family, const Data& config, const StoredParameters& stored,
+              StackSizes alike = {});
 
 /// The family that wraps a type of model: a user's, else the shipped one of that name. Null if there is none.
 const Family* wrapper_for(const Registry& registry, const std::string& model_type);

@@ -101,7 +101,8 @@ Model describe(const Registry& registry, StoredParameters stored, const Data& co
   std::optional<Encoder> encoder;
   if (const Data& scheme = config[config_key(registry, "quantisation")]; !scheme.is_null())
     encoder.emplace(registry, scheme).gather(stored);
-  Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(registry, config), std::move(alike));
+  Assembler assembler(registry, std::move(stored), family.empty() ? DType::f32 : config_dtype(registry, config),
+                      std::move(alike));
   Model model{.root = std::make_shared<Module>()};
   if (!family.empty()) {
     model = registry.get<Family>(family).build(config, assembler);

@@ -222,7 +222,8 @@ std::size_t count_with_later_members(std::size_t tensors, const std::vector<Firs
   return tensors;
 }
 
-Plan plan_abridged(const Registry& registry, const Model& model, const std::vector<FirstMember>& firsts, const Mesh& mesh, const Choices& choices) {
+Plan plan_abridged(const Registry& registry, const Model& model, const std::vector<FirstMember>& firsts,
+                   const Mesh& mesh, const Choices& choices) {
   auto [result, cuts] = cut_model(registry, model, mesh, choices, chosen_modes(registry, model, mesh, choices));
   add_later_members(firsts, result.tensors);
   const Alike alike = alike_tensors(result);

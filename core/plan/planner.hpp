@@ -20,7 +20,8 @@ struct FirstMember {
 std::size_t count_with_later_members(std::size_t tensors, const std::vector<FirstMember>& firsts);
 
 /// The plan of the whole model, but for Plan::unstored. `firsts` ascend.
-Plan plan_abridged(const Registry& registry, const Model& model, const std::vector<FirstMember>& firsts, const Mesh& mesh, const Choices& choices);
+Plan plan_abridged(const Registry& registry, const Model& model, const std::vector<FirstMember>& firsts,
+                   const Mesh& mesh, const Choices& choices);
 
 /// Those of the job's strategy.
 Modes chosen_modes(const Registry& registry, const Model& model, const Mesh& mesh, const Choices& choices);

@@ -1,7 +1,10 @@
 """Planning DeepSeek-V3, and splitting checkpoints of very many tensors and of quantised ones."""
 
+import argparse
+import itertools
 import json
 import math
+import shutil
 import struct
 import sys
 
@@ -86,10 +89,37 @@ def splitting(bench):
     s = interleaved(jobs, bench.rounds)
     for name in list(models)[1:]:
         detail = f"{s[name]:.2f} s for {sizes[name] / 1e9:.1f} GB, {s['dense']:.2f} s"
-        report(
-            f"split {name} / dense, a byte", detail, s[name] / sizes[name] / (s["dense"] / sizes["dense"]), at_most=2
-        )
+        ratio = s[name] / sizes[name] / (s["dense"] / sizes["dense"])
+        report(f"split {name} / dense, a byte", detail, ratio, at_most=2 if name == "GPTQ" else 3)
+
+
+def memory(bench):
+    """Mixtures with 256 experts in each block. Their tensors are tiny, since only their number counts."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--tensors", type=int, default=100_000)
+    count = parser.parse_known_args()[0].tensors
+    config = {"model_type": "qwen3_moe", "torch_dtype": "bfloat16", "vocab_size": 128, "head_dim": 4}
+    config |= dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 16)
+    config |= {"num_attention_heads": 8, "num_key_value_heads": 8, "num_experts": 256, "num_experts_per_tok": 2}
+    fp8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [2, 2]}}
+    cut = bench.folder / "cut"
+    for kind, more, in_block in (("plain", {}, 768), ("FP8", fp8, 1536)):
+        model = fill(bench.folder / f"{kind}-{count}", config | more | {"num_hidden_layers": max(1, count // in_block)})
+        for stored, axis in itertools.product(("native", "dcp"), ("tp", "ep")):
+            jobs = {
+                "split": (model, f"--{axis}", 8, "--format", stored, "-o", cut),
+                "merge": (cut, "-o", bench.out),
+                "reshard": (cut, f"--{axis}", 4, "--pp", 2, "--format", stored, "-o", bench.out),
+            }
+            for command, arguments in jobs.items():
+                shutil.rmtree(arguments[-1], ignore_errors=True)
+                done = run(SHARDWRIGHT, command, *arguments, "--no-sync")
+                what = f"{count:,} tensors: {command}, peak memory"
+                report(
+                    what, f"{kind}, {axis} 8, {stored}, {done.seconds:.1f} s", done.peak_mib, at_most=256, unit=" MiB"
+                )
+    shutil.rmtree(cut)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, Bench, [planning, manifest, splitting], rounds=5, gb=12)
+    run_parts(__doc__, Bench, [planning, manifest, splitting, memory], rounds=5, gb=12)

@@ -64,7 +64,9 @@ def test_scales_follow_their_own_experts():
             tensors[name + "_scale_inv"] = ("F32", (shape[0] // 2, shape[1] // 2), scales.tobytes())
     save_raw("model/model.safetensors", tensors)
     scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [2, 2]}
-    write("model/config.json", json.dumps(json.loads((GLM / "config.json").read_text()) | {"quantization_config": scheme}))
+    write(
+        "model/config.json", json.dumps(json.loads((GLM / "config.json").read_text()) | {"quantization_config": scheme})
+    )
     sw("split", "model", "--tp", 2, "-o", "out")
     held = load_raw(sorted(Path("out").glob("rank-*"))[1])
     for number in range(8):

@@ -103,9 +103,9 @@ void apply_naming(const Convention& convention, const Data& given, Checkpoint& c
   if (!state.items.empty()) result.spellings = {convention.facts().names.begin(), convention.facts().names.end()};
   Viewed viewed = apply_views(convention, given, checkpoint, state);
   if (!viewed.recovery.recast.empty() || !viewed.recovery.implied.empty()) {
-  result.recover = [recovery = std::make_shared<Recovery>(std::move(viewed.recovery))](StateDict& opened) {
-    recovery->apply(opened);
-  };
+    result.recover = [recovery = std::make_shared<Recovery>(std::move(viewed.recovery))](StateDict& opened) {
+      recovery->apply(opened);
+    };
   }
   shape_rows(convention, checkpoint);
   result.padded = std::move(viewed.padded);
