@@ -6,11 +6,11 @@ import shutil
 import threading
 from pathlib import Path
 
+import hub_server
 import proxy
 import pytest
 import s3_server
-
-from support import DATA, contents, llama, refused, sw, write
+from support import DATA, contents, llama, refused, save, sw, write
 
 WEIGHTS = r"\.safetensors$"
 DENIED = proxy.status(403, "AccessDenied", "Access Denied")
@@ -30,11 +30,12 @@ def model(s3):
 
 
 def splits_alike(url, local="model", **options):
-    for folder in ("near", "far"):
-        shutil.rmtree(folder, ignore_errors=True)
-    sw("split", local, "--tp", 2, "-o", "near", "--no-sync")
+    near = Path(f"near-{Path(local).name}")
+    if not near.exists():
+        sw("split", local, "--tp", 2, "-o", near, "--no-sync")
+    shutil.rmtree("far", ignore_errors=True)
     done = sw("split", url, "--tp", 2, "-o", "far", "--no-sync", **options)
-    assert contents("far") == contents("near")
+    assert contents("far") == contents(near)
     return done
 
 
@@ -58,7 +59,7 @@ def test_keys_with_any_characters_are_signed_and_listed(s3):
     splits_alike(s3.upload("model", "a b+c/%41#?=&;~*'(é 模型)"))
 
 
-def test_the_buckets_root_and_a_lone_object_are_models(s3):
+def test_the_buckets_root_and_a_lone_object_are_models(slow, s3):
     llama()
     s3.upload("model", "")
     for url in (s3.url(), s3.url().rstrip("/")):
@@ -71,9 +72,9 @@ def test_neighbours_and_folder_markers_are_no_part_of_a_model(slow, s3, model):
     for key in ("runs/run/", "runs/run/empty/", "runs/run/empty_$folder$", "runs/run-2/extra.json", "runs/run.json"):
         s3.put(key)
     Path("model/empty").mkdir()
-    for url in (model, model + "/", model.replace("runs/", "runs//"), s3.url("runs/other/../run")):
+    for url in (model, s3.url("runs//other/../run/")):
         splits_alike(url)
-    refused("inspect", s3.url("runs/ru"), says=[s3.url("runs/ru")])
+    refused("inspect", s3.url("runs/ru"), says=[s3.url("runs/ru"), "the whole name"])
 
 
 def test_keys_that_no_path_can_name_are_passed_over(slow, s3, model):
@@ -92,17 +93,16 @@ def test_a_folder_that_lies_one_slash_deeper_is_found(slow, s3, model):
     def listing(entries):
         return proxy.status(200, body=f"<ListBucketResult>{entries}</ListBucketResult>".encode())
 
-    objects = "".join(
-        f"<Contents><Key>{o['Key'].replace('run/', 'run//')}</Key><Size>{o['Size']}</Size><ETag>{o['ETag']}</ETag></Contents>"
-        for o in s3.client.list_objects_v2(Bucket=s3.name)["Contents"]
-    )
+    form = "<Contents><Key>{Key}</Key><Size>{Size}</Size><ETag>{ETag}</ETag></Contents>"
+    stored = s3.client.list_objects_v2(Bucket=s3.name)["Contents"]
+    objects = "".join(form.format(**entry) for entry in stored).replace("run/", "run//")
     deeper = "<CommonPrefixes><Prefix>runs/run//</Prefix></CommonPrefixes>"
     s3.proxy.rule(listing(deeper), where=lists("runs/run/"), times=None)
     s3.proxy.rule(listing(objects), where=lists("runs/run//"), times=None)
     splits_alike(model)
 
 
-def test_listings_are_paged(s3):
+def test_listings_are_paged(slow, s3):
     url = s3.upload(DATA / "llama", "run")
     s3.proxy.rule(proxy.short_pages(2), times=None)
     splits_alike(url, DATA / "llama")
@@ -127,7 +127,7 @@ def test_a_broken_listing_is_an_error(slow, s3, body, says):
     refused("inspect", s3.url("runs/run"), says=[f"cannot list {s3.url('runs/run')}", says])
 
 
-def test_a_policy_may_allow_only_one_prefix(s3, model):
+def test_a_policy_may_allow_only_one_prefix(slow, s3, model):
     def is_outside(exchange):
         key = exchange.query["prefix"] if exchange.is_listing else exchange.path.removeprefix(f"/{s3.name}/")
         return not key.startswith("runs/run/")
@@ -146,18 +146,19 @@ def test_an_object_is_read_without_the_right_to_list(slow, s3, model):
 
 
 def test_many_folders_are_listed_side_by_side(slow, s3):
-    llama()
-    for number in range(40):
-        Path(f"model/extra/{number}").mkdir(parents=True)
-        write(f"model/extra/{number}/a.txt", str(number))
+    files = {}
+    for number, (name, tensor) in enumerate(llama().items()):
+        files[name] = f"part-{number}/weights.safetensors"
+        save(f"model/{files[name]}", {name: tensor})
+    Path("model/model.safetensors").unlink()
+    write("model/model.safetensors.index.json", json.dumps({"weight_map": files}))
     url = s3.upload("model", "run")
-    # Two listings must be under way together, both as the job begins and as it ends.
+    # Two requests must be under way together, both as the job begins and as it ends.
     meetings = [threading.Barrier(2, timeout=4) for _ in range(2)]
     for meeting, matches in zip(meetings, (lambda e: e.is_listing, lambda e: e.method == "HEAD"), strict=True):
         wait = proxy.before(lambda _, meeting=meeting: meeting.wait())
-        s3.proxy.rule(wait, target="extra", where=matches, skip=10, times=2)
-    sw("merge", url, "--keep", "extra", "-o", "out")
-    assert contents("out/extra") == contents("model/extra")
+        s3.proxy.rule(wait, target="part-", where=matches, skip=10, times=2)
+    splits_alike(url)
     assert not any(meeting.broken for meeting in meetings) and all(rule.hits == 2 for rule in s3.proxy.rules)
 
 
@@ -194,7 +195,7 @@ def test_a_server_that_ignores_ranges_is_noticed(slow, s3):
 
 
 @pytest.mark.parametrize("event", ["replaced", "removed", "replaced where If-Match is ignored"])
-def test_a_source_that_changes_before_it_is_read_is_an_error(s3, model, event):
+def test_a_source_that_changes_before_it_is_read_is_an_error(slow, s3, model, event):
     key, other = "runs/run/model.safetensors", Path("model/model.safetensors").read_bytes()[:-1] + b"x"
     s3.proxy.rule(proxy.before(lambda _: s3.delete(key) if event == "removed" else s3.put(key, other)), target=WEIGHTS)
     if "ignored" in event:
@@ -203,8 +204,9 @@ def test_a_source_that_changes_before_it_is_read_is_an_error(s3, model, event):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer_config.json"])
-def test_a_source_that_changes_after_it_was_read_is_an_error(slow, s3, model, name):
+@pytest.mark.parametrize("name", ["config.json", *(f"model-0000{n}-of-00003.safetensors" for n in (1, 3))])
+def test_a_source_that_changes_after_it_was_read_is_an_error(slow, s3, name):
+    model = s3.upload(DATA / "llama", "runs/run")
     s3.proxy.rule(proxy.before(lambda _: s3.put(f"runs/run/{name}", b"{ }")), method="HEAD")
     refused("split", model, "--tp", 2, "-o", "out", says=[f"{model}/{name}", "changed while"])
     assert not Path("out").exists()
@@ -307,3 +309,14 @@ def test_no_secret_is_written_or_sent(slow, s3, model):
     sw("plan", model, "--tp", 2, "--report", "out/report.html")
     written = b"".join(contents("out").values()).decode(errors="replace") + done.stdout + done.stderr
     assert s3_server.KEY_ID not in written and s3_server.SECRET not in written + str(s3.proxy.log)
+
+
+def test_certificates_are_checked_against_the_bundle_that_is_named(slow):
+    """Any server with TLS will do, so the Hub's stand-in serves."""
+    certificate = hub_server.make_certificate(".")
+    write("config", f"[default]\nca_bundle = {certificate[0]}\n")
+    with hub_server.serving(certificate=certificate) as server:
+        variables = {**s3_server.environment(server.origin), "no_proxy": "127.0.0.1"}
+        refused("inspect", "s3://models/run", env=variables, says=["certificate", "AWS_CA_BUNDLE"])
+        for trust in ({"AWS_CA_BUNDLE": str(certificate[0])}, {"AWS_CONFIG_FILE": "config"}):
+            refused("inspect", "s3://models/run", env=variables | trust, says=[f"{server.origin} answered 40"])

@@ -6,7 +6,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-
 from support import BUILD
 
 botocore = pytest.importorskip("botocore")

@@ -102,12 +102,14 @@ bool may_be_on_hub(const std::vector<std::string>& words, const Location& base) 
 
 [[noreturn]] void refuse_missing_path(const Location& path, const std::string& where) {
   const fs::path similar = similar_on_disk(path);
+  const std::string otherwise =
+      path.is_local() ? "" : "the whole name of a folder or file that is there, in its own case";
   std::error_code absent;
   throw Error(fmt::format("cannot find the model {}", path.string()),
               {.where = where,
                .cause = is_symlink(path, absent) ? "it is a link to something that does not exist"
                                                  : "there is no such folder or file",
-               .works = similar.empty() ? "" : similar.string() + ", which is there"});
+               .works = similar.empty() ? otherwise : similar.string() + ", which is there"});
 }
 
 }  // namespace

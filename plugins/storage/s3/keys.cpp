@@ -52,7 +52,7 @@ void refuse_if_set(const Profile& profile, const std::string& setting, const std
 
 std::string exporting_command(const std::string& profile) {
   const std::string choice = profile == "default" ? "" : fmt::format(" --profile '{}'", profile);
-  return fmt::format("eval \"$(aws configure export-credentials{} --format env)\"", choice);
+  return fmt::format("`eval \"$(aws configure export-credentials{} --format env)\"`", choice);
 }
 
 // The order is botocore's.

@@ -24,7 +24,8 @@ std::string etag_in(const Reply& reply, const std::string& text) {
   if (std::ranges::any_of(text, [](unsigned char c) { return c < ' '; }))
     refuse_reply(reply, "the server gives an ETag with a control character");
   const std::string bare = http::bare_etag(text);
-  return bare.empty() ? "" : '"' + bare + '"';
+  // A weak one does not name the bytes, and If-Match never takes it.
+  return bare.empty() || text.starts_with("W/") ? "" : '"' + bare + '"';
 }
 
 Listing listing_in(const Reply& reply, const pugi::xml_node& result, const std::string& prefix) {

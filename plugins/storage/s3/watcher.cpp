@@ -31,8 +31,11 @@ FileIdentity Watcher::identity(const std::string& path) {
 std::optional<Object> Watcher::afresh(const std::string& key) {
   const bool is_in_row =
       client_->requests() == requests_then_ && std::chrono::steady_clock::now() - answered_at_ < longest_pause_in_row;
-  if (!is_in_row || (row_ && row_->size() <= 1 && !row_->contains(key))) row_.reset();
-  if (is_in_row && !row_ && key != last_key_) row_ = look_up_all();
+  if (!is_in_row || (row_ && !row_->contains(key))) row_.reset();
+  if (is_in_row && !row_ && key != last_key_) {
+    row_ = look_up_all();
+    row_->erase(last_key_);
+  }
   const Objects::node_type known = row_ ? row_->extract(key) : Objects::node_type();
   std::optional<Object> object = known ? known.mapped() : client_->head({listings_.bucket(), key});
   last_key_ = key;
