@@ -139,7 +139,10 @@ class Server:
 
 @contextlib.contextmanager
 def serving(address="127.0.0.1", within=None):
-    """A Server with its data in a temporary folder. It ends with this thread, even if that is killed."""
+    """A Server with its data in a temporary folder. It ends with this thread, even if that is killed.
+
+    SeaweedFS 4.18 holds back all writes but the first until it is 15 seconds old.
+    """
     with tempfile.TemporaryDirectory(prefix="weed-", dir=within) as name, open(f"{name}/log", "w") as log:
         names = [f"{part}.port{kind}" for part in PARTS for kind in ("", ".grpc")]
         ports = dict(zip(names, _free_ports(address, len(names)), strict=True))
