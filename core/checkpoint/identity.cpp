@@ -9,6 +9,8 @@
 #include <shardwright/finder.hpp>
 #include <shardwright/tables.hpp>
 
+#include "base/file.hpp"
+#include "checkpoint/json_text.hpp"
 #include "checkpoint/native/manifest.hpp"
 #include "checkpoint/native/native.hpp"
 #include "registry/ledger.hpp"
@@ -55,13 +57,17 @@ std::string layout_text(const Checkpoint& output) {
   for (const StoredTensor& tensor : output.tensors) {
     numbers.assign({static_cast<std::int64_t>(tensor.dtype), static_cast<std::int64_t>(checksum_of(tensor.name))});
     for (const Piece& piece : tensor.pieces) {
-      numbers.insert(numbers.end(), {static_cast<std::int64_t>(piece.file), piece.offset_bytes});
+      numbers.push_back(static_cast<std::int64_t>(piece.file));
+      numbers.push_back(piece.offset_bytes);
       for (const Ranges& ranges : piece.region) {
-        for (const Range& range : ranges) numbers.insert(numbers.end(), {range.begin, range.end});
+        for (const Range& range : ranges) {
+          numbers.push_back(range.begin);
+          numbers.push_back(range.end);
+        }
         numbers.push_back(-1);
       }
     }
-    text += to_hex(checksum_of(std::as_bytes(std::span(numbers))));
+    text += HexDigits(checksum_of(std::as_bytes(std::span(numbers))));
   }
   return text;
 }
@@ -76,17 +82,21 @@ std::uint64_t job_of(const std::string& format, const Checkpoint& output) {
   std::string text = fmt::format("{}\n{}\n{}\n", format, layout_text(output),
                                  output.provenance ? output.provenance->arguments.json() : "");
   for (const SideFile& side : output.side_files) text += side.name + to_hex(side.checksum.value_or(0));
-  return job_id(std::move(text), output);
+  return job_id(text, output);
 }
 
-std::uint64_t job_id(std::string text, const Checkpoint& output) {
-  if (output.tag) return checksum_of(text + *output.tag);
-  for (const StoredTensor& tensor : output.tensors) {
-    std::string of_tensor;
-    for (const Piece& piece : tensor.pieces) of_tensor += to_hex(piece.checksum.value_or(0));
-    text += to_hex(checksum_of(of_tensor));
+std::uint64_t job_id(std::string_view text, const Checkpoint& output) {
+  std::string values = output.tag.value_or("");
+  std::string of_tensor;
+  for (std::size_t t = 0; t < output.tensors.size() && !output.tag; ++t) {
+    of_tensor.clear();
+    for (const Piece& piece : output.tensors[t].pieces) of_tensor += HexDigits(piece.checksum.value_or(0));
+    values += HexDigits(checksum_of(of_tensor));
   }
-  return checksum_of(text);
+  Checksum both(std::ssize(text) + std::ssize(values));
+  both.add(0, bytes_in(text));
+  both.add(std::ssize(text), bytes_in(values));
+  return both.value();
 }
 
 std::uint64_t id_of_job(const std::string& format, const Plan& plan, const Checkpoint& output) {

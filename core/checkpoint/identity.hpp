@@ -18,7 +18,7 @@ std::uint64_t run_identity(const Context& context, const std::string& format, co
 /// on it, whichever copy of the source they read.
 std::uint64_t job_of(const std::string& format, const Checkpoint& output);
 /// The same, for a format that has a `text` of its own for all but the tensors' values.
-std::uint64_t job_id(std::string text, const Checkpoint& output);
+std::uint64_t job_id(std::string_view text, const Checkpoint& output);
 /// The id that a format's files for each rank will have.
 std::uint64_t id_of_job(const std::string& format, const Plan& plan, const Checkpoint& output);
 /// The id of the ranks in a folder. Nothing if it has none, or if its index shows another layout than the output's.

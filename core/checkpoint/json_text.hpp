@@ -59,6 +59,13 @@ class JsonText {
     return *this;
   }
 
+  /// The same for the inside of a string, which is not looked at if only the size is kept.
+  JsonText& add_name(std::string_view name) {
+    if (keeps_ == Keeps::text) return *this << name;
+    size_ += name.size();
+    return *this;
+  }
+
   JsonText& operator<<(std::int64_t number) {
     constexpr std::size_t most_digits = 20;
     std::array<char, most_digits> unkept;
@@ -89,7 +96,7 @@ class JsonText {
   }
 
  private:
-  char* room(std::size_t bytes) {
+  [[gnu::always_inline]] char* room(std::size_t bytes) {
     if (size_ + bytes > buffer_.size()) [[unlikely]]
       buffer_.resize(2 * (size_ + bytes));
     return buffer_.data() + size_;

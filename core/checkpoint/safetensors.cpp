@@ -144,30 +144,44 @@ class EntryScan {
   Data metadata_;
 };
 
-std::int64_t size_of(const Slot& slot) { return bytes_of(slot.tensor->dtype, count(slot.piece->region)); }
+/// A file's pieces, in the order of their tensors.
+using FilePieces = std::vector<std::pair<const StoredTensor*, const Piece*>>;
 
-/// For each file, its pieces in the order of their tensors.
-std::vector<Slots> slots_by_file(const Checkpoint& output) {
-  std::vector<Slots> files(output.files.size());
+std::vector<FilePieces> pieces_by_file(const Checkpoint& output) {
+  std::vector<FilePieces> files(output.files.size());
   for (const StoredTensor& tensor : output.tensors) {
-    for (const Piece& piece : tensor.pieces) files[piece.file].push_back({&tensor, &piece});
+    for (const Piece& piece : tensor.pieces) files[piece.file].emplace_back(&tensor, &piece);
   }
   return files;
 }
 
-Slots in_stored_order(Slots slots) {
-  constexpr int roundest = std::countr_zero(static_cast<std::uint64_t>(most_aligned_bytes));
-  std::array<std::size_t, roundest + 2> starts{};
-  std::vector<std::uint8_t> places;
-  places.reserve(slots.size());
-  for (const Slot& slot : slots) {
-    const int roundness = std::countr_zero(static_cast<std::uint64_t>(size_of(slot) | most_aligned_bytes));
-    places.push_back(static_cast<std::uint8_t>(roundest - roundness));
-    ++starts.at(places.back() + 1);
+Slots slots_of(const FilePieces& pieces) {
+  std::map<std::pair<const Region*, DType>, std::pair<std::size_t, std::int64_t>> kinds;
+  Slots slots;
+  slots.reserve(pieces.size());
+  for (const auto& [tensor, piece] : pieces) {
+    const auto& later = pieces[std::min(slots.size() + prefetched_slots, pieces.size() - 1)];
+    __builtin_prefetch(later.first);
+    __builtin_prefetch(later.second);
+    __builtin_prefetch(&later.second->checksum);
+    const auto [found, is_new] = kinds.try_emplace({&*piece->region, tensor->dtype}, kinds.size(), 0);
+    auto& [kind, size_bytes] = found->second;
+    if (is_new) size_bytes = bytes_of(tensor->dtype, count(piece->region));
+    slots.push_back({tensor, piece, tensor->name, piece->checksum.value_or(0), size_bytes, kind});
   }
+  return slots;
+}
+
+Slots in_stored_order(const Slots& slots) {
+  constexpr int roundest = std::countr_zero(static_cast<std::uint64_t>(most_aligned_bytes));
+  const auto place_of = [](const Slot& slot) {
+    return roundest - std::countr_zero(static_cast<std::uint64_t>(slot.size_bytes | most_aligned_bytes));
+  };
+  std::array<std::size_t, roundest + 2> starts{};
+  for (const Slot& slot : slots) ++starts.at(place_of(slot) + 1);
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   Slots ordered(slots.size());
-  for (std::size_t s = 0; s < slots.size(); ++s) ordered[starts.at(places[s])++] = slots[s];
+  for (const Slot& slot : slots) ordered[starts.at(place_of(slot))++] = slot;
   return ordered;
 }
 
@@ -175,9 +189,10 @@ Slots in_stored_order(Slots slots) {
 void for_each_file(const Checkpoint& output, const std::function<void(std::size_t, const Slots&, bool)>& visit) {
   const bool are_names_plain = std::ranges::all_of(
       output.tensors, [](const StoredTensor& tensor) { return plain_size(tensor.name) == tensor.name.size(); });
-  std::vector<Slots> files = slots_by_file(output);
+  std::vector<FilePieces> files = pieces_by_file(output);
   side_by_side({}, files.size(), [&](std::size_t f, const AwaitTurn& /*await_turn*/) {
-    visit(f, in_stored_order(std::move(files[f])), are_names_plain);
+    const Slots slots = in_stored_order(slots_of(std::exchange(files[f], {})));
+    visit(f, slots, are_names_plain);
   });
 }
 
@@ -282,12 +297,14 @@ void HeaderText::spill(std::size_t bytes) {
 
 std::int64_t HeaderText::finish(const Slots& slots, std::optional<std::size_t> seal_at) {
   std::int64_t data_bytes = 0;
-  for_each(slots, 1, [&](std::string_view name, const Slot& slot) {
+  const auto write_kind = [](const Slot& slot, JsonText& text) {
+    write_dtype_and_shape(slot.tensor->dtype, slot.piece->region, text);
+  };
+  for_each(slots, 1, write_kind, [&](std::string_view name, std::string_view kind, const Slot& slot) {
     if (name == metadata_key)
       throw Error(fmt::format("safetensors cannot hold a tensor named {}", metadata_key), {.works = "a [[rename]]"});
-    write_dtype_and_shape(slot.tensor->dtype, slot.piece->region, text_ << ",\"" << name);
-    text_ << data_bytes;
-    data_bytes = checked_add(data_bytes, size_of(slot));
+    (text_ << ",\"").add_name(name) << kind << data_bytes;
+    data_bytes = checked_add(data_bytes, slot.size_bytes);
     text_ << "," << data_bytes << "]}";
   });
   text_ << "}";
@@ -314,9 +331,12 @@ void place_pieces(Checkpoint& output, const WriteHeader& write) {
   for_each_file(output, [&](std::size_t file, const Slots& slots, bool are_names_plain) {
     HeaderText measured({}, are_names_plain);
     std::int64_t offset = write(file, slots, measured);
-    for (const Slot& slot : slots) {
-      std::vector<Piece>& pieces = output.tensors[slot.tensor - output.tensors.data()].pieces;
-      pieces[slot.piece - pieces.data()].offset_bytes = std::exchange(offset, checked_add(offset, size_of(slot)));
+    for (std::size_t s = 0; s < slots.size(); ++s) {
+      const Slot& later = slots[std::min(s + prefetched_slots, slots.size() - 1)];
+      __builtin_prefetch(&later.tensor->pieces);
+      __builtin_prefetch(later.piece, 1);
+      std::vector<Piece>& pieces = output.tensors[slots[s].tensor - output.tensors.data()].pieces;
+      pieces[slots[s].piece - pieces.data()].offset_bytes = std::exchange(offset, checked_add(offset, slots[s].size_bytes));
     }
     output.files[file].size_bytes = offset;
   });

@@ -44,11 +44,19 @@ Shape shape_from(const Data& sizes);
 struct Slot {
   const StoredTensor* tensor;
   const Piece* piece;
+  /// A file's pieces lie far apart in memory, so what each pass over them needs is repeated here.
+  std::string_view name{};
+  std::uint64_t checksum = 0;
+  std::int64_t size_bytes = 0;
+  /// The same for pieces that share their region and dtype. It counts up from 0, in the order of the tensors.
+  std::size_t kind = 0;
 };
 
 /// A file's pieces, in stored order: those whose size is a multiple of the largest power of two come first. That aligns
 /// every element, and lets the kernel take writes in large folios, a third faster.
 using Slots = std::vector<Slot>;
+/// How far a loop over them asks ahead for what they point to.
+inline constexpr std::size_t prefetched_slots = 16;
 
 /// The part of an entry between its name and its offsets.
 void write_dtype_and_shape(DType dtype, const Region& region, JsonText& text);
@@ -65,20 +73,24 @@ class HeaderText {
   /// Where the JSON of the table of metadata goes, before finish() is called.
   JsonText& metadata() { return text_; }
 
-  /// Calls `write` with each slot's name, as it stands within `depth` JSON strings, and the slot.
-  template <class Write>
-  void for_each(const Slots& slots, int depth, Write write) {
-    // A file's pieces lie far apart in memory.
-    constexpr std::size_t ahead = 8;
+  /// Calls `write` with each slot's name, as it stands within `depth` JSON strings, the text that `write_kind` has given
+  /// for the first slot of its kind, and the slot.
+  template <class WriteKind, class Write>
+  void for_each(const Slots& slots, int depth, WriteKind write_kind, Write write) {
+    std::vector<std::optional<std::string>> kinds;
     std::array<std::string, 2> spare;
     for (std::size_t s = 0; s < slots.size(); ++s) {
-      const Slot& later = slots[std::min(s + ahead, slots.size() - 1)];
-      __builtin_prefetch(later.piece);
-      __builtin_prefetch(&later.piece->checksum);
-      __builtin_prefetch(later.tensor->name.data());
-      std::string_view name = slots[s].tensor->name;
+      const Slot& slot = slots[s];
+      if (put_) __builtin_prefetch(slots[std::min(s + prefetched_slots, slots.size() - 1)].name.data());
+      if (slot.kind >= kinds.size()) kinds.resize(slot.kind + 1);
+      if (!kinds[slot.kind]) {
+        JsonText text;
+        write_kind(slot, text);
+        kinds[slot.kind] = text.text();
+      }
+      std::string_view name = slot.name;
       for (int level = 0; level < depth && !are_names_plain_; ++level) name = escaped(name, spare.at(level));
-      write(name, slots[s]);
+      write(name, *kinds[slot.kind], slot);
       if (text_.text().size() >= stretch_bytes) spill(stretch_bytes);
     }
   }

@@ -15,6 +15,7 @@
 #include "transfer/checksum.hpp"
 #include "transfer/file_order.hpp"
 #include "transfer/joint_source.hpp"
+#include "transfer/likeness.hpp"
 #include "transfer/read_back.hpp"
 #include "transfer/runs.hpp"
 #include "transfer/sink.hpp"
@@ -158,6 +159,8 @@ class Writer {
   struct Scratch {
     Buffer band;
     Buffer gathered;
+    /// From a whole tensor to each of its shards. None for an empty one.
+    ByLikeness<std::vector<std::optional<Runs>>> runs;
   };
 
   /// Through a tensor, or through one of its parts. It goes with the Bands of the same number.
@@ -326,14 +329,12 @@ class Writer {
     return true;
   }
 
-  /// Writes what the band has of a shard, at `offset` in each of its pieces, and returns those bytes.
-  std::span<const std::byte> put(const Shard& shard, DType dtype, const Region& what, std::int64_t offset,
-                                 const Region& band, std::span<std::byte> values, std::size_t thread) {
-    if (count(what) == 0) return {};
-    const Runs runs(what, band, what);
+  /// Writes what the runs take from the values to a shard, at `offset` in each of its pieces, and returns those bytes.
+  std::span<const std::byte> put(const Shard& shard, DType dtype, const Runs& runs, std::int64_t offset,
+                                 std::span<std::byte> values, std::size_t thread) {
     std::span<std::byte> bytes = elements_of(values, dtype, runs.from_span());
     if (!runs.is_single()) {
-      const std::span<std::byte> gathered = scratch_[thread].gathered.take(bytes_of(dtype, count(what)));
+      const std::span<std::byte> gathered = scratch_[thread].gathered.take(bytes_of(dtype, runs.to_span().size()));
       runs.copy(dtype, bytes, gathered);
       bytes = gathered;
     }
@@ -345,12 +346,24 @@ class Writer {
 
   void write_whole(std::size_t t, const Region& all, std::span<std::byte> values, std::size_t thread) {
     const ByRegion shards(needed_pieces(t));
-    std::vector<std::uint64_t> checksums;
-    checksums.reserve(shards.all().size());
-    for (const Shard& shard : shards.all())
-      checksums.push_back(
-          checksum_of(put(shard, output_.tensors[t].dtype, shard.front()->region, 0, all, values, thread),
-                      shard.front()->checksum_kind));
+    const auto find_runs = [&] {
+      std::vector<std::optional<Runs>> runs;
+      for (const Shard& shard : shards.all()) {
+        const Region& region = shard.front()->region;
+        runs.push_back(count(region) > 0 ? std::optional(Runs(region, all, region)) : std::nullopt);
+      }
+      return runs;
+    };
+    // With a tag, like tensors may be needed in different parts.
+    const auto runs = output_.tag ? std::make_shared<const std::vector<std::optional<Runs>>>(find_runs())
+                                  : scratch_[thread].runs.of(output_.tensors[t], find_runs);
+    std::vector<std::uint64_t> checksums(shards.all().size());
+    for (std::size_t s = 0; s < checksums.size(); ++s) {
+      const Shard& shard = shards.all()[s];
+      const std::optional<Runs>& own = (*runs)[s];
+      const auto bytes = own ? put(shard, output_.tensors[t].dtype, *own, 0, values, thread) : std::span<const std::byte>();
+      checksums[s] = checksum_of(bytes, shard.front()->checksum_kind);
+    }
     finish(t, shards, std::move(checksums));
   }
 
@@ -370,7 +383,7 @@ class Writer {
       const Region what = intersect(region, band);
       if (count(what) == 0) continue;
       const std::int64_t offset = bytes_of(dtype, Runs(what, what, region).to_span().begin);
-      tensor.checksums[s].add(offset, put(shard, dtype, what, offset, band, values, thread));
+      tensor.checksums[s].add(offset, put(shard, dtype, Runs(what, band, what), offset, values, thread));
     }
     if (--tensor.bands_left > 0) return;
     std::vector<std::uint64_t> checksums;

@@ -42,28 +42,43 @@ void add_ranks(const Manifest& manifest, const Shape& ranks, Checkpoint& checkpo
   });
 }
 
-/// Tensors that are alike have the same regions, so those are worked out once.
-void place_alike(const Plan& plan, const std::vector<std::size_t>& group, Checkpoint& output) {
-  const std::int64_t per_stage = plan.mesh.ranks() / plan.mesh.size("pp");
-  const PlannedTensor& first = plan.tensors[group.front()];
-  std::vector<CopyOnWrite<Region>> regions;
-  std::vector<Ranges> members;
-  for (std::int64_t rank = 0; rank < per_stage; ++rank) {
-    regions.emplace_back(region_of(first.spec, first.shape, plan.mesh, rank));
-    members.push_back(ranges_of({first.member.cut()}, first.member.count, plan.mesh, rank));
+/// What each rank of a stage has of a tensor, and of all that are like it.
+struct Cutting {
+  Cutting(const PlannedTensor& tensor, const Mesh& mesh) {
+    for (std::int64_t rank = 0; rank < mesh.ranks() / mesh.size("pp"); ++rank) {
+      regions.emplace_back(region_of(tensor.spec, tensor.shape, mesh, rank));
+      const Ranges held = ranges_of({tensor.member.cut()}, tensor.member.count, mesh, rank);
+      members.push_back(held.empty() ? Range{} : held.front());
+    }
   }
-  for (const std::size_t t : group) {
-    const PlannedTensor& planned = plan.tensors[t];
-    StoredTensor& tensor = output.tensors[t] = {planned.name, planned.dtype, planned.shape};
-    tensor.pieces.reserve(holders_of(planned, plan.mesh));
+
+  void add_pieces(const PlannedTensor& planned, std::vector<Piece>& pieces) const {
     for (const std::int64_t stage : planned.stages) {
-      for (std::int64_t rank = 0; rank < per_stage; ++rank) {
-        const Ranges& held = members[rank];
-        if (held.empty() || planned.member.index < held.front().begin || planned.member.index >= held.front().end)
-          continue;
-        tensor.pieces.push_back({regions[rank], static_cast<std::size_t>(stage * per_stage + rank), 0, {}, 0});
+      for (std::size_t rank = 0; rank < regions.size(); ++rank) {
+        if (planned.member.index < members[rank].begin || planned.member.index >= members[rank].end) continue;
+        pieces.push_back({regions[rank], stage * regions.size() + rank, 0, {}, 0});
       }
     }
+  }
+
+  std::vector<CopyOnWrite<Region>> regions;
+  std::vector<Range> members;
+};
+
+/// In the plan's order, so that each later pass goes straight through memory.
+void add_tensors(const Plan& plan, Checkpoint& output) {
+  std::vector<Cutting> cuttings;
+  std::vector<std::size_t> cutting_of(plan.tensors.size());
+  for (const auto& group : alike_tensors(plan)) {
+    for (const std::size_t t : group) cutting_of[t] = cuttings.size();
+    cuttings.emplace_back(plan.tensors[group.front()], plan.mesh);
+  }
+  output.tensors.reserve(plan.tensors.size());
+  for (std::size_t t = 0; t < plan.tensors.size(); ++t) {
+    const PlannedTensor& planned = plan.tensors[t];
+    StoredTensor& tensor = output.tensors.emplace_back(StoredTensor{planned.name, planned.dtype, planned.shape});
+    tensor.pieces.reserve(holders_of(planned, plan.mesh));
+    cuttings[cutting_of[t]].add_pieces(planned, tensor.pieces);
   }
 }
 
@@ -112,8 +127,7 @@ class Native final : public Format {
     const std::int64_t ranks = plan.mesh.ranks();
     for (std::int64_t rank = 0; rank < ranks; ++rank) output.files.push_back({rank_name(rank), 0, rank});
     std::vector<std::string> strided;
-    output.tensors.resize(plan.tensors.size());
-    for (const auto& group : alike_tensors(plan)) place_alike(plan, group, output);
+    add_tensors(plan, output);
     for (const StoredTensor& tensor : output.tensors) {
       if (!std::ranges::all_of(tensor.pieces, is_box)) strided.push_back(tensor.name);
     }

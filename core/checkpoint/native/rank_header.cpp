@@ -33,24 +33,26 @@ std::string before_shards(std::uint64_t job, std::int64_t rank) {
   return fmt::format(R"(","shardwright":"{{\"job\":\"{}\",\"rank\":{},\"shards\":{{)", to_hex(job), rank);
 }
 
-void write_box(std::string_view name, const safetensors::Slot& slot, JsonText& text) {
+/// What follows the name. Nothing for a piece that is no box.
+void write_box(const safetensors::Slot& slot, JsonText& text) {
   if (!is_box(*slot.piece)) return;
   const Region& region = slot.piece->region;
-  text.next() << inner_quote << name << before_offsets;
+  text << before_offsets;
   // An empty piece goes past the end, where it hides no other.
   for (std::size_t d = 0; d < region.size(); ++d)
     text.next() << (region[d].empty() ? slot.tensor->shape[d] : region[d].front().begin);
   text << "]}";
 }
 
-void write_shard(std::string_view name, const Piece& piece, JsonText& text) {
-  text.next() << inner_quote << name << before_ranges << "[";
-  for (const Ranges& ranges : piece.region) {
+/// What lies between the name and the checksum.
+void write_ranges(const safetensors::Slot& slot, JsonText& text) {
+  text << before_ranges << "[";
+  for (const Ranges& ranges : slot.piece->region) {
     text.next() << "[";
     for (const Range& range : ranges) text.next() << "[" << range.begin << "," << range.end << "]";
     text << "]";
   }
-  text << "]," << before_checksum << HexDigits(piece.checksum.value_or(0)) << after_checksum;
+  text << "]," << before_checksum;
 }
 
 }  // namespace
@@ -63,10 +65,13 @@ std::int64_t write_rank_header(std::uint64_t job, std::int64_t rank, const safet
                                safetensors::HeaderText& header) {
   JsonText& text = header.metadata();
   text << before_seal << unsealed << before_boxes;
-  header.for_each(slots, 2, [&](std::string_view name, const safetensors::Slot& slot) { write_box(name, slot, text); });
+  header.for_each(slots, 2, write_box, [&](std::string_view name, std::string_view box, const safetensors::Slot& /*slot*/) {
+    if (!box.empty()) (text.next() << inner_quote).add_name(name) << box;
+  });
   text << "}" << before_shards(job, rank);
-  header.for_each(slots, 2,
-                  [&](std::string_view name, const safetensors::Slot& slot) { write_shard(name, *slot.piece, text); });
+  header.for_each(slots, 2, write_ranges, [&](std::string_view name, std::string_view ranges, const safetensors::Slot& slot) {
+    (text.next() << inner_quote).add_name(name) << ranges << HexDigits(slot.checksum) << after_checksum;
+  });
   text << after_shards;
   return header.finish(slots, seal_at);
 }

@@ -15,36 +15,31 @@ constexpr std::string_view own_metadata_pattern = "__#.metadata";
 constexpr std::size_t max_chunks_compared = 4096;
 constexpr std::int64_t search_bytes = 4 << 20;
 constexpr std::size_t chunks_at_once = 4096;
+/// Several of these may be read at once.
+constexpr std::int64_t small_metadata_bytes = 1 << 20;
 
 class Reader {
  public:
   Reader(Gatherer& gatherer, const Select& select) : gatherer_(gatherer), select_(select) {}
 
-  void read(const std::string& metadata_file) {
-    const std::size_t file = gatherer_.add_file(metadata_file).value();
-    path_ = gatherer_.path_of(file);
-    Listing listing(path_, gatherer_.checkpoint().files[file].size_bytes);
-    chosen_.clear();
-    for (Listing::Item& item : listing.items()) {
-      const Data& recorded = item.named->path;
-      const bool is_nested = recorded.is_list() && dotted(recorded.as_list()) == *item.name;
-      if (auto path = select_(*item.name, is_nested ? recorded.as_list() : StatePath(1, *item.name)))
-        chosen_.emplace_back(&item, std::move(*path));
-    }
-    unfetched_ = {};
-    for (std::size_t number = 0; number < chosen_.size(); ++number) {
-      auto& [item, path] = chosen_[number];
-      try {
-        item->is_bytes ? add_bytes(number) : add_tensor(number);
-      } catch (const Cancelled&) {
-        throw;
-      } catch (const Error& problem) {
-        gatherer_.add_problem(path, problem.what());
-      }
-      // The pieces take the memory that this gives back.
-      if (--item->named->items == 0) *item->named = {};
-      *item = {};
-      path = StatePath();
+  /// There is one file of metadata, or one from each rank.
+  void read(const std::vector<std::pair<std::string, Shape>>& files) {
+    const Location& folder = gatherer_.checkpoint().folder;
+    std::vector<std::unique_ptr<Listing>> listings(files.size());
+    std::vector<std::size_t> ends;
+    side_by_side(folder, files.size(), [&](std::size_t f, const AwaitTurn& await_turn) {
+      const Location path = folder / files[f].first;
+      torch::reading(path, [&] {
+        if (file_size(path) > small_metadata_bytes) await_turn();
+        listings[f] = std::make_unique<Listing>(path, file_size(path));
+        await_turn();
+        choose_from(*listings[f]);
+      });
+      ends.push_back(chosen_.size());
+    });
+    for (std::size_t f = 0, number = 0; f < files.size(); ++f) {
+      path_ = gatherer_.path_of(gatherer_.add_file(files[f].first).value());
+      for (; number < ends[f]; ++number) torch::reading(path_, [&] { add_item(number); });
     }
   }
 
@@ -57,6 +52,30 @@ class Reader {
     Range bytes;
     const Excerpts* excerpts;
   };
+
+  void choose_from(Listing& listing) {
+    for (Listing::Item& item : listing.items()) {
+      const Data& recorded = item.named->path;
+      const bool is_nested = recorded.is_list() && dotted(recorded.as_list()) == *item.name;
+      if (auto path = select_(*item.name, is_nested ? recorded.as_list() : StatePath(1, *item.name)))
+        chosen_.emplace_back(&item, std::move(*path));
+    }
+  }
+
+  void add_item(std::size_t number) {
+    auto& [item, path] = chosen_[number];
+    try {
+      item->is_bytes ? add_bytes(number) : add_tensor(number);
+    } catch (const Cancelled&) {
+      throw;
+    } catch (const Error& problem) {
+      gatherer_.add_problem(path, problem.what());
+    }
+    // The pieces take the memory that this gives back.
+    if (--item->named->items == 0) *item->named = {};
+    *item = {};
+    path = StatePath();
+  }
 
   /// Fetches the archives' ends for that chunk and the next few thousand.
   void fetch_from(ChunkNumber first) {
@@ -226,8 +245,7 @@ void read(Gatherer& gatherer, const Select& select) {
   }
   auto files = numbered_files(folder, own_metadata_pattern);
   if (is_regular_file(folder / metadata_name)) files.assign(1, {metadata_name, {}});
-  Reader reader(gatherer, select);
-  for (const auto& file : files) torch::reading(folder / file.first, [&] { reader.read(file.first); });
+  Reader(gatherer, select).read(files);
   // A tensor that is cut has its whole size recorded, and so shows a missing rank.
   const auto is_cut = [](const StoredTensor& tensor) {
     return !tensor.pieces.empty() && tensor.pieces.front().region != whole(tensor.shape);

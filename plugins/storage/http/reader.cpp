@@ -13,9 +13,8 @@ namespace {
 constexpr ReadLimits read_limits{.request_bytes = 4 << 20};
 /// Ranges that are joined pass through a buffer, and each thread of the pool may hold one.
 constexpr std::int64_t max_joined_bytes = 1 << 20;
-// A hole is fetched if it is small beside the range after it. So a rank's columns come as whole rows, but the tensors
-// between a zip file's headers do not come.
-constexpr std::int64_t hole_bytes_per_wanted_byte = 64;
+/// Between ranges that nobody has planned, such as a zip's headers, lie tensors that may never be wanted.
+constexpr std::int64_t max_hole_bytes = 4 << 10;
 
 std::int64_t end_of(const ByteRange& range) { return range.offset_bytes + std::ssize(range.out); }
 
@@ -131,9 +130,7 @@ std::vector<Stretch> stretches_of(std::span<const ByteRange> ranges) {
   std::vector<Stretch> stretches;
   for (const ByteRange& range : ranges) {
     Stretch* last = stretches.empty() ? nullptr : &stretches.back();
-    const std::int64_t hole_bytes =
-        std::min(std::ssize(range.out) * hole_bytes_per_wanted_byte, read_limits.hole_bytes);
-    if (last != nullptr && range.offset_bytes - last->end <= hole_bytes &&
+    if (last != nullptr && range.offset_bytes - last->end <= max_hole_bytes &&
         std::max(last->end, end_of(range)) - last->begin <= max_joined_bytes) {
       *last = {last->begin, std::max(last->end, end_of(range)), {last->ranges.data(), last->ranges.size() + 1}};
     } else {
