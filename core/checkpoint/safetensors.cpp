@@ -336,7 +336,8 @@ void place_pieces(Checkpoint& output, const WriteHeader& write) {
       __builtin_prefetch(&later.tensor->pieces);
       __builtin_prefetch(later.piece, 1);
       std::vector<Piece>& pieces = output.tensors[slots[s].tensor - output.tensors.data()].pieces;
-      pieces[slots[s].piece - pieces.data()].offset_bytes = std::exchange(offset, checked_add(offset, slots[s].size_bytes));
+      pieces[slots[s].piece - pieces.data()].offset_bytes =
+          std::exchange(offset, checked_add(offset, slots[s].size_bytes));
     }
     output.files[file].size_bytes = offset;
   });

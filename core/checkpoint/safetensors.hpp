@@ -73,8 +73,8 @@ class HeaderText {
   /// Where the JSON of the table of metadata goes, before finish() is called.
   JsonText& metadata() { return text_; }
 
-  /// Calls `write` with each slot's name, as it stands within `depth` JSON strings, the text that `write_kind` has given
-  /// for the first slot of its kind, and the slot.
+  /// Calls `write` with each slot's name, as it stands within `depth` JSON strings, the text that `write_kind` has
+  /// given for the first slot of its kind, and the slot.
   template <class WriteKind, class Write>
   void for_each(const Slots& slots, int depth, WriteKind write_kind, Write write) {
     std::vector<std::optional<std::string>> kinds;

@@ -361,7 +361,8 @@ class Writer {
     for (std::size_t s = 0; s < checksums.size(); ++s) {
       const Shard& shard = shards.all()[s];
       const std::optional<Runs>& own = (*runs)[s];
-      const auto bytes = own ? put(shard, output_.tensors[t].dtype, *own, 0, values, thread) : std::span<const std::byte>();
+      const auto bytes =
+          own ? put(shard, output_.tensors[t].dtype, *own, 0, values, thread) : std::span<const std::byte>();
       checksums[s] = checksum_of(bytes, shard.front()->checksum_kind);
     }
     finish(t, shards, std::move(checksums));

@@ -54,7 +54,6 @@ def size_of(folder):
         ("formats/megatron/llama/legacy", r"mp_rank_01", 2),
         ("formats/megatron/llama/dist", r"_0\.distcp", 4),
         ("formats/sat/llama", r"_states\.pt", 2),
-        ("formats/vllm/nemotron_h-tp4", r"rank-[123]", 3),
     ],
 )
 def test_files_are_opened_side_by_side(s3, folder, files, count):
@@ -63,6 +62,24 @@ def test_files_are_opened_side_by_side(s3, folder, files, count):
     distant = sw_json("inspect", url, "--threads", 1)
     assert (rule.hits, alone) == (count, [])
     assert distant["tensors"] == sw_json("inspect", DATA / folder)["tensors"]
+
+
+@pytest.mark.parametrize("format", ["native", "vllm"])
+def test_ranks_of_safetensors_are_opened_side_by_side(s3, format):
+    llama(kv_heads=4)
+    sw("split", "model", "--tp", 4, "--format", format, "-o", "source", "--no-sync")
+    url = s3.upload("source", "model")
+    rule, alone = meeting(s3, first_read_of_each(r"rank-0*[123]"), 3)
+    sw("inspect", url, "--threads", 1)
+    assert (rule.hits, alone) == (3, [])
+
+
+def test_small_chunks_and_items_of_bytes_share_their_requests(s3):
+    folder = DATA / "formats/megatron/llama/dist"
+    url = s3.upload(folder, "model")
+    s3.proxy.clear()
+    sw("inspect", url)
+    assert sum(one.path.endswith(".distcp") for one in s3.proxy.log) <= 2 * len(list(folder.rglob("*.distcp")))
 
 
 def written_as(format):

@@ -65,13 +65,15 @@ std::int64_t write_rank_header(std::uint64_t job, std::int64_t rank, const safet
                                safetensors::HeaderText& header) {
   JsonText& text = header.metadata();
   text << before_seal << unsealed << before_boxes;
-  header.for_each(slots, 2, write_box, [&](std::string_view name, std::string_view box, const safetensors::Slot& /*slot*/) {
-    if (!box.empty()) (text.next() << inner_quote).add_name(name) << box;
-  });
+  header.for_each(slots, 2, write_box,
+                  [&](std::string_view name, std::string_view box, const safetensors::Slot& /*slot*/) {
+                    if (!box.empty()) (text.next() << inner_quote).add_name(name) << box;
+                  });
   text << "}" << before_shards(job, rank);
-  header.for_each(slots, 2, write_ranges, [&](std::string_view name, std::string_view ranges, const safetensors::Slot& slot) {
-    (text.next() << inner_quote).add_name(name) << ranges << HexDigits(slot.checksum) << after_checksum;
-  });
+  header.for_each(slots, 2, write_ranges,
+                  [&](std::string_view name, std::string_view ranges, const safetensors::Slot& slot) {
+                    (text.next() << inner_quote).add_name(name) << ranges << HexDigits(slot.checksum) << after_checksum;
+                  });
   text << after_shards;
   return header.finish(slots, seal_at);
 }
