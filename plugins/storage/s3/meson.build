@@ -12,6 +12,7 @@ s3_addressing = static_library(
   dependencies: s3_dependencies,
   gnu_symbol_visibility: 'hidden',
 )
+subdir('outputs')
 
 shipped_plugins += shared_module('s3', 's3.cpp', dependencies: shardwright_dep, kwargs: builtin_options)
 shipped_plugins += shared_module(
@@ -24,7 +25,7 @@ shipped_plugins += shared_module(
     'volume.cpp',
     'watcher.cpp',
   ),
-  link_with: s3_addressing,
+  link_with: [s3_addressing, s3_outputs],
   dependencies: s3_dependencies,
   kwargs: lazy_options,
 )

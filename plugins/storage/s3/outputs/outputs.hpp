@@ -1,0 +1,20 @@
+// What a volume keeps for writing: its drafts, and which files it has found to be written by us.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+namespace shardwright::s3 {
+
+class BucketDraft;
+
+struct Outputs {
+  std::mutex mutex;
+  /// By their folders. Each enters itself, and leaves as it is destroyed.
+  std::map<std::string, BucketDraft*> drafts;
+  /// By key, the name in each object's mark.
+  std::map<std::string, std::string> marks;
+};
+
+}  // namespace shardwright::s3

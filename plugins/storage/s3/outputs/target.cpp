@@ -1,0 +1,119 @@
+#include "target.hpp"
+
+#include <atomic>
+#include <shardwright/text.hpp>
+
+namespace shardwright::s3 {
+namespace {
+
+/// The volume hides drafts, keys that no path can name, and Hadoop's marks for folders.
+bool is_shown(const std::string& name, std::int64_t size_bytes) {
+  const std::vector<std::string> steps = split(name, '/');
+  for (std::size_t s = 0; s < steps.size(); ++s) {
+    const std::string& step = steps[s];
+    const bool is_folder = s + 1 < steps.size();
+    if (step == "." || step == "..") return false;
+    if (is_folder && (step.empty() || (step.starts_with('.') && step.ends_with(".partial")))) return false;
+  }
+  return !name.empty() && !(size_bytes == 0 && name.ends_with("_$folder$")) && !(size_bytes > 0 && name.ends_with('/'));
+}
+
+}  // namespace
+
+std::size_t turn_of(const std::string& name, const std::vector<std::string>& last_names) {
+  for (std::size_t turn = last_names.size(); turn > 0; --turn) {
+    if (('/' + name).ends_with('/' + last_names[turn - 1])) return turn;
+  }
+  return 0;
+}
+
+Target::Target(Bucket bucket, std::string key, bool is_object)
+    : bucket_(std::move(bucket)), key_(std::move(key)), prefix_(bucket_.place(key_).prefix()), is_object_(is_object) {}
+
+Target::Files Target::files() const {
+  Files files;
+  for (Object& object : bucket_.list(prefix_)) {
+    if (std::string name = object.key.substr(prefix_.size()); is_shown(name, object.size_bytes))
+      files[std::move(name)] = std::move(object.etag);
+  }
+  if (const auto lone = is_object_ && files.empty() ? bucket_.head(key_) : std::nullopt) files[""] = lone->etag;
+  return files;
+}
+
+bool Target::remove(const Files& files, const std::vector<std::string>& last_names) const {
+  std::array<std::vector<Object>, 2> stages;
+  for (const auto& [name, etag] : files)
+    stages[turn_of(name, last_names) > 0 ? 0 : 1].push_back({.key = key_of(name), .etag = etag});
+  std::atomic<bool> were_unchanged = true;
+  for (const std::vector<Object>& objects : stages) {
+    bucket_.for_each(objects.size(), [&](std::size_t item) {
+      // An object that marks a folder has no contents to lose, and on some servers no ETag.
+      if (objects[item].key.ends_with('/')) return bucket_.remove(objects[item].key);
+      if (!bucket_.remove_unchanged(objects[item])) were_unchanged = false;
+    });
+  }
+  return were_unchanged;
+}
+
+bool Target::has_from(const std::string& draft, const std::string& name, std::int64_t size_bytes) const {
+  const auto object = bucket_.head(key_of(name));
+  return object && object->mark.draft == draft && object->size_bytes == size_bytes;
+}
+
+bool Target::add(const UploadedFile& file, const std::string& draft, bool may_replace) const {
+  if (file.is_published) return true;
+  const std::string refusal = bucket_.complete(file.upload, file.sent, may_replace);
+  if (refusal.empty() || has_from(draft, file.name, file.size_bytes)) return true;
+  if (refusal == "PreconditionFailed") return false;
+  // After a lost reply, another machine of the job may have put the same file there.
+  if (has_bytes_of(file)) return true;
+  throw bucket_.upload_is_gone(file.upload);
+}
+
+bool Target::has_bytes_of(const UploadedFile& file) const {
+  const auto object = bucket_.head(key_of(file.name));
+  if (!object || object->size_bytes != file.size_bytes) return false;
+  if (file.is_published || object->etag == usual_etag(file.sent)) return true;
+  // Another tool, other parts or encryption give the same bytes another ETag.
+  for (const auto& [number, part] : file.sent) {
+    const std::optional<std::string> bytes = bucket_.read(*object, number * file.part_bytes, part.size_bytes);
+    if (!bytes) {
+      const auto now = bucket_.head(object->key);
+      return now && now->etag != object->etag && has_bytes_of(file);
+    }
+    if (md5_of(*bytes) != part.md5) return false;
+  }
+  return true;
+}
+
+void Target::move_into(const std::string& subfolder, const Files& files,
+                       const std::vector<std::string>& last_names) const {
+  const std::vector<std::pair<std::string, std::string>> all(files.begin(), files.end());
+  // Other machines of this job may be doing the same, and may have put new files in the place of some by now.
+  const auto old_object = [&](std::size_t item) {
+    const auto object = bucket_.head(key_of(all[item].first));
+    return object && object->etag == all[item].second ? object : std::nullopt;
+  };
+  bucket_.for_each(all.size(), [&](std::size_t item) {
+    const auto object = old_object(item);
+    try {
+      if (object) bucket_.copy(*object, key_of(subfolder + '/' + all[item].first));
+    } catch (const Error&) {
+      if (old_object(item)) throw;
+    }
+  });
+  // Copying takes long, and not every server has conditional deletes.
+  Files left = this->files();
+  std::erase_if(left,
+                [&](const auto& file) { return !files.contains(file.first) || files.at(file.first) != file.second; });
+  remove(left, last_names);
+}
+
+void Target::remove_subfolder(const std::string& subfolder) const {
+  const std::string below = key_of(subfolder) + '/';
+  const std::vector<Upload> copies = bucket_.uploads_below(below);
+  bucket_.for_each(copies.size(), [&](std::size_t item) { bucket_.abort(copies[item]); });
+  bucket_.remove_all(bucket_.list(below));
+}
+
+}  // namespace shardwright::s3
