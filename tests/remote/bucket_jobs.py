@@ -49,7 +49,7 @@ def visible(s3):
 
 
 def empty(s3):
-    for key in s3.keys():
+    for key in s3.keys(""):
         s3.delete(key)
 
 

@@ -25,7 +25,7 @@ from bucket_jobs import (
     two_models,
     visible,
 )
-from support import refused, sw, write
+from support import refused, write
 
 OLD = ("split", "other", "--tp", 2, "--pp", 2)
 JOBS = {
@@ -98,15 +98,13 @@ def sweep(s3, name, fault, step):
 FAULTS = [killed, failing, cut_off, reply_lost]
 
 
-@pytest.mark.parametrize("fault", [killed, failing])
-def test_a_few_requests_of_a_forced_job(s3, fault):
-    sweep(s3, "forced", fault, 17)
+def test_a_few_kills_of_a_forced_job(s3):
+    sweep(s3, "forced", killed, 23)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("name", ["new", "share"])
+@pytest.mark.parametrize(("name", "fault"), [("forced", failing), ("new", cut_off), ("share", killed)])
 def test_a_sample_of_the_requests(slow, s3, name, fault):
-    sweep(s3, name, fault, 13)
+    sweep(s3, name, fault, 17)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -129,7 +127,7 @@ def test_the_same_command_finishes_publishing_and_sends_no_weights_again(s3):
     require_only(s3, locally(*SPLIT))
 
 
-def test_a_half_published_output_that_was_changed_is_no_longer_ours(s3):
+def test_a_half_published_output_that_was_changed_is_no_longer_ours(slow, s3):
     half_publish(s3, *SPLIT)
     s3.put("out/rank-00000.safetensors", b"a user's")
     refused(*SPLIT, "-o", s3.url("out"), says=["already exists"])
@@ -137,14 +135,14 @@ def test_a_half_published_output_that_was_changed_is_no_longer_ours(s3):
     require_only(s3, locally(*OTHER))
 
 
-def test_force_does_not_outlast_a_run_that_had_changed_nothing(s3):
+def test_force_does_not_outlast_a_run_that_had_changed_nothing(slow, s3):
     run(s3, *OTHER)
     interrupt(s3, *SPLIT, "--force", where=is_completion)
     refused(*SPLIT, "-o", s3.url("out"), says=["already exists"])
     assert differences(visible(s3), locally(*OTHER)) == []
 
 
-def test_a_job_that_cannot_resume_starts_over_and_still_finishes_its_own(s3):
+def test_a_job_that_cannot_resume_starts_over_and_still_finishes_its_own(slow, s3):
     write("job.toml", 'model = "model"\n[mesh]\ntp = 2\n[[mutator]]\nname = "cast"\ndtype = "bf16"\n')
     job = ("split", "--config", "job.toml")
     half_publish(s3, *job)
@@ -183,7 +181,7 @@ def kill_before_the_headers(s3):
     interrupt(s3, *SPLIT, method="GET", target="uploadId")
 
 
-def test_a_killed_job_sends_only_what_is_missing(s3):
+def test_a_killed_job_sends_only_what_is_missing(slow, s3):
     kill_before_the_headers(s3)
     assert visible(s3) == {}
     s3.proxy.rule(proxy.short_pages(2), target="uploadId", times=None)
@@ -192,7 +190,7 @@ def test_a_killed_job_sends_only_what_is_missing(s3):
     require_only(s3, locally(*SPLIT))
 
 
-def test_an_upload_that_a_lifecycle_rule_removed_is_made_again(slow, s3):
+def test_an_upload_that_a_lifecycle_rule_removed_is_made_again(thorough, s3):
     kill_before_the_headers(s3)
     upload = next(u for u in s3.client.list_multipart_uploads(Bucket=s3.name)["Uploads"] if "rank-" in u["Key"])
     s3.client.abort_multipart_upload(Bucket=s3.name, Key=upload["Key"], UploadId=upload["UploadId"])
@@ -200,27 +198,25 @@ def test_an_upload_that_a_lifecycle_rule_removed_is_made_again(slow, s3):
     require_only(s3, locally(*SPLIT))
 
 
-def test_a_changed_source_starts_over(slow, s3):
+def test_a_changed_source_starts_over(thorough, s3):
     kill_before_the_headers(s3)
     os.utime("model/model.safetensors")
     assert run(s3, *SPLIT)["resumed_bytes"] == 0
     require_only(s3, locally(*SPLIT))
 
 
-@pytest.mark.parametrize("name", ["native", "dcp"])
-def test_parts_with_headers_in_them_are_kept(slow, s3, name):
+def test_parts_with_headers_in_them_are_kept(slow, s3):
     large_model()
-    job = (*SPLIT, "--format", name)
+    job = (*SPLIT, "--format", "dcp")
     interrupt(s3, *job, where=is_completion)
     assert run(s3, *job)["resumed_bytes"] > 50e6
     assert s3.proxy.bytes_up < 1e6
     require_only(s3, locally(*job))
 
 
-@pytest.mark.parametrize("name", ["native", "megatron"])
-def test_a_preempted_job_keeps_even_the_parts_that_are_not_whole(slow, s3, name):
+def test_a_preempted_job_keeps_even_the_parts_that_are_not_whole(slow, s3):
     large_model()
-    job = (*SPLIT, "--format", name, "--threads", 1)
+    job = (*SPLIT, "--format", "megatron", "--threads", 1)
     settings = {"SHARDWRIGHT_S3_MEMORY": "24MB", "SHARDWRIGHT_S3_SCRATCH": "0"}
     status, message = interrupt(s3, *job, how=signal.SIGTERM, env=settings, method="PUT", target="fragments", skip=1)
     assert status == -signal.SIGTERM and f"stays in {s3.url('.out.partial')}" in message

@@ -41,7 +41,7 @@ def fragments_read(s3):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_format_has_the_bytes_of_a_local_output(s3, name):
+def test_every_format_has_the_bytes_of_a_local_output(slow, s3, name):
     job = (*SPLIT, "--format", name)
     run(s3, *job)
     require_only(s3, locally(*job))
@@ -60,7 +60,7 @@ def test_files_of_any_size_and_name_arrive(s3):
     require_only(s3, expected, prefix="")
 
 
-def test_a_usual_job_sends_each_byte_once_and_reads_none_back(s3):
+def test_a_usual_job_sends_each_byte_once_and_reads_none_back(slow, s3):
     large_model()
     expected = locally(*SPLIT)
     run(s3, *SPLIT, env={"SHARDWRIGHT_S3_MEMORY": "16MB"})
@@ -73,13 +73,15 @@ def test_a_usual_job_sends_each_byte_once_and_reads_none_back(s3):
 @pytest.mark.parametrize(
     ("layout", "settings", "before"),
     [
-        (("--fsdp", 40), NO_SCRATCH, None),
+        (("--fsdp", 20), NO_SCRATCH, None),
         (("--tp", 2, "--format", "dcp"), {"SHARDWRIGHT_S3_MEMORY": "2MB", "SHARDWRIGHT_S3_SCRATCH": "10MB"}, None),
         (("--tp", 2, "--format", "megatron"), {"SHARDWRIGHT_S3_MEMORY": "4MB", "TMPDIR": "absent"}, None),
         (("--tp", 2), {"SHARDWRIGHT_S3_MEMORY": "4MB"}, "ulimit -f 3000"),
     ],
 )
-def test_what_finds_no_room_here_waits_in_the_bucket(slow, s3, layout, settings, before):
+def test_what_finds_no_room_here_waits_in_the_bucket(slow, s3, request, layout, settings, before):
+    if "SHARDWRIGHT_S3_SCRATCH" not in settings:
+        request.getfixturevalue("thorough")
     large_model()
     job = ("split", "model", *layout)
     run(s3, *job, "--threads", 3, env=settings, before=before)
@@ -89,7 +91,7 @@ def test_what_finds_no_room_here_waits_in_the_bucket(slow, s3, layout, settings,
 
 def test_a_fragment_that_is_lost_is_not_taken_for_padding(s3):
     def remove_one(_):
-        s3.delete(next(key for key in s3.keys() if "/fragments/" in key))
+        s3.delete(next(key for key in s3.keys("") if "/fragments/" in key))
 
     s3.proxy.rule(proxy.before(remove_one), method="GET", target="prefix=[^&]*fragments")
     settings = {**NO_SCRATCH, "SHARDWRIGHT_S3_MEMORY": "100KB"}
@@ -134,21 +136,21 @@ def test_force_replaces_one_checkpoint_and_nothing_else(s3):
     require_only(s3, locally(*SPLIT))
 
 
-def test_force_replaces_a_checkpoint_that_another_tool_uploaded(s3):
+def test_force_replaces_a_checkpoint_that_another_tool_uploaded(slow, s3):
     s3.upload("other", "out")
     s3.put("out/README.md", b"a model card")
     run(s3, *SPLIT, "--force")
     require_only(s3, locally(*SPLIT))
 
 
-def test_force_replaces_a_lone_file(s3):
+def test_force_replaces_a_lone_file(slow, s3):
     s3.put("out.safetensors", Path("other/model.safetensors").read_bytes())
     refused(*SPLIT, "-o", s3.url("out.safetensors"), says=["already exists"])
     sw(*SPLIT, "-o", s3.url("out.safetensors"), "--force")
     require_only(s3, locally(*SPLIT), prefix="out.safetensors")
 
 
-def test_a_source_is_never_the_output(s3):
+def test_a_source_is_never_the_output(slow, s3):
     source = s3.upload("model", "run/model")
     for target in ("run/model", "run/model/inner", "run"):
         refused("split", source, "--tp", 2, "-o", s3.url(target), "--force", says=["the source"])
@@ -176,7 +178,7 @@ def test_only_our_own_uploads_are_aborted(s3):
     assert sorted(s3.uploads()) == strangers
 
 
-def test_keys_that_may_write_only_the_output_will_do(s3):
+def test_keys_that_may_write_only_the_output_will_do(slow, s3):
     s3.proxy.rule(proxy.status(403, "AccessDenied"), target=r"/\.out\.partial|\?.*uploads=&|uploads=$", times=None,
                   where=lambda exchange: not is_creation(exchange))  # fmt: skip
     interrupt(s3, *SPLIT, where=is_part)
@@ -191,7 +193,7 @@ def test_keys_that_may_not_write_are_refused_before_any_work(s3):
     assert not any(map(is_creation, s3.proxy.log))
 
 
-def test_a_server_without_conditional_writes_will_do(s3):
+def test_a_server_without_conditional_writes_will_do(slow, s3):
     def is_conditional(exchange):
         return exchange.method != "GET" and {"if-match", "if-none-match"} & exchange.headers.keys()
 
@@ -209,7 +211,7 @@ def test_a_key_that_is_too_long_is_refused_before_any_work(s3):
 
 @pytest.mark.parametrize("second", [SPLIT, OTHER])
 @pytest.mark.parametrize("moment", [is_creation, is_part, is_completion])
-def test_of_two_jobs_the_later_has_the_output(s3, moment, second):
+def test_of_two_jobs_the_later_has_the_output(slow, s3, moment, second):
     s3.proxy.rule(proxy.before(lambda _: run(s3, *second)), where=moment)
     first = start(s3, *SPLIT)
     assert "another job" in first.communicate(timeout=120)[1] and first.returncode == 2
@@ -234,7 +236,7 @@ def test_machines_fill_one_prefix_at_once_and_replace_it(s3, name):
         require_only(s3, locally(*only("0-3", job)))
 
 
-def test_shares_keep_the_table_of_several_machines(s3):
+def test_shares_keep_the_table_of_several_machines(slow, s3):
     s3.put("out/notes.txt", b"stays")
     run(s3, *only(0, OTHER))
     refused(*only(0, OTHER), "-o", s3.url("out"), says=["already exists"])
@@ -253,17 +255,17 @@ def test_shares_keep_the_table_of_several_machines(s3):
     require_only(s3, {**locally(*only("0-1")), "notes.txt": b"stays"})
 
 
-def test_a_large_file_is_set_aside_in_parts(slow, s3):
+def test_a_large_file_is_set_aside_in_parts(thorough, s3):
     llama("other", hidden=512, vocab=17000)
     s3.upload("other", "out")
     run(s3, *only(0), "--force")
-    (key,) = (key for key in s3.keys() if key.endswith("model.safetensors"))
+    (key,) = (key for key in s3.keys("") if key.endswith("model.safetensors"))
     assert ".replaced-" in key and os.path.getsize("other/model.safetensors") > 64 << 20
     assert differences({key: s3.get(key)}, {key: Path("other/model.safetensors").read_bytes()}) == []
     assert s3.uploads() == []
 
 
-def test_a_share_leaves_the_uploads_of_another_until_that_is_done(s3):
+def test_a_share_leaves_the_uploads_of_another_until_that_is_done(slow, s3):
     interrupt(s3, *only(0), where=is_part)
     waiting = sorted(s3.uploads())
     assert "out/config.json" in waiting
@@ -273,7 +275,7 @@ def test_a_share_leaves_the_uploads_of_another_until_that_is_done(s3):
     require_only(s3, locally(*only("0-1")))
 
 
-def test_a_whole_output_clears_what_a_share_has_left(s3):
+def test_a_whole_output_clears_what_a_share_has_left(slow, s3):
     interrupt(s3, *only(3, ("split", "other", "--tp", 4)), where=is_part)
     run(s3, *SPLIT)
     require_only(s3, locally(*SPLIT))

@@ -51,13 +51,19 @@ bool BucketVolume::was_written_as(const fs::path& file, const std::string& name)
       if (keys.size() == marks_at_once) break;
     }
     const Bucket bucket(client_, place.bucket);
-    std::vector<std::string> marks(keys.size());
+    std::vector<std::optional<std::string>> marks(keys.size());
     bucket.for_each(keys.size(), [&](std::size_t item) {
-      if (const auto object = bucket.head(keys[item])) marks[item] = object->mark.name;
+      if (const auto object = bucket.head(keys[item])) {
+        marks[item] = object->mark.name;
+      } else if (client_->head(bucket.place(keys[item]))) {
+        marks[item] = "";
+      }
     });
     for (std::size_t k = 0; k < keys.size(); ++k) outputs_.marks[keys[k]] = marks[k];
   }
-  return outputs_.marks[place.key] == md5_of(name);
+  // Another machine has moved it since it was listed, so it is in nobody's way. A refused HEAD has thrown above.
+  const std::optional<std::string>& mark = outputs_.marks[place.key];
+  return !mark || *mark == md5_of(name);
 }
 
 std::unique_ptr<OutputDraft> BucketVolume::draft(const fs::path& target, const DraftOptions& options) const {

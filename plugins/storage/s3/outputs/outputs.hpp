@@ -3,6 +3,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 
 namespace shardwright::s3 {
@@ -13,8 +14,8 @@ struct Outputs {
   std::mutex mutex;
   /// By their folders. Each enters itself, and leaves as it is destroyed.
   std::map<std::string, BucketDraft*> drafts;
-  /// By key, the name in each object's mark.
-  std::map<std::string, std::string> marks;
+  /// By key, the name in each object's mark; or nothing if the object is gone.
+  std::map<std::string, std::optional<std::string>> marks;
 };
 
 }  // namespace shardwright::s3

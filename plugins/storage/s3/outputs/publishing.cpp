@@ -1,6 +1,7 @@
 // Making a draft's files appear. A bucket changes one object at a time, so the order is what keeps it safe.
 #include <fmt/format.h>
 
+#include <array>
 #include <atomic>
 #include <shardwright/finder.hpp>
 #include <shardwright/text.hpp>

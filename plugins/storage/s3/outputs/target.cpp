@@ -1,5 +1,6 @@
 #include "target.hpp"
 
+#include <array>
 #include <atomic>
 #include <shardwright/text.hpp>
 
