@@ -108,7 +108,7 @@ def test_a_flipped_byte_in_the_weights(out, tensor):
     says = ["rank-00001.safetensors", tensor, "checksum"]
     assert all(word in sw("check", out, status=1).stdout for word in says)
     refused("merge", out, "-o", "whole", says=says)
-    refused("reshard", out, "--tp", 4, "--only-ranks", 0, "-o", "part", says=says)
+    refused("reshard", out, "--tp", 4, "--only-ranks", 2, "-o", "part", says=says)
     assert not Path("whole").exists()
 
 
