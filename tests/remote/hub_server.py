@@ -165,9 +165,9 @@ class Hub:
         repository.commits[commit], repository.refs[revision] = files, commit
         return f"hf://{name}"
 
-    def rule(self, fault, kind=None, target="", skip=0, times=None):
+    def rule(self, fault, kind=None, target="", skip=0, times=None, where=None):
         """`fault(request, reply)` changes the replies to such requests, or returns others."""
-        self.rules.append({"fault": fault, "kind": kind, "target": target, "skip": skip, "times": times})
+        self.rules.append({"fault": fault, "kind": kind, "target": target, "skip": skip, "times": times, "where": where})
 
     def expire(self):
         self.signatures.clear()
@@ -188,6 +188,8 @@ class Hub:
             reply = self.from_cdn(request) if is_cdn else self.from_hub(request)
             self.log.append(request)
             for rule in self.rules:
+                if rule["where"] and not rule["where"](request):
+                    continue
                 if rule["kind"] in (None, request.kind) and re.search(rule["target"], request.target):
                     rule["skip"] -= 1
                     if rule["skip"] < 0 and (rule["times"] is None or -rule["skip"] <= rule["times"]):

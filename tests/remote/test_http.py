@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 from hub_server import MODEL, Reply, cut_off, header, is_read_as, make_certificate, reset, serving, stall, status
-
 from support import BUILD, SHARDWRIGHT, llama, refused, sw
 
 MERGE = ("merge", MODEL, "-o", "merged")
 PASSING = {"408": status(408), "429": status(429), "500": status(500), "503": status(503), "reset": reset}
+
+
+def reaches_the_end(request):
+    """Such a request is for tensors, and comes after those for the header."""
+    return request.headers.get("range", "").endswith(f"-{Path('model/model.safetensors').stat().st_size - 1}")
 
 
 def test_every_kind_of_request_outlasts_every_passing_fault(hub):
@@ -24,9 +28,9 @@ def test_every_kind_of_request_outlasts_every_passing_fault(hub):
 
 @pytest.mark.parametrize("fault", [cut_off, stall])
 def test_a_reply_goes_on_from_where_it_stopped(hub, slow, fault):
-    hub.rule(fault, "cdn", skip=2, times=1)
+    hub.rule(fault, "cdn", where=reaches_the_end, times=2)
     assert is_read_as(MODEL, env={"SHARDWRIGHT_HTTP_TIMEOUT": "0.5"})
-    assert len(hub.requests("cdn")) >= 4
+    assert sum(map(reaches_the_end, hub.requests("cdn"))) == 3
     assert hub.sent("cdn") == Path("model/model.safetensors").stat().st_size
 
 
@@ -38,15 +42,18 @@ def test_attempts_are_bounded_and_no_file_passes_for_absent(hub, slow, kind):
     assert not Path("merged").exists()
 
 
+def test_few_time_outs_are_sat_through(hub, slow):
+    hub.rule(stall, "info")
+    refused(*MERGE, env={"SHARDWRIGHT_HTTP_TIMEOUT": "0.2"}, says=["timed out", "gave up"])
+    assert len(hub.log) == 4
+
+
 def test_once_one_request_has_given_up_the_others_stop(hub, slow):
     llama(hidden=256, width=4096)
     hub.add("org/name", "model")
 
-    def fail_the_end(request, reply):
-        last = Path("model/model.safetensors").stat().st_size - 1
-        return Reply(500) if request.headers["range"].endswith(f"-{last}") else stall(request, reply)
-
-    hub.rule(fail_the_end, "cdn", skip=2)
+    hub.rule(stall, "cdn", skip=2)
+    hub.rule(status(500), "cdn", where=reaches_the_end)
     env = {"SHARDWRIGHT_HTTP_ATTEMPTS": "1", "SHARDWRIGHT_HTTP_TIMEOUT": "1000"}
     refused(*MERGE, "--threads", 2, env=env, says=["500"])
 
@@ -77,12 +84,12 @@ def test_a_server_that_is_not_there(hub):
     assert "sesame" not in message and "someone" not in message
 
 
-@pytest.mark.parametrize(("fault", "skip"), [(stall, 0), (stall, 2), (status(429, {"Retry-After": 900}), 2)])
-def test_ctrl_c_stops_a_wait(hub, slow, monkeypatch, fault, skip):
+@pytest.mark.parametrize(("fault", "where"), [(stall, None), (stall, reaches_the_end), (status(429, {"Retry-After": 900}), reaches_the_end)])
+def test_ctrl_c_stops_a_wait(hub, slow, monkeypatch, fault, where):
     monkeypatch.setenv("SHARDWRIGHT_HTTP_TIMEOUT", "1000")
     waits = threading.Event()
-    hub.rule(fault, "cdn", skip=skip)
-    hub.rule(lambda *_: waits.set(), "cdn", skip=skip)
+    hub.rule(fault, "cdn", where=where)
+    hub.rule(lambda *_: waits.set(), "cdn", where=where)
     job = subprocess.Popen([SHARDWRIGHT, *MERGE], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     try:
         assert waits.wait(60)
@@ -114,7 +121,7 @@ def too_long(_request, reply):
     ],
 )
 def test_other_bytes_than_those_asked_for_are_refused(hub, fault, says):
-    hub.rule(fault, "cdn", skip=2)
+    hub.rule(fault, "cdn", where=reaches_the_end)
     refused(*MERGE, says=["hf://org/name/model.safetensors", says])
     assert not Path("merged").exists()
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hub_server import MODEL, as_json, header, is_read_as, serving, status
-
 from support import ROOT, contents, flip, header_of, llama, refused, same, sw, sw_json, write
 
 
@@ -165,6 +164,11 @@ def test_a_refusal_says_what_to_do(hub, address, token, says):
     assert len(hub.log) <= 5
 
 
+def test_a_bare_404_may_mean_the_revision(hub, slow):
+    hub.rule(status(404))
+    refused("inspect", f"{MODEL}@v9", says=["does not exist", "no such revision: v9"])
+
+
 @pytest.mark.parametrize("name", ["../up.json", "/etc/x.json", "a/../../b", "a\0b", "a//b"])
 def test_a_listed_name_cannot_lead_out(hub, slow, name):
     hub.rule(lambda _, reply: as_json([*json.loads(reply.body), {"type": "file", "path": name, "size": 1}]), "tree")
@@ -224,8 +228,11 @@ from huggingface_hub import HfApi, HfFileSystem, errors, snapshot_download
 snapshot_download("org/old", revision="refs/pr/1", local_dir="copy", token=sys.argv[1])
 assert HfFileSystem().cat_file("org/name/model.safetensors", 3, 9) == open("model/model.safetensors", "rb").read(9)[3:]
 assert len(list(HfApi().list_repo_tree("org/name", recursive=True))) == 2
-for name, revision, error in [("org/gated", None, errors.GatedRepoError), ("org/no", None, errors.RepositoryNotFoundError),
-                              ("org/name", "v9", errors.RevisionNotFoundError)]:
+for name, revision, error in [
+    ("org/gated", None, errors.GatedRepoError),
+    ("org/missing", None, errors.RepositoryNotFoundError),
+    ("org/name", "v9", errors.RevisionNotFoundError),
+]:
     try:
         HfApi().hf_hub_download(name, "config.json", revision=revision)
     except error:
@@ -244,10 +251,9 @@ def test_the_real_client_takes_the_stand_in_for_the_hub(hub, peers):
 
 
 def test_published_gpt2(gpt2):
+    import shardwright
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
-
-    import shardwright
 
     address = f"hf://{gpt2}"
     assert sw_json("plan", address, "--tp", 4)["tensors"] == sw_json("plan", gpt2, "--tp", 4)["tensors"]

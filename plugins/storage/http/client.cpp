@@ -24,6 +24,8 @@ constexpr int max_redirects = 10;
 constexpr std::size_t max_refusal_bytes = 64 << 10;
 /// An attempt that brought this much of a range is not counted.
 constexpr std::int64_t good_progress_bytes = 256 << 10;
+/// A time-out costs far more than another failure, so fewer are sat through.
+constexpr int least_silences_borne = 4;
 
 // A server that has never answered is more likely absent than busy.
 constexpr int max_attempts_at_first_contact = 3;
@@ -219,8 +221,11 @@ class Client::Attempts {
               "if a private authority signed it, set " + (variables.empty() ? "SSL_CERT_FILE" : variables.front()) +
                   " to a file with that authority's certificate");
     }
+    ++made_;
+    if (mishap.kind == Mishap::Kind::silent) ++silences_;
     const bool is_absent = mishap.kind == Mishap::Kind::unreachable && !shared_.has_been_answered;
-    if (++made_ >= (is_absent ? std::min(allowed_, max_attempts_at_first_contact) : allowed_)) {
+    if (made_ >= allowed_ || (is_absent && made_ >= max_attempts_at_first_contact) ||
+        silences_ >= std::max(least_silences_borne, allowed_ / 3)) {
       give_up(describe(mishap) + "; gave up after " + plural(made_, "attempt"),
               mishap.kind == Mishap::Kind::unreachable
                   ? advice()
@@ -229,7 +234,8 @@ class Client::Attempts {
     const Seconds timeout = client_.timeout_;
     const Seconds asked = asked_pause(reply_);
     const std::string how_long = plural(std::llround(asked.count()), "second");
-    if ((asked_pauses_ += asked) > timeout * max_asked_pauses)
+    asked_pauses_ += asked;
+    if (asked_pauses_ > timeout * max_asked_pauses)
       give_up(describe(mishap) + "; it asks for a pause of " + how_long, "try again after that");
     if (Work* work = current_work(); work != nullptr && asked > timeout * longest_pause)
       work->note(reply_.summary() + ": waiting " + how_long + ", as it asks");
@@ -250,7 +256,7 @@ class Client::Attempts {
   std::string describe(const Mishap& mishap) const {
     if (mishap.kind == Mishap::Kind::unreachable)
       return "cannot reach " + url_.origin() + ": " + reply_.quote(mishap.text);
-    if (mishap.kind == Mishap::Kind::broken)
+    if (mishap.kind != Mishap::Kind::none)
       return "a request to " + url_.origin() + " failed: " + reply_.quote(mishap.text);
     const std::string said = reply_.quote(reply_.body);
     return reply_.summary() + (reply_.status == 429 ? " (too many requests)" : "") + (said.empty() ? "" : ": " + said);
@@ -279,6 +285,7 @@ class Client::Attempts {
   int earlier_failures_ = 0;
   int allowed_ = 0;
   int made_ = 0;
+  int silences_ = 0;
   Seconds asked_pauses_{0};
   Url url_;
   Reply reply_;

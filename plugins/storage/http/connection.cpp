@@ -32,23 +32,6 @@ std::string trimmed(std::string_view text) {
   return std::string(text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first));
 }
 
-Mishap::Kind kind_of(CURLcode code) {
-  switch (code) {
-    case CURLE_COULDNT_RESOLVE_PROXY:
-    case CURLE_COULDNT_RESOLVE_HOST:
-    case CURLE_COULDNT_CONNECT:
-    case CURLE_SSL_CONNECT_ERROR:
-    case CURLE_OPERATION_TIMEDOUT:
-    case CURLE_UNSUPPORTED_PROTOCOL:
-      return Mishap::Kind::unreachable;
-    case CURLE_PEER_FAILED_VERIFICATION:
-    case CURLE_SSL_CACERT_BADFILE:
-      return Mishap::Kind::untrusted;
-    default:
-      return Mishap::Kind::broken;
-  }
-}
-
 /// What libcurl's callbacks share during one exchange.
 class Transfer {
  public:
@@ -72,7 +55,7 @@ class Transfer {
       require_ok(curl_multi_perform(multi_, &running));
       if (running == 0) break;
       exchange_.poll();
-      if (has_stalled()) return {Mishap::Kind::broken, "it timed out: the server has gone silent"};
+      if (has_stalled()) return {Mishap::Kind::silent, "it timed out: the server has gone silent"};
       require_ok(curl_multi_poll(multi_, nullptr, 0, 100, nullptr));
     }
     if (thrown_) std::rethrow_exception(thrown_);
@@ -164,7 +147,8 @@ class Transfer {
   }
 
   bool take_header(std::string_view line) {
-    if ((header_bytes_ += line.size()) > max_header_bytes) return false;
+    header_bytes_ += line.size();
+    if (header_bytes_ > max_header_bytes) return false;
     if (line.starts_with("HTTP/")) {
       long status = 0;
       curl_easy_getinfo(easy_, CURLINFO_RESPONSE_CODE, &status);
@@ -218,7 +202,9 @@ class Transfer {
     if (code == CURLE_PARTIAL_FILE) return {Mishap::Kind::broken, "the reply was cut off"};
     // libcurl quotes a proxy's address whole, password and all.
     const std::string detail = error_.data();
-    return {kind_of(code), detail.empty() || contains(detail, '@') ? curl_easy_strerror(code) : detail};
+    const std::string text = detail.empty() || contains(detail, '@') ? curl_easy_strerror(code) : detail;
+    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) return {Mishap::Kind::untrusted, text};
+    return {requests_ == 0 ? Mishap::Kind::unreachable : Mishap::Kind::broken, text};
   }
 
   CURLM* multi_;

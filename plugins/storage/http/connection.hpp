@@ -18,7 +18,7 @@ namespace shardwright::http {
 
 /// Why no whole reply came.
 struct Mishap {
-  enum class Kind : std::uint8_t { none, unreachable, broken, untrusted, forbidden };
+  enum class Kind : std::uint8_t { none, unreachable, broken, silent, untrusted, forbidden };
 
   Kind kind = Kind::none;
   std::string text{};

@@ -25,6 +25,11 @@ Explanation explain(const http::Reply& reply, const Address& address, const Acco
   }
   if (reply.status == 401 && !account.token.empty() && lower(message).find("invalid credentials") != std::string::npos)
     return {.cause = because("the token is wrong or has expired"), .works = "a new one: " + log_in};
+  if (code.empty() && reply.status == 404 && !is_listed && !address.revision.empty()) {
+    // A mirror may not say which.
+    return {.cause = because("the repository does not exist, is private, or has no such revision: " + address.revision),
+            .works = "check the name and the revision at " + page + "; a private one needs a token: " + log_in};
+  }
   if (code == "RepoNotFound" || reply.status == 401 || (reply.status == 404 && !is_listed)) {
     // The Hub does not tell a stranger which.
     return {.cause = because("the repository was not found: it does not exist, or it is private"),

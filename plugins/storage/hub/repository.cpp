@@ -118,7 +118,7 @@ std::string Repository::find_commit() const {
   const http::Reply reply =
       get(api_url(address_.revision.empty() ? "" : "/revision/" + http::escape(address_.revision)));
   std::string commit = text_in(json_in(reply), "sha");
-  if (!is_hash(commit)) throw nonsense(reply, "no commit");
+  if (commit.empty() || http::escape(commit) != commit || contains(commit, '.')) throw nonsense(reply, "no commit");
   return commit;
 }
 
