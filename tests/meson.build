@@ -41,6 +41,7 @@ executable(
 
 executable('spmd', 'bench/spmd.cpp', dependencies: [core_dependencies, openblas], kwargs: with_internals)
 executable('measure', 'bench/measure.cpp')
+executable('forbidden_hosts', 'remote/forbidden_hosts.cpp', dependencies: http_dep)
 executable('s3_request', 'remote/s3_request.cpp', link_with: s3_addressing, dependencies: s3_dependencies)
 
 executable('allocations', 'faults/allocations.cpp', dependencies: [shardwright_dep, dependency('dl')])
