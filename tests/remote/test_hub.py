@@ -234,7 +234,7 @@ for name, revision, error in [
     ("org/name", "v9", errors.RevisionNotFoundError),
 ]:
     try:
-        HfApi().hf_hub_download(name, "config.json", revision=revision)
+        HfApi().hf_hub_download(name, "config.json", revision=revision, token=sys.argv[2])
     except error:
         continue
     sys.exit(f"{name} was not refused")
@@ -246,7 +246,7 @@ def test_the_real_client_takes_the_stand_in_for_the_hub(hub, peers):
     hub.add("org/gated", "model", gated=True)
     hub.renamed["org/old"], hub.page_size = "org/private", 1
     env = os.environ | {"HF_HOME": "home", "HF_HUB_CACHE": "home/hub", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    subprocess.run([sys.executable, "-c", CLIENT, hub.token], env=env, check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", CLIENT, hub.token, hub.other_token], env=env, check=True, timeout=120)
     assert contents("copy/below") == contents("top/below")
 
 
