@@ -167,7 +167,9 @@ class Hub:
 
     def rule(self, fault, kind=None, target="", skip=0, times=None, where=None):
         """`fault(request, reply)` changes the replies to such requests, or returns others."""
-        self.rules.append({"fault": fault, "kind": kind, "target": target, "skip": skip, "times": times, "where": where})
+        self.rules.append(
+            {"fault": fault, "kind": kind, "target": target, "skip": skip, "times": times, "where": where}
+        )
 
     def expire(self):
         self.signatures.clear()

@@ -84,7 +84,9 @@ def test_a_server_that_is_not_there(hub):
     assert "sesame" not in message and "someone" not in message
 
 
-@pytest.mark.parametrize(("fault", "where"), [(stall, None), (stall, reaches_the_end), (status(429, {"Retry-After": 900}), reaches_the_end)])
+@pytest.mark.parametrize(
+    ("fault", "where"), [(stall, None), (stall, reaches_the_end), (status(429, {"Retry-After": 900}), reaches_the_end)]
+)
 def test_ctrl_c_stops_a_wait(hub, slow, monkeypatch, fault, where):
     monkeypatch.setenv("SHARDWRIGHT_HTTP_TIMEOUT", "1000")
     waits = threading.Event()

@@ -203,7 +203,8 @@ class Transfer {
     // libcurl quotes a proxy's address whole, password and all.
     const std::string detail = error_.data();
     const std::string text = detail.empty() || contains(detail, '@') ? curl_easy_strerror(code) : detail;
-    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) return {Mishap::Kind::untrusted, text};
+    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)
+      return {Mishap::Kind::untrusted, text};
     return {requests_ == 0 ? Mishap::Kind::unreachable : Mishap::Kind::broken, text};
   }
 

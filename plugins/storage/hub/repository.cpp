@@ -17,11 +17,9 @@ constexpr int max_renamings = 10;
 constexpr std::size_t max_pages = 10'000;
 constexpr std::size_t max_entries = 1'000'000;
 constexpr std::size_t max_path_bytes = 4096;
-constexpr std::size_t sha256_digits = 64;
 
-bool is_hash(const std::string& text) {
-  return text.size() >= 32 && text.size() <= sha256_digits &&
-         text.find_first_not_of("0123456789abcdef") == std::string::npos;
+bool is_sha256(const std::string& text) {
+  return text.size() == 64 && text.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
 
 std::string text_in(const Data& table, std::string_view key) {
@@ -153,8 +151,7 @@ void Repository::add(const Data& listed, const http::Reply& reply) {
     if (!listed["size"].is_int() || listed["size"].as_int() < 0)
       throw nonsense(reply, "no size for " + reply.quote(path));
     entry.size_bytes = listed["size"].as_int();
-    // Without access to a gated repository, a hash comes as asterisks.
-    if (std::string hash = text_in(listed.has("lfs") ? listed["lfs"] : listed, "oid"); is_hash(hash)) entry.hash = hash;
+    entry.hash = text_in(listed["lfs"], "oid");
   }
   const auto insert = [&](const std::string& name, const Entry& one) {
     if (entries_.try_emplace(name, one).first->second.is_folder != one.is_folder)
@@ -221,7 +218,8 @@ void Repository::require_as_listed(const std::string& file, const http::Reply& r
   const std::string etag = http::bare_etag(reply.header("x-linked-etag"));
   require("commit", commit_, reply.header("x-repo-commit"));
   require("size", std::to_string(entry.size_bytes), reply.header("x-linked-size"));
-  if (entry.hash.size() == sha256_digits && etag.size() == sha256_digits) require("hash", entry.hash, etag);
+  // Without access to a gated repository, a hash is listed as asterisks.
+  if (is_sha256(entry.hash) && is_sha256(etag)) require("hash", entry.hash, etag);
   require("hash", found.linked_etag, etag);
   if (!etag.empty()) found.linked_etag = etag;
 }

@@ -16,7 +16,7 @@ namespace shardwright::hub {
 struct Entry {
   bool is_folder = false;
   std::int64_t size_bytes = 0;
-  /// A large file's SHA-256, or git's name for a small one. Empty if the Hub does not tell.
+  /// What the listing gives as a large file's SHA-256, if anything.
   std::string hash{};
 };
 
