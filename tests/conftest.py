@@ -76,7 +76,6 @@ def s3(weed, monkeypatch):
 def hub(monkeypatch):
     """A stand-in Hub with the folder `model` as org/name. The environment leads to it."""
     from hub_server import serving
-
     from support import llama
 
     with serving() as server:
