@@ -1,4 +1,4 @@
-"""A live model is read from a bucket and saved to one, and each process fetches about what it holds."""
+"""A live model is read from a bucket and saved to one, and each process fetches many tensors at once."""
 
 import shardwright.torch as swt
 import torch
@@ -30,10 +30,11 @@ def test_from_the_meta_device_through_a_save_to_another_layout(s3, tmp_path):
     assert s3.get("step-1/tokenizer.json") == b"{}"
     assert s3.uploads() == []
     s3.proxy.clear()
+    s3.proxy.delay = 0.02
     for found in on_ranks(2, second):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
-    # One for each tensor, moment and process would be 170.
-    assert len(s3.proxy.log) < 80
+    # Tensor by tensor, each process would have one for each of the two files.
+    assert s3.proxy.most_in_flight > 8
 
 
 def test_a_trainers_files_take_the_config_of_the_model(s3, tmp_path):

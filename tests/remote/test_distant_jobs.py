@@ -199,6 +199,7 @@ def test_a_place_that_is_named_twice_is_one_commit(hub):
 
 def test_a_job_files_steps_go_through_a_bucket(s3):
     llama()
+    Path("jobs").mkdir()
     write(
         "jobs/job.toml",
         f"""model = "{s3.upload("model", "model")}"
