@@ -56,9 +56,14 @@ class CopyOnWrite {
   const value_type& at(std::size_t index) const { return (**this).at(index); }
   const value_type& operator[](std::size_t index) const { return (**this)[index]; }
 
-  /// These go through edit(), so only read a copy that is not const through `*`.
+  /// These call edit(), even where the caller only reads. To keep sharing, read through `*`.
   value_type& operator[](std::size_t index) { return edit()[index]; }
   void push_back(value_type element) { edit().push_back(std::move(element)); }
+  template <class... Arguments>
+  value_type& emplace_back(Arguments&&... arguments) {
+    return edit().emplace_back(std::forward<Arguments>(arguments)...);
+  }
+  void reserve(std::size_t count) { edit().reserve(count); }
   void pop_back() { edit().pop_back(); }
   void assign(std::size_t count, const value_type& element) { edit().assign(count, element); }
   void resize(std::size_t count, const value_type& element = {}) { edit().resize(count, element); }

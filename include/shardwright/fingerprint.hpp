@@ -6,6 +6,6 @@
 namespace shardwright {
 
 /// A hash of the other headers in this folder. A host loads only the plugins that carry its own.
-inline constexpr std::uint32_t plugin_abi = 0xf24eb274;
+inline constexpr std::uint32_t plugin_abi = 0x4d583ac8;
 
 }  // namespace shardwright
