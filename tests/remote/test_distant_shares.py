@@ -100,3 +100,12 @@ def test_a_lost_rank_in_a_bucket_is_written_again(s3):
     s3.delete("out/rank-00001.safetensors")
     sw(*cut(source, 1, "--tp", 2, "--force", out=s3.url("out")))
     assert s3.contents("out") == whole
+
+
+def test_columns_under_a_checksum_are_fetched_once_and_leave_no_slivers(s3):
+    llama(layers=1, width=65536)
+    sw("split", "model", "-o", "native", "--no-sync")
+    sw(*cut(s3.upload("native", "run"), 1, "--tp", 4))
+    sizes = [one.bytes_down for one in s3.proxy.log if one.path.endswith(".safetensors")]
+    assert sum(sizes) < 1.05 * os.path.getsize("native/rank-00000.safetensors")
+    assert not [size for size in sizes if size == 65536 * 3]
