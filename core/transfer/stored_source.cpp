@@ -75,6 +75,17 @@ bool is_sparse(const Checkpoint& checkpoint, const Piece& piece, DType dtype, co
          (!piece.strides.empty() || extents_at(checkpoint, place_of(piece, dtype)).empty());
 }
 
+/// The elements to read for `runs`. Where a checksum needs them anyway, that is whole rows: else each band of one
+/// rank's columns would leave a sliver, which takes memory until a read of its own fetches it.
+Range stretch_for(const Checkpoint& checkpoint, const Piece& piece, DType dtype, const Runs& runs) {
+  const Range span = runs.from_span();
+  if (runs.is_single() || !piece.strides.empty() || bits_of(dtype) < 8) return span;
+  const std::int64_t row = count(piece.region.back());
+  const Range rows{span.begin / row * row, ceil_divide(span.end, row) * row};
+  const bool gains = rows != span && bytes_of(dtype, row) <= max_read_bytes;
+  return gains && !extents_at(checkpoint, place_of(piece, dtype)).empty() ? rows : span;
+}
+
 bool is_extent(const Checkpoint& checkpoint, const Piece& piece, DType dtype) {
   const FileRange place = place_of(piece, dtype);
   const std::span<const Extent> extents = extents_at(checkpoint, place);
@@ -226,7 +237,8 @@ void StoredSource::expect_from(const Piece& piece, const Region& what, bool is_c
   if (!is_compared && is_sparse(from_->checkpoint, piece, dtype, what, runs))
     runs.for_each([&](Runs::Run /*run*/) { ++requests; });
   const std::int64_t holes_bytes = (runs.from_span().size() - count(what)) * bits_of(dtype) / 8;
-  if (requests == 0 || holes_bytes <= requests * limits.hole_bytes) return add(runs.from_span());
+  if (requests == 0 || holes_bytes <= requests * limits.hole_bytes)
+    return add(stretch_for(from_->checkpoint, piece, dtype, runs));
   runs.for_each([&](Runs::Run run) { add({run.from, run.from + run.size}); });
 }
 
@@ -335,9 +347,10 @@ void StoredSource::stream(const Runs& runs, std::size_t piece, const Region& wha
   const std::int64_t size = bytes_of(tensor_.dtype, runs.from_span().size());
   if (size <= max_read_bytes || bits_of(tensor_.dtype) < 8) {
     Buffer buffer;
-    const std::span<std::byte> bytes = buffer.take(size);
-    fetch(piece, bytes_of(tensor_.dtype, runs.from_span().begin), bytes);
-    use(runs, bytes);
+    const Range stretch = stretch_for(from_->checkpoint, stored, tensor_.dtype, runs);
+    const std::span<std::byte> bytes = buffer.take(bytes_of(tensor_.dtype, stretch.size()));
+    fetch(piece, bytes_of(tensor_.dtype, stretch.begin), bytes);
+    use(runs, slice(bytes, bytes_of(tensor_.dtype, runs.from_span().begin - stretch.begin), size));
     return;
   }
   const std::size_t d = outermost_dim(what, stored);

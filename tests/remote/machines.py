@@ -104,7 +104,9 @@ class Machines:
 
     def files(self):
         """What the machines have left in their folders."""
-        return [path for node in self.nodes for path in Path(f"/proc/{node}/root{self.folder}").rglob("*") if path.is_file()]
+        return [
+            path for node in self.nodes for path in Path(f"/proc/{node}/root{self.folder}").rglob("*") if path.is_file()
+        ]
 
     def mpirun(self, count, *arguments):
         """Runs shardwright on the first `count` machines."""

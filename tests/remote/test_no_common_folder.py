@@ -16,7 +16,9 @@ pytestmark = [
         not (BUILD / "plugins/runtimes/mpi.so").exists() or not shutil.which("mpirun"), reason="needs Open MPI"
     ),
     pytest.mark.skipif(SANITIZED, reason="Open MPI is not built with sanitizers"),
-    pytest.mark.skipif(not all(map(shutil.which, ("ip", "unshare", "nsenter"))), reason="needs iproute2 and util-linux"),
+    pytest.mark.skipif(
+        not all(map(shutil.which, ("ip", "unshare", "nsenter"))), reason="needs iproute2 and util-linux"
+    ),
 ]
 
 
