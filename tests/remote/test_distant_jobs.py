@@ -24,7 +24,7 @@ CHECKPOINTS = [
     "verl/lora", "torchtitan/gpt_oss/checkpoint", "sglang/mixtral-pp2/theirs", "peft_runs/plain", "peft_runs/dora",
     "compressed_tensors/int4_asym", "modelopt/stacked_nvfp4", "auto_round/asym3",
 ]  # fmt: skip
-QUICK_CHECKPOINTS = 4
+QUICK_CHECKPOINTS, SLOW_CHECKPOINTS = 1, 10
 LARGE = {"layers": 1, "hidden": 1024, "heads": 8, "kv_heads": 8, "head_dim": 128, "width": 2432, "vocab": 512}
 
 
@@ -109,7 +109,7 @@ def large(tmp_path_factory):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_each_format(name, far, request):
     if CHECKPOINTS.index(name) >= QUICK_CHECKPOINTS:
-        request.getfixturevalue("slow")
+        request.getfixturevalue("slow" if CHECKPOINTS.index(name) < SLOW_CHECKPOINTS else "thorough")
     near = FORMATS / name
     place = far.put(near)
     flags = ["--base", FORMATS / "peft_runs/llama"] if name.startswith("peft_runs") else []
@@ -132,7 +132,7 @@ def test_the_commands_that_write_nothing(far, slow):
         assert answer_of(command, place, *flags) == answer_of(command, near, *flags), command
 
 
-def test_forward_takes_the_tokenizer_and_an_adapters_base_from_the_storage(bucket, monkeypatch):
+def test_forward_takes_the_tokenizer_and_an_adapters_base_from_the_storage(bucket, monkeypatch, slow):
     for name in ("llama", "llama_lora"):
         shutil.copytree(DATA / name, f"all/{name}", ignore=shutil.ignore_patterns("expected"))
     write(
@@ -154,7 +154,7 @@ def test_forward_takes_the_tokenizer_and_an_adapters_base_from_the_storage(bucke
 
 
 @pytest.mark.parametrize("kind", ["dora", "dora-conv1d", "experts", "tokens-grown-alone"])
-def test_each_kind_of_adapter(kind, bucket, slow):
+def test_each_kind_of_adapter(kind, bucket, thorough):
     near = DATA / "adapters" / kind
     place = bucket.put(near)
     theirs, ours = (output_of("merge", f"{top}/base", "--adapter", f"{top}/adapter") for top in (place, near))
@@ -168,7 +168,7 @@ def test_an_adapters_config_may_be_distant(bucket):
     assert theirs == ours
 
 
-def test_an_adapter_from_the_hub_and_its_base(hub):
+def test_an_adapter_from_the_hub_and_its_base(hub, slow):
     shutil.copytree(DATA / "llama_lora", "adapter")
     config = json.loads(Path("adapter/adapter_config.json").read_text())
     write("adapter/adapter_config.json", json.dumps(config | {"base_model_name_or_path": "org/base", "revision": "v1"}))
@@ -178,10 +178,9 @@ def test_an_adapter_from_the_hub_and_its_base(hub):
 
     folded = output_of("merge", DATA / "llama", "--adapter", "adapter")
     assert output_of("merge", base + "@v1", "--adapter", adapter) == folded
-    shutil.copytree(DATA / "llama", "later")
-    write("later/.gitattributes", "")
-    hub.add("org/base", "later")
+    hub.add("org/base", DATA / "llama")
     assert output_of("merge", base, "--adapter", adapter) == folded
+    shutil.copytree(DATA / "llama", "later")
     flip(max(Path("later").glob("*.safetensors")), -1)
     hub.add("org/base", "later")
     refused("merge", base, "--adapter", adapter, "-o", "other", says=["revision v1", "hf://org/base@v1 as the model"])
@@ -197,7 +196,7 @@ def test_a_place_that_is_named_twice_is_one_commit(hub):
     assert len(hub.requests("info")) == len(hub.requests("tree")) == 1
 
 
-def test_a_job_files_steps_go_through_a_bucket(s3):
+def test_a_job_files_steps_go_through_a_bucket(s3, slow):
     llama()
     Path("jobs").mkdir()
     write(
@@ -360,8 +359,7 @@ JOBS = {
 @pytest.mark.parametrize("job", JOBS)
 def test_a_request_that_fails_fails_the_job(job, s3, monkeypatch, request):
     """Each request of the job in turn."""
-    if job != "base":
-        request.getfixturevalue("slow" if job in ("model", "run") else "thorough")
+    request.getfixturevalue("slow" if job == "base" else "thorough")
     monkeypatch.setenv("SHARDWRIGHT_HTTP_ATTEMPTS", "1")
     for name in (word.removeprefix("{}/") for word in map(str, JOBS[job]) if word.startswith("{}")):
         s3.upload(FORMATS / name, name)
