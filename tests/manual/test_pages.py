@@ -87,7 +87,16 @@ def test_the_development_commands_exist_and_ci_runs_those_of_the_readme():
 def test_the_manual_has_every_flag_and_no_other():
     ours = {flag for name in COMMANDS for flag in re.findall(r"--[a-z][a-z-]*", sw(name, "--help").stdout)}
     written = set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", MANUAL))
-    others = {"--peers", "--rounds", "--prefix", "--libdir", "--build", "--master-addr", "--nproc-per-node"}
+    others = {
+        "--peers",
+        "--thorough",
+        "--rounds",
+        "--prefix",
+        "--libdir",
+        "--build",
+        "--master-addr",
+        "--nproc-per-node",
+    }
     others |= {"--recompute-", "--apply-layernorm-1p", "--pipeline-model-parallel-layout"}
     others |= {"--dist-ckpt-optim-fully-reshardable", "--use-checkpoint-args", "--attn-logit-softcapping"}
     others |= {"--vocab-size", "--vocab-extra-ids", "--my-router", "--my-rope-base", "--mpi", "--tokens"}
