@@ -83,7 +83,9 @@ class Machines:
         )
 
     def _add_proxy(self, upstream):
-        home, hub = (self.stack.enter_context(open(f"/proc/{pid}/ns/net")).fileno() for pid in ("self", self.hub))
+        home, hub = (os.open(f"/proc/{pid}/ns/net", os.O_RDONLY) for pid in ("self", self.hub))
+        for descriptor in (home, hub):
+            self.stack.callback(os.close, descriptor)
         with ThreadPoolExecutor(1, initializer=_enter, initargs=(hub,)) as thread:
             return self.stack.enter_context(thread.submit(_Gateway, upstream, home).result())
 

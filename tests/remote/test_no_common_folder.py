@@ -47,16 +47,17 @@ def succeeds(done):
 
 
 def holds_only(s3, *prefixes):
-    return {key.split("/")[0] for key in s3.keys()} == set(prefixes) and not s3.uploads()
+    return {key.split("/")[0] for key in s3.keys("")} == set(prefixes) and not s3.uploads()
 
 
 def is_part(exchange):
     return exchange.method == "PUT" and "partNumber" in exchange.query
 
 
-def test_each_machine_fetches_its_share_and_the_bytes_are_one_processs(cluster, s3, model):
-    size = os.path.getsize(model / "model.safetensors")
-    local, distant = model, s3.upload(model, "model")
+def test_each_machine_fetches_its_share_and_the_bytes_are_those_of_one(cluster, s3):
+    llama(layers=8, hidden=256, head_dim=64, kv_heads=4, width=768, vocab=1024)
+    size = os.path.getsize("model/model.safetensors")
+    local, distant = "model", s3.upload("model", "model")
     for command, *flags in (("split", "--tp", 2, "--pp", 2), ("reshard", "--tp", 4), ("merge",)):
         succeeds(cluster.mpirun(4, command, distant, *flags, "-o", s3.url(command), "--json"))
         sw(command, local, *flags, "-o", command, "--no-sync")
