@@ -159,12 +159,14 @@ class Parting {
     const Data& given = model_.setting("base");
     const std::string name = config_[base_key].is_text() ? config_.text(base_key) : "";
     const Location beside = whole == statements_.end() ? model_.checkpoint().folder : whole->file.parent_path();
-    if (!name.empty()) base_ = folder_of(model_, name, beside);
-    if (!base_.empty() && std::filesystem::path(name).is_relative() && exists(beside / name))
-      config_.set(base_key, weakly_canonical(absolute(base_)).string());
-
     const Data& settings = model_.settings();
     const Data& other = use_ != AdapterUse::lend ? given : settings[settings.has("against") ? "against" : "model"];
+    // A distant base that the job names another for may be out of this machine's reach.
+    const bool is_distant = name.find("://") != std::string::npos;
+    if (!name.empty() && (!is_distant || other.is_null())) base_ = folder_of(model_, name, beside);
+    if (!base_.empty() && !is_distant && std::filesystem::path(name).is_relative() && exists(beside / name))
+      config_.set(base_key, weakly_canonical(absolute(base_)).string());
+
     if (other.is_null()) return;
     const Location from = typed_location(model_.registry(), other.text("base"));
     base_ = folder_of(model_, other.text("name"), from);

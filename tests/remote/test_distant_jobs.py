@@ -186,6 +186,17 @@ def test_an_adapter_from_the_hub_and_its_base(hub, slow):
     refused("merge", base, "--adapter", adapter, "-o", "other", says=["revision v1", "hf://org/base@v1 as the model"])
 
 
+def test_a_distant_base_that_a_job_does_not_need_is_not_asked_for(hub):
+    base = hub.add("org/base", DATA / "llama")
+    shutil.copytree(DATA / "llama_lora", "adapter")
+    config = json.loads(Path("adapter/adapter_config.json").read_text())
+    write("adapter/adapter_config.json", json.dumps(config | {"base_model_name_or_path": base}))
+    sw("merge", "adapter", "-o", "copy")
+    sw("merge", DATA / "llama", "--adapter", "adapter", "-o", "folded")
+    sw("split", "adapter", "--base", DATA / "llama", "--tp", 2, "-o", "cut")
+    assert not hub.requests()
+
+
 def test_a_place_that_is_named_twice_is_one_commit(hub):
     near = FORMATS / "torch/trained"
     base = hub.add("org/base", near)

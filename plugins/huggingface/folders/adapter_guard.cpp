@@ -50,6 +50,12 @@ std::vector<Location> bases_named_by(const Registry& registry, const Incoming& o
   const Data config = side->literal.empty() ? config_if_readable(side->source) : parse_json(side->literal, side->name);
   const Data name = config.is_table() ? config["base_model_name_or_path"] : Data();
   if (!name.is_text() || name.as_text().empty()) return {};
+  // No server is asked about a distant base unless the output would touch it.
+  if (const std::size_t scheme_size = name.as_text().find("://"); scheme_size != std::string::npos) {
+    if (output.target.is_local() || !output.target.string().starts_with(name.as_text().substr(0, scheme_size + 1)))
+      return {};
+    return {typed_location(registry, name.as_text())};
+  }
   std::vector<Location> bases;
   for (const Location& from : {output.source, Location()}) {
     try {
