@@ -36,6 +36,21 @@ void copy_in_strips(const Level& rows, const Level& columns, const std::byte* fr
   }
 }
 
+constexpr std::int64_t move_bytes = 16;
+constexpr std::int64_t max_short_row_bytes = 128;
+
+/// A narrow cut of columns. A call for each row would take longer than moving its bytes.
+void copy_short_rows(std::int64_t rows, std::int64_t row_bytes, const std::byte* from, std::int64_t from_step,
+                     std::byte* to, std::int64_t to_step) {
+  const std::int64_t last = row_bytes - move_bytes;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const std::byte* source = from + row * from_step;
+    std::byte* target = to + row * to_step;
+    for (std::int64_t at = 0; at < last; at += move_bytes) std::memcpy(target + at, source + at, move_bytes);
+    std::memcpy(target + last, source + last, move_bytes);
+  }
+}
+
 }  // namespace
 
 Shape dense_strides(const Region& region) {
@@ -94,6 +109,12 @@ void Runs::copy(DType dtype, std::span<const std::byte> from, std::span<std::byt
   const auto bytes = [&](std::int64_t elements) {
     return bits % 8 == 0 ? elements * (bits / 8) : bytes_of(dtype, elements);
   };
+  if (bits % 8 == 0 && inner_.size() == 1 && outer_.size() == 1 && outer_[0].runs.size() == 1) {
+    if (const std::int64_t row = bytes(inner_[0].size); row >= move_bytes && row <= max_short_row_bytes) {
+      return copy_short_rows(outer_[0].runs[0].size, row, from.data(), bytes(outer_[0].from_stride),
+                             to.data() + bytes(to_span_.begin), bytes(outer_[0].to_stride));
+    }
+  }
   for_each([&](Run run) {
     std::memcpy(to.data() + bytes(run.to), from.data() + bytes(run.from - from_span_.begin),
                 static_cast<std::size_t>(bytes(run.size)));

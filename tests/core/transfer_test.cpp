@@ -51,6 +51,18 @@ TEST_CASE("bands run through a tensor in order, whatever its shape") {
   }
 }
 
+TEST_CASE("a cut of columns of any width is copied, and nothing beside it") {
+  std::vector<std::uint8_t> from(500);
+  std::iota(from.begin(), from.end(), 0);
+  for (std::int64_t width = 1; width <= 90; ++width) {
+    std::vector<std::uint8_t> to(500), expected(500);
+    for (std::int64_t row = 1; row < 4; ++row) std::copy_n(&from[row * 100 + 7], width, &expected[row * 100 + 7]);
+    copy_region({{{1, 4}}, {{7, 7 + width}}}, DType::u8, whole({5, 100}), std::as_bytes(std::span(from)),
+                whole({5, 100}), std::as_writable_bytes(std::span(to)));
+    CHECK(to == expected);
+  }
+}
+
 TEST_CASE("coverage finds gaps and tells replicas from partial overlaps") {
   StoredTensor tensor{"t",
                       DType::f32,
