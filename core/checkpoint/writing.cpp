@@ -26,6 +26,7 @@
 #include "storage/guard.hpp"
 #include "storage/shared_folder.hpp"
 #include "transfer/checksum.hpp"
+#include "transfer/stored_source.hpp"
 #include "transfer/writer.hpp"
 
 namespace shardwright {
@@ -325,9 +326,10 @@ class Writing {
       if (!own_tensors[t]) sources[t] = nullptr;
     }
     const std::vector<bool> is_own = own_files();
+    const Verifier* verifier = payload_.input ? &payload_.input->verifier : nullptr;
     const WriteReport report = write_tensors(
-        output_, sources, {is_own, sync_, journal, processes.index(), payload_.has_checksums}, context_.work);
-    payload_.finish(report.resumed_bytes > 0);
+        output_, sources, {is_own, sync_, journal, processes.index(), verifier}, context_.work);
+    if (payload_.input) payload_.input->finish(context_.work);
     if (!processes.is_first()) {
       // What a distant storage's own writer has finished is there to stay.
       if (sync_ && (output_.folder.is_local() || !report.is_gathered)) sync_written(own_tensors, is_own);

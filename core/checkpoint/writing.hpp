@@ -8,6 +8,8 @@
 
 namespace shardwright {
 
+struct OpenCheckpoint;
+
 /// Throws for more ranks than a checkpoint may have. Planning for that many would already be slow.
 void require_storable(const Mesh& mesh);
 
@@ -24,10 +26,8 @@ struct Payload {
   /// The input as the user wrote it, and the folder that it lies in.
   std::string label{};
   Location folder{};
-  /// Called once the tensors are read. Throws if the input was damaged. An earlier run read some if `is_resumed`.
-  std::function<void(bool is_resumed)> finish{};
-  /// Whether the input has checksums that `finish` may have to judge.
-  bool has_checksums = false;
+  /// What the sources read, if they defer its checksums. Those are judged once the tensors are written.
+  std::shared_ptr<const OpenCheckpoint> input{};
 };
 
 /// Where and how to write.

@@ -65,8 +65,6 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   input.release_tensors(conversion.model);
   Payload payload =
       (has_naming ? under_naming : under_own_names)(context, input, format, std::move(conversion), is_cut);
-  payload.has_checksums =
-      std::ranges::any_of(input.open()->checkpoint.files, [](const StoredFile& file) { return !file.extents.empty(); });
   const Written written = write_payload(context, payload, Destination::from(context.registry, options));
   const bool is_for_library = format == context.ask<ModelLibrary>().format();
   if (input.checkpoint().provenance && is_for_library && !input.is_adapter()) note_missing_side_files(context, payload);

@@ -217,7 +217,7 @@ Payload payload_of(const Context& context, const Input& input, const std::string
   payload.side_files = std::move(state.files);
   payload.start.metadata = std::move(state.metadata);
   if (format == native_format) record_entries(payload.start);
-  payload.finish = [open = input.open(), &work = context.work](bool is_resumed) { open->finish(is_resumed, work); };
+  payload.input = input.open();
   return payload;
 }
 

@@ -11,13 +11,21 @@ namespace {
 
 constexpr std::size_t digits = 16;
 
-/// A line is its own checksum, then the tensor's number and checksums, all in hex, then any remarks in JSON.
+std::vector<std::uint64_t> numbers_of(std::string_view text) {
+  std::vector<std::uint64_t> numbers;
+  for (std::size_t at = 0; at < text.size(); at += digits) numbers.push_back(from_hex(text.substr(at, digits)));
+  return numbers;
+}
+
+/// A line is its own checksum, then the tensor's number and checksums, then a `+` and any debts, all in hex. Any
+/// remarks follow in JSON.
 void read_line(std::string_view line, std::map<std::size_t, Journal::Entry>& entries) {
   if (line.size() < 2 * digits || line.substr(0, digits) != to_hex(checksum_of(line.substr(digits)))) return;
   const std::size_t end = std::min(line.find('['), line.size());
   Journal::Entry& entry = entries[from_hex(line.substr(digits, digits))] = {};
-  for (std::size_t at = 2 * digits; at < end; at += digits)
-    entry.checksums.push_back(from_hex(line.substr(at, digits)));
+  const std::size_t plus = std::min(line.find('+'), end);
+  entry.checksums = numbers_of(line.substr(0, plus).substr(2 * digits));
+  if (plus < end) entry.debts = numbers_of(line.substr(0, end).substr(plus + 1));
   if (end < line.size()) entry.remarks = parse_json(line.substr(end), "the journal").as_texts();
 }
 
@@ -32,6 +40,8 @@ std::map<std::size_t, Journal::Entry> Journal::read(const DraftWriter& writer) {
 void Journal::add(std::size_t tensor, std::int64_t tensor_bytes, const Entry& entry) {
   std::string line = to_hex(tensor);
   for (const std::uint64_t checksum : entry.checksums) line += to_hex(checksum);
+  if (!entry.debts.empty()) line += '+';
+  for (const std::uint64_t debt : entry.debts) line += to_hex(debt);
   if (!entry.remarks.empty()) line += Data(entry.remarks).json();
   // The break comes first, so that a line which a kill cut short spoils no other.
   line.insert(0, '\n' + to_hex(checksum_of(line)));

@@ -20,6 +20,8 @@ class Journal {
   struct Entry {
     /// One for each distinct region among the tensor's pieces.
     std::vector<std::uint64_t> checksums;
+    /// The source's checksums that its values rest on, and that had not been judged yet.
+    std::vector<std::uint64_t> debts;
     std::vector<std::string> remarks;
   };
 

@@ -86,12 +86,6 @@ Range stretch_for(const Checkpoint& checkpoint, const Piece& piece, DType dtype,
   return gains && !extents_at(checkpoint, place_of(piece, dtype)).empty() ? rows : span;
 }
 
-bool is_extent(const Checkpoint& checkpoint, const Piece& piece, DType dtype) {
-  const FileRange place = place_of(piece, dtype);
-  const std::span<const Extent> extents = extents_at(checkpoint, place);
-  return piece.strides.empty() && !extents.empty() && extents.front().bytes == place.bytes;
-}
-
 Error damage_in(const Checkpoint& checkpoint, std::vector<std::string> problems, std::string works = {}) {
   const bool has_crcs = std::ranges::any_of(checkpoint.files, [](const StoredFile& file) {
     return !file.extents.empty() && file.extents.front().kind == ChecksumKind::crc32;
@@ -124,8 +118,8 @@ Assembly::Assembly(const StoredTensor& tensor) : coverage(coverage_of(tensor)) {
 OpenCheckpoint::OpenCheckpoint(Checkpoint contents)
     : checkpoint(std::move(contents)), files(checkpoint), verifier(checkpoint, files) {}
 
-void OpenCheckpoint::finish(bool is_resumed, Work& work) const {
-  if (auto problems = verifier.finish(is_resumed, work); !problems.empty())
+void OpenCheckpoint::finish(Work& work) const {
+  if (auto problems = verifier.finish(work); !problems.empty())
     throw damage_in(checkpoint, std::move(problems));
 }
 
@@ -143,13 +137,7 @@ StoredSource::StoredSource(std::shared_ptr<const OpenCheckpoint> from, const Sto
       tensor_(tensor),
       assembly_(assembly_of(*from_, tensor)),
       options_(options),
-      is_inconsistent_(coverage().gap.has_value()) {
-  if (!options.defers_checksums) return;
-  // A piece that is an extent by itself is judged as its last byte is read, and so before its tensor counts as done.
-  for (const Piece& piece : tensor.pieces) {
-    if (!is_extent(from_->checkpoint, piece, tensor.dtype)) from_->verifier.mark_shared(place_of(piece, tensor.dtype));
-  }
-}
+      is_inconsistent_(coverage().gap.has_value()) {}
 
 void StoredSource::read(const Region& region, std::span<std::byte> out) const {
   bool is_sound = true;

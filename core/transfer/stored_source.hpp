@@ -40,7 +40,7 @@ struct OpenCheckpoint {
   explicit OpenCheckpoint(Checkpoint contents);
 
   /// Verifies all that its sources have deferred, and throws if any of it is damaged. See Verifier::finish.
-  void finish(bool is_resumed, Work& work) const;
+  void finish(Work& work) const;
 
   Checkpoint checkpoint;
   SourceFiles files;

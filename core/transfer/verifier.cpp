@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <shardwright/text.hpp>
 #include <shardwright/work.hpp>
+#include <utility>
 
 #include "base/buffer.hpp"
 #include "transfer/read_plan.hpp"
@@ -15,6 +16,16 @@ namespace {
 
 constexpr std::int64_t max_expected_extent_bytes = 32 << 20;
 constexpr std::size_t max_described = 32;
+/// A debt is the file's number, and below it the extent's.
+constexpr int extent_bits = 32;
+constexpr std::uint64_t debt_of_all = ~std::uint64_t{0};
+
+// Source::read() takes no tally, and only reading shows all that a wrapper needs.
+thread_local Verifier::Tally* tally_of_thread = nullptr;
+
+std::pair<std::size_t, std::size_t> file_and_extent(std::uint64_t debt) {
+  return {debt >> extent_bits, static_cast<std::uint32_t>(debt)};
+}
 
 void put_in_order(std::vector<Extent>& extents) {
   if (!std::ranges::is_sorted(extents, {}, &Extent::bytes)) std::ranges::stable_sort(extents, {}, &Extent::bytes);
@@ -152,11 +163,42 @@ Ranges Verifier::missing(std::size_t file, const Extent& extent) const {
 }
 
 void Verifier::defer(FileRange place) const {
-  for (const Extent& extent : extents_at(checkpoint_, place)) advance(place.file, extent, Stage::begun);
+  for (const Extent& extent : extents_at(checkpoint_, place)) {
+    if (stage(place.file, extent) == Stage::sound) continue;
+    advance(place.file, extent, Stage::begun);
+    if (tally_of_thread != nullptr && tally_of_thread->verifier_ == this) {
+      const auto number = static_cast<std::uint64_t>(&extent - checkpoint_.files[place.file].extents.data());
+      tally_of_thread->debts_.push_back(std::uint64_t{place.file} << extent_bits | number);
+    } else {
+      has_untallied_ = true;
+    }
+  }
 }
 
-void Verifier::mark_shared(FileRange place) const {
-  for (const Extent& extent : extents_at(checkpoint_, place)) advance(place.file, extent, Stage::shared);
+Verifier::Tally::Tally(const Verifier* verifier, Debts& debts)
+    : verifier_(verifier), debts_(debts), outer_(std::exchange(tally_of_thread, this)) {}
+
+Verifier::Tally::~Tally() { tally_of_thread = outer_; }
+
+Verifier::Debts Verifier::unpaid(Debts debts) const {
+  if (has_untallied_) return {debt_of_all};
+  std::erase_if(debts, [&](std::uint64_t debt) {
+    const auto [file, extent] = file_and_extent(debt);
+    return stages_[file][extent] == Stage::sound;
+  });
+  std::ranges::sort(debts);
+  debts.erase(std::unique(debts.begin(), debts.end()), debts.end());
+  return debts;
+}
+
+void Verifier::take_over(const Debts& debts) const {
+  for (const std::uint64_t debt : debts) {
+    if (const auto [file, extent] = file_and_extent(debt); file < stages_.size() && extent < stages_[file].size()) {
+      advance(file, checkpoint_.files[file].extents[extent], Stage::begun);
+    } else {
+      owes_all_ = true;
+    }
+  }
 }
 
 bool Verifier::is_begun(FileRange place) const {
@@ -170,8 +212,8 @@ bool Verifier::fails(FileRange place) const {
          });
 }
 
-std::vector<std::string> Verifier::finish(bool is_resumed, Work& work) const {
-  return judge_all(is_resumed ? Stage::shared : Stage::begun, work);
+std::vector<std::string> Verifier::finish(Work& work) const {
+  return judge_all(owes_all_ ? Stage::unread : Stage::begun, work);
 }
 
 std::vector<std::string> Verifier::audit_rest(Work& work) const { return judge_all(Stage::unread, work); }

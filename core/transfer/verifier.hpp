@@ -50,22 +50,46 @@ class Verifier {
   void expect(FileRange place, ReadPlan& plan) const;
   /// Leaves that to finish(), since later reads may bring the rest.
   void defer(FileRange place) const;
-  /// Says that the extents at a place may stay open after a tensor in them has been read whole.
-  void mark_shared(FileRange place) const;
   bool is_begun(FileRange place) const;
   /// Whether an extent at a place has been judged, and is damaged.
   bool fails(FileRange place) const;
   bool has_found_damage() const { return has_found_damage_; }
 
-  /// Judges what was deferred, and says what is damaged. `is_resumed` means that an earlier run did part of the work,
-  /// and may have been killed with checksums still open.
-  std::vector<std::string> finish(bool is_resumed, Work& work) const;
+  /// Extents that were deferred, by numbers that mean the same in every run.
+  using Debts = std::vector<std::uint64_t>;
+
+  /// While one lives, what this thread's reads defer is added to `debts`.
+  class Tally {
+   public:
+    Tally(const Verifier* verifier, Debts& debts);
+    ~Tally();
+    Tally(const Tally&) = delete;
+    Tally& operator=(const Tally&) = delete;
+
+   private:
+    friend Verifier;
+
+    const Verifier* verifier_;
+    Debts& debts_;
+    Tally* outer_;
+  };
+
+  /// Says that what is deferred from now on should be in a tally. If any is not, as when a source reads on threads of
+  /// its own, unpaid() stands for all extents.
+  void start_tallies() const { has_untallied_ = false; }
+  /// Those that have not been found sound since, each once.
+  Debts unpaid(Debts debts) const;
+  /// Leaves to finish() what an earlier run had deferred.
+  void take_over(const Debts& debts) const;
+
+  /// Judges what was deferred, and says what is damaged.
+  std::vector<std::string> finish(Work& work) const;
   /// Judges all that is not yet, such as the extents of tensors that are left out. Says which of those are damaged.
   std::vector<std::string> audit_rest(Work& work) const;
 
  private:
   /// It only ever moves on.
-  enum class Stage : std::uint8_t { unread, shared, begun, sound, damaged };
+  enum class Stage : std::uint8_t { unread, begun, sound, damaged };
 
   struct Partial {
     explicit Partial(const Extent& extent) : checksum(extent.bytes.size(), extent.kind) {}
@@ -90,6 +114,8 @@ class Verifier {
   const SourceFiles& files_;
   mutable std::vector<std::vector<std::atomic<Stage>>> stages_;
   mutable std::atomic<bool> has_found_damage_ = false;
+  mutable std::atomic<bool> has_untallied_ = false;
+  mutable std::atomic<bool> owes_all_ = false;
   mutable std::mutex mutex_;
   mutable std::map<const Extent*, std::shared_ptr<Partial>> partials_;
 };

@@ -21,6 +21,7 @@
 #include "transfer/sink.hpp"
 #include "transfer/streaming.hpp"
 #include "transfer/unions.hpp"
+#include "transfer/verifier.hpp"
 
 namespace shardwright {
 namespace {
@@ -80,6 +81,7 @@ struct Underway {
   std::vector<std::size_t> fed_by;
   std::deque<Checksum> checksums;
   std::atomic<std::int64_t> bands_left;
+  Verifier::Debts debts;
 };
 
 std::int64_t size_of(const StoredTensor& tensor) { return bytes_of(tensor.dtype, count(tensor.shape)); }
@@ -123,6 +125,7 @@ class Writer {
     if (!sink_) sink_ = std::make_unique<Sink>(output_, drafted);
     if (output_.tag) find_parts();
     if (!options_.journal.empty()) resume();
+    if (options_.verifier != nullptr) options_.verifier->start_tallies();
     std::vector<std::size_t> order(sources_.size());
     std::iota(order.begin(), order.end(), 0);
     if (is_in_order) order = in_file_order(output_);
@@ -159,6 +162,8 @@ class Writer {
   struct Scratch {
     Buffer band;
     Buffer gathered;
+    /// What reading the band has left open.
+    Verifier::Debts debts;
     /// From a whole tensor to each of its shards. None for an empty one.
     ByLikeness<std::vector<std::optional<Runs>>> runs;
   };
@@ -217,8 +222,7 @@ class Writer {
   void add_passes(std::size_t t) {
     const StoredTensor& tensor = output_.tensors[t];
     const auto parts = parts_.find(t);
-    const bool is_read_again = parts != parts_.end() && options_.are_sources_checked;
-    if (!sources_[t] || tensor.pieces.empty() || (is_done_[t] != 0 && !is_read_again)) return;
+    if (!sources_[t] || tensor.pieces.empty() || is_done_[t] != 0) return;
     const std::size_t first = bands_.size();
     if (parts == parts_.end()) {
       const auto* joint = dynamic_cast<const JointSource*>(sources_[t].get());
@@ -265,8 +269,9 @@ class Writer {
 
   void copy(const Pass& pass, const Region& band, std::size_t thread) {
     const auto values = scratch_[thread].band.take(bytes_of(output_.tensors[pass.tensor].dtype, count(band)));
+    scratch_[thread].debts.clear();
+    const Verifier::Tally tally(options_.verifier, scratch_[thread].debts);
     sources_[pass.tensor]->read(band, values);
-    if (is_done_[pass.tensor] != 0) return;
     pass.bands == 1 ? write_whole(pass.tensor, band, values, thread) : write_band(pass, band, values, thread);
   }
 
@@ -304,6 +309,7 @@ class Writer {
     for (const std::size_t t : listed) {
       if (is_done_[t] == 0) continue;
       ByRegion(needed_pieces(t)).record(by_tensor.at(t).checksums);
+      if (options_.verifier != nullptr) options_.verifier->take_over(by_tensor.at(t).debts);
       report_.remarks[t] = by_tensor.at(t).remarks;
       report_.resumed_bytes += needed_bytes(t);
     }
@@ -365,7 +371,7 @@ class Writer {
           own ? put(shard, output_.tensors[t].dtype, *own, 0, values, thread) : std::span<const std::byte>();
       checksums[s] = checksum_of(bytes, shard.front()->checksum_kind);
     }
-    finish(t, shards, std::move(checksums));
+    finish(t, shards, std::move(checksums), scratch_[thread].debts);
   }
 
   void write_band(const Pass& pass, const Region& band, std::span<std::byte> values, std::size_t thread) {
@@ -376,6 +382,9 @@ class Writer {
       underway_.try_emplace(t, needed_pieces(t), dtype, parts_.contains(t) ? parts_.at(t) : std::vector<Region>(),
                             pass.bands);
     Underway& tensor = underway_.at(t);
+    for (const std::uint64_t debt : scratch_[thread].debts) {
+      if (tensor.debts.empty() || tensor.debts.back() != debt) tensor.debts.push_back(debt);
+    }
     lock.unlock();
     for (std::size_t s = 0; s < tensor.shards.all().size(); ++s) {
       const Shard& shard = tensor.shards.all()[s];
@@ -389,15 +398,17 @@ class Writer {
     if (--tensor.bands_left > 0) return;
     std::vector<std::uint64_t> checksums;
     for (const Checksum& checksum : tensor.checksums) checksums.push_back(checksum.value());
-    finish(t, tensor.shards, std::move(checksums));
+    finish(t, tensor.shards, std::move(checksums), std::move(tensor.debts));
     lock.lock();
     underway_.erase(t);
   }
 
-  void finish(std::size_t t, const ByRegion& shards, std::vector<std::uint64_t> checksums) {
+  void finish(std::size_t t, const ByRegion& shards, std::vector<std::uint64_t> checksums, Verifier::Debts debts) {
     shards.record(checksums);
     report_.remarks[t] = sources_[t]->remarks();
-    if (journal_) journal_->add(t, needed_bytes(t), {std::move(checksums), report_.remarks[t]});
+    if (!journal_) return;
+    if (options_.verifier != nullptr) debts = options_.verifier->unpaid(std::move(debts));
+    journal_->add(t, needed_bytes(t), {std::move(checksums), std::move(debts), report_.remarks[t]});
   }
 
   Checkpoint& output_;

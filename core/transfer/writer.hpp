@@ -9,6 +9,8 @@
 
 namespace shardwright {
 
+class Verifier;
+
 struct WriteOptions {
   /// For each file, whether it is written. It must exist already. The others' pieces are only checksummed,
   /// and not even read if the output has a tag.
@@ -18,9 +20,9 @@ struct WriteOptions {
   /// The draft's journal, and this process's number in it. Empty if no later run may go on from this one.
   std::filesystem::path journal{};
   std::size_t process = 0;
-  /// The sources have checksums. Those of a tensor that is read in part are judged only when the job ends, which an
-  /// earlier run did not reach. So such a part is read again, though it need not be written again.
-  bool are_sources_checked = false;
+  /// What the sources defer their checksums to, if anything. A run may be killed before those are judged, so the
+  /// journal has the ones that each tensor leaves open, and whoever keeps the tensor takes them over.
+  const Verifier* verifier = nullptr;
 };
 
 struct WriteReport {

@@ -87,7 +87,6 @@ void write_requested(const Context& context, const Data& request, const ShardRea
   }
   record_entries(payload.start);
   if (context.processes.is_first()) payload.side_files = requested_files(context, request);
-  payload.finish = [](bool /*is_resumed*/) {};
   write_payload(context, payload, destination);
 }
 

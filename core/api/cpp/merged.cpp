@@ -165,7 +165,7 @@ void Merged::verify() const try {
   const Input& input = state_->input;
   const Callbacks none;
   Work work(state_->work.threads(), none);
-  input.open()->finish(false, work);
+  input.open()->finish(work);
   // Only the read that completes a checksum hears that it fails, and others may have had the rest of its bytes.
   if (input.open()->verifier.has_found_damage())
     throw Error(fmt::format("{} is damaged", input.label()), {.cause = "a checksum has failed in an earlier read"});

@@ -150,7 +150,6 @@ void Shards::save(std::int64_t rank, const Buffers<const std::byte>& shards, con
   Account account;
   const Context context{state_->context.registry, state_->settings, work, alone, originals, account};
   Payload payload = payload_of(context, state_->input, native_format, std::move(held), plan());
-  payload.finish = [](bool /*is_resumed*/) {};
   with_connections([&] {
     destination.path = typed_location(state_->context.registry, folder);
     write_payload(context, payload, destination);
