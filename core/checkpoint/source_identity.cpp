@@ -112,7 +112,9 @@ std::string known_contents(const Context& context) {
   for (const Originals::Watched& one : context.originals.watched()) {
     std::string line = one.weights ? fmt::format("{} {} ", one.weights->role, one.weights->size_bytes) : "";
     // A config is always hashed, so that its copy in a folder is the same as its copy in a bucket.
-    if (!one.weights || (one.contents().empty() && hashes_weights)) {
+    if (!one.hash.empty()) {
+      line += one.hash;
+    } else if (!one.weights || (one.contents().empty() && hashes_weights)) {
       line += hash_of_file(one.file, context.work);
     } else if (!one.contents().empty()) {
       line += one.contents();

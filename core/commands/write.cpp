@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <optional>
 #include <shardwright/spec_data.hpp>
 #include <shardwright/text.hpp>
 
@@ -54,6 +55,7 @@ Payload under_naming(const Context& context, const Input& input, const std::stri
 Result write(const Context& context, bool is_cut, const std::string& usual_format) {
   const auto start = std::chrono::steady_clock::now();
   const Data& options = context.settings["output"];
+  std::optional<Originals::Parsing> parsing(std::in_place, context.originals);
   Input input(context, "model", {.defers_checksums = true});
   if (!options.has("path"))
     throw Error("no output is given", {.works = "-o DIR, or `path` under [output] in the job file"});
@@ -65,6 +67,8 @@ Result write(const Context& context, bool is_cut, const std::string& usual_forma
   input.release_tensors(conversion.model);
   Payload payload =
       (has_naming ? under_naming : under_own_names)(context, input, format, std::move(conversion), is_cut);
+  // What is parsed from here on depends on what is in the output's place, which is no part of the job.
+  parsing.reset();
   const Written written = write_payload(context, payload, Destination::from(context.registry, options));
   const bool is_for_library = format == context.ask<ModelLibrary>().format();
   if (input.checkpoint().provenance && is_for_library && !input.is_adapter()) note_missing_side_files(context, payload);

@@ -4,12 +4,17 @@
 
 #include <shardwright/error.hpp>
 #include <shardwright/finder.hpp>
+#include <utility>
 
 #include "storage/access.hpp"
+#include "storage/hash.hpp"
 
 namespace shardwright {
 namespace fs = std::filesystem;
 namespace {
+
+// Plugins parse files too, and have no Originals to tell.
+thread_local Originals* originals_of_thread = nullptr;
 
 void require_still(const Location& file, const FileIdentity& before) {
   const FileIdentity now = identity_of(file);
@@ -36,6 +41,20 @@ void Originals::add_watched(const Location& file, std::optional<Weights> weights
   if (watched_paths_.insert(file).second) watched_.push_back({file, identity_of(file), std::move(weights)});
 }
 
+Originals::Parsing::Parsing(Originals& originals) : outer_(std::exchange(originals_of_thread, &originals)) {}
+Originals::Parsing::~Parsing() { originals_of_thread = outer_; }
+
+std::string Originals::Parsing::through(const Location& file, const std::function<std::string()>& read) {
+  Originals* const originals = originals_of_thread;
+  if (originals == nullptr || !originals->files_.contains(file) || originals->watched_paths_.contains(file))
+    return read();
+  FileIdentity seen = identity_of(file);
+  std::string text = read();
+  originals->watched_paths_.insert(file);
+  originals->watched_.push_back({file, std::move(seen), std::nullopt, to_hex(checksum_of(text))});
+  return text;
+}
+
 std::string Originals::harm_of_writing(const Location& target) const {
   for (const Location& place : places_) {
     if (std::string harm = harm_to(place, target); !harm.empty()) return harm;
@@ -56,7 +75,8 @@ fs::perms Originals::common_mode() const {
 
 std::string Originals::identity() const {
   std::string text;
-  for (const Watched& one : watched_) text += fmt::format("{} {}\n", one.seen.file, one.seen.version);
+  for (const Watched& one : watched_) 
+    text += fmt::format("{} {} {}\n", one.seen.file, one.seen.version, one.weights ? one.weights->role : "");
   return text;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <set>
 #include <shardwright/storage.hpp>
@@ -33,11 +34,29 @@ class Originals {
     FileIdentity seen;
     /// Not set for a config.
     std::optional<Weights> weights;
+    /// Of its bytes, if they have passed through already.
+    std::string hash{};
+  };
+
+  /// While one lives, a copied file that this thread reads as a text is watched from then on. Whatever a job parses
+  /// may decide its values, and the file need not be in the output.
+  class Parsing {
+   public:
+    explicit Parsing(Originals& originals);
+    ~Parsing();
+    Parsing(const Parsing&) = delete;
+    Parsing& operator=(const Parsing&) = delete;
+
+    /// Returns what `read` does, which is all of the file.
+    static std::string through(const Location& file, const std::function<std::string()>& read);
+
+   private:
+    Originals* outer_;
   };
 
   /// A folder, or a lone file, that no output may be, contain or lie inside.
   void add_place(const Location& place) { places_.insert(place); }
-  /// A file that is only copied, such as a tokenizer or a log. It may be a link to anywhere.
+  /// A file that is only copied, such as a log, unless the job parses it. It may be a link to anywhere.
   void add_copied(const Location& file) { files_.insert(file); }
   /// A file on which the tensors' values depend.
   void add_watched(const Location& file, std::optional<Weights> weights = {});

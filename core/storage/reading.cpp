@@ -10,6 +10,7 @@
 #include <shardwright/work.hpp>
 
 #include "base/parse.hpp"
+#include "storage/originals.hpp"
 
 namespace shardwright {
 namespace {
@@ -116,13 +117,15 @@ void require_inside_folder(const std::string& name, const Location& listed_in) {
 }
 
 std::string read_text_file(const Location& path, std::int64_t max_bytes) {
+  std::string text = Originals::Parsing::through(path, [&] {
   const auto file = open_file(path);
   if (file->size() > max_bytes) {
     throw Error(
         fmt::format("{} is too large", path.string()),
         {.cause = fmt::format("it has {}, and the limit is {}", human_bytes(file->size()), human_bytes(max_bytes))});
   }
-  std::string text = file->read_text(0, file->size());
+  return file->read_text(0, file->size());
+  });
   refuse_lfs_pointer(path, text);
   // No text holds a zero byte, and UTF-16 has many.
   const auto bad = std::find(text.begin(), utf8::find_invalid(text.begin(), text.end()), '\0');
