@@ -40,7 +40,8 @@ bool reads_without_waiting(const File& file, std::int64_t offset) {
 }  // namespace
 
 bool should_bypass_cache(std::int64_t total_bytes, bool syncs) {
-  const std::int64_t memory_bytes = total_memory_bytes();
+  // Some jobs ask for each tensor, and the answer takes several files.
+  static const std::int64_t memory_bytes = total_memory_bytes();
   return total_bytes >= (syncs ? std::min(large_job_bytes, memory_bytes / 8) : memory_bytes / 4);
 }
 
