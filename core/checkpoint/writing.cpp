@@ -327,8 +327,8 @@ class Writing {
     }
     const std::vector<bool> is_own = own_files();
     const Verifier* verifier = payload_.input ? &payload_.input->verifier : nullptr;
-    const WriteReport report = write_tensors(
-        output_, sources, {is_own, sync_, journal, processes.index(), verifier}, context_.work);
+    const WriteReport report =
+        write_tensors(output_, sources, {is_own, sync_, journal, processes.index(), verifier}, context_.work);
     if (payload_.input) payload_.input->finish(context_.work);
     if (!processes.is_first()) {
       // What a distant storage's own writer has finished is there to stay.

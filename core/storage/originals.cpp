@@ -75,7 +75,7 @@ fs::perms Originals::common_mode() const {
 
 std::string Originals::identity() const {
   std::string text;
-  for (const Watched& one : watched_) 
+  for (const Watched& one : watched_)
     text += fmt::format("{} {} {}\n", one.seen.file, one.seen.version, one.weights ? one.weights->role : "");
   return text;
 }

@@ -118,13 +118,13 @@ void require_inside_folder(const std::string& name, const Location& listed_in) {
 
 std::string read_text_file(const Location& path, std::int64_t max_bytes) {
   std::string text = Originals::Parsing::through(path, [&] {
-  const auto file = open_file(path);
-  if (file->size() > max_bytes) {
-    throw Error(
-        fmt::format("{} is too large", path.string()),
-        {.cause = fmt::format("it has {}, and the limit is {}", human_bytes(file->size()), human_bytes(max_bytes))});
-  }
-  return file->read_text(0, file->size());
+    const auto file = open_file(path);
+    if (file->size() > max_bytes) {
+      throw Error(
+          fmt::format("{} is too large", path.string()),
+          {.cause = fmt::format("it has {}, and the limit is {}", human_bytes(file->size()), human_bytes(max_bytes))});
+    }
+    return file->read_text(0, file->size());
   });
   refuse_lfs_pointer(path, text);
   // No text holds a zero byte, and UTF-16 has many.

@@ -119,8 +119,7 @@ OpenCheckpoint::OpenCheckpoint(Checkpoint contents)
     : checkpoint(std::move(contents)), files(checkpoint), verifier(checkpoint, files) {}
 
 void OpenCheckpoint::finish(Work& work) const {
-  if (auto problems = verifier.finish(work); !problems.empty())
-    throw damage_in(checkpoint, std::move(problems));
+  if (auto problems = verifier.finish(work); !problems.empty()) throw damage_in(checkpoint, std::move(problems));
 }
 
 bool has_checksums(const Checkpoint& checkpoint) {

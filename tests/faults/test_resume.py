@@ -1,5 +1,6 @@
 """A job that was killed or preempted goes on from where it was, if nothing has changed."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from faulting import KILL, NFS, TERM, calls_of, finish, leftovers, start
-from support import ROOT, contents, flip, llama, load, refused, save, sw, sw_json, write
+from quantise import quantise, resized
+from support import DATA, ROOT, contents, flip, llama, load, refused, save, sw, sw_json, write
 
 SPLIT = ("split", "model", "--tp", 2, "--pp", 2)
 JOBS = {
@@ -114,6 +116,17 @@ def test_another_plan_starts_over(first, second):
     sw(*second, "-o", "expected", "--force")
     assert resumed_bytes(*second) == 0
     assert contents("out") == contents("expected")
+
+
+def test_a_changed_side_file_that_decides_the_values_starts_over():
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 16}
+    quantise(*resized(DATA / "llama", {}), gptq, lambda name: name.endswith("proj.weight"))
+    shutil.copy("plain/config.json", "packed")
+    write("packed/quantize_config.json", json.dumps(gptq))
+    job = ("merge", "packed", "--dequantise")
+    interrupt(job)
+    write("packed/quantize_config.json", json.dumps(gptq | {"checkpoint_format": "gptq_v2"}))
+    assert resumed_bytes(*job) == 0
 
 
 def test_a_changed_plugin_starts_over():

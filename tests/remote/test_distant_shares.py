@@ -6,8 +6,12 @@ import shutil
 from pathlib import Path
 
 import hub_server
+import numpy as np
 import pytest
-from support import DATA, all_raw, contents, llama, load_raw, merges_to, refused, sw
+from archives import Storage, View, tensor, torch_save
+from faulting import KILL, calls_of, finish, start
+from quantise import quantise, resized
+from support import DATA, all_raw, contents, flip, llama, load, load_raw, merges_to, refused, sw, sw_json, write
 
 
 def negated(tensors):
@@ -109,3 +113,66 @@ def test_columns_under_a_checksum_are_fetched_once_and_leave_no_slivers(s3):
     sizes = [one.bytes_down for one in s3.proxy.log if one.path.endswith(".safetensors")]
     assert sum(sizes) < 1.05 * os.path.getsize("native/rank-00000.safetensors")
     assert not [size for size in sizes if size == 65536 * 3]
+
+
+def test_a_side_file_that_decides_the_values_and_is_left_out_is_part_of_the_job(s3):
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 16}
+    quantise(*resized(DATA / "llama", {}), gptq, lambda name: name.endswith("proj.weight"))
+    shutil.copy("plain/config.json", "packed")
+    for form in ("gptq", "gptq_v2"):
+        write("packed/quantize_config.json", json.dumps(gptq | {"checkpoint_format": form}))
+        sw(*cut(s3.upload("packed", "model"), 0, "--tp", 2, "--dequantise", out=form))
+    assert load_raw("gptq/rank-00000.safetensors") != load_raw("gptq_v2/rank-00000.safetensors")
+    assert job_in("gptq") != job_in("gptq_v2")
+
+
+def writes_of(job):
+    """Leaves the output as `expected`."""
+    writes = sum(kind == "write" for kind, _ in calls_of(job))
+    os.rename("out", "expected")
+    return writes
+
+
+def kill(job, at):
+    assert finish(start(job, fault=f"write:{at}:{KILL}"))[0] == KILL
+
+
+def test_a_resumed_share_verifies_the_stack_that_its_experts_are_slices_of(stand_in):
+    sw("merge", DATA / "glm4_moe", "--dtype", "f32", "-o", "model", "--no-sync")
+    apart = load("model/model.safetensors")
+    state = {name: values for name, values in apart.items() if ".experts." not in name}
+    for prefix in sorted({name.split(".experts.")[0] + ".experts" for name in apart.keys() - state.keys()}):
+        gate, up, down = (
+            np.stack([apart[f"{prefix}.{e}.{kind}_proj.weight"] for e in range(8)]) for kind in ("gate", "up", "down")
+        )
+        state |= {f"{prefix}.gate_up_proj": np.concatenate([gate, up], 1), f"{prefix}.down_proj": down}
+    os.remove("model/model.safetensors")
+    path = Path(torch_save("model/pytorch_model.bin", {name: tensor(values) for name, values in state.items()}))
+    job = cut(stand_in.add("org/name", "model"), 0, "--ep", 2, "--threads", 1)
+    writes = writes_of(job)
+    expert = "model.layers.1.mlp.experts.0.down_proj.weight"
+    assert expert in load_raw("expected/rank-00000.safetensors")
+    flip(path, path.read_bytes().index(apart[expert].tobytes()))
+    stand_in.add("org/name", "model")
+    kill(job, writes * 3 // 4)
+    refused(*job, says=["layers.1", "the checksum fails"])
+
+
+@pytest.mark.parametrize(("is_flat", "most"), [(True, 1.1), (False, 0.6)])
+def test_a_resumed_share_fetches_only_the_records_that_it_left_open(stand_in, is_flat, most):
+    llama(layers=8, hidden=128, head_dim=32, width=512, vocab=128)
+    state = {}
+    for name, values in load("model/model.safetensors").items():
+        strides = [step // values.itemsize for step in values.strides]
+        # As in a flat buffer, the record has more than the tensor.
+        state[name] = View(Storage(np.append(values, 0)), 0, values.shape, strides) if is_flat else tensor(values)
+    os.remove("model/model.safetensors")
+    torch_save("model/pytorch_model.bin", state)
+    job = cut(stand_in.add("org/name", "model"), 1, "--pp", 4, "--threads", 1)
+    writes = writes_of(job)
+    share = stand_in.sent()
+    kill(job, writes * 3 // 4)
+    before = stand_in.sent()
+    assert sw_json(*job)["resumed_bytes"] > 0
+    assert stand_in.sent() - before < most * share
+    assert contents("out") == contents("expected")
