@@ -104,7 +104,7 @@ std::uint64_t id_of_job(const std::string& format, const Plan& plan, const Check
 }
 
 std::optional<std::uint64_t> job_in_folder(const Location& folder, const std::string& format, const Plan& plan,
-                                           const Checkpoint& output) {
+                                           const Checkpoint& output) try {
   const bool is_native = format == native_format;
   const Location index = folder / (is_native ? manifest_name : job_file_name);
   if (!is_regular_file(index)) return std::nullopt;
@@ -116,6 +116,9 @@ std::optional<std::uint64_t> job_in_folder(const Location& folder, const std::st
   std::uint64_t job = 0;
   std::from_chars(digits, digits + to_hex(0).size(), job, 16);
   return theirs == (is_native ? with_job(own, job) : to_hex(job) + "\n") ? std::optional(job) : std::nullopt;
+} catch (const std::filesystem::filesystem_error&) {
+  // Another machine has just set it aside.
+  return std::nullopt;
 }
 
 }  // namespace shardwright

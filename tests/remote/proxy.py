@@ -4,6 +4,8 @@ It passes the Host header on, so signatures stay valid. A rule applies a fault t
 
     proxy.rule(status(503, "SlowDown"), method="GET", target=r"\\.safetensors", skip=1, times=2)
 
+In front of S3 it also keeps a rule of AWS's that other servers lack: see OpenUploads.
+
 As a process, `proxy.py UPSTREAM [--delay SECONDS]` prints its address, and gives its counts as JSON at /.counts.
 """
 
@@ -11,6 +13,7 @@ import argparse
 import contextlib
 import dataclasses
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -138,6 +141,39 @@ class Rule:
         return True
 
 
+class OpenUploads:
+    """At AWS, a key that is deleted or written spoils the multipart uploads that are open for it.
+
+    Completing one with If-None-Match then gets a 409, or a 412 if an object is there. Without that condition it may
+    succeed with no effect, and here it always does.
+    """
+
+    def __init__(self):
+        self.lock, self.paths, self.spoiled = threading.Lock(), {}, {}
+
+    def spoil(self, path, how):
+        with self.lock:
+            self.spoiled |= {upload: how for upload, own in self.paths.items() if own == path}
+
+    def note(self, exchange, body):
+        query = exchange.query
+        if exchange.status >= 300 or exchange.method not in ("PUT", "POST", "DELETE") or b"<Error" in body:
+            return
+        if "uploads" in query:
+            with self.lock:
+                self.paths[re.search(rb"<UploadId>(.*)</UploadId>", body)[1].decode()] = exchange.path
+        elif not query or exchange.method == "POST":
+            with self.lock:
+                self.paths.pop(query.get("uploadId"), None)
+            self.spoil(exchange.path, exchange.method)
+
+    def answer(self, exchange):
+        how = self.spoiled.get(exchange.query.get("uploadId")) if exchange.method == "POST" else None
+        if how and "if-none-match" not in exchange.headers:
+            return status(200, body=b"<CompleteMultipartUploadResult></CompleteMultipartUploadResult>")
+        return status(409, "ConditionalRequestConflict") if how == "DELETE" else None
+
+
 class Wire:
     """One connection."""
 
@@ -220,7 +256,7 @@ class Proxy:
     def __init__(self, upstream, delay=0.0, address="127.0.0.1", sign=None):
         self.upstream, self.delay, self.sign = urlsplit(upstream), delay, sign
         self.lock, self.rules, self.clients = threading.Lock(), [], set()
-        self.in_flight = 0
+        self.in_flight, self.uploads = 0, OpenUploads()
         self.clear()
         self.listener = socket.create_server((address, 0), backlog=512)
         self.endpoint = f"http://{address}:{self.listener.getsockname()[1]}"
@@ -323,13 +359,25 @@ class Proxy:
         exchange.status, headers = number, {"content-length": len(body), **headers}
         client.send_head(f"HTTP/1.1 {number} Proxied", headers, b"" if exchange.method == "HEAD" else body)
 
+    def _abort_upload(self, server, completion):
+        headers = {"host": completion.headers["host"], "x-amz-content-sha256": hashlib.sha256().hexdigest()}
+        self.sign(Exchange("DELETE", completion.target, headers))
+        server.send_head(f"DELETE {completion.target} HTTP/1.1", headers)
+        server.read_body(server.read_head()[1])
+
     def _relay(self, client, server, exchange, fault):
         if fault.ends_at == "request":
             client.end(fault.ending)
         if exchange.headers.get("expect", "").lower() == "100-continue":
             client.send_head("HTTP/1.1 100 Continue", {})
+        if not fault.answer and (spoiled := self.uploads.answer(exchange)):
+            fault = dataclasses.replace(fault, answer=spoiled.answer)
+            if spoiled.answer[0] == 200:
+                self._abort_upload(server, exchange)
         if fault.answer:
             exchange.bytes_up = len(client.read_body(exchange.headers))
+            if fault.ends_at is not None:
+                client.end(fault.ending)
             self._answer(client, exchange, *fault.answer)
             return
 
@@ -341,10 +389,15 @@ class Proxy:
         while exchange.status < 200:
             first, headers = server.read_head()
             exchange.status = int(first.split(" ")[1])
+        has_body = exchange.method != "HEAD" and exchange.status not in (204, 304)
+        if self.sign:
+            reply = b""
+            if has_body and exchange.method == "POST":
+                server.pending = reply = server.read_body(headers)
+            self.uploads.note(exchange, reply)
         if fault.ends_at == "reply":
             client.end(fault.ending)
 
-        has_body = exchange.method != "HEAD" and exchange.status not in (204, 304)
         if has_body and (fault.rewrite or "transfer-encoding" in headers):
             body = server.read_body(headers)
             server.pending = fault.rewrite(headers, body) if fault.rewrite else body

@@ -178,12 +178,14 @@ class Bucket:
 
     def put(self, key, body=b""):
         self.client.put_object(Bucket=self.name, Key=key, Body=body)
+        self.proxy.uploads.spoil(f"/{self.name}/{key}", "PUT")
 
     def get(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
 
     def delete(self, key):
         self.client.delete_object(Bucket=self.name, Key=key)
+        self.proxy.uploads.spoil(f"/{self.name}/{key}", "DELETE")
 
     def keys(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)

@@ -1,6 +1,7 @@
 """Whenever a job that writes to S3 is stopped, no half output passes for a model, and the same command finishes it."""
 
 import os
+import re
 import signal
 
 import proxy
@@ -15,6 +16,7 @@ from bucket_jobs import (
     empty,
     interrupt,
     is_completion,
+    is_creation,
     is_part,
     large_model,
     locally,
@@ -31,6 +33,7 @@ OLD = ("split", "other", "--tp", 2, "--pp", 2)
 JOBS = {
     "new": SPLIT,
     "forced": ("merge", "model", "--max-file-size", "60KB", "--force"),
+    "same names": (*SPLIT, "--force"),
     "share": (*SPLIT, "--only-ranks", "0-1", "--force"),
 }
 
@@ -102,7 +105,9 @@ def test_a_few_kills_of_a_forced_job(s3):
     sweep(s3, "forced", killed, 23)
 
 
-@pytest.mark.parametrize(("name", "fault"), [("forced", failing), ("new", cut_off), ("share", killed)])
+@pytest.mark.parametrize(
+    ("name", "fault"), [("same names", killed), ("forced", failing), ("new", cut_off), ("share", killed)]
+)
 def test_a_sample_of_the_requests(slow, s3, name, fault):
     sweep(s3, name, fault, 17)
 
@@ -188,6 +193,49 @@ def test_a_killed_job_sends_only_what_is_missing(slow, s3):
     assert run(s3, *SPLIT, "--threads", 3)["resumed_bytes"] > 25e6
     assert s3.proxy.bytes_up < 17 << 20
     require_only(s3, locally(*SPLIT))
+
+
+def test_an_upload_that_is_listed_under_another_id_is_not_aborted(s3):
+    interrupt(s3, *SPLIT, where=is_part)
+
+    def alias(_, body):
+        return re.sub(b"<UploadId>", b"<UploadId>alias-", body)
+
+    def resolve(exchange):
+        exchange.target = exchange.target.replace("alias-", "")
+
+    s3.proxy.rule(proxy.Fault(edit=resolve), target="alias-", times=None)
+    s3.proxy.rule(proxy.rewrite(alias), method="GET", target="uploads", times=None)
+    run(s3, *SPLIT)
+    require_only(s3, locally(*SPLIT))
+
+
+def test_the_uploads_of_a_killed_job_are_found_without_a_listing(s3):
+    interrupt(s3, *SPLIT, where=is_part)
+    assert "out/config.json" in s3.uploads()
+    s3.proxy.rule(proxy.status(403, "AccessDenied"), method="GET", target="uploads", times=None)
+    run(s3, *SPLIT)
+    require_only(s3, locally(*SPLIT))
+
+
+def test_an_upload_with_no_id_is_found_on_a_server_that_lists_only_whole_keys(s3):
+    nothing = proxy.status(200, body=b"<ListMultipartUploadsResult></ListMultipartUploadsResult>")
+    s3.proxy.rule(nothing, target="uploads", where=lambda e: e.query.get("prefix", "").endswith("/"), times=None)
+    s3.proxy.rule(proxy.lose_reply(), where=is_creation, target="config")
+    run(s3, *SPLIT, env=SHORT_WAITS)
+    require_only(s3, locally(*SPLIT))
+
+
+def test_headers_with_an_earlier_job_id_are_never_published(s3):
+    """The first run takes its id from the source, and the second from the ranks that a whole job has put there."""
+    job = ("split", s3.upload("model", "model"), "--tp", 2, "--only-ranks", 1)
+    whole = locally(*SPLIT)
+    interrupt(s3, *job, where=is_completion)
+    for name in whole.keys() - {"rank-00001.safetensors"}:
+        s3.put(f"out/{name}", whole[name])
+    refused(*job, "-o", s3.url("out"), says=["job id", "starts over"])
+    run(s3, *job)
+    assert differences(s3.contents("out"), whole) == [] and s3.uploads() == []
 
 
 def test_an_upload_that_a_lifecycle_rule_removed_is_made_again(thorough, s3):

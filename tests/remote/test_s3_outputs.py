@@ -105,11 +105,10 @@ def test_the_files_that_make_a_model_come_last_and_go_first(s3):
     run(s3, *job)
     s3.proxy.clear()
     run(s3, *job, "--force")
-    changes = [
-        e for e in s3.proxy.log if "/out/" in e.path and (is_part(e) or is_completion(e) or e.method == "DELETE")
-    ]
-    first = next(at for at, exchange in enumerate(changes) if not is_part(exchange))
-    steps = [(exchange.method, exchange.path.rpartition("/")[2]) for exchange in changes[first:]]
+    changes = [e for e in s3.proxy.log if "/out/" in e.path and (is_completion(e) or e.method == "DELETE")]
+    steps = [(exchange.method, exchange.path.rpartition("/")[2]) for exchange in changes]
+    sent = [e.path for e in s3.proxy.log[s3.proxy.log.index(changes[0]) :] if is_part(e) and e.bytes_up]
+    assert sent == []
     index = "model.safetensors.index.json"
     assert steps[0] == ("POST", MARKER)
     assert sorted(steps[1:3]) == [("DELETE", "config.json"), ("DELETE", index)]
@@ -165,6 +164,36 @@ def test_a_file_that_arrives_meanwhile_stays(s3, flags):
     s3.proxy.rule(proxy.before(lambda _: s3.put("out/notes.txt", b"new")), where=is_part)
     refused(*SPLIT, "-o", s3.url("out"), *flags, says=["notes.txt"])
     require_only(s3, {**old, "notes.txt": b"new"})
+
+
+def test_a_file_of_the_same_name_that_arrives_meanwhile_costs_no_old_output(s3):
+    s3.upload("other", "out")
+    name = "rank-00001.safetensors"
+    s3.proxy.rule(proxy.before(lambda _: s3.put(f"out/{name}", b"new")), where=is_part)
+    refused(*SPLIT, "-o", s3.url("out"), "--force", says=["changed while", "again"])
+    require_only(s3, {**contents("other"), name: b"new"})
+
+
+def test_an_upload_that_a_deletion_has_spoiled_is_made_again(s3):
+    s3.proxy.rule(proxy.before(lambda _: s3.delete("out/rank-00001.safetensors")), where=is_part)
+    refused(*SPLIT, "-o", s3.url("out"), says=["rank-00001", "upload is gone", "again"])
+    assert [exchange.status for exchange in s3.proxy.log].count(409) == 1
+    run(s3, *SPLIT)
+    require_only(s3, locally(*SPLIT))
+
+
+@pytest.mark.parametrize("can_copy", [True, False])
+def test_force_replaces_files_of_any_size_under_the_same_names(slow, s3, can_copy):
+    large_model()
+    write("model/merges.txt", "")
+    expected = locally(*SPLIT)
+    run(s3, *SPLIT)
+    s3.proxy.clear()
+    if not can_copy:
+        s3.proxy.rule(proxy.status(501, "NotImplemented"), where=lambda e: "x-amz-copy-source" in e.headers, times=None)
+    run(s3, *SPLIT, "--force")
+    assert not can_copy or s3.proxy.bytes_up + s3.proxy.bytes_down < 1.01 * sum(map(len, expected.values()))
+    require_only(s3, expected)
 
 
 def test_only_our_own_uploads_are_aborted(s3):
@@ -255,6 +284,38 @@ def test_shares_keep_the_table_of_several_machines(slow, s3):
     require_only(s3, {**locally(*only("0-1")), "notes.txt": b"stays"})
 
 
+@pytest.mark.parametrize("name", ["config.json", "rank-00001.safetensors"])
+def test_a_file_that_a_late_machine_deletes_is_added_again(s3, name):
+    run(s3, *OTHER)
+    late = s3.proxy.rule(proxy.before(lambda _: s3.delete(f"out/{name}")), where=is_completion, target=f"/out/{name}")
+    run(s3, *only("0-1"), "--force")
+    assert late.hits
+    require_only(s3, locally(*only("0-1")))
+
+
+def test_a_file_that_may_not_be_read_is_not_deleted_uncopied(s3):
+    run(s3, *OTHER)
+    old = visible(s3)
+
+    def deny(_):
+        s3.proxy.rule(proxy.status(403), method="HEAD", target="/out/rank-00001", times=None)
+
+    s3.proxy.rule(proxy.before(deny), method="HEAD", target="/out/shardwright.json", skip=2)
+    refused(*only(0), "-o", s3.url("out"), "--force", says=["rank-00001", "s3:GetObject"])
+    assert visible(s3).items() >= old.items()
+
+
+@pytest.mark.parametrize(("name", "index"), [("dcp", r"\.metadata"), ("native", "shardwright.json")])
+def test_another_machine_may_set_aside_what_this_one_is_reading(slow, s3, name, index):
+    job = (*SPLIT, "--format", name, "--force")
+    locally(*OTHER, "--format", name)
+    s3.upload("local", "out")
+    rule = s3.proxy.rule(proxy.before(lambda _: run(s3, *only(1, job))), method="GET", target=f"/out/{index}")
+    run(s3, *only(0, job))
+    assert rule.hits
+    require_only(s3, locally(*only("0-1", job)))
+
+
 def test_a_large_file_is_set_aside_in_parts(thorough, s3):
     llama("other", hidden=512, vocab=17000)
     s3.upload("other", "out")
@@ -268,7 +329,7 @@ def test_a_large_file_is_set_aside_in_parts(thorough, s3):
 def test_a_share_leaves_the_uploads_of_another_until_that_is_done(slow, s3):
     interrupt(s3, *only(0), where=is_part)
     waiting = sorted(s3.uploads())
-    assert "out/config.json" in waiting
+    assert "out/rank-00000.safetensors" in waiting
     run(s3, *only(1))
     assert sorted(s3.uploads()) == waiting
     run(s3, *only(0))

@@ -256,7 +256,7 @@ def test_a_refusal_says_what_to_do(slow, s3, model, fault, target, says):
 def test_with_no_region_set_the_buckets_own_is_taken(slow, s3, model):
     moved = proxy.status(301, "PermanentRedirect", headers=IN_IRELAND)
     rule = s3.proxy.rule(moved, where=lambda e: "/eu-west-1/" not in e.headers["authorization"], times=None)
-    splits_alike(model, env={"AWS_DEFAULT_REGION": ""})
+    splits_alike(model, env={"AWS_DEFAULT_REGION": "", "AWS_MAX_ATTEMPTS": "1"})
     assert rule.hits == 1
 
 
@@ -289,7 +289,9 @@ def test_renewed_keys_are_read_from_the_profile(slow, s3, model):
 
     save(s3_server.KEY_ID, s3_server.SECRET)
     rule = s3.proxy.rule(proxy.before(expire), target=WEIGHTS, where=is_old, times=None)
-    splits_alike(model, env={"AWS_ACCESS_KEY_ID": "", "AWS_SHARED_CREDENTIALS_FILE": "credentials"})
+    splits_alike(
+        model, env={"AWS_ACCESS_KEY_ID": "", "AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_MAX_ATTEMPTS": "1"}
+    )
     assert rule.hits
 
 

@@ -21,6 +21,8 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr int default_attempts = 10;
 constexpr int max_redirects = 10;
+/// Of the region, the keys or the address. More than these count as attempts, so that they end.
+constexpr int max_free_changes = 2;
 constexpr std::size_t max_refusal_bytes = 64 << 10;
 /// An attempt that brought this much of a range is not counted.
 constexpr std::int64_t good_progress_bytes = 256 << 10;
@@ -120,8 +122,9 @@ class Client::Attempts {
       poll();
       const std::int64_t from_bytes = rest_.offset_bytes;
       const Mishap mishap = attempt();
-      if (mishap.kind == Mishap::Kind::none && !may_pass(reply_.status) &&
-          !(call_.should_repeat && call_.should_repeat(reply_))) {
+      const Repeat repeat = mishap.kind == Mishap::Kind::none ? verdict() : Repeat::later;
+      if (repeat == Repeat::changed && ++changes_ <= max_free_changes) continue;
+      if (repeat == Repeat::no) {
         const std::lock_guard lock(shared_.mutex);
         shared_.failing_until = {};
         return std::move(reply_);
@@ -131,6 +134,11 @@ class Client::Attempts {
   }
 
  private:
+  Repeat verdict() const {
+    if (may_pass(reply_.status)) return Repeat::later;
+    return call_.should_repeat ? call_.should_repeat(reply_) : Repeat::no;
+  }
+
   void poll() const {
     check_for_stop();
     if (shared_.failures == earlier_failures_) return;
@@ -285,6 +293,7 @@ class Client::Attempts {
   int earlier_failures_ = 0;
   int allowed_ = 0;
   int made_ = 0;
+  int changes_ = 0;
   int silences_ = 0;
   Seconds asked_pauses_{0};
   Url url_;

@@ -35,14 +35,21 @@ struct Settings {
   int attempts = 0;
 };
 
+enum class Repeat : std::uint8_t {
+  no,
+  /// After a pause, as for an error in the body of a 200.
+  later,
+  /// The next request will differ, in its address or its keys. So this one does not count as an attempt.
+  changed,
+};
+
 struct Call {
   /// The first line of an error: "cannot read s3://bucket/key".
   std::string failure{};
   /// Called for each attempt, so that it can be signed or resolved anew. What it throws ends the call.
   std::function<Request()> request{};
-  /// Sees each whole reply but 408, 429 and those 5xx that are tried again anyway. True asks for another attempt, as
-  /// for an address that has expired, or an error in the body of a 200. What it throws ends the call.
-  std::function<bool(const Reply&)> should_repeat{};
+  /// Sees each whole reply but 408, 429 and those 5xx that are tried again anyway. What it throws ends the call.
+  std::function<Repeat(const Reply&)> should_repeat{};
   /// A longer body is an error.
   std::int64_t max_body_bytes = 64 << 20;
 };

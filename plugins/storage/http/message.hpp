@@ -34,7 +34,7 @@ struct Reply {
   Headers headers{};
   /// Of a reply that is no success, only the start.
   std::string body{};
-  /// Who answered, after any redirects. It may be signed, so an error shows only `shown_url(url)`.
+  /// Who answered, after any redirects. It may be signed, so an error shows only its origin.
   std::string url{};
   /// The request's `url`.
   std::string first_url{};

@@ -71,16 +71,20 @@ class Pinned {
   void fetch(const ByteRange& range) const {
     const Reply reply =
         access_->client->download(call_, range, [&](const Reply& head, const ByteRange& rest) { accept(head, rest); });
-    if (reply.status == 412 || reply.status == 416) throw changed(reply.summary());
+    if (reply.status == 412 || reply.status == 416 || (reply.status == 404 && file_.may_vanish))
+      refuse_changed(reply.summary());
     if (!reply.is_success()) throw file_.refusal(reply);
   }
 
  private:
   BlockCache& cache() const { return access_->memory.get().cache; }
 
-  Error changed(const std::string& sign) const {
-    return Error(file_.name + " changed while it was being read",
-                 {.cause = sign, .works = "run again once nothing writes to it"});
+  [[noreturn]] void refuse_changed(const std::string& sign) const {
+    if (file_.may_vanish)
+      throw std::filesystem::filesystem_error("cannot read", file_.name,
+                                              std::make_error_code(std::errc::no_such_file_or_directory));
+    throw Error(file_.name + " changed while it was being read",
+                {.cause = sign, .works = "run again once nothing writes to it"});
   }
 
   std::string pinned_etag(const std::string& seen) const {
@@ -100,13 +104,13 @@ class Pinned {
       refuse(" in the encoding " + reply.quote(coding) + ", though the plain bytes were asked for");
     const std::string etag = bare_etag(reply.header("etag"));
     if (const std::string pinned = pinned_etag(etag); etag != pinned)
-      throw changed("its ETag was \"" + reply.quote(pinned) + "\", and is now \"" + reply.quote(etag) + "\"");
+      refuse_changed("its ETag was \"" + reply.quote(pinned) + "\", and is now \"" + reply.quote(etag) + "\"");
     const std::string given = reply.header("content-range");
     if (reply.status != 206 && (reply.status != 200 || std::ssize(range.out) != size_bytes()))
       refuse(" and not 206: it ignores the Range header, so each read would download the whole file");
     const std::string total = reply.status == 206 ? given.substr(given.find('/') + 1) : reply.header("content-length");
     if (is_digits(total) && total != std::to_string(size_bytes()))
-      throw changed("it had " + std::to_string(size_bytes()) + " bytes, and now has " + reply.quote(total));
+      refuse_changed("it had " + std::to_string(size_bytes()) + " bytes, and now has " + reply.quote(total));
     const std::string asked = "bytes " + std::to_string(range.offset_bytes) + "-" + std::to_string(end_of(range) - 1);
     if (reply.status == 206 && !given.starts_with(asked + "/"))
       refuse(" with the Content-Range \"" + reply.quote(given) + "\", though " + asked + " were asked for");
@@ -209,6 +213,10 @@ std::unique_ptr<ReadableFile> Reader::open(RemoteFile file) const {
 }
 
 std::unique_ptr<ReadQueue> Reader::queue() const { return std::make_unique<PooledQueue>(); }
+
+void read_once(std::shared_ptr<const Client> client, RemoteFile file, const ByteRange& range) {
+  Pinned(std::make_shared<const Access>(std::move(client)), std::move(file)).fetch(range);
+}
 
 std::string bare_etag(std::string_view etag) {
   if (etag.starts_with("W/")) etag.remove_prefix(2);

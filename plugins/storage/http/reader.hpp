@@ -21,9 +21,11 @@ struct RemoteFile {
   /// A GET of the whole file, with If-Match if the service takes it. A 412 or a 416 means that the file has changed.
   std::function<Request()> request{};
   /// As in Call. May be empty.
-  std::function<bool(const Reply&)> should_repeat{};
+  std::function<Repeat(const Reply&)> should_repeat{};
   /// Explains any other reply that is no success.
   std::function<Error(const Reply&)> refusal{};
+  /// Others may move it. If it is gone or has changed, a read then throws filesystem_error, as for any absent file.
+  bool may_vanish = false;
 };
 
 struct Access;
@@ -42,6 +44,9 @@ class Reader {
  private:
   std::shared_ptr<const Access> access_;
 };
+
+/// Fetches just that range, and keeps nothing.
+void read_once(std::shared_ptr<const Client> client, RemoteFile file, const ByteRange& range);
 
 /// For Volume::parallel_reads.
 inline constexpr std::size_t parallel_reads = 16;

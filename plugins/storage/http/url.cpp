@@ -57,11 +57,6 @@ std::optional<Url> parse_url(const std::string& text, const std::string& base) {
   return parsed;
 }
 
-std::string shown_url(const std::string& text) {
-  const std::optional<Url> url = parse_url(text);
-  return url ? url->origin() + url->path : "an address that is not http or https";
-}
-
 std::string escape(std::string_view text) {
   if (text.empty()) return {};
   const CurlText escaped(curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())), curl_free);

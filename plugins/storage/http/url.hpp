@@ -28,8 +28,6 @@ struct Url {
 
 /// Nothing unless it is an http or https address. With `base`, `text` may be relative to that.
 std::optional<Url> parse_url(const std::string& text, const std::string& base = {});
-/// Without the user and the query, for a message.
-std::string shown_url(const std::string& text);
 
 /// Percent-encodes all but letters, digits and `-._~`.
 std::string escape(std::string_view text);

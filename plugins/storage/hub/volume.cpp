@@ -57,12 +57,14 @@ class RepositoryVolume final : public Volume {
     const std::shared_ptr<const Repository> from = repository_;
     const std::string name = found->first;
     // The server that holds the bytes has ETags of its own, so its first one is pinned.
-    return reader_.open(
-        {.name = from->address().typed(name),
-         .size_bytes = found->second.size_bytes,
-         .request = [from, name] { return from->download(name); },
-         .should_repeat = [from, name](const http::Reply& reply) { return from->has_expired(name, reply); },
-         .refusal = [from, name](const http::Reply& reply) { return from->refusal(name, reply); }});
+    return reader_.open({.name = from->address().typed(name),
+                         .size_bytes = found->second.size_bytes,
+                         .request = [from, name] { return from->download(name); },
+                         .should_repeat =
+                             [from, name](const http::Reply& reply) {
+                               return from->has_expired(name, reply) ? http::Repeat::changed : http::Repeat::no;
+                             },
+                         .refusal = [from, name](const http::Reply& reply) { return from->refusal(name, reply); }});
   }
 
   std::unique_ptr<ReadQueue> read_queue(std::int64_t /*total_bytes*/) const override { return reader_.queue(); }

@@ -72,11 +72,14 @@ struct Client::State {
     return true;
   }
 
-  bool should_repeat(const http::Reply& reply, const Request& request, const std::string& region) {
+  http::Repeat should_repeat(const http::Reply& reply, const Request& request, const std::string& region) {
     const std::optional<Refusal> refusal = refusal_in(reply, request);
-    if (!refusal || contains(request.answers, refusal->code)) return false;
-    if (is_wrong_region(reply, *refusal)) return moves_to(refusal->region, region);
-    return refusal->may_pass() || ((reply.status == 400 || reply.status == 403) && has_newer_keys(reply));
+    if (!refusal) return http::Repeat::no;
+    if (is_wrong_region(reply, *refusal))
+      return moves_to(refusal->region, region) ? http::Repeat::changed : http::Repeat::no;
+    // Even a denial that the request expects may be due to old keys.
+    if ((reply.status == 400 || reply.status == 403) && has_newer_keys(reply)) return http::Repeat::changed;
+    return refusal->may_pass() && !contains(request.answers, refusal->code) ? http::Repeat::later : http::Repeat::no;
   }
 
   http::PerProcess<std::mutex> mutex;
@@ -139,7 +142,7 @@ Reply Client::send(const Request& request) const {
           .failure = failure_of(request)};
 }
 
-http::RemoteFile Client::pinned(const std::string& bucket, const Object& object) const {
+http::RemoteFile Client::pinned(const std::string& bucket, const Object& object, bool may_vanish) const {
   const auto get = std::make_shared<Request>(Request{.place = {bucket, object.key}});
   if (!object.etag.empty()) get->headers["if-match"] = object.etag;
   const auto refusal = [state = state_, get](const http::Reply& reply) {
@@ -157,9 +160,11 @@ http::RemoteFile Client::pinned(const std::string& bucket, const Object& object)
           .request = [state = state_, get] { return state->sign(*get, body_hash_of(*get), state->now()); },
           .should_repeat =
               [state = state_, get](const http::Reply& reply) {
-                return !reply.is_success() && state->should_repeat(reply, *get, state->now().settings.region);
+                return reply.is_success() ? http::Repeat::no
+                                          : state->should_repeat(reply, *get, state->now().settings.region);
               },
-          .refusal = refusal};
+          .refusal = refusal,
+          .may_vanish = may_vanish};
 }
 
 }  // namespace shardwright::s3

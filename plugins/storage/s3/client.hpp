@@ -64,13 +64,24 @@ struct Reply {
   pugi::xml_document xml(const char* root) const;
 };
 
+inline constexpr const char* name_header = "x-amz-meta-shardwright";
+inline constexpr const char* draft_header = "x-amz-meta-shardwright-draft";
+
+/// The metadata of a published file.
+struct Mark {
+  /// A checksum of its name below the output, so that a file which was moved does not pass.
+  std::string name{};
+  std::string draft{};
+};
+
 struct Object {
   std::string key{};
   std::int64_t size_bytes = 0;
   /// In quotes, as If-Match takes it.
   std::string etag{};
-  /// As a listing gives it: 2026-01-31T12:00:00.000Z.
-  std::string modified{};
+  /// Only head() gives these two. An object that is denied may be listed, but not read.
+  Mark mark{};
+  bool is_denied = false;
 };
 
 struct ListQuery {
@@ -105,7 +116,7 @@ class Client {
   /// Nothing if there is no such object, or if `may_be_denied` and these keys cannot learn of it.
   std::optional<Object> head(const Place& place, bool may_be_denied = false) const;
   /// For an http::Reader. Each read requires the object's ETag.
-  http::RemoteFile pinned(const std::string& bucket, const Object& object) const;
+  http::RemoteFile pinned(const std::string& bucket, const Object& object, bool may_vanish) const;
 
   const std::shared_ptr<const http::Client>& http() const;
   /// How many requests it has made.

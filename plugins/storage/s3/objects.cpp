@@ -42,8 +42,7 @@ Listing listing_in(const Reply& reply, const pugi::xml_node& result, const std::
   for (const pugi::xml_node entry : result.children("Contents")) {
     listing.objects.push_back({.key = key_in(entry.child_value("Key")),
                                .size_bytes = size_in(reply, entry.child_value("Size")),
-                               .etag = etag_in(reply, entry.child_value("ETag")),
-                               .modified = entry.child_value("LastModified")});
+                               .etag = etag_in(reply, entry.child_value("ETag"))});
   }
   for (const pugi::xml_node entry : result.children("CommonPrefixes")) {
     for (const pugi::xml_node below : entry.children("Prefix")) listing.prefixes.push_back(key_in(below.child_value()));
@@ -99,15 +98,19 @@ std::optional<Object> Client::head(const Place& place, bool may_be_denied) const
   const Reply reply = send(request);
   if (reply.code == "AccessDenied") {
     // One that may be listed but not read is there, and reading it says what is missing.
-    const Listing first =
+    Listing first =
         Pages({.bucket = place.bucket, .prefix = place.key, .delimited = true, .page_keys = 1, .may_be_denied = true})
             .next(*this);
-    if (!first.objects.empty() && first.objects.front().key == place.key) return first.objects.front();
+    if (!first.objects.empty() && first.objects.front().key == place.key) {
+      first.objects.front().is_denied = true;
+      return first.objects.front();
+    }
   }
   if (!reply.code.empty()) return std::nullopt;
   return Object{.key = place.key,
                 .size_bytes = size_in(reply, reply.header("content-length")),
-                .etag = etag_in(reply, reply.header("etag"))};
+                .etag = etag_in(reply, reply.header("etag")),
+                .mark = {reply.header(name_header), reply.header(draft_header)}};
 }
 
 }  // namespace shardwright::s3

@@ -69,7 +69,8 @@ std::vector<std::string> BucketVolume::list(const fs::path& folder) const {
 
 std::unique_ptr<ReadableFile> BucketVolume::open(const fs::path& file) const {
   const std::optional<Entry> entry = entry_at(*listings_, file);
-  if (entry && !entry->is_folder) return reader_.open(client_->pinned(listings_->bucket(), entry->object));
+  if (entry && !entry->is_folder)
+    return reader_.open(client_->pinned(listings_->bucket(), entry->object, outputs_.is_shared(entry->object.key)));
   throw Error("cannot open " + Place::of(file).string(),
               {.cause = entry ? "it is a folder" : "there is no such file in the bucket"});
 }

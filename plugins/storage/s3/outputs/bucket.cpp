@@ -16,9 +16,6 @@
 namespace shardwright::s3 {
 namespace {
 
-constexpr const char* name_header = "x-amz-meta-shardwright";
-constexpr const char* draft_header = "x-amz-meta-shardwright-draft";
-constexpr std::int64_t max_reply_bytes = 16 << 20;
 /// One request must not keep the server busy for longer than the time-out.
 constexpr std::int64_t copied_part_bytes = 64 << 20;
 
@@ -41,11 +38,6 @@ Request sending(Place place, std::string_view body, const std::string& md5) {
 
 Request removing(Place place) {
   return {.method = "DELETE", .place = std::move(place), .answers = {"NoSuchKey"}, .verb = "delete"};
-}
-
-std::string unquoted(std::string etag) {
-  std::erase(etag, '"');
-  return etag;
 }
 
 Error lacking(const Reply& reply, std::string_view what) {
@@ -128,13 +120,10 @@ Reply Bucket::send_if(const Request& request, const std::string& header, const s
   return reply.code == "NotImplemented" ? client_->send(request) : reply;
 }
 
-std::optional<MarkedObject> Bucket::head(const std::string& key) const {
-  const Reply reply = client_->send({.method = "HEAD", .place = place(key), .answers = {"NoSuchKey", "AccessDenied"}});
-  if (!reply.code.empty()) return std::nullopt;
-  const std::string size = reply.header("content-length");
-  if (!is_digits(size) || size.size() > 18) throw lacking(reply, "size");
-  return MarkedObject{{key, std::stoll(size), '"' + unquoted(reply.header("etag")) + '"'},
-                      {reply.header(name_header), reply.header(draft_header)}};
+std::optional<Object> Bucket::head(const std::string& key) const {
+  // Keys that may list only some prefixes get a refusal for an object that is not there.
+  const std::optional<Object> object = client_->head(place(key), true);
+  return object && object->is_denied ? client_->head(place(key)) : object;
 }
 
 std::vector<Object> Bucket::list(const std::string& prefix) const {
@@ -143,19 +132,12 @@ std::vector<Object> Bucket::list(const std::string& prefix) const {
 
 std::optional<std::string> Bucket::read(const Object& object, std::int64_t offset_bytes,
                                         std::int64_t size_bytes) const {
-  std::string bytes;
-  for (std::int64_t at = offset_bytes, end = offset_bytes + size_bytes; at < end; at += max_reply_bytes) {
-    const std::int64_t step = std::min(max_reply_bytes, end - at);
-    Request request{.place = place(object.key), .answers = {"NoSuchKey", "PreconditionFailed"}};
-    if (step < object.size_bytes) request.headers["range"] = fmt::format("bytes={}-{}", at, at + step - 1);
-    if (!object.etag.empty()) request.headers["if-match"] = object.etag;
-    Reply reply = client_->send(request);
-    if (!reply.code.empty()) return std::nullopt;
-    if (std::ssize(reply.body) != step) {
-      throw Error(reply.failure, {.cause = fmt::format("the server sent {} bytes for {}", reply.body.size(), step),
-                                  .works = "a server or proxy that honours `Range`"});
-    }
-    bytes = std::move(bytes) + std::move(reply.body);
+  std::string bytes(size_bytes, '\0');
+  try {
+    http::read_once(client_->http(), client_->pinned(name_, object, true),
+                    {offset_bytes, std::as_writable_bytes(std::span(bytes))});
+  } catch (const std::filesystem::filesystem_error&) {
+    return std::nullopt;
   }
   return bytes;
 }
@@ -196,30 +178,47 @@ Reply Bucket::send_copy(Request request, const Object& source) const {
   request.method = "PUT";
   request.verb = "write";
   request.headers["x-amz-copy-source"] = http::escape_path(fmt::format("/{}/{}", name_, source.key));
+  if (source.etag.empty()) return client_->send(request);
   Reply reply = send_if(request, "x-amz-copy-source-if-match", source.etag);
-  if (reply.code.empty()) return reply;
+  if (reply.code != "PreconditionFailed") return reply;
   // SeaweedFS fails this condition for any object that was uploaded in parts.
   if (is_unchanged(source)) return client_->send(request);
   throw Error(place(source.key).string() + " changed while it was being copied");
 }
 
-void Bucket::copy(const MarkedObject& object, const std::string& key) const {
+Part Bucket::copy_part(const Object& object, const Upload& upload, std::int64_t number, std::int64_t part_bytes) const {
+  const std::int64_t first = number * part_bytes;
+  const std::int64_t size_bytes = std::min(part_bytes, object.size_bytes - first);
+  if (size_bytes == 0) return send_part(upload, number, "");
+  Request request{.place = place(upload.key),
+                  .query = {{"partNumber", std::to_string(number + 1)}, {"uploadId", upload.id}},
+                  .answers = {"NoSuchUpload", "NoSuchKey", "NotImplemented"}};
+  // AWS takes no range of a small object.
+  if (size_bytes < object.size_bytes)
+    request.headers["x-amz-copy-source-range"] = fmt::format("bytes={}-{}", first, first + size_bytes - 1);
+  const Reply reply = send_copy(request, object);
+  if (reply.code.empty()) return {size_bytes, required_text(reply, "CopyPartResult", "ETag")};
+  const auto bytes = reply.code == "NotImplemented" ? read(object, first, size_bytes) : std::nullopt;
+  if (!bytes) throw upload_is_gone(upload);
+  return send_part(upload, number, *bytes);
+}
+
+Parts Bucket::copy_parts(const Object& object, const Upload& upload, std::int64_t part_bytes) const {
+  Parts parts{{0, {}}};
+  for (std::int64_t number = 1; number * part_bytes < object.size_bytes; ++number) parts[number] = {};
+  for_each(parts.size(), [&](std::size_t item) {
+    const auto number = static_cast<std::int64_t>(item);
+    parts.at(number) = copy_part(object, upload, number, part_bytes);
+  });
+  return parts;
+}
+
+void Bucket::copy(const Object& object, const std::string& key) const {
   if (object.size_bytes <= copied_part_bytes) return static_cast<void>(send_copy({.place = place(key)}, object));
-  const std::int64_t part_bytes = part_bytes_for(object.size_bytes, copied_part_bytes);
   const Upload upload = create_upload(key, object.mark);
-  Parts parts;
-  for (std::int64_t number = 0; number * part_bytes < object.size_bytes; ++number) parts[number] = {};
   try {
-    for_each(parts.size(), [&](std::size_t item) {
-      const auto number = static_cast<std::int64_t>(item);
-      const std::int64_t last = std::min(object.size_bytes, (number + 1) * part_bytes) - 1;
-      const Request request{
-          .place = place(key),
-          .query = {{"partNumber", std::to_string(number + 1)}, {"uploadId", upload.id}},
-          .headers = {{"x-amz-copy-source-range", fmt::format("bytes={}-{}", number * part_bytes, last)}}};
-      parts.at(number).etag = required_text(send_copy(request, object), "CopyPartResult", "ETag");
-    });
-    if (!complete(upload, parts, true).empty() && !head(key)) throw upload_is_gone(upload);
+    complete(upload, copy_parts(object, upload, part_bytes_for(object.size_bytes, copied_part_bytes)), true);
+    if (!head(key)) throw upload_is_gone(upload);
   } catch (const Error&) {
     abort(upload);
     throw;
@@ -229,7 +228,8 @@ void Bucket::copy(const MarkedObject& object, const std::string& key) const {
 Upload Bucket::create_upload(const std::string& key, const Mark& mark) const {
   Request request{.method = "POST", .place = place(key), .query = {{"uploads", ""}}, .verb = "write"};
   if (!mark.name.empty()) request.headers = {{name_header, mark.name}, {draft_header, mark.draft}};
-  return {key, required_text(client_->send(request), "InitiateMultipartUploadResult", "UploadId")};
+  const Reply reply = client_->send(request);
+  return {key, required_text(reply, "InitiateMultipartUploadResult", "UploadId"), reply.retried};
 }
 
 Part Bucket::send_part(const Upload& upload, std::int64_t number, std::string_view bytes) const {
@@ -252,7 +252,7 @@ Parts Bucket::parts_of(const Upload& upload) const {
                   for (const pugi::xml_node& node : page.children("Part")) {
                     const std::string etag = node.child_value("ETag");
                     parts[node.child("PartNumber").text().as_int() - 1] = {node.child("Size").text().as_llong(), etag,
-                                                                           unquoted(etag)};
+                                                                           http::bare_etag(etag)};
                   }
                 });
   return parts;
@@ -265,11 +265,12 @@ std::string Bucket::complete(const Upload& upload, const Parts& parts, bool may_
                         .query = {{"uploadId", upload.id}},
                         .headers = {{"content-type", "application/xml"}},
                         .body = body,
-                        .answers = {"NoSuchUpload", "NoSuchKey", "InvalidPart"},
+                        .answers = {"NoSuchUpload", "NoSuchKey", "InvalidPart", "ConditionalRequestConflict"},
                         .verb = "publish"};
   const Reply reply = may_replace ? client_->send(request) : send_if(request, "if-none-match", "*");
   // The status comes before the work is done, so only the body shows that it was.
   if (reply.code.empty()) reply.xml("CompleteMultipartUploadResult");
+  if (reply.code == "ConditionalRequestConflict") abort(upload);
   return reply.code;
 }
 
@@ -300,7 +301,7 @@ std::vector<Upload> Bucket::uploads_below(const std::string& prefix) const {
 
 Error Bucket::upload_is_gone(const Upload& upload) const {
   return Error("cannot write " + place(upload.key).string(),
-               {.cause = "its upload is gone: another job has taken this output over, or a lifecycle rule removed it",
+               {.cause = "its upload is gone: another job has written to this output, or a lifecycle rule removed it",
                 .works = "the same command again, once no other job is writing there"});
 }
 

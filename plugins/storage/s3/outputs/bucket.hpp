@@ -14,20 +14,11 @@ namespace shardwright::s3 {
 
 inline constexpr std::int64_t max_parts = 10'000;
 
-/// The metadata of a published file.
-struct Mark {
-  /// A checksum of its name below the output, so that a file which was moved does not pass.
-  std::string name{};
-  std::string draft{};
-};
-
-struct MarkedObject : Object {
-  Mark mark{};
-};
-
 struct Upload {
   std::string key{};
   std::string id{};
+  /// It was asked for more than once, so the server may have another, whose id never arrived.
+  bool may_have_twin = false;
 };
 
 struct Part {
@@ -56,8 +47,8 @@ class Bucket {
   Place place(const std::string& key) const { return {name_, key}; }
   void for_each(std::size_t items, const std::function<void(std::size_t)>& work) const;
 
-  /// Keys that may list only some prefixes get a refusal for an object that is not there. So that counts as absent.
-  std::optional<MarkedObject> head(const std::string& key) const;
+  /// Throws if the object is there and may not be read.
+  std::optional<Object> head(const std::string& key) const;
   std::vector<Object> list(const std::string& prefix) const;
   /// Nothing if the object is gone, or has not that ETag any more.
   std::optional<std::string> read(const Object& object, std::int64_t offset_bytes, std::int64_t size_bytes) const;
@@ -69,13 +60,16 @@ class Bucket {
   bool remove_unchanged(const Object& object) const;
   void remove_all(const std::vector<Object>& objects) const;
   /// Within the server. Throws if the object has changed.
-  void copy(const MarkedObject& object, const std::string& key) const;
+  void copy(const Object& object, const std::string& key) const;
+  /// The same, into an upload that is left open.
+  Parts copy_parts(const Object& object, const Upload& upload, std::int64_t part_bytes) const;
 
   Upload create_upload(const std::string& key, const Mark& mark) const;
   Part send_part(const Upload& upload, std::int64_t number, std::string_view bytes) const;
   /// None if the upload is gone: some servers do not tell that from one that is empty.
   Parts parts_of(const Upload& upload) const;
-  /// Returns the code of a refusal that may only mean that an earlier attempt succeeded; otherwise nothing.
+  /// Returns the code of a refusal that may only mean that an earlier attempt succeeded, or that another has written
+  /// there; otherwise nothing. An upload that can never be completed is aborted.
   std::string complete(const Upload& upload, const Parts& parts, bool may_replace) const;
   void abort(const Upload& upload) const;
   /// None if these keys may not list them.
@@ -88,6 +82,7 @@ class Bucket {
   /// For a condition on the ETag that failed.
   bool is_unchanged(const Object& object) const;
   Reply send_copy(Request request, const Object& source) const;
+  Part copy_part(const Object& object, const Upload& upload, std::int64_t number, std::int64_t part_bytes) const;
 
   std::shared_ptr<const Client> client_;
   std::string name_;

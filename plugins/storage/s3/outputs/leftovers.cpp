@@ -28,35 +28,55 @@ void abort_all(const Bucket& bucket, const std::map<std::string, std::string>& k
   bucket.for_each(uploads.size(), [&](std::size_t item) { bucket.abort(uploads[item]); });
 }
 
+std::vector<Upload> uploads_below_each(const Bucket& bucket, const std::set<std::string>& prefixes) {
+  const std::vector<std::string> all(prefixes.begin(), prefixes.end());
+  std::vector<std::vector<Upload>> found(all.size());
+  bucket.for_each(all.size(), [&](std::size_t item) { found[item] = bucket.uploads_below(all[item]); });
+  std::vector<Upload> uploads;
+  for (const std::vector<Upload>& some : found) uploads.insert(uploads.end(), some.begin(), some.end());
+  return uploads;
+}
+
 /// Those that were created by a run which was killed, or whose reply was lost, before it could record them.
-std::vector<Upload> unrecorded_uploads(const Bucket& bucket, const Record& record) {
-  std::vector<Upload> uploads = bucket.uploads_below(record.prefix);
+std::vector<Upload> unrecorded_uploads(const Bucket& bucket, const Record& record, Search search) {
+  std::set<std::string> folders{record.prefix};
+  for (const std::string& key : record.keys) {
+    if (!key.starts_with(record.prefix)) folders.insert(key.substr(0, key.rfind('/') + 1));
+  }
+  std::vector<Upload> uploads = uploads_below_each(bucket, folders);
+  if (uploads.empty() && search == Search::also_by_key) uploads = uploads_below_each(bucket, record.keys);
+  const std::string aside = record.prefix + std::string(aside_prefix);
   std::erase_if(uploads, [&](const Upload& upload) {
-    const std::string name = upload.key.substr(record.prefix.size());
-    const bool is_replaced = record.share.empty() && !record.publishers.empty() && name.starts_with(aside_prefix);
-    return record.uploads.contains(upload.id) || !(record.names.contains(name) || is_replaced);
+    const bool is_replaced = record.share.empty() && !record.publishers.empty() && upload.key.starts_with(aside);
+    return record.uploads.contains(upload.id) || !(record.keys.contains(upload.key) || is_replaced);
   });
   return uploads;
 }
 
 }  // namespace
 
-bool abort_uploads(const Bucket& bucket, const Record& record, const std::set<std::string>& kept) {
+bool abort_uploads(const Bucket& bucket, const Record& record, Search search,
+                   const std::map<std::string, std::string>& kept) {
   std::map<std::string, std::string> doomed = record.uploads;
-  const std::vector<Upload> strays = unrecorded_uploads(bucket, record);
-  // They are looked for after the uploads, since a share records a name before it creates that upload.
+  std::set<std::string> kept_keys;
+  for (const auto& [id, key] : kept) {
+    doomed.erase(id);
+    kept_keys.insert(key);
+  }
+  std::vector<Upload> strays = unrecorded_uploads(bucket, record, search);
+  // A server may list an upload under another id than the one that it gave.
+  std::erase_if(strays, [&](const Upload& upload) { return kept_keys.contains(upload.key); });
+  // They are looked for after the uploads, since a share records a key before it creates that upload.
   const auto shares =
       strays.empty() || record.share.empty() ? std::map<std::string, Record>() : other_shares(bucket, record);
   bool has_all = true;
   for (const Upload& upload : strays) {
-    const std::string name = upload.key.substr(record.prefix.size());
-    if (std::ranges::any_of(shares, [&](const auto& share) { return share.second.names.contains(name); })) {
+    if (std::ranges::any_of(shares, [&](const auto& share) { return share.second.keys.contains(upload.key); })) {
       has_all = false;
     } else {
       doomed[upload.id] = upload.key;
     }
   }
-  for (const std::string& id : kept) doomed.erase(id);
   abort_all(bucket, doomed);
   return has_all;
 }
@@ -72,7 +92,7 @@ void remove_below(const Bucket& bucket, const std::string& prefix, const std::ve
 void clear_shares(const Bucket& bucket, const Record& whole) {
   for (auto& [root, record] : other_shares(bucket, whole)) {
     record.share.clear();
-    abort_uploads(bucket, record);
+    abort_uploads(bucket, record, Search::also_by_key);
     remove_below(bucket, root);
   }
 }

@@ -14,19 +14,6 @@ namespace {
 /// A mark takes a request, and the host asks for those of a folder one by one.
 constexpr std::size_t marks_at_once = 256;
 
-/// The processes that have no draft ask for each of their files only to sync it, and finish() has done that.
-class JoinedFile final : public WritableFile {
- public:
-  explicit JoinedFile(Place place) : place_(std::move(place)) {}
-
-  void write(std::int64_t /*offset_bytes*/, std::span<const std::byte> /*bytes*/) override {
-    throw Error("cannot write " + place_.string(), {.cause = "no draft of this process has such a file"});
-  }
-
- private:
-  Place place_;
-};
-
 BucketDraft* draft_around(Outputs& outputs, const std::string& path) {
   const std::lock_guard lock(outputs.mutex);
   for (const auto& [folder, draft] : outputs.drafts) {
@@ -36,6 +23,11 @@ BucketDraft* draft_around(Outputs& outputs, const std::string& path) {
 }
 
 }  // namespace
+
+bool Outputs::is_shared(const std::string& key) {
+  const std::lock_guard lock(mutex);
+  return std::ranges::any_of(shared_prefixes, [&](const std::string& prefix) { return key.starts_with(prefix); });
+}
 
 bool BucketVolume::was_written_as(const fs::path& file, const std::string& name) const {
   const Place place = Place::of(file);
@@ -53,11 +45,7 @@ bool BucketVolume::was_written_as(const fs::path& file, const std::string& name)
     const Bucket bucket(client_, place.bucket);
     std::vector<std::optional<std::string>> marks(keys.size());
     bucket.for_each(keys.size(), [&](std::size_t item) {
-      if (const auto object = bucket.head(keys[item])) {
-        marks[item] = object->mark.name;
-      } else if (client_->head(bucket.place(keys[item]))) {
-        marks[item] = "";
-      }
+      if (const auto object = bucket.head(keys[item])) marks[item] = object->mark.name;
     });
     for (std::size_t k = 0; k < keys.size(); ++k) outputs_.marks[keys[k]] = marks[k];
   }
@@ -72,7 +60,8 @@ std::unique_ptr<OutputDraft> BucketVolume::draft(const fs::path& target, const D
 
 std::unique_ptr<WritableFile> BucketVolume::open_drafted(const fs::path& file) const {
   BucketDraft* own = draft_around(outputs_, file);
-  if (own == nullptr) return std::make_unique<JoinedFile>(Place::of(file));
+  if (own == nullptr)
+    throw Error("cannot write " + Place::of(file).string(), {.cause = "no draft of this process has such a file"});
   return own->open(file.lexically_relative(own->folder()));
 }
 

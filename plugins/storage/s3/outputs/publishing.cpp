@@ -13,6 +13,9 @@
 namespace shardwright::s3 {
 namespace {
 
+/// A machine that is late may set aside a new file which has the bytes of the old one.
+constexpr int max_rounds = 16;
+
 Error changed_meanwhile(const Target& target) {
   return Error(target.string() + " changed while the output was being put there",
                {.cause = "something else is writing there", .works = "the same command again, once nothing is"});
@@ -54,18 +57,34 @@ void BucketDraft::begin_publishing() {
   lease_.save(record_);
 }
 
-std::string BucketDraft::add_side_by_side(const std::vector<std::string>& names, bool may_replace) {
+bool BucketDraft::add_side_by_side(const std::vector<std::string>& names, bool may_replace) {
+  std::vector<std::pair<std::string, std::string>> places;
+  for (const std::string& name : names) {
+    if (!file(name).staged_key.empty()) places.emplace_back(name, target_.key_of(name));
+  }
+  std::map<std::string, Upload> copies;
+  for (const Upload& upload : begin_uploads(places)) copies[upload.key] = upload;
+  if (!copies.empty()) lease_.save(record_);
   std::mutex mutex;
-  std::string taken;
+  bool has_all = true;
   bucket_.for_each(names.size(), [&](std::size_t item) {
     const UploadedFile& one = file(names[item]);
-    const bool is_added = target_.add(one, record_.draft, may_replace);
-    const bool is_there = is_added || (!record_.share.empty() && target_.has_bytes_of(one));
+    const Upload& upload = one.staged_key.empty() ? one.upload : copies.at(target_.key_of(one.name));
+    const bool is_added = target_.add(one, upload, record_.draft, may_replace);
     const std::lock_guard lock(mutex);
-    if (is_added) record_.uploads.erase(one.upload.id);
-    if (!is_there) taken = one.name;
+    if (is_added) record_.uploads.erase(upload.id);
+    has_all = has_all && is_added;
   });
-  return taken;
+  return has_all;
+}
+
+// Such a file came after the upload began, which it may have spoiled. The next run stages that one.
+void BucketDraft::require_no_upload_to(const Target::Files& doomed) const {
+  for (const auto& entry : doomed) {
+    if (!numbers_.contains(entry.first)) continue;
+    const UploadedFile& one = file(entry.first);
+    if (one.staged_key.empty() && !one.is_complete) throw changed_meanwhile(target_);
+  }
 }
 
 bool BucketDraft::is_target_untouched() const {
@@ -82,7 +101,7 @@ void BucketDraft::add_marker() {
   may_have_marked_ = true;
   // Some servers have no room for a folder beside an object of its name.
   if (judged_.contains("") && !target_.remove(judged_, {})) throw changed_meanwhile(target_);
-  if (!add_side_by_side({marker}, judged_.contains(marker)).empty()) throw changed_meanwhile(target_);
+  if (!add_side_by_side({marker}, judged_.contains(marker))) throw changed_meanwhile(target_);
 }
 
 // The further files, then the weights, then one by one the files that make a loader take those for a model.
@@ -94,7 +113,7 @@ void BucketDraft::add_all() {
     if (name != unfinished_name) stages[turn > 0 ? turn + 1 : file(name).grows ? 0 : 1].push_back(name);
   }
   for (const auto& stage : stages) {
-    if (!add_side_by_side(stage.second, false).empty()) throw changed_meanwhile(target_);
+    if (!add_side_by_side(stage.second, false)) throw changed_meanwhile(target_);
   }
 }
 
@@ -108,8 +127,10 @@ void BucketDraft::publish(bool replace) {
   record_.replaced = old;
   std::erase_if(old, [&](const auto& entry) {
     const std::string& name = entry.first;
-    return name.empty() || name == unfinished_name || (numbers_.contains(name) && file(name).is_published);
+    const bool is_published = numbers_.contains(name) && file(name).is_complete && file(name).staged_key.empty();
+    return name.empty() || name == unfinished_name || is_published;
   });
+  require_no_upload_to(old);
   begin_publishing();
   add_marker();
   // All of the old output goes before any of the new one comes, so the two never mix.
@@ -127,32 +148,45 @@ void BucketDraft::publish(bool replace) {
   clear();
 }
 
-bool BucketDraft::is_in_target(const std::string& name) const { return target_.has_bytes_of(file(name)); }
+bool BucketDraft::is_in_target(const std::string& name) const {
+  return target_.has_bytes_of(file(name), record_.draft).value_or(false);
+}
+
+std::vector<std::string> BucketDraft::lacking_among(const std::vector<std::string>& names,
+                                                    const std::set<std::string>& to_replace) const {
+  std::vector<std::string> lacking = names;
+  bucket_.for_each(names.size(), [&](std::size_t item) {
+    if (to_replace.contains(names[item])) return;
+    const std::optional<bool> is_same = target_.has_bytes_of(file(names[item]), record_.draft);
+    if (is_same == false) throw holds_other_files(target_, names[item]);
+    if (is_same == true) lacking[item].clear();
+  });
+  std::erase(lacking, "");
+  return lacking;
+}
 
 void BucketDraft::publish_files(const std::vector<std::string>& names, bool replace) {
   if (!is_finished_) finish({});
   const CurrentWork none(nullptr);
-  // Each is added where nothing is; what is there already must be the same. Not every server would check that.
-  std::vector<std::uint8_t> is_there(names.size());
-  bucket_.for_each(replace ? 1 : names.size(), [&](std::size_t item) {
-    if (!bucket_.head(target_.key_of(names[item]))) return;
-    if (!is_in_target(names[item])) throw holds_other_files(target_, names[item]);
-    is_there[item] = 1;
-  });
-  // The first file settles which of two jobs has the folder. The weights come last.
-  std::array<std::vector<std::string>, 3> stages;
-  for (std::size_t n = 0; n < names.size(); ++n) {
-    if (is_there[n] == 0) stages[n == 0 ? 0 : file(names[n]).grows ? 1 : 2].push_back(names[n]);
-  }
+  std::set<std::string> to_replace(replace ? names.begin() + 1 : names.end(), names.end());
+  // Each is added where nothing is; what is there already must be the same. Not every server would check that, and one
+  // may report a file as added that another machine's request has overtaken. So it ends only once all are seen there.
+  std::vector<std::string> lacking = lacking_among(names, to_replace);
   begin_publishing();
-  for (std::size_t s = 0; s < stages.size(); ++s) {
-    const std::string taken = add_side_by_side(stages[s], replace && s > 0);
-    if (!taken.empty()) throw holds_other_files(target_, taken);
-    // Files cannot be taken back, since other machines count on them. So the next run has to know that they are its
-    // own.
-    is_kept_ = true;
+  for (int round = 0; !lacking.empty(); ++round, lacking = lacking_among(names, to_replace)) {
+    if (round == max_rounds) throw changed_meanwhile(target_);
+    // The first file settles which of two jobs has the folder. The weights come last.
+    std::array<std::vector<std::string>, 3> stages;
+    for (const std::string& name : lacking)
+      stages[name == names.front() ? 0 : file(name).grows ? 1 : 2].push_back(name);
+    for (std::size_t s = 0; s < stages.size() && add_side_by_side(stages[s], replace && s > 0); ++s) {
+      for (const std::string& name : stages[s]) to_replace.erase(name);
+      // Files cannot be taken back, since other machines count on them. So the next run has to know that they are its
+      // own.
+      is_kept_ = true;
+    }
   }
-  if (!is_in_target(names.front())) throw holds_other_files(target_, names.front());
+  is_kept_ = true;
   // The host looks for replaced checkpoints next. If that listing fails, the record must still be there.
   forget_target();
   volume_.list(path_);
@@ -171,6 +205,7 @@ SharedTarget::Versions BucketDraft::versions_of(const std::vector<std::string>& 
 
 void BucketDraft::set_aside(const Versions& files, const std::string& index) {
   lease_.require_held();
+  require_no_upload_to(files);
   target_.move_into(std::string(aside_prefix) + usual_etag(file(index).sent).substr(1, 16), files, last_names_);
 }
 

@@ -36,7 +36,8 @@ std::string json_of(const Record& record) {
                            {"size", file.size_bytes},
                            {"part", file.part_bytes},
                            {"upload", file.upload_id},
-                           {"published", file.is_published}});
+                           {"complete", file.is_complete},
+                           {"staged", file.is_staged}});
   }
   return Data{{"job", record.job},
               {"share", record.share},
@@ -45,7 +46,8 @@ std::string json_of(const Record& record) {
               {"draft", record.draft},
               {"resumed", record.is_resumed},
               {"weights", std::move(weights)},
-              {"names", Data::List(record.names.begin(), record.names.end())},
+              {"headers", record.headers},
+              {"keys", Data::List(record.keys.begin(), record.keys.end())},
               {"uploads", pairs_of(record.uploads)},
               {"publishers", Data::List(record.publishers.begin(), record.publishers.end())},
               {"replaced", pairs_of(record.replaced)}}
@@ -61,13 +63,14 @@ std::optional<Record> record_in(const Reply& reply) try {
                 .run = data.at("run").as_text(),
                 .draft = data.at("draft").as_text(),
                 .is_resumed = data.flag("resumed"),
-                .names = texts_in(data["names"]),
+                .headers = data.text("headers"),
+                .keys = texts_in(data["keys"]),
                 .uploads = entries_in(data["uploads"]),
                 .publishers = texts_in(data["publishers"]),
                 .replaced = entries_in(data["replaced"])};
   for (const Data& file : data["weights"].as_list()) {
     record.weights.push_back({file.text("name"), file.at("size").as_count(0), file.at("part").as_count(),
-                              file.text("upload"), file.flag("published")});
+                              file.text("upload"), file.flag("complete"), file.flag("staged")});
   }
   return record;
 } catch (const Error&) {

@@ -17,7 +17,8 @@ struct Record {
     std::int64_t size_bytes = 0;
     std::int64_t part_bytes = 0;
     std::string upload_id{};
-    bool is_published = false;
+    bool is_complete = false;
+    bool is_staged = false;
   };
 
   std::string job{};
@@ -29,11 +30,13 @@ struct Record {
   std::string draft{};
   bool is_resumed = false;
   std::vector<Weights> weights{};
+  /// A checksum of the weights' headers, recorded before any part with a header in it is sent.
+  std::string headers{};
 
   // The rest passes on to any run that takes over, since it must clear up after this one.
 
-  /// A name is recorded before its upload is created, so that the upload is found even if its id never arrives.
-  std::set<std::string> names{};
+  /// A key is recorded before its upload is created, so that the upload is found even if its id never arrives.
+  std::set<std::string> keys{};
   /// By id, the keys of the uploads that may be open.
   std::map<std::string, std::string> uploads{};
   /// The drafts that have begun to publish, and the ETag of each file that they were allowed to replace.

@@ -19,6 +19,12 @@ bool is_shown(const std::string& name, std::int64_t size_bytes) {
   return !name.empty() && !(size_bytes == 0 && name.ends_with("_$folder$")) && !(size_bytes > 0 && name.ends_with('/'));
 }
 
+/// Another with the same bytes has the same ETag, but not the same mark.
+bool is_still_there(const Bucket& bucket, const Object& object) {
+  const auto now = bucket.head(object.key);
+  return now && now->etag == object.etag && now->mark.draft == object.mark.draft;
+}
+
 }  // namespace
 
 std::size_t turn_of(const std::string& name, const std::vector<std::string>& last_names) {
@@ -56,32 +62,37 @@ bool Target::remove(const Files& files, const std::vector<std::string>& last_nam
   return were_unchanged;
 }
 
-bool Target::has_from(const std::string& draft, const std::string& name, std::int64_t size_bytes) const {
-  const auto object = bucket_.head(key_of(name));
+bool Target::has_from(const std::string& draft, const std::string& key, std::int64_t size_bytes) const {
+  const auto object = bucket_.head(key);
   return object && object->mark.draft == draft && object->size_bytes == size_bytes;
 }
 
-bool Target::add(const UploadedFile& file, const std::string& draft, bool may_replace) const {
-  if (file.is_published) return true;
-  const std::string refusal = bucket_.complete(file.upload, file.sent, may_replace);
-  if (refusal.empty() || has_from(draft, file.name, file.size_bytes)) return true;
-  if (refusal == "PreconditionFailed") return false;
-  // After a lost reply, another machine of the job may have put the same file there.
-  if (has_bytes_of(file)) return true;
+bool Target::add(const UploadedFile& file, const Upload& copy, const std::string& draft, bool may_replace) const {
+  const bool is_staged = !file.staged_key.empty();
+  if (file.is_complete && !is_staged) return true;
+  // The same parts give the same ETag.
+  const Parts parts =
+      is_staged ? bucket_.copy_parts({file.staged_key, file.size_bytes}, copy, file.part_bytes) : file.sent;
+  const std::string refusal = bucket_.complete(is_staged ? copy : file.upload, parts, may_replace);
+  if (refusal.empty() || has_from(draft, key_of(file.name), file.size_bytes)) return true;
+  if (refusal == "PreconditionFailed" || is_staged || bucket_.head(key_of(file.name))) return false;
   throw bucket_.upload_is_gone(file.upload);
 }
 
-bool Target::has_bytes_of(const UploadedFile& file) const {
+std::optional<bool> Target::has_bytes_of(const UploadedFile& file, const std::string& draft) const {
   const auto object = bucket_.head(key_of(file.name));
-  if (!object || object->size_bytes != file.size_bytes) return false;
-  if (file.is_published || object->etag == usual_etag(file.sent)) return true;
+  if (!object) return std::nullopt;
+  if (object->size_bytes != file.size_bytes) return false;
+  if (!file.grows && object->mark.draft == draft) return true;
+  if (file.is_complete) {
+    const auto staged = file.staged_key.empty() ? std::nullopt : bucket_.head(file.staged_key);
+    return staged && staged->etag == object->etag;
+  }
+  if (object->etag == usual_etag(file.sent)) return true;
   // Another tool, other parts or encryption give the same bytes another ETag.
   for (const auto& [number, part] : file.sent) {
     const std::optional<std::string> bytes = bucket_.read(*object, number * file.part_bytes, part.size_bytes);
-    if (!bytes) {
-      const auto now = bucket_.head(object->key);
-      return now && now->etag != object->etag && has_bytes_of(file);
-    }
+    if (!bytes) return is_still_there(bucket_, *object) ? std::optional(false) : has_bytes_of(file, draft);
     if (md5_of(*bytes) != part.md5) return false;
   }
   return true;
@@ -91,22 +102,25 @@ void Target::move_into(const std::string& subfolder, const Files& files,
                        const std::vector<std::string>& last_names) const {
   const std::vector<std::pair<std::string, std::string>> all(files.begin(), files.end());
   // Other machines of this job may be doing the same, and may have put new files in the place of some by now.
-  const auto old_object = [&](std::size_t item) {
-    const auto object = bucket_.head(key_of(all[item].first));
-    return object && object->etag == all[item].second ? object : std::nullopt;
-  };
+  std::vector<std::optional<Object>> copied(all.size());
   bucket_.for_each(all.size(), [&](std::size_t item) {
-    const auto object = old_object(item);
+    const auto object = bucket_.head(key_of(all[item].first));
+    if (!object || object->etag != all[item].second) return;
     try {
-      if (object) bucket_.copy(*object, key_of(subfolder + '/' + all[item].first));
+      bucket_.copy(*object, key_of(subfolder + '/' + all[item].first));
+      copied[item] = object;
     } catch (const Error&) {
-      if (old_object(item)) throw;
+      if (is_still_there(bucket_, *object)) throw;
     }
   });
   // Copying takes long, and not every server has conditional deletes.
-  Files left = this->files();
-  std::erase_if(left,
-                [&](const auto& file) { return !files.contains(file.first) || files.at(file.first) != file.second; });
+  bucket_.for_each(all.size(), [&](std::size_t item) {
+    if (std::optional<Object>& object = copied[item]; object && !is_still_there(bucket_, *object)) object.reset();
+  });
+  Files left;
+  for (std::size_t item = 0; item < all.size(); ++item) {
+    if (copied[item]) left.insert(all[item]);
+  }
   remove(left, last_names);
 }
 

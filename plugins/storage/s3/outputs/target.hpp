@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,11 +27,12 @@ class Target {
   Files files() const;
   /// Removes those that still have their ETags, and returns whether all had. Those of `last_names` go first.
   bool remove(const Files& files, const std::vector<std::string>& last_names) const;
-  /// Completes an upload that has all its parts. Returns false if, without `may_replace`, another file is there.
-  bool add(const UploadedFile& file, const std::string& draft, bool may_replace) const;
-  /// Whether the object is one that this draft has published.
-  bool has_from(const std::string& draft, const std::string& name, std::int64_t size_bytes) const;
-  bool has_bytes_of(const UploadedFile& file) const;
+  /// Completes the file's upload, or for a staged one `copy`. Returns false if another has written there.
+  bool add(const UploadedFile& file, const Upload& copy, const std::string& draft, bool may_replace) const;
+  /// Whether the object is one that this draft has made.
+  bool has_from(const std::string& draft, const std::string& key, std::int64_t size_bytes) const;
+  /// Nothing if there is no object of its name.
+  std::optional<bool> has_bytes_of(const UploadedFile& file, const std::string& draft) const;
 
   /// Copies the files that still have their ETags into a subfolder, and then removes them.
   void move_into(const std::string& subfolder, const Files& files, const std::vector<std::string>& last_names) const;

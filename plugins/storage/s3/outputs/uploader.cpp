@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <array>
+#include <boost/container_hash/hash.hpp>
 #include <cstring>
 #include <shardwright/checked.hpp>
 #include <shardwright/text.hpp>
@@ -106,7 +108,7 @@ void Uploader::load() {
 
 void Uploader::load_parts(std::size_t file) {
   UploadedFile& one = files_[file];
-  if (one.is_published || one.upload.id.empty()) return;
+  if (one.is_complete || one.upload.id.empty()) return;
   Parts listed = bucket_.parts_of(one.upload);
   std::erase_if(listed, [&](const auto& entry) {
     return entry.first < 0 || entry.first >= one.parts() || entry.second.size_bytes != one.size_of_part(entry.first);
@@ -128,7 +130,7 @@ void Uploader::load_parts(std::size_t file) {
 void Uploader::load_fragment(const Fragment& fragment) {
   Lock lock(mutex_);
   const UploadedFile& file = files_[fragment.file];
-  if (file.is_published || fragment.part >= file.parts() || file.sent.contains(fragment.part)) return;
+  if (file.is_complete || fragment.part >= file.parts() || file.sent.contains(fragment.part)) return;
   if (!known_fragments_.insert(fragment.object.key).second) return;
   lock.unlock();
   const std::vector<Span> spans = fragment.read_spans(bucket_, file.size_of_part(fragment.part));
@@ -136,12 +138,13 @@ void Uploader::load_fragment(const Fragment& fragment) {
   OpenPart& part = open_[{fragment.file, fragment.part}];
   for (const Span& span : spans) part.covered.add(span);
   part.fragments.emplace(0, fragment);
+  part.has_header = true;
 }
 
 bool Uploader::holds(std::size_t file, std::int64_t offset_bytes, std::int64_t size_bytes) const {
   const Lock lock(mutex_);
   const UploadedFile& one = files_[file];
-  for (std::int64_t at = offset_bytes, end = at + size_bytes; at < end && !one.is_published;) {
+  for (std::int64_t at = offset_bytes, end = at + size_bytes; at < end && !one.is_complete;) {
     const std::int64_t number = at / one.part_bytes;
     const std::int64_t start = number * one.part_bytes;
     const Span span{at - start, std::min(end - start, one.part_bytes)};
@@ -157,11 +160,29 @@ std::int64_t Uploader::tensor_bytes() const {
   std::int64_t bytes = -header_bytes_;
   for (const UploadedFile& file : files_) {
     if (file.grows) continue;
-    if (file.is_published) bytes += file.size_bytes;
+    if (file.is_complete) bytes += file.size_bytes;
     for (const auto& entry : file.sent) bytes += entry.second.size_bytes;
   }
   for (const auto& [id, part] : open_) bytes += files_[id.first].grows ? 0 : part.covered.size_bytes();
   return bytes;
+}
+
+std::string Uploader::headers() const {
+  const Lock lock(mutex_);
+  return fmt::format("{:016x}", headers_);
+}
+
+bool Uploader::keeps_earlier_headers() const {
+  const Lock lock(mutex_);
+  return keeps_earlier_headers_;
+}
+
+void Uploader::note_header(std::size_t file, std::int64_t offset_bytes, std::string_view bytes) {
+  const std::uint64_t contents = std::hash<std::string_view>()(bytes);
+  const Lock lock(mutex_);
+  // A sum, since the files get their headers in any order.
+  headers_ += boost::hash_value(std::array<std::uint64_t, 3>{file, static_cast<std::uint64_t>(offset_bytes), contents});
+  keeps_earlier_headers_ |= files_[file].is_complete;
 }
 
 void Uploader::write(std::size_t file, std::int64_t offset_bytes, std::string_view bytes, Kind kind) {
@@ -172,7 +193,8 @@ void Uploader::write(std::size_t file, std::int64_t offset_bytes, std::string_vi
         fmt::format("cannot write {}", one_line(one.name)),
         {.cause = fmt::format("a write at byte {} leaves the {} bytes that were planned", offset_bytes, most_bytes)});
   }
-  while (!bytes.empty() && !one.is_published) {
+  if (kind == Kind::header && !one.grows) note_header(file, offset_bytes, bytes);
+  while (!bytes.empty() && !one.is_complete) {
     const std::int64_t within = offset_bytes % one.part_bytes;
     const std::string_view stretch = bytes.substr(0, one.part_bytes - within);
     write_in_part({file, offset_bytes / one.part_bytes}, within, std::string(stretch), kind);
@@ -187,6 +209,7 @@ void Uploader::write_in_part(const PartId& id, std::int64_t offset_bytes, std::s
   UploadedFile& file = files_[id.first];
   if (file.grows) file.size_bytes = std::max(file.size_bytes, id.second * file.part_bytes + span.end);
   if (file.sent.contains(id.second) || open_[id].is_leaving) {
+    keeps_earlier_headers_ |= kind == Kind::header;
     if (is_resumed_ && !file.grows) return;
     throw Error(
         fmt::format("cannot write {}", one_line(file.name)),
@@ -390,7 +413,7 @@ void Uploader::send_all(const std::vector<std::size_t>& files) {
   wait(lock);
   for (const std::size_t file : files) {
     const UploadedFile& one = files_[file];
-    for (std::int64_t number = 0; number < one.parts() && !one.is_published; ++number) {
+    for (std::int64_t number = 0; number < one.parts() && !one.is_complete; ++number) {
       if (!one.sent.contains(number)) send({file, number});
     }
   }

@@ -27,7 +27,9 @@ struct UploadedFile {
   /// Otherwise it is a file of weights, which has its size from the start and which all processes and runs share.
   bool grows = false;
   /// An earlier run has completed it.
-  bool is_published = false;
+  bool is_complete = false;
+  /// The hidden key that it is uploaded to, if that is not its own.
+  std::string staged_key{};
   Parts sent{};
 
   std::int64_t parts() const;
@@ -57,6 +59,10 @@ class Uploader {
   bool holds(std::size_t file, std::int64_t offset_bytes, std::int64_t size_bytes) const;
   /// How much of the weights is at hand, here or in the bucket, less the headers of this run.
   std::int64_t tensor_bytes() const;
+  /// A checksum of what this run has written of the weights' headers.
+  std::string headers() const;
+  /// Whether some of that fell into parts that an earlier run has sent, with its own headers in them.
+  bool keeps_earlier_headers() const;
 
   /// Waits while memory is full. Throws if a request has failed.
   void write(std::size_t file, std::int64_t offset_bytes, std::string_view bytes, Kind kind);
@@ -86,6 +92,7 @@ class Uploader {
     std::uint64_t written_at = 0;
     std::uint64_t spilled_at = 0;
     int pushes = 0;
+    /// A fragment of another run may have one too, which this run has to write over.
     bool has_header = false;
     bool is_leaving = false;
   };
@@ -105,6 +112,7 @@ class Uploader {
   void load_parts(std::size_t file);
   void load_fragment(const Fragment& fragment);
   void write_in_part(const PartId& id, std::int64_t offset_bytes, std::string bytes, Kind kind);
+  void note_header(std::size_t file, std::int64_t offset_bytes, std::string_view bytes);
   void make_room(Lock& lock);
   bool move_out_oldest();
   Held take_held(OpenPart& part);
@@ -135,6 +143,8 @@ class Uploader {
   std::set<std::string> known_fragments_;
   std::uint64_t clock_ = 0;
   std::int64_t header_bytes_ = 0;
+  std::uint64_t headers_ = 0;
+  bool keeps_earlier_headers_ = false;
   /// In memory for the open parts; and what errands have taken from them, and will release.
   std::int64_t waiting_bytes_ = 0;
   std::int64_t leaving_memory_bytes_ = 0;

@@ -103,14 +103,20 @@ class BucketWriter final : public DraftWriter {
 
 std::string folder_of(const std::string& root, const Record& record) { return root + record.draft + '/'; }
 
+std::string staged_key_of(const std::string& root, const Record& record, const std::string& name) {
+  return folder_of(root, record) + "files/" + md5_of(name);
+}
+
 std::shared_ptr<Uploader> uploader_for(const Bucket& bucket, const std::string& root, const Record& record) {
   auto uploader = std::make_shared<Uploader>(bucket, folder_of(root, record) + "fragments/", record.is_resumed);
   for (const Record::Weights& file : record.weights) {
+    const std::string staged_key = file.is_staged ? staged_key_of(root, record, file.name) : "";
     uploader->add({.name = file.name,
-                   .upload = {record.prefix + file.name, file.upload_id},
+                   .upload = {file.is_staged ? staged_key : record.prefix + file.name, file.upload_id},
                    .size_bytes = file.size_bytes,
                    .part_bytes = file.part_bytes,
-                   .is_published = file.is_published});
+                   .is_complete = file.is_complete,
+                   .staged_key = staged_key});
   }
   if (record.is_resumed) uploader->load();
   return uploader;
