@@ -175,8 +175,9 @@ IN_FILE = "[default]\n" + keys_of("A")
         ({"AWS_ENDPOINT_URL": "localhost:9000"}, "", "", ["AWS_ENDPOINT_URL", "https://host:9000"]),
         ({"AWS_ENDPOINT_URL": "https://me:secret-A@host.test"}, "", "", ["AWS_ENDPOINT_URL", "no user"]),
         ({"AWS_MAX_ATTEMPTS": "0"}, "", "", ["AWS_MAX_ATTEMPTS", "1 or more"]),
+        ({}, "[default]\nregion = us-east-1\n  aws_secret_access_key = secret-A\n", "", ["`region`", "indented"]),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_settings_that_cannot_serve_are_refused_by_name(settle, variables, config, credentials, says):
     settle(variables, config, credentials)

@@ -19,8 +19,13 @@ bool is_name(const std::string& word) {
 
 Address Address::of(const std::filesystem::path& path) {
   const auto refuse = [&](const std::string& cause) {
-    throw Error("cannot use hf:/" + path.string(),
-                {.cause = cause, .works = "hf://ORG/NAME, or hf://ORG/NAME@REVISION/FOLDER"});
+    // Some tools take a token there.
+    const std::string owner = path.has_relative_path() ? path.relative_path().begin()->string() : "";
+    const bool may_hold_token = owner.find_first_of(":@") != std::string::npos;
+    throw Error(may_hold_token ? "cannot use the hf:// address" : "cannot use hf:/" + path.string(),
+                {.cause = cause,
+                 .works = std::string("hf://ORG/NAME, or hf://ORG/NAME@REVISION/FOLDER") +
+                          (may_hold_token ? ", with any token in HF_TOKEN" : "")});
   };
   std::vector<std::string> steps = split(path.relative_path().string(), '/');
   std::erase(steps, "");

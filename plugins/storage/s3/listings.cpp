@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <shardwright/data.hpp>
 #include <shardwright/work.hpp>
 
 namespace shardwright::s3 {
@@ -39,11 +41,27 @@ struct Listings::Folder {
     for (Object& object : page.objects) add(std::move(object));
     for (std::string& below : page.prefixes) add({.key = std::move(below)});
     // A script that joins `run/` and `/a.bin` leaves all of a folder one slash deeper.
-    if (is_whole() && entries.empty() && has_doubled_slash) {
+    if (is_whole() && entries.empty() && beyond_paths == std::set{prefix + '/'}) {
       prefix += '/';
       pages = Pages({.bucket = bucket, .prefix = prefix, .delimited = true});
-      has_doubled_slash = false;
+      beyond_paths.clear();
     }
+  }
+
+  /// Such keys may be a later step or a part of the model, so they are not passed over. Empty ones only mark folders.
+  void require_nothing_beyond_paths(const Client& client) {
+    for (const std::string& start : beyond_paths) {
+      for (Pages below({.bucket = bucket, .prefix = start}); !below.are_done();) {
+        const std::vector<Object> objects = below.next(client).objects;
+        const auto found = std::ranges::find_if(objects, [](const Object& one) { return one.size_bytes > 0; });
+        if (found == objects.end()) continue;
+        throw Error("cannot list " + Place{bucket, prefix}.string(),
+                    {.cause = fmt::format("the key {} has a part that is empty, `.` or `..`, which no folder can have",
+                                          Data(found->key).json()),
+                     .works = fmt::format("move what lies below {} to a prefix of its own", Data(start).json())});
+      }
+    }
+    beyond_paths.clear();
   }
 
   void add(Object object) {
@@ -51,7 +69,8 @@ struct Listings::Folder {
     const std::size_t slash = object.key.find('/', prefix.size());
     const bool is_folder = slash != std::string::npos;
     const std::string name = object.key.substr(prefix.size(), is_folder ? slash - prefix.size() : slash);
-    has_doubled_slash |= is_folder && name.empty();
+    if (!can_be_in_path(name) && (is_folder || (!name.empty() && object.size_bytes > 0)))
+      beyond_paths.insert(prefix + name + (is_folder ? "/" : ""));
     // The second is Hadoop's mark for a folder.
     if (!can_be_in_path(name) || (object.size_bytes == 0 && name.ends_with("_$folder$"))) return;
     const Entry entry = is_folder ? folder_entry(prefix + name + '/') : Entry{.object = std::move(object)};
@@ -67,13 +86,14 @@ struct Listings::Folder {
   Pages pages;
   std::map<std::string, Entry> entries;
   std::set<std::string> absent;
+  /// Prefixes such as `run//` and `run/./`.
+  std::set<std::string> beyond_paths;
   std::size_t probes = 0;
   std::size_t entered_subfolders = 0;
   bool is_begun = false;
   bool is_denied = false;
   bool is_noted = false;
   bool has_keys = false;
-  bool has_doubled_slash = false;
 };
 
 std::string prefix_above(const std::string& key) {
@@ -188,6 +208,7 @@ std::map<std::string, Entry> Listings::entries(const std::string& path, const En
   const std::lock_guard lock(folder->mutex);
   folder->pages.resize(ListQuery().page_keys);
   while (!folder->pages.are_done()) folder->fetch_page(*client_);
+  if (is_within_root) folder->require_nothing_beyond_paths(*client_);
   if (root) folder->entries[root_.key.substr(prefix.size())] = *root;
   if (folder->is_denied && current_work() != nullptr && !std::exchange(folder->is_noted, true)) {
     current_work()->note(fmt::format("{} may not be listed, so other files there are not seen (s3:ListBucket)",

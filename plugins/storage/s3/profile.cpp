@@ -126,7 +126,12 @@ std::string Section::operator[](const std::string& name) const {
 }
 
 std::string Profile::operator[](const std::string& setting) const {
-  return credentials.values.contains(setting) ? credentials[setting] : config[setting];
+  std::string value = credentials.values.contains(setting) ? credentials[setting] : config[setting];
+  if (!contains(value, '\n')) return value;
+  // The further lines may be keys, so no error may come to show the value.
+  throw Error("cannot read the AWS settings", {.where = origin_of(setting),
+                                               .cause = "the lines below it are indented, and so continue its value",
+                                               .works = "each `name = value` on one line, all with the same indent"});
 }
 
 std::string Profile::origin_of(const std::string& setting) const {
