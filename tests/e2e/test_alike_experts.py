@@ -72,3 +72,9 @@ def test_scales_follow_their_own_experts():
     for number in range(8):
         name = EXPERT.format(number, "up") + "_scale_inv"
         assert held[name][2] == tensors[name][2][len(tensors[name][2]) // 2 :]
+
+
+def test_a_number_with_a_leading_zero_does_not_share_a_place_in_a_stack():
+    twin = EXPERT.format("07", "up")
+    changed(lambda tensors: tensors.update({twin: tensors[EXPERT.format(6, "up")]}))
+    refused("split", "model", "--tp", 2, "--format", "vllm", "-o", "out", says=[f"--drop {twin}", "the same numbers"])

@@ -61,6 +61,7 @@ class Storer {
           const auto captures = pattern.match(name);
           const auto match = captures ? spelled(mapping, *captures) : std::nullopt;
           if (!match) continue;
+          require_no_twin(pattern, *captures);
           is_known = is_known || !mapping.entry.has("constant");
           tensors_.emplace(part.front().fill(*captures), tensor);
           grow(*match, tensor);
@@ -111,6 +112,22 @@ class Storer {
   }
 
  private:
+  /// Numbers are places, so `experts.07` and `experts.7` would share one, and either be lost.
+  void require_no_twin(const NamePattern& pattern, const Captures& captures) const {
+    const auto is_padded = [](const auto& capture) {
+      return capture.second.size() > 1 && capture.second.front() == '0' && is_digits(capture.second);
+    };
+    if (std::ranges::none_of(captures, is_padded)) return;
+    Captures plain = captures;
+    for (auto& capture : plain) {
+      while (is_padded(capture)) capture.second.erase(0, 1);
+    }
+    if (logical_.find(pattern.fill(plain)) == nullptr) return;
+    const std::string name = pattern.fill(captures);
+    throw Error(fmt::format("the naming `{}` has no place for {}", convention_.name(), name),
+                {.cause = fmt::format("{} has the same numbers", pattern.fill(plain)), .works = "--drop " + name});
+  }
+
   /// A loader would take a shorter one for the start of its own.
   void require_whole_stack(const Stored& stored) const {
     for (std::size_t d = 0; d < stored.stack.size(); ++d) {
