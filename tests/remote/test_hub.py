@@ -264,3 +264,8 @@ def test_published_gpt2(gpt2):
     found = np.zeros_like(expected)
     shards.load_into(1, {name: found})
     assert same(found, expected)
+
+
+def test_a_token_in_the_address_is_not_shown(hub):
+    done = sw("inspect", "hf://me:hf_password@org/name", status=2)
+    assert "HF_TOKEN" in done.stderr and "hf_password" not in done.stderr

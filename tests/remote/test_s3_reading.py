@@ -77,16 +77,32 @@ def test_neighbours_and_folder_markers_are_no_part_of_a_model(slow, s3, model):
     refused("inspect", s3.url("runs/ru"), says=[s3.url("runs/ru"), "the whole name"])
 
 
-def test_keys_that_no_path_can_name_are_passed_over(slow, s3, model):
+@pytest.mark.parametrize("part", ["", ".", ".."])
+def test_keys_that_no_path_can_name_are_refused_unless_empty(slow, s3, model, part):
     """SeaweedFS would tidy such keys, so they are written into its listing."""
-    odd = "<Contents><Key>runs/run/..</Key><Size>1</Size></Contents>" + "".join(
-        f"<CommonPrefixes><Prefix>runs/run/{name}/</Prefix></CommonPrefixes>" for name in ("", ".", "..")
-    )
-    end = b"</ListBucketResult>"
-    fault = proxy.rewrite(lambda _, body: body.replace(end, odd.encode() + end))
-    rule = s3.proxy.rule(fault, where=lists("runs/run/"), times=None)
+    start, end = f"runs/run/{part}/", b"</ListBucketResult>"
+    odd = f"<CommonPrefixes><Prefix>{start}</Prefix></CommonPrefixes>".encode()
+
+    def holding(size):
+        s3.proxy.clear()
+        key = f"<Contents><Key>{start}a.json</Key><Size>{size}</Size><ETag>1</ETag></Contents>"
+        s3.proxy.rule(
+            proxy.status(200, body=b"<ListBucketResult>" + key.encode() + end), where=lists(start), times=None
+        )
+        fault = proxy.rewrite(lambda _, body: body.replace(end, odd + end))
+        return s3.proxy.rule(fault, where=lists("runs/run/"), times=None)
+
+    rule = holding(0)
     splits_alike(model)
     assert rule.hits
+    holding(2)
+    refused("merge", model, "-o", "out", says=[f"{start}a.json", "a prefix of its own"])
+
+
+def test_an_encoding_that_is_none_is_passed_over(slow, s3, model):
+    config = Path("model/config.json").read_bytes()
+    s3.client.put_object(Bucket=s3.name, Key="runs/run/config.json", Body=config, ContentEncoding="utf-8")
+    splits_alike(model)
 
 
 def test_a_folder_that_lies_one_slash_deeper_is_found(slow, s3, model):

@@ -189,8 +189,9 @@ class Document::Machine {
     const char opcode = rest_.front();
     const std::optional<Token> token = token_at(rest_);
     if (!token)
-      fail("opcode " + std::to_string(static_cast<unsigned char>(opcode)) + 
-           " is not of pickle protocols 2 to 5; if it was saved with an older `pickle_protocol`, save it again without");
+      fail(
+          "opcode " + std::to_string(static_cast<unsigned char>(opcode)) +
+          " is not of pickle protocols 2 to 5; if it was saved with an older `pickle_protocol`, save it again without");
     if (std::cmp_less(token->argument_bytes, size_bytes_)) look_ahead(token->head_bytes + token->argument_bytes);
     if (token->head_bytes > rest_.size() || token->argument_bytes > rest_.size() - token->head_bytes)
       fail("it ends too soon");

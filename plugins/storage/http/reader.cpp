@@ -1,6 +1,7 @@
 #include "reader.hpp"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <shardwright/text.hpp>
@@ -15,6 +16,12 @@ constexpr ReadLimits read_limits{.request_bytes = 4 << 20};
 constexpr std::int64_t max_joined_bytes = 1 << 20;
 /// Between ranges that nobody has planned, such as a zip's headers, lie tensors that may never be wanted.
 constexpr std::int64_t max_hole_bytes = 4 << 10;
+
+/// Objects are also stored with encodings that are none, such as `utf-8` and `aws-chunked`, and come as they are.
+bool is_compression(const std::string& coding) {
+  return std::ranges::any_of(std::array{"zip", "br", "deflate", "compress", "zstd"},
+                             [&](const char* name) { return coding.find(name) != std::string::npos; });
+}
 
 std::int64_t end_of(const ByteRange& range) { return range.offset_bytes + std::ssize(range.out); }
 
@@ -100,7 +107,7 @@ class Pinned {
                                   .works = "a server or proxy that serves ranges of files as they are; or download "
                                            "the files with another tool"});
     };
-    if (const std::string coding = lower(reply.header("content-encoding")); !coding.empty() && coding != "identity")
+    if (const std::string coding = lower(reply.header("content-encoding")); is_compression(coding))
       refuse(" in the encoding " + reply.quote(coding) + ", though the plain bytes were asked for");
     const std::string etag = bare_etag(reply.header("etag"));
     if (const std::string pinned = pinned_etag(etag); etag != pinned)
