@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("support", "faulting")
 # Importing it says where the library is.
-importlib.import_module("support")
+support = importlib.import_module("support")
 
 
 class _NeedsTorch(pytest.Module):
@@ -37,7 +37,7 @@ def peers():
 @pytest.fixture(scope="session")
 def slow():
     """Tests that need nothing more than the others, but would take the quick run past five minutes."""
-    if not (os.environ.get("SHARDWRIGHT_TEST_PEERS") or os.environ.get("SHARDWRIGHT_TEST_SANITIZER")):
+    if support.IS_QUICK:
         pytest.skip("slow: ./dev test --peers")
 
 

@@ -36,6 +36,16 @@ if os.environ.get("SHARDWRIGHT_TEST_WITHOUT_AWS") is None:
 DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 
 
+IS_QUICK = not (os.environ.get("SHARDWRIGHT_TEST_PEERS") or SANITIZED)
+
+
+def one_in(step, cases):
+    """As parameters. The others wait for `./dev test --peers`, which keeps the quick run under five minutes."""
+    later = pytest.mark.skipif(IS_QUICK, reason="slow: ./dev test --peers")
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=[later] * (number % step > 0)) for number, row in enumerate(rows)]
+
+
 def shared(name):
     path = ROOT.parent / "shared" / name
     if not path.exists():

@@ -9,7 +9,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, SHARDWRIGHT, all_raw, flip, header_of, llama, offset_of, refused, save, sw, sw_json, write
+from support import (
+    DATA,
+    SHARDWRIGHT,
+    all_raw,
+    flip,
+    header_of,
+    llama,
+    offset_of,
+    one_in,
+    refused,
+    save,
+    sw,
+    sw_json,
+    write,
+)
 
 NORM = "model.norm.weight"
 
@@ -112,7 +126,7 @@ def test_a_flipped_byte_in_the_weights(out, tensor):
     assert not Path("whole").exists()
 
 
-@pytest.mark.parametrize("name", ["rank-00000.safetensors", "shardwright.json", "config.json"])
+@pytest.mark.parametrize("name", one_in(3, ["rank-00000.safetensors", "shardwright.json", "config.json"]))
 def test_a_flipped_byte_anywhere_else(out, name):
     size = header_of(out / name)[1] if name.startswith("rank") else (out / name).stat().st_size
     for offset in [*range(10), *range(10, size, size // 25), size - 1]:

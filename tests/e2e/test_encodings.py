@@ -13,6 +13,7 @@ from support import (
     load,
     logits,
     merges_to,
+    one_in,
     plant,
     ranks,
     refused,
@@ -59,21 +60,24 @@ def computes_the_same(*layouts):
 
 @pytest.mark.parametrize(
     ("quantization", "most", "sizes"),
-    [
-        (GPTQ, 4, {}),
-        (GPTQ | {"desc_act": True}, 4, {}),
-        (GPTQ | {"group_size": -1}, 8, {}),
-        (GPTQ | {"bits": 2, "checkpoint_format": "gptq_v2"}, 4, {}),
-        (GPTQ | {"bits": 3}, 2, {}),
-        (GPTQ | {"bits": 8, "group_size": 64}, 2, {}),
-        (AWQ, 4, {"kv_heads": 1}),
-        (BLOCK, 2, {}),
-        (BLOCK, 3, {"heads": 5, "kv_heads": 5, "width": 72, "hidden": 40}),
-        (BLOCK | {"weight_block_size": [16, 32]}, 4, {}),
-        (CHANNEL, 8, {}),
-        ({"quant_method": "fbgemm_fp8"}, 8, {}),
-        ({"quant_method": "fp8"}, 8, {}),
-    ],
+    one_in(
+        3,
+        [
+            (GPTQ, 4, {}),
+            (GPTQ | {"desc_act": True}, 4, {}),
+            (GPTQ | {"group_size": -1}, 8, {}),
+            (GPTQ | {"bits": 2, "checkpoint_format": "gptq_v2"}, 4, {}),
+            (GPTQ | {"bits": 3}, 2, {}),
+            (GPTQ | {"bits": 8, "group_size": 64}, 2, {}),
+            (AWQ, 4, {"kv_heads": 1}),
+            (BLOCK, 2, {}),
+            (BLOCK, 3, {"heads": 5, "kv_heads": 5, "width": 72, "hidden": 40}),
+            (BLOCK | {"weight_block_size": [16, 32]}, 4, {}),
+            (CHANNEL, 8, {}),
+            ({"quant_method": "fbgemm_fp8"}, 8, {}),
+            ({"quant_method": "fp8"}, 8, {}),
+        ],
+    ),
 )
 def test_every_tp_that_the_groups_allow(quantization, most, sizes):
     packed_llama(quantization, **sizes)
@@ -138,6 +142,7 @@ def test_a_layer_that_stores_its_matrices_transposed():
 
 
 @pytest.mark.parametrize("quantization", [GPTQ | {"group_size": 8}, BLOCK | {"weight_block_size": [8, 8]}])
+@pytest.mark.usefixtures("slow")
 def test_quantised_experts(quantization):
     quantise(*resized(DATA / "glm4_moe", {12: 24}, moe_intermediate_size=24), quantization, is_projection)
     computes_the_same(["--ep", 3, "--tp", 2], ["--tp", 3, "--pp", 2])

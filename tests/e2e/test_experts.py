@@ -153,6 +153,7 @@ def test_a_split_keeps_its_experts_without_the_family():
 
 @pytest.mark.skipif(SANITIZED, reason="a sanitizer keeps freed memory")
 @pytest.mark.parametrize("layout", ["--tp", "--ep"])
+@pytest.mark.usefixtures("slow")
 def test_verify_holds_one_expert_at_a_time(layout):
     """One projection of all the experts is 128 MiB as f32, and of one 2 MiB."""
     config = {"model_type": "qwen3_moe", "hidden_size": 64, "moe_intermediate_size": 8192, "num_experts": 64}

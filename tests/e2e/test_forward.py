@@ -11,7 +11,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import BUILD, DATA, SHARDWRIGHT, load, logits, matches_reference, refused, save, shared, sw, sw_json, write
+from support import (
+    BUILD,
+    DATA,
+    SHARDWRIGHT,
+    load,
+    logits,
+    matches_reference,
+    one_in,
+    refused,
+    save,
+    shared,
+    sw,
+    sw_json,
+    write,
+)
 
 MODELS = ["llama", "gpt2"]
 IDS = np.array([[5, 130, 0, 77, 31], [9, 9, 64, 2, 100], [1, 2, 3, 4, 5]])
@@ -24,7 +38,7 @@ def edited(name, **changes):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("pp", [1, 2, 4])
+@pytest.mark.parametrize("pp", one_in(3, [2, 1, 4]))
 def test_references_are_matched_at_every_tp(name, pp):
     for tp in range(1, 9):
         assert matches_reference(name, DATA / name, "--tp", tp, "--pp", pp), tp

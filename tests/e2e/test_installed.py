@@ -79,6 +79,7 @@ def test_a_moved_tree_runs_on_its_own(installed):
     assert "skipped" not in text
 
 
+@pytest.mark.usefixtures("slow")
 def test_c_and_cpp_programs_build_against_it(installed):
     shutil.copytree(DATA / "gpt2", "model")
     steps = steps_of("embedding.md").partition("python - ")[0].replace("python layer/make_model.py", "")

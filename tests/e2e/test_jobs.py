@@ -26,6 +26,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("job", sorted(path.name for path in (ROOT / "configs").glob("*.toml")))
+@pytest.mark.usefixtures("slow")
 def test_every_shipped_job_runs(job):
     shutil.copytree(ROOT / "configs", "configs")
     os.mkdir("tests")

@@ -40,6 +40,7 @@ def out():
 
 
 @pytest.mark.parametrize(("processes", "transport"), [(8, "vader"), (3, "tcp"), (9, "vader")])
+@pytest.mark.usefixtures("slow")
 def test_verify_on_any_number_of_processes(out, processes, transport):
     flags = ("--against", DATA / "gpt2", "--expect", REFERENCE, "--sequence-parallel", "--runtime", "mpi", "--json")
     assert json.loads(mpirun(processes, "verify", out, *flags, transport=transport).stdout)["ok"]

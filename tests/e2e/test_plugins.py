@@ -134,6 +134,7 @@ def test_the_shipped_plugins_pass_their_own_tests():
         ("wrong_dim", ["tp1d mine of layer `linear`", "did you mean `out`?"]),
     ],
 )
+@pytest.mark.usefixtures("slow")
 def test_a_planted_fault_fails_with_its_smallest_case(fault, says):
     text = sw("plugins", "--test", "--plugin", BUILD / "tests/faulty.so", env={"FAULT": fault}, status=1).stdout
     assert all(phrase in text for phrase in [*says, "1 failed"]), text

@@ -28,6 +28,7 @@ def test_every_tp_splits_reshards_merges_and_matches(name):
 
 
 @pytest.mark.parametrize("name", ZOO + OWN)
+@pytest.mark.usefixtures("slow")
 def test_other_axes_match(name):
     model = small(name)
     assert distance(model, model, "--tp", 2, "--cp", 2, "--dp", 2, "--sequence-parallel") < 1e-4

@@ -86,6 +86,7 @@ def test_a_second_job_is_turned_away(at):
 
 
 @pytest.mark.parametrize("second", ["the same job", "another"])
+@pytest.mark.usefixtures("slow")
 def test_without_locks_the_later_of_two_jobs_wins_and_the_earlier_fails(second):
     job = Job("overwrite", "--threads", 1)
     other = job.command if second == "the same job" else ("split", "model", "--tp", 4, "-o", "out", "--force")

@@ -138,6 +138,7 @@ def test_a_changed_plugin_starts_over():
 
 @pytest.mark.parametrize("damage", ["flipped", "zeroed", "cut off", "removed", "linked", "journal", "stray file"])
 @pytest.mark.parametrize("name", ["split", "merge"])
+@pytest.mark.usefixtures("slow")
 def test_leftovers_are_trusted_only_as_far_as_they_are_sound(name, damage):
     interrupt(JOBS[name])
     path = staged()[0]

@@ -1,8 +1,6 @@
 """The model types that `./dev test --peers` judges in full. `./dev models` judges all."""
 
-import os
-
-import pytest
+from support import one_in
 
 REQUIRED = [
     *("qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear", "laguna", "muse_glimmer"),
@@ -16,6 +14,4 @@ REQUIRED = [
 
 
 def sampled():
-    """As parameters. All but every fifth wait for `./dev test --peers`, which keeps the quick tests quick."""
-    later = pytest.mark.skipif(not os.environ.get("SHARDWRIGHT_TEST_PEERS"), reason="slow: ./dev test --peers")
-    return [pytest.param(name, marks=[later] * (number % 5 > 0)) for number, name in enumerate(REQUIRED)]
+    return one_in(5, REQUIRED)

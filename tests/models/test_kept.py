@@ -9,12 +9,12 @@ import tomllib
 from examining import collectives, has_experts
 from kept import FOLDER, restore
 from recipe import recipes
-from support import ROOT, load, sw
+from support import ROOT, load, one_in, sw
 
 RECIPES = recipes()
 
 
-@pytest.mark.parametrize("model_type", RECIPES)
+@pytest.mark.parametrize("model_type", one_in(3, RECIPES))
 def test_outputs_and_collectives(model_type):
     kept = restore(model_type, RECIPES[model_type])
     flags = ["--tp", 3, "--pp", 2] + ["--ep", 2] * has_experts(kept["config"])
