@@ -69,7 +69,8 @@ class ReadBack {
     lock.unlock();
     checksum.add(bytes.begin - extent.bytes.begin, found);
     lock.lock();
-    if ((begun_.at(&piece).missing_bytes -= bytes.size()) > 0) return;
+    const std::int64_t missing_bytes = begun_.at(&piece).missing_bytes -= bytes.size();
+    if (missing_bytes > 0) return;
     if (checksum.value() != extent.checksum) damaged_.push_back(piece.tensor);
     begun_.erase(&piece);
   }

@@ -121,7 +121,8 @@ class Pipeline {
     // Declared last, since they write into the batches until they are destroyed.
     ReadQueues queues;
     for (const auto& entry : fetching_) {
-      if (!(queues[entry.first] = queue_for(*entry.first, bands_.total_bytes())))
+      queues[entry.first] = queue_for(*entry.first, bands_.total_bytes());
+      if (!queues[entry.first])
         throw Error("cannot read " + entry.first->path(0).string(), {.cause = "its storage gave no further queue"});
     }
     while (!has_failed_) {

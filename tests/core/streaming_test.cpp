@@ -120,7 +120,7 @@ std::int64_t stream_matrices(const std::vector<NumberMatrix>& matrices, Traffic&
   const auto visit = [&](std::size_t t, const Region& band, std::size_t /*thread*/) {
     std::vector<std::int32_t> values(count(band));
     sources[t].read(band, std::as_writable_bytes(std::span(values)));
-    const NumberMatrix matrix = matrices[t];
+    const NumberMatrix& matrix = matrices[t];
     const Range rows = band[0][0];
     const Range columns = band[1][0];
     const std::int32_t* value = values.data();

@@ -115,10 +115,18 @@ def test_the_wheel_has_its_libraries_inside(wheel):
     venv = wheel.parents[3]
     shell(ROUND_TRIP, PATH=f"{venv}/bin:/usr/bin:/bin")
     libraries = shell(
-        f"ldd '{wheel}/bin/shardwright' '{wheel}'/lib/shardwright/plugins/{{blas.lazy,planning.builtin}}.so"
+        f"ldd '{wheel}/bin/shardwright' '{wheel}'/lib/shardwright/plugins/{{blas.lazy,planning.builtin,s3_volume.lazy}}.so"
     )
     outside = set(re.findall(r"^\s+(\S+?)\.so\S* => (?!" + re.escape(str(venv)) + ")", libraries, re.M))
-    assert outside <= {"libstdc++", "libm", "libgcc_s", "libc", "libz"}, libraries
+    assert outside <= {"libstdc++", "libm", "libgcc_s", "libc", "libz", "libresolv"}, libraries
+
+
+def test_the_wheel_reads_from_the_hub(wheel, hub):
+    text = shell(
+        "shardwright merge hf://org/name -o whole && shardwright check whole --against model",
+        PATH=f"{wheel.parents[3]}/bin:/usr/bin:/bin",
+    )
+    assert "whole equals model" in text
 
 
 def test_the_embedding_tutorial_word_for_word(wheel, gpt2):

@@ -131,7 +131,10 @@ bool Lease::write(const Record& record) {
   Reply reply = bucket_.put_over(key(), text, etag_, may_be_denied);
   if (reply.code == "AccessDenied") return false;
   // An attempt whose reply was lost makes the next one fail.
-  if (!reply.code.empty() && (reply = fetch_record(bucket_, root_)).body != text) throw taken_over();
+  if (!reply.code.empty()) {
+    reply = fetch_record(bucket_, root_);
+    if (reply.body != text) throw taken_over();
+  }
   etag_ = reply.header("etag");
   return true;
 }
