@@ -122,11 +122,8 @@ def test_the_wheel_has_its_libraries_inside(wheel):
 
 
 def test_the_wheel_reads_from_the_hub(wheel, hub):
-    text = shell(
-        "shardwright merge hf://org/name -o whole && shardwright check whole --against model",
-        PATH=f"{wheel.parents[3]}/bin:/usr/bin:/bin",
-    )
-    assert "whole equals model" in text
+    script = "shardwright merge hf://org/name -o whole && shardwright check whole --against model"
+    assert "whole equals model" in shell(script, PATH=f"{wheel.parents[3]}/bin:/usr/bin:/bin")
 
 
 def test_the_embedding_tutorial_word_for_word(wheel, gpt2):
