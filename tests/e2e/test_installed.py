@@ -114,9 +114,8 @@ def test_the_tutorial_of_commands_and_exporters(installed):
 def test_the_wheel_has_its_libraries_inside(wheel):
     venv = wheel.parents[3]
     shell(ROUND_TRIP, PATH=f"{venv}/bin:/usr/bin:/bin")
-    libraries = shell(
-        f"ldd '{wheel}/bin/shardwright' '{wheel}'/lib/shardwright/plugins/{{blas.lazy,planning.builtin,s3_volume.lazy}}.so"
-    )
+    plugins = "{blas.lazy,planning.builtin,s3_volume.lazy}.so"
+    libraries = shell(f"ldd '{wheel}/bin/shardwright' '{wheel}'/lib/shardwright/plugins/{plugins}")
     outside = set(re.findall(r"^\s+(\S+?)\.so\S* => (?!" + re.escape(str(venv)) + ")", libraries, re.M))
     assert outside <= {"libstdc++", "libm", "libgcc_s", "libc", "libz", "libresolv"}, libraries
 
