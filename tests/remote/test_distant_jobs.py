@@ -1,5 +1,6 @@
 """Every format, command and flag gives from a distant storage what it gives from a folder, and fetches about once."""
 
+import functools
 import json
 import shutil
 import signal
@@ -336,7 +337,7 @@ def test_damage_is_found_in_what_several_ranks_hold(bucket):
     assert name in sw("check", place, status=1).stdout
 
 
-def test_an_open_model_outlives_a_failure_and_ctrl_c_ends_a_wait(s3, monkeypatch):
+def test_an_open_model_outlives_a_failure_and_ctrl_c_ends_a_wait(s3, monkeypatch, request):
     monkeypatch.setenv("SHARDWRIGHT_HTTP_ATTEMPTS", "1")
     tensors = llama(width=4096)
     shards = shardwright.Shards(place := s3.upload("model", "model"))
@@ -352,7 +353,10 @@ def test_an_open_model_outlives_a_failure_and_ctrl_c_ends_a_wait(s3, monkeypatch
             time.sleep(0.01)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setenv("SHARDWRIGHT_HTTP_TIMEOUT", "3600")
+    # A run that was started in the background ignores the signal.
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setenv("SHARDWRIGHT_HTTP_TIMEOUT", "120")
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         shardwright.Merged(place)

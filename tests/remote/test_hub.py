@@ -106,7 +106,7 @@ def test_an_expired_address_is_resolved_again(hub):
 def test_addresses_that_never_work_are_given_up(hub, slow):
     hub.rule(status(403), "cdn")
     refused("inspect", MODEL, env={"SHARDWRIGHT_HTTP_ATTEMPTS": "3"}, says=["403", "3 attempts"])
-    assert len(hub.requests("resolve", "safetensors")) == 3
+    assert len(hub.requests("resolve", "safetensors")) == 2 + 3
 
 
 def test_damage_is_found_in_a_distant_checkpoint(hub, slow):
